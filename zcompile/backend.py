@@ -1,0 +1,147 @@
+"""The "zero3" backend of `torch.compile`."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import logging
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.nn.modules.module import register_module_module_registration_hook
+
+from zcompile import compat, compiler, passes
+from zcompile.errors import ShardingError
+from zcompile.options import checked
+from zcompile.passes.markers import mark_parameters
+from zcompile.passes.plan import Plan
+from zcompile.passes.recompute import recompute_weights
+from zcompile.runtime.graph_run import Anchor, make_ticket
+from zcompile.runtime.model import shard
+from zcompile.runtime.operators import sharded_in
+from zcompile.runtime.records import Weight
+from zcompile.runtime.tensor import ShardedTensor, weight_of
+
+_log = logging.getLogger("zcompile")
+
+
+def zero3(
+    graph_module: fx.GraphModule, inputs: Sequence[Any], options: dict[str, Any] | None = None, mode: str | None = None
+) -> Callable[..., Any]:
+    """Compile one of Dynamo's graphs. The eager path is always right, so it takes whatever this cannot schedule."""
+    placeholders = graph_module.graph.find_nodes(op="placeholder")
+    places = [place for place, value in enumerate(inputs) if isinstance(value, ShardedTensor)]
+    weights = [weight for place in places if (weight := weight_of(inputs[place]))]
+    try:
+        _refuse_unsharded(placeholders, inputs)
+        for model in dict.fromkeys(weight.model for weight in weights):
+            model.options.require_same(options or {})
+        name = _compiler_name(options or {}, weights, mode)
+    except (ShardingError, ValueError) as error:
+        return functools.partial(_raise, error)  # raised from here, Dynamo could be set to suppress it
+    if len(weights) < len(places) or _needs_real_parameters(graph_module):
+        _log.info("A graph writes a sharded tensor, or takes or returns a view of one, so it runs eagerly.")
+        return graph_module.forward
+
+    plan = Plan(min((weight.model.bucket_bytes for weight in weights), default=0))
+    others = sorted(set(range(len(inputs))) - set(places))
+    if not places:
+        return _compile(graph_module, inputs, plan, name, mode)
+    params = [inputs[place] for place in places]
+    anchor = torch.zeros((), dtype=torch.float32, device=params[0].device)
+    anchor.requires_grad_(any(param.requires_grad for param in params) and not torch.is_inference_mode_enabled())
+    examples = [anchor, make_ticket(weights)]
+    described = [(place, param, param.__tensor_flatten__()[1]) for place, param in zip(places, params)]
+    marked = mark_parameters(graph_module, described, *map(compat.fake_input, examples))
+    compiled = _compile(marked, [*examples, *(inputs[place] for place in others)], plan, name, mode)
+    return functools.partial(_run, compiled, graph_module.forward, places, others)
+
+
+def _run(
+    compiled: Callable[..., Any], eager: Callable[..., Any], places: list[int], others: list[int], *args: Any
+) -> Any:
+    params = [args[place] for place in places]
+    weights = [param._weight for param in params]
+    team = weights[0].team
+    if team.section or any(weight.team is not team for weight in weights) or _splits_a_leaf(weights):
+        return eager(*args)
+    with torch.enable_grad():  # the graph may switch it on for itself
+        anchor = Anchor.apply(*params)
+    try:
+        return compiled(anchor, make_ticket(weights), *(args[place] for place in others))
+    except Exception:
+        if team.unfinished and not team.link.failure:
+            team.unfinished()
+        raise
+
+
+def _splits_a_leaf(weights: list[Weight]) -> bool:
+    """One expert's graph would gather that expert alone, and ranks choose different ones."""
+    leaves = {weight.unit for weight in weights if weight.unit.leaf}
+    return bool(leaves) and not set(weights).issuperset(weight for unit in leaves for weight in unit.weights)
+
+
+def _compile(
+    graph_module: fx.GraphModule, inputs: Sequence[Any], plan: Plan, name: str, mode: str | None
+) -> Callable[..., Any]:
+    def schedule(graph: fx.Graph) -> None:
+        passes.schedule(graph, plan)
+
+    if name == "aot_eager":
+        return compat.compile_aot_eager(graph_module, inputs, recompute_weights, schedule)
+    return compat.compile_inductor(graph_module, inputs, recompute_weights, schedule, f"{_source_digest()} {plan}", mode)
+
+
+def _compiler_name(options: dict[str, Any], weights: list[Weight], mode: str | None) -> str:
+    default = weights[0].model.options.compiler if weights else "inductor"
+    if compat.uses_cuda_graphs(mode):
+        raise ValueError(
+            "The zero3 backend cannot run under CUDA graphs. Use mode='default' or 'max-autotune-no-cudagraphs'."
+        )
+    return checked(options).get("compiler", default)
+
+
+def _refuse_unsharded(placeholders: list[fx.Node], inputs: Sequence[Any]) -> None:
+    for node, value in zip(placeholders, inputs):
+        if isinstance(value, nn.Parameter) and value.requires_grad and not weight_of(value):
+            raise ShardingError(
+                f"The zero3 backend met {compat.source_name(node)}, a parameter that is not sharded, so it would "
+                "train unsynchronised. Call zcompile.shard(model) before model.compile() or compiling a function, "
+                'or use torch.compile(model, backend="zero3").'
+            )
+
+
+def _needs_real_parameters(graph_module: fx.GraphModule) -> bool:
+    """Whether the graph writes a weight or returns a view of one. Gathered copies would lose the write."""
+    graph = graph_module.graph
+    taken = sharded_in([compat.traced_value(node) for node in graph.find_nodes(op="placeholder")])
+    returned = sharded_in([compat.traced_value(node) for node in graph.output_node().all_input_nodes])
+    return any(tensor._source.written for tensor in taken) or any(True for _ in returned)  # type: ignore[union-attr]
+
+
+def _raise(error: Exception, *args: Any) -> Tensor:
+    raise type(error)(*error.args)
+
+
+@functools.cache
+def _source_digest() -> str:
+    """Compiled code in torch's cache is valid only for the source that scheduled it."""
+    files = sorted(Path(__file__).parent.rglob("*.py"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+
+
+def _shard_on_compile(wrapper: nn.Module, name: str, module: nn.Module | None) -> None:
+    """The backend itself is called too late to shard, but `torch.compile` registers the model in its wrapper."""
+    if compiler.is_compiling() or module is None:
+        return
+    backend, arguments = compat.compile_call(wrapper, name) or (None, {})
+    if backend is zero3:
+        _compiler_name(arguments.get("options") or {}, [], arguments.get("mode"))
+        shard(module, **arguments.get("options") or {})
+
+
+register_module_module_registration_hook(_shard_on_compile)
+compat.register_backend("zero3", zero3)

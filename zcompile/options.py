@@ -1,0 +1,106 @@
+"""The options of `zcompile.shard` and of the backend, checked in one place."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    compiler: str = "inductor"
+    stage: int = 3
+    memory_budget: str = "auto"
+    transport: str = "auto"
+    param_dtype: torch.dtype | None = None
+    reduce_dtype: torch.dtype | None = None
+    mesh: DeviceMesh | None = None
+    timeout: float = 600.0
+    leaf_modules: tuple[type | str, ...] | None = None
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any]) -> Options:
+        return cls(**checked(given))
+
+    def describe(self) -> list[str]:
+        """The options that ranks must share, as text that is equal where they are."""
+        shared = (field.name for field in dataclasses.fields(self) if field.name != "mesh")
+        return [f"option {name}={getattr(self, name)!r}" for name in shared]
+
+    def require_same(self, given: Mapping[str, Any]) -> None:
+        """Refuse options that come too late to do what they say."""
+        for name, value in checked(given).items():
+            if name != "compiler" and value != getattr(self, name):
+                raise ValueError(
+                    f"The model is already sharded with {name}={getattr(self, name)!r}, so {name}={value!r} "
+                    "cannot apply. Pass it where the model is first sharded."
+                )
+
+
+def checked(given: Mapping[str, Any]) -> dict[str, Any]:
+    for name in given:
+        if name not in _CHECKS:
+            nearest = difflib.get_close_matches(str(name), _CHECKS, n=1)
+            hint = f"Did you mean {nearest[0]!r}?" if nearest else f"The options are {', '.join(_CHECKS)}."
+            raise ValueError(f"Unknown zcompile option {name!r}. {hint}")
+    return {name: _CHECKS[name](name, value) for name, value in given.items()}
+
+
+def _one_of(*allowed: object) -> Callable[[str, Any], Any]:
+    def check(name: str, value: Any) -> Any:
+        if value not in allowed:
+            raise ValueError(f"{name}={value!r} is not supported. Use {' or '.join(map(repr, allowed))}.")
+        return value
+
+    return check
+
+
+def _dtype(name: str, value: Any) -> torch.dtype | None:
+    if value is None:
+        return None
+    names = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+    dtype = getattr(torch, names.get(value, value).removeprefix("torch."), None) if isinstance(value, str) else value
+    if dtype not in (torch.bfloat16, torch.float16, torch.float32):
+        raise ValueError(f"{name}={value!r} is not supported. Use bfloat16, float16 or float32, or the name of one.")
+    return dtype
+
+
+def _mesh(name: str, value: Any) -> DeviceMesh | None:
+    if value is not None and not (isinstance(value, DeviceMesh) and value.ndim == 1):
+        raise ValueError(f"{name} must be a one-dimensional DeviceMesh, not {value!r}.")
+    return value
+
+
+def _seconds(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
+        raise ValueError(f"{name} must be a positive, finite number of seconds, not {value!r}.")
+    return float(value)
+
+
+def _leaves(name: str, value: Any) -> tuple[type | str, ...] | None:
+    if value is None:
+        return None
+    leaves = tuple(value) if isinstance(value, list | tuple) else (value,)
+    for leaf in leaves:
+        if not (isinstance(leaf, str) or (isinstance(leaf, type) and issubclass(leaf, torch.nn.Module))):
+            raise ValueError(f"{name} takes module classes and name patterns, not {leaf!r}.")
+    return leaves
+
+
+_CHECKS: dict[str, Callable[[str, Any], Any]] = {
+    "compiler": _one_of("inductor", "aot_eager"),
+    "stage": _one_of(3),
+    "memory_budget": _one_of("auto", "min"),
+    "transport": _one_of("auto", "collective"),
+    "param_dtype": _dtype,
+    "reduce_dtype": _dtype,
+    "mesh": _mesh,
+    "timeout": _seconds,
+    "leaf_modules": _leaves,
+}

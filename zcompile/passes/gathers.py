@@ -1,0 +1,94 @@
+"""Groups weights into buckets by order of use, and gathers each bucket just before its first use."""
+
+from __future__ import annotations
+
+import operator
+from dataclasses import dataclass, field
+
+from torch import fx
+
+from zcompile.passes import markers
+from zcompile.passes.nodes import add_call, calls, nbytes, positions, readers, run_node, viewed
+from zcompile.passes.plan import Plan
+from zcompile.runtime import graph_ops
+
+
+@dataclass
+class _Bucket:
+    first_use: fx.Node
+    nbytes: int = 0
+    uses: dict[int, list[tuple[fx.Node, fx.Node]]] = field(default_factory=dict)  # weight -> (marker, reader)
+
+
+def place_gathers(graph: fx.Graph, plan: Plan) -> fx.Graph:
+    found = calls(graph, markers.weight)
+    for bucket in _buckets(graph, found, plan):
+        _gather(graph, bucket)
+    for marker in found:
+        _erase_with_views(graph, marker)
+    return graph
+
+
+def _buckets(graph: fx.Graph, found: list[fx.Node], plan: Plan) -> list[_Bucket]:
+    position = positions(graph)
+    uses = [(marker, reader) for marker in found for reader in dict.fromkeys(readers(marker))]
+    buckets: list[_Bucket] = []
+    held: dict[int, tuple[_Bucket, int]] = {}  # weight -> its bucket, and the bytes gathered up to its last use
+    total = 0
+    for marker, reader in sorted(uses, key=lambda use: (position[use[1]], use[0].args[1])):
+        index, size = marker.args[1], nbytes(marker)
+        assert isinstance(index, int)
+        if index in held and total - held[index][1] <= plan.buckets_kept * plan.bucket_bytes:
+            bucket = held[index][0]
+        else:
+            last = buckets[-1] if buckets else None
+            fits = last and (last.nbytes + size <= plan.bucket_bytes or plan.is_small(size) or plan.is_small(last.nbytes))
+            if not last or not fits or index in last.uses:
+                buckets.append(_Bucket(reader))
+            bucket = buckets[-1]
+            bucket.nbytes += size
+            total += size
+        bucket.uses.setdefault(index, []).append((marker, reader))
+        held[index] = (bucket, total)
+    return buckets
+
+
+def _gather(graph: fx.Graph, bucket: _Bucket) -> None:
+    examples = [uses[0][0] for uses in bucket.uses.values()]
+    values = [marker.meta["val"] for marker in examples]
+    run = run_node(graph, examples[0].all_input_nodes[0])
+    with graph.inserting_before(bucket.first_use):
+        start = add_call(graph, graph_ops.allgather, (run, -1))
+        wait = add_call(graph, graph_ops.wait, (run, -1, graph_ops.format_shapes(values), values[0].device), values)
+        weights = [add_call(graph, operator.getitem, (wait, place), value) for place, value in enumerate(values)]
+    start.meta.update(zcompile_indices=tuple(bucket.uses), zcompile_bytes=bucket.nbytes)
+    wait.meta["zcompile_start"] = start.name
+    for weight, uses in zip(weights, bucket.uses.values()):
+        copies = {marker: weight for marker, _ in uses}
+        for marker, reader in uses:
+            for source in reader.all_input_nodes:
+                if _base(source) is marker:
+                    reader.replace_input_with(source, _copy_views(graph, source, reader, copies))
+
+
+def _base(node: fx.Node) -> fx.Node:
+    while source := viewed(node):
+        node = source
+    return node
+
+
+def _copy_views(graph: fx.Graph, node: fx.Node, reader: fx.Node, copies: dict[fx.Node, fx.Node]) -> fx.Node:
+    """The same chain of views as `node`, over this gather of the weight."""
+    if node not in copies:
+        source = viewed(node)
+        assert source is not None
+        _copy_views(graph, source, reader, copies)
+        with graph.inserting_before(reader):
+            copies[node] = graph.node_copy(node, lambda argument: copies.get(argument, argument))
+    return copies[node]
+
+
+def _erase_with_views(graph: fx.Graph, node: fx.Node) -> None:
+    for user in list(node.users):
+        _erase_with_views(graph, user)
+    graph.erase_node(node)

@@ -1,0 +1,96 @@
+"""Marks where a graph reads each weight and yields each gradient, in a form that AOTAutograd can split.
+
+The graph gets two new inputs in place of its parameters: a `ticket` that names them, and an `anchor` that autograd
+links to them. The markers never run: scheduling replaces them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from zcompile import compat
+from zcompile.runtime.graph_ops import define, library
+from zcompile.runtime.tensor import Facts
+
+
+def _unscheduled(*args: Any) -> Tensor:
+    raise RuntimeError("A zcompile graph was run without being scheduled: its post-grad pass was switched off.")
+
+
+def _fake_weight(ticket: Tensor, index: int, size: list[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.empty(size, dtype=dtype, device=device)
+
+
+def _fake_gradient(grad: Tensor, ticket: Tensor, index: int) -> Tensor:
+    return grad.new_empty((), dtype=torch.float32)
+
+
+weight = define(
+    "weight(Tensor ticket, int index, int[] size, ScalarType dtype, Device device) -> Tensor", _unscheduled, _fake_weight
+)
+gradient = define("gradient(Tensor grad, Tensor ticket, int index) -> Tensor", _unscheduled, _fake_gradient)
+
+
+class _Tracked(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, ticket: Tensor, index: int, dtype: torch.dtype, *read: Any) -> Tensor:
+        ctx.marker, ctx.dtype = (ticket, index), dtype
+        return _read(ticket, index, anchor.device, *read)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        return gradient(grad.to(ctx.dtype), *ctx.marker), *[None] * 7
+
+
+def _read(
+    ticket: Tensor, index: int, device: torch.device, size: list[int], stride: list[int],
+    dtype: torch.dtype, wire_dtype: torch.dtype,
+) -> Tensor:  # fmt: skip
+    value = weight(ticket, index, size, wire_dtype, device).to(dtype)
+    if list(value.stride()) == list(stride):
+        return value
+    order = sorted(range(len(size)), key=lambda dim: -stride[dim])
+    return value.permute(order).contiguous().permute([order.index(dim) for dim in range(len(size))])
+
+
+def _parameter(
+    anchor: Tensor, ticket: Tensor, index: int, size: list[int], stride: list[int],
+    dtype: torch.dtype, wire_dtype: torch.dtype, reduce_dtype: torch.dtype, trainable: bool,
+) -> Tensor:  # fmt: skip
+    if not trainable:
+        return _read(ticket, index, anchor.device, size, stride, dtype, wire_dtype)
+    with torch.enable_grad():  # a parameter requires grad also where its first use is under no_grad
+        return _Tracked.apply(anchor, ticket, index, reduce_dtype, size, stride, dtype, wire_dtype)
+
+
+# An operator, not a Python function, because torch's compile cache refuses graphs that call unknown functions.
+library.define(
+    "parameter(Tensor anchor, Tensor ticket, int index, int[] size, int[] stride, ScalarType dtype, "
+    "ScalarType wire_dtype, ScalarType reduce_dtype, bool trainable) -> Tensor"
+)
+library.impl("parameter", _parameter, "CompositeImplicitAutograd")
+
+
+def mark_parameters(
+    graph_module: fx.GraphModule, params: Sequence[tuple[int, Tensor, Facts]], anchor: Tensor, ticket: Tensor
+) -> fx.GraphModule:
+    """A copy of Dynamo's graph that takes `anchor` and `ticket`, then its inputs other than the `params` positions."""
+    marked = compat.copy_graph(graph_module)
+    graph = marked.graph
+    inputs, position = graph.find_nodes(op="placeholder"), {node: index for index, node in enumerate(graph.nodes)}
+    new = [compat.add_input(graph, "ticket", ticket), compat.add_input(graph, "anchor", anchor)][::-1]
+    for index, (place, param, facts) in enumerate(params):
+        old = inputs[place]
+        if old.users:
+            # Autograd runs nodes in reverse order of creation, so this yields each gradient as early as can be.
+            with graph.inserting_before(min(old.users, key=position.__getitem__)):
+                geometry = (list(param.shape), list(param.stride()), param.dtype)
+                args = (*new, index, *geometry, facts.wire_dtype, facts.reduce_dtype, param.requires_grad)
+                old.replace_all_uses_with(graph.call_function(torch.ops.zcompile.parameter.default, args))
+        graph.erase_node(old)
+    marked.recompile()
+    return marked

@@ -1,0 +1,69 @@
+"""Small tools on FX nodes that the passes share."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor, fx
+
+from zcompile import compat
+from zcompile.runtime import graph_ops
+from zcompile.runtime.operators import describe
+
+
+def calls(graph: fx.Graph, target: Any) -> list[fx.Node]:
+    return list(graph.find_nodes(op="call_function", target=target))
+
+
+def positions(graph: fx.Graph) -> dict[fx.Node, int]:
+    return {node: index for index, node in enumerate(graph.nodes)}
+
+
+def add_call(graph: fx.Graph, target: Any, args: tuple[Any, ...], value: Any = None) -> fx.Node:
+    node = graph.call_function(target, args)
+    node.meta["val"] = value
+    return node
+
+
+def nbytes(node: fx.Node) -> int:
+    """The size of a weight or a gradient, which is never symbolic."""
+    value: Tensor = node.meta["val"]
+    return int(value.numel()) * value.dtype.itemsize
+
+
+def viewed(node: fx.Node) -> fx.Node | None:
+    """The node whose memory `node` shares."""
+    source = node.args[0] if node.op == "call_function" and node.args else None
+    if not isinstance(source, fx.Node):
+        return None
+    if node.target is operator.getitem:
+        return source if viewed(source) else None
+    if isinstance(node.target, compat.OpOverload):
+        described = describe(node.target)
+        return source if described.view or described.name == "_unsafe_view" else None
+    return None
+
+
+def aliases(node: fx.Node) -> Iterator[fx.Node]:
+    """`node` and all views of it."""
+    yield node
+    for user in node.users:
+        if viewed(user) is node:
+            yield from aliases(user)
+
+
+def readers(node: fx.Node) -> list[fx.Node]:
+    """The nodes that need the memory of `node`."""
+    return [user for alias in aliases(node) for user in alias.users if viewed(user) is not alias]
+
+
+def run_node(graph: fx.Graph, ticket: fx.Node) -> fx.Node:
+    """The graph's one `begin` node, made if there is none yet."""
+    for node in calls(graph, graph_ops.begin):
+        return node
+    with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
+        with compat.fake_mode_of(ticket.meta["val"]):
+            value = ticket.meta["val"].new_empty(1)
+        return add_call(graph, graph_ops.begin, (ticket, ""), value)

@@ -1,0 +1,37 @@
+"""Keeps the partitioner from saving a whole weight, or anything computed from weights alone, for the backward pass."""
+
+from __future__ import annotations
+
+import torch
+from torch import fx
+
+from zcompile import compat
+from zcompile.passes import markers
+
+
+def recompute_weights(joint: fx.Graph) -> None:
+    derived: set[fx.Node] = set()
+    constant: set[fx.Node] = set()
+    late: set[fx.Node] = set()
+    for node in joint.nodes:
+        inputs = node.all_input_nodes
+        if node.target is markers.weight:
+            derived.add(node)
+        elif node.target is markers.gradient or (node.op == "call_function" and late.intersection(inputs)):
+            late.add(node)  # a constant gradient would otherwise be sent in the forward pass
+        elif _is_repeatable(node) and all(source in derived or source in constant or _is_size(source) for source in inputs):
+            (derived if derived.intersection(inputs) else constant).add(node)
+    for node in derived | late:
+        compat.force_recompute(node)
+
+
+def _is_repeatable(node: fx.Node) -> bool:
+    if node.op == "get_attr":
+        return isinstance(node.meta.get("val"), torch.Tensor)
+    if isinstance(node.target, compat.OpOverload):
+        return not node.is_impure() and torch.Tag.nondeterministic_seeded not in node.target.tags
+    return node.op == "call_function" and getattr(node.target, "__name__", "") == "getitem"
+
+
+def _is_size(node: fx.Node) -> bool:
+    return isinstance(node.meta.get("val"), torch.SymInt | int)

@@ -1,0 +1,73 @@
+"""Groups gradients into buckets in the order they are computed, and reduces each bucket as soon as it is ready."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+import torch
+from torch import fx
+
+from zcompile import compat
+from zcompile.passes import markers
+from zcompile.passes.nodes import add_call, calls, nbytes, positions, readers, run_node, viewed
+from zcompile.passes.plan import Plan
+from zcompile.runtime import graph_ops
+
+
+def place_reductions(graph: fx.Graph, plan: Plan) -> fx.Graph:
+    found = calls(graph, markers.gradient)
+    if not found:
+        return graph
+    run = run_node(graph, found[0].all_input_nodes[1])
+    run.meta["zcompile_gradients"] = Counter(marker.args[2] for marker in found)
+    for bucket in _buckets(found, plan):
+        with graph.inserting_before(bucket[-1]):
+            grads = [_unshared(graph, marker) for marker in bucket]
+            node = add_call(graph, graph_ops.reduce_scatter, (run, -1, grads))
+        node.meta["zcompile_indices"] = tuple(marker.args[2] for marker in bucket)
+    _drop_markers(graph, found)
+    return graph
+
+
+def _buckets(found: list[fx.Node], plan: Plan) -> list[list[fx.Node]]:
+    buckets: list[list[fx.Node]] = []
+    filled = plan.bucket_bytes
+    for marker in found:
+        if filled * 2 >= plan.bucket_bytes:
+            buckets.append([])
+            filled = 0
+        buckets[-1].append(marker)
+        filled += nbytes(marker.all_input_nodes[0])
+    return buckets
+
+
+def _unshared(graph: fx.Graph, marker: fx.Node) -> fx.Node:
+    """The gradient is sent from where it lies after the node has returned, so nothing else may use that memory."""
+    grad = base = marker.all_input_nodes[0]
+    while source := viewed(base):
+        base = source
+    if base.op == "call_function" and set(readers(base)) == {marker}:
+        return grad
+    with compat.fake_mode_of(grad.meta["val"]):
+        copy = add_call(graph, torch.ops.aten.clone.default, (grad,), grad.meta["val"].clone())
+    return copy
+
+
+def _drop_markers(graph: fx.Graph, found: list[fx.Node]) -> None:
+    """Autograd summed the markers' results as the anchor's gradient. It needs none."""
+    doomed, pending = set(found), list(found)
+    while pending:
+        for user in pending.pop().users:
+            if user.op != "output" and user not in doomed:
+                doomed.add(user)
+                pending.append(user)
+    output, position = graph.output_node(), positions(graph)
+    ordered = sorted(doomed, key=position.__getitem__, reverse=True)
+    for total in (node for node in ordered if output in node.users):
+        value = total.meta["val"]
+        with graph.inserting_before(output):
+            zero = add_call(graph, torch.ops.aten.full.default, ([], 0.0), value)
+        zero.kwargs = {"dtype": value.dtype, "device": value.device}
+        output.replace_input_with(total, zero)
+    for node in ordered:
+        graph.erase_node(node)

@@ -1,0 +1,63 @@
+"""Checks a scheduled graph, from its nodes and its program alone."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any
+
+from torch import fx
+
+from zcompile.passes import markers
+from zcompile.passes.nodes import calls, positions, readers
+from zcompile.passes.plan import Plan
+from zcompile.runtime import graph_ops
+from zcompile.runtime.graph_run import parse_program
+
+
+class ScheduleError(RuntimeError):
+    """A pass made a graph that would compute a wrong result, or hold weights for too long."""
+
+
+def verify(graph: fx.Graph, plan: Plan) -> fx.Graph:
+    position = positions(graph)
+    for node in graph.nodes:
+        _require(node.target not in (markers.weight, markers.gradient), f"{node} was not scheduled")
+        for source in node.all_input_nodes:
+            _require(position[source] < position[node], f"{node} uses {source} before it is there")
+    for begin in calls(graph, graph_ops.begin):
+        _check_program(begin, position)
+    for wait in calls(graph, graph_ops.wait):
+        for weight in wait.users:
+            *earlier, last = sorted(readers(weight), key=position.__getitem__)
+            early = any(node.target is graph_ops.release for node in earlier)
+            _require(not early, f"{last} uses {weight} after its release")
+            _require(last.target is graph_ops.release or last.op == "output", f"{weight} is never released")
+    return graph
+
+
+def _check_program(begin: Any, position: dict[fx.Node, int]) -> None:
+    steps = parse_program(begin.args[1])
+    started, in_flight, reduced = 0, set(), Counter[int]()
+    for node in sorted(begin.users, key=position.__getitem__):
+        if node.target is graph_ops.wait:
+            _require(node.args[1] in in_flight, f"{node} does not follow its allgather")
+            in_flight.remove(node.args[1])
+        elif node.target is not graph_ops.release:
+            kind = "gather" if node.target is graph_ops.allgather else "reduce"
+            in_order = started < len(steps) and (node.args[1], kind) == (started, steps[started].kind)
+            _require(in_order, f"{node} is not step {started} of the program")
+            if kind == "gather":
+                in_flight.add(started)
+            else:
+                _require(len(node.args[2]) == len(steps[started].indices), f"{node} lacks a gradient")
+                reduced.update(steps[started].indices)
+            started += 1
+    _require(started == len(steps), f"step {started} of the program never starts")
+    _require(not in_flight, f"nothing waits for step {min(in_flight, default=0)}")
+    for index in reduced | begin.meta.get("zcompile_gradients", Counter()):
+        _require(reduced[index] == 1, f"the gradient of weight {index} is reduced {reduced[index]} times")
+
+
+def _require(holds: bool, fault: str) -> None:
+    if not holds:
+        raise ScheduleError(f"zcompile made an invalid schedule: {fault}.")

@@ -1,0 +1,1 @@
+"""What runs when a sharded model does. Nothing here imports `zcompile.passes`."""

@@ -1,0 +1,175 @@
+"""The one place, on the first rank, that decides whether ranks act together.
+
+With one decider, a rank can never give up on its peers just as they start a collective with it.
+"""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+TICK = 0.1
+
+
+@dataclass
+class Proposal:
+    """What a rank is about to do. Its `need` says what happens if the others are not about to do the same.
+
+    - "try": it goes on alone, at once if they do something else, and after `patience` if they stay silent.
+    - "ask": it goes on alone once all of them wait for something else.
+    - "must": all of them get an error.
+    - "exit": it keeps waiting, and serving.
+    """
+
+    key: str
+    what: str
+    need: Literal["try", "ask", "must", "exit"]
+    patience: float = 0.0
+    flags: int = 0
+
+
+@dataclass
+class Verdict:
+    together: bool
+    flags: int = 0  # if together, the union of all ranks' flags
+    reason: str = ""
+    error: Literal["", "mismatch", "peer"] = ""
+
+
+@dataclass
+class _Member:
+    name: int
+    heard: float
+    active: float
+    compiling: bool = False
+    absent: bool = False  # it kept a peer waiting in vain, and nobody waits for it until it speaks again
+    lead: int = 0  # proposals since the ranks last acted together
+    verdict: Verdict | None = None
+    freed: list[int] = field(default_factory=list)
+
+
+class Coordinator:
+    def __init__(self, names: Sequence[int], timeout: float) -> None:
+        now = time.monotonic()
+        self.timeout = timeout
+        self.failure = ""
+        self._members = [_Member(name, now, now) for name in names]
+        self._pending: dict[int, Proposal] = {}
+        self._dropped: Counter[int] = Counter()
+        self._changed = threading.Condition()
+
+    def propose(self, rank: int, proposal: Proposal) -> Verdict:
+        """Block until there is a verdict for `rank`."""
+        me = self._members[rank]
+        with self._changed:
+            start = patient_since = me.active = time.monotonic()
+            me.absent, me.verdict = False, None
+            me.lead += 1
+            self._pending[rank] = proposal
+            self._decide()
+            while me.verdict is None and not self.failure:
+                if self._changed.wait(TICK) or me.verdict is not None:
+                    continue
+                now = time.monotonic()
+                missing = [member for index, member in enumerate(self._members) if index not in self._pending]
+                if any(member.compiling for member in missing):
+                    patient_since = now
+                if proposal.need == "try" and now - patient_since > proposal.patience:
+                    self._give_up_on(missing, start)
+                elif proposal.need != "try":
+                    self._time_out(rank, missing, start)
+            return me.verdict or Verdict(False, reason=self.failure, error="peer")
+
+    def beat(self, rank: int, active: bool, compiling: bool) -> None:
+        with self._changed:
+            me, now = self._members[rank], time.monotonic()
+            me.heard, me.compiling = now, compiling
+            if active or compiling:
+                me.active = now
+            silent = [member.name for member in self._members if now - member.heard > self.timeout] if not rank else []
+            if silent:
+                self.fail(f"{ranks(silent)} stopped answering for {self.timeout:g} s")
+
+    def drop(self, rank: int, dropped: Iterable[int]) -> list[int]:
+        """Note the shards that `rank` no longer uses, and return those that no rank does."""
+        with self._changed:
+            for shard in dropped:
+                self._dropped[shard] += 1
+                if self._dropped[shard] == len(self._members):
+                    del self._dropped[shard]
+                    for member in self._members:
+                        member.freed.append(shard)
+            freed, self._members[rank].freed = self._members[rank].freed, []
+            return freed
+
+    def fail(self, reason: str) -> None:
+        with self._changed:
+            self.failure = self.failure or reason
+            self._changed.notify_all()
+
+    def _decide(self) -> None:
+        pending = self._pending
+        complete = len(pending) == len(self._members)
+        differ = len({proposal.key for proposal in pending.values()}) > 1
+        trying = [rank for rank, proposal in pending.items() if proposal.need == "try"]
+        if complete and not differ:
+            flags = 0
+            for proposal in pending.values():
+                flags |= proposal.flags
+            for member in self._members:
+                member.lead = 0
+            self._answer(list(pending), Verdict(True, flags))
+        elif trying and (absent := [member.name for member in self._members if member.absent]):
+            self._answer(trying, Verdict(False, reason=f"{ranks(absent)} stayed silent"))
+        elif trying and differ:
+            # Ranks that are ahead wait for those behind, so that equal programs fall back into step.
+            leads = {rank: self._members[rank].lead for rank in trying}
+            behind = [rank for rank in trying if leads[rank] < max(leads.values())]
+            self._answer(behind if behind and len(trying) == len(pending) else trying, Verdict(False, 0, self._doing()))
+            self._decide()
+        elif complete:
+            insisted = {proposal.key for proposal in pending.values() if proposal.need == "must"}
+            asking = [rank for rank, asked in pending.items() if asked.need == "ask" and asked.key not in insisted]
+            staying = [rank for rank, proposal in pending.items() if proposal.need != "exit"]
+            self._answer(asking or staying, Verdict(False, 0, self._doing(), "" if asking else "mismatch"))
+
+    def _give_up_on(self, missing: list[_Member], since: float) -> None:
+        for member in self._members:
+            member.lead = 0
+        for member in missing:
+            member.absent = member.active < since
+        trying = [rank for rank, proposal in self._pending.items() if proposal.need == "try"]
+        self._answer(trying, Verdict(False, reason=f"{ranks(member.name for member in missing)} stayed silent"))
+
+    def _time_out(self, rank: int, missing: list[_Member], since: float) -> None:
+        proposal, now = self._pending[rank], time.monotonic()
+        limit = min(self.timeout, proposal.patience or self.timeout)
+        if now - max([since, *(member.active for member in missing)]) < limit or not missing:
+            return
+        if proposal.need == "exit":
+            self._answer([rank], Verdict(False))
+        else:
+            late = ranks(member.name for member in missing)
+            self.fail(f"{late} did not arrive within {limit:g} s ({self._doing()}, which all ranks must do together)")
+
+    def _answer(self, waiting: list[int], verdict: Verdict) -> None:
+        for rank in waiting:
+            del self._pending[rank]
+            self._members[rank].verdict = verdict
+        self._changed.notify_all()
+
+    def _doing(self) -> str:
+        groups: dict[tuple[str, str], list[int]] = {}
+        for rank, proposal in sorted(self._pending.items()):
+            groups.setdefault((proposal.key, proposal.what), []).append(self._members[rank].name)
+        return "; ".join(f"{ranks(names)}: {what}" for (_, what), names in groups.items())
+
+
+def ranks(names: Iterable[int]) -> str:
+    listed = [str(name) for name in names]
+    shown = ", ".join(listed[:8]) + (f" and {len(listed) - 8} more" if len(listed) > 8 else "")
+    return f"rank {shown}" if len(listed) == 1 else f"ranks {shown}"

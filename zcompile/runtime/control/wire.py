@@ -1,0 +1,141 @@
+"""Requests and replies between ranks over TCP: a JSON header, then raw tensor bytes."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import hmac
+import json
+import os
+import socket
+import struct
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import psutil
+from torch import Tensor
+
+Message = dict[str, Any]
+
+_LENGTH = struct.Struct("!I")
+_GREETING_BYTES, _GREETING_SECONDS = 256, 60
+
+
+class Connection:
+    """Raises OSError once either end has closed."""
+
+    def __init__(self, sock: socket.socket) -> None:
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.socket = sock
+
+    @classmethod
+    def open(cls, address: tuple[str, int], greeting: Message, timeout: float) -> Connection:
+        connection = cls(socket.create_connection(address, timeout))
+        connection.socket.settimeout(None)
+        connection.send(greeting)
+        return connection
+
+    def send(self, header: Message, payload: Iterable[Tensor] = ()) -> None:
+        text = json.dumps(header).encode()
+        self.socket.sendall(_LENGTH.pack(len(text)) + text)
+        for tensor in payload:
+            self.socket.sendall(_memory(tensor))
+
+    def receive(self, limit: int = 2**32) -> Message:
+        (length,) = _LENGTH.unpack(self._fill(memoryview(bytearray(_LENGTH.size))))
+        if length > limit:
+            raise ConnectionError("the message is too long")
+        return json.loads(bytes(self._fill(memoryview(bytearray(length)))))
+
+    def receive_into(self, tensors: Iterable[Tensor]) -> None:
+        for tensor in tensors:
+            self._fill(_memory(tensor))
+
+    def close(self) -> None:
+        _close(self.socket)
+
+    def _fill(self, memory: memoryview) -> memoryview:
+        done = 0
+        while done < len(memory):
+            count = self.socket.recv_into(memory[done:], 0, socket.MSG_WAITALL)
+            if not count:
+                raise ConnectionError("the connection was closed")
+            done += count
+        return memory
+
+
+class Listener:
+    """Runs `serve(connection, greeting)` on a thread for each peer that presents the job's token."""
+
+    def __init__(self, host: str, token: str, serve: Callable[[Connection, Message], None]) -> None:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        self._socket = socket.create_server((host, 0), family=family, backlog=socket.SOMAXCONN)
+        self.address: tuple[str, int] = (host, self._socket.getsockname()[1])
+        self._token, self._serve = token, serve
+        self._threads: dict[Connection, threading.Thread] = {}
+        self._acceptor = start_thread("accept", self._accept)
+
+    def close(self) -> None:
+        _close(self._socket)
+        self._acceptor.join(5)
+        for connection, thread in list(self._threads.items()):
+            connection.close()
+            thread.join(5)
+
+    def _accept(self) -> None:
+        with contextlib.suppress(OSError):  # closing the socket is how this loop is ended
+            while True:
+                connection = Connection(self._socket.accept()[0])
+                self._threads[connection] = start_thread("serve", self._greet, connection)
+
+    def _greet(self, connection: Connection) -> None:
+        with contextlib.closing(connection):
+            try:
+                connection.socket.settimeout(_GREETING_SECONDS)
+                greeting = connection.receive(_GREETING_BYTES)
+                connection.socket.settimeout(None)
+                known = hmac.compare_digest(greeting["token"], self._token)
+            except (OSError, ValueError, KeyError, TypeError):
+                known = False
+            if known:
+                self._serve(connection, greeting)
+        self._threads.pop(connection, None)
+
+
+def start_thread(name: str, target: Callable[..., None], *args: Any) -> threading.Thread:
+    thread = threading.Thread(target=target, args=args, name=f"zcompile-{name}", daemon=True)
+    thread.start()
+    return thread
+
+
+def own_address(one_host: bool) -> str:
+    """Where peers can reach this process."""
+    interface = os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0]
+    if interface:
+        for family in (socket.AF_INET, socket.AF_INET6):
+            for address in psutil.net_if_addrs().get(interface, ()):
+                if address.family == family:
+                    return address.address
+        raise ValueError(f"GLOO_SOCKET_IFNAME names the interface {interface!r}, which has no address on this host.")
+    if one_host:
+        return "127.0.0.1"
+    target = os.environ.get("MASTER_ADDR") or socket.gethostname()
+    family, kind, _, _, destination = socket.getaddrinfo(target, 9, type=socket.SOCK_DGRAM)[0]
+    with socket.socket(family, kind) as probe:
+        probe.connect(destination)  # picks the route and sends nothing
+        return probe.getsockname()[0]
+
+
+def _close(sock: socket.socket) -> None:
+    # Only shutdown wakes a thread that is blocked on the socket. It fails if the other end has gone already.
+    with contextlib.suppress(OSError):
+        sock.shutdown(socket.SHUT_RDWR)
+    sock.close()
+
+
+def _memory(tensor: Tensor) -> memoryview:
+    assert tensor.is_cpu and tensor.is_contiguous()
+    if not tensor.numel():
+        return memoryview(bytearray())
+    return memoryview((ctypes.c_ubyte * tensor.nbytes).from_address(tensor.data_ptr())).cast("B")

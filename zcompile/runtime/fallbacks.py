@@ -1,0 +1,38 @@
+"""Tells the user, once, if ranks are often out of step."""
+
+from __future__ import annotations
+
+import os
+import warnings
+
+import torch
+
+from zcompile import compat
+
+_STEPS, _READS = 5, 2000
+_LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(compat.__file__) + os.sep)
+
+
+class Fallbacks:
+    def __init__(self) -> None:
+        self._steps = self._steps_alone = self._reads = 0
+        self._told = False
+
+    def note(self, what: str, reason: str) -> None:
+        self._steps_alone += not self._reads
+        self._reads += 1
+        often = self._steps_alone >= max(_STEPS, self._steps / 4) or self._reads > _READS
+        if often and not self._told:
+            self._told = True
+            frame = compat.find_frame(lambda frame: not frame.f_code.co_filename.startswith((*_LIBRARIES, "<")))
+            place = f" at {frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
+            warnings.warn(
+                f"zcompile often fetches weights on demand, because the ranks do different things: here, {what}{place} "
+                f"({reason}). The result is the same, but slower. If ranks use different parts of a module, name it "
+                "in leaf_modules; to generate or evaluate, use zcompile.gathered(model).",
+                stacklevel=2,
+            )
+
+    def next_step(self) -> None:
+        self._steps += 1
+        self._reads = 0

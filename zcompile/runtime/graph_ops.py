@@ -1,0 +1,74 @@
+"""The `zcompile::` operators that scheduled graphs call.
+
+Each one writes to `run`, as far as its schema says. That chain of true dependencies is what keeps a compiler from
+reordering them, and `release` writing to its weights is what keeps every use of them before it.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from zcompile import compat
+from zcompile.runtime.control.holdings import dtype_named
+from zcompile.runtime.graph_run import Run
+
+library = torch.library.Library("zcompile", "FRAGMENT")
+
+
+def define(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    name = schema.partition("(")[0]
+    library.define(schema)
+    library.impl(name, real, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"zcompile::{name}", fake, lib=library)
+    return getattr(torch.ops.zcompile, name).default
+
+
+def format_shapes(tensors: Sequence[Tensor]) -> str:
+    return " ".join(f"{str(t.dtype).removeprefix('torch.')}[{','.join(map(str, t.shape))}]" for t in tensors)
+
+
+def _token(ticket: Tensor, program: str) -> Tensor:
+    return ticket.new_empty(1)
+
+
+def _begin(ticket: Tensor, program: str) -> Tensor:
+    token = _token(ticket, program)
+    with compat.plain_ops():
+        token.run = Run(ticket, program)  # type: ignore[attr-defined]
+    return token
+
+
+def _allgather(token: Any, step: int) -> None:
+    with compat.plain_ops():
+        token.run.allgather(step)
+
+
+def _wait(token: Any, step: int, shapes: str, device: torch.device) -> list[Tensor]:
+    with compat.plain_ops():
+        return token.run.wait(step)
+
+
+def _fake_wait(token: Tensor, step: int, shapes: str, device: torch.device) -> list[Tensor]:
+    pairs = (shape.partition("[") for shape in shapes.split())
+    return [torch.empty(json.loads(f"[{size}"), dtype=dtype_named(dtype), device=device) for dtype, _, size in pairs]
+
+
+def _reduce_scatter(token: Any, step: int, grads: list[Tensor]) -> None:
+    with compat.plain_ops():
+        token.run.reduce_scatter(step, grads)
+
+
+def _nothing(*args: Any) -> None:
+    """`release` is the last use of its weights, so the graph's own code drops them right after it."""
+
+
+begin = define("begin(Tensor ticket, str program) -> Tensor", _begin, _token)
+allgather = define("allgather(Tensor(a!) run, int step) -> ()", _allgather, _nothing)
+wait = define("wait(Tensor(a!) run, int step, str shapes, Device device) -> Tensor[]", _wait, _fake_wait)
+release = define("release(Tensor(a!) run, Tensor(b!)[] weights) -> ()", _nothing, _nothing)
+reduce_scatter = define("reduce_scatter(Tensor(a!) run, int step, Tensor[] grads) -> ()", _reduce_scatter, _nothing)

@@ -1,0 +1,265 @@
+"""Shards a module in place, and keeps it sharded as it is converted, copied and extended."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import types
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_module_registration_hook, register_module_parameter_registration_hook
+
+from zcompile import compat, compiler
+from zcompile.errors import ShardingError
+from zcompile.options import Options
+from zcompile.runtime import startup, units
+from zcompile.runtime.layout import is_dense
+from zcompile.runtime.order import record_module
+from zcompile.runtime.parameter import convert, install, shard_from
+from zcompile.runtime.records import Model, Unit, Weight
+from zcompile.runtime.step import watch_optimizers
+from zcompile.runtime.team import Team
+from zcompile.runtime.tensor import ShardedTensor, weight_of
+
+_Module = TypeVar("_Module", bound=nn.Module)
+
+
+@compiler.disable
+def shard(model: _Module, **options: Any) -> _Module:
+    """Shard `model` in place over the ranks, starting from the first rank's values, and return it.
+
+    All ranks call this together. Parameters keep their identity, so an optimizer may be built before or after.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"zcompile.shard takes a torch.nn.Module, not {type(model).__name__}.")
+    root = compat.unwrap_compiled(model)
+    if member := _membership(root):
+        member.model.options.require_same(options)
+        _adopt(member.model, root, member.name)
+        return model
+    parsed = Options.parse(options)
+    _check(root)
+    units.check_leaf_modules(root, parsed)
+    group = startup.process_group(parsed)
+    device = startup.device_for(group, parsed, {param.device for param in root.parameters()})
+    signature = [*parsed.describe(), f"device {device.type}", *_signature(root, "")]
+    with startup.join(group, device, parsed.timeout, signature) as team, team.writing("shard", "sharding a model"):
+        anchor = team.new_shard("the model", torch.empty(0, device=device), (0,), (1,))
+        _shard_into(Model(team, parsed, units.bucket_bytes(root.parameters(), parsed), anchor), root, "")
+    if parsed.param_dtype in (torch.bfloat16, torch.float16):
+        _run_under_autocast(root, device.type, parsed.param_dtype)
+    watch_optimizers()
+    _watch_registrations()
+    return model
+
+
+@contextlib.contextmanager
+def gathered(model: nn.Module) -> Iterator[None]:
+    """Keep the weights of `model` whole on this rank, so that reading them needs no communication.
+
+    Any rank may do this alone. Edits persist, and like all writes are made by all ranks.
+    """
+    weights = [weight for param in model.parameters() if (weight := weight_of(param))]
+    if not weights and any(True for _ in model.parameters()):
+        raise ShardingError(f"{type(model).__name__} is not sharded. Call zcompile.shard on it first.")
+    for weight in weights:
+        weight.pins += 1
+    try:
+        _keep_whole(weights)
+        yield
+    finally:
+        for weight in weights:
+            weight.pins -= 1
+            if not weight.pins:
+                weight.shard.kept = None
+
+
+@compiler.disable
+def _keep_whole(weights: list[Weight]) -> None:
+    for team in dict.fromkeys(weight.team for weight in weights if not weight.team.solo):
+        shards = [weight.shard for weight in weights if weight.team is team and weight.shard.kept is None]
+        with compat.plain_ops():
+            wholes = team.gather(shards, [shard.local.dtype for shard in shards]).wait() if shards else []
+        for held, whole in zip(shards, wholes):
+            held.kept = whole
+
+
+def _check(root: nn.Module) -> None:
+    """Refuse what cannot be sharded, before anything has changed."""
+    spans = []
+    for name, param in root.named_parameters():
+        if isinstance(param, ShardedTensor):
+            continue
+        if nn.parameter.is_lazy(param):
+            raise ShardingError(f"{name} has no shape yet. Run the model once before sharding it.")
+        if param.is_meta:
+            raise ShardingError(f"{name} is on the meta device. Give it values before sharding the model.")
+        if compat.is_wrapper(param) or param.layout != torch.strided or param.is_quantized:
+            raise ShardingError(f"{name} is a {type(param).__name__} ({param.layout}); only dense tensors can be sharded.")
+        if param.numel() and is_dense(param):
+            spans.append((str(param.device), param.data_ptr(), param.data_ptr() + param.nbytes, name))
+    spans.sort()
+    for (device, _, end, name), (next_device, start, _, other) in zip(spans, spans[1:]):
+        if device == next_device and start < end:
+            raise ShardingError(
+                f"{name} and {other} are different parameters over the same memory, which sharding would part. "
+                "To tie them, assign the same Parameter to both."
+            )
+
+
+def _new_parameters(root: nn.Module, prefix: str) -> dict[str, nn.Parameter]:
+    return {name: p for name, p in root.named_parameters(prefix) if not weight_of(p) and not _is_unborn(p)}
+
+
+def _is_unborn(tensor: Tensor) -> bool:
+    return nn.parameter.is_lazy(tensor) or tensor.is_meta
+
+
+def _new_buffers(root: nn.Module, prefix: str) -> Iterator[tuple[str, dict[str, Any], str]]:
+    for name, module in root.named_modules(prefix=prefix):
+        buffers = compat.own_buffers(module)
+        for key, buffer in buffers.items():
+            if buffer is not None and not _membership(module) and not _is_unborn(buffer):
+                yield f"{name}.{key}".lstrip("."), buffers, key
+
+
+def _signature(root: nn.Module, prefix: str) -> list[str]:
+    params = _new_parameters(root, prefix).items()
+    buffers = ((name, held[key]) for name, held, key in _new_buffers(root, prefix))
+    return [
+        f"{kind} {name} {tensor.dtype}{list(tensor.shape)}"
+        for kind, tensors in (("parameter", params), ("buffer", buffers))
+        for name, tensor in tensors
+    ]
+
+
+def _shard_into(model: Model, root: nn.Module, prefix: str) -> None:
+    """One tensor at a time, so that the device never holds more than one whole."""
+    assigned = units.assign_units(root, prefix, model.options, model.bucket_bytes)
+    for name, param in _new_parameters(root, prefix).items():
+        _shard_parameter(model, assigned[param], name, param)
+    moved: dict[Tensor, Tensor] = {}
+    for _, held, key in _new_buffers(root, prefix):
+        buffer = held[key]
+        if buffer not in moved:
+            with compat.plain_ops():
+                value = _from_first_rank(model.team, buffer)
+                in_place = buffer.device == value.device and is_dense(buffer) and not buffer.is_inference()
+                moved[buffer] = buffer.copy_(value) if in_place else value
+        held[key] = moved[buffer]
+    _enrol(model, root, prefix)
+
+
+def _shard_parameter(model: Model, unit: Unit, name: str, param: Tensor) -> None:
+    team, grad = model.team, compat.engine_grad(param)
+    with compat.plain_ops():
+        install(param, model, unit, shard_from(team, name, _from_first_rank(team, param), like=param))
+        if grad is not None and (weight := weight_of(param)):
+            team.inbox.send([weight], [grad.detach().to_dense().to(team.device)], together=False)
+
+
+def _from_first_rank(team: Team, tensor: Tensor) -> Tensor:
+    whole = tensor.full_tensor() if isinstance(tensor, ShardedTensor) else tensor.detach()
+    if team.world == 1 or whole.layout != torch.strided:
+        return whole.to(team.device)
+    value = whole.to(team.device, copy=True, memory_format=torch.contiguous_format)
+    if value.numel():
+        dist.broadcast(value.view(-1).view(torch.uint8), group=team.group, group_src=0)
+    return value
+
+
+def _enrol(model: Model, root: nn.Module, prefix: str) -> None:
+    for name, module in root.named_modules(prefix=prefix):
+        if not _membership(module) and compat.unwrap_compiled(module) is module:
+            vars(module)[compat.APPLY] = _Membership(module, model, name)
+            if any(param is not None for param in compat.own_parameters(module).values()):
+                module.register_forward_pre_hook(record_module)
+
+
+class _Membership:
+    """Marks a module as part of a sharded model, and stands in for its `_apply`, which `.to()` and its kin call.
+
+    torch's own would swap each parameter for a new tensor, and lose its hooks and its gradient.
+    """
+
+    def __init__(self, module: nn.Module, model: Model, name: str) -> None:
+        self._module, self.model, self.name = weakref.ref(module), model, name
+
+    @compiler.disable
+    def __call__(self, change: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> nn.Module:
+        module = self._module()
+        assert module is not None
+        own = compat.own_parameters(module)
+        for param in own.values():
+            if weight_of(param):
+                convert(param, change)
+        with compat.hidden_from_apply(module, lambda param: weight_of(param) is not None):
+            return compat.apply_to_module(module, change, *args, **kwargs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> _Membership:
+        return _Membership(copy.deepcopy(self._module(), memo), copy.deepcopy(self.model, memo), self.name)  # type: ignore[arg-type]
+
+    def __reduce__(self) -> Any:
+        """A pickled model is whole and plain."""
+        return functools.partial, (compat.apply_to_module, self._module())
+
+
+def _membership(module: nn.Module) -> _Membership | None:
+    found = vars(module).get(compat.APPLY)
+    return found if isinstance(found, _Membership) else None
+
+
+def options_of(module: nn.Module) -> Options | None:
+    member = _membership(compat.unwrap_compiled(module))
+    return member and member.model.options
+
+
+def _adopt(model: Model, root: nn.Module, prefix: str) -> None:
+    """Shard what has been added to a sharded model."""
+    params = _new_parameters(root, prefix)
+    if not params:
+        return _enrol(model, root, prefix)
+    signature = _signature(root, prefix)
+    with model.team.writing(("add", signature), f"adding {signature[0]}", new=True):
+        _shard_into(model, root, prefix)
+
+
+@functools.cache
+def _watch_registrations() -> None:
+    def on_module(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+        if not compiler.is_compiling() and child is not None and (member := _membership(parent)):
+            _adopt(member.model, child, f"{member.name}.{name}".lstrip("."))
+
+    def on_parameter(module: nn.Module, name: str, param: nn.Parameter) -> None:
+        if compiler.is_compiling() or not (member := _membership(module)):
+            return
+        if not weight_of(param) and not _is_unborn(param):
+            name = f"{member.name}.{name}".lstrip(".")
+            what = f"adding parameter {name} {param.dtype}{list(param.shape)}"
+            with member.model.team.writing(what, what, new=True):
+                _shard_parameter(member.model, Unit(), name, param)
+
+    register_module_module_registration_hook(on_module)
+    register_module_parameter_registration_hook(on_parameter)
+
+
+def _run_under_autocast(root: nn.Module, device_type: str, dtype: torch.dtype) -> None:
+    """`param_dtype` is autocast over weights that travel in that dtype, so parameters keep their true one."""
+    inner = type(root).forward
+    if "forward" in vars(root):
+        vars(root)["_forward_in_full_precision"] = root.forward
+
+    @functools.wraps(inner)
+    def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        with torch.autocast(device_type, dtype):
+            if hasattr(module, "_forward_in_full_precision"):
+                return module._forward_in_full_precision(*args, **kwargs)  # type: ignore[operator]
+            return inner(module, *args, **kwargs)
+
+    root.forward = types.MethodType(forward, root)  # type: ignore[method-assign]

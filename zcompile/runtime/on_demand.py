@@ -1,0 +1,83 @@
+"""Gathers and reductions for a rank that is on its own: it fetches rows from their owners, and pushes to them."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from torch import Tensor
+
+from zcompile.runtime.control.holdings import Holdings, host_buffer, to_host
+from zcompile.runtime.control.link import Link
+from zcompile.runtime.control.wire import Message
+from zcompile.runtime.log import logged
+from zcompile.runtime.scheduler import REDUCTIONS_IN_FLIGHT, Part, Transfer
+
+_WORKERS = 8
+
+
+class OnDemand:
+    def __init__(self, link: Link, holdings: Holdings) -> None:
+        self._link, self._holdings, self._rank = link, holdings, link.rank
+        world = len(link.names)
+        self._peers = [(link.rank + step) % world for step in range(1, world)]
+        self._workers = ThreadPoolExecutor(min(_WORKERS, world), "zcompile-request")
+        self._pushes: deque[Callable[[], None]] = deque()
+
+    def fetch(self, ids: Sequence[int], parts: Sequence[Part], version: int, what: str) -> Transfer:
+        locals_ = [part.tensor for part in parts if part.tensor is not None]
+        flats = [host_buffer(part.layout.numel, part.dtype, local.device) for part, local in zip(parts, locals_)]
+        header = {"version": version, "items": [(shard, str(part.dtype)) for shard, part in zip(ids, parts)]}
+        with logged("fetch", sum(part.nbytes for part in parts)):
+            arrived = self._ask_all(lambda peer: (header, [], _rows(parts, flats, peer)), f"the rows of {what}")
+            for mine, local in zip(_rows(parts, flats, self._rank), locals_):
+                mine.copy_(local.view(-1))
+
+        def finish() -> list[Tensor]:
+            with logged("fetch", count=0):
+                arrived()
+            wholes = (flat.view(part.layout.shape) for flat, part in zip(flats, parts))
+            return [whole.to(local.device, non_blocking=True) for whole, local in zip(wholes, locals_)]
+
+        return Transfer(finish)
+
+    def push(self, ids: Sequence[int], parts: Sequence[Part], fence: int, what: str) -> None:
+        """Every owner gets a message, also one with no rows, so that all ranks know that the gradient exists."""
+        self.finish_pushes(keep=REDUCTIONS_IN_FLIGHT - 1)
+        flats = [to_host(part.tensor, part.dtype) for part in parts if part.tensor is not None]
+
+        def request(peer: int) -> tuple[Message, list[Tensor], list[Tensor]]:
+            rows = _rows(parts, flats, peer)
+            items = [(weight, row.numel(), str(row.dtype)) for weight, row in zip(ids, rows)]
+            return {"fence": fence, "items": items}, rows, []
+
+        with logged("push", sum(part.nbytes for part in parts)):
+            self._pushes.append(self._ask_all(request, f"the owners to take the gradients of {what}"))
+            self._holdings.add_pushed(fence, zip(ids, [row.clone() for row in _rows(parts, flats, self._rank)]))
+
+    def finish_pushes(self, keep: int = 0) -> None:
+        while len(self._pushes) > keep:
+            with logged("push", count=0):
+                self._pushes.popleft()()
+
+    def close(self) -> None:
+        self._workers.shutdown()
+
+    def _ask_all(
+        self, request: Callable[[int], tuple[Message, list[Tensor], list[Tensor]]], what: str
+    ) -> Callable[[], None]:
+        futures = {peer: self._workers.submit(self._link.request, peer, *request(peer)) for peer in self._peers}
+
+        def finish() -> None:
+            for peer, future in futures.items():
+                try:
+                    future.result()
+                except OSError as error:
+                    raise self._link.blame(what, peer) from error
+
+        return finish
+
+
+def _rows(parts: Sequence[Part], flats: Sequence[Tensor], rank: int) -> list[Tensor]:
+    return [flat[part.layout.elements(rank)] for part, flat in zip(parts, flats)]

@@ -1,0 +1,182 @@
+"""What a sharded parameter does beyond its operators: `.grad`, `.data`, conversion and copying."""
+
+from __future__ import annotations
+
+import copy
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from zcompile import compat, compiler
+from zcompile.errors import ShardingError
+from zcompile.runtime.layout import Layout, dense_stride
+from zcompile.runtime.records import Model, Shard, Unit, Weight
+from zcompile.runtime.team import Team
+from zcompile.runtime.tensor import ShardedTensor, is_whole, shard_of, wrap
+
+
+def install(param: Tensor, model: Model, unit: Unit, shard: Shard) -> None:
+    """Turn `param` into a sharded parameter, in place."""
+    _point_at(param, Weight(model, unit, shard))
+
+
+def _point_at(param: Tensor, weight: Weight) -> None:
+    with compat.plain_ops():
+        new = wrap(weight.shard)
+    new._weight = weight
+    compat.become(param, new)
+    take_gradients(param)
+
+
+def shard_from(team: Team, name: str, value: Tensor, like: Tensor | None = None) -> Shard:
+    """In a section: a new shard with this rank's rows of `value`, and the strides of `like` or else its own."""
+    with compat.plain_ops():
+        if is_whole(value) and shard_of(value).team is team:
+            rows = shard_of(value).local
+        else:
+            whole = value.full_tensor() if isinstance(value, ShardedTensor) else value.detach()
+            rows = Layout(tuple(value.shape), team.world).take(whole, team.rank)
+        local = rows.to(team.device, copy=True, memory_format=torch.contiguous_format)
+        return team.new_shard(name, local, value.shape, dense_stride(value if like is None else like))
+
+
+def _same_or_new_shard(team: Team, name: str, value: Tensor) -> Shard:
+    return shard_of(value) if is_whole(value) and shard_of(value).team is team else shard_from(team, name, value)
+
+
+# Gradients
+
+
+def take_gradients(param: Tensor) -> None:
+    """Autograd accumulates the whole local gradient and runs the user's hooks, as under DDP. Then we take it."""
+    compat.run_last_after_accumulation(param, take_gradient_now)
+
+
+@compiler.disable
+def take_gradient_now(param: Any) -> None:
+    grad = compat.engine_grad(param)
+    if grad is not None:
+        compat.set_engine_grad(param, None)
+        with compat.plain_ops():
+            whole = grad.full_tensor() if isinstance(grad, ShardedTensor) else grad.detach().to_dense()
+            param._weight.team.inbox.collect(param._weight, whole)
+
+
+def get_grad(param: ShardedTensor) -> Tensor | None:
+    weight, local = param._weight, compat.engine_grad(param)
+    if weight is None or local is not None:  # not a parameter, or inside one of its post-accumulate hooks
+        return local
+    if compat.inside_dynamo():
+        compat.refuse_to_trace_grad()
+        return None
+    weight.team.inbox.before_access(weight, param.requires_grad)
+    if weight.grad is not None and weight.grad_tensor is None:
+        with compat.plain_ops():
+            weight.grad_tensor = wrap(weight.grad)
+    return weight.grad_tensor
+
+
+def set_grad(param: ShardedTensor, value: Tensor | None) -> None:
+    weight = param._weight
+    if weight is None or compat.engine_grad(param) is not None:
+        return compat.set_engine_grad(param, value)
+    if value is not None and (value.shape, value.dtype, value.device) != (param.shape, param.dtype, param.device):
+        raise ShardingError(
+            f"The gradient assigned to {weight.name} is {value.dtype}{list(value.shape)} on {value.device}, "
+            f"but the parameter is {param.dtype}{list(param.shape)} on {param.device}."
+        )
+    team = weight.team
+    team.inbox.continue_sweep(weight)
+    team.inbox.before_access(weight, param.requires_grad)
+    if value is None:
+        if weight.grad is not None:
+            team.inbox.cleared.append(weight.grad.id)
+            _hold_gradient(weight, None)
+    elif value is not weight.grad_tensor:
+        with team.writing(("grad", weight.id), f"assigning the gradient of {weight.name}"):
+            _hold_gradient(weight, _same_or_new_shard(team, f"the gradient of {weight.name}", value))
+
+
+def _hold_gradient(weight: Weight, shard: Shard | None) -> None:
+    weight.grad, weight.grad_tensor = shard, None
+    weight.set_live(shard is not None)
+    if shard is not None:
+        shard.gradient_of = weakref.ref(weight)
+
+
+# Values
+
+
+def set_data(tensor: ShardedTensor, value: Tensor) -> None:
+    """As on a plain tensor, `tensor` gets new storage, and its earlier aliases keep the old values."""
+    weight, old = tensor._weight, shard_of(tensor)
+    team = old.team
+    if is_whole(value) and is_whole(tensor) and shard_of(value) is old:
+        return
+    if value.device != team.device:
+        raise _cannot_move(old.name, team, value.device)
+    reshaped = (value.shape, value.dtype) != (tensor.shape, tensor.dtype)
+    if team.inbox.dirty and (reshaped or old.gradient_of):
+        team.inbox.settle(f"replacing {old.name}")
+    what = f"assigning {value.dtype}{list(value.shape)} to {old.name}"
+    with team.writing(("data", old.id, what), what):
+        shard = _same_or_new_shard(team, old.name, value)
+        if weight is not None:
+            if reshaped and weight.grad is not None:
+                _hold_gradient(weight, None)
+            shard.version = max(shard.version, old.version)
+            weight.hold(shard)
+            return _point_at(tensor, weight)
+        owner = old.gradient_of and old.gradient_of()
+        compat.become(tensor, wrap(shard))
+        if owner and owner.grad_tensor is tensor:
+            _hold_gradient(owner, shard)
+            owner.grad_tensor = tensor
+
+
+def convert(param: ShardedTensor, change: Callable[[Tensor], Tensor]) -> None:
+    """Apply one of `Module.to`'s conversions to the rows. One that changes nothing needs no other rank."""
+    weight = param._weight
+    assert weight is not None
+    team, old = weight.team, weight.shard
+    with compat.plain_ops():
+        # Two elements a side show the strides that the conversion gives.
+        small = torch.empty_strided([min(size, 2) for size in param.shape], param.stride(), device="meta")
+        probe = torch.empty_like(small, dtype=param.dtype, device=team.device)
+        changed = change(probe)
+        if changed.device != team.device:
+            raise _cannot_move(weight.name, team, changed.device)
+        if changed is probe:
+            return
+        stride = old.stride
+        if changed.stride() != probe.stride():
+            stride = torch.empty_permuted(param.shape, changed.dim_order(), device="meta").stride()
+        if team.inbox.dirty:
+            team.inbox.settle(f"converting {weight.name}")
+        what = f"converting {weight.name} to {changed.dtype}"
+        with team.writing(("convert", old.id, changed.dtype, stride), what):
+            weight.hold(team.new_shard(old.name, old.local.to(changed.dtype, copy=True), param.shape, stride))
+            if grad := weight.grad:
+                rows = grad.local.to(changed.dtype, copy=True)
+                _hold_gradient(weight, team.new_shard(grad.name, rows, param.shape, stride))
+    _point_at(param, weight)
+
+
+def _cannot_move(name: str, team: Team, device: torch.device) -> ShardingError:
+    return ShardingError(
+        f"{name} is sharded on {team.device} and cannot move to {device}. "
+        "For a whole copy elsewhere, use param.full_tensor().to(device)."
+    )
+
+
+def copy_parameter(param: ShardedTensor, memo: dict[int, Any]) -> Tensor:
+    weight = param._weight
+    assert weight is not None
+    copied = nn.Parameter(torch.empty(0, dtype=param.dtype, device="cpu"), param.requires_grad)
+    with weight.team.writing(("copy", weight.id), f"making a deep copy of {weight.name}", new=True):
+        shard = shard_from(weight.team, f"the copy of {weight.name}", param)
+        install(copied, copy.deepcopy(weight.model, memo), copy.deepcopy(weight.unit, memo), shard)
+    return copied

@@ -1,0 +1,176 @@
+"""Runs gathers and reductions on side streams, overlapped with compute.
+
+Every buffer is allocated on the compute stream and held until that stream has waited for the side stream's last
+use. The allocator then reuses memory in stream order, so there is no `record_stream`, no host synchronisation,
+and a host that runs ahead allocates no more than one that does not.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from zcompile.runtime.layout import Layout
+from zcompile.runtime.log import logged
+from zcompile.runtime.streams import Streams
+from zcompile.runtime.transport import Finish, Transport
+
+# Smaller tensors are packed into one message. Larger ones are sent from, and received into, where they lie.
+PACK_BELOW_BYTES = 256 * 1024
+REDUCTIONS_IN_FLIGHT = 2
+_TAKEN = torch.empty(0, device="cpu")
+
+
+class Part(NamedTuple):
+    """One tensor of a bucket: this rank's rows to gather, or a whole gradient (None for zeros) to reduce."""
+
+    tensor: Tensor | None
+    layout: Layout
+    dtype: torch.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return self.layout.numel * self.dtype.itemsize
+
+
+class Transfer:
+    """A bucket on its way. It holds its buffers until `wait`."""
+
+    def __init__(self, finish: Callable[[], list[Tensor]]) -> None:
+        self._finish: Callable[[], list[Tensor]] | None = finish
+        self._result: list[Tensor] = []
+
+    def wait(self) -> list[Tensor]:
+        """Its tensors, safe to use on the current stream."""
+        finish, self._finish = self._finish, None
+        if finish is not None:
+            self._result = finish()
+        return self._result
+
+    def take(self, index: int) -> Tensor:
+        """One of its tensors, which it then no longer holds."""
+        result = self.wait()
+        tensor, result[index] = result[index], _TAKEN
+        return tensor
+
+
+class Scheduler:
+    def __init__(
+        self, transport: Transport, streams: Streams, device: torch.device, rank: int, world: int,
+        complete: Callable[[Finish, str], None],
+    ) -> None:  # fmt: skip
+        self.transport, self._streams, self._device = transport, streams, device
+        self._rank, self._world, self._complete = rank, world, complete
+        self._reductions: deque[tuple[Transfer, Callable[[list[Tensor]], None]]] = deque()
+
+    def gather(self, parts: Sequence[Part], what: str) -> Transfer:
+        """Start making each part whole and contiguous."""
+        messages = _messages(parts)
+        buffers = [self._buffer(parts, message) for message in messages]
+        padded = {message[0]: buffer for message, buffer in zip(messages, buffers) if len(message) == 1}
+        padded |= {index: self._buffer(parts, [index]) for index in range(len(parts)) if index not in padded}
+
+        def send() -> Finish:
+            for message, buffer in zip(messages, buffers):
+                for index, columns in _columns(parts, message, buffer):
+                    local = parts[index].tensor
+                    assert local is not None
+                    columns[self._rank, : local.numel()].copy_(local.view(-1))
+            return self.transport.all_gather(buffers)
+
+        def unpack() -> list[Tensor]:
+            for message, buffer in zip(messages, buffers):
+                for index, columns in _columns(parts, message, buffer) if len(message) > 1 else ():
+                    padded[index].copy_(columns)
+            return [padded[i].view(-1)[: part.layout.numel].view(part.layout.shape) for i, part in enumerate(parts)]
+
+        return self._start("gather", "allgather", parts, what, send, unpack)
+
+    def reduce(self, parts: Sequence[Part], what: str, deliver: Callable[[list[Tensor]], None]) -> None:
+        """Start summing each part over the ranks. `deliver` later gets this rank's rows, flat, and may keep them.
+
+        A gradient may be sent from where it lies, so the caller must not write to it again.
+        """
+        self.finish_reductions(keep=REDUCTIONS_IN_FLIGHT - 1)
+        messages = _messages(parts)
+        in_place = [self._as_buffer(parts[message[0]]) if len(message) == 1 else None for message in messages]
+        buffers = [self._buffer(parts, message) if ready is None else ready for message, ready in zip(messages, in_place)]
+        sums = [buffer.new_empty(buffer.shape[1]) for buffer in buffers]
+        staged = {i: self._buffer(parts, [i]) for message in messages if len(message) > 1 for i in message}
+
+        def send() -> Finish:
+            for message, buffer, ready in zip(messages, buffers, in_place):
+                for index, columns in _columns(parts, message, buffer) if ready is None else ():
+                    _fill(staged.get(index, buffer), parts[index])
+                    if index in staged:
+                        columns.copy_(staged[index])
+            return self.transport.reduce_scatter(buffers, sums)
+
+        def split() -> list[Tensor]:
+            rows = {i: row for message, total in zip(messages, sums) for i, row in _columns(parts, message, total)}
+            spans = (part.layout.elements(self._rank) for part in parts)
+            empty = torch.empty(0, device=self._device)
+            return [rows.get(index, empty)[: span.stop - span.start] for index, span in enumerate(spans)]
+
+        self._reductions.append((self._start("reduce", "reduce_scatter", parts, what, send, split), deliver))
+
+    def finish_reductions(self, keep: int = 0) -> None:
+        while len(self._reductions) > keep:
+            transfer, deliver = self._reductions.popleft()
+            deliver(transfer.wait())
+
+    def _start(
+        self, stream: str, kind: str, parts: Sequence[Part], what: str,
+        send: Callable[[], Finish], collect: Callable[[], list[Tensor]],
+    ) -> Transfer:  # fmt: skip
+        streams = self._streams
+        # This event follows the writes to the inputs, and the last use of the memory that the buffers now have.
+        ready = streams.record()
+        with logged(kind, sum(part.nbytes for part in parts)), streams.on(stream):
+            streams.wait(ready)
+            arrived = send()
+
+        def finish(held: object = send) -> list[Tensor]:
+            with logged(kind, count=0), streams.on(stream):
+                self._complete(arrived, f"the {kind} of {what}")
+                result = collect()
+                done = streams.record()
+            streams.wait(done)
+            return result
+
+        return Transfer(finish)
+
+    def _buffer(self, parts: Sequence[Part], message: list[int]) -> Tensor:
+        width = sum(parts[index].layout.chunk for index in message)
+        return torch.empty(self._world, width, dtype=parts[message[0]].dtype, device=self._device)
+
+    def _as_buffer(self, part: Part) -> Tensor | None:
+        tensor, layout = part.tensor, part.layout
+        if tensor is None or tensor.dtype != part.dtype or layout.numel != layout.chunk * self._world:
+            return None
+        return tensor.view(self._world, layout.chunk) if tensor.is_contiguous() else None
+
+
+def _messages(parts: Sequence[Part]) -> list[list[int]]:
+    """The parts that travel together, by index. Empty ones do not travel."""
+    messages: dict[object, list[int]] = {}
+    for index, part in enumerate(parts):
+        if part.nbytes:
+            messages.setdefault(part.dtype if part.nbytes < PACK_BELOW_BYTES else index, []).append(index)
+    return list(messages.values())
+
+
+def _columns(parts: Sequence[Part], message: list[int], buffer: Tensor) -> list[tuple[int, Tensor]]:
+    return list(zip(message, buffer.split([parts[index].layout.chunk for index in message], dim=-1)))
+
+
+def _fill(buffer: Tensor, part: Part) -> None:
+    """Copy a whole gradient in. The padding after it is summed too, and then dropped."""
+    if part.tensor is None:
+        buffer.zero_()
+    else:
+        buffer.view(-1)[: part.layout.numel].view(part.layout.shape).copy_(part.tensor)

@@ -1,0 +1,176 @@
+"""Brings the ranks together when a model is sharded, and parts them when the last one is gone."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import hashlib
+import itertools
+import json
+import os
+import secrets
+import socket
+import sys
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from zcompile import compat
+from zcompile.errors import PeerError, RankMismatchError, ShardingError
+from zcompile.options import Options
+from zcompile.runtime import streams, transport
+from zcompile.runtime.control.coordinator import ranks
+from zcompile.runtime.control.holdings import Holdings
+from zcompile.runtime.control.link import Link
+from zcompile.runtime.control.wire import own_address
+from zcompile.runtime.team import Team
+
+# One team for each set of ranks and device, so that all models' collectives fall into one order.
+_teams: dict[tuple[tuple[int, ...], torch.device], Team] = {}
+_joining = threading.Lock()
+
+
+def process_group(options: Options) -> dist.ProcessGroup:
+    if not dist.is_initialized():
+        _start_process_group()
+    group = options.mesh.get_group() if options.mesh is not None else dist.group.WORLD
+    assert group is not None
+    return group
+
+
+def _start_process_group() -> None:
+    backend = "nccl" if torch.cuda.is_available() else "gloo"
+    if backend == "nccl":
+        torch.cuda.set_device(_own_gpu())
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    else:
+        dist.init_process_group(backend)
+    group, pid = dist.group.WORLD, os.getpid()
+    atexit.register(lambda: os.getpid() == pid and dist.group.WORLD is group and dist.destroy_process_group())
+
+
+def _own_gpu() -> torch.device:
+    """The GPU that the script has chosen, or else the one of its local rank."""
+    count, local = torch.cuda.device_count(), int(os.environ.get("LOCAL_RANK", 0))
+    if torch.cuda.current_device() or count == 1:
+        return torch.device("cuda", torch.cuda.current_device())
+    if local >= count:
+        raise ShardingError(f"Local rank {local} has no GPU: this host has {count}. Start at most {count} ranks on it.")
+    return torch.device("cuda", local)
+
+
+def device_for(group: dist.ProcessGroup, options: Options, devices: set[torch.device]) -> torch.device:
+    """Where the shards go, given where the parameters are."""
+    accelerators = {device for device in devices if device.type != "cpu"}
+    if len(accelerators) > 1 or any(device.type != "cuda" for device in accelerators):
+        listed = ", ".join(sorted(map(str, accelerators)))
+        raise ShardingError(f"The model is on {listed}. It must be on the CPU or on one CUDA device to be sharded.")
+    if accelerators:
+        return accelerators.pop()
+    on_cpu = options.mesh is not None and options.mesh.device_type == "cpu"
+    if on_cpu or "nccl" not in dist.get_backend_config(group) or not torch.cuda.is_available():
+        return torch.device("cpu")
+    torch.cuda.set_device(_own_gpu())
+    return _own_gpu()
+
+
+@contextlib.contextmanager
+def join(group: dist.ProcessGroup, device: torch.device, timeout: float, signature: list[str]) -> Iterator[Team]:
+    """Meet the other ranks, check that they bring the same `signature`, and hold a team open for new shards."""
+    members = tuple(dist.get_process_group_ranks(group))
+    meeting = _Meeting(members, group.rank(), timeout)
+    with _joining:
+        team = _teams.get((members, device))
+        digest = hashlib.sha256(json.dumps(signature).encode()).hexdigest()
+        running = team is not None and not team.link.failure and team.group is group
+        digests, hosts, states = zip(*meeting.share("hello", [digest, socket.gethostname(), running]))
+        if len(set(digests)) > 1:
+            raise RankMismatchError(_first_difference(members, meeting.share("signature", signature)))
+        if team is None or not all(states):
+            team = _teams[members, device] = _build(group, device, meeting, len(set(hosts)) == 1)
+        team.link.set_timeout(timeout)
+        yield team
+
+
+def _build(group: dist.ProcessGroup, device: torch.device, meeting: _Meeting, one_host: bool) -> Team:
+    token = meeting.share("token", secrets.token_hex(16))[0]
+    device_streams = streams.streams_for(device)
+    holdings = Holdings(device_streams)
+    link = Link(meeting.rank, meeting.members, holdings, own_address(one_host), token, meeting.timeout)
+    addresses = [tuple(address) for address in meeting.share("address", link.address)]
+    carrier = transport.transport_for(group, meeting.store, device, meeting.timeout)
+    team, pid = Team(group, device, link, holdings, carrier, device_streams), os.getpid()
+
+    def close() -> None:
+        atexit.unregister(at_exit)
+        if _teams.get((meeting.members, device)) is team:
+            del _teams[meeting.members, device]
+        team.close()
+
+    def on_beat() -> None:
+        team.tend()
+        if not holdings.shards and _joining.acquire(blocking=False):
+            try:
+                if not holdings.shards:
+                    close()
+            finally:
+                _joining.release()
+
+    def at_exit() -> None:
+        if os.getpid() != pid:
+            return
+        error = getattr(sys, "last_value", None)
+        if error is None:
+            link.leave()
+        else:
+            link.abort(f"rank {meeting.members[meeting.rank]} raised {type(error).__name__}: {str(error)[:200]}")
+        with _joining:
+            close()
+
+    link.start(addresses, on_beat)
+    atexit.register(at_exit)
+    return team
+
+
+class _Meeting:
+    """An exchange through torch's store, which unlike a collective can say who is missing."""
+
+    def __init__(self, members: tuple[int, ...], rank: int, timeout: float) -> None:
+        self.members, self.rank, self.timeout = members, rank, timeout
+        name = f"zcompile/{hashlib.sha256(repr(members).encode()).hexdigest()[:16]}"
+        number = compat.default_store().add(f"{name}/meetings/{rank}", 1)
+        self.store = dist.PrefixStore(f"{name}/{number}", compat.default_store())
+
+    def share(self, topic: str, value: Any) -> list[Any]:
+        keys = [f"{topic}/{rank}" for rank in range(len(self.members))]
+        self.store.set(keys[self.rank], json.dumps(value))
+        start = time.monotonic()
+        while not self.store.check(keys):
+            waited = time.monotonic() - start
+            late = [name for name, key in zip(self.members, keys) if waited > self.timeout and not self.store.check([key])]
+            if late:
+                raise PeerError(
+                    f"Rank {self.members[self.rank]} is sharding a model, but {ranks(late)} did not do so within "
+                    f"{self.timeout:g} s. All ranks must shard the same models in the same order."
+                )
+            time.sleep(min(0.001 + waited / 10, 0.2))
+        values = [json.loads(self.store.get(key)) for key in keys]
+        # The first rank may host the store, and must not leave, as it does on an error, before all have read it.
+        self.store.add(f"{topic}/read", 1)
+        while not self.rank and self.store.add(f"{topic}/read", 0) < len(keys) and time.monotonic() - start < self.timeout:
+            time.sleep(0.001)
+        return values
+
+
+def _first_difference(members: Sequence[int], signatures: list[list[str]]) -> str:
+    lines = next(lines for lines in itertools.zip_longest(*signatures, fillvalue="nothing more") if len(set(lines)) > 1)
+    other = next(index for index, line in enumerate(lines) if line != lines[0])
+    return (
+        "The ranks were given different models or options. The first difference: "
+        f"rank {members[0]} has {lines[0]}, and rank {members[other]} has {lines[other]}."
+    )

@@ -1,0 +1,44 @@
+"""The little that the scheduler needs of a device: streams, and events between them."""
+
+from __future__ import annotations
+
+import contextlib
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+
+class Streams:
+    """A device that runs everything at once, in the order asked: the CPU."""
+
+    def on(self, name: str) -> AbstractContextManager[Any]:
+        """Queue work on the side stream `name`."""
+        return contextlib.nullcontext()
+
+    def record(self) -> Any:
+        """An event that follows all the work queued on the current stream."""
+        return None
+
+    def wait(self, event: Any) -> None:
+        """Hold the current stream, but not the host, until `event`."""
+
+
+class CudaStreams(Streams):
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._side = {name: torch.cuda.Stream(device, priority=-1) for name in ("gather", "reduce", "serve")}
+
+    def on(self, name: str) -> AbstractContextManager[Any]:
+        return torch.cuda.stream(self._side[name])
+
+    def record(self) -> Any:
+        return torch.cuda.current_stream(self._device).record_event()
+
+    def wait(self, event: Any) -> None:
+        if event is not None:
+            torch.cuda.current_stream(self._device).wait_event(event)
+
+
+def streams_for(device: torch.device) -> Streams:
+    return CudaStreams(device) if device.type == "cuda" else Streams()

@@ -1,0 +1,216 @@
+"""The ranks that share sharded tensors, and the rules by which they act together or alone.
+
+- A *read* is proposed to the others. If all want the same, it is a collective; if not, it is done on demand.
+- A *write* happens in a section, which all ranks enter together. So no rank can still ask for the old values,
+  and a rank that has left a section asks for the new ones by its number.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Literal
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from zcompile import compat
+from zcompile.errors import RankMismatchError
+from zcompile.runtime.control.coordinator import Proposal, Verdict
+from zcompile.runtime.control.holdings import Holdings
+from zcompile.runtime.control.link import Link
+from zcompile.runtime.fallbacks import Fallbacks
+from zcompile.runtime.inbox import Inbox
+from zcompile.runtime.layout import Layout
+from zcompile.runtime.log import logged
+from zcompile.runtime.on_demand import OnDemand
+from zcompile.runtime.records import Shard, Weight, names
+from zcompile.runtime.scheduler import Part, Scheduler, Transfer
+from zcompile.runtime.streams import Streams
+from zcompile.runtime.transport import Finish, SoloTransport, Transport
+from zcompile.runtime.window import Window
+
+# A rank waits for silent peers about as long as going alone would cost it.
+MIN_PATIENCE = 1.0
+_ON_DEMAND_BYTES_PER_SECOND = 200e6
+
+
+@dataclass
+class Section:
+    """A stretch of writes. For an optimizer step, it lasts as long as `frame` runs."""
+
+    frame: FrameType | None
+    thread: int = field(default_factory=threading.get_ident)
+    made: weakref.WeakSet[Shard] = field(default_factory=weakref.WeakSet)
+    count: int = 0
+
+    @property
+    def abandoned(self) -> bool:
+        return self.frame is not None and not compat.find_frame(lambda frame: frame is self.frame, self.thread)
+
+
+class Team:
+    def __init__(
+        self, group: dist.ProcessGroup, device: torch.device, link: Link, holdings: Holdings,
+        transport: Transport, streams: Streams,
+    ) -> None:  # fmt: skip
+        self.group, self.device, self.link, self.holdings = group, device, link, holdings
+        self.rank, self.world = link.rank, len(link.names)
+        self.solo = isinstance(transport, SoloTransport)
+        self.scheduler = Scheduler(transport, streams, device, self.rank, self.world, self._complete)
+        self.on_demand = OnDemand(link, holdings)
+        self.inbox, self.window, self.fallbacks = Inbox(self), Window(self), Fallbacks()
+        self.weights: weakref.WeakValueDictionary[int, Weight] = weakref.WeakValueDictionary()
+        self.unfinished: Callable[[], None] | None = None  # starts what an interrupted graph still owes its peers
+        self._version = self._weight_count = 0
+        self._section: Section | None = None
+
+    # Agreement
+
+    def agree(self, key: object, what: str, nbytes: int = 0, flags: int = 0) -> Verdict:
+        """Ask whether all ranks are about to run the collectives that `key` stands for."""
+        if self.section:
+            return self.meet(key, what, flags=flags)
+        if not self.scheduler.transport.usable():
+            return Verdict(False)
+        patience = min(MIN_PATIENCE + nbytes / _ON_DEMAND_BYTES_PER_SECOND, self.link.timeout / 2)
+        verdict = self._propose(Proposal(_digest(key), what, "try", patience, flags))
+        if not verdict.together:
+            self.fallbacks.note(what, verdict.reason)
+        return verdict
+
+    def meet(self, key: object, what: str, need: Literal["must", "ask"] = "must", flags: int = 0) -> Verdict:
+        """Wait for all ranks to arrive at `key`, having cleared the same gradients."""
+        cleared = self.inbox.cleared
+        if cleared:
+            what += f", after clearing {len(cleared)} gradients"
+        verdict = self._propose(Proposal(_digest((key, sorted(cleared))), what, need, flags=flags))
+        if verdict.error:
+            raise RankMismatchError(
+                f"The ranks are at different operations ({verdict.reason}). All ranks must write parameters, "
+                "read and clear gradients after a backward pass, and step optimizers together and in the same order. "
+                "Look for code that runs on some ranks only."
+            )
+        if verdict.together:
+            cleared.clear()
+        return verdict
+
+    def _propose(self, proposal: Proposal) -> Verdict:
+        if self.unfinished:
+            self.unfinished()
+        if self.solo:
+            return Verdict(True, proposal.flags)
+        with logged("agreement"):
+            return self.link.propose(proposal)
+
+    def _complete(self, finish: Finish, what: str) -> None:
+        try:
+            finish(self.link.timeout)
+        except RuntimeError as error:
+            raise self.link.blame(what) from error
+
+    # Reading
+
+    def gather(self, shards: Sequence[Shard], dtypes: Sequence[torch.dtype], together: bool | None = None) -> Transfer:
+        """Start making private, whole, contiguous copies. `together` is the verdict, if there is one already."""
+        parts = [Part(shard.local, shard.layout, dtype) for shard, dtype in zip(shards, dtypes)]
+        ids, what = [shard.id for shard in shards], names(shards)
+        if together is None:
+            nbytes = sum(part.nbytes for part in parts)
+            together = self.agree(("gather", ids, dtypes), f"reading {what}", nbytes).together
+        return self.scheduler.gather(parts, what) if together else self.on_demand.fetch(ids, parts, self._version, what)
+
+    def exchange(self, values: Tensor, what: str) -> Tensor:
+        """Every rank's `values`, stacked. The ranks must have agreed to it."""
+        layout = Layout((self.world, *values.shape), self.world)
+        return self.scheduler.gather([Part(values.contiguous(), layout, values.dtype)], what).wait()[0]
+
+    # Writing
+
+    @property
+    def section(self) -> Section | None:
+        if self._section and self._section.abandoned:
+            self.end_section()
+        return self._section
+
+    @contextlib.contextmanager
+    def writing(self, key: object, what: str, shards: Iterable[Shard] = (), new: bool = False) -> Iterator[None]:
+        """Make sure of a section. A `new` operation is checked against the other ranks also inside one."""
+        if self.section:
+            if new:
+                self.meet(key, what)
+            yield
+            return
+        self.detach_casts(shards)
+        self.meet(key, what)
+        self.begin_section()
+        try:
+            yield
+        finally:
+            self.end_section()
+
+    def detach_casts(self, shards: Iterable[Shard]) -> None:
+        """Give lazy copies their own values, before the shards change."""
+        copied = [shard for shard in shards if shard.casts]
+        if copied:
+            torch.clear_autocast_cache()  # it would hold a copy of every weight
+        for shard in copied:
+            for cast in list(shard.casts or ()):
+                if cast.value is None:
+                    cast.value = self.gather([shard], [cast.dtype]).wait()[0]
+            shard.casts = None
+
+    def begin_section(self, frame: FrameType | None = None) -> None:
+        """Call this straight after the ranks have met."""
+        self.window.forget()
+        self._version += 1
+        self._section = Section(frame)
+
+    def end_section(self) -> None:
+        section, self._section = self._section, None
+        for shard in section.made if section else ():
+            self.share(shard)
+        self.holdings.publish(self._version)
+
+    def new_shard(self, name: str, local: Tensor, shape: Sequence[int], stride: Sequence[int]) -> Shard:
+        """Only in a section, where all ranks make the same shards in the same order."""
+        section = self._section
+        assert section is not None
+        section.count += 1
+        layout = Layout(tuple(shape), self.world)
+        shard = Shard(self, self._version << 32 | section.count, name, local.contiguous(), layout, tuple(stride))
+        section.made.add(shard)
+        return shard
+
+    def share(self, shard: Shard) -> None:
+        """Let peers fetch `shard`, for as long as any rank has it."""
+        self.holdings.shards[shard.id] = shard.local
+        weakref.finalize(shard, self.holdings.dropped.append, shard.id).atexit = False
+
+    def add_weight(self, weight: Weight) -> int:
+        self._weight_count += 1
+        self.weights[self._weight_count] = weight
+        return self._weight_count
+
+    # Life
+
+    def tend(self) -> None:
+        """On the heartbeat's thread: peers must not wait for the end of a step that raised."""
+        version, section = self._version, self._section
+        if section and section.abandoned and section is self._section:
+            self.holdings.publish(version)
+
+    def close(self) -> None:
+        self.link.close()
+        self.on_demand.close()
+        del self.inbox, self.window, self.scheduler  # they refer back to the team, and hold buffers and gloo's threads
+
+
+def _digest(key: object) -> str:
+    return hashlib.blake2b(repr(key).encode(), digest_size=12).hexdigest()

@@ -1,0 +1,61 @@
+"""Which parameters move together."""
+
+from __future__ import annotations
+
+import fnmatch
+from collections.abc import Iterable
+
+from torch import Tensor, nn
+
+from zcompile.options import Options
+from zcompile.runtime.records import Unit
+
+_BUCKETS_IN_A_MODEL = 32
+_MIN_BUCKET_BYTES, _MAX_BUCKET_BYTES = 2**18, 2**28
+
+
+def bucket_bytes(params: Iterable[Tensor], options: Options) -> int:
+    """Large enough to use the link well, and small enough that a few are a small part of the model."""
+    narrow = options.param_dtype.itemsize if options.param_dtype else 16
+    total = sum(param.numel() * min(param.itemsize, narrow) for param in params)
+    return min(max(total // _BUCKETS_IN_A_MODEL, _MIN_BUCKET_BYTES), _MAX_BUCKET_BYTES)
+
+
+def assign_units(root: nn.Module, prefix: str, options: Options, size: int) -> dict[Tensor, Unit]:
+    """A unit is a leaf module's parameters, or up to a bucket of one module's own."""
+    units: dict[Tensor, Unit] = {}
+    for name, module in root.named_modules(prefix=prefix):
+        leaf = _is_leaf(name, module, options)
+        unit, filled = Unit(leaf), 0
+        for param in module.parameters(recurse=leaf):
+            if not leaf and filled >= size and param.nbytes >= size // 16:
+                unit, filled = Unit(), 0
+            units.setdefault(param, unit)
+            filled += param.nbytes
+    return units
+
+
+def check_leaf_modules(root: nn.Module, options: Options) -> None:
+    for leaf in options.leaf_modules or ():
+        if not any(_matches(leaf, name, module) for name, module in root.named_modules()):
+            raise ValueError(f"leaf_modules has {leaf!r}, which matches no module of {type(root).__name__}.")
+
+
+def _is_leaf(name: str, module: nn.Module, options: Options) -> bool:
+    if options.leaf_modules is not None:
+        return any(_matches(leaf, name, module) for leaf in options.leaf_modules)
+    return _holds_experts(name, module)
+
+
+def _matches(leaf: type | str, name: str, module: nn.Module) -> bool:
+    if isinstance(leaf, type):
+        return isinstance(module, leaf)
+    return leaf == type(module).__name__ or fnmatch.fnmatchcase(name, leaf) or fnmatch.fnmatchcase(name, f"*.{leaf}")
+
+
+def _holds_experts(name: str, module: nn.Module) -> bool:
+    """Whether `module` is a set of experts: stacked in its own parameters, or as several children of one kind."""
+    children = list(module.children())
+    alike = len(children) > 1 and len({type(child) for child in children}) == 1
+    labels = [name.rpartition(".")[2], type(module).__name__, *([type(children[0]).__name__] if alike else [])]
+    return (alike or not children) and any("expert" in label.lower() for label in labels)
