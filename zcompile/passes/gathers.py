@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from dataclasses import dataclass, field
 
 from torch import fx
@@ -55,12 +54,11 @@ def _buckets(graph: fx.Graph, found: list[fx.Node], plan: Plan) -> list[_Bucket]
 
 def _gather(graph: fx.Graph, bucket: _Bucket) -> None:
     examples = [uses[0][0] for uses in bucket.uses.values()]
-    values = [marker.meta["val"] for marker in examples]
     run = run_node(graph, examples[0].all_input_nodes[0])
     with graph.inserting_before(bucket.first_use):
         start = add_call(graph, graph_ops.allgather, (run, -1))
-        wait = add_call(graph, graph_ops.wait, (run, -1, graph_ops.format_shapes(values), values[0].device), values)
-        weights = [add_call(graph, operator.getitem, (wait, place), value) for place, value in enumerate(values)]
+        wait = add_call(graph, graph_ops.wait, (run, -1))
+        weights = [add_call(graph, graph_ops.take, (run, *marker.args[1:]), marker.meta["val"]) for marker in examples]
     start.meta.update(zcompile_indices=tuple(bucket.uses), zcompile_bytes=bucket.nbytes)
     wait.meta["zcompile_start"] = start.name
     for weight, uses in zip(weights, bucket.uses.values()):

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, fx
 
 from zcompile import compat
-from zcompile.runtime.graph_ops import define, library
+from zcompile.runtime.graph_ops import define, fake_weight, library
 from zcompile.runtime.tensor import Facts
 
 
@@ -21,16 +21,12 @@ def _unscheduled(*args: Any) -> Tensor:
     raise RuntimeError("A zcompile graph was run without being scheduled: its post-grad pass was switched off.")
 
 
-def _fake_weight(ticket: Tensor, index: int, size: list[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.empty(size, dtype=dtype, device=device)
-
-
 def _fake_gradient(grad: Tensor, ticket: Tensor, index: int) -> Tensor:
     return grad.new_empty((), dtype=torch.float32)
 
 
 weight = define(
-    "weight(Tensor ticket, int index, int[] size, ScalarType dtype, Device device) -> Tensor", _unscheduled, _fake_weight
+    "weight(Tensor ticket, int index, int[] size, ScalarType dtype, Device device) -> Tensor", _unscheduled, fake_weight
 )
 gradient = define("gradient(Tensor grad, Tensor ticket, int index) -> Tensor", _unscheduled, _fake_gradient)
 

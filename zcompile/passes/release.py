@@ -16,7 +16,7 @@ def place_releases(graph: fx.Graph, plan: Plan) -> fx.Graph:
     position, waits = positions(graph), calls(graph, graph_ops.wait)
     edges = [position[wait] for wait in waits]
     groups: dict[int, list[tuple[fx.Node, fx.Node]]] = {}
-    for weight in (weight for wait in waits for weight in wait.users):
+    for weight in calls(graph, graph_ops.take):
         last = max(readers(weight), key=position.__getitem__)
         if last.op != "output":  # a graph that returns a weight passes it on
             groups.setdefault(bisect.bisect(edges, position[last]), []).append((weight, last))

@@ -26,22 +26,25 @@ def verify(graph: fx.Graph, plan: Plan) -> fx.Graph:
             _require(position[source] < position[node], f"{node} uses {source} before it is there")
     for begin in calls(graph, graph_ops.begin):
         _check_program(begin, position)
-    for wait in calls(graph, graph_ops.wait):
-        for weight in wait.users:
-            *earlier, last = sorted(readers(weight), key=position.__getitem__)
-            early = any(node.target is graph_ops.release for node in earlier)
-            _require(not early, f"{last} uses {weight} after its release")
-            _require(last.target is graph_ops.release or last.op == "output", f"{weight} is never released")
+    for weight in calls(graph, graph_ops.take):
+        *earlier, last = sorted([weight, *readers(weight)], key=position.__getitem__)
+        early = any(node.target is graph_ops.release for node in earlier)
+        _require(not early, f"{last} uses {weight} after its release")
+        _require(last.target is graph_ops.release or last.op == "output", f"{weight} is never released")
     return graph
 
 
 def _check_program(begin: Any, position: dict[fx.Node, int]) -> None:
     steps = parse_program(begin.args[1])
-    started, in_flight, reduced = 0, set(), Counter[int]()
+    started, in_flight, arrived, reduced = 0, set(), set(), Counter[int]()
     for node in sorted(begin.users, key=position.__getitem__):
         if node.target is graph_ops.wait:
             _require(node.args[1] in in_flight, f"{node} does not follow its allgather")
             in_flight.remove(node.args[1])
+            arrived.update(steps[node.args[1]].indices)
+        elif node.target is graph_ops.take:
+            _require(node.args[1] in arrived, f"weight {node.args[1]} is used before its wait")
+            arrived.remove(node.args[1])
         elif node.target is not graph_ops.release:
             kind = "gather" if node.target is graph_ops.allgather else "reduce"
             in_order = started < len(steps) and (node.args[1], kind) == (started, steps[started].kind)

@@ -2,19 +2,18 @@
 
 Each one writes to `run`, as far as its schema says. That chain of true dependencies is what keeps a compiler from
 reordering them, and `release` writing to its weights is what keeps every use of them before it.
+`take` hands over one weight that a `wait` brought, because Inductor lets no writing operator return a list.
 """
 
 from __future__ import annotations
 
-import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from zcompile import compat
-from zcompile.runtime.control.holdings import dtype_named
 from zcompile.runtime.graph_run import Run
 
 library = torch.library.Library("zcompile", "FRAGMENT")
@@ -26,10 +25,6 @@ def define(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> A
     library.impl(name, real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"zcompile::{name}", fake, lib=library)
     return getattr(torch.ops.zcompile, name).default
-
-
-def format_shapes(tensors: Sequence[Tensor]) -> str:
-    return " ".join(f"{str(t.dtype).removeprefix('torch.')}[{','.join(map(str, t.shape))}]" for t in tensors)
 
 
 def _token(ticket: Tensor, program: str) -> Tensor:
@@ -48,14 +43,17 @@ def _allgather(token: Any, step: int) -> None:
         token.run.allgather(step)
 
 
-def _wait(token: Any, step: int, shapes: str, device: torch.device) -> list[Tensor]:
+def _wait(token: Any, step: int) -> None:
     with compat.plain_ops():
-        return token.run.wait(step)
+        token.run.wait(step)
 
 
-def _fake_wait(token: Tensor, step: int, shapes: str, device: torch.device) -> list[Tensor]:
-    pairs = (shape.partition("[") for shape in shapes.split())
-    return [torch.empty(json.loads(f"[{size}"), dtype=dtype_named(dtype), device=device) for dtype, _, size in pairs]
+def _take(token: Any, index: int, size: list[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    return token.run.arrived.pop(index)
+
+
+def fake_weight(source: Tensor, index: int, size: list[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.empty(size, dtype=dtype, device=device)
 
 
 def _reduce_scatter(token: Any, step: int, grads: list[Tensor]) -> None:
@@ -69,6 +67,7 @@ def _nothing(*args: Any) -> None:
 
 begin = define("begin(Tensor ticket, str program) -> Tensor", _begin, _token)
 allgather = define("allgather(Tensor(a!) run, int step) -> ()", _allgather, _nothing)
-wait = define("wait(Tensor(a!) run, int step, str shapes, Device device) -> Tensor[]", _wait, _fake_wait)
+wait = define("wait(Tensor(a!) run, int step) -> ()", _wait, _nothing)
+take = define("take(Tensor run, int index, int[] size, ScalarType dtype, Device device) -> Tensor", _take, fake_weight)
 release = define("release(Tensor(a!) run, Tensor(b!)[] weights) -> ()", _nothing, _nothing)
 reduce_scatter = define("reduce_scatter(Tensor(a!) run, int step, Tensor[] grads) -> ()", _reduce_scatter, _nothing)

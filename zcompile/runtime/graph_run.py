@@ -58,6 +58,7 @@ class Run:
         self._steps = steps = parse_program(program)
         self._transfers: dict[int, Transfer] = {}
         self._started = 0
+        self.arrived: dict[int, Tensor] = {}
         gathered = {index for step in steps if step.kind == "gather" for index in step.indices}
         for index in gathered:
             if weights[index].shard.version != versions[index]:
@@ -105,14 +106,12 @@ class Run:
             shards, dtypes = [weight.shard for weight in weights], [weight.wire_dtype for weight in weights]
             self._transfers[number] = self._team.gather(shards, dtypes, self._together)
 
-    def wait(self, number: int) -> list[Tensor]:
-        arrived = dict(zip(self._moving[number], self._transfers.pop(number).wait())) if self._moving[number] else {}
-        if not self._transfers and self._started == len(self._steps) and self._together:
-            self._team.unfinished = None
-        return [
-            arrived[index] if index in arrived else _lend(self._held[index], self._weights[index].wire_dtype)
-            for index in self._steps[number].indices
-        ]
+    def wait(self, number: int) -> None:
+        if self._moving[number]:
+            self.arrived.update(zip(self._moving[number], self._transfers.pop(number).wait()))
+        for index in self._held.keys() & self._steps[number].indices:
+            self.arrived[index] = self._held[index].to(self._weights[index].wire_dtype)
+        self._check_done()
 
     def reduce_scatter(self, number: int, grads: Sequence[Tensor]) -> None:
         by_index = dict(zip(self._steps[number].indices, grads))
@@ -120,14 +119,17 @@ class Run:
             self._anchor.handed[index] = by_index[index].to(self._weights[index].shard.local.dtype)
         if weights := self._start(number):
             self._team.inbox.send(weights, [by_index[index] for index in self._moving[number]], self._together)
+        self._check_done()
 
     def _start(self, number: int) -> list[Weight]:
         if number != self._started:
             raise ShardingError(f"The compiler reordered the collectives of a graph on {names(self._weights)}.")
         self._started += 1
-        if self._started == len(self._steps) and not self._transfers and self._steps[number].kind == "reduce":
-            self._team.unfinished = None
         return self._pick(self._moving[number])
+
+    def _check_done(self) -> None:
+        if self._together and self._started == len(self._steps) and not self._transfers:
+            self._team.unfinished = None
 
     def _pick(self, indices: Sequence[int]) -> list[Weight]:
         return [self._weights[index] for index in indices]
@@ -145,7 +147,3 @@ class Run:
                     team.gather([w.shard for w in weights], [w.wire_dtype for w in weights], together=True).wait()
                 elif weights:
                     team.inbox.send(weights, [None] * len(weights), together=True)
-
-
-def _lend(whole: Tensor, dtype: torch.dtype) -> Tensor:
-    return whole.to(dtype).detach()

@@ -1,0 +1,50 @@
+"""One rank of one measurement. `run.py` starts it under torchrun."""
+
+import json
+import os
+import resource
+import statistics
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import torch
+import torch.distributed as dist
+from systems import SYSTEMS
+from workload import batches, build_model
+
+WARM_UP = 3
+
+
+def main(system: str, steps: int, device_type: str, out: Path) -> None:
+    device = torch.device(device_type, int(os.environ["LOCAL_RANK"])) if device_type == "cuda" else torch.device("cpu")
+    if device_type == "cuda":
+        torch.cuda.set_device(device)
+    dist.init_process_group("nccl" if device_type == "cuda" else "gloo")
+    step = SYSTEMS[system](build_model().to(device))
+    losses, times, sent = [], [], []
+    for tokens in batches(dist.get_rank(), WARM_UP + steps):
+        dist.barrier()
+        sent.append(psutil.net_io_counters(pernic=True)["lo"].bytes_sent)
+        start = time.perf_counter()
+        losses.append(step(tokens.to(device)).item())
+        dist.barrier()
+        times.append(time.perf_counter() - start)
+    rss = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    mine = {"losses": losses, "peak": torch.cuda.max_memory_allocated() if device_type == "cuda" else rss}
+    everyone = [None] * dist.get_world_size()
+    dist.all_gather_object(everyone, mine)
+    if dist.get_rank() == 0:
+        result = {
+            "step_ms": statistics.median(times[WARM_UP:]) * 1000,
+            "peak_mib": max(rank["peak"] for rank in everyone) / 2**20,
+            "wire_mib": (sent[-1] - sent[-2]) / 2**20,
+            "losses": [statistics.mean(step) for step in zip(*(rank["losses"] for rank in everyone))],
+        }
+        out.write_text(json.dumps(result))
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], int(sys.argv[2]), sys.argv[3], Path(sys.argv[4]))
