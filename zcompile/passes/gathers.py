@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from torch import fx
 
 from zcompile.passes import markers
-from zcompile.passes.nodes import add_call, calls, nbytes, positions, readers, run_node, viewed
+from zcompile.passes.nodes import add_call, base, calls, nbytes, positions, readers, run_node, viewed
 from zcompile.passes.plan import Plan
 from zcompile.runtime import graph_ops
 
@@ -65,14 +65,8 @@ def _gather(graph: fx.Graph, bucket: _Bucket) -> None:
         copies = {marker: weight for marker, _ in uses}
         for marker, reader in uses:
             for source in reader.all_input_nodes:
-                if _base(source) is marker:
+                if base(source) is marker:
                     reader.replace_input_with(source, _copy_views(graph, source, reader, copies))
-
-
-def _base(node: fx.Node) -> fx.Node:
-    while source := viewed(node):
-        node = source
-    return node
 
 
 def _copy_views(graph: fx.Graph, node: fx.Node, reader: fx.Node, copies: dict[fx.Node, fx.Node]) -> fx.Node:

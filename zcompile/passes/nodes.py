@@ -46,6 +46,13 @@ def viewed(node: fx.Node) -> fx.Node | None:
     return None
 
 
+def base(node: fx.Node) -> fx.Node:
+    """The node that owns the memory of `node`."""
+    while source := viewed(node):
+        node = source
+    return node
+
+
 def aliases(node: fx.Node) -> Iterator[fx.Node]:
     """`node` and all views of it."""
     yield node

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class Plan:
     bucket_bytes: int
-    buckets_ahead: int = 2  # gathers in flight beside the bucket in use
+    buckets_ahead: int = 3  # gathers in flight beside the bucket in use
     buckets_kept: int = 4  # a weight stays gathered for a later use that is at most this many buckets away
 
     def is_small(self, nbytes: int) -> bool:

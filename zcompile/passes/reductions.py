@@ -9,7 +9,7 @@ from torch import fx
 
 from zcompile import compat
 from zcompile.passes import markers
-from zcompile.passes.nodes import add_call, calls, nbytes, positions, readers, run_node, viewed
+from zcompile.passes.nodes import add_call, base, calls, nbytes, positions, readers, run_node, viewed
 from zcompile.passes.plan import Plan
 from zcompile.runtime import graph_ops
 
@@ -20,13 +20,28 @@ def place_reductions(graph: fx.Graph, plan: Plan) -> fx.Graph:
         return graph
     run = run_node(graph, found[0].all_input_nodes[1])
     run.meta["zcompile_gradients"] = Counter(marker.args[2] for marker in found)
-    for bucket in _buckets(found, plan):
+    position = positions(graph)
+    for marker in found:
+        _hoist(marker, position, run)
+    for bucket in _buckets(calls(graph, markers.gradient), plan):
         with graph.inserting_before(bucket[-1]):
             grads = [_unshared(graph, marker) for marker in bucket]
             node = add_call(graph, graph_ops.reduce_scatter, (run, -1, grads))
         node.meta["zcompile_indices"] = tuple(marker.args[2] for marker in bucket)
     _drop_markers(graph, found)
     return graph
+
+
+def _hoist(marker: fx.Node, position: dict[fx.Node, int], run: fx.Node) -> None:
+    """Move a marker, and the views that lead to it, up to where its gradient is computed."""
+    chain = [marker.all_input_nodes[0]]
+    while source := viewed(chain[-1]):
+        chain.append(source)
+    after, *views = reversed(chain)
+    if position[after] > position[run] and all(len(view.all_input_nodes) == 1 for view in views):
+        for node in (*views, marker):
+            after.append(node)
+            after = node
 
 
 def _buckets(found: list[fx.Node], plan: Plan) -> list[list[fx.Node]]:
@@ -43,10 +58,8 @@ def _buckets(found: list[fx.Node], plan: Plan) -> list[list[fx.Node]]:
 
 def _unshared(graph: fx.Graph, marker: fx.Node) -> fx.Node:
     """The gradient is sent from where it lies after the node has returned, so nothing else may use that memory."""
-    grad = base = marker.all_input_nodes[0]
-    while source := viewed(base):
-        base = source
-    if base.op == "call_function" and set(readers(base)) == {marker}:
+    grad = marker.all_input_nodes[0]
+    if base(grad).op == "call_function" and set(readers(base(grad))) == {marker}:
         return grad
     with compat.fake_mode_of(grad.meta["val"]):
         copy = add_call(graph, torch.ops.aten.clone.default, (grad,), grad.meta["val"].clone())

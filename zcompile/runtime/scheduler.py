@@ -21,7 +21,7 @@ from zcompile.runtime.transport import Finish, Transport
 
 # Smaller tensors are packed into one message. Larger ones are sent from, and received into, where they lie.
 PACK_BELOW_BYTES = 256 * 1024
-REDUCTIONS_IN_FLIGHT = 2
+REDUCTIONS_IN_FLIGHT = 3
 _TAKEN = torch.empty(0, device="cpu")
 
 
@@ -113,8 +113,10 @@ class Scheduler:
         def split() -> list[Tensor]:
             rows = {i: row for message, total in zip(messages, sums) for i, row in _columns(parts, message, total)}
             spans = (part.layout.elements(self._rank) for part in parts)
-            empty = torch.empty(0, device=self._device)
-            return [rows.get(index, empty)[: span.stop - span.start] for index, span in enumerate(spans)]
+            return [
+                rows[index][: span.stop - span.start] if index in rows else self._buffer(parts, [index]).view(-1)
+                for index, span in enumerate(spans)
+            ]
 
         self._reductions.append((self._start("reduce", "reduce_scatter", parts, what, send, split), deliver))
 

@@ -1,0 +1,1 @@
+"""What the tests share: rank processes, the unsharded reference, models, and checking stand-ins."""

@@ -1,0 +1,129 @@
+"""CUDA's streams and allocator, simulated on the CPU, with a race detector.
+
+Each stream has a vector clock. Every operator is an access by the current stream, and two accesses to one storage,
+one of them a write, must be ordered by events. Memory belongs to the stream that allocated it, which may reuse it
+at once: so that stream must have waited for every use before the free, and others must wait before the first.
+"""
+
+import contextlib
+import weakref
+from collections import Counter, defaultdict
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from zcompile.runtime import streams, transport
+from zcompile.runtime.operators import describe
+from zcompile.runtime.tensor import ShardedTensor
+
+
+class Simulator(TorchDispatchMode, streams.Streams):
+    def __init__(self, skip_wait=lambda stream, source: False):
+        super().__init__()
+        self.races, self.used = [], set()
+        self._skip_wait = skip_wait
+        self._stream, self._clocks, self._storages = "compute", defaultdict(Counter), {}
+
+    @classmethod
+    def ignore_compile_internals(cls):
+        return True
+
+    @contextlib.contextmanager
+    def installed(self):
+        """Shard inside this, and the runtime runs the code that a GPU does: NCCL's collectives on side streams."""
+        with (
+            mock.patch.object(streams, "streams_for", lambda device: self),
+            mock.patch.object(transport, "transport_for", lambda *_: _Network(self)),
+            self,
+        ):
+            yield self
+
+    @contextlib.contextmanager
+    def on(self, name):
+        before, self._stream = self._stream, name
+        try:
+            yield
+        finally:
+            self._stream = before
+
+    def record(self):
+        return self._stream, self._clocks[self._stream].copy()
+
+    def wait(self, event):
+        source, clock = event
+        if not self._skip_wait(self._stream, source):
+            self._clocks[self._stream] |= clock
+
+    def access(self, tensor, write, what):
+        if not tensor.is_cpu or not tensor.untyped_storage().nbytes():
+            return
+        storage, clock = tensor.untyped_storage(), self._clocks[self._stream]
+        clock[self._stream] += 1
+        self.used.add(self._stream)
+        if storage._cdata not in self._storages:
+            self._storages[storage._cdata] = {}
+            weakref.finalize(storage, self._free, storage._cdata, self._stream)
+        history = self._storages[storage._cdata]
+        for (stream, wrote), (time, earlier) in history.items():
+            if (write or wrote) and clock[stream] < time:
+                self.races.append(f"{what} on {self._stream} does not wait for {earlier} on {stream}")
+        history[self._stream, write] = (clock[self._stream], what)
+
+    def _free(self, key, owner):
+        for (stream, _), (time, what) in self._storages.pop(key).items():
+            if self._clocks[owner][stream] < time:
+                self.races.append(f"memory of {owner} is freed before {what} on {stream} is done")
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if ShardedTensor in types:
+            return NotImplemented
+        if op.namespace == "zcompile":
+            with self:
+                return op._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
+        operator, result = describe(op), op(*args, **kwargs)
+        if operator.view or op.namespace != "aten":
+            return result
+        for name, value in operator.bind(args, kwargs).items():
+            for tensor in _tensors(value) if not operator.geometry_only else ():
+                self.access(tensor, name in operator.written, operator.name)
+        for tensor in _tensors(result):
+            self.access(tensor, True, operator.name)
+        return result
+
+
+def _tensors(value):
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+class _Network(transport.NativeTransport):
+    """As NCCL does, runs each collective on a stream of its own, which first waits for the caller's."""
+
+    def __init__(self, simulator):
+        super().__init__(dist.group.WORLD)
+        self._simulator = simulator
+
+    def all_gather(self, buffers):
+        return self._on_network(super().all_gather(buffers), [], buffers)
+
+    def reduce_scatter(self, buffers, sums):
+        return self._on_network(super().reduce_scatter(buffers, sums), buffers, sums)
+
+    def _on_network(self, finish, read, written):
+        simulator = self._simulator
+        called = simulator.record()
+        with simulator.on("network"):
+            simulator.wait(called)
+            for tensors, write in ((read, False), (written, True)):
+                for tensor in tensors:
+                    simulator.access(tensor, write, "a collective")
+            done = simulator.record()
+
+        def simulated_finish(timeout):
+            simulator.wait(done)
+            finish(timeout)
+
+        return simulated_finish

@@ -1,0 +1,63 @@
+"""A transport that fails where NCCL would hang or corrupt. Every test on gloo runs through it."""
+
+import hashlib
+import random
+import threading
+import time
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from zcompile.runtime import transport
+
+
+class OrderError(AssertionError):
+    pass
+
+
+class StrictTransport(transport.Transport):
+    """Checks that all ranks start the same collectives in the same order, and from one thread."""
+
+    max_delay = 0.0
+
+    def __init__(self, inner, store, rank, world):
+        self.inner = inner
+        self._group = dist.ProcessGroupGloo(dist.PrefixStore("strict", store), rank, world)
+        self._world, self._thread = world, threading.current_thread()
+
+    def all_gather(self, buffers):
+        return self._checked("all_gather", buffers, lambda: self.inner.all_gather(buffers))
+
+    def reduce_scatter(self, buffers, sums):
+        return self._checked("reduce_scatter", buffers, lambda: self.inner.reduce_scatter(buffers, sums))
+
+    def _checked(self, kind, buffers, start):
+        if threading.current_thread() is not self._thread:
+            raise OrderError(f"{kind} was started by a second thread")
+        time.sleep(random.SystemRandom().random() * self.max_delay)
+        call = f"{kind} {[(tuple(buffer.shape), buffer.dtype) for buffer in buffers]}"
+        mine = torch.tensor(list(hashlib.sha256(call.encode()).digest()))
+        everyone = [torch.empty_like(mine) for _ in range(self._world)]
+        compared, finish = self._group.allgather([everyone], [mine]), start()
+
+        def checked_finish(timeout):
+            compared.wait(timedelta(seconds=timeout))
+            if any(not torch.equal(mine, theirs) for theirs in everyone):
+                raise OrderError(f"another rank started something else in place of {call}")
+            finish(timeout)
+
+        return checked_finish
+
+
+real_transport_for = transport.transport_for
+
+
+def install():
+    def transport_for(group, store, device, timeout):
+        inner = real_transport_for(group, store, device, timeout)
+        if group.size() == 1 or device.type != "cpu":
+            return inner
+        return StrictTransport(inner, store, group.rank(), group.size())
+
+    transport.transport_for = transport_for

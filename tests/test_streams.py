@@ -1,0 +1,52 @@
+"""The code that a GPU runs, under a simulator that finds races between streams."""
+
+import pytest
+import torch
+from support.models import Stack
+from support.ranks import on_ranks
+from support.reference import Trial, both_paths, matches_unsharded, patient
+from support.simulator import Simulator
+from torch import nn
+
+
+def train(trial):
+    model = Stack(depth=6, width=301)
+    run, optimizer = trial.prepare(model), torch.optim.AdamW(model.parameters(), eps=1e-3)
+    for _ in range(3):
+        optimizer.zero_grad()
+        for _ in range(2):
+            run(trial.inputs(2, 301)).square().mean().backward()
+        trial.sync(model)
+        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        optimizer.step()
+    trial.see_model(model)
+
+
+@both_paths
+@on_ranks(1, 3)
+def test_training_has_no_race(path):
+    with Simulator().installed() as simulator:
+        matches_unsharded(train, path, in_step=True)
+    assert simulator.races == []
+    assert simulator.used == {"compute", "gather", "reduce", "network"}
+
+
+@pytest.mark.parametrize(
+    ("stream", "source"),
+    [("compute", "gather"), ("compute", "reduce"), ("gather", "compute"), ("reduce", "compute"), ("reduce", "network")],
+)
+@on_ranks(1)
+def test_the_simulator_catches_a_removed_wait(stream, source):
+    with Simulator(skip_wait=lambda *pair: pair == (stream, source)).installed() as simulator, patient():
+        train(Trial("eager"))
+    assert any("does not wait for" in race and source in race for race in simulator.races)
+
+
+def test_the_simulator_catches_a_free_before_the_last_use():
+    with Simulator() as simulator:
+        buffer, ready = torch.ones(4), simulator.record()
+        with simulator.on("gather"):
+            simulator.wait(ready)
+            buffer.add_(1)
+        del buffer
+    assert simulator.races == ["memory of compute is freed before add_ on gather is done"]
