@@ -121,18 +121,20 @@ def test_a_read_never_sees_the_values_from_before_a_write():
         assert model.weight.tolist() == [[1] * 3] * 4
 
 
-@on_ranks(2)
-def test_a_late_rank_falls_back_into_step():
-    model = zcompile.shard(Stack(depth=6, width=300))
+@pytest.mark.parametrize("width", [150, 300], ids=["several layers to a bucket", "one"])
+@on_ranks(2, 3)
+def test_a_late_rank_falls_back_into_step_with_no_fence(width):
+    model = zcompile.shard(Stack(depth=14, width=width))
     with torch.no_grad():
         with patient(0.05):
             time.sleep(0.5 * dist.get_rank())
-            model(torch.ones(300), range(3 - 3 * dist.get_rank()))
+            model(torch.ones(width), range(4 - 2 * dist.get_rank()))
+        dist.barrier()
         with patient():
-            model(torch.ones(300), range(3 * dist.get_rank()))
-            for _ in range(4):
+            model(torch.ones(width), range(3 * dist.get_rank()))
+            for _ in range(6):
                 zcompile.comm_log.reset()
-                model(torch.ones(300))
+                model(torch.ones(width))
     assert count("allgather") and not count("fetch")
 
 

@@ -68,7 +68,9 @@ def test_a_lost_rank_is_named(path, victim, place, number):
         pool.close()
     fate = "has exited or was killed" if number == signal.SIGKILL else "stopped answering"
     for outcome in outcomes:
-        assert re.search(rf"PeerError: Rank \d was waiting for .*layers\..*, but rank {victim} {fate}", outcome), outcome
+        assert re.search(rf"PeerError: Rank \d was waiting for .*layers\..*, but rank {victim} {fate}", outcome), (
+            outcome
+        )
 
 
 def alone_while_the_peer_idles(action):

@@ -51,7 +51,9 @@ def compile_counts(run):
 def test_one_graph_and_no_recompile_in_12_steps(name, checkpointed):
     # Hugging Face's checkpointed layers change Python state, which plain torch.compile refuses too without this.
     side_effects = checkpointed and name != "mlp"
-    with torch._dynamo.config.patch(error_on_recompile=True, skip_fwd_side_effects_in_bwd_under_checkpoint=side_effects):
+    with torch._dynamo.config.patch(
+        error_on_recompile=True, skip_fwd_side_effects_in_bwd_under_checkpoint=side_effects
+    ):
         counts = compile_counts(script(name, checkpointed, steps=12))
     assert_expected_inline(counts, """breaks=0 graphs=1 scheduled=1 frames=1""")
 

@@ -38,10 +38,7 @@ def test_generated_code_runs_in_the_scheduled_order():
 def test_llama_with_dynamic_lengths():
     def script(trial):
         model = llama(num_hidden_layers=1, tie_word_embeddings=True)
-        if trial.path == "whole":
-            run = trial.prepare(model)
-        else:
-            run = torch.compile(model, backend="zero3", dynamic=True)
+        run = trial.prepare(model) if trial.path == "whole" else torch.compile(model, backend="zero3", dynamic=True)
         trial.train(model, lambda step: language_loss(run, trial, 5 + step + trial.rank))
 
     matches_unsharded(script, "inductor", in_step=True)

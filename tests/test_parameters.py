@@ -176,7 +176,7 @@ def test_parametrizations_and_pruning(when, path):
         parametrizations.spectral_norm(model.layers[1])
         parametrizations.orthogonal(model.layers[2])
         prune.l1_unstructured(model.layers[3], "weight", 0.3)
-        run = run or trial.prepare(model)
+        run = run if when == "after" else trial.prepare(model)
         trial.train(model, lambda _: trial.loss(run))
         nn.utils.parametrize.remove_parametrizations(model.layers[0], "weight")
         prune.remove(model.layers[3], "weight")
@@ -195,12 +195,23 @@ def test_parameters_and_modules_added_later_are_sharded(path):
         model.requires_grad_(False)
         model.gain = nn.Parameter(torch.rand(WIDTH))
         model.layers.append(nn.Linear(WIDTH, WIDTH))
-        model.layers.insert(0, nn.Linear(WIDTH, WIDTH))
         model.layers[1].load_state_dict(nn.Linear(WIDTH, WIDTH).state_dict(), assign=True)
         trial.train(model, lambda _: trial.loss(run))
         assert trial.path == "whole" or {type(param) for param in model.parameters()} == {ShardedTensor}
 
     matches_unsharded(script, path, in_step=True)
+
+
+@on_ranks(2)
+def test_a_module_added_behind_torchs_hooks_is_refused_until_sharded():
+    model = zcompile.shard(Stack().requires_grad_(False))
+    model.layers.insert(0, nn.Linear(WIDTH, WIDTH))
+    optimizer = torch.optim.SGD(model.parameters())
+    with pytest.raises(RuntimeError, match=r"layers\.0\.weight is not sharded.*again after an insert"):
+        optimizer.step()
+    zcompile.shard(model)
+    assert type(model.layers[0].weight) is ShardedTensor
+    optimizer.step()
 
 
 @both_paths

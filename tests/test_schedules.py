@@ -54,7 +54,9 @@ def outline(graph):
 @on_ranks(1)
 def test_forward_and_backward():
     forward, backward = scheduled(depth=3)
-    assert_expected_inline(outline(forward), """\
+    assert_expected_inline(
+        outline(forward),
+        """\
 begin gather 0; gather 1; gather 2
 allgather 0
 allgather 1
@@ -67,8 +69,11 @@ wait 1 -> w1
 release w1
 wait 2 -> w2
     mm
-release w2""")
-    assert_expected_inline(outline(backward), """\
+release w2""",
+    )
+    assert_expected_inline(
+        outline(backward),
+        """\
 begin gather 2; gather 1; reduce 2; reduce 1; reduce 0
 allgather 0
 allgather 1
@@ -83,13 +88,16 @@ wait 1 -> w1
     mm
 release w1
     mm
-reduce_scatter 4""")
+reduce_scatter 4""",
+    )
 
 
 @on_ranks(1)
 def test_recomputation_and_backward_share_a_gather():
     _, backward = scheduled(depth=2, checkpointed=True)
-    assert_expected_inline(outline(backward), """\
+    assert_expected_inline(
+        outline(backward),
+        """\
 begin gather 1; reduce 1; reduce 0
 allgather 0
 wait 0 -> w1
@@ -99,13 +107,16 @@ reduce_scatter 1
     mm
 release w1
     mm
-reduce_scatter 2""")
+reduce_scatter 2""",
+    )
 
 
 @on_ranks(1)
 def test_a_weight_is_kept_for_a_near_use_and_gathered_again_for_a_far_one():
     (near,) = scheduled(depth=2, order=[0, 0, 1, 0], train=False)
-    assert_expected_inline(outline(near), """\
+    assert_expected_inline(
+        outline(near),
+        """\
 begin gather 0; gather 1
 allgather 0
 allgather 1
@@ -115,7 +126,8 @@ wait 0 -> w0
 wait 1 -> w1
     mm
     mm
-release w0 w1""")
+release w0 w1""",
+    )
     (far,) = scheduled(depth=7, order=[*range(7), 0], train=False)
     assert calls(far, graph_ops.begin)[0].args[1].count("gather 0") == 2
 

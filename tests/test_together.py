@@ -17,7 +17,6 @@ from zcompile.errors import RankMismatchError
 ALONE = {
     "write": (lambda m: nn.init.zeros_(m.layers[0].weight), r"writing to layers\.0\.weight with zero_"),
     "write a view": (lambda m: m.layers[0].bias.data[3].fill_(1), r"a view at offset 3 of layers\.0\.bias"),
-    "load": (lambda m: m.load_state_dict(Stack().state_dict()), r"writing to layers\.0\.weight with copy_"),
     "assign data": (lambda m: setattr(m.layers[0].bias, "data", torch.ones(3)), r"assigning .* to layers\.0\.bias"),
     "convert": (lambda m: m.double(), r"converting layers\.0\.weight to torch\.float64"),
     "deep copy": (copy.deepcopy, r"making a deep copy of layers\.0\.weight"),

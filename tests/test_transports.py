@@ -22,7 +22,9 @@ def store(name):
 @on_ranks(2, 3)
 def test_random_buckets_are_gathered_and_reduced(kind):
     rank, world, rng = dist.get_rank(), dist.get_world_size(), random.Random(0)
-    transport = NativeTransport(dist.group.WORLD) if kind == "native" else PairwiseTransport(store(kind), rank, world, 60)
+    transport = (
+        NativeTransport(dist.group.WORLD) if kind == "native" else PairwiseTransport(store(kind), rank, world, 60)
+    )
     scheduler = Scheduler(transport, Streams(), torch.device("cpu"), rank, world, lambda finish, _: finish(60))
     shapes = [(), (0, 3), (1,), (2, 5), (7, 0), (13, 3, 2), (300, 250), (301, 251)]
     dtypes = [torch.float32, torch.float64, torch.bfloat16, torch.complex64]

@@ -66,7 +66,7 @@ def _run(
     params = [args[place] for place in places]
     weights = [param._weight for param in params]
     team = weights[0].team
-    if team.section or any(weight.team is not team for weight in weights) or _splits_a_leaf(weights):
+    if team.section or any(weight.team is not team for weight in weights) or _is_inside_a_leaf(weights):
         return eager(*args)
     with torch.enable_grad():  # the graph may switch it on for itself
         anchor = Anchor.apply(*params)
@@ -78,10 +78,10 @@ def _run(
         raise
 
 
-def _splits_a_leaf(weights: list[Weight]) -> bool:
-    """One expert's graph would gather that expert alone, and ranks choose different ones."""
-    leaves = {weight.unit for weight in weights if weight.unit.leaf}
-    return bool(leaves) and not set(weights).issuperset(weight for unit in leaves for weight in unit.weights)
+def _is_inside_a_leaf(weights: list[Weight]) -> bool:
+    """Ranks run such graphs on different experts, or different numbers of times. The eager path moves the leaf once."""
+    members = {weight for unit in {weight.unit for weight in weights if weight.unit.leaf} for weight in unit.weights}
+    return not members < set(weights)
 
 
 def _compile(
@@ -92,7 +92,9 @@ def _compile(
 
     if name == "aot_eager":
         return compat.compile_aot_eager(graph_module, inputs, recompute_weights, schedule)
-    return compat.compile_inductor(graph_module, inputs, recompute_weights, schedule, f"{_source_digest()} {plan}", mode)
+    return compat.compile_inductor(
+        graph_module, inputs, recompute_weights, schedule, f"{_source_digest()} {plan}", mode
+    )
 
 
 def _compiler_name(options: dict[str, Any], weights: list[Weight], mode: str | None) -> str:

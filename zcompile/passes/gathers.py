@@ -41,7 +41,9 @@ def _buckets(graph: fx.Graph, found: list[fx.Node], plan: Plan) -> list[_Bucket]
             bucket = held[index][0]
         else:
             last = buckets[-1] if buckets else None
-            fits = last and (last.nbytes + size <= plan.bucket_bytes or plan.is_small(size) or plan.is_small(last.nbytes))
+            fits = last and (
+                last.nbytes + size <= plan.bucket_bytes or plan.is_small(size) or plan.is_small(last.nbytes)
+            )
             if not last or not fits or index in last.uses:
                 buckets.append(_Bucket(reader))
             bucket = buckets[-1]

@@ -85,7 +85,7 @@ def mark_parameters(
             # Autograd runs nodes in reverse order of creation, so this yields each gradient as early as can be.
             with graph.inserting_before(min(old.users, key=position.__getitem__)):
                 geometry = (list(param.shape), list(param.stride()), param.dtype)
-                args = (*new, index, *geometry, facts.wire_dtype, facts.reduce_dtype, param.requires_grad)
+                args: Any = (*new, index, *geometry, facts.wire_dtype, facts.reduce_dtype, param.requires_grad)
                 old.replace_all_uses_with(graph.call_function(torch.ops.zcompile.parameter.default, args))
         graph.erase_node(old)
     marked.recompile()

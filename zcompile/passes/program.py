@@ -20,5 +20,7 @@ def write_program(graph: fx.Graph, plan: Plan) -> fx.Graph:
     for wait in calls(graph, graph_ops.wait):
         wait.update_arg(1, numbers[wait.meta["zcompile_start"]])
     for begin in calls(graph, graph_ops.begin):
-        begin.update_arg(1, format_program([Step(_KINDS[node.target], node.meta["zcompile_indices"]) for node in starts]))
+        begin.update_arg(
+            1, format_program([Step(_KINDS[node.target], node.meta["zcompile_indices"]) for node in starts])
+        )
     return graph

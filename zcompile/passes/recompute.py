@@ -19,7 +19,9 @@ def recompute_weights(joint: fx.Graph) -> None:
             derived.add(node)
         elif node.target is markers.gradient or (node.op == "call_function" and late.intersection(inputs)):
             late.add(node)  # a constant gradient would otherwise be sent in the forward pass
-        elif _is_repeatable(node) and all(source in derived or source in constant or _is_size(source) for source in inputs):
+        elif _is_repeatable(node) and all(
+            source in derived or source in constant or _is_size(source) for source in inputs
+        ):
             (derived if derived.intersection(inputs) else constant).add(node)
     for node in derived | late:
         compat.force_recompute(node)

@@ -36,7 +36,7 @@ def verify(graph: fx.Graph, plan: Plan) -> fx.Graph:
 
 def _check_program(begin: Any, position: dict[fx.Node, int]) -> None:
     steps = parse_program(begin.args[1])
-    started, in_flight, arrived, reduced = 0, set(), set(), Counter[int]()
+    started, in_flight, arrived, reduced = 0, set[int](), set[int](), Counter[int]()
     for node in sorted(begin.users, key=position.__getitem__):
         if node.target is graph_ops.wait:
             _require(node.args[1] in in_flight, f"{node} does not follow its allgather")

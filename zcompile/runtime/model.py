@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
+import itertools
 import types
 import weakref
 from collections.abc import Callable, Iterator
@@ -13,7 +14,10 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_module_registration_hook, register_module_parameter_registration_hook
+from torch.nn.modules.module import (
+    register_module_module_registration_hook,
+    register_module_parameter_registration_hook,
+)
 
 from zcompile import compat, compiler
 from zcompile.errors import ShardingError
@@ -101,11 +105,13 @@ def _check(root: nn.Module) -> None:
         if param.is_meta:
             raise ShardingError(f"{name} is on the meta device. Give it values before sharding the model.")
         if compat.is_wrapper(param) or param.layout != torch.strided or param.is_quantized:
-            raise ShardingError(f"{name} is a {type(param).__name__} ({param.layout}); only dense tensors can be sharded.")
+            raise ShardingError(
+                f"{name} is a {type(param).__name__} ({param.layout}); only dense tensors can be sharded."
+            )
         if param.numel() and is_dense(param):
             spans.append((str(param.device), param.data_ptr(), param.data_ptr() + param.nbytes, name))
     spans.sort()
-    for (device, _, end, name), (next_device, start, _, other) in zip(spans, spans[1:]):
+    for (device, _, end, name), (next_device, start, _, other) in itertools.pairwise(spans):
         if device == next_device and start < end:
             raise ShardingError(
                 f"{name} and {other} are different parameters over the same memory, which sharding would part. "
@@ -213,11 +219,6 @@ class _Membership:
 def _membership(module: nn.Module) -> _Membership | None:
     found = vars(module).get(compat.APPLY)
     return found if isinstance(found, _Membership) else None
-
-
-def options_of(module: nn.Module) -> Options | None:
-    member = _membership(compat.unwrap_compiled(module))
-    return member and member.model.options
 
 
 def _adopt(model: Model, root: nn.Module, prefix: str) -> None:

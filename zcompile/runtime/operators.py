@@ -62,6 +62,8 @@ def describe(op: compat.OpOverload) -> Operator:
 def _is_pointwise(op: compat.OpOverload, name: str, listwise: bool) -> bool:
     if torch.Tag.nondeterministic_seeded in op.tags:  # on the shards, all ranks would draw the same rows
         return False
+    if any(str(result.type) not in ("Tensor", "List[Tensor]") for result in compat.schema(op).returns):
+        return False  # `equal` has the tag too
     stem = name.removeprefix("_foreach_").removesuffix("_")
     if torch.Tag.pointwise in op.tags or stem in _UNTAGGED_POINTWISE or name in _FUSED or name == UNSCALE:
         return True

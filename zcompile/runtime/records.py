@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import math
 import weakref
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
@@ -40,7 +41,7 @@ class Shard:
     @property
     def weight(self) -> Weight | None:
         """The parameter whose current value this is."""
-        weight = self.owner and self.owner()
+        weight = self.owner() if self.owner else None
         return weight if weight is not None and weight.shard is self else None
 
 
@@ -74,9 +75,10 @@ class Model:
     bucket_bytes: int
     anchor: Shard  # keeps the team running while the model lives
     live_gradients: int = 0
+    first_used: float = math.inf  # the lowest id of a weight that the eager path has used
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Model:
-        return dataclasses.replace(self, live_gradients=0)
+        return dataclasses.replace(self, live_gradients=0, first_used=math.inf)
 
 
 @dataclasses.dataclass(eq=False)

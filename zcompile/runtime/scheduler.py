@@ -98,7 +98,9 @@ class Scheduler:
         self.finish_reductions(keep=REDUCTIONS_IN_FLIGHT - 1)
         messages = _messages(parts)
         in_place = [self._as_buffer(parts[message[0]]) if len(message) == 1 else None for message in messages]
-        buffers = [self._buffer(parts, message) if ready is None else ready for message, ready in zip(messages, in_place)]
+        buffers = [
+            self._buffer(parts, message) if ready is None else ready for message, ready in zip(messages, in_place)
+        ]
         sums = [buffer.new_empty(buffer.shape[1]) for buffer in buffers]
         staged = {i: self._buffer(parts, [i]) for message in messages if len(message) > 1 for i in message}
 

@@ -152,7 +152,9 @@ class _Meeting:
         start = time.monotonic()
         while not self.store.check(keys):
             waited = time.monotonic() - start
-            late = [name for name, key in zip(self.members, keys) if waited > self.timeout and not self.store.check([key])]
+            late = [
+                name for name, key in zip(self.members, keys) if waited > self.timeout and not self.store.check([key])
+            ]
             if late:
                 raise PeerError(
                     f"Rank {self.members[self.rank]} is sharding a model, but {ranks(late)} did not do so within "
@@ -162,7 +164,9 @@ class _Meeting:
         values = [json.loads(self.store.get(key)) for key in keys]
         # The first rank may host the store, and must not leave, as it does on an error, before all have read it.
         self.store.add(f"{topic}/read", 1)
-        while not self.rank and self.store.add(f"{topic}/read", 0) < len(keys) and time.monotonic() - start < self.timeout:
+        while (
+            not self.rank and self.store.add(f"{topic}/read", 0) < len(keys) and time.monotonic() - start < self.timeout
+        ):
             time.sleep(0.001)
         return values
 

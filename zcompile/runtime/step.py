@@ -128,18 +128,17 @@ def _refuse_half_sharded(optimizer: Optimizer) -> None:
     Modules do not know their parents, so this searches all live objects, once for each unsharded parameter.
     """
     vetted = _vetted.setdefault(optimizer, set())
-    plain = {id(p) for p in _parameters(optimizer) if p.requires_grad and not weight_of(p)} - vetted
+    plain = {id(p) for p in _parameters(optimizer) if p.requires_grad and not compat.is_wrapper(p)} - vetted
     if not plain:
         return
     modules = [item for item in gc.get_objects() if issubclass(type(item), nn.Module) and "_modules" in vars(item)]
     synced = (module for module in modules if isinstance(module, nn.parallel.DistributedDataParallel))
     suspects = plain - {id(param) for module in synced for param in module.parameters()}
-    for module in modules:
-        params = dict(nn.Module.named_parameters(module))
+    for params in sorted((dict(nn.Module.named_parameters(module)) for module in modules), key=len, reverse=True):
         left = [name for name, param in params.items() if id(param) in suspects]
-        if left and any(weight_of(param) and param.requires_grad for param in params.values()):
+        if left and any(weight_of(param) for param in params.values()):
             raise ShardingError(
-                f"{type(module).__name__}.{left[0]} is not sharded, though other parts of that module are, so it "
-                "would train unsynchronised. Call zcompile.shard on the whole model before compiling parts of it."
+                f"{left[0]} is not sharded, though other parts of its model are, so it would train unsynchronised. "
+                "Call zcompile.shard on the whole model: before compiling parts of it, and again after an insert()."
             )
     vetted |= plain

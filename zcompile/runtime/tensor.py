@@ -53,25 +53,19 @@ class ShardedTensor(Tensor):
             raise ShardingError("A view of a sharded tensor has no rows of its own. Use full_tensor() on it.")
         return self._local.detach()
 
-    @property  # type: ignore[override]
     @compiler.disable
-    def grad(self) -> Tensor | None:
+    def _get_grad(self) -> Tensor | None:
         from zcompile.runtime.parameter import get_grad
 
         return get_grad(self)
 
-    @grad.setter
     @compiler.disable
-    def grad(self, value: Tensor | None) -> None:
+    def _set_grad(self, value: Tensor | None = None) -> None:
         from zcompile.runtime.parameter import set_grad
 
         set_grad(self, value)
 
-    _grad = grad  # type: ignore[assignment]
-
-    @grad.deleter  # type: ignore[no-redef]
-    def grad(self) -> None:
-        self.grad = None
+    grad = _grad = property(_get_grad, _set_grad, _set_grad)  # type: ignore[assignment]
 
     @property  # type: ignore[override]
     @compiler.disable
@@ -136,7 +130,7 @@ class ShardedTensor(Tensor):
         if isinstance(self._source, Traced):
             return ["_local"], self._source.facts
         weight = self._weight
-        return ["_local"], weight and Facts(weight.wire_dtype, weight.reduce_dtype, weight.model.bucket_bytes)
+        return ["_local"], Facts(weight.wire_dtype, weight.reduce_dtype, weight.model.bucket_bytes) if weight else None
 
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Tensor], facts: Facts | None, size: Any, stride: Any) -> ShardedTensor:
@@ -182,7 +176,8 @@ def view_of(base: ShardedTensor, like: Tensor, source: Cast | None = None) -> Sh
             ShardedTensor, like.shape, like.stride(), like.storage_offset(), like.dtype, base.device
         )
     view._source, view._local, view._versioned = source or base._source, base._local, base._versioned
-    return compat.with_sign_bits(view, like)
+    compat.with_sign_bits(view, like)
+    return view
 
 
 def is_whole(tensor: Any) -> bool:

@@ -86,7 +86,11 @@ class PairwiseTransport(Transport):
     def reduce_scatter(self, buffers: Sequence[Tensor], sums: Sequence[Tensor]) -> Finish:
         parts = [[total, *(torch.empty_like(total) for _ in self._peers[1:])] for total in sums]
         arrived = self._exchange(
-            [(peer, rows[peer], part) for rows, landing in zip(buffers, parts) for peer, part in zip(self._peers, landing)]
+            [
+                (peer, rows[peer], part)
+                for rows, landing in zip(buffers, parts)
+                for peer, part in zip(self._peers, landing)
+            ]
         )
 
         def finish(timeout: float) -> None:

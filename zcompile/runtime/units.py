@@ -55,7 +55,7 @@ def _matches(leaf: type | str, name: str, module: nn.Module) -> bool:
 
 def _holds_experts(name: str, module: nn.Module) -> bool:
     """Whether `module` is a set of experts: stacked in its own parameters, or as several children of one kind."""
-    children = list(module.children())
+    children = [child for child in module.children() if any(True for _ in child.parameters())]
     alike = len(children) > 1 and len({type(child) for child in children}) == 1
     labels = [name.rpartition(".")[2], type(module).__name__, *([type(children[0]).__name__] if alike else [])]
     return (alike or not children) and any("expert" in label.lower() for label in labels)

@@ -54,7 +54,8 @@ class Window:
         if (held := self.at_hand(shard)) is not None:
             return held.to(dtype)
         if weight is not None and not team.section:
-            if compat.backward_id() is not None:
+            # No hook announces a backward pass, nor a leaf whose hook Dynamo has traced away.
+            if weight.unit.leaf or compat.backward_id() is not None:
                 self.visit(weight.unit)
             if shard.id in self._copies and weight.wire_dtype in (dtype, shard.local.dtype):
                 return self._copies[shard.id].wait().to(dtype)
@@ -81,7 +82,8 @@ class Window:
         if here == before:
             return
         self._record(here)
-        size = weights[0].model.bucket_bytes
+        model, size = weights[0].model, weights[0].model.bucket_bytes
+        model.first_used = min(model.first_used, here.weight)
         ahead = list(self._predict((BUCKETS_AHEAD + 1) * size))
         wanted = {weight.shard.id for group in (weights, self._weights(before), *ahead) for weight in group}
         for stale in [shard for shard in self._copies if shard not in wanted]:
@@ -122,6 +124,10 @@ class Window:
         bucket: dict[Weight, None] = {}
         distance = -sum(weight.nbytes for weight in groups[0])
         for group in groups:
+            # Each pass starts a new bucket, so ranks whose buckets have drifted apart cut them alike again.
+            if bucket and group and group[0].id == group[0].model.first_used:
+                self._gather(list(bucket))
+                bucket = {}
             if not bucket and distance >= BUCKETS_AHEAD * size:
                 break
             bucket |= {weight: None for weight in group if weight.shard.id not in self._copies}

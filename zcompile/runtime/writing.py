@@ -77,8 +77,8 @@ def compute(operator: Operator, bound: dict[str, Any], positional: int) -> Any:
     if operator.written:
         return replace(result, lambda tensor: call.originals.get(id(tensor), tensor), Tensor)
     if lists:
-        return [_sharded_like(like, item) for like, item in zip(call.likes, result)]
-    return replace(result, lambda item: _sharded_like(call.likes[0], item), Tensor)
+        return [_sharded_like(like, item, bound) for like, item in zip(call.likes, result)]
+    return replace(result, lambda item: _sharded_like(call.likes[0], item, bound), Tensor)
 
 
 class _Call:
@@ -152,8 +152,11 @@ def _is_tensor_list(value: Any) -> bool:
     return isinstance(value, list | tuple) and bool(value) and isinstance(value[0], Tensor)
 
 
-def _sharded_like(like: Shard | None, rows: Tensor) -> Tensor:
+def _sharded_like(like: Shard | None, rows: Tensor, bound: dict[str, Any]) -> Tensor:
     if like is None:
         return rows
     name = like.name if like.name.startswith("optimizer state") else f"optimizer state for {like.name}"
-    return wrap(like.team.new_shard(name, rows, like.layout.shape, like.stride))
+    shape, stride, order = like.layout.shape, like.stride, bound.get("memory_format")
+    if order not in (None, torch.preserve_format):
+        stride = torch.empty(shape, device="meta", memory_format=order).stride()
+    return wrap(like.team.new_shard(name, rows, shape, stride))

@@ -7,12 +7,14 @@ from __future__ import annotations
 
 import threading
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
 TICK = 0.1
+_HISTORY = 256
+_GRACE = 0.05  # the share of its time that a rank on its own spends waiting for absent ones
 
 
 @dataclass
@@ -45,9 +47,10 @@ class _Member:
     name: int
     heard: float
     active: float
+    answered: float
     compiling: bool = False
-    absent: bool = False  # it kept a peer waiting in vain, and nobody waits for it until it speaks again
-    lead: int = 0  # proposals since the ranks last acted together
+    absent: bool = False  # it kept a peer waiting in vain, and gets little patience until it speaks again
+    passed: deque[str] = field(default_factory=lambda: deque(maxlen=_HISTORY))  # keys it did alone, latest first
     verdict: Verdict | None = None
     freed: list[int] = field(default_factory=list)
 
@@ -57,7 +60,7 @@ class Coordinator:
         now = time.monotonic()
         self.timeout = timeout
         self.failure = ""
-        self._members = [_Member(name, now, now) for name in names]
+        self._members = [_Member(name, now, now, now) for name in names]
         self._pending: dict[int, Proposal] = {}
         self._dropped: Counter[int] = Counter()
         self._changed = threading.Condition()
@@ -67,21 +70,26 @@ class Coordinator:
         me = self._members[rank]
         with self._changed:
             start = patient_since = me.active = time.monotonic()
+            grace = _GRACE * (start - me.answered)
             me.absent, me.verdict = False, None
-            me.lead += 1
             self._pending[rank] = proposal
             self._decide()
             while me.verdict is None and not self.failure:
-                if self._changed.wait(TICK) or me.verdict is not None:
+                hasty = proposal.need == "try" and any(member.absent for member in self._members)
+                patience = min(grace, proposal.patience) if hasty else proposal.patience
+                if self._changed.wait(min(TICK, patience) if hasty else TICK) or me.verdict is not None:
                     continue
                 now = time.monotonic()
                 missing = [member for index, member in enumerate(self._members) if index not in self._pending]
+                if hasty and not any(member.absent for member in missing):
+                    continue
                 if any(member.compiling for member in missing):
                     patient_since = now
-                if proposal.need == "try" and now - patient_since > proposal.patience:
+                if proposal.need == "try" and now - patient_since >= patience:
                     self._give_up_on(missing, start)
                 elif proposal.need != "try":
                     self._time_out(rank, missing, start)
+            me.answered = time.monotonic()
             return me.verdict or Verdict(False, reason=self.failure, error="peer")
 
     def beat(self, rank: int, active: bool, compiling: bool) -> None:
@@ -121,15 +129,11 @@ class Coordinator:
             for proposal in pending.values():
                 flags |= proposal.flags
             for member in self._members:
-                member.lead = 0
+                member.passed.clear()
             self._answer(list(pending), Verdict(True, flags))
-        elif trying and (absent := [member.name for member in self._members if member.absent]):
-            self._answer(trying, Verdict(False, reason=f"{ranks(absent)} stayed silent"))
         elif trying and differ:
-            # Ranks that are ahead wait for those behind, so that equal programs fall back into step.
-            leads = {rank: self._members[rank].lead for rank in trying}
-            behind = [rank for rank in trying if leads[rank] < max(leads.values())]
-            self._answer(behind if behind and len(trying) == len(pending) else trying, Verdict(False, 0, self._doing()))
+            behind = self._behind() if len(trying) == len(pending) else []
+            self._answer(behind or trying, Verdict(False, 0, self._doing()))
             self._decide()
         elif complete:
             insisted = {proposal.key for proposal in pending.values() if proposal.need == "must"}
@@ -137,9 +141,15 @@ class Coordinator:
             staying = [rank for rank, proposal in pending.items() if proposal.need != "exit"]
             self._answer(asking or staying, Verdict(False, 0, self._doing(), "" if asking else "mismatch"))
 
+    def _behind(self) -> list[int]:
+        """The ranks at the point that another has passed most recently. If only they go on, they catch up."""
+        sides = {proposal.key: self._members[rank].passed for rank, proposal in self._pending.items()}
+        lags = [
+            (passed.index(key), key) for key in sides for own, passed in sides.items() if own != key and key in passed
+        ]
+        return [rank for rank, proposal in self._pending.items() if lags and proposal.key == min(lags)[1]]
+
     def _give_up_on(self, missing: list[_Member], since: float) -> None:
-        for member in self._members:
-            member.lead = 0
         for member in missing:
             member.absent = member.active < since
         trying = [rank for rank, proposal in self._pending.items() if proposal.need == "try"]
@@ -158,7 +168,9 @@ class Coordinator:
 
     def _answer(self, waiting: list[int], verdict: Verdict) -> None:
         for rank in waiting:
-            del self._pending[rank]
+            key = self._pending.pop(rank).key
+            if not verdict.together:
+                self._members[rank].passed.appendleft(key)
             self._members[rank].verdict = verdict
         self._changed.notify_all()
 

@@ -95,7 +95,9 @@ class Link:
         """Keep serving until the peers are done too, or have long been idle."""
         if not self._stopped.is_set():
             try:
-                self._ask("propose", dataclasses.asdict(Proposal("exit", "the end of the script", "exit", _EXIT_SECONDS)))
+                self._ask(
+                    "propose", dataclasses.asdict(Proposal("exit", "the end of the script", "exit", _EXIT_SECONDS))
+                )
             except OSError:
                 self._fail(f"rank {self.names[0]} has exited")
 

@@ -1,0 +1,32 @@
+# Each target first makes a virtual environment for the torch version asked for, as in `make test TORCH=2.11.0`.
+TORCH ?= 2.13.0
+PYTHON ?= python3
+RANKS ?= 2
+VENV = .venv-$(TORCH)
+BIN = $(VENV)/bin
+
+.PHONY: train test test-cuda lint benchmark
+
+train: $(VENV)/ready
+	$(BIN)/torchrun --standalone --local-addr=127.0.0.1 --nproc-per-node=$(RANKS) examples/train.py $(ARGS)
+
+test: $(VENV)/ready
+	$(BIN)/pytest $(ARGS)
+
+test-cuda: $(VENV)/ready
+	$(BIN)/python -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'torch sees no GPU.')"
+	$(BIN)/pytest -m cuda $(ARGS)
+
+lint: $(VENV)/ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+benchmark: $(VENV)/ready
+	DS_BUILD_OPS=0 $(BIN)/pip install --quiet deepspeed
+	PATH="$(CURDIR)/$(BIN):$$PATH" python benchmarks/run.py $(ARGS)
+
+$(VENV)/ready: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet torch==$(TORCH) --editable '.[dev]'
+	touch $@
