@@ -5,6 +5,7 @@ import os
 import random
 import time
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -104,6 +105,20 @@ def test_a_rank_reads_what_its_peer_has_deleted():
     time.sleep(0.6)
     if dist.get_rank() == 0:
         assert model.weight.tolist() == expected
+
+
+@on_ranks(2)
+def test_another_thread_may_read_while_this_one_trains():
+    def script(trial):
+        model, frozen = Stack(), Stack().requires_grad_(False)
+        trial.prepare(nn.ModuleList([model, frozen]))
+        x = trial.inputs()
+        with ThreadPoolExecutor(1) as pool:
+            outputs = pool.submit(lambda: [frozen(x) for _ in range(20 + trial.rank)])
+            trial.train(model, lambda _: trial.loss(model), steps=10)
+        trial.see(outputs.result())
+
+    matches_unsharded(script, "eager")
 
 
 @on_ranks(2)

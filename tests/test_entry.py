@@ -60,6 +60,12 @@ def test_another_backend_is_refused():
         run(torch.ones(WIDTH))
 
 
+def test_a_disabled_compile_is_refused(monkeypatch):
+    monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")
+    done = run_script(EXAMPLES / "one_line.py")
+    assert "torch.compile is disabled" in done.stderr and not done.stdout
+
+
 def test_another_backend_leaves_a_plain_model_alone():
     model = Stack()
     torch.compile(model, backend="eager")

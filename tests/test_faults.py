@@ -42,6 +42,12 @@ class Tripwire(Stack):
         return super().forward(checkpoint(super().forward(x, range(6)), "forward"), range(6, 12))
 
 
+def shorten_timeout():
+    """Models on the same ranks share the timeout that was given last."""
+    dist.barrier()
+    zcompile.shard(torch.nn.Identity(), timeout=TIMEOUT)
+
+
 def train_until_lost(path, place, number, victim):
     transport.transport_for = strict.real_transport_for
     model = Tripwire(depth=12, width=300)
@@ -49,7 +55,7 @@ def train_until_lost(path, place, number, victim):
     optimizer.register_step_pre_hook(lambda *_: reach("step"))
     for step in range(4):
         if step == 1:  # starting up on a loaded machine may take longer than the timeout under test
-            model.layers[0].weight._weight.team.link.set_timeout(TIMEOUT)
+            shorten_timeout()
             armed.update({place: number} if dist.get_rank() == victim else {})
         run(torch.ones(2, 300)).sum().backward()
         optimizer.step()
@@ -75,7 +81,7 @@ def test_a_lost_rank_is_named(path, victim, place, number):
 
 def alone_while_the_peer_idles(action):
     model = zcompile.shard(Stack(), timeout=60)
-    model.layers[0].weight._weight.team.link.set_timeout(TIMEOUT)
+    shorten_timeout()
     if dist.get_rank() == 1:
         time.sleep(60)
     elif action == "shard":
@@ -104,7 +110,7 @@ def test_a_peer_that_never_comes_is_named(action, message):
 def test_a_rank_that_is_slow_to_compile_is_waited_for():
     model, schedule = Stack(), passes.schedule
     run = Trial("aot_eager").prepare(model)
-    model.layers[0].weight._weight.team.link.set_timeout(TIMEOUT)
+    shorten_timeout()
 
     def slow(graph, plan):
         time.sleep(1.5 * TIMEOUT * dist.get_rank())

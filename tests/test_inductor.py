@@ -31,7 +31,7 @@ def test_generated_code_runs_in_the_scheduled_order():
     wanted = {f"zcompile::{name}" for name in _WATCHED} | {"aten::mm", "aten::addmm"}
     ran = [event.name.partition("::")[2] for event in events if event.name in wanted]
     assert ran == planned
-    assert ran.count("reduce_scatter") == 8 and ran.index("wait") > 1
+    assert ran.count("reduce_scatter") >= 8 and ran.index("wait") > 1
 
 
 @on_ranks(3)

@@ -176,6 +176,27 @@ def test_a_parameter_outside_the_model_stays_local_as_under_ddp():
     matches_unsharded(script, "eager", in_step=True)
 
 
+@both_paths
+@on_ranks(2)
+def test_stepping_inside_the_backward_pass_uses_the_averaged_gradient(path):
+    def script(trial):
+        model = Stack()
+        run = trial.prepare(model)
+        if trial.path == "whole":
+            trial.train(model, lambda _: trial.loss(run), torch.optim.SGD(model.parameters(), lr=0.1))
+            model.zero_grad()
+        else:
+            for param in model.parameters():
+                own = torch.optim.SGD([param], lr=0.1)
+                param.register_post_accumulate_grad_hook(lambda _, own=own: own.step() or own.zero_grad())
+            for _ in range(3):
+                trial.loss(run).backward()
+        trial.seen = {}
+        trial.see_model(model)
+
+    matches_unsharded(script, path)
+
+
 @on_ranks(2)
 def test_a_step_that_raises_does_not_leave_arithmetic_on_the_shards():
     class Failing(torch.optim.Optimizer):

@@ -73,7 +73,7 @@ def _run(
     try:
         return compiled(anchor, make_ticket(weights), *(args[place] for place in others))
     except Exception:
-        if team.unfinished and not team.link.failure:
+        if team.unfinished and not team.link.failure and not team.bystander:
             team.unfinished()
         raise
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import os
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -277,6 +278,11 @@ def compile_call(module: nn.Module, name: str) -> tuple[Any, dict[str, Any]] | N
     while hasattr(backend, "_torchdynamo_orig_backend"):
         backend = backend._torchdynamo_orig_backend  # type: ignore[union-attr]
     return getattr(backend, "compiler_fn", None), getattr(backend, "kwargs", {})
+
+
+def inside_disabled_compile() -> bool:
+    frame = find_frame(lambda frame: frame.f_code is torch.compile.__code__)
+    return frame is not None and (frame.f_locals["disable"] or os.environ.get("TORCHDYNAMO_DISABLE") == "1")
 
 
 def unwrap_compiled(module: nn.Module) -> nn.Module:

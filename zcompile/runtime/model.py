@@ -54,6 +54,8 @@ def shard(model: _Module, **options: Any) -> _Module:
     device = startup.device_for(group, parsed, {param.device for param in root.parameters()})
     signature = [*parsed.describe(), f"device {device.type}", *_signature(root, "")]
     with startup.join(group, device, parsed.timeout, signature) as team, team.writing("shard", "sharding a model"):
+        if "timeout" in options:  # models on the same ranks share one
+            team.link.set_timeout(parsed.timeout)
         anchor = team.new_shard("the model", torch.empty(0, device=device), (0,), (1,))
         _shard_into(Model(team, parsed, units.bucket_bytes(root.parameters(), parsed), anchor), root, "")
     if parsed.param_dtype in (torch.bfloat16, torch.float16):

@@ -93,7 +93,6 @@ def join(group: dist.ProcessGroup, device: torch.device, timeout: float, signatu
             raise RankMismatchError(_first_difference(members, meeting.share("signature", signature)))
         if team is None or not all(states):
             team = _teams[members, device] = _build(group, device, meeting, len(set(hosts)) == 1)
-        team.link.set_timeout(timeout)
         yield team
 
 

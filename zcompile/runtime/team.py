@@ -70,14 +70,20 @@ class Team:
         self.unfinished: Callable[[], None] | None = None  # starts what an interrupted graph still owes its peers
         self._version = self._weight_count = 0
         self._section: Section | None = None
+        self._thread = threading.get_ident()
 
     # Agreement
+
+    @property
+    def bystander(self) -> bool:
+        """Whether this is a thread beside the one that trains. It has no place in the order of collectives."""
+        return threading.get_ident() != self._thread and compat.backward_id() is None
 
     def agree(self, key: object, what: str, nbytes: int = 0, flags: int = 0) -> Verdict:
         """Ask whether all ranks are about to run the collectives that `key` stands for."""
         if self.section:
             return self.meet(key, what, flags=flags)
-        if not self.scheduler.transport.usable():
+        if self.bystander or not self.scheduler.transport.usable():
             return Verdict(False)
         patience = min(MIN_PATIENCE + nbytes / _ON_DEMAND_BYTES_PER_SECOND, self.link.timeout / 2)
         verdict = self._propose(Proposal(_digest(key), what, "try", patience, flags))
@@ -87,6 +93,8 @@ class Team:
 
     def meet(self, key: object, what: str, need: Literal["must", "ask"] = "must", flags: int = 0) -> Verdict:
         """Wait for all ranks to arrive at `key`, having cleared the same gradients."""
+        if self.bystander:
+            self._thread = threading.get_ident()
         cleared = self.inbox.cleared
         if cleared:
             what += f", after clearing {len(cleared)} gradients"
@@ -135,7 +143,9 @@ class Team:
 
     @property
     def section(self) -> Section | None:
-        if self._section and self._section.abandoned:
+        if self._section is None or self.bystander:
+            return None
+        if self._section.abandoned:
             self.end_section()
         return self._section
 

@@ -53,7 +53,7 @@ class Window:
         team, weight = self._team, shard.weight
         if (held := self.at_hand(shard)) is not None:
             return held.to(dtype)
-        if weight is not None and not team.section:
+        if weight is not None and not team.section and not team.bystander:
             # No hook announces a backward pass, nor a leaf whose hook Dynamo has traced away.
             if weight.unit.leaf or compat.backward_id() is not None:
                 self.visit(weight.unit)
@@ -76,7 +76,7 @@ class Window:
     def visit(self, unit: Unit) -> None:
         """Note that `unit` is used now. Gather it if it is not here, and whatever should come next."""
         team, weights = self._team, unit.weights
-        if team.solo or not weights or weights[0].pins or team.section:
+        if team.solo or not weights or weights[0].pins or team.section or team.bystander:
             return
         here, before = _Visit(weights[0].id, compat.backward_id() is not None), self._recent[1]
         if here == before:
