@@ -2,6 +2,7 @@
 
 import copy
 import io
+import tempfile
 
 import pytest
 import torch
@@ -154,6 +155,19 @@ def test_a_deep_copy_is_a_sharded_model_of_its_own(path):
         trial.see_model(model)
 
     matches_unsharded(script, path, in_step=True)
+
+
+@on_ranks(2)
+def test_save_pretrained_names_the_way_to_save_whole_weights():
+    model = llama(tie_word_embeddings=True)
+    expected = copy.deepcopy(model.state_dict())
+    zcompile.shard(model)
+    if torch.distributed.get_rank() == 0:
+        with tempfile.TemporaryDirectory() as folder:
+            with pytest.raises(RuntimeError, match=r"copy\.deepcopy\(model\.state_dict\(\)\)"):
+                model.save_pretrained(folder)
+            model.save_pretrained(folder, state_dict=copy.deepcopy(model.state_dict()))
+            torch.testing.assert_close(type(model).from_pretrained(folder).state_dict(), expected)
 
 
 @on_ranks(2)

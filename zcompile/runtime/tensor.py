@@ -120,6 +120,13 @@ class ShardedTensor(Tensor):
         array.flags.writeable = False  # it is a copy, so a write would be lost
         return array
 
+    def storage(self) -> Any:
+        """Where safetensors ends up when it looks for the bytes."""
+        raise ShardingError(
+            f"{shard_of(self).name} is sharded, so it has no storage. Use its full_tensor(); or, for save_pretrained "
+            "and safetensors, pass the whole weights that copy.deepcopy(model.state_dict()) gives."
+        )
+
     def _plain(self, device: str | None = None) -> Tensor:
         value = self.detach().full_tensor().to(device)  # type: ignore[attr-defined]
         if isinstance(self, nn.Parameter):
