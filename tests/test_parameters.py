@@ -85,12 +85,14 @@ def test_a_weight_changed_between_forward_and_backward_is_an_error(path):
 
 
 @both_paths
-@pytest.mark.parametrize("style", ["in place", "data", "view"])
+@pytest.mark.parametrize("style", ["in place", "data", "view", "assign"])
 @on_ranks(2)
 def test_a_weight_written_in_forward(style, path):
     def body(net, x):
         if style == "data":
             net.layers[0].weight.data.mul_(0.9)
+        elif style == "assign":
+            net.layers[0].weight.data = net.layers[0].weight.data.clamp(-0.2, 0.2)
         with torch.no_grad():
             if style == "in place":
                 net.layers[0].weight.mul_(0.9)

@@ -44,7 +44,7 @@ def zero3(
         return functools.partial(_raise, error)  # raised from here, Dynamo could be set to suppress it
     if len(weights) < len(places) or _needs_real_parameters(graph_module):
         _log.info("A graph writes a sharded tensor, or takes or returns a view of one, so it runs eagerly.")
-        return graph_module.forward
+        return _with_data_assignments(graph_module).forward
 
     plan = Plan(min((weight.model.bucket_bytes for weight in weights), default=0))
     others = sorted(set(range(len(inputs))) - set(places))
@@ -122,6 +122,21 @@ def _needs_real_parameters(graph_module: fx.GraphModule) -> bool:
     taken = sharded_in([compat.traced_value(node) for node in graph.find_nodes(op="placeholder")])
     returned = sharded_in([compat.traced_value(node) for node in graph.output_node().all_input_nodes])
     return any(tensor._source.written for tensor in taken) or any(True for _ in returned)  # type: ignore[union-attr]
+
+
+def _with_data_assignments(graph_module: fx.GraphModule) -> fx.GraphModule:
+    """Dynamo turns `weight.data = value` into `set_`, which a sharded tensor has no storage for."""
+    restored = compat.copy_graph(graph_module)
+    for node in restored.graph.find_nodes(op="call_function", target=Tensor.set_):
+        if isinstance(compat.traced_value(node.args[0]), ShardedTensor):
+            node.target = _assign_data
+    restored.recompile()
+    return restored
+
+
+def _assign_data(tensor: Tensor, value: Tensor) -> Tensor:
+    tensor.data = value
+    return tensor
 
 
 def _raise(error: Exception, *args: Any) -> Tensor:

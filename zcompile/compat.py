@@ -38,6 +38,10 @@ def is_wrapper(tensor: Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
+def is_view(tensor: Tensor) -> bool:
+    return tensor._base is not None
+
+
 def with_sign_bits(tensor: Tensor, like: Tensor) -> Tensor:
     if like.is_conj():
         torch._C._set_conj(tensor, True)

@@ -41,6 +41,8 @@ def dispatch(op: compat.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any
         )
     if operator.view and args[0] is sharded[0]:
         return replace(op(geometry(args[0]), *args[1:], **kwargs), lambda like: view_of(args[0], like), Tensor)
+    for shard in map(shard_of, sharded):
+        shard.team.inbox.before_use(shard)
     if any(isinstance(target._source, Cast) for target in targets):
         return _write_casts(operator, bound, len(args), targets)
     if targets:

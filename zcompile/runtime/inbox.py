@@ -21,9 +21,9 @@ if TYPE_CHECKING:
 class Inbox:
     def __init__(self, team: Team) -> None:
         self._team = team
-        self.settled = False  # gradients have arrived since the last optimizer step
+        self.settled = False  # gradients have arrived since the last optimizer step or clearing
         self.cleared: list[int] = []  # gradients dropped since the ranks last met
-        self._fence = 0
+        self.fence = 0
         self._sums: dict[int, Tensor] = {}
         self._sent: set[int] = set()
         self._units: dict[Unit, None] = {}
@@ -75,7 +75,7 @@ class Inbox:
         self._sent.update(ids)
         parts = [Part(grad, weight.shard.layout, weight.reduce_dtype) for weight, grad in zip(weights, grads)]
         if not together:
-            return team.on_demand.push(ids, parts, self._fence, names(weights))
+            return team.on_demand.push(ids, parts, self.fence, names(weights))
         # A sum can overflow float16 where the mean does not.
         early = [part.dtype == torch.float16 for part in parts]
         parts = [
@@ -107,9 +107,15 @@ class Inbox:
         if not trainable and weight.grad is None and weight.id not in self._sent:
             return
         starts_sweep, self._last_access = weight.id <= self._last_access, weight.id
-        expects = weight.cleared or not weight.model.live_gradients
+        expects = weight.cleared_at == self.fence or not weight.model.live_gradients
         if self.dirty or (starts_sweep and expects and not self._team.section):
             self.settle(f"reading or clearing the gradient of {weight.name}")
+
+    def before_use(self, shard: Shard) -> None:
+        """A `.grad` that was read before the last backward pass must include it too."""
+        weight = shard.gradient_of() if shard.gradient_of and self.dirty else None
+        if weight and weight.grad is shard and not self._team.bystander:
+            self.settle(f"using {shard.name}")
 
     def continue_sweep(self, weight: Weight) -> None:
         """Clearing a gradient that was just read is the same sweep."""
@@ -142,14 +148,14 @@ class Inbox:
 
     def _deliver(self) -> None:
         team = self._team
-        for number, rows in team.holdings.take_pushed(self._fence).items():
+        for number, rows in team.holdings.take_pushed(self.fence).items():
             weight = team.weights.get(number)
             self._add(number, rows.to(team.device), weight.shard.local.dtype if weight else rows.dtype, 1 / team.world)
         sums, self._sums = self._sums, {}
-        self._fence += 1
+        self.fence += 1
         self._sent, self.settled = set(), True
         for number, rows in sums.items():
-            weight, shard_id = team.weights.get(number), -(self._fence << 32 | number)
+            weight, shard_id = team.weights.get(number), -(self.fence << 32 | number)
             if weight is None:
                 team.holdings.dropped.append(shard_id)
                 continue

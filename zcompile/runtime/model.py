@@ -22,14 +22,14 @@ from torch.nn.modules.module import (
 from zcompile import compat, compiler
 from zcompile.errors import ShardingError
 from zcompile.options import Options
-from zcompile.runtime import startup, units
+from zcompile.runtime import guards, startup, units
 from zcompile.runtime.layout import is_dense
 from zcompile.runtime.order import record_module
 from zcompile.runtime.parameter import convert, install, shard_from
 from zcompile.runtime.records import Model, Unit, Weight
 from zcompile.runtime.step import watch_optimizers
 from zcompile.runtime.team import Team
-from zcompile.runtime.tensor import ShardedTensor, weight_of
+from zcompile.runtime.tensor import ShardedTensor, shard_of, weight_of
 
 _Module = TypeVar("_Module", bound=nn.Module)
 
@@ -166,9 +166,13 @@ def _shard_into(model: Model, root: nn.Module, prefix: str) -> None:
 
 def _shard_parameter(model: Model, unit: Unit, name: str, param: Tensor) -> None:
     team, grad = model.team, compat.engine_grad(param)
+    source = shard_of(param).weight if isinstance(param, ShardedTensor) else None
     with compat.plain_ops():
         install(param, model, unit, shard_from(team, name, _from_first_rank(team, param), like=param))
-        if grad is not None and (weight := weight_of(param)):
+        weight = weight_of(param)
+        assert weight is not None
+        guards.note_alias(weight, source)
+        if grad is not None:
             team.inbox.send([weight], [grad.detach().to_dense().to(team.device)], together=False)
 
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from zcompile import compat, compiler
 from zcompile.errors import ShardingError
+from zcompile.runtime import guards
 from zcompile.runtime.layout import Layout, dense_stride
 from zcompile.runtime.records import Model, Shard, Unit, Weight
 from zcompile.runtime.team import Team
@@ -57,7 +58,7 @@ def take_gradients(param: Tensor) -> None:
 
 @compiler.disable
 def take_gradient_now(param: Any) -> None:
-    grad = compat.engine_grad(param)
+    grad, param._weight.showing_local_gradient = compat.engine_grad(param), False
     if grad is not None:
         compat.set_engine_grad(param, None)
         with compat.plain_ops():
@@ -67,7 +68,10 @@ def take_gradient_now(param: Any) -> None:
 
 def get_grad(param: ShardedTensor) -> Tensor | None:
     weight, local = param._weight, compat.engine_grad(param)
-    if weight is None or local is not None:  # not a parameter, or inside one of its post-accumulate hooks
+    if weight is None:
+        return local
+    if local is not None:  # inside a post-accumulate hook, or assigned by the user
+        weight.showing_local_gradient = compat.backward_id() is not None
         return local
     if compat.inside_dynamo():
         compat.refuse_to_trace_grad()
@@ -96,7 +100,12 @@ def set_grad(param: ShardedTensor, value: Tensor | None) -> None:
             team.inbox.cleared.append(weight.grad.id)
             _hold_gradient(weight, None)
     elif value is not weight.grad_tensor:
-        with team.writing(("grad", weight.id), f"assigning the gradient of {weight.name}"):
+        what = f"assigning the gradient of {weight.name}"
+        if not team.section and not guards.same_on_all_ranks(team, guards.fingerprint(value), what):
+            # It stays whole and local, for the user to all-reduce. The next backward pass or step averages it.
+            _hold_gradient(weight, None)
+            return compat.set_engine_grad(param, value)
+        with team.writing(("grad", weight.id), what):
             _hold_gradient(weight, _same_or_new_shard(team, f"the gradient of {weight.name}", value))
 
 
@@ -121,10 +130,17 @@ def set_data(tensor: ShardedTensor, value: Tensor) -> None:
     reshaped = (value.shape, value.dtype) != (tensor.shape, tensor.dtype)
     if team.inbox.dirty and (reshaped or old.gradient_of):
         team.inbox.settle(f"replacing {old.name}")
+    guards.check_write("data", [old])
+    stepping = team.section is not None
     what = f"assigning {value.dtype}{list(value.shape)} to {old.name}"
     with team.writing(("data", old.id, what), what):
         shard = _same_or_new_shard(team, old.name, value)
+        if not stepping:
+            guards.note_edit([shard], value)
         if weight is not None:
+            weight.exact |= torch.is_autocast_enabled(team.device.type)
+            if isinstance(value, ShardedTensor) and not is_whole(value):
+                guards.note_alias(weight, shard_of(value).weight)
             if reshaped and weight.grad is not None:
                 _hold_gradient(weight, None)
             shard.version = max(shard.version, old.version)

@@ -14,15 +14,16 @@ from zcompile.runtime.tensor import ShardedTensor, shard_of
 def read(tensor: ShardedTensor, private: bool = False, computing: bool = False) -> Tensor:
     """The value of `tensor`. Unless `private`, others may share its memory.
 
-    When the model is `computing`, a parameter has the precision of `param_dtype`.
+    When the model is `computing`, a parameter has the precision of `param_dtype`; its `.data` never has.
     """
     source, shard = tensor._source, shard_of(tensor)
+    shard.team.inbox.before_use(shard)
     if isinstance(source, Cast):
         flat = cast_value(source)
     elif private and not shard.team.solo and not (shard.weight and shard.weight.pins):
         return view_onto(private_copy(shard), tensor)
     else:
-        dtype = shard.weight.wire_dtype if computing and shard.weight else shard.local.dtype
+        dtype = shard.weight.wire_dtype if computing and tensor._versioned and shard.weight else shard.local.dtype
         flat = shard.team.window.read(shard, dtype).to(shard.local.dtype)
     return view_onto(restride(flat.clone() if private else flat, shard), tensor)
 

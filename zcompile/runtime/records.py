@@ -36,6 +36,7 @@ class Shard:
     kept: Tensor | None = None  # the whole value, while `gathered`
     owner: weakref.ref[Weight] | None = None
     gradient_of: weakref.ref[Weight] | None = None
+    edits: tuple[Any, ...] = ()  # fingerprints of what was written outside a step, since the last one
     casts: weakref.WeakSet[Cast] | None = None
 
     @property
@@ -109,9 +110,12 @@ class Weight:
         self.serial = next(_serials)  # unique in this process
         self.grad: Shard | None = None
         self.grad_tensor: Tensor | None = None  # so that `.grad` is the same object each time
-        self.cleared = False  # the gradient was dropped or zeroed, and none has arrived since
+        self.cleared_at = -1  # the fence after which the gradient was last dropped or zeroed
         self.live = False  # it counts in `model.live_gradients`
         self.pins = 0
+        self.exact = False  # the model writes it as it runs, so a rounded read would end up in the shard
+        self.showing_local_gradient = False  # to a post-accumulate hook
+        self.twin: weakref.ref[Weight] | None = None
         self.hold(shard)
         live_weights[self.serial] = self
         unit.serials.append(self.serial)
@@ -121,12 +125,14 @@ class Weight:
 
     def set_live(self, live: bool) -> None:
         self.model.live_gradients += live - self.live
-        self.live, self.cleared = live, not live
+        self.live, self.cleared_at = live, -1 if live else self.team.inbox.fence
+        if not live:
+            self.team.inbox.settled = False
 
     @property
     def wire_dtype(self) -> torch.dtype:
         """What the model computes with. `param_dtype` only ever narrows."""
-        own, asked = self.shard.local.dtype, self.model.options.param_dtype
+        own, asked = self.shard.local.dtype, None if self.exact else self.model.options.param_dtype
         return asked if asked and own.is_floating_point and asked.itemsize < own.itemsize else own
 
     @property

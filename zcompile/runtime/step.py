@@ -15,6 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from zcompile import compat, compiler
 from zcompile.errors import ShardingError
+from zcompile.runtime import guards
 from zcompile.runtime.parameter import shard_from, take_gradient_now
 from zcompile.runtime.records import Weight, names
 from zcompile.runtime.team import Team
@@ -90,25 +91,25 @@ def _enter(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) 
 @compiler.disable
 def _begin(team: Team, weights: dict[Tensor, Weight], optimizer: Optimizer, frame: FrameType | None) -> None:
     what = f"stepping {type(optimizer).__name__} on {names(weights.values())}"
+    guards.check_aliases(weights.values())
     for param in weights:
-        take_gradient_now(param)  # there is one if the step runs inside a post-accumulate hook
+        take_gradient_now(param)  # there is one if the user assigned it, or steps inside a post-accumulate hook
     if team.inbox.dirty or not team.inbox.settled:
-        team.inbox.settle(what)
+        team.inbox.settle(f"{what}, with new gradients" if team.inbox.dirty else what)
     with compat.plain_ops():
         team.detach_casts(weight.shard for weight in weights.values())
     # State that was loaded or made before the step is whole. Keep only the rows of it from here on.
-    whole = [
-        (param, key)
-        for param in weights
-        for key, value in optimizer.state.get(param, {}).items()
-        if type(value) is Tensor and value.shape == param.shape and value.ndim
-    ]
+    whole = {
+        value: weight
+        for param, weight in weights.items()
+        for value in optimizer.state.get(param, {}).values()
+        if type(value) is Tensor and value.shape == param.shape and value.ndim and not compat.is_view(value)
+    }
     team.meet(("step", [weight.id for weight in weights.values()], len(whole)), what)
     team.begin_section(frame)
     team.inbox.settled = False
-    for param, key in whole:
-        name = f"optimizer state for {weights[param].name}"
-        optimizer.state[param][key] = wrap(shard_from(team, name, optimizer.state[param][key]))
+    for value, weight in whole.items():  # in place: the optimizer may hold it elsewhere too
+        compat.become(value, wrap(shard_from(team, f"optimizer state for {weight.name}", value)))
 
 
 @compiler.disable

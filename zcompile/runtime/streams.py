@@ -16,6 +16,9 @@ class Streams:
         """Queue work on the side stream `name`."""
         return contextlib.nullcontext()
 
+    def claim_thread(self) -> None:
+        """Make this the device of the calling thread, which would otherwise start a context on the first GPU."""
+
     def record(self) -> Any:
         """An event that follows all the work queued on the current stream."""
         return None
@@ -31,6 +34,9 @@ class CudaStreams(Streams):
 
     def on(self, name: str) -> AbstractContextManager[Any]:
         return torch.cuda.stream(self._side[name])
+
+    def claim_thread(self) -> None:
+        torch.cuda.set_device(self._device)
 
     def record(self) -> Any:
         return torch.cuda.current_stream(self._device).record_event()

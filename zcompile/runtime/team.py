@@ -109,6 +109,12 @@ class Team:
             cleared.clear()
         return verdict
 
+    def compare(self, value: object, what: str) -> bool:
+        """Whether `value` is the same on all ranks. If not, some bit of its digest is both set and clear."""
+        bits = int(_digest(value), 16) % 2**64
+        union = self.meet(("compare", what), what, flags=bits << 64 | ~bits % 2**64).flags
+        return not union >> 64 & union
+
     def _propose(self, proposal: Proposal) -> Verdict:
         if self.unfinished:
             self.unfinished()

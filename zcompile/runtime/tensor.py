@@ -51,6 +51,7 @@ class ShardedTensor(Tensor):
         """This rank's rows, not a copy of them. A scalar counts as one row."""
         if not is_whole(self):
             raise ShardingError("A view of a sharded tensor has no rows of its own. Use full_tensor() on it.")
+        shard_of(self).team.inbox.before_use(shard_of(self))
         return self._local.detach()
 
     @compiler.disable

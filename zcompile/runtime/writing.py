@@ -13,6 +13,7 @@ from torch import Tensor
 
 from zcompile import compat
 from zcompile.errors import ShardingError
+from zcompile.runtime import guards
 from zcompile.runtime.operators import UNSCALE, Operator, replace
 from zcompile.runtime.reading import private_copy, read, view_onto
 from zcompile.runtime.records import Shard, names
@@ -24,13 +25,20 @@ def write(operator: Operator, bound: dict[str, Any], positional: int, targets: l
     team = shards[0].team
     if any(shard.team is not team for shard in shards):
         raise ShardingError(f"{operator.name} cannot write to tensors of different meshes at once: {names(shards)}.")
+    guards.check_write(operator.name, shards)
+    if compat.called_under_autocast(team.device):
+        for weight in filter(None, (shard.weight for shard in shards)):
+            weight.exact = True
     if team.section:
+        for shard in shards:
+            shard.edits = ()
         return _write(operator, bound, positional, targets, shards)
-    if team.inbox.dirty and any(shard.gradient_of for shard in shards):
-        team.inbox.settle(f"writing to {names(shards)}")  # a gradient that was read before the last backward pass
+    if operator.op.namespace == "c10d":
+        guards.check_collective(team, operator.name, shards)
     places = [(shard.id, tuple(t.shape), t.stride(), t.storage_offset()) for shard, t in zip(shards, targets)]
     part = "" if all(map(is_whole, targets)) else f"a view at offset {targets[0].storage_offset()} of "
     with team.writing((operator.name, places), f"writing to {part}{names(shards)} with {operator.name}", shards):
+        guards.note_edit(shards, [value for name, value in bound.items() if name not in operator.written])
         return _write(operator, bound, positional, targets, shards)
 
 

@@ -65,6 +65,7 @@ class Holdings:
         rows = [local for local in held if local is not None]
         if len(rows) < len(held) or not self._open:
             return connection.send({"missing": True})
+        self._streams.claim_thread()
         with self._streams.on("serve"):
             self._streams.wait(self._written)
             staged = [to_host(local, dtype_named(name)) for local, (_, name) in zip(rows, request["items"])]
