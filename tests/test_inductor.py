@@ -78,3 +78,20 @@ def test_mixed_precision_with_checkpointing():
         trial.train(model, loss, torch.optim.SGD(model.parameters(), lr=0.1))
 
     matches_unsharded(script, "inductor", 3e-3, in_step=True, param_dtype="bfloat16")
+
+
+@on_ranks(2)
+def test_a_cached_backward_graph_is_not_reused_to_run_twice():
+    def script(trial):
+        model = Stack()
+        run = trial.prepare(model)
+        trial.loss(run).backward()
+        torch._dynamo.reset()
+        with torch._functorch.config.patch(donated_buffer=False):
+            loss = trial.loss(run)
+            loss.backward(retain_graph=True)
+            loss.backward()
+        trial.sync(model)
+        trial.see_model(model)
+
+    matches_unsharded(script, "inductor")

@@ -394,6 +394,7 @@ def compile_inductor(
     from torch._inductor import config, list_mode_options
     from torch._inductor.compile_fx import compile_fx
     from torch._inductor.custom_graph_pass import CustomGraphPass
+    from torch._inductor.utils import get_donated_idxs
 
     class Appended(CustomGraphPass):
         def __init__(self, theirs: Any, ours: GraphPass) -> None:
@@ -406,7 +407,9 @@ def compile_inductor(
 
         def uuid(self) -> Any:
             known = [run.uuid() if isinstance(run, CustomGraphPass) else None for run in self.theirs]
-            return None if None in known else (identity, *known)
+            # torch's key leaves out which saved tensors a backward graph may overwrite. Without them, a graph
+            # cached for one backward pass would be reused under retain_graph, and spoil the second.
+            return None if None in known else (identity, *known, repr(get_donated_idxs()))
 
     patches = {
         **list_mode_options(mode or "default"),
