@@ -12,19 +12,24 @@ import psutil
 import torch
 import torch.distributed as dist
 from systems import SYSTEMS
-from workload import batches, build_model
+from workload import WORKLOADS
 
 WARM_UP = 3
 
 
-def main(system: str, steps: int, device_type: str, out: Path) -> None:
+def main(system: str, workload_name: str, steps: int, device_type: str, out: Path) -> None:
     device = torch.device(device_type, int(os.environ["LOCAL_RANK"])) if device_type == "cuda" else torch.device("cpu")
     if device_type == "cuda":
         torch.cuda.set_device(device)
     dist.init_process_group("nccl" if device_type == "cuda" else "gloo")
-    step = SYSTEMS[system](build_model().to(device))
+    workload = WORKLOADS[workload_name]
+    model = workload.build_model().to(device)
+    dist.barrier()
+    start = time.perf_counter()
+    step = SYSTEMS[system](model, workload)
+    set_up = time.perf_counter() - start
     losses, times, sent = [], [], []
-    for tokens in batches(dist.get_rank(), WARM_UP + steps):
+    for tokens in workload.batches(dist.get_rank(), WARM_UP + steps):
         dist.barrier()
         sent.append(psutil.net_io_counters(pernic=True)["lo"].bytes_sent)
         start = time.perf_counter()
@@ -38,6 +43,7 @@ def main(system: str, steps: int, device_type: str, out: Path) -> None:
     if dist.get_rank() == 0:
         result = {
             "step_ms": statistics.median(times[WARM_UP:]) * 1000,
+            "first_s": set_up + times[0],
             "peak_mib": max(rank["peak"] for rank in everyone) / 2**20,
             "wire_mib": (sent[-1] - sent[-2]) / 2**20,
             "losses": [statistics.mean(step) for step in zip(*(rank["losses"] for rank in everyone))],
@@ -47,4 +53,4 @@ def main(system: str, steps: int, device_type: str, out: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]), sys.argv[3], Path(sys.argv[4]))
+    main(sys.argv[1], sys.argv[2], int(sys.argv[3]), sys.argv[4], Path(sys.argv[5]))

@@ -1,21 +1,27 @@
 """The systems under test. Each takes the plain model and returns a function that runs one training step."""
 
+import contextlib
+import functools
 from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
-from workload import BATCH, build_optimizer
+from ablations import ABLATIONS
+from workload import Workload
 
 Step = Callable[[torch.Tensor], torch.Tensor]
-OPTIONS = {"transport": "collective", "memory_budget": "min"}
+FRUGAL = {"transport": "collective", "memory_budget": "min"}
+AMPLE = {"transport": "collective", "memory_budget": "16GiB"}
 
 
-def plain_loop(model: torch.nn.Module) -> Step:
-    optimizer = build_optimizer(model)
+def plain_loop(model: torch.nn.Module, workload: Workload, no_sync: Callable = contextlib.nullcontext) -> Step:
+    optimizer = workload.build_optimizer(model)
 
-    def step(tokens: torch.Tensor) -> torch.Tensor:
-        loss = model(input_ids=tokens, labels=tokens).loss
-        loss.backward()
+    def step(batches: torch.Tensor) -> torch.Tensor:
+        for number, tokens in enumerate(batches, 1):
+            with no_sync() if number < len(batches) else contextlib.nullcontext():
+                loss = model(input_ids=tokens, labels=tokens).loss
+                (loss / len(batches)).backward()
         optimizer.step()
         optimizer.zero_grad()
         return loss
@@ -23,68 +29,103 @@ def plain_loop(model: torch.nn.Module) -> Step:
     return step
 
 
-def zcompile_compiled(model: torch.nn.Module) -> Step:
-    return plain_loop(torch.compile(model, backend="zero3", options=OPTIONS))
-
-
-def zcompile_eager(model: torch.nn.Module) -> Step:
+def zcompile_with(model: torch.nn.Module, workload: Workload, options: dict, compiled: bool = True) -> Step:
     import zcompile
 
-    return plain_loop(zcompile.shard(model, **OPTIONS))
+    model = torch.compile(model, backend="zero3", options=options) if compiled else zcompile.shard(model, **options)
+    return plain_loop(model, workload, lambda: zcompile.no_sync(model))
 
 
-def no_communication(model: torch.nn.Module) -> Step:
-    return plain_loop(torch.compile(model))
+def zcompile_without(model: torch.nn.Module, workload: Workload, ablation: str) -> Step:
+    ABLATIONS[ablation]()
+    return zcompile_with(model, workload, FRUGAL)
 
 
-def ddp(model: torch.nn.Module) -> Step:
-    return plain_loop(torch.nn.parallel.DistributedDataParallel(model))
+def no_communication(model: torch.nn.Module, workload: Workload) -> Step:
+    return plain_loop(torch.compile(model), workload)
 
 
-def fsdp2(model: torch.nn.Module, compiled: bool = False) -> Step:
+def ddp(model: torch.nn.Module, workload: Workload) -> Step:
+    wrapped = torch.nn.parallel.DistributedDataParallel(model)
+    return plain_loop(wrapped, workload, wrapped.no_sync)
+
+
+def fsdp2(
+    model: torch.nn.Module, workload: Workload, compiled: bool = False, our_reduce: bool = False, **options: bool
+) -> Step:
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
     mesh = init_device_mesh(model.device.type, (dist.get_world_size(),))
-    for block in model.model.layers:
-        if compiled:
-            block.compile()
-        fully_shard(block, mesh=mesh)
-    return plain_loop(fully_shard(model, mesh=mesh))
+    blocks = next(module for module in model.modules() if isinstance(module, torch.nn.ModuleList))
+    reduce_scatter = _OurReduceScatter() if our_reduce else None
+    for module in (*blocks, model):
+        if compiled and module is not model:
+            module.compile()
+        fully_shard(module, mesh=mesh, **options)
+        if reduce_scatter:
+            module.set_custom_reduce_scatter(reduce_scatter)
+    return plain_loop(model, workload)
 
 
-def deepspeed_zero3(model: torch.nn.Module) -> Step:
+class _OurReduceScatter:
+    """zcompile's reduce-scatter on gloo, which moves half the bytes of gloo's own, in FSDP2's schedule."""
+
+    def __init__(self) -> None:
+        from zcompile import compat
+        from zcompile.runtime.transport import PairwiseTransport
+
+        self._transport = PairwiseTransport(compat.default_store(), dist.get_rank(), dist.get_world_size(), 600)
+
+    def allocate(self, size, *, dtype, device):
+        return torch.empty(*size, dtype=dtype, device=device)
+
+    def __call__(self, output_tensor, input_tensor, group, op, async_op=False):
+        self._transport.reduce_scatter([input_tensor.view(group.size(), -1)], [output_tensor])(600)
+        if op == dist.ReduceOp.AVG:
+            output_tensor.div_(group.size())
+
+
+def deepspeed_zero3(model: torch.nn.Module, workload: Workload, releases: bool = True) -> Step:
     import deepspeed
 
-    config = {
-        "train_micro_batch_size_per_gpu": BATCH,
-        "gradient_clipping": 0.0,
-        "zero_optimization": {
-            "stage": 3,
-            "stage3_max_reuse_distance": 0,
-            "stage3_max_live_parameters": 1e7,
-            "stage3_prefetch_bucket_size": 5e6,
-            "reduce_bucket_size": 5e6,
-        },
+    frugal = {
+        "stage3_max_reuse_distance": 0,
+        "stage3_max_live_parameters": 1e7,
+        "stage3_prefetch_bucket_size": 5e6,
+        "reduce_bucket_size": 5e6,
     }
-    engine, *_ = deepspeed.initialize(model=model, optimizer=build_optimizer(model), config=config)
+    config = {
+        "train_micro_batch_size_per_gpu": workload.batch[0],
+        "gradient_accumulation_steps": workload.micro_batches,
+        "gradient_clipping": 0.0,
+        "zero_optimization": {"stage": 3} | (frugal if releases else {}),
+    }
+    engine, *_ = deepspeed.initialize(model=model, optimizer=workload.build_optimizer(model), config=config)
 
-    def step(tokens: torch.Tensor) -> torch.Tensor:
-        loss = engine(input_ids=tokens, labels=tokens).loss
-        engine.backward(loss)
-        engine.step()
+    def step(batches: torch.Tensor) -> torch.Tensor:
+        for tokens in batches:
+            loss = engine(input_ids=tokens, labels=tokens).loss
+            engine.backward(loss)
+            engine.step()
         return loss
 
     return step
 
 
-SYSTEMS: dict[str, Callable[[torch.nn.Module], Step]] = {
+SYSTEMS: dict[str, Callable[[torch.nn.Module, Workload], Step]] = {
     "no-communication": no_communication,
     "ddp": ddp,
     "fsdp2": fsdp2,
-    "fsdp2-compiled": lambda model: fsdp2(model, compiled=True),
+    "fsdp2-compiled": functools.partial(fsdp2, compiled=True),
     "deepspeed": deepspeed_zero3,
-    "zcompile-eager": zcompile_eager,
-    "zcompile": zcompile_compiled,
+    "fsdp2-no-reshard": functools.partial(fsdp2, reshard_after_forward=False),
+    "fsdp2-our-reduce": functools.partial(fsdp2, our_reduce=True),
+    "deepspeed-defaults": functools.partial(deepspeed_zero3, releases=False),
+    "zcompile": functools.partial(zcompile_with, options=FRUGAL),
+    "zcompile-eager": functools.partial(zcompile_with, options=FRUGAL, compiled=False),
+    "zcompile-ample": functools.partial(zcompile_with, options=AMPLE),
+    "zcompile-defaults": functools.partial(zcompile_with, options={}),
+    **{f"zcompile-no-{name}": functools.partial(zcompile_without, ablation=name) for name in ABLATIONS},
 }
 ZERO3_PEERS = ("fsdp2", "fsdp2-compiled", "deepspeed")

@@ -1,6 +1,7 @@
 """Ranks that do different things still get the unsharded result."""
 
 import io
+import contextlib
 import os
 import random
 import time
@@ -39,8 +40,10 @@ def random_program(seed):
                 with torch.set_grad_enabled(rng.random() < 0.8):
                     loss = run(trial.inputs(3, width), order).square().mean()
                 trial.see(loss)
+                holds = rng.random() < 0.5 and trial.path != "whole"
                 if loss.requires_grad:
-                    loss.backward()
+                    with zcompile.no_sync(model) if holds else contextlib.nullcontext():
+                        loss.backward()
             trial.sync(model)
             if clip:
                 trial.see(nn.utils.clip_grad_norm_(model.parameters(), 0.05))
@@ -54,8 +57,9 @@ def random_program(seed):
 @on_ranks(3)
 def test_a_random_program_on_each_rank(seed):
     path = "aot_eager" if seed % 4 == 3 else "eager"
+    options = [{}, {"memory_budget": "1GiB"}, {"transport": "shared_memory"}, {}, {"stage": 1}][seed % 5]
     with mock.patch.object(StrictTransport, "max_delay", 0.003), torch._dynamo.config.patch(recompile_limit=4):
-        matches_unsharded(random_program(seed), path, patience=0.02)
+        matches_unsharded(random_program(seed), path, patience=0.02, **options)
 
 
 @both_paths
@@ -98,7 +102,7 @@ def test_one_rank_evaluates_prints_and_saves_while_the_others_are_in_a_barrier(p
 def test_a_rank_reads_what_its_peer_has_deleted():
     model = nn.Linear(3, 4)
     expected = model.weight.tolist()
-    zcompile.shard(model)
+    zcompile.shard(model, transport="collective")
     if dist.get_rank() == 1:
         del model
     dist.barrier()
@@ -139,7 +143,7 @@ def test_a_read_never_sees_the_values_from_before_a_write():
 @pytest.mark.parametrize("width", [150, 300], ids=["several layers to a bucket", "one"])
 @on_ranks(2, 3)
 def test_a_late_rank_falls_back_into_step_with_no_fence(width):
-    model = zcompile.shard(Stack(depth=14, width=width))
+    model = zcompile.shard(Stack(depth=14, width=width), transport="collective")
     with torch.no_grad():
         with patient(0.05):
             time.sleep(0.5 * dist.get_rank())

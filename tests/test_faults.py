@@ -48,10 +48,10 @@ def shorten_timeout():
     zcompile.shard(torch.nn.Identity(), timeout=TIMEOUT)
 
 
-def train_until_lost(path, place, number, victim):
+def train_until_lost(path, place, number, victim, carrier):
     transport.transport_for = strict.real_transport_for
     model = Tripwire(depth=12, width=300)
-    run, optimizer = Trial(path, timeout=60).prepare(model), torch.optim.SGD(model.parameters())
+    run, optimizer = Trial(path, timeout=60, transport=carrier).prepare(model), torch.optim.SGD(model.parameters())
     optimizer.register_step_pre_hook(lambda *_: reach("step"))
     for step in range(4):
         if step == 1:  # starting up on a loaded machine may take longer than the timeout under test
@@ -64,11 +64,14 @@ def train_until_lost(path, place, number, victim):
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["SIGKILL", "SIGSTOP"])
 @pytest.mark.parametrize("place", ["forward", "backward", "step"])
-@pytest.mark.parametrize(("path", "victim"), [("eager", 0), ("eager", 2), ("aot_eager", 1)])
-def test_a_lost_rank_is_named(path, victim, place, number):
+@pytest.mark.parametrize(
+    ("path", "victim", "carrier"),
+    [("eager", 0, "collective"), ("eager", 2, "shared_memory"), ("aot_eager", 1, "collective")],
+)
+def test_a_lost_rank_is_named(path, victim, carrier, place, number):
     pool = Pool(3)
     try:
-        pool.start(train_until_lost, path=path, place=place, number=number, victim=victim)
+        pool.start(train_until_lost, path=path, place=place, number=number, victim=victim, carrier=carrier)
         outcomes = [pool.outcome(rank, 90) for rank in range(3) if rank != victim]
     finally:
         pool.close()

@@ -1,14 +1,13 @@
-"""Live tensor bytes, from every allocation and free that torch's profiler reports."""
+"""What a rank holds when nothing is kept."""
 
-import contextlib
 import itertools
 
 import pytest
 import torch
+from support.memory import live_bytes
 from support.ranks import on_ranks
 from support.reference import Trial, count, patient
 from torch import nn
-from torch.profiler import profile
 
 import zcompile
 
@@ -35,16 +34,6 @@ class Layer(nn.Module):
 
     def forward(self, x):
         return x @ (self.weight.t() if self.use != "derived" else (1 + self.weight).t() * 0.01)
-
-
-@contextlib.contextmanager
-def live_bytes():
-    """Yields a list that ends up holding the bytes live after each allocation and free, counted from the start."""
-    curve = []
-    with profile(profile_memory=True) as profiler:
-        yield curve
-    events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
-    curve += itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))
 
 
 @pytest.mark.parametrize(
@@ -86,7 +75,7 @@ def test_a_rank_holds_its_shards_its_activations_and_the_window(path, use):
 
 @on_ranks(2)
 def test_the_eager_path_prefetches_in_the_order_it_recorded():
-    model, started = zcompile.shard(Deep("view")), []
+    model, started = zcompile.shard(Deep("view"), transport="collective"), []
     model.layers[10].register_forward_hook(lambda *_: started.append(count("allgather", "bytes") // WEIGHT))
     optimizer = torch.optim.SGD(model.parameters())
     with patient():

@@ -14,8 +14,10 @@ from zcompile.options import Options
         ({"param_dtpye": "bfloat16"}, "Did you mean 'param_dtype'"),
         ({"zzz": 1}, "The options are compiler"),
         ({"compiler": "tvm"}, "'inductor' or 'aot_eager'"),
-        ({"stage": 2}, "stage=2 is not supported"),
-        ({"memory_budget": "20GiB"}, "'auto' or 'min'"),
+        ({"stage": 4}, "stage=4 is not supported"),
+        ({"memory_budget": "20 GiBs"}, "a size like '20GiB'"),
+        ({"memory_budget": 0.9}, "a number of bytes"),
+        ({"memory_budget": True}, "a number of bytes"),
         ({"param_dtype": torch.int8}, "bfloat16, float16 or float32"),
         ({"reduce_dtype": "nn"}, "reduce_dtype='nn'"),
         ({"timeout": -1}, "positive"),
@@ -37,6 +39,13 @@ def test_a_bad_option_is_refused_and_the_model_is_untouched(options, message):
 @pytest.mark.parametrize("name", ["bfloat16", "bf16", "torch.bfloat16", torch.bfloat16])
 def test_a_dtype_may_be_named(name):
     assert Options.parse({"param_dtype": name}).param_dtype is torch.bfloat16
+
+
+@pytest.mark.parametrize(
+    ("given", "nbytes"), [("20GiB", 20 * 2**30), ("1.5 mb", 1_500_000), ("1e3", 1000), (2e9, 2 * 10**9)]
+)
+def test_a_budget_may_have_a_unit(given, nbytes):
+    assert Options.parse({"memory_budget": given}).memory_budget == nbytes
 
 
 def test_cuda_graphs_are_refused():

@@ -1,6 +1,7 @@
 """Where the passes put each collective, and what the verifier refuses."""
 
 import copy
+import dataclasses
 from unittest import mock
 
 import pytest
@@ -14,6 +15,7 @@ from zcompile.passes.nodes import calls
 from zcompile.passes.plan import Plan
 from zcompile.passes.verify import ScheduleError, verify
 from zcompile.runtime import graph_ops
+from zcompile.runtime.program import parse_program
 
 WIDTH = 256  # one weight fills a bucket
 
@@ -22,7 +24,7 @@ def scheduled(depth, order=None, ahead=1, train=True, checkpointed=False):
     graphs, schedule = [], passes.schedule
 
     def keep(graph, plan):
-        graphs.append(copy.deepcopy(schedule(graph, Plan(plan.bucket_bytes, buckets_ahead=ahead))))
+        graphs.append(copy.deepcopy(schedule(graph, dataclasses.replace(plan, buckets_ahead=ahead))))
 
     model = Stack(depth, WIDTH, checkpointed)
     for layer in model.layers:
@@ -42,10 +44,9 @@ def outline(graph):
         name = str(node.target).rpartition(".")[0].rpartition(".")[2]
         if node.target is graph_ops.release:
             lines.append(f"release {' '.join(f'w{weight.args[1]}' for weight in node.args[1])}")
-        elif name in ("begin", "allgather", "wait", "reduce_scatter"):
-            lines.append(f"{name} {node.args[1]}")
-        elif node.target is graph_ops.take:
-            lines[-1] += f" -> w{node.args[1]}"
+        elif name in ("allgather", "wait", "reduce_scatter"):
+            step = parse_program(node.args[0].args[1])[node.args[1]]
+            lines.append(f"{name} {' '.join(f'w{index}' for index in step.indices)}")
         elif name == "mm":
             lines.append("    mm")
     return "\n".join(lines)
@@ -57,38 +58,36 @@ def test_forward_and_backward():
     assert_expected_inline(
         outline(forward),
         """\
-begin gather 0; gather 1; gather 2
-allgather 0
-allgather 1
-wait 0 -> w0
+allgather w0
+allgather w1
+wait w0
     mm
 release w0
-allgather 2
-wait 1 -> w1
+allgather w2
+wait w1
     mm
 release w1
-wait 2 -> w2
+wait w2
     mm
 release w2""",
     )
     assert_expected_inline(
         outline(backward),
         """\
-begin gather 2; gather 1; reduce 2; reduce 1; reduce 0
-allgather 0
-allgather 1
+allgather w2
+allgather w1
     mm
-reduce_scatter 2
-wait 0 -> w2
+reduce_scatter w2
+wait w2
     mm
 release w2
     mm
-reduce_scatter 3
-wait 1 -> w1
+reduce_scatter w1
+wait w1
     mm
 release w1
     mm
-reduce_scatter 4""",
+reduce_scatter w0""",
     )
 
 
@@ -98,16 +97,15 @@ def test_recomputation_and_backward_share_a_gather():
     assert_expected_inline(
         outline(backward),
         """\
-begin gather 1; reduce 1; reduce 0
-allgather 0
-wait 0 -> w1
+allgather w1
+wait w1
     mm
     mm
-reduce_scatter 1
+reduce_scatter w1
     mm
 release w1
     mm
-reduce_scatter 2""",
+reduce_scatter w0""",
     )
 
 
@@ -117,13 +115,12 @@ def test_a_weight_is_kept_for_a_near_use_and_gathered_again_for_a_far_one():
     assert_expected_inline(
         outline(near),
         """\
-begin gather 0; gather 1
-allgather 0
-allgather 1
-wait 0 -> w0
+allgather w0
+allgather w1
+wait w0
     mm
     mm
-wait 1 -> w1
+wait w1
     mm
     mm
 release w0 w1""",
@@ -162,7 +159,7 @@ def test_the_verifier_refuses_broken_schedules():
         graph.erase_node(calls(graph, graph_ops.reduce_scatter)[-1])
 
     faults = {
-        "used before its wait": lambda graph: graph.erase_node(first(graph, graph_ops.wait)),
+        "used before its wait": lambda graph: first(graph, graph_ops.wait).prepend(first(graph, graph_ops.take)),
         "does not follow its allgather": lambda g: first(g, graph_ops.begin).append(first(g, graph_ops.wait)),
         "after its release": lambda graph: first(graph, graph_ops.take).append(first(graph, graph_ops.release)),
         "never released": lambda graph: graph.erase_node(first(graph, graph_ops.release)),
@@ -170,9 +167,9 @@ def test_the_verifier_refuses_broken_schedules():
         "reduced 2 times": reduce_twice,
         "reduced 0 times": never_reduce,
     }
-    verify(good, Plan(1))
+    verify(good, Plan(1, 1))
     for message, spoil in faults.items():
         graph = copy.deepcopy(good)
         spoil(graph)
         with pytest.raises(ScheduleError, match=message):
-            verify(graph, Plan(1))
+            verify(graph, Plan(1, 1))

@@ -19,6 +19,7 @@ from zcompile.options import checked
 from zcompile.passes.markers import mark_parameters
 from zcompile.passes.plan import Plan
 from zcompile.passes.recompute import recompute_weights
+from zcompile.planning.trace import Place
 from zcompile.runtime.graph_run import Anchor, make_ticket
 from zcompile.runtime.model import shard
 from zcompile.runtime.operators import sharded_in
@@ -46,7 +47,8 @@ def zero3(
         _log.info("A graph writes a sharded tensor, or takes or returns a view of one, so it runs eagerly.")
         return _with_data_assignments(graph_module).forward
 
-    plan = Plan(min((weight.model.bucket_bytes for weight in weights), default=0))
+    size, reach = min(((weight.model.bucket_bytes, weight.model.reach) for weight in weights), default=(0, 0))
+    plan = Plan(size, reach, fuses=name == "inductor")
     others = sorted(set(range(len(inputs))) - set(places))
     if not places:
         return _compile(graph_module, inputs, plan, name, mode)
@@ -57,25 +59,38 @@ def zero3(
     described = [(place, param, param.__tensor_flatten__()[1]) for place, param in zip(places, params)]
     marked = mark_parameters(graph_module, described, *map(compat.fake_input, examples))
     compiled = _compile(marked, [*examples, *(inputs[place] for place in others)], plan, name, mode)
-    return functools.partial(_run, compiled, graph_module.forward, places, others)
+    return functools.partial(
+        _run, compiled, graph_module.forward, Place(*compat.describe_graph(graph_module)), places, others
+    )
 
 
 def _run(
-    compiled: Callable[..., Any], eager: Callable[..., Any], places: list[int], others: list[int], *args: Any
+    compiled: Callable[..., Any],
+    eager: Callable[..., Any],
+    where: Place,
+    places: list[int],
+    others: list[int],
+    *args: Any,
 ) -> Any:
     params = [args[place] for place in places]
     weights = [param._weight for param in params]
     team = weights[0].team
     if team.section or any(weight.team is not team for weight in weights) or _is_inside_a_leaf(weights):
         return eager(*args)
+    inputs = [args[place] for place in others]
+    team.recorder.track_saved(inputs)
     with torch.enable_grad():  # the graph may switch it on for itself
         anchor = Anchor.apply(*params)
     try:
-        return compiled(anchor, make_ticket(weights), *(args[place] for place in others))
+        results = compiled(anchor, make_ticket(weights, where), *inputs)
     except Exception:
         if team.unfinished and not team.link.failure and not team.bystander:
             team.unfinished()
         raise
+    team.recorder.track_saved(results)
+    for result in results:
+        team.recorder.track(result)
+    return results
 
 
 def _is_inside_a_leaf(weights: list[Weight]) -> bool:
@@ -93,7 +108,12 @@ def _compile(
     if name == "aot_eager":
         return compat.compile_aot_eager(graph_module, inputs, recompute_weights, schedule)
     return compat.compile_inductor(
-        graph_module, inputs, recompute_weights, schedule, f"{_source_digest()} {plan}", mode
+        graph_module,
+        inputs,
+        recompute_weights,
+        schedule,
+        f"{_source_digest()} {plan} {[run.__name__ for run in passes.PASSES]}",
+        mode,
     )
 
 
@@ -158,6 +178,7 @@ def _shard_on_compile(wrapper: nn.Module, name: str, module: nn.Module | None) -
     if backend is zero3:
         _compiler_name(arguments.get("options") or {}, [], arguments.get("mode"))
         shard(module, **arguments.get("options") or {})
+        compat.allow_side_effects_in_checkpoints(wrapper)
 
 
 register_module_module_registration_hook(_shard_on_compile)

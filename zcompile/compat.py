@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
+import importlib
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import FrameType
 from typing import Any
 
+import sympy
 import torch
 import torch._dynamo
 import torch.distributed as dist
@@ -40,6 +43,15 @@ def is_wrapper(tensor: Tensor) -> bool:
 
 def is_view(tensor: Tensor) -> bool:
     return tensor._base is not None
+
+
+def version(tensor: Tensor) -> int:
+    return tensor._version
+
+
+def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
+    """None for the wrappers of vmap and its kin."""
+    return tensor.untyped_storage() if torch._C._has_storage(tensor) else None
 
 
 def with_sign_bits(tensor: Tensor, like: Tensor) -> Tensor:
@@ -133,7 +145,7 @@ def plain_ops() -> Iterator[None]:
 def called_under_autocast(device: torch.device) -> bool:
     """Inside `__torch_dispatch__`: whether autocast was on where the user called the op."""
     with torch._C._RestorePythonTLSSnapshot():  # type: ignore[attr-defined]
-        return torch.is_autocast_enabled(device.type)
+        return device.type != "meta" and torch.is_autocast_enabled(device.type)
 
 
 # Operators
@@ -141,6 +153,10 @@ def called_under_autocast(device: torch.device) -> bool:
 
 def schema(op: OpOverload) -> torch.FunctionSchema:
     return op._schema
+
+
+def fused_attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    return torch.ops.aten._scaled_dot_product_flash_attention(query, key, value, 0.0, True)[0]
 
 
 def is_composite(op: OpOverload) -> bool:
@@ -177,6 +193,31 @@ def will_accumulate(node: Any) -> bool | None:
         if "autograd.grad()" not in str(error):
             raise
         return None
+
+
+def saved_since(tensors: Iterable[Any], newest: int) -> tuple[list[Any], int]:
+    """What the autograd nodes behind `tensors` have saved, if made after node `newest`; and the newest node now."""
+    saved: list[Any] = []
+    pending = [tensor.grad_fn for tensor in tensors if isinstance(tensor, Tensor) and tensor.requires_grad]
+    seen: dict[int, Any] = {}
+    while pending:
+        node: Any = pending.pop()
+        if node is None or not node.next_functions or (number := node._sequence_nr()) <= newest or number in seen:
+            continue
+        seen[number] = node
+        pending += (following for following, _ in node.next_functions)
+        for name in _saved_names(type(node)):
+            try:
+                slots = getattr(node, name)
+            except RuntimeError:  # a backward pass has freed them already, so they take no memory
+                continue
+            saved += (slot.data for slot in (slots if isinstance(slots, tuple) else (slots,)) if slot is not None)
+    return saved, max(seen, default=newest)
+
+
+@functools.lru_cache(maxsize=512)
+def _saved_names(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
 
 
 # Stack frames
@@ -240,6 +281,10 @@ def default_store() -> dist.Store:
     return dist.distributed_c10d._get_default_store()
 
 
+def register_fake_backend() -> None:
+    importlib.import_module("torch.testing._internal.distributed.fake_pg")
+
+
 def wait_for_c10d(result: Any) -> None:
     """Wait for the work object among the results of a `c10d` operator."""
     for item in result if isinstance(result, tuple) else (result,):
@@ -284,6 +329,26 @@ def compile_call(module: nn.Module, name: str) -> tuple[Any, dict[str, Any]] | N
     return getattr(backend, "compiler_fn", None), getattr(backend, "kwargs", {})
 
 
+def side_effects_in_checkpoints() -> Any:
+    return torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
+
+
+def allow_side_effects_in_checkpoints(wrapper: nn.Module) -> None:
+    """Inside a module registration hook: let `wrapper` compile checkpointed code that changes Python state.
+
+    Hugging Face's layers do, and would run eagerly. The change then happens once, and not again on recomputation.
+    """
+    frame = find_frame(lambda frame: frame.f_code is type(wrapper).__init__.__code__)
+    assert frame is not None
+
+    def enter() -> Callable[[], Any]:
+        patch = side_effects_in_checkpoints()
+        patch.__enter__()
+        return functools.partial(patch.__exit__, None, None, None)
+
+    frame.f_locals["dynamo_ctx"].enter_exit_hooks.append(enter)
+
+
 def inside_disabled_compile() -> bool:
     frame = find_frame(lambda frame: frame.f_code is torch.compile.__code__)
     return frame is not None and (frame.f_locals["disable"] or os.environ.get("TORCHDYNAMO_DISABLE") == "1")
@@ -303,6 +368,17 @@ def source_name(placeholder: fx.Node) -> str:
     """The Python expression that Dynamo reads a graph input from."""
     source = getattr(placeholder.meta.get("grapharg"), "source", None)
     return placeholder.name if source is None else source.name
+
+
+def describe_graph(graph_module: fx.GraphModule) -> tuple[str, str]:
+    """The function that Dynamo is tracing, and the graph break that ends this graph of it, if any."""
+    code = (torch._guards.TracingContext.get_traced_code() or [describe_graph.__code__])[0]
+    name = f"{code.co_name} ({os.path.basename(code.co_filename)}:{code.co_firstlineno})"
+    cause = getattr(graph_module, "compile_subgraph_reason", None)
+    if cause is None or not cause.graph_break:
+        return name, ""
+    places = [f" at {os.path.basename(frame.filename)}:{frame.lineno}" for frame in cause.user_stack]
+    return name, cause.reason.strip().partition("\n")[0] + "".join(places[-1:])
 
 
 def traced_value(node: fx.Node) -> Any:
@@ -338,6 +414,23 @@ def fake_input(like: Tensor) -> Tensor:
 # AOTAutograd and Inductor
 
 GraphPass = Callable[[fx.Graph], None]
+
+
+def expression(size: torch.SymInt) -> Any:
+    return size.node.expr
+
+
+def present_value(size: torch.SymInt, part: Any = None) -> float:
+    """The value of `size`, or of a `part` of its expression, in the call being compiled. Unknown sizes count as 1."""
+    known = (expression(size) if part is None else part).xreplace(size.node.shape_env.backed_var_to_val)
+    return float(known.xreplace(dict.fromkeys(known.free_symbols, sympy.S.One)))
+
+
+def without_guards() -> contextlib.AbstractContextManager[Any]:
+    """Look at symbolic sizes without making the compiled code depend on them."""
+    context = torch._guards.TracingContext.try_get()
+    shapes = context and context.fake_mode and context.fake_mode.shape_env
+    return shapes.suppress_guards() if shapes else contextlib.nullcontext()
 
 
 def force_recompute(node: fx.Node) -> None:

@@ -9,5 +9,13 @@ class RankMismatchError(ShardingError):
     """Ranks reached different operations, where all must do the same one. Nothing was changed."""
 
 
+class BudgetError(ShardingError):
+    """A step needs more than `memory_budget`. `needed` is the smallest budget that would do, in bytes."""
+
+    def __init__(self, message: str, needed: int = 0) -> None:
+        super().__init__(message)
+        self.needed = needed
+
+
 class PeerError(ShardingError):
     """Another rank raised, died or stopped answering. The job cannot go on."""

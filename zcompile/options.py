@@ -11,12 +11,14 @@ from typing import Any
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
+from zcompile.sizes import parse_bytes
+
 
 @dataclasses.dataclass(frozen=True)
 class Options:
     compiler: str = "inductor"
     stage: int = 3
-    memory_budget: str = "auto"
+    memory_budget: str | int = "auto"
     transport: str = "auto"
     param_dtype: torch.dtype | None = None
     reduce_dtype: torch.dtype | None = None
@@ -61,6 +63,21 @@ def _one_of(*allowed: object) -> Callable[[str, Any], Any]:
     return check
 
 
+def _stage(name: str, value: Any) -> int:
+    if type(value) is not int or not 0 <= value <= 3:
+        raise ValueError(f"{name}={value!r} is not supported. Use 3, 2 or 1.")
+    return max(value, 1)
+
+
+def _budget(name: str, value: Any) -> str | int:
+    budget = value if value in ("auto", "min") else parse_bytes(value)
+    if budget is None:
+        raise ValueError(
+            f"{name}={value!r} is not supported. Use 'auto', 'min', a number of bytes or a size like '20GiB'."
+        )
+    return budget
+
+
 def _dtype(name: str, value: Any) -> torch.dtype | None:
     if value is None:
         return None
@@ -95,9 +112,9 @@ def _leaves(name: str, value: Any) -> tuple[type | str, ...] | None:
 
 _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "compiler": _one_of("inductor", "aot_eager"),
-    "stage": _one_of(3),
-    "memory_budget": _one_of("auto", "min"),
-    "transport": _one_of("auto", "collective"),
+    "stage": _stage,
+    "memory_budget": _budget,
+    "transport": _one_of("auto", "collective", "shared_memory"),
     "param_dtype": _dtype,
     "reduce_dtype": _dtype,
     "mesh": _mesh,

@@ -15,10 +15,13 @@ both_paths = pytest.mark.parametrize("path", ["eager", "aot_eager"])
 
 
 class Trial:
-    """One run of a script. `path` is "whole", "eager", or the name of a compiler."""
+    """One run of a script. `path` is "whole", "eager", or the name of a compiler.
+
+    The transport is the one that GPUs use, unless the test names another.
+    """
 
     def __init__(self, path, device="cpu", **options):
-        self.path, self.device, self.options = path, device, options
+        self.path, self.device, self.options = path, device, {"transport": "collective"} | options
         self.rank, self.world = dist.get_rank(), dist.get_world_size()
         self.generator = torch.Generator().manual_seed(7 + self.rank)
         self.seen = {}

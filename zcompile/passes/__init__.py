@@ -1,4 +1,4 @@
-"""Graph in, graph out. Nothing here communicates, and nothing depends on a rank's own shapes or timings."""
+"""Graph in, graph out. Nothing here communicates, and no node's place depends on a rank's shapes or timings."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from torch import fx
 
+from zcompile.passes.costs import write_costs
 from zcompile.passes.gathers import place_gathers
 from zcompile.passes.plan import Plan
 from zcompile.passes.prefetch import prefetch
@@ -16,7 +17,15 @@ from zcompile.passes.verify import verify
 
 Pass = Callable[[fx.Graph, Plan], fx.Graph]
 
-PASSES: tuple[Pass, ...] = (place_gathers, place_reductions, place_releases, prefetch, write_program, verify)
+PASSES: tuple[Pass, ...] = (
+    place_gathers,
+    place_reductions,
+    place_releases,
+    prefetch,
+    write_program,
+    write_costs,
+    verify,
+)
 
 
 def schedule(graph: fx.Graph, plan: Plan) -> fx.Graph:

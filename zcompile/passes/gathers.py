@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from torch import fx
 
 from zcompile.passes import markers
-from zcompile.passes.nodes import add_call, base, calls, nbytes, positions, readers, run_node, viewed
+from zcompile.passes.nodes import add_call, add_copy, base, calls, nbytes, positions, readers, run_node, viewed
 from zcompile.passes.plan import Plan
 from zcompile.runtime import graph_ops
 
@@ -37,7 +37,7 @@ def _buckets(graph: fx.Graph, found: list[fx.Node], plan: Plan) -> list[_Bucket]
     for marker, reader in sorted(uses, key=lambda use: (position[use[1]], use[0].args[1])):
         index, size = marker.args[1], nbytes(marker)
         assert isinstance(index, int)
-        if index in held and total - held[index][1] <= plan.buckets_kept * plan.bucket_bytes:
+        if index in held and total - held[index][1] <= plan.reach:
             bucket = held[index][0]
         else:
             last = buckets[-1] if buckets else None
@@ -62,13 +62,17 @@ def _gather(graph: fx.Graph, bucket: _Bucket) -> None:
         wait = add_call(graph, graph_ops.wait, (run, -1))
         weights = [add_call(graph, graph_ops.take, (run, *marker.args[1:]), marker.meta["val"]) for marker in examples]
     start.meta.update(zcompile_indices=tuple(bucket.uses), zcompile_bytes=bucket.nbytes)
-    wait.meta["zcompile_start"] = start.name
+    wait.meta["zcompile_indices"] = tuple(bucket.uses)
     for weight, uses in zip(weights, bucket.uses.values()):
         copies = {marker: weight for marker, _ in uses}
         for marker, reader in uses:
             for source in reader.all_input_nodes:
                 if base(source) is marker:
                     reader.replace_input_with(source, _copy_views(graph, source, reader, copies))
+            if reader.op == "output":  # the weight may be only lent, and Inductor drops the model's own `clone`
+                for source in [source for source in reader.all_input_nodes if base(source) is weight]:
+                    with graph.inserting_before(reader):
+                        reader.replace_input_with(source, add_copy(graph, source))
 
 
 def _copy_views(graph: fx.Graph, node: fx.Node, reader: fx.Node, copies: dict[fx.Node, fx.Node]) -> fx.Node:

@@ -6,6 +6,7 @@ import operator
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, fx
 
 from zcompile import compat
@@ -25,6 +26,11 @@ def add_call(graph: fx.Graph, target: Any, args: tuple[Any, ...], value: Any = N
     node = graph.call_function(target, args)
     node.meta["val"] = value
     return node
+
+
+def add_copy(graph: fx.Graph, source: fx.Node) -> fx.Node:
+    with compat.fake_mode_of(source.meta["val"]):
+        return add_call(graph, torch.ops.aten.clone.default, (source,), source.meta["val"].clone())
 
 
 def nbytes(node: fx.Node) -> int:
@@ -73,4 +79,4 @@ def run_node(graph: fx.Graph, ticket: fx.Node) -> fx.Node:
     with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
         with compat.fake_mode_of(ticket.meta["val"]):
             value = ticket.meta["val"].new_empty(1)
-        return add_call(graph, graph_ops.begin, (ticket, ""), value)
+        return add_call(graph, graph_ops.begin, (ticket, "", "", []), value)

@@ -2,12 +2,15 @@
 
 from dataclasses import dataclass
 
+from zcompile.planning.trace import MIN_AHEAD
+
 
 @dataclass(frozen=True)
 class Plan:
     bucket_bytes: int
-    buckets_ahead: int = 3  # gathers in flight beside the bucket in use
-    buckets_kept: int = 4  # a weight stays gathered for a later use that is at most this many buckets away
+    reach: int  # a weight stays gathered for a later use that is at most this many bytes away
+    buckets_ahead: int = MIN_AHEAD  # gathers in flight beside the bucket in use. A budget starts them sooner still
+    fuses: bool = False  # whether the compiler fuses pointwise operators, whose results then take no memory
 
     def is_small(self, nbytes: int) -> bool:
         """Small tensors ride along with their neighbours, so that a bias or a norm never starts a bucket."""

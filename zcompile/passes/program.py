@@ -1,4 +1,4 @@
-"""Numbers a graph's collectives, and lists them in its `begin` node for the ranks to compare."""
+"""Numbers a graph's collectives and waits, and lists them in its `begin` node for the ranks to compare."""
 
 from __future__ import annotations
 
@@ -7,20 +7,15 @@ from torch import fx
 from zcompile.passes.nodes import calls
 from zcompile.passes.plan import Plan
 from zcompile.runtime import graph_ops
-from zcompile.runtime.graph_run import Step, format_program
+from zcompile.runtime.program import Step, format_program
 
-_KINDS = {graph_ops.allgather: "gather", graph_ops.reduce_scatter: "reduce"}
+KINDS = {graph_ops.allgather: "gather", graph_ops.wait: "wait", graph_ops.reduce_scatter: "reduce"}
 
 
 def write_program(graph: fx.Graph, plan: Plan) -> fx.Graph:
-    starts = [node for node in graph.nodes if node.op == "call_function" and node.target in _KINDS]
-    numbers = {node.name: number for number, node in enumerate(starts)}
-    for node in starts:
-        node.update_arg(1, numbers[node.name])
-    for wait in calls(graph, graph_ops.wait):
-        wait.update_arg(1, numbers[wait.meta["zcompile_start"]])
+    nodes = [node for node in graph.nodes if node.op == "call_function" and node.target in KINDS]
+    for number, node in enumerate(nodes):
+        node.update_arg(1, number)
     for begin in calls(graph, graph_ops.begin):
-        begin.update_arg(
-            1, format_program([Step(_KINDS[node.target], node.meta["zcompile_indices"]) for node in starts])
-        )
+        begin.update_arg(1, format_program([Step(KINDS[node.target], node.meta["zcompile_indices"]) for node in nodes]))
     return graph

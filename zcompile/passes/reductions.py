@@ -7,9 +7,8 @@ from collections import Counter
 import torch
 from torch import fx
 
-from zcompile import compat
 from zcompile.passes import markers
-from zcompile.passes.nodes import add_call, base, calls, nbytes, positions, readers, run_node, viewed
+from zcompile.passes.nodes import add_call, add_copy, base, calls, nbytes, positions, readers, run_node, viewed
 from zcompile.passes.plan import Plan
 from zcompile.runtime import graph_ops
 
@@ -61,9 +60,7 @@ def _unshared(graph: fx.Graph, marker: fx.Node) -> fx.Node:
     grad = marker.all_input_nodes[0]
     if base(grad).op == "call_function" and set(readers(base(grad))) == {marker}:
         return grad
-    with compat.fake_mode_of(grad.meta["val"]):
-        copy = add_call(graph, torch.ops.aten.clone.default, (grad,), grad.meta["val"].clone())
-    return copy
+    return add_copy(graph, grad)
 
 
 def _drop_markers(graph: fx.Graph, found: list[fx.Node]) -> None:

@@ -18,8 +18,7 @@ def place_releases(graph: fx.Graph, plan: Plan) -> fx.Graph:
     groups: dict[int, list[tuple[fx.Node, fx.Node]]] = {}
     for weight in calls(graph, graph_ops.take):
         last = max(readers(weight), key=position.__getitem__)
-        if last.op != "output":  # a graph that returns a weight passes it on
-            groups.setdefault(bisect.bisect(edges, position[last]), []).append((weight, last))
+        groups.setdefault(bisect.bisect(edges, position[last]), []).append((weight, last))
     for group in groups.values():
         with graph.inserting_after(max((last for _, last in group), key=position.__getitem__)):
             add_call(graph, graph_ops.release, (waits[0].args[0], [weight for weight, _ in group]))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, deque
 from typing import Any
 
 from torch import fx
@@ -10,8 +10,9 @@ from torch import fx
 from zcompile.passes import markers
 from zcompile.passes.nodes import calls, positions, readers
 from zcompile.passes.plan import Plan
+from zcompile.passes.program import KINDS
 from zcompile.runtime import graph_ops
-from zcompile.runtime.graph_run import parse_program
+from zcompile.runtime.program import parse_program
 
 
 class ScheduleError(RuntimeError):
@@ -30,33 +31,34 @@ def verify(graph: fx.Graph, plan: Plan) -> fx.Graph:
         *earlier, last = sorted([weight, *readers(weight)], key=position.__getitem__)
         early = any(node.target is graph_ops.release for node in earlier)
         _require(not early, f"{last} uses {weight} after its release")
-        _require(last.target is graph_ops.release or last.op == "output", f"{weight} is never released")
+        _require(last.target is graph_ops.release, f"{weight} is never released")
     return graph
 
 
 def _check_program(begin: Any, position: dict[fx.Node, int]) -> None:
     steps = parse_program(begin.args[1])
-    started, in_flight, arrived, reduced = 0, set[int](), set[int](), Counter[int]()
+    started, in_flight, arrived, reduced = 0, deque[tuple[int, ...]](), set[int](), Counter[int]()
     for node in sorted(begin.users, key=position.__getitem__):
-        if node.target is graph_ops.wait:
-            _require(node.args[1] in in_flight, f"{node} does not follow its allgather")
-            in_flight.remove(node.args[1])
-            arrived.update(steps[node.args[1]].indices)
-        elif node.target is graph_ops.take:
+        if node.target is graph_ops.take:
             _require(node.args[1] in arrived, f"weight {node.args[1]} is used before its wait")
             arrived.remove(node.args[1])
         elif node.target is not graph_ops.release:
-            kind = "gather" if node.target is graph_ops.allgather else "reduce"
+            kind = KINDS[node.target]
+            _require(kind != "wait" or bool(in_flight), f"{node} does not follow its allgather")
             in_order = started < len(steps) and (node.args[1], kind) == (started, steps[started].kind)
             _require(in_order, f"{node} is not step {started} of the program")
+            indices = steps[started].indices
             if kind == "gather":
-                in_flight.add(started)
+                in_flight.append(indices)
+            elif kind == "wait":
+                _require(in_flight.popleft() == indices, f"{node} is not for the oldest allgather")
+                arrived.update(indices)
             else:
-                _require(len(node.args[2]) == len(steps[started].indices), f"{node} lacks a gradient")
-                reduced.update(steps[started].indices)
+                _require(len(node.args[2]) == len(indices), f"{node} lacks a gradient")
+                reduced.update(indices)
             started += 1
     _require(started == len(steps), f"step {started} of the program never starts")
-    _require(not in_flight, f"nothing waits for step {min(in_flight, default=0)}")
+    _require(not in_flight, "nothing waits for an allgather")
     for index in reduced | begin.meta.get("zcompile_gradients", Counter()):
         _require(reduced[index] == 1, f"the gradient of weight {index} is reduced {reduced[index]} times")
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from zcompile import compat
 from zcompile.errors import ShardingError
-from zcompile.runtime import norms, writing
+from zcompile.runtime import norms, rows, writing
 from zcompile.runtime.operators import Operator, describe, replace, sharded_in
 from zcompile.runtime.reading import cast_value, geometry, read, restride, view_onto
 from zcompile.runtime.records import Cast, Shard, Traced
@@ -23,6 +23,8 @@ from zcompile.runtime.tensor import ShardedTensor, shard_of, view_of
 
 def dispatch(op: compat.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     operator = describe(op)
+    if operator.simple and (result := rows.on_rows(operator, args, kwargs)) is not NotImplemented:
+        return result
     if operator.name in ("detach", "alias"):
         return view_of(args[0], args[0])
     if operator.view and compat.is_composite(op):  # such as `to` and `reshape`, whole only in inference mode
@@ -58,12 +60,18 @@ def dispatch(op: compat.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any
     if autocast and operator.name == "_to_copy" and (cast := _lazy_cast(args[0], kwargs)) is not None:
         return cast
     computing = autocast or compat.backward_id() is not None
+    hidden_view = operator.name.startswith(("unsafe_", "_unsafe_view"))
 
     def value(tensor: ShardedTensor) -> Tensor:
         with compat.plain_ops():
-            return read(tensor, computing=computing)
+            return read(tensor, hidden_view, computing)
 
-    return operator.call({name: replace(argument, value) for name, argument in bound.items()}, len(args))
+    result = operator.call({name: replace(argument, value) for name, argument in bound.items()}, len(args))
+    largest = max(map(shard_of, sharded), key=lambda shard: shard.layout.numel)
+    first = result[0] if isinstance(result, tuple | list) and result else result
+    if largest.weight and isinstance(first, Tensor):
+        largest.team.recorder.note_operator(largest.weight, args, first, operator.name.endswith("mm"))
+    return result
 
 
 def _blank(operator: Operator, tensor: ShardedTensor) -> Tensor:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from zcompile import compat
+from zcompile.planning.profile import evaluate
 from zcompile.runtime.graph_run import Run
 
 library = torch.library.Library("zcompile", "FRAGMENT")
@@ -27,14 +28,14 @@ def define(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> A
     return getattr(torch.ops.zcompile, name).default
 
 
-def _token(ticket: Tensor, program: str) -> Tensor:
+def _token(ticket: Tensor, *args: Any) -> Tensor:
     return ticket.new_empty(1)
 
 
-def _begin(ticket: Tensor, program: str) -> Tensor:
-    token = _token(ticket, program)
+def _begin(ticket: Tensor, program: str, profile: str, sizes: list[int]) -> Tensor:
+    token = _token(ticket)
     with compat.plain_ops():
-        token.run = Run(ticket, program)  # type: ignore[attr-defined]
+        token.run = Run(ticket, program, evaluate(profile, tuple(sizes)))  # type: ignore[attr-defined]
     return token
 
 
@@ -57,17 +58,21 @@ def fake_weight(source: Tensor, index: int, size: list[int], dtype: torch.dtype,
 
 
 def _reduce_scatter(token: Any, step: int, grads: list[Tensor]) -> None:
-    with compat.plain_ops():
-        token.run.reduce_scatter(step, grads)
+    """Also the kernel for fake tensors, which have no run, because torch uses that one for real meta tensors."""
+    if hasattr(token, "run"):
+        with compat.plain_ops():
+            token.run.reduce_scatter(step, grads)
 
 
 def _nothing(*args: Any) -> None:
     """`release` is the last use of its weights, so the graph's own code drops them right after it."""
 
 
-begin = define("begin(Tensor ticket, str program) -> Tensor", _begin, _token)
+begin = define("begin(Tensor ticket, str program, str profile, SymInt[] sizes) -> Tensor", _begin, _token)
 allgather = define("allgather(Tensor(a!) run, int step) -> ()", _allgather, _nothing)
 wait = define("wait(Tensor(a!) run, int step) -> ()", _wait, _nothing)
 take = define("take(Tensor run, int index, int[] size, ScalarType dtype, Device device) -> Tensor", _take, fake_weight)
 release = define("release(Tensor(a!) run, Tensor(b!)[] weights) -> ()", _nothing, _nothing)
-reduce_scatter = define("reduce_scatter(Tensor(a!) run, int step, Tensor[] grads) -> ()", _reduce_scatter, _nothing)
+reduce_scatter = define(
+    "reduce_scatter(Tensor(a!) run, int step, Tensor[] grads) -> ()", _reduce_scatter, _reduce_scatter
+)

@@ -28,6 +28,7 @@ class Inbox:
         self._sent: set[int] = set()
         self._units: dict[Unit, None] = {}
         self._waiting: dict[Weight, Tensor] = {}
+        self._held: dict[Weight, Tensor] = {}
         self._backward: int | None = None
         self._last_access = math.inf
 
@@ -36,7 +37,24 @@ class Inbox:
         """Whether this rank has computed gradients since the last fence."""
         return bool(self._sent)
 
+    @property
+    def unsent(self) -> int:
+        """The bytes of the eager path's bucket that is not yet full."""
+        return sum(grad.nbytes for grad in self._waiting.values())
+
     # Sending
+
+    def hold(self, weight: Weight, grad: Tensor) -> None:
+        """Add a whole gradient to those that wait for a later one, or for the fence. This may write to `grad`."""
+        self._sent.add(weight.id)
+        held = self._held.get(weight)
+        self._held[weight] = grad.to(weight.shard.local.dtype) if held is None else held.add_(grad)
+
+    def push_held(self) -> None:
+        """Give up, alone, the gradients that the plan no longer holds."""
+        with compat.plain_ops():
+            for weight in [weight for weight in self._held if not weight.hold]:
+                self.send([weight], [None], together=False)
 
     def collect(self, weight: Weight, grad: Tensor) -> None:
         """Take one whole gradient from the eager path, and send a bucket when one is full."""
@@ -62,17 +80,44 @@ class Inbox:
         waiting, self._waiting, self._units = self._waiting, {}, {}
         if not waiting:
             return
-        mine = sum(1 << index for index, weight in enumerate(weights) if weight in waiting)
+        if compat.backward_id() is not None:
+            self._team.recorder.note("gradient", tuple(w.id for w in weights), all(w.deferring for w in weights))
+            with compat.plain_ops():
+                for weight in [weight for weight in waiting if weight.deferred]:
+                    grad = waiting.pop(weight)
+                    self.hold(weight, grad if weight in self._held else grad.clone())  # a hook may have kept it
+            weights = [weight for weight in weights if not weight.deferred]
+        self._reduce(weights, waiting)
+
+    def _reduce(self, weights: list[Weight], grads: dict[Weight, Tensor]) -> None:
+        """Send a bucket that ranks may have filled differently."""
+        if not weights:
+            return
+        mine = sum(1 << index for index, weight in enumerate(weights) if weight in grads or weight in self._held)
         key, nbytes = ("reduce", [weight.id for weight in weights]), sum(weight.nbytes for weight in weights)
         verdict = self._team.agree(key, f"reducing the gradients of {names(weights)}", nbytes, mine)
         used = [weight for index, weight in enumerate(weights) if (verdict.flags | mine) >> index & 1]
         with compat.plain_ops():
-            self.send(used, [waiting.get(weight) for weight in used], verdict.together)
+            self.send(used, [grads.get(weight) for weight in used], verdict.together)
+
+    def _flush_held(self) -> None:
+        """No backward pass outside `no_sync` came for these."""
+        bucket: list[Weight] = []
+        for unit in dict.fromkeys(weight.unit for weight in sorted(self._held, key=lambda weight: weight.id)):
+            bucket += unit.weights
+            if bucket and sum(weight.nbytes for weight in bucket) >= bucket[0].model.bucket_bytes:
+                self._reduce(bucket, {})
+                bucket = []
+        self._reduce(bucket, {})
 
     def send(self, weights: Sequence[Weight], grads: Sequence[Tensor | None], together: bool) -> None:
-        """Start a reduction. In step, None stands for zeros."""
+        """Start a reduction, of `grads` and what was held back. In step, None stands for zeros."""
         team, ids = self._team, [weight.id for weight in weights]
+        if not ids:
+            return
         self._sent.update(ids)
+        grads = [self._with_held(weight, grad) for weight, grad in zip(weights, grads)]
+        (team.scheduler.finish_reductions if together else team.on_demand.finish_pushes)(max(team.budget.ahead - 1, 0))
         parts = [Part(grad, weight.shard.layout, weight.reduce_dtype) for weight, grad in zip(weights, grads)]
         if not together:
             return team.on_demand.push(ids, parts, self.fence, names(weights))
@@ -88,7 +133,11 @@ class Inbox:
             for weight, part, dtype, divided in zip(ids, rows, dtypes, early):
                 self._add(weight, part, dtype, 1 if divided else 1 / team.world)
 
-        team.scheduler.reduce(parts, names(weights), deliver)
+        team.scheduler.reduce(parts, names(weights), deliver, team.outbox if weights[0].model.shares_memory else None)
+
+    def _with_held(self, weight: Weight, grad: Tensor | None) -> Tensor | None:
+        held = self._held.pop(weight, None)
+        return grad if held is None else held if grad is None else held.add_(grad)
 
     def _add(self, weight: int, rows: Tensor, dtype: torch.dtype, scale: float) -> None:
         if weight in self._sums:
@@ -132,6 +181,7 @@ class Inbox:
             self.flush()
             if team.unfinished:
                 team.unfinished()
+            self._flush_held()
             team.scheduler.finish_reductions()
             team.on_demand.finish_pushes()
             verdict = team.meet("gradients", what, "must" if self.dirty else "ask", int(self.dirty))
@@ -165,6 +215,7 @@ class Inbox:
                 weight.grad = Shard(team, shard_id, name, rows.view(like.local.shape), like.layout, like.stride)
                 weight.grad.gradient_of = weakref.ref(weight)
                 team.share(weight.grad)
+                team.recorder.track(rows)
             else:
                 weight.grad.local.add_(rows.view(like.local.shape))
             weight.set_live(True)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import functools
 import itertools
@@ -22,11 +21,13 @@ from torch.nn.modules.module import (
 from zcompile import compat, compiler
 from zcompile.errors import ShardingError
 from zcompile.options import Options
-from zcompile.runtime import guards, startup, units
+from zcompile.planning.choose import bucket_bytes
+from zcompile.runtime import gauge, guards, shared_memory, startup, units
 from zcompile.runtime.layout import is_dense
 from zcompile.runtime.order import record_module
 from zcompile.runtime.parameter import convert, install, shard_from
-from zcompile.runtime.records import Model, Unit, Weight
+from zcompile.runtime.records import Model, Unit
+from zcompile.runtime.shared_memory import Region
 from zcompile.runtime.step import watch_optimizers
 from zcompile.runtime.team import Team
 from zcompile.runtime.tensor import ShardedTensor, shard_of, weight_of
@@ -56,8 +57,7 @@ def shard(model: _Module, **options: Any) -> _Module:
     with startup.join(group, device, parsed.timeout, signature) as team, team.writing("shard", "sharding a model"):
         if "timeout" in options:  # models on the same ranks share one
             team.link.set_timeout(parsed.timeout)
-        anchor = team.new_shard("the model", torch.empty(0, device=device), (0,), (1,))
-        _shard_into(Model(team, parsed, units.bucket_bytes(root.parameters(), parsed), anchor), root, "")
+        _shard_into(_new_model(team, root, parsed), root, "")
     if parsed.param_dtype in (torch.bfloat16, torch.float16):
         _run_under_autocast(root, device.type, parsed.param_dtype)
     watch_optimizers()
@@ -65,35 +65,18 @@ def shard(model: _Module, **options: Any) -> _Module:
     return model
 
 
-@contextlib.contextmanager
-def gathered(model: nn.Module) -> Iterator[None]:
-    """Keep the weights of `model` whole on this rank, so that reading them needs no communication.
-
-    Any rank may do this alone. Edits persist, and like all writes are made by all ranks.
-    """
-    weights = [weight for param in model.parameters() if (weight := weight_of(param))]
-    if not weights and any(True for _ in model.parameters()):
-        raise ShardingError(f"{type(model).__name__} is not sharded. Call zcompile.shard on it first.")
-    for weight in weights:
-        weight.pins += 1
-    try:
-        _keep_whole(weights)
-        yield
-    finally:
-        for weight in weights:
-            weight.pins -= 1
-            if not weight.pins:
-                weight.shard.kept = None
-
-
-@compiler.disable
-def _keep_whole(weights: list[Weight]) -> None:
-    for team in dict.fromkeys(weight.team for weight in weights if not weight.team.solo):
-        shards = [weight.shard for weight in weights if weight.team is team and weight.shard.kept is None]
-        with compat.plain_ops():
-            wholes = team.gather(shards, [shard.local.dtype for shard in shards]).wait() if shards else []
-        for held, whole in zip(shards, wholes):
-            held.kept = whole
+def _new_model(team: Team, root: nn.Module, options: Options) -> Model:
+    total = units.wire_bytes(root, options)
+    with compat.plain_ops():
+        team.machine = getattr(team, "machine", None) or gauge.measure(team, total)
+    anchor = team.new_shard("the model", torch.empty(0, device=team.device), (0,), (1,))
+    model = Model(team, options, 0, 0, anchor, shared_memory.is_wanted(team, options))
+    limit = team.budget.limit_for([model])
+    if limit is not None:  # what is free differs by rank
+        limit = int(team.exchange(torch.tensor([limit], device=team.device), "the free memory").min())
+    model.bucket_bytes = bucket_bytes(total, team.machine, limit)
+    model.reach = units.reach(root, options, model.bucket_bytes)
+    return model
 
 
 def _check(root: nn.Module) -> None:
@@ -104,13 +87,13 @@ def _check(root: nn.Module) -> None:
             continue
         if nn.parameter.is_lazy(param):
             raise ShardingError(f"{name} has no shape yet. Run the model once before sharding it.")
-        if param.is_meta:
+        if param.is_meta and not _is_rehearsal():
             raise ShardingError(f"{name} is on the meta device. Give it values before sharding the model.")
         if compat.is_wrapper(param) or param.layout != torch.strided or param.is_quantized:
             raise ShardingError(
                 f"{name} is a {type(param).__name__} ({param.layout}); only dense tensors can be sharded."
             )
-        if param.numel() and is_dense(param):
+        if param.numel() and is_dense(param) and not param.is_meta:
             spans.append((str(param.device), param.data_ptr(), param.data_ptr() + param.nbytes, name))
     spans.sort()
     for (device, _, end, name), (next_device, start, _, other) in itertools.pairwise(spans):
@@ -126,7 +109,12 @@ def _new_parameters(root: nn.Module, prefix: str) -> dict[str, nn.Parameter]:
 
 
 def _is_unborn(tensor: Tensor) -> bool:
-    return nn.parameter.is_lazy(tensor) or tensor.is_meta
+    return nn.parameter.is_lazy(tensor) or (tensor.is_meta and not _is_rehearsal())
+
+
+def _is_rehearsal() -> bool:
+    """On torch's fake process group no value matters, so a model may stay on the meta device."""
+    return dist.is_initialized() and startup.is_fake(dist.group.WORLD)  # type: ignore[arg-type]
 
 
 def _new_buffers(root: nn.Module, prefix: str) -> Iterator[tuple[str, dict[str, Any], str]]:
@@ -150,8 +138,10 @@ def _signature(root: nn.Module, prefix: str) -> list[str]:
 def _shard_into(model: Model, root: nn.Module, prefix: str) -> None:
     """One tensor at a time, so that the device never holds more than one whole."""
     assigned = units.assign_units(root, prefix, model.options, model.bucket_bytes)
-    for name, param in _new_parameters(root, prefix).items():
-        _shard_parameter(model, assigned[param], name, param)
+    params = _new_parameters(root, prefix)
+    homes = shared_memory.regions(model, list(params.values()))
+    for name, param in params.items():
+        _shard_parameter(model, assigned[param], name, param, homes.get(param))
     moved: dict[Tensor, Tensor] = {}
     for _, held, key in _new_buffers(root, prefix):
         buffer = held[key]
@@ -164,11 +154,11 @@ def _shard_into(model: Model, root: nn.Module, prefix: str) -> None:
     _enrol(model, root, prefix)
 
 
-def _shard_parameter(model: Model, unit: Unit, name: str, param: Tensor) -> None:
+def _shard_parameter(model: Model, unit: Unit, name: str, param: Tensor, home: Region | None = None) -> None:
     team, grad = model.team, compat.engine_grad(param)
     source = shard_of(param).weight if isinstance(param, ShardedTensor) else None
     with compat.plain_ops():
-        install(param, model, unit, shard_from(team, name, _from_first_rank(team, param), like=param))
+        install(param, model, unit, shard_from(team, name, _from_first_rank(team, param), param, home))
         weight = weight_of(param)
         assert weight is not None
         guards.note_alias(weight, source)
@@ -178,7 +168,7 @@ def _shard_parameter(model: Model, unit: Unit, name: str, param: Tensor) -> None
 
 def _from_first_rank(team: Team, tensor: Tensor) -> Tensor:
     whole = tensor.full_tensor() if isinstance(tensor, ShardedTensor) else tensor.detach()
-    if team.world == 1 or whole.layout != torch.strided:
+    if len(team.link.names) == 1 or whole.layout != torch.strided:
         return whole.to(team.device)
     value = whole.to(team.device, copy=True, memory_format=torch.contiguous_format)
     if value.numel():

@@ -12,7 +12,7 @@ from zcompile.runtime.control.holdings import Holdings, host_buffer, to_host
 from zcompile.runtime.control.link import Link
 from zcompile.runtime.control.wire import Message
 from zcompile.runtime.log import logged
-from zcompile.runtime.scheduler import REDUCTIONS_IN_FLIGHT, Part, Transfer
+from zcompile.runtime.scheduler import Part, Transfer
 
 _WORKERS = 8
 
@@ -42,9 +42,12 @@ class OnDemand:
 
         return Transfer(finish)
 
+    def await_version(self, version: int) -> None:
+        """Wait until every peer has made the writes of `version`."""
+        self._ask_all(lambda peer: ({"version": version, "items": []}, [], []), "the others to finish writing")()
+
     def push(self, ids: Sequence[int], parts: Sequence[Part], fence: int, what: str) -> None:
         """Every owner gets a message, also one with no rows, so that all ranks know that the gradient exists."""
-        self.finish_pushes(keep=REDUCTIONS_IN_FLIGHT - 1)
         flats = [to_host(part.tensor, part.dtype) for part in parts if part.tensor is not None]
 
         def request(peer: int) -> tuple[Message, list[Tensor], list[Tensor]]:

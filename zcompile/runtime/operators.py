@@ -28,6 +28,7 @@ class Operator:
     view: bool
     pointwise: bool  # each element of the result follows from the same element of each argument
     listwise: bool  # it is applied to the n-th tensor of each list, for every n
+    simple: bool  # pointwise, with one result or none, and if it writes, then to its first argument
     geometry_only: bool  # it does not look at the values of its first argument
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -47,13 +48,15 @@ def describe(op: compat.OpOverload) -> Operator:
         written.add(schema.arguments[0].name)
     aten = op.namespace == "aten"
     listwise = aten and (name.startswith("_foreach_") or name in _FUSED or name == UNSCALE)
+    pointwise = aten and _is_pointwise(op, name, listwise)
     return Operator(
         op=op,
         name=name,
         arguments=tuple(arg.name for arg in schema.arguments),
         written=frozenset(written),
         view=not written and any(result.alias_info is not None for result in schema.returns),
-        pointwise=aten and _is_pointwise(op, name, listwise),
+        pointwise=pointwise,
+        simple=pointwise and len(schema.returns) <= 1 and (not written or schema.arguments[0].name in written),
         listwise=listwise,
         geometry_only=aten and not written and (name in _GEOMETRY_ONLY or name.startswith("new_")),
     )

@@ -15,6 +15,7 @@ from zcompile.errors import ShardingError
 from zcompile.runtime import guards
 from zcompile.runtime.layout import Layout, dense_stride
 from zcompile.runtime.records import Model, Shard, Unit, Weight
+from zcompile.runtime.shared_memory import Region
 from zcompile.runtime.team import Team
 from zcompile.runtime.tensor import ShardedTensor, is_whole, shard_of, wrap
 
@@ -32,7 +33,7 @@ def _point_at(param: Tensor, weight: Weight) -> None:
     take_gradients(param)
 
 
-def shard_from(team: Team, name: str, value: Tensor, like: Tensor | None = None) -> Shard:
+def shard_from(team: Team, name: str, value: Tensor, like: Tensor | None = None, home: Region | None = None) -> Shard:
     """In a section: a new shard with this rank's rows of `value`, and the strides of `like` or else its own."""
     with compat.plain_ops():
         if is_whole(value) and shard_of(value).team is team:
@@ -40,8 +41,10 @@ def shard_from(team: Team, name: str, value: Tensor, like: Tensor | None = None)
         else:
             whole = value.full_tensor() if isinstance(value, ShardedTensor) else value.detach()
             rows = Layout(tuple(value.shape), team.world).take(whole, team.rank)
-        local = rows.to(team.device, copy=True, memory_format=torch.contiguous_format)
-        return team.new_shard(name, local, value.shape, dense_stride(value if like is None else like))
+        local = home.rows(team.rank) if home else torch.empty(rows.shape, dtype=rows.dtype, device=team.device)
+        shard = team.new_shard(name, local.copy_(rows), value.shape, dense_stride(value if like is None else like))
+        shard.shared = home
+        return shard
 
 
 def _same_or_new_shard(team: Team, name: str, value: Tensor) -> Shard:
@@ -136,6 +139,7 @@ def set_data(tensor: ShardedTensor, value: Tensor) -> None:
     with team.writing(("data", old.id, what), what):
         shard = _same_or_new_shard(team, old.name, value)
         if not stepping:
+            team.budget.before_edit([weight] if weight else [])
             guards.note_edit([shard], value)
         if weight is not None:
             weight.exact |= torch.is_autocast_enabled(team.device.type)
@@ -144,7 +148,7 @@ def set_data(tensor: ShardedTensor, value: Tensor) -> None:
             if reshaped and weight.grad is not None:
                 _hold_gradient(weight, None)
             shard.version = max(shard.version, old.version)
-            weight.hold(shard)
+            weight.assign(shard)
             return _point_at(tensor, weight)
         owner = old.gradient_of and old.gradient_of()
         compat.become(tensor, wrap(shard))
@@ -174,7 +178,7 @@ def convert(param: ShardedTensor, change: Callable[[Tensor], Tensor]) -> None:
             team.inbox.settle(f"converting {weight.name}")
         what = f"converting {weight.name} to {changed.dtype}"
         with team.writing(("convert", old.id, changed.dtype, stride), what):
-            weight.hold(team.new_shard(old.name, old.local.to(changed.dtype, copy=True), param.shape, stride))
+            weight.assign(team.new_shard(old.name, old.local.to(changed.dtype, copy=True), param.shape, stride))
             if grad := weight.grad:
                 rows = grad.local.to(changed.dtype, copy=True)
                 _hold_gradient(weight, team.new_shard(grad.name, rows, param.shape, stride))

@@ -12,10 +12,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from zcompile import compat
 from zcompile.options import Options
+from zcompile.planning.trace import least
 from zcompile.runtime.layout import Layout
 
 if TYPE_CHECKING:
+    from zcompile.runtime.shared_memory import Region
     from zcompile.runtime.team import Team
 
 _serials = itertools.count()
@@ -33,7 +36,8 @@ class Shard:
     layout: Layout
     stride: tuple[int, ...]  # of the whole tensor
     version: int = 0  # counts the writes that autograd would count
-    kept: Tensor | None = None  # the whole value, while `gathered`
+    shared: Region | None = None  # where the whole value lies, if `local` is a part of that
+    _kept: tuple[Tensor, int] | None = None
     owner: weakref.ref[Weight] | None = None
     gradient_of: weakref.ref[Weight] | None = None
     edits: tuple[Any, ...] = ()  # fingerprints of what was written outside a step, since the last one
@@ -44,6 +48,19 @@ class Shard:
         """The parameter whose current value this is."""
         weight = self.owner() if self.owner else None
         return weight if weight is not None and weight.shard is self else None
+
+    def keep(self, whole: Tensor | None) -> None:
+        self._kept = None if whole is None else (whole, compat.version(self.local))
+
+    def whole(self, dtype: torch.dtype) -> Tensor | None:
+        """The kept value, if it is as exact as `dtype`, and the rows were not written through `to_local` since."""
+        if self._kept and self._kept[1] != compat.version(self.local):
+            self._kept = None
+        return self._kept[0] if self._kept and self._kept[0].dtype in (dtype, self.local.dtype) else None
+
+    def note_write(self, versioned: bool) -> None:
+        self.version += versioned
+        self._kept = None
 
 
 @dataclasses.dataclass(eq=False)
@@ -74,9 +91,17 @@ class Model:
     team: Team
     options: Options
     bucket_bytes: int
+    reach: int  # a weight stays gathered for a later use that is at most this many bytes away
     anchor: Shard  # keeps the team running while the model lives
+    shares_memory: bool = False
     live_gradients: int = 0
     first_used: float = math.inf  # the lowest id of a weight that the eager path has used
+
+    @property
+    def budget(self) -> str | int:
+        """The option, with "auto" left only where the device can say what is free."""
+        budget = self.options.memory_budget
+        return "min" if budget == "auto" and not self.team.streams.has_memory else budget
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Model:
         return dataclasses.replace(self, live_gradients=0, first_used=math.inf)
@@ -112,15 +137,16 @@ class Weight:
         self.grad_tensor: Tensor | None = None  # so that `.grad` is the same object each time
         self.cleared_at = -1  # the fence after which the gradient was last dropped or zeroed
         self.live = False  # it counts in `model.live_gradients`
-        self.pins = 0
+        self.pins = self.deferring = 0  # the `gathered` and `no_sync` blocks that it is in
+        self.keep, self.hold = least(model.options.stage)  # the plan's decisions
         self.exact = False  # the model writes it as it runs, so a rounded read would end up in the shard
         self.showing_local_gradient = False  # to a post-accumulate hook
         self.twin: weakref.ref[Weight] | None = None
-        self.hold(shard)
+        self.assign(shard)
         live_weights[self.serial] = self
         unit.serials.append(self.serial)
 
-    def hold(self, shard: Shard) -> None:
+    def assign(self, shard: Shard) -> None:
         self.shard, shard.owner = shard, weakref.ref(self)
 
     def set_live(self, live: bool) -> None:
@@ -128,6 +154,15 @@ class Weight:
         self.live, self.cleared_at = live, -1 if live else self.team.inbox.fence
         if not live:
             self.team.inbox.settled = False
+
+    @property
+    def in_place(self) -> bool:
+        """Whether the whole value can be read without gathering it."""
+        return self.team.solo or self.shard.shared is not None
+
+    @property
+    def deferred(self) -> bool:
+        return self.hold and self.deferring > 0
 
     @property
     def wire_dtype(self) -> torch.dtype:

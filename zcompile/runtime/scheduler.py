@@ -21,7 +21,6 @@ from zcompile.runtime.transport import Finish, Transport
 
 # Smaller tensors are packed into one message. Larger ones are sent from, and received into, where they lie.
 PACK_BELOW_BYTES = 256 * 1024
-REDUCTIONS_IN_FLIGHT = 3
 _TAKEN = torch.empty(0, device="cpu")
 
 
@@ -90,12 +89,13 @@ class Scheduler:
 
         return self._start("gather", "allgather", parts, what, send, unpack)
 
-    def reduce(self, parts: Sequence[Part], what: str, deliver: Callable[[list[Tensor]], None]) -> None:
+    def reduce(
+        self, parts: Sequence[Part], what: str, deliver: Callable[[list[Tensor]], None], via: Transport | None = None
+    ) -> None:
         """Start summing each part over the ranks. `deliver` later gets this rank's rows, flat, and may keep them.
 
         A gradient may be sent from where it lies, so the caller must not write to it again.
         """
-        self.finish_reductions(keep=REDUCTIONS_IN_FLIGHT - 1)
         messages = _messages(parts)
         in_place = [self._as_buffer(parts[message[0]]) if len(message) == 1 else None for message in messages]
         buffers = [
@@ -110,7 +110,7 @@ class Scheduler:
                     _fill(staged.get(index, buffer), parts[index])
                     if index in staged:
                         columns.copy_(staged[index])
-            return self.transport.reduce_scatter(buffers, sums)
+            return (via or self.transport).reduce_scatter(buffers, sums)
 
         def split() -> list[Tensor]:
             rows = {i: row for message, total in zip(messages, sums) for i, row in _columns(parts, message, total)}

@@ -42,6 +42,10 @@ def process_group(options: Options) -> dist.ProcessGroup:
     return group
 
 
+def is_fake(group: dist.ProcessGroup) -> bool:
+    return dist.get_backend(group) == "fake"
+
+
 def _start_process_group() -> None:
     backend = "nccl" if torch.cuda.is_available() else "gloo"
     if backend == "nccl":
@@ -66,6 +70,8 @@ def _own_gpu() -> torch.device:
 
 def device_for(group: dist.ProcessGroup, options: Options, devices: set[torch.device]) -> torch.device:
     """Where the shards go, given where the parameters are."""
+    if is_fake(group) and len(devices) == 1:
+        return devices.pop()
     accelerators = {device for device in devices if device.type != "cpu"}
     if len(accelerators) > 1 or any(device.type != "cuda" for device in accelerators):
         listed = ", ".join(sorted(map(str, accelerators)))
@@ -82,8 +88,9 @@ def device_for(group: dist.ProcessGroup, options: Options, devices: set[torch.de
 @contextlib.contextmanager
 def join(group: dist.ProcessGroup, device: torch.device, timeout: float, signature: list[str]) -> Iterator[Team]:
     """Meet the other ranks, check that they bring the same `signature`, and hold a team open for new shards."""
-    members = tuple(dist.get_process_group_ranks(group))
-    meeting = _Meeting(members, group.rank(), timeout)
+    fake = is_fake(group)  # the other ranks do not exist, so there is nobody to meet
+    members = (dist.get_rank(),) if fake else tuple(dist.get_process_group_ranks(group))
+    meeting = _Meeting(members, 0 if fake else group.rank(), timeout)
     with _joining:
         team = _teams.get((members, device))
         digest = hashlib.sha256(json.dumps(signature).encode()).hexdigest()
@@ -102,7 +109,10 @@ def _build(group: dist.ProcessGroup, device: torch.device, meeting: _Meeting, on
     holdings = Holdings(device_streams)
     link = Link(meeting.rank, meeting.members, holdings, own_address(one_host), token, meeting.timeout)
     addresses = [tuple(address) for address in meeting.share("address", link.address)]
-    carrier = transport.transport_for(group, meeting.store, device, meeting.timeout)
+    if is_fake(group):
+        carrier: transport.Transport = transport.FakeTransport()
+    else:
+        carrier = transport.transport_for(group, meeting.store, device, meeting.timeout)
     team, pid = Team(group, device, link, holdings, carrier, device_streams), os.getpid()
 
     def close() -> None:

@@ -108,19 +108,25 @@ def _begin(team: Team, weights: dict[Tensor, Weight], optimizer: Optimizer, fram
     team.meet(("step", [weight.id for weight in weights.values()], len(whole)), what)
     team.begin_section(frame)
     team.inbox.settled = False
+    for weight in weights.values():
+        if weight.grad:
+            weight.shard.keep(None)  # it is about to be stale, and the step may need the memory
     for value, weight in whole.items():  # in place: the optimizer may hold it elsewhere too
         compat.become(value, wrap(shard_from(team, f"optimizer state for {weight.name}", value)))
+    if compat.backward_id() is None:
+        team.recorder.begin_update(weights.values())
 
 
 @compiler.disable
 def _leave(optimizer: Optimizer) -> None:
     frame = compat.optimizer_step_frame()
-    for team in _by_team(optimizer):
+    for team, weights in _by_team(optimizer).items():
         if team.section and team.section.frame is frame:
             team.end_section()
         if not team.section:
             team.inbox.restart_sweep()
             team.fallbacks.next_step()
+            team.budget.end_step(weights.values())
 
 
 def _refuse_half_sharded(optimizer: Optimizer) -> None:

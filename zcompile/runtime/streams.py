@@ -1,16 +1,23 @@
-"""The little that the scheduler needs of a device: streams, and events between them."""
+"""The little that the scheduler needs of a device: streams, events between them, and its memory."""
 
 from __future__ import annotations
 
 import contextlib
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 
+class Memory(NamedTuple):
+    capacity: int  # what this process has, and could still get
+    peak: int
+
+
 class Streams:
     """A device that runs everything at once, in the order asked: the CPU."""
+
+    has_memory = False  # of its own, which nothing else needs
 
     def on(self, name: str) -> AbstractContextManager[Any]:
         """Queue work on the side stream `name`."""
@@ -26,8 +33,16 @@ class Streams:
     def wait(self, event: Any) -> None:
         """Hold the current stream, but not the host, until `event`."""
 
+    def synchronize(self) -> None:
+        """Hold the host until the device is idle."""
+
+    def memory(self) -> Memory | None:
+        return None
+
 
 class CudaStreams(Streams):
+    has_memory = True
+
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._side = {name: torch.cuda.Stream(device, priority=-1) for name in ("gather", "reduce", "serve")}
@@ -44,6 +59,15 @@ class CudaStreams(Streams):
     def wait(self, event: Any) -> None:
         if event is not None:
             torch.cuda.current_stream(self._device).wait_event(event)
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize(self._device)
+
+    def memory(self) -> Memory:
+        free, total = torch.cuda.mem_get_info(self._device)
+        allowed = int(total * torch.cuda.get_per_process_memory_fraction(self._device))
+        capacity = min(free + torch.cuda.memory_reserved(self._device), allowed)
+        return Memory(capacity, torch.cuda.max_memory_allocated(self._device))
 
 
 def streams_for(device: torch.device) -> Streams:

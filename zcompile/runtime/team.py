@@ -22,6 +22,8 @@ from torch import Tensor
 
 from zcompile import compat
 from zcompile.errors import RankMismatchError
+from zcompile.planning.trace import Machine
+from zcompile.runtime.budget import Budget
 from zcompile.runtime.control.coordinator import Proposal, Verdict
 from zcompile.runtime.control.holdings import Holdings
 from zcompile.runtime.control.link import Link
@@ -30,6 +32,7 @@ from zcompile.runtime.inbox import Inbox
 from zcompile.runtime.layout import Layout
 from zcompile.runtime.log import logged
 from zcompile.runtime.on_demand import OnDemand
+from zcompile.runtime.recorder import Recorder
 from zcompile.runtime.records import Shard, Weight, names
 from zcompile.runtime.scheduler import Part, Scheduler, Transfer
 from zcompile.runtime.streams import Streams
@@ -39,6 +42,7 @@ from zcompile.runtime.window import Window
 # A rank waits for silent peers about as long as going alone would cost it.
 MIN_PATIENCE = 1.0
 _ON_DEMAND_BYTES_PER_SECOND = 200e6
+VOTE_BITS = 128
 
 
 @dataclass
@@ -56,19 +60,23 @@ class Section:
 
 
 class Team:
+    machine: Machine
+
     def __init__(
         self, group: dist.ProcessGroup, device: torch.device, link: Link, holdings: Holdings,
         transport: Transport, streams: Streams,
     ) -> None:  # fmt: skip
-        self.group, self.device, self.link, self.holdings = group, device, link, holdings
-        self.rank, self.world = link.rank, len(link.names)
+        self.group, self.device, self.link, self.holdings, self.streams = group, device, link, holdings, streams
+        self.rank, self.world = group.rank(), group.size()
         self.solo = isinstance(transport, SoloTransport)
-        self.scheduler = Scheduler(transport, streams, device, self.rank, self.world, self._complete)
+        self.scheduler = Scheduler(transport, streams, device, self.rank, self.world, self.complete)
         self.on_demand = OnDemand(link, holdings)
         self.inbox, self.window, self.fallbacks = Inbox(self), Window(self), Fallbacks()
+        self.recorder, self.budget = Recorder(self), Budget(self)
+        self.outbox: Transport | None = None  # for the gradients of models in shared memory
         self.weights: weakref.WeakValueDictionary[int, Weight] = weakref.WeakValueDictionary()
         self.unfinished: Callable[[], None] | None = None  # starts what an interrupted graph still owes its peers
-        self._version = self._weight_count = 0
+        self._version = self._awaited = self.weight_count = 0
         self._section: Section | None = None
         self._thread = threading.get_ident()
 
@@ -110,20 +118,18 @@ class Team:
         return verdict
 
     def compare(self, value: object, what: str) -> bool:
-        """Whether `value` is the same on all ranks. If not, some bit of its digest is both set and clear."""
-        bits = int(_digest(value), 16) % 2**64
-        union = self.meet(("compare", what), what, flags=bits << 64 | ~bits % 2**64).flags
-        return not union >> 64 & union
+        """Whether `value` is the same on all ranks."""
+        return unanimous(self.meet(("compare", what), what, flags=vote(value)).flags)
 
     def _propose(self, proposal: Proposal) -> Verdict:
         if self.unfinished:
             self.unfinished()
-        if self.solo:
+        if len(self.link.names) == 1:
             return Verdict(True, proposal.flags)
         with logged("agreement"):
             return self.link.propose(proposal)
 
-    def _complete(self, finish: Finish, what: str) -> None:
+    def complete(self, finish: Finish, what: str) -> None:
         try:
             finish(self.link.timeout)
         except RuntimeError as error:
@@ -139,6 +145,14 @@ class Team:
             nbytes = sum(part.nbytes for part in parts)
             together = self.agree(("gather", ids, dtypes), f"reading {what}", nbytes).together
         return self.scheduler.gather(parts, what) if together else self.on_demand.fetch(ids, parts, self._version, what)
+
+    def await_writes(self) -> None:
+        """Before a read in shared memory: peers may still be in the section that this rank has left."""
+        version = self._version
+        if self._awaited < version:
+            if not self.agree("read in place", "reading weights").together:
+                self.on_demand.await_version(version)
+            self._awaited = version
 
     def exchange(self, values: Tensor, what: str) -> Tensor:
         """Every rank's `values`, stacked. The ranks must have agreed to it."""
@@ -196,12 +210,19 @@ class Team:
 
     def new_shard(self, name: str, local: Tensor, shape: Sequence[int], stride: Sequence[int]) -> Shard:
         """Only in a section, where all ranks make the same shards in the same order."""
+        return self._new_shard(name, local, Layout(tuple(shape), self.world), tuple(stride))
+
+    def state_like(self, like: Shard, local: Tensor) -> Shard:
+        name = like.name if like.name.startswith("optimizer state") else f"optimizer state for {like.name}"
+        return self._new_shard(name, local, like.layout, like.stride)
+
+    def _new_shard(self, name: str, local: Tensor, layout: Layout, stride: tuple[int, ...]) -> Shard:
         section = self._section
         assert section is not None
         section.count += 1
-        layout = Layout(tuple(shape), self.world)
-        shard = Shard(self, self._version << 32 | section.count, name, local.contiguous(), layout, tuple(stride))
+        shard = Shard(self, self._version << 32 | section.count, name, local.contiguous(), layout, stride)
         section.made.add(shard)
+        self.recorder.track(shard.local)
         return shard
 
     def share(self, shard: Shard) -> None:
@@ -210,9 +231,9 @@ class Team:
         weakref.finalize(shard, self.holdings.dropped.append, shard.id).atexit = False
 
     def add_weight(self, weight: Weight) -> int:
-        self._weight_count += 1
-        self.weights[self._weight_count] = weight
-        return self._weight_count
+        self.weight_count += 1
+        self.weights[self.weight_count] = weight
+        return self.weight_count
 
     # Life
 
@@ -225,7 +246,18 @@ class Team:
     def close(self) -> None:
         self.link.close()
         self.on_demand.close()
-        del self.inbox, self.window, self.scheduler  # they refer back to the team, and hold buffers and gloo's threads
+        # These refer back to the team, and hold buffers and gloo's threads.
+        del self.inbox, self.window, self.scheduler, self.outbox, self.recorder, self.budget
+
+
+def vote(value: object) -> int:
+    """Flags whose union over the ranks is `unanimous` if all gave the same value: no bit is both set and clear."""
+    bits = int(_digest(value), 16) % 2**64
+    return bits << 64 | ~bits % 2**64
+
+
+def unanimous(union: int) -> bool:
+    return not union >> 64 & union % 2**64
 
 
 def _digest(key: object) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ class Facts(NamedTuple):
     wire_dtype: torch.dtype
     reduce_dtype: torch.dtype
     bucket_bytes: int
+    reach: int
 
 
 class ShardedTensor(Tensor):
@@ -30,6 +32,7 @@ class ShardedTensor(Tensor):
     _source: Shard | Cast | Traced
     _local: Tensor
     _weight: Weight | None = None
+    _covers: Shard | None = None  # its shard, if it is known to be whole
     _versioned = True  # False for `.data` and its views, whose writes autograd does not count
 
     __torch_function__ = compat.no_torch_function  # type: ignore[assignment]
@@ -37,9 +40,7 @@ class ShardedTensor(Tensor):
     @classmethod
     @compiler.disable
     def __torch_dispatch__(cls, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        from zcompile.runtime.dispatch import dispatch
-
-        return dispatch(op, args, kwargs or {})
+        return _dispatcher()(op, args, kwargs or {})
 
     @compiler.disable
     def full_tensor(self) -> Tensor:
@@ -138,7 +139,8 @@ class ShardedTensor(Tensor):
         if isinstance(self._source, Traced):
             return ["_local"], self._source.facts
         weight = self._weight
-        return ["_local"], Facts(weight.wire_dtype, weight.reduce_dtype, weight.model.bucket_bytes) if weight else None
+        facts = weight and Facts(weight.wire_dtype, weight.reduce_dtype, weight.model.bucket_bytes, weight.model.reach)
+        return ["_local"], facts
 
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Tensor], facts: Facts | None, size: Any, stride: Any) -> ShardedTensor:
@@ -148,6 +150,13 @@ class ShardedTensor(Tensor):
         tensor = compat.make_wrapper(ShardedTensor, size, stride, 0, local.dtype, local.device)
         tensor._source, tensor._local = Traced(facts), local
         return tensor
+
+
+@functools.cache
+def _dispatcher() -> Callable[..., Any]:
+    from zcompile.runtime.dispatch import dispatch
+
+    return dispatch
 
 
 class _Whole(torch.autograd.Function):
@@ -173,7 +182,7 @@ compat.allow_foreach(ShardedTensor)
 def wrap(shard: Shard) -> ShardedTensor:
     local = shard.local
     tensor = compat.make_wrapper(ShardedTensor, shard.layout.shape, shard.stride, 0, local.dtype, local.device)
-    tensor._source, tensor._local = shard, local
+    tensor._source, tensor._local, tensor._covers = shard, local, shard
     return tensor
 
 
@@ -184,6 +193,7 @@ def view_of(base: ShardedTensor, like: Tensor, source: Cast | None = None) -> Sh
             ShardedTensor, like.shape, like.stride(), like.storage_offset(), like.dtype, base.device
         )
     view._source, view._local, view._versioned = source or base._source, base._local, base._versioned
+    view._covers = base._covers if like is base else None
     compat.with_sign_bits(view, like)
     return view
 

@@ -115,8 +115,8 @@ class PairwiseTransport(Transport):
         return finish
 
 
-class SoloTransport(Transport):
-    """A world of one rank."""
+class FakeTransport(Transport):
+    """For torch's fake process group, where the other ranks do not exist. Their rows are left as they are."""
 
     def all_gather(self, buffers: Sequence[Tensor]) -> Finish:
         return lambda timeout: None
@@ -125,6 +125,10 @@ class SoloTransport(Transport):
         for rows, total in zip(buffers, sums):
             total.copy_(rows[0])
         return lambda timeout: None
+
+
+class SoloTransport(FakeTransport):
+    """A world of one rank."""
 
 
 def transport_for(group: dist.ProcessGroup, store: dist.Store, device: torch.device, timeout: float) -> Transport:

@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 import fnmatch
-from collections.abc import Iterable
 
 from torch import Tensor, nn
 
 from zcompile.options import Options
 from zcompile.runtime.records import Unit
 
-_BUCKETS_IN_A_MODEL = 32
-_MIN_BUCKET_BYTES, _MAX_BUCKET_BYTES = 2**18, 2**28
+_BUCKETS_KEPT = 4
 
 
-def bucket_bytes(params: Iterable[Tensor], options: Options) -> int:
-    """Large enough to use the link well, and small enough that a few are a small part of the model."""
+def wire_bytes(module: nn.Module, options: Options) -> int:
     narrow = options.param_dtype.itemsize if options.param_dtype else 16
-    total = sum(param.numel() * min(param.itemsize, narrow) for param in params)
-    return min(max(total // _BUCKETS_IN_A_MODEL, _MIN_BUCKET_BYTES), _MAX_BUCKET_BYTES)
+    return sum(param.numel() * min(param.itemsize, narrow) for param in module.parameters())
+
+
+def reach(root: nn.Module, options: Options, bucket_bytes: int) -> int:
+    """A few buckets, or the largest repeated block, so that its recomputation and its backward pass share a gather."""
+    stacks = (module for module in root.modules() if isinstance(module, nn.ModuleList | nn.Sequential))
+    blocks = (wire_bytes(block, options) for stack in stacks if len(stack) > 1 for block in stack.children())
+    return max([_BUCKETS_KEPT * bucket_bytes, *blocks])
 
 
 def assign_units(root: nn.Module, prefix: str, options: Options, size: int) -> dict[Tensor, Unit]:

@@ -1,38 +1,32 @@
-"""The eager path's prefetch: the few whole weights that a rank holds, chosen from the order of past use.
-
-The order is only a hint. A wrong guess costs a gather that nobody reads.
-"""
+"""The whole weights that a rank holds: those that the plan keeps, and a few that are about to be used."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from zcompile import compat
-from zcompile.runtime.records import Shard, Unit, Weight
+from zcompile.runtime.forecast import Forecast, Use
+from zcompile.runtime.records import Model, Shard, Unit, Weight
 from zcompile.runtime.scheduler import Transfer
 
 if TYPE_CHECKING:
     from zcompile.runtime.team import Team
 
-BUCKETS_AHEAD = 2
-_MAX_UNITS_AHEAD = 64
 
-
-class _Visit(NamedTuple):
-    weight: int  # the id of a unit's first weight
-    backward: bool
-
-
-class _Copy:
+class Copy:
     """One weight of a bucket. Taking it out lets it be freed apart from the others."""
 
-    def __init__(self, transfer: Transfer, index: int) -> None:
+    def __init__(self, transfer: Transfer, index: int = 0) -> None:
         self._transfer: Transfer | None = transfer
         self._index = index
+
+    @classmethod
+    def of(cls, whole: Tensor) -> Copy:
+        return cls(Transfer(lambda: [whole]))
 
     def wait(self) -> Tensor:
         if self._transfer is not None:
@@ -43,81 +37,70 @@ class _Copy:
 class Window:
     def __init__(self, team: Team) -> None:
         self._team = team
-        # Two visits of context tell the uses of a shared weight apart, and recomputation from the backward pass.
-        self._follows: dict[tuple[_Visit | None, _Visit | None], _Visit | None] = {}
-        self._recent: tuple[_Visit | None, _Visit | None] = (None, None)
-        self._copies: dict[int, _Copy] = {}
+        self._forecast = Forecast()
+        self._copies: dict[int, Copy] = {}
 
     def read(self, shard: Shard, dtype: torch.dtype) -> Tensor:
         """The whole value, contiguous. It may be shared, so the caller must not write to it."""
         team, weight = self._team, shard.weight
-        if (held := self.at_hand(shard)) is not None:
+        if team.section or team.bystander:
+            weight = None
+        backward = compat.backward_id() is not None
+        # No hook announces a backward pass, nor a leaf whose hook Dynamo has traced away.
+        if weight and (weight.unit.leaf or backward):
+            self.visit(weight.unit)
+        if (held := self.at_hand(shard, dtype)) is not None:
             return held.to(dtype)
-        if weight is not None and not team.section and not team.bystander:
-            # No hook announces a backward pass, nor a leaf whose hook Dynamo has traced away.
-            if weight.unit.leaf or compat.backward_id() is not None:
-                self.visit(weight.unit)
-            if shard.id in self._copies and weight.wire_dtype in (dtype, shard.local.dtype):
-                return self._copies[shard.id].wait().to(dtype)
-        return team.gather([shard], [dtype]).wait()[0]
+        if weight is None or weight.wire_dtype not in (dtype, shard.local.dtype):
+            return team.gather([shard], [dtype]).wait()[0]
+        copy = self._copies.get(shard.id)
+        whole = copy.wait() if copy else team.gather([shard], [weight.wire_dtype]).wait()[0]
+        if weight.keep.outlasts(backward):
+            shard.keep(whole)
+        return whole.to(dtype)
 
-    def at_hand(self, shard: Shard) -> Tensor | None:
-        """The whole value, if this rank keeps it."""
+    def at_hand(self, shard: Shard, dtype: torch.dtype) -> Tensor | None:
+        """The whole value, if this rank keeps it or can read it in place."""
         team, weight = self._team, shard.weight
         team.link.active = True
         if team.solo:
             return shard.local.view(shard.layout.shape)
-        if weight is None or not weight.pins or team.section:
+        if weight is None or team.section:
             return None
-        if shard.kept is None:
-            shard.kept = team.gather([shard], [shard.local.dtype]).wait()[0]
-        return shard.kept
+        if shard.shared:
+            team.await_writes()
+            return shard.shared.whole(counted=not weight.pins)
+        if weight.pins and shard.whole(shard.local.dtype) is None:
+            shard.keep(team.gather([shard], [shard.local.dtype]).wait()[0])
+        return shard.whole(dtype)
+
+    def forget(self) -> None:
+        """Drop every copy but the kept ones: weights may be about to change."""
+        self._forecast.note(None)
+        self._drop_all_but(())
+
+    # The eager path
 
     def visit(self, unit: Unit) -> None:
         """Note that `unit` is used now. Gather it if it is not here, and whatever should come next."""
         team, weights = self._team, unit.weights
-        if team.solo or not weights or weights[0].pins or team.section or team.bystander:
+        if not weights or weights[0].pins or team.section or team.bystander:
             return
-        here, before = _Visit(weights[0].id, compat.backward_id() is not None), self._recent[1]
+        here, before = _use(weights), self._forecast.latest
         if here == before:
             return
-        self._record(here)
-        model, size = weights[0].model, weights[0].model.bucket_bytes
-        model.first_used = min(model.first_used, here.weight)
-        ahead = list(self._predict((BUCKETS_AHEAD + 1) * size))
-        wanted = {weight.shard.id for group in (weights, self._weights(before), *ahead) for weight in group}
-        for stale in [shard for shard in self._copies if shard not in wanted]:
-            self._copies.pop(stale).wait()
-        self._prefetch([weights, *ahead], size)
-
-    def forget(self) -> None:
-        """Drop every copy: weights may be about to change."""
-        self._record(None)
-        self._recent = (None, None)
-        while self._copies:
-            self._copies.popitem()[1].wait()
-        if len(self._follows) > 16 * len(self._team.weights) + 64:
-            self._follows.clear()
-
-    def _record(self, visit: _Visit | None) -> None:
-        if visit or self._recent[1]:
-            self._follows[self._recent] = visit
-            self._recent = (self._recent[1], visit)
-
-    def _weights(self, visit: _Visit | None) -> list[Weight]:
-        first = visit and self._team.weights.get(visit.weight)
-        return first.unit.weights if first and not first.pins else []
-
-    def _predict(self, horizon: int) -> Iterator[list[Weight]]:
-        context, seen = self._recent, {self._recent}
-        while horizon > 0 and len(seen) <= _MAX_UNITS_AHEAD and (visit := self._follows.get(context)):
-            context = (context[1], visit)
-            if context in seen:
-                return
-            seen.add(context)
-            weights = self._weights(visit)
-            horizon -= sum(weight.nbytes for weight in weights)
-            yield weights
+        self._forecast.note(here)
+        team.recorder.note("use", here.weights)
+        if all(weight.in_place for weight in weights):
+            return
+        model = weights[0].model
+        model.first_used = min(model.first_used, weights[0].id)
+        for weight in weights:
+            if (whole := weight.shard.whole(weight.wire_dtype)) is not None:
+                self.after_use(weight, whole, here.backward, soon=True)
+        later = self._predict(model, here.backward)
+        self._drop_all_but([weights, self._travelling(before), *later])
+        self._prefetch([self._travelling(here), *later], model.bucket_bytes)
 
     def _prefetch(self, groups: list[list[Weight]], size: int) -> None:
         """Gather the first group, and open buckets for the others while they are near enough."""
@@ -126,18 +109,73 @@ class Window:
         for group in groups:
             # Each pass starts a new bucket, so ranks whose buckets have drifted apart cut them alike again.
             if bucket and group and group[0].id == group[0].model.first_used:
-                self._gather(list(bucket))
+                self.start(list(bucket))
                 bucket = {}
-            if not bucket and distance >= BUCKETS_AHEAD * size:
+            if not bucket and distance >= (self._team.budget.ahead - 1) * size and group is not groups[0]:
                 break
-            bucket |= {weight: None for weight in group if weight.shard.id not in self._copies}
+            bucket |= {weight: None for weight in group if not self.copy_of(weight)}
             distance += sum(weight.nbytes for weight in group)
             if sum(weight.nbytes for weight in bucket) >= size:
-                self._gather(list(bucket))
+                self.start(list(bucket))
                 bucket = {}
         if bucket:
-            self._gather(list(bucket))
+            self.start(list(bucket))
 
-    def _gather(self, weights: list[Weight]) -> None:
-        transfer = self._team.gather([weight.shard for weight in weights], [weight.wire_dtype for weight in weights])
-        self._copies |= {weight.shard.id: _Copy(transfer, index) for index, weight in enumerate(weights)}
+    # Compiled graphs
+
+    def announce(self, uses: Sequence[Sequence[Weight]], model: Model, backward: bool) -> list[list[Weight]]:
+        """Note a graph's uses, and return those that should follow it."""
+        for weights in uses:
+            self._forecast.note(_use(weights))
+        later = self._predict(model, backward)
+        self._drop_all_but([*uses, *later])
+        return later
+
+    def copy_of(self, weight: Weight) -> Copy | None:
+        return self._copies.get(weight.shard.id)
+
+    def start(self, weights: list[Weight], together: bool | None = None) -> None:
+        shards = [weight.shard for weight in weights]
+        transfer = self._team.gather(shards, [weight.wire_dtype for weight in weights], together)
+        self._copies |= {shard.id: Copy(transfer, index) for index, shard in enumerate(shards)}
+
+    def after_use(self, weight: Weight, whole: Tensor, backward: bool, soon: bool) -> None:
+        """Keep `whole` if the plan says so, or else leave it in the window if it is needed again `soon`."""
+        shard = weight.shard
+        if copy := self._copies.pop(shard.id, None):
+            copy.wait()
+        if weight.in_place or weight.pins:
+            return
+        keep = weight.keep.outlasts(backward)
+        shard.keep(whole if keep else None)
+        if soon and not keep:
+            self._copies[shard.id] = Copy.of(whole)
+
+    # Both
+
+    def _travelling(self, use: Use | None) -> list[Weight]:
+        """The weights of `use` that take a place in the window."""
+        weights = filter(None, map(self._team.weights.get, use.weights if use else ()))
+        return [w for w in weights if not (w.in_place or w.pins or w.shard.whole(w.wire_dtype) is not None)]
+
+    def _predict(self, model: Model, backward: bool) -> list[list[Weight]]:
+        """A backward pass looks a block ahead, so that recomputation and differentiation share a gather."""
+        horizon = max(self._team.budget.ahead * model.bucket_bytes, model.reach * backward)
+        groups, seen = [], set[Weight]()
+        for use in self._forecast.upcoming():
+            group = self._travelling(use)
+            if horizon <= 0 and not seen.issuperset(group):
+                break
+            horizon -= min(sum(weight.nbytes for weight in group if weight not in seen), model.bucket_bytes)
+            seen.update(group)
+            groups.append(group)
+        return groups
+
+    def _drop_all_but(self, groups: Iterable[Sequence[Weight]]) -> None:
+        wanted = {weight.shard.id for group in groups for weight in group}
+        for stale in [shard for shard in self._copies if shard not in wanted]:
+            self._copies.pop(stale).wait()
+
+
+def _use(weights: Sequence[Weight]) -> Use:
+    return Use(tuple(weight.id for weight in weights), compat.backward_id() is not None)

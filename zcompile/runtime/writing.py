@@ -38,6 +38,7 @@ def write(operator: Operator, bound: dict[str, Any], positional: int, targets: l
     places = [(shard.id, tuple(t.shape), t.stride(), t.storage_offset()) for shard, t in zip(shards, targets)]
     part = "" if all(map(is_whole, targets)) else f"a view at offset {targets[0].storage_offset()} of "
     with team.writing((operator.name, places), f"writing to {part}{names(shards)} with {operator.name}", shards):
+        team.budget.before_edit([shard.weight for shard in shards if shard.weight])
         guards.note_edit(shards, [value for name, value in bound.items() if name not in operator.written])
         return _write(operator, bound, positional, targets, shards)
 
@@ -47,8 +48,7 @@ def _write(
 ) -> Any:
     result = compute(operator, bound, positional)
     for shard, target in zip(shards, targets):
-        shard.version += target._versioned
-        shard.kept = None
+        shard.note_write(target._versioned)
         if operator.name in ("zero_", "_foreach_zero_") and shard.gradient_of and is_whole(target):
             weight = shard.gradient_of()
             if weight and weight.grad is shard:
@@ -163,8 +163,7 @@ def _is_tensor_list(value: Any) -> bool:
 def _sharded_like(like: Shard | None, rows: Tensor, bound: dict[str, Any]) -> Tensor:
     if like is None:
         return rows
-    name = like.name if like.name.startswith("optimizer state") else f"optimizer state for {like.name}"
-    shape, stride, order = like.layout.shape, like.stride, bound.get("memory_format")
+    shard, order = like.team.state_like(like, rows), bound.get("memory_format")
     if order not in (None, torch.preserve_format):
-        stride = torch.empty(shape, device="meta", memory_format=order).stride()
-    return wrap(like.team.new_shard(name, rows, shape, stride))
+        shard.stride = torch.empty(like.layout.shape, device="meta", memory_format=order).stride()
+    return wrap(shard)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -53,7 +52,7 @@ class Link:
 
     def propose(self, proposal: Proposal) -> Verdict:
         try:
-            verdict = Verdict(**self._ask("propose", dataclasses.asdict(proposal))["verdict"])
+            verdict = Verdict(**_decode(self._ask("propose", _encode(proposal))["verdict"]))
         except OSError as error:
             raise self.blame(proposal.what, 0) from error
         except KeyboardInterrupt:
@@ -95,9 +94,7 @@ class Link:
         """Keep serving until the peers are done too, or have long been idle."""
         if not self._stopped.is_set():
             try:
-                self._ask(
-                    "propose", dataclasses.asdict(Proposal("exit", "the end of the script", "exit", _EXIT_SECONDS))
-                )
+                self._ask("propose", _encode(Proposal("exit", "the end of the script", "exit", _EXIT_SECONDS)))
             except OSError:
                 self._fail(f"rank {self.names[0]} has exited")
 
@@ -180,9 +177,18 @@ class Link:
         assert coordinator is not None
         freed, reply = coordinator.drop(peer, request.pop("dropped")), {}
         if role == "propose":
-            reply["verdict"] = vars(coordinator.propose(peer, Proposal(**request)))
+            reply["verdict"] = _encode(coordinator.propose(peer, Proposal(**_decode(request))))
         elif role == "beat":
             coordinator.beat(peer, **request)
         else:
             coordinator.fail(request["reason"])
         return reply | {"freed": freed + coordinator.drop(peer, ()), "failure": coordinator.failure}
+
+
+def _encode(record: Proposal | Verdict) -> Message:
+    """Flags can have a bit for each weight, which is more digits than Python writes in decimal."""
+    return vars(record) | {"flags": hex(record.flags)}
+
+
+def _decode(message: Message) -> Message:
+    return message | {"flags": int(message["flags"], 16)}

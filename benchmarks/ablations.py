@@ -1,0 +1,69 @@
+"""Each function turns one part of zcompile's scheduling off, for the rest of the process."""
+
+from unittest import mock
+
+
+def _patch(target: str, value: object) -> None:
+    mock.patch(f"zcompile.{target}", value).start()
+
+
+def _replace_pass(name: str, replacement) -> None:
+    from zcompile import passes
+
+    _patch("passes.PASSES", tuple(replacement if run.__name__ == name else run for run in passes.PASSES))
+
+
+def bucketing() -> None:
+    """Each weight and each gradient travels by itself."""
+    import dataclasses
+
+    from zcompile.passes import gathers, reductions
+
+    def single_gathers(graph, plan):
+        return gathers.place_gathers(graph, dataclasses.replace(plan, bucket_bytes=0))
+
+    def single_reductions(graph, plan):
+        return reductions.place_reductions(graph, dataclasses.replace(plan, bucket_bytes=0))
+
+    _replace_pass("place_gathers", single_gathers)
+    _replace_pass("place_reductions", single_reductions)
+
+
+def prefetch() -> None:
+    """Each gather starts just before its wait."""
+    from zcompile.runtime import program
+
+    def no_prefetch(graph, plan):
+        return graph
+
+    _replace_pass("prefetch", no_prefetch)
+    _patch("runtime.graph_run.gathers_due", lambda steps, costs, window: program.gathers_due(steps, costs, 0))
+
+
+def look_ahead() -> None:
+    """Nothing is kept or gathered for what follows a graph."""
+    _patch("runtime.window.Window._predict", lambda *_: [])
+
+
+def reduce_overlap() -> None:
+    """Each reduction is waited for at once."""
+    from zcompile.runtime.scheduler import Scheduler
+
+    reduce = Scheduler.reduce
+    _patch("runtime.scheduler.Scheduler.reduce", lambda self, *args: (reduce(self, *args), self.finish_reductions()))
+
+
+def release() -> None:
+    """Weights are released only at the end of their graph."""
+    from zcompile.passes import nodes, release
+    from zcompile.runtime import graph_ops
+
+    def late_releases(graph, plan):
+        for node in nodes.calls(release.place_releases(graph, plan), graph_ops.release):
+            graph.output_node().prepend(node)
+        return graph
+
+    _replace_pass("place_releases", late_releases)
+
+
+ABLATIONS = {run.__name__.replace("_", "-"): run for run in (bucketing, prefetch, look_ahead, reduce_overlap, release)}

@@ -1,0 +1,108 @@
+"""The `zcompile` command."""
+
+from __future__ import annotations
+
+import argparse
+import math
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from zcompile.planning import report
+from zcompile.planning.choose import choose, smallest_budget
+from zcompile.planning.picture import draw
+from zcompile.planning.simulate import Simulation
+from zcompile.planning.trace import Machine
+from zcompile.sizes import format_bytes, parse_bytes
+
+_HOP_SECONDS = 5e-6  # a collective is taken to be a tree of such hops, up and down
+_MEMORY_BANDWIDTH = 2e12
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="zcompile")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    about = "Predict a rank's memory and step time, without a cluster. Exits with 0 if the job fits, and 1 if not."
+    plan = commands.add_parser("plan", help="predict whether a training job fits", description=about)
+    plan.add_argument("model", help="a Hugging Face causal language model: its config.json, folder or name")
+    plan.add_argument("--ranks", type=_count, required=True)
+    plan.add_argument("--memory", type=_size, required=True, help="each rank's, such as 80GiB")
+    plan.add_argument("--batch", type=_count, default=1, help="sequences in a rank's micro-batch (default: 1)")
+    plan.add_argument("--length", type=_count, help="tokens in a sequence (default: 2048, or the model's most)")
+    plan.add_argument("--micro-batches", type=_count, default=1, help="in a step, under no_sync (default: 1)")
+    plan.add_argument("--dtype", choices=["bfloat16", "float32"], default="bfloat16", help="of compute and transfers")
+    plan.add_argument("--checkpointing", action="store_true", help="recompute each block's activations")
+    plan.add_argument("--stage", type=int, choices=[1, 2, 3], default=3)
+    plan.add_argument("--bandwidth", type=_size, default="50GB", help="a rank's link, in a second (default: 50GB)")
+    plan.add_argument("--tflops", type=_rate, default=400.0, help="what a device sustains (default: 400)")
+    plan.add_argument("--buckets", action="store_true", help="list each bucket too")
+    plan.add_argument("--picture", type=_svg, help="an SVG file to draw the step in")
+    plan.set_defaults(run=_plan, refuse=plan.error)
+    args = parser.parse_args(arguments)
+    return args.run(args)
+
+
+def _plan(args: argparse.Namespace) -> int:
+    try:
+        from zcompile.integrations import rehearsal
+    except ModuleNotFoundError as error:
+        args.refuse(f"it needs {error.name}: pip install 'zcompile[hf]'")
+    try:
+        config = rehearsal.load_config(args.model)
+    except Exception as error:  # transformers has no one kind for a bad config
+        args.refuse(f"cannot read a model's config from {args.model}: {error}")
+    most = getattr(config, "max_position_embeddings", None) or math.inf
+    batch = (args.batch, args.length or int(min(2048, most)))
+    try:
+        trace = rehearsal.rehearse(
+            config, args.ranks, batch, args.micro_batches, getattr(torch, args.dtype), args.checkpointing, args.stage
+        )
+    except (ValueError, RuntimeError, TypeError) as error:
+        args.refuse(f"cannot run {args.model} as a causal language model without values: {str(error)[:400]}")
+    share = max(args.ranks - 1, 1) / args.ranks  # of a bucket, that crosses a rank's link
+    latency = 2 * _HOP_SECONDS * math.log2(args.ranks)
+    machine = Machine(latency, args.bandwidth / share, args.tflops * 1e12, _MEMORY_BANDWIDTH)
+    needed, decisions = smallest_budget(trace, machine), choose(trace, machine, args.memory)
+    timeline, fits = Simulation(trace, machine).run(decisions), needed <= args.memory
+    job = f"{args.model} on {args.ranks:,} ranks, each with {args.micro_batches} x {batch[0]} x {batch[1]:,} tokens"
+    sections = [
+        [job, "These are predictions, not measurements: for float32 shards, AdamW, and the link and device below."],
+        report.summary(trace, decisions, timeline, machine, args.memory),
+        report.graphs(trace),
+        *([report.buckets(trace, timeline)] if args.buckets else []),
+        [f"It is predicted {'to fit' if fits else 'NOT to fit'}. The smallest budget is {format_bytes(needed)}."],
+    ]
+    print("\n\n".join("\n".join(lines) for lines in sections))
+    if args.picture:
+        args.picture.write_text(draw(trace, timeline, args.memory), encoding="utf-8")
+    return 0 if fits else 1
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
+
+
+def _rate(text: str) -> float:
+    if not text.replace(".", "", 1).isdecimal() or not float(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive number")
+    return float(text)
+
+
+def _size(text: str) -> int:
+    if (nbytes := parse_bytes(text)) is None:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 80GiB")
+    return nbytes
+
+
+def _svg(text: str) -> Path:
+    if Path(text).suffix.lower() != ".svg" or not Path(text).parent.is_dir():
+        raise argparse.ArgumentTypeError(f"{text!r} is not an .svg file in a folder that exists")
+    return Path(text)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,1 @@
+"""zcompile with other libraries. Nothing outside this package imports them."""

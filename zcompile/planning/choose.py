@@ -1,0 +1,129 @@
+"""Spends a memory budget on whatever saves the most communication."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from zcompile.planning.simulate import Simulation, Stretch
+from zcompile.planning.trace import MIN_AHEAD, Decisions, Keep, Machine, Trace, least
+
+MARGIN = 1.03  # on a predicted peak, for what the profile does not see
+_DEPTHS = (MIN_AHEAD, 2 * MIN_AHEAD, 4 * MIN_AHEAD, 8 * MIN_AHEAD)
+_MIN_BUCKET_BYTES, _MAX_BUCKET_BYTES = 2**18, 2**28
+
+
+class _Offer(NamedTuple):
+    """Memory over some stretches of the step, in return for one transfer less in each."""
+
+    weight: int
+    keep: Keep | None  # None to hold its gradient
+    nbytes: int
+    stretches: list[Stretch]
+
+
+def bucket_bytes(model_bytes: int, machine: Machine, limit: int | None) -> int:
+    """A small part of the model; or larger, if the link's latency calls for it and the budget hardly notices.
+
+    The link's figure is rounded far, because a new bucket size means compiling again.
+    """
+    efficient = 4 ** round(math.log(max(1, 8 * machine.latency * machine.bandwidth), 4))
+    affordable = 4 ** int(math.log(max((limit or 0) / 800, 1), 4))
+    return min(max(model_bytes // 32, min(efficient, affordable), _MIN_BUCKET_BYTES), _MAX_BUCKET_BYTES)
+
+
+def floor(trace: Trace, ahead: int = MIN_AHEAD) -> Decisions:
+    """The plan that needs least memory."""
+    floors = {weight: least(sizes.stage) for weight, sizes in trace.sizes.items()}
+    keep = {weight: keep for weight, (keep, _) in floors.items()}
+    return Decisions(ahead, keep, {weight for weight, (_, hold) in floors.items() if hold})
+
+
+def smallest_budget(trace: Trace, machine: Machine) -> int:
+    return math.ceil(Simulation(trace, machine).run(floor(trace)).peak * MARGIN)
+
+
+def choose(trace: Trace, machine: Machine, limit: int) -> Decisions:
+    """The fastest plan found within `limit`, or the floor if none fits."""
+    # Planning for a slower link leaves room for the jitter of a real one.
+    simulation = Simulation(trace, dataclasses.replace(machine, bandwidth=machine.bandwidth * 0.75))
+    room, offers = int(limit / MARGIN), _offers(simulation)
+    best, seconds = floor(trace), math.inf
+    for ahead in _DEPTHS:
+        decisions = _fill(simulation, offers, ahead, room)
+        timeline = simulation.run(decisions)
+        if timeline.peak <= room and timeline.seconds < 0.99 * seconds:
+            best, seconds = decisions, timeline.seconds
+    return best
+
+
+def _offers(simulation: Simulation) -> list[_Offer]:
+    """Best first. A byte kept saves a byte of traffic each time, so the shorter the stretches, the better."""
+    sizes = simulation.trace.sizes
+
+    def for_weights() -> Iterator[_Offer]:
+        for weight in simulation.uses:
+            covered = set(simulation.kept(weight, least(sizes[weight].stage)[0]))
+            for keep in (Keep.UNTIL_BACKWARD, Keep.UNTIL_WRITTEN):
+                stretches = sorted(set(simulation.kept(weight, keep)) - covered)
+                if any(stop in simulation.uses[weight] for _, stop in stretches):
+                    covered.update(stretches)
+                    yield _Offer(weight, keep, sizes[weight].gathered, stretches)
+
+    def for_gradients() -> Iterator[_Offer]:
+        for weight in simulation.gradients:
+            if not least(sizes[weight].stage)[1] and (stretches := list(simulation.held(weight))):
+                yield _Offer(weight, None, sizes[weight].accumulated, stretches)
+
+    ranked, lengths = [], dict[int, float]()
+    for offer in (*for_weights(), *for_gradients()):
+        length = sum(stop - start for start, stop in offer.stretches) / len(offer.stretches)
+        if offer.keep:  # keeping a weight until it is written builds on keeping it until backward
+            length = lengths[offer.weight] = max(length, lengths.get(offer.weight, 0))
+        if not sizes[offer.weight].frugal:
+            ranked.append((length, offer))
+    return [offer for _, offer in sorted(ranked, key=lambda pair: pair[0])]
+
+
+def _fill(simulation: Simulation, offers: list[_Offer], ahead: int, room: int) -> Decisions:
+    everything = floor(simulation.trace, ahead)
+    for offer in offers:
+        _accept(everything, offer)
+    if simulation.run(everything).peak <= room:
+        return everything
+    base = torch.tensor(simulation.run(floor(simulation.trace, ahead)).memory, device="cpu")
+    # Keeping weights moves the other gathers, so the true peak can differ from the sum of the offers.
+    allowed = room
+    for _ in range(4):
+        decisions = _take_greedily(floor(simulation.trace, ahead), offers, allowed - base)
+        excess = simulation.run(decisions).peak - room
+        if excess <= 0:
+            return decisions
+        allowed -= excess + simulation.trace.bucket_bytes // 4
+    return floor(simulation.trace, ahead)
+
+
+def _take_greedily(decisions: Decisions, offers: list[_Offer], free: torch.Tensor) -> Decisions:
+    refused = set()
+    for offer in offers:
+        if offer.keep and offer.weight in refused:
+            continue
+        parts = [free[start:stop] for start, stop in offer.stretches if start < stop]
+        if all(part.min() >= offer.nbytes for part in parts):
+            for part in parts:
+                part -= offer.nbytes
+            _accept(decisions, offer)
+        elif offer.keep:
+            refused.add(offer.weight)
+    return decisions
+
+
+def _accept(decisions: Decisions, offer: _Offer) -> None:
+    if offer.keep is None:
+        decisions.hold.add(offer.weight)
+    else:
+        decisions.keep[offer.weight] = offer.keep

@@ -1,0 +1,100 @@
+"""A plan and its predicted cost, in words."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from zcompile.planning.simulate import Move, Timeline
+from zcompile.planning.trace import Decisions, Keep, Machine, Trace
+from zcompile.sizes import format_bytes
+
+_SHOWN_BUCKETS = 400
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """Predictions for one rank and one step. `str` gives the whole report."""
+
+    peak_bytes: int
+    step_seconds: float
+    exposed_seconds: float
+    text: str
+
+    def __str__(self) -> str:
+        return self.text
+
+    def __repr__(self) -> str:
+        return f"<Explanation: peak {format_bytes(self.peak_bytes)}, step {_ms(self.step_seconds)}>"
+
+
+def summary(trace: Trace, decisions: Decisions, timeline: Timeline, machine: Machine, limit: int | None) -> list[str]:
+    def total(weights: Iterable[int], field: str) -> str:
+        sizes = [getattr(trace.sizes[weight], field) for weight in weights if weight in trace.sizes]
+        return f"{sum(map(bool, sizes))} ({format_bytes(sum(sizes))})"
+
+    def kept(keep: Keep) -> str:
+        return total((weight for weight, chosen in decisions.keep.items() if chosen is keep), "gathered")
+
+    moved = {kind: sum(m.nbytes for m in timeline.moves if m.kind == kind) for kind in ("gather", "reduce")}
+    rows = {
+        "Memory budget": format_bytes(limit) if limit else "min",
+        "Predicted peak memory": format_bytes(timeline.peak),
+        "Predicted step": _ms(timeline.seconds),
+        "Predicted exposed communication": _ms(timeline.exposed),
+        "Gathered, and reduced, in a step": f"{format_bytes(moved['gather'])}, {format_bytes(moved['reduce'])}",
+        "Buckets": f"{format_bytes(trace.bucket_bytes)}, up to {decisions.ahead} in flight each way",
+        "Weights kept until backward": kept(Keep.UNTIL_BACKWARD),
+        "Weights kept until written": kept(Keep.UNTIL_WRITTEN),
+        "Gradients held under no_sync": total(decisions.hold, "accumulated"),
+        "Link": f"{format_bytes(machine.bandwidth)}/s, latency {_ms(machine.latency)}",
+        "Device": f"{machine.flops / 1e9:,.0f} GFLOP/s",
+    }
+    return [f"{label + ':':34}{value}" for label, value in rows.items()]
+
+
+def graphs(trace: Trace) -> list[str]:
+    forward = [event for event in trace.events if not event.backward]
+    runs = Counter(event.place for event in forward if event.kind == "start" and event.place)
+    breaks = {place.ending for place in runs if place.ending}
+    lines = [f"Graphs: {len(runs)}. Graph breaks: {len(breaks)}."]
+    for place, count in runs.items():
+        lines.append(
+            f"  {place.name}, run {count}x" + (f", ends in a graph break: {place.ending}" * bool(place.ending))
+        )
+    eager = dict.fromkeys(weight for event in forward if not event.place for weight in event.weights)
+    return [*lines, f"  On the eager path: {_names(trace, list(eager))}"] if eager else lines
+
+
+def buckets(trace: Trace, timeline: Timeline) -> list[str]:
+    """Times are from the start of the step."""
+
+    def at(index: int, edge: int = 0) -> str:
+        return f"{timeline.compute[min(index, len(timeline.compute) - 1)][edge] * 1000:9.1f}"
+
+    def line(move: Move) -> str:
+        phase = (
+            "backward" if trace.events[move.issued if move.kind == "reduce" else move.needed].backward else "forward"
+        )
+        used = at(move.needed) if move.kind == "gather" else f"{'':9}"
+        released = at(move.released, move.kind == "gather")
+        return (
+            f"{move.kind:7}{phase:9}{format_bytes(move.nbytes):>10}{move.start * 1000:9.1f}{move.end * 1000:9.1f}"
+            f"{used}{released}  {_names(trace, move.weights)}"
+        )
+
+    heads = "".join(f"{head:>9}" for head in ("starts", "arrives", "used", "released"))
+    lines = [f"{'Bucket, and predicted ms':26}{heads}", *map(line, itertools.islice(timeline.moves, _SHOWN_BUCKETS))]
+    more = len(timeline.moves) - _SHOWN_BUCKETS
+    return [*lines, f"... and {more} more"] if more > 0 else lines
+
+
+def _names(trace: Trace, weights: list[int] | tuple[int, ...]) -> str:
+    listed = [trace.sizes[weight].name for weight in weights]
+    return ", ".join(listed if len(listed) <= 2 else [listed[0], f"{len(listed) - 2} more", listed[-1]])
+
+
+def _ms(seconds: float) -> str:
+    return f"{seconds * 1000:,.{1 if seconds >= 1e-3 else 3}f} ms"

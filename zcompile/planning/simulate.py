@@ -1,0 +1,170 @@
+"""Plays a recorded step under a plan, and predicts its memory and its time."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from zcompile.planning.trace import Decisions, Keep, Machine, Trace
+
+Stretch = tuple[int, int]  # events from one index up to another
+
+
+@dataclass
+class Move:
+    """One bucket on the link. Its points are indices of events."""
+
+    kind: Literal["gather", "reduce"]
+    weights: tuple[int, ...]
+    nbytes: int
+    issued: int
+    needed: int
+    released: int = 0
+    start: float = 0.0
+    end: float = 0.0
+
+
+@dataclass
+class Timeline:
+    memory: list[int]  # in each event
+    compute: list[tuple[float, float]]  # when each event's compute starts and ends
+    moves: list[Move]
+
+    @property
+    def peak(self) -> int:
+        return max(self.memory, default=0)
+
+    @property
+    def seconds(self) -> float:
+        return self.compute[-1][1] if self.compute else 0.0
+
+    @property
+    def exposed(self) -> float:
+        return max(0.0, self.seconds - sum(end - start for start, end in self.compute))
+
+
+class Simulation:
+    def __init__(self, trace: Trace, machine: Machine) -> None:
+        self.trace, self._machine = trace, machine
+        events = trace.events
+        self.uses: dict[int, list[int]] = defaultdict(list)
+        self.gradients: dict[int, list[int]] = defaultdict(list)
+        for index, event in enumerate(events):
+            for weight in event.weights:
+                if event.kind == "gradient":
+                    self.gradients[weight].append(index)
+                elif trace.sizes[weight].gathered:
+                    self.uses[weight].append(index)
+        self._update = next((index for index, event in enumerate(events) if event.kind == "update"), len(events))
+        used = (sum(trace.sizes[w].gathered for w in event.weights) * (event.kind == "use") for event in events)
+        self._distance = [0, *itertools.accumulate(min(nbytes, trace.bucket_bytes) for nbytes in used)]
+
+    def kept(self, weight: int, keep: Keep) -> Iterator[Stretch]:
+        """Where `keep` holds a weight whole, between its uses. A weight without a gradient is never written."""
+        events, uses = self.trace.events, self.uses[weight]
+        if keep.outlasts(events[uses[-1]].backward) and weight not in self.gradients:
+            yield 0, uses[0]
+        end = self._update if weight in self.gradients else len(events)
+        for use, following in itertools.pairwise([*uses, end]):
+            if keep.outlasts(events[use].backward):
+                yield min(use + events[use].span + 1, following), following
+
+    def held(self, weight: int) -> Iterator[Stretch]:
+        """Where a weight's gradient would be held back."""
+        for made, following in itertools.pairwise([*self.gradients[weight], self._update - 1]):
+            if self.trace.events[made].deferrable:
+                yield made + 1, following + 1
+
+    def run(self, decisions: Decisions) -> Timeline:
+        events = self.trace.events
+        changes = [0] * (len(events) + 1)
+        gathers = self._gathers(decisions, changes)
+        reductions = self._reductions(decisions, changes)
+        memory = [self.trace.reserve + e.memory + extra for e, extra in zip(events, itertools.accumulate(changes))]
+        moves = sorted([*reductions, *gathers], key=lambda move: move.issued)
+        return Timeline(memory, self._play(moves), moves)
+
+    def _gathers(self, decisions: Decisions, changes: list[int]) -> list[Move]:
+        trace, events = self.trace, self.trace.events
+        stays: dict[int, dict[int, int]] = defaultdict(dict)  # a use that gathers -> weight -> the end of its stay
+        for weight, uses in self.uses.items():
+            kept = {stop: start for start, stop in self.kept(weight, decisions.keep.get(weight, Keep.NO))}
+            runs: list[list[int]] = []
+            for before, use in itertools.pairwise([-1, *uses]):
+                if not runs or not (use in kept or self._near(before, use, decisions)):
+                    runs.append([use, 0])
+                runs[-1][1] = use + events[use].span + 1
+            runs[-1][1] = max([runs[-1][1], *kept])
+            if uses[0] in kept:  # it is still there from the step before
+                _add(changes, 0, runs.pop(0)[1], trace.sizes[weight].gathered)
+            for use, stop in runs:
+                stays[use][weight] = stop
+        moves: list[Move] = []
+        flying: deque[tuple[int, int]] = deque()  # the gathers that, with the next one, fill the window
+        total = issued = 0
+        for use in sorted(stays):
+            while total >= decisions.ahead * trace.bucket_bytes:
+                issued, cost = flying.popleft()
+                total -= cost
+            nbytes = sum(trace.sizes[weight].gathered for weight in stays[use])
+            moves.append(Move("gather", tuple(stays[use]), nbytes, issued, use, max(stays[use].values()) - 1))
+            flying.append((use, min(nbytes, trace.bucket_bytes)))
+            total += flying[-1][1]
+            for weight, stop in stays[use].items():
+                _add(changes, issued, stop, trace.sizes[weight].gathered)
+        return moves
+
+    def _near(self, before: int, use: int, decisions: Decisions) -> bool:
+        """Whether the window has a weight from one use to the next. What lies between is passed there and back."""
+        first, second = self.trace.events[before], self.trace.events[use]
+        starts = (event.kind == "start" for event in map(self.trace.events.__getitem__, range(before, use)))
+        horizon = max(decisions.ahead * self.trace.bucket_bytes, self.trace.reach * first.backward)
+        near = (self._distance[use] - self._distance[before + 1]) / 2 < horizon
+        return near and (not first.place or not second.place or any(starts))
+
+    def _reductions(self, decisions: Decisions, changes: list[int]) -> list[Move]:
+        trace, moves = self.trace, []
+        for weight in decisions.hold.intersection(self.gradients):
+            for start, stop in self.held(weight):
+                _add(changes, start, stop, trace.sizes[weight].accumulated)
+        for index, event in enumerate(trace.events):
+            if event.kind == "gradient":
+                sent = tuple(w for w in event.weights if not (event.deferrable and w in decisions.hold))
+                if sent:
+                    moves.append(Move("reduce", sent, sum(trace.sizes[w].reduced for w in sent), index, self._update))
+        summed: set[int] = set()
+        for move, later in itertools.zip_longest(moves, moves[decisions.ahead :]):
+            move.needed = move.released = later.issued if later else self._update
+            _add(changes, move.issued, move.needed, move.nbytes)
+            for weight in move.weights:  # its first sum becomes its gradient, which the update counts
+                _add(changes, move.issued, move.needed if weight in summed else self._update, trace.sizes[weight].rows)
+            summed.update(move.weights)
+        return moves
+
+    def _play(self, moves: list[Move]) -> list[tuple[float, float]]:
+        """The link takes buckets one at a time, in the order that they are issued."""
+        pending, arrives = deque(moves), defaultdict[int, float](float)
+        now = link = 0.0
+        compute = []
+        for index, event in enumerate(self.trace.events):
+            if event.kind != "use":
+                now = max(now, arrives[index])
+            while pending and pending[0].issued == index:
+                move = pending.popleft()
+                move.start = max(now, link)
+                move.end = link = move.start + self._machine.transfer_seconds(move.nbytes)
+                arrives[move.needed] = max(arrives[move.needed], link)
+            now = max(now, arrives[index])
+            compute.append((now, now + self._machine.compute_seconds(event)))
+            now = compute[-1][1]
+        return compute
+
+
+def _add(changes: list[int], start: int, stop: int, nbytes: int) -> None:
+    stop = min(stop, len(changes) - 1)
+    if start < stop:
+        changes[start] += nbytes
+        changes[stop] -= nbytes

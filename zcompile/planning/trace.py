@@ -1,0 +1,96 @@
+"""What the planner is told, and what it decides."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+MIN_AHEAD = 3
+Kind = Literal["use", "gradient", "start", "update"]
+
+
+@dataclass(frozen=True)
+class Machine:
+    latency: float  # seconds that any collective takes
+    bandwidth: float  # bytes of the whole tensor, gathered or reduced in a second
+    flops: float  # in a second
+    memory_bandwidth: float
+
+    def transfer_seconds(self, nbytes: int) -> float:
+        return self.latency + nbytes / self.bandwidth
+
+    def compute_seconds(self, event: Event) -> float:
+        return event.flops / self.flops + event.traffic / self.memory_bandwidth
+
+
+class Keep(enum.IntEnum):
+    """How long a weight stays whole after a use."""
+
+    NO = 0
+    UNTIL_BACKWARD = 1
+    UNTIL_WRITTEN = 2
+
+    def outlasts(self, backward: bool) -> bool:
+        return self > backward
+
+
+def least(stage: int) -> tuple[Keep, bool]:
+    """A ZeRO stage is a floor under the plan: how long a weight is kept, and whether its gradient is held back."""
+    return Keep.UNTIL_WRITTEN if stage < 3 else Keep.NO, stage < 2
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """One weight, in bytes."""
+
+    name: str
+    gathered: int  # 0 if it is read in place
+    reduced: int
+    accumulated: int  # its whole gradient, while that is held back
+    rows: int  # this rank's rows of its gradient
+    stage: int = 3
+    frugal: bool = False  # its model asks for no more than its stage
+
+
+class Place(NamedTuple):
+    """A compiled graph."""
+
+    name: str
+    ending: str = ""  # the graph break that ends it
+
+
+@dataclass
+class Event:
+    """A point in a step, and the compute from there to the next one."""
+
+    kind: Kind
+    weights: tuple[int, ...] = ()
+    backward: bool = False
+    memory: int = 0  # the most that is live in it, apart from whole weights and gradients on their way
+    flops: float = 0.0
+    traffic: float = 0.0
+    span: int = 0  # further events for which a use needs its weights
+    deferrable: bool = False  # a gradient made under `no_sync`
+    place: Place | None = None  # None on the eager path
+
+
+@dataclass
+class Trace:
+    """One training step, as one rank ran it."""
+
+    events: list[Event]
+    sizes: dict[int, Sizes]
+    bucket_bytes: int
+    reach: int  # a weight stays gathered for a later use that is at most this many bytes away
+    reserve: int = 0  # live throughout, and in no event's figure
+
+    def signature(self) -> int:
+        return hash(tuple((event.kind, event.weights, event.deferrable) for event in self.events))
+
+
+@dataclass
+class Decisions:
+    ahead: int = MIN_AHEAD  # buckets of gathers in flight, and of reductions
+    keep: dict[int, Keep] = field(default_factory=dict)
+    hold: set[int] = field(default_factory=set)

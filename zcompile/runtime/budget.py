@@ -1,0 +1,166 @@
+"""Keeps a rank within its memory budget: plans at the end of a step, and backs off if the next one needs more."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+import torch
+
+from zcompile import compat
+from zcompile.errors import BudgetError
+from zcompile.planning.choose import MARGIN, choose, floor, smallest_budget
+from zcompile.planning.simulate import Simulation
+from zcompile.planning.trace import MIN_AHEAD, Decisions, Keep, Trace, least
+from zcompile.runtime.records import Model, Weight
+from zcompile.sizes import format_bytes
+
+if TYPE_CHECKING:
+    from zcompile.runtime.team import Team
+
+_DEVICE_SHARE = 0.9  # of the device's memory, for "auto": the allocator loses some to fragmentation
+_DEPTH_BITS = 32
+
+
+class Budget:
+    def __init__(self, team: Team) -> None:
+        self._team = team
+        self.ahead = MIN_AHEAD
+        self.limit: int | None = None  # of the last plan
+        self._fence = 0
+        self._expected: dict[bool, float] | None = None  # the most that the plan allows for, forward and backward
+        self._accumulation = 0  # what gradients would add to a forward pass, if the plan saw none that follows one
+        self._planned = self._previous = 0  # signatures
+        self._unseen = self._device_peak = 0
+
+    def limit_for(self, models: Iterable[Model]) -> int | None:
+        budgets = {model.budget for model in models} - {"min"}
+        memory = self._team.streams.memory() if "auto" in budgets else None
+        limits = [budget for budget in budgets if isinstance(budget, int)]
+        return min([*limits, *([int(memory.capacity * _DEVICE_SHARE)] if memory else [])], default=None)
+
+    def decisions(self) -> Decisions:
+        weights = list(self._team.weights.values())
+        return Decisions(self.ahead, {w.id: w.keep for w in weights}, {w.id for w in weights if w.hold})
+
+    # During a step
+
+    def expect(self, memory: int, backward: bool) -> None:
+        """Fall back to the floor for the rest of the step, if `memory` is more than the plan leaves room for."""
+        if self._expected is None:
+            return
+        if not backward and self._team.inbox.dirty:
+            memory += self._accumulation
+        if memory > self._expected[backward]:
+            self._expected = None
+            self._apply(Decisions())
+            self._team.inbox.push_held()
+
+    # Between steps, on all ranks together
+
+    def before_edit(self, weights: Sequence[Weight]) -> None:
+        """The first write after new gradients is the step of a hand-written optimizer."""
+        if weights and self._fence != self._team.inbox.fence:
+            self._team.recorder.begin_update(self._team.weights.values())
+            self.end_step(weights)
+
+    def end_step(self, weights: Iterable[Weight]) -> None:
+        team = self._team
+        self._fence = team.inbox.fence
+        if compat.backward_id() is not None:  # an optimizer in a hook steps one parameter, and the pass goes on
+            return
+        trace, models = team.recorder.finish(), {weight.model for weight in weights}
+        if all(model.budget == "min" for model in models):
+            return
+        stale = trace is not None and self._is_stale(trace)
+        if team.meet("plan", "ending a step", flags=int(stale)).flags:
+            models |= {
+                weight.model for number in (trace.sizes if trace else ()) if (weight := team.weights.get(number))
+            }
+            with compat.plain_ops():
+                self._replan(trace, models)
+
+    def _is_stale(self, trace: Trace) -> bool:
+        """A step of another shape is planned for once it has come twice running."""
+        signature, previous, unseen = trace.signature(), self._previous, self._unseen
+        self._previous = signature
+        if memory := self._team.streams.memory():
+            if memory.peak > self._device_peak:  # so it was reached in this step
+                predicted = Simulation(trace, self._team.machine).run(self.decisions()).peak
+                self._unseen = max(self._unseen, memory.peak - predicted)
+            self._device_peak = memory.peak
+        trace.reserve = self._unseen
+        if self._expected is None or self._unseen > unseen or signature == previous != self._planned:
+            return True
+        return any(e.memory > self._expected[e.backward] for e in trace.events if e.kind != "update")
+
+    def _replan(self, trace: Trace | None, models: set[Model]) -> None:
+        """Each rank plans for its own step. What all of them would keep fits on all of them."""
+        team, limit = self._team, self.limit_for(models)
+        assert limit is not None
+        self.limit, self._expected = limit, None
+        stated = min((model.budget for model in models if isinstance(model.budget, int)), default=math.inf)
+        needed = smallest_budget(trace, team.machine) if trace else 0
+        mine = choose(trace, team.machine, limit) if trace else Decisions()
+        union = team.meet(
+            "decisions", "planning", flags=~_as_bits(mine) % self._all_bits() * 2 + (needed > stated)
+        ).flags
+        self._apply(_from_bits(~(union // 2) % self._all_bits(), team.weights))
+        if union % 2:
+            needs = team.exchange(torch.tensor([needed], device=team.device), "the memory that each rank needs")
+            raise _too_small(int(stated), int(needs.max()), trace)
+        if trace:
+            self._watch(trace, limit)
+
+    def _all_bits(self) -> int:
+        return 1 << _DEPTH_BITS + 3 * (self._team.weight_count + 1)
+
+    def _watch(self, trace: Trace, limit: int) -> None:
+        simulation = Simulation(trace, self._team.machine)
+        # Half of the margin is for small differences between steps, and half for what the profile does not see.
+        slack = max(0, limit / MARGIN - simulation.run(self.decisions()).peak) + limit * (1 - 1 / MARGIN) / 2
+        passes = [event for event in trace.events if event.kind != "update"]
+        self._expected = {
+            backward: slack + max((e.memory for e in passes if backward or not e.backward), default=0)
+            for backward in (False, True)
+        }
+        first = next((index for index, event in enumerate(passes) if event.kind == "gradient"), len(passes))
+        accumulates = any(not event.backward for event in passes[first:])
+        self._accumulation = 0 if accumulates else sum(trace.sizes[weight].rows for weight in simulation.gradients)
+        self._planned = trace.signature()
+
+    def _apply(self, decisions: Decisions) -> None:
+        self.ahead = decisions.ahead
+        for weight in self._team.weights.values():
+            keep, hold = least(weight.model.options.stage)
+            weight.keep, weight.hold = (
+                max(keep, decisions.keep.get(weight.id, keep)),
+                hold or weight.id in decisions.hold,
+            )
+            if weight.keep < Keep.UNTIL_WRITTEN and not weight.pins:
+                weight.shard.keep(None)
+
+
+def _as_bits(decisions: Decisions) -> int:
+    """A set bit spends memory, so the bits that all ranks set are a plan that all can afford."""
+    weights = sum((1 << keep) - 1 << 3 * weight for weight, keep in decisions.keep.items())
+    weights += sum(4 << 3 * weight for weight in decisions.hold)
+    return weights << _DEPTH_BITS | (1 << decisions.ahead) - 1
+
+
+def _from_bits(bits: int, weights: Iterable[int]) -> Decisions:
+    fields = {weight: bits >> _DEPTH_BITS + 3 * weight & 7 for weight in weights}
+    keep = {weight: Keep((field & 3).bit_count()) for weight, field in fields.items()}
+    return Decisions((bits % 2**_DEPTH_BITS).bit_count(), keep, {weight for weight in fields if fields[weight] & 4})
+
+
+def _too_small(stated: int, needed: int, trace: Trace | None) -> BudgetError:
+    needed = math.ceil(needed * 1.01 / 1024) * 1024  # a larger budget may choose larger buckets, for up to 1% of it
+    staged = trace is not None and any(floor(trace).keep.values())
+    return BudgetError(
+        f"memory_budget={stated} ({format_bytes(stated)}) is too small for the step that has just run. "
+        f"The smallest that would do is {needed} bytes ({format_bytes(needed)}). To need less, use "
+        f"{'stage=3, ' if staged else ''}more ranks, a smaller batch or activation checkpointing.",
+        needed,
+    )

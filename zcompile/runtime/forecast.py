@@ -1,0 +1,53 @@
+"""Guesses which weights are used next, from the order of past use. A wrong guess costs a gather that nobody reads."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+_WRITES_REMEMBERED, _USES_REMEMBERED, _LOOKAHEAD = 4, 2**14, 64
+
+
+class Use(NamedTuple):
+    weights: tuple[int, ...]  # by id
+    backward: bool
+
+
+class Forecast:
+    """Follows the past for as long as it repeats. None stands for a write, which no copy of a weight outlives."""
+
+    def __init__(self) -> None:
+        self._past: list[Use | None] = [None]
+        # Two uses of context tell the uses of a shared weight apart, and recomputation from the backward pass.
+        self._after: dict[tuple[Use | None, Use | None], int] = {}
+        self._cursor: int | None = None
+
+    @property
+    def latest(self) -> Use | None:
+        return self._past[-1]
+
+    def note(self, use: Use | None) -> None:
+        past, cursor, context = self._past, self._cursor, (self.latest, use)
+        if context == (None, None):
+            return
+        # After a write, start from the latest like step, so that ranks with different pasts soon guess alike.
+        on_track = cursor is not None and self.latest is not None and past[cursor] == use
+        self._cursor = cursor + 1 if on_track and cursor else self._after.get(context)
+        past.append(use)
+        self._after[context] = len(past)
+        if use is None:
+            writes = [index for index, known in enumerate(past) if known is None]
+            self._drop(writes[-_WRITES_REMEMBERED - 1 :][0])
+        elif len(past) > 2 * _USES_REMEMBERED:  # a loop that never writes
+            self._drop(_USES_REMEMBERED)
+
+    def _drop(self, count: int) -> None:
+        del self._past[:count]
+        self._after = {context: index - count for context, index in self._after.items() if index > count}
+        self._cursor = None
+
+    def upcoming(self) -> Iterator[Use]:
+        for use in self._past[self._cursor : self._cursor + _LOOKAHEAD] if self._cursor else ():
+            if use is None:
+                return
+            yield use

@@ -1,0 +1,148 @@
+"""Records a training step for the planner: its uses and gradients, the compute between them, and what is live.
+
+Inside a compiled graph the figures come from its profile. Outside, live memory is that of the tensors seen so far:
+shards, what autograd has saved, and the results of graphs and of operators that read a weight.
+"""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from zcompile import compat
+from zcompile.planning.profile import Cost
+from zcompile.planning.trace import Event, Kind, Place, Sizes, Trace
+from zcompile.runtime.records import Weight
+
+if TYPE_CHECKING:
+    from zcompile.runtime.team import Team
+
+_MAX_EVENTS = 50_000  # a loop that never steps must not grow without end
+_TEMPORARIES = 3  # tensors as large as an eager result that live unseen beside it: a loss over logits makes as many
+
+
+class Recorder:
+    def __init__(self, team: Team) -> None:
+        self._team = team
+        self.live = 0
+        self.last: Trace | None = None
+        self._events: list[Event] = []
+        self._tracked: dict[int, weakref.ref[Any]] = {}
+        self._walked = -1
+        self._recomputed = 0
+        self._before_update: int | None = None
+
+    # Memory
+
+    def track(self, tensor: Any) -> None:
+        if type(tensor) is not Tensor or tensor.layout != torch.strided or tensor.device != self._team.device:
+            return
+        storage = compat.storage_of(tensor)
+        if storage is not None and id(storage) not in self._tracked:
+            forget = functools.partial(self._forget, id(storage), storage.nbytes())
+            self._tracked[id(storage)] = weakref.ref(storage, forget)
+            self.live += storage.nbytes()
+            if self._before_update is not None:
+                self._events[-1].memory = max(self._events[-1].memory, self.live)
+
+    def _forget(self, key: int, nbytes: int, _: object) -> None:
+        del self._tracked[key]
+        self.live -= nbytes
+
+    def track_saved(self, tensors: Iterable[Any]) -> None:
+        """Track what autograd has saved on the way to `tensors`, since the last call."""
+        if not self._team.bystander and compat.backward_id() is None:
+            saved, self._walked = compat.saved_since(tensors, self._walked)
+            for tensor in saved:
+                self.track(tensor)
+
+    # Events
+
+    def note(self, kind: Kind, weights: tuple[int, ...], deferrable: bool = False) -> None:
+        """A use or a gradient on the eager path."""
+        self._recomputed *= kind == "use"
+        self._add([Event(kind, weights, compat.backward_id() is not None, self.live, deferrable=deferrable)])
+
+    def note_operator(self, weight: Weight, arguments: Iterable[Any], result: Tensor, multiplies: bool) -> None:
+        """An eager operator has read `weight`."""
+        team, backward = self._team, compat.backward_id() is not None
+        if team.bystander or team.section or not self._events or result.layout != torch.strided:
+            return
+        self.track_saved(arguments)
+        self.track(result)
+        if backward and torch.is_grad_enabled():  # a checkpoint hides what it recomputes
+            self._recomputed += result.nbytes
+        unseen = _TEMPORARIES * result.nbytes + self._recomputed + (team.inbox.unsent + weight.nbytes) * backward
+        event, passes = self._events[-1], 1 + backward
+        if not event.place:
+            event.memory = max(event.memory, self.live + unseen)
+            event.traffic += passes * (1 + _TEMPORARIES) * 2 * result.nbytes
+            if multiplies and result.ndim and result.numel():
+                event.flops += passes * 2 * weight.shard.layout.numel * (result.numel() // result.shape[-1])
+        team.budget.expect(self.live + unseen, backward)
+
+    def note_graph(self, place: Place, points: Sequence[tuple[str, list[Weight]]], costs: Sequence[Cost]) -> None:
+        """A graph is about to run. Its `points` are its waits and reductions."""
+        backward, events = compat.backward_id() is not None, []
+        for (kind, weights), cost in zip([("start", []), *points], costs, strict=True):
+            ids, deferrable = tuple(w.id for w in weights), kind == "reduce" and all(w.deferring for w in weights)
+            figures = (self.live + cost.memory, cost.flops, cost.traffic, cost.span)
+            events.append(Event(_KINDS[kind], ids, backward, *figures, deferrable, place))
+        self._add(events)
+        self._team.budget.expect(max(event.memory for event in events), backward)
+
+    def _add(self, events: list[Event]) -> None:
+        self._before_update = None
+        if len(self._events) < _MAX_EVENTS:
+            self._events += events
+
+    # The end of a step
+
+    def begin_update(self, weights: Iterable[Weight]) -> None:
+        traffic = 8 * sum(weight.shard.local.nbytes for weight in weights if weight.grad)
+        self._events.append(Event("update", memory=self.live, traffic=traffic))
+        self._before_update = self.live
+
+    def finish(self) -> Trace | None:
+        """The step that has just ended, if it used any weight."""
+        # State that the update made will be there all through the next step.
+        grown = 0 if self._before_update is None else max(0, self.live - self._before_update)
+        for event in self._events[:-1] if grown else ():
+            event.memory += grown
+        trace = self.so_far()
+        self._events, self._before_update, self.last = [], None, trace or self.last
+        return trace
+
+    def so_far(self) -> Trace | None:
+        known = self._team.weights
+        weights = {number: known.get(number) for event in self._events for number in event.weights}
+        living = [weight for weight in weights.values() if weight]
+        if not living:
+            return None
+        for event in self._events if len(living) < len(weights) else ():
+            event.weights = tuple(number for number in event.weights if weights[number])
+        models = {weight.model for weight in living}
+        size, reach = max(model.bucket_bytes for model in models), max(model.reach for model in models)
+        return Trace(list(self._events), {weight.id: _sizes(weight) for weight in living}, size, reach)
+
+
+_KINDS: dict[str, Kind] = {"start": "start", "wait": "use", "reduce": "gradient"}
+
+
+def _sizes(weight: Weight) -> Sizes:
+    layout, local, model = weight.shard.layout, weight.shard.local, weight.model
+    padded = layout.chunk * layout.world
+    return Sizes(
+        weight.name,
+        gathered=0 if weight.in_place else padded * weight.wire_dtype.itemsize,
+        reduced=padded * weight.reduce_dtype.itemsize,
+        accumulated=layout.numel * local.itemsize,
+        rows=layout.chunk * local.itemsize,
+        stage=model.options.stage,
+        frugal=model.budget == "min",
+    )
