@@ -29,6 +29,7 @@ def measure(args: argparse.Namespace, budget: int) -> tuple[int, int, float]:
     first, *batches = workload.batches(dist.get_rank(), 3)
     step(first)
     # The profiler sees only what is allocated while it runs. Until the second step, that leaves shards and moments.
+    # It also misses what other threads free, so the figure can only be too high.
     dist.barrier()
     resident = 3 * sum(param.to_local().nbytes for param in model.parameters())
     with profile(profile_memory=True) as profiler:

@@ -1,12 +1,14 @@
 """Plans at run time: the same result under each, in the memory and with the traffic that was promised."""
 
 import contextlib
+import functools
 import gc
+import time
 from unittest import mock
 
 import pytest
 import torch
-from support.memory import live_bytes
+from support.memory import peak_bytes
 from support.models import Stack
 from support.ranks import on_ranks
 from support.reference import Trial, both_paths, count, matches_unsharded, patient
@@ -14,7 +16,7 @@ from support.simulator import Simulator
 
 import zcompile
 from zcompile.errors import BudgetError
-from zcompile.runtime import streams
+from zcompile.runtime import startup, streams
 
 WIDTH, DEPTH = 257, 24
 MODEL = DEPTH * (WIDTH + 1) * WIDTH * 4
@@ -44,18 +46,31 @@ def training(path, **options):
     return step
 
 
+def after_steps(path, budget, batches):
+    step = training(path, memory_budget=budget)
+    for batch in batches:
+        step(*batch)
+    return step
+
+
 def smallest(path, **arguments):
     with pytest.raises(BudgetError, match=r"memory_budget=1 .* The smallest that would do is \d+ bytes") as caught:
         training(path, memory_budget=1)(**arguments)
     assert str(caught.value.needed) in str(caught.value)
-    return caught.value.needed
+    needed = caught.value.needed
+    del caught  # its traceback holds the model
+    return needed
 
 
 def forget_models():
     """Shards count against the budget until all ranks have dropped them."""
-
+    teams = list(startup._teams.values())
     torch._dynamo.reset()
     gc.collect()
+    deadline = time.monotonic() + 20
+    while any(team.holdings.shards for team in teams):
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
     torch.distributed.barrier()
 
 
@@ -88,17 +103,13 @@ def test_what_each_plan_moves(path):
 
 @pytest.mark.parametrize("micro_batches", [1, 3])
 @both_paths
-@on_ranks(2)
+@on_ranks(3)
 def test_the_peak_is_within_the_budget_and_as_predicted(path, micro_batches):
     least, moved = smallest(path, micro_batches=micro_batches, rows=16), []
-    for budget in (least, least + MODEL // 2, least + 3 * MODEL):
+    for budget in (least, least + MODEL // 4, least + 3 * MODEL):
         forget_models()
-        step = training(path, memory_budget=budget)
-        step(micro_batches, 16)
-        with live_bytes() as curve:
-            step(micro_batches, 16)
-            moved.append(sum(step(micro_batches, 16)))
-        peak = 3 * MODEL // 2 + max(curve)
+        prepare = functools.partial(after_steps, path, budget, [(micro_batches, 16)])
+        peak, step = peak_bytes(prepare, lambda step: moved.append(sum(step(micro_batches, 16))))
         assert peak <= budget
         assert zcompile.explain(step.model, picture=None).peak_bytes == pytest.approx(peak, rel=0.1)
         del step
@@ -110,13 +121,13 @@ def test_the_peak_is_within_the_budget_and_as_predicted(path, micro_batches):
 def test_a_larger_batch_than_planned_for_stays_within_the_budget(path):
     budget = smallest(path, rows=300)
     forget_models()
-    step = training(path, memory_budget=budget)
-    step(rows=2), step(rows=3)
-    frugal = step(rows=2)
-    with live_bytes() as curve:
-        step(rows=300)
-    assert 3 * MODEL // 2 + max(curve) <= budget
-    assert sum(step(rows=300)) > sum(frugal)
+    moved = []
+    peak, _ = peak_bytes(
+        lambda: after_steps(path, budget, [(3, 2), (3, 3)]),
+        lambda step: moved.extend(sum(step(rows=rows)) for rows in (2, 300, 300)),
+    )
+    assert peak <= budget
+    assert moved[2] > moved[0]
 
 
 @both_paths

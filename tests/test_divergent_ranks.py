@@ -1,7 +1,7 @@
 """Ranks that do different things still get the unsharded result."""
 
-import io
 import contextlib
+import io
 import os
 import random
 import time

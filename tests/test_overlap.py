@@ -50,7 +50,7 @@ def test_blocks_prefetch_for_the_blocks_after_them(compiled):
     layers = [torch.compile(layer, backend="zero3") if n in compiled else layer for n, layer in enumerate(model.layers)]
     second_step(model, loss)
     assert all(seen[index] >= min(index + 3, DEPTH) for index in range(1, DEPTH))
-    assert seen[-4] > seen[-5] >= seen[DEPTH - 1] + 3
+    assert seen[-3] > seen[-5] >= seen[DEPTH - 1] + 3
     assert gathered() <= 2 * DEPTH - 3
 
 

@@ -36,7 +36,7 @@ def test_times_follow_from_compute_and_the_link():
         return Simulation(step(flops=lambda _: flops), MACHINE).run(Decisions()).exposed
 
     assert exposed(1e7) == pytest.approx(0.002)  # the first gather and the last reduction
-    assert exposed(0) == pytest.approx((24 + 18 + 24) / 1000)  # all of it. The last 6 layers stay in the window
+    assert exposed(0) == pytest.approx((24 + 21 + 24) / 1000)  # all of it. The last 3 layers stay in the window
 
 
 def test_the_last_layers_are_kept_first():
@@ -52,8 +52,8 @@ def test_an_ample_budget_moves_each_weight_and_gradient_once():
 
 
 def test_stages_are_floors():
-    assert moved(trace := step(micro_batches=3, stage=2), floor(trace)) == [24, 72]
-    assert moved(trace := step(micro_batches=3, stage=1), floor(trace)) == [24, 24]
+    traces = [step(micro_batches=3, stage=stage) for stage in (2, 1)]
+    assert [moved(trace, floor(trace)) for trace in traces] == [[24, 72], [24, 24]]
     needs = [smallest_budget(step(micro_batches=3, stage=stage), MACHINE) for stage in (3, 2, 1)]
     assert needs[0] < needs[1] < needs[2]
 

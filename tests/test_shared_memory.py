@@ -27,10 +27,11 @@ def test_it_is_the_default_and_gathers_nothing(path):
         model = llama(tie_word_embeddings=True)
         run = trial.prepare(model)
         zcompile.comm_log.reset()
-        trial.train(model, lambda _: language_loss(run, trial))
+        trial.train(model, lambda _: gathers.append(count("allgather")) or language_loss(run, trial))
 
+    gathers = []
     matches_unsharded(script, path, 1e-4, in_step=True, transport="auto")
-    assert count("shared_read") and count("reduce_scatter") and not count("allgather")
+    assert count("shared_read") and count("reduce_scatter") and not any(gathers)
 
 
 @on_ranks(3)

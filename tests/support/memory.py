@@ -1,16 +1,44 @@
 """Live tensor bytes, from every allocation and free that torch's profiler reports."""
 
-import contextlib
+import gc
 import itertools
+import threading
+from unittest import mock
 
-from torch.profiler import profile
+import torch
+from torch.profiler import profile, record_function
+
+from zcompile.runtime.control.holdings import Holdings
 
 
-@contextlib.contextmanager
-def live_bytes():
-    """Yields a list that ends up holding the bytes live after each allocation and free, counted from the start."""
-    curve = []
-    with profile(profile_memory=True) as profiler:
-        yield curve
-    events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
-    curve += itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))
+def peak_bytes(prepare, measured):
+    """The most that is live in `measured(prepare())`, and what `prepare` returned.
+
+    The profiler reports a free only if it saw the allocation, and both were on this thread. So it watches `prepare`
+    too, and the shards that the heartbeat would free wait for this thread.
+    """
+    thread, free, waiting = threading.current_thread(), Holdings.free, []
+
+    def free_here(holdings, shards):
+        waiting.append((holdings, shards))
+        while waiting and threading.current_thread() is thread:
+            free(*waiting.pop())
+
+    with mock.patch.object(Holdings, "free", free_here), profile(profile_memory=True) as profiler:
+        before = _held()
+        prepared = prepare()
+        resident = _held() - before
+        with record_function("measured"):
+            measured(prepared)
+    for arguments in waiting:
+        free(*arguments)
+    events = sorted(profiler.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    start = next(index for index, event in enumerate(events) if event.name() == "measured")
+    return max(itertools.accumulate((event.nbytes() for event in events[start:]), initial=resident)), prepared
+
+
+def _held():
+    gc.collect()
+    tensors = [item for item in gc.get_objects() if type(item) is torch.Tensor and item.is_cpu]
+    storages = (tensor.untyped_storage() for tensor in tensors if not torch._is_functional_tensor(tensor))
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())

@@ -22,7 +22,7 @@ class StrictTransport(transport.Transport):
     max_delay = 0.0
 
     def __init__(self, inner, store, rank, world):
-        self.inner = inner
+        self.inner, self.landings = inner, inner.landings
         self._group = dist.ProcessGroupGloo(dist.PrefixStore("strict", store), rank, world)
         self._world, self._thread = world, threading.current_thread()
 

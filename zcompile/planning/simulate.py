@@ -138,7 +138,9 @@ class Simulation:
         summed: set[int] = set()
         for move, later in itertools.zip_longest(moves, moves[decisions.ahead :]):
             move.needed = move.released = later.issued if later else self._update
-            _add(changes, move.issued, move.needed, move.nbytes)
+            sizes = [trace.sizes[weight] for weight in move.weights]
+            _add(changes, move.issued, move.needed, move.nbytes + sum(size.landing for size in sizes))
+            _add(changes, move.issued, move.issued + 1, sum(size.copied for size in sizes))
             for weight in move.weights:  # its first sum becomes its gradient, which the update counts
                 _add(changes, move.issued, move.needed if weight in summed else self._update, trace.sizes[weight].rows)
             summed.update(move.weights)

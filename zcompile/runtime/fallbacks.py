@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 import warnings
+from pathlib import Path
 
 import torch
 
 from zcompile import compat
 
 _STEPS, _READS = 5, 2000
-_LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(compat.__file__) + os.sep)
+_LIBRARIES = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[1]}{os.sep}")
 
 
 class Fallbacks:

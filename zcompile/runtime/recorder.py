@@ -18,6 +18,7 @@ from zcompile import compat
 from zcompile.planning.profile import Cost
 from zcompile.planning.trace import Event, Kind, Place, Sizes, Trace
 from zcompile.runtime.records import Weight
+from zcompile.runtime.scheduler import PACK_BELOW_BYTES
 
 if TYPE_CHECKING:
     from zcompile.runtime.team import Team
@@ -137,12 +138,15 @@ _KINDS: dict[str, Kind] = {"start": "start", "wait": "use", "reduce": "gradient"
 def _sizes(weight: Weight) -> Sizes:
     layout, local, model = weight.shard.layout, weight.shard.local, weight.model
     padded = layout.chunk * layout.world
+    reduced = padded * weight.reduce_dtype.itemsize
     return Sizes(
         weight.name,
         gathered=0 if weight.in_place else padded * weight.wire_dtype.itemsize,
-        reduced=padded * weight.reduce_dtype.itemsize,
+        reduced=reduced,
         accumulated=layout.numel * local.itemsize,
         rows=layout.chunk * local.itemsize,
         stage=model.options.stage,
         frugal=model.budget == "min",
+        copied=reduced * (padded > layout.numel or reduced < PACK_BELOW_BYTES),
+        landing=reduced // layout.world * weight.team.scheduler.transport.landings * (not model.shares_memory),
     )

@@ -26,7 +26,7 @@ def on_rows(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     """The operator's result, or NotImplemented."""
     listed = operator.listwise
     firsts = args[0] if listed else args[:1]
-    likes = [getattr(tensor, "_covers", None) for tensor in firsts]
+    likes: list[Any] = [getattr(tensor, "_covers", None) for tensor in firsts]
     if not likes or None in likes or operator.name in _BOOKKEEPING or not _is_plain_step(likes[0], operator, kwargs):
         return NotImplemented
     try:

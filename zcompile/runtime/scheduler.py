@@ -97,19 +97,12 @@ class Scheduler:
         A gradient may be sent from where it lies, so the caller must not write to it again.
         """
         messages = _messages(parts)
-        in_place = [self._as_buffer(parts[message[0]]) if len(message) == 1 else None for message in messages]
-        buffers = [
-            self._buffer(parts, message) if ready is None else ready for message, ready in zip(messages, in_place)
-        ]
+        # Packed on the compute stream, so that a gradient that is copied can be freed at once.
+        buffers = [self._packed(parts, message) for message in messages]
         sums = [buffer.new_empty(buffer.shape[1]) for buffer in buffers]
-        staged = {i: self._buffer(parts, [i]) for message in messages if len(message) > 1 for i in message}
+        parts = [part._replace(tensor=None) for part in parts]
 
         def send() -> Finish:
-            for message, buffer, ready in zip(messages, buffers, in_place):
-                for index, columns in _columns(parts, message, buffer) if ready is None else ():
-                    _fill(staged.get(index, buffer), parts[index])
-                    if index in staged:
-                        columns.copy_(staged[index])
             return (via or self.transport).reduce_scatter(buffers, sums)
 
         def split() -> list[Tensor]:
@@ -152,11 +145,16 @@ class Scheduler:
         width = sum(parts[index].layout.chunk for index in message)
         return torch.empty(self._world, width, dtype=parts[message[0]].dtype, device=self._device)
 
-    def _as_buffer(self, part: Part) -> Tensor | None:
-        tensor, layout = part.tensor, part.layout
-        if tensor is None or tensor.dtype != part.dtype or layout.numel != layout.chunk * self._world:
-            return None
-        return tensor.view(self._world, layout.chunk) if tensor.is_contiguous() else None
+    def _packed(self, parts: Sequence[Part], message: list[int]) -> Tensor:
+        if len(message) > 1:
+            return torch.cat([self._packed(parts, [index]) for index in message], dim=1)
+        tensor, layout, dtype = parts[message[0]]
+        divides = layout.numel == layout.chunk * self._world
+        if tensor is not None and tensor.dtype == dtype and divides and tensor.is_contiguous():
+            return tensor.view(self._world, layout.chunk)
+        buffer = self._buffer(parts, message)
+        _fill(buffer, parts[message[0]])
+        return buffer
 
 
 def _messages(parts: Sequence[Part]) -> list[list[int]]:

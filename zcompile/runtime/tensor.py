@@ -138,9 +138,9 @@ class ShardedTensor(Tensor):
     def __tensor_flatten__(self) -> tuple[list[str], Facts | None]:
         if isinstance(self._source, Traced):
             return ["_local"], self._source.facts
-        weight = self._weight
-        facts = weight and Facts(weight.wire_dtype, weight.reduce_dtype, weight.model.bucket_bytes, weight.model.reach)
-        return ["_local"], facts
+        if (weight := self._weight) is None:
+            return ["_local"], None
+        return ["_local"], Facts(weight.wire_dtype, weight.reduce_dtype, weight.model.bucket_bytes, weight.model.reach)
 
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Tensor], facts: Facts | None, size: Any, stride: Any) -> ShardedTensor:

@@ -20,6 +20,8 @@ Finish = Callable[[float], None]
 class Transport(abc.ABC):
     """All ranks must start the same collectives in the same order."""
 
+    landings = 0  # temporaries of the size of its sum, that a reduction holds
+
     @abc.abstractmethod
     def all_gather(self, buffers: Sequence[Tensor]) -> Finish:
         """Fill the other ranks' rows of each buffer."""
@@ -79,6 +81,7 @@ class PairwiseTransport(Transport):
         self._group: Any = dist.ProcessGroupGloo(store, rank, world, timedelta(seconds=max(timeout, 60)))  # type: ignore[call-arg]
         self._rank, self._tag = rank, 0
         self._peers = [(rank + step) % world for step in range(1, world)]
+        self.landings = world - 2
 
     def all_gather(self, buffers: Sequence[Tensor]) -> Finish:
         return self._exchange([(peer, rows[self._rank], rows[peer]) for rows in buffers for peer in self._peers])

@@ -1,0 +1,5 @@
+"""Every use of a private torch API, and every difference between torch versions."""
+
+from zcompile.compat.dynamo import *  # noqa: F403
+from zcompile.compat.eager import *  # noqa: F403
+from zcompile.compat.lowering import *  # noqa: F403

@@ -1,0 +1,116 @@
+"""AOTAutograd and Inductor."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import sympy
+import torch
+import torch._dynamo
+from torch import Tensor, fx
+
+GraphPass = Callable[[fx.Graph], None]
+
+
+def expression(size: torch.SymInt) -> Any:
+    return size.node.expr
+
+
+def present_value(size: torch.SymInt, part: Any = None) -> float:
+    """The value of `size`, or of a `part` of its expression, in the call being compiled. Unknown sizes count as 1."""
+    known = (expression(size) if part is None else part).xreplace(size.node.shape_env.backed_var_to_val)
+    return float(known.xreplace(dict.fromkeys(known.free_symbols, sympy.S.One)))
+
+
+def without_guards() -> contextlib.AbstractContextManager[Any]:
+    """Look at symbolic sizes without making the compiled code depend on them."""
+    context = torch._guards.TracingContext.try_get()
+    shapes = context and context.fake_mode and context.fake_mode.shape_env
+    return shapes.suppress_guards() if shapes else contextlib.nullcontext()
+
+
+def force_recompute(node: fx.Node) -> None:
+    node.meta["recompute"] = torch.utils.checkpoint.CheckpointPolicy.MUST_RECOMPUTE
+    # The partitioner saves a node whose user belongs to a later checkpointed region, so be the latest.
+    node.meta["ac_graph_id"] = sys.maxsize
+
+
+def compile_aot_eager(
+    graph_module: fx.GraphModule, inputs: Sequence[Any], joint_pass: GraphPass, split_pass: GraphPass
+) -> Callable[..., Any]:
+    from torch._dynamo.backends.common import aot_autograd
+    from torch._functorch.partitioners import min_cut_rematerialization_partition
+
+    def partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+        joint_pass(joint.graph)
+        return min_cut_rematerialization_partition(joint, *args, **kwargs)
+
+    def compile_one(part: fx.GraphModule, example: list[Tensor]) -> Any:
+        split_pass(part.graph)
+        return _boxed(part)
+
+    backend = aot_autograd(fw_compiler=compile_one, partition_fn=partition, keep_inference_input_mutations=True)
+    return backend(graph_module, inputs)
+
+
+def _boxed(graph_module: fx.GraphModule) -> Callable[..., Any]:
+    """A graph that takes its inputs as one list and empties it, so each is freed after its last use."""
+    graph_module.graph.set_codegen(fx.graph._BoxedCodeGen())
+    graph_module.recompile()
+
+    def run(inputs: list[Any]) -> Any:
+        return graph_module.forward(inputs)
+
+    run._boxed_call = True  # type: ignore[attr-defined]
+    return run
+
+
+def uses_cuda_graphs(mode: str | None) -> bool:
+    from torch._inductor import config, list_mode_options
+
+    return list_mode_options(mode or "default").get("triton.cudagraphs", config.triton.cudagraphs)
+
+
+def compile_inductor(
+    graph_module: fx.GraphModule,
+    inputs: Sequence[Any],
+    joint_pass: GraphPass,
+    split_pass: GraphPass,
+    identity: str,
+    mode: str | None,
+) -> Callable[..., Any]:
+    """Compile with our passes after the user's own. `identity` stands for the passes in the compile cache's keys."""
+    from torch._inductor import config, list_mode_options
+    from torch._inductor.compile_fx import compile_fx
+    from torch._inductor.custom_graph_pass import CustomGraphPass
+    from torch._inductor.utils import get_donated_idxs
+
+    class Appended(CustomGraphPass):
+        def __init__(self, theirs: Any, ours: GraphPass) -> None:
+            self.theirs = list(theirs) if isinstance(theirs, list | tuple) else [theirs] if theirs else []
+            self.ours = ours
+
+        def __call__(self, graph: fx.Graph) -> None:
+            for run in (*self.theirs, self.ours):
+                run(graph)
+
+        def uuid(self) -> Any:
+            known = [run.uuid() if isinstance(run, CustomGraphPass) else None for run in self.theirs]
+            # torch's key leaves out which saved tensors a backward graph may overwrite. Without them, a graph
+            # cached for one backward pass would be reused under retain_graph, and spoil the second.
+            return None if None in known else (identity, *known, repr(get_donated_idxs()))
+
+    patches = {
+        **list_mode_options(mode or "default"),
+        "joint_custom_post_pass": Appended(config.joint_custom_post_pass, joint_pass),
+        "post_grad_custom_post_pass": Appended(config.post_grad_custom_post_pass, split_pass),
+        # A gradient is sent from where it was computed, and a kept weight is lent to the graph:
+        # Inductor must not write into either after its last use in the graph.
+        "allow_buffer_reuse": False,
+        "memory_planning": False,
+        "reorder_for_peak_memory": False,
+    }
+    return compile_fx(graph_module, inputs, config_patches=patches)  # type: ignore[return-value]
