@@ -16,6 +16,8 @@ import torch.distributed as dist
 import transformers
 from tqdm import tqdm
 
+import zcompile
+
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
@@ -26,6 +28,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--length", type=positive, default=128, help="tokens in a sequence")
     parser.add_argument("--lr", type=float, help="default: 2e-3, or 1e-4 with --model")
     parser.add_argument("--compiler", choices=["inductor", "aot_eager"], default="inductor")
+    parser.add_argument("--save", type=Path, help="a folder to keep the two newest checkpoints in")
+    parser.add_argument("--save-every", type=positive, default=100, help="steps between them; also saved at the end")
+    parser.add_argument("--resume", type=Path, help="a checkpoint or a folder of them, to go on from until --steps")
     return parser.parse_args()
 
 
@@ -49,11 +54,19 @@ def load(name: str | None, text: str) -> tuple[torch.nn.Module, torch.Tensor]:
         return model, torch.tensor(list(text.encode()))
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    except (OSError, ValueError) as error:
+        model = zcompile.from_pretrained(name, model_class=transformers.AutoModelForCausalLM, dtype=torch.float32)
+    except (OSError, ValueError, zcompile.errors.CheckpointError) as error:
         sys.exit(f"Cannot load --model {name} as a causal language model: {error}")
     model.loss_type = model.loss_type or "ForCausalLM"  # unset, it causes a log message, which breaks the graph
     return model, torch.tensor(tokenizer(text, verbose=False).input_ids)
+
+
+def resume(folder: Path, model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> list[float]:
+    """The losses so far. The random generators, and so the batches, go on from where they were."""
+    try:
+        return zcompile.load_checkpoint(folder, model, optimizer)["losses"]
+    except (FileNotFoundError, zcompile.errors.CheckpointError) as error:
+        sys.exit(f"Cannot --resume: {error}")
 
 
 def peak_mib(device: torch.device) -> float:
@@ -79,8 +92,10 @@ def main() -> None:
     optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr or (1e-4 if args.model else 2e-3), fused=True)
     torch.manual_seed(1 + rank)
     windows = tokens.unfold(0, args.length, 1)
-    losses, seconds = [], []
-    progress = tqdm(range(args.steps), desc="compiling", disable=rank > 0)
+    losses, seconds = resume(args.resume, model, optimizer) if args.resume else [], []
+    if len(losses) >= args.steps:
+        sys.exit(f"{args.resume} is already at step {len(losses)}. Pass more --steps.")
+    progress = tqdm(range(len(losses), args.steps), "compiling", args.steps, initial=len(losses), disable=rank > 0)
     for _ in progress:
         start = time.perf_counter()
         batch = windows[torch.randint(len(windows), (args.batch,))].to(device)
@@ -94,6 +109,8 @@ def main() -> None:
         losses.append(mean.item())
         seconds.append(time.perf_counter() - start)
         progress.set_description(f"loss {losses[-1]:.3f}", refresh=False)
+        if args.save and (len(losses) % args.save_every == 0 or len(losses) == args.steps):
+            zcompile.save_checkpoint(args.save, model, optimizer, {"losses": losses}, keep=2)
 
     memory = [None] * world
     shards = sum(param.to_local().nbytes for param in model.parameters()) / 2**20

@@ -22,8 +22,10 @@ def test_the_one_line_script_trains_and_exits_cleanly(ranks, tmp_path):
     assert "Traceback" not in done.stderr
 
 
-def test_the_main_job_lowers_its_loss_and_reports():
-    done = run_script(EXAMPLES / "train.py", "--steps=25", "--compiler=aot_eager", ranks=2)
+def test_the_main_job_lowers_its_loss_resumes_and_reports(tmp_path):
+    done = run_script(EXAMPLES / "train.py", "--steps=20", "--compiler=aot_eager", f"--save={tmp_path}")
+    assert done.returncode == 0, done.stderr
+    done = run_script(EXAMPLES / "train.py", "--steps=23", "--compiler=aot_eager", f"--resume={tmp_path}", ranks=2)
     assert done.returncode == 0, done.stderr
     words = next(line for line in done.stdout.splitlines() if line.startswith("loss")).split()
     assert float(words[3]) < float(words[1]) - 1

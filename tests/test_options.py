@@ -56,8 +56,6 @@ def test_cuda_graphs_are_refused():
 def test_what_cannot_be_sharded_is_named():
     with pytest.raises(TypeError, match="not list"):
         zcompile.shard([])
-    with pytest.raises(RuntimeError, match="weight is on the meta device"):
-        zcompile.shard(nn.Linear(2, 2, device="meta"))
     with pytest.raises(RuntimeError, match="weight has no shape yet"):
         zcompile.shard(nn.LazyLinear(2))
     model = Stack()

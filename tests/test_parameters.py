@@ -168,7 +168,7 @@ def test_save_pretrained_names_the_way_to_save_whole_weights():
         with tempfile.TemporaryDirectory() as folder:
             with pytest.raises(RuntimeError, match=r"copy\.deepcopy\(model\.state_dict\(\)\)"):
                 model.save_pretrained(folder)
-            model.save_pretrained(folder, state_dict=copy.deepcopy(model.state_dict()))
+            model.save_pretrained(folder, state_dict=zcompile.full_state_dict(model))
             torch.testing.assert_close(type(model).from_pretrained(folder).state_dict(), expected)
 
 

@@ -24,6 +24,9 @@ ALONE = {
     "add a module": (lambda m: m.layers.append(nn.Linear(2, 2)), r"adding parameter layers\.3\.weight"),
     "clip": (lambda m: nn.utils.clip_grad_norm_(m.parameters(), 1), r"writing to the gradient of layers\.0\.weight"),
     "assign a gradient": (lambda m: setattr(m.layers[0].bias, "grad", torch.ones(WIDTH)), "assigning the gradient"),
+    "save": (lambda m: zcompile.save_checkpoint("unused", m), "saving a checkpoint"),
+    "load": (lambda m: zcompile.load_checkpoint("unused", m), "loading a checkpoint"),
+    "export": (lambda m: zcompile.export(m, "unused"), "exporting a model"),
     "step": (lambda m: torch.optim.Adam(m.layers[1].parameters()).step(), r"stepping Adam on layers\.1\.weight"),
 }
 

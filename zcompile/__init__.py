@@ -2,9 +2,25 @@
 
 from zcompile import backend as _backend  # noqa: F401  (registers it)
 from zcompile import compiler
+from zcompile.checkpoint.exporting import export, full_state_dict
+from zcompile.checkpoint.loading import load_checkpoint
+from zcompile.checkpoint.saving import save_checkpoint
 from zcompile.explanation import explain
+from zcompile.pretrained import from_pretrained
 from zcompile.runtime.blocks import gathered, no_sync
 from zcompile.runtime.log import comm_log
 from zcompile.runtime.model import shard
 
-__all__ = ["comm_log", "compiler", "explain", "gathered", "no_sync", "shard"]
+__all__ = [
+    "comm_log",
+    "compiler",
+    "explain",
+    "export",
+    "from_pretrained",
+    "full_state_dict",
+    "gathered",
+    "load_checkpoint",
+    "no_sync",
+    "save_checkpoint",
+    "shard",
+]

@@ -20,6 +20,7 @@ from zcompile.passes.markers import mark_parameters
 from zcompile.passes.plan import Plan
 from zcompile.passes.recompute import recompute_weights
 from zcompile.planning.trace import Place
+from zcompile.runtime import blanks
 from zcompile.runtime.graph_run import Anchor, make_ticket
 from zcompile.runtime.model import shard
 from zcompile.runtime.operators import sharded_in
@@ -75,6 +76,7 @@ def _run(
     params = [args[place] for place in places]
     weights = [param._weight for param in params]
     team = weights[0].team
+    blanks.check(weights[0].model)
     if team.section or any(weight.team is not team for weight in weights) or _is_inside_a_leaf(weights):
         return eager(*args)
     inputs = [args[place] for place in others]

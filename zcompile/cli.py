@@ -10,6 +10,9 @@ from pathlib import Path
 
 import torch
 
+from zcompile.checkpoint.exporting import export_checkpoint
+from zcompile.errors import CheckpointError
+from zcompile.options import parse_dtype
 from zcompile.planning import report
 from zcompile.planning.choose import choose, smallest_budget
 from zcompile.planning.picture import draw
@@ -40,8 +43,23 @@ def main(arguments: Sequence[str] | None = None) -> int:
     plan.add_argument("--buckets", action="store_true", help="list each bucket too")
     plan.add_argument("--picture", type=_svg, help="an SVG file to draw the step in")
     plan.set_defaults(run=_plan, refuse=plan.error)
+    export = commands.add_parser("export", help="write a checkpoint's whole weights as safetensors")
+    export.add_argument("checkpoint", type=Path, help="a checkpoint, or a folder of them for the newest")
+    export.add_argument("out", type=Path, help="the folder to write")
+    export.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], help="to cast to")
+    export.add_argument("--trainable-only", action="store_true", help="leave out frozen weights and buffers")
+    export.set_defaults(run=_export, refuse=export.error)
     args = parser.parse_args(arguments)
     return args.run(args)
+
+
+def _export(args: argparse.Namespace) -> int:
+    try:
+        source = export_checkpoint(args.checkpoint, args.out, parse_dtype("--dtype", args.dtype), args.trainable_only)
+    except (CheckpointError, OSError) as error:
+        args.refuse(str(error))
+    print(f"Exported {source} to {args.out}.")
+    return 0
 
 
 def _plan(args: argparse.Namespace) -> int:

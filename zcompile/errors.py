@@ -17,5 +17,9 @@ class BudgetError(ShardingError):
         self.needed = needed
 
 
+class CheckpointError(ShardingError):
+    """Weights cannot be written, or what is stored is damaged or does not suit the model. All ranks raise it."""
+
+
 class PeerError(ShardingError):
     """Another rank raised, died or stopped answering. The job cannot go on."""

@@ -78,7 +78,7 @@ def _budget(name: str, value: Any) -> str | int:
     return budget
 
 
-def _dtype(name: str, value: Any) -> torch.dtype | None:
+def parse_dtype(name: str, value: Any) -> torch.dtype | None:
     if value is None:
         return None
     names = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
@@ -115,8 +115,8 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "stage": _stage,
     "memory_budget": _budget,
     "transport": _one_of("auto", "collective", "shared_memory"),
-    "param_dtype": _dtype,
-    "reduce_dtype": _dtype,
+    "param_dtype": parse_dtype,
+    "reduce_dtype": parse_dtype,
     "mesh": _mesh,
     "timeout": _seconds,
     "leaf_modules": _leaves,

@@ -34,16 +34,19 @@ def on_ranks(*worlds, backend="gloo"):
     def decorate(body):
         @functools.wraps(body)
         def test(world, **arguments):
-            key = (world, backend)
-            pool = _pools.pop(key, None) or Pool(world, backend)
-            pool.run(body, **arguments)
-            _pools[key] = pool
+            run_on(world, body, backend, **arguments)
 
         extra = inspect.Parameter("world", inspect.Parameter.POSITIONAL_OR_KEYWORD)
         test.__signature__ = inspect.Signature([extra, *inspect.signature(body).parameters.values()])
         return pytest.mark.parametrize("world", worlds, ids=lambda world: f"{world}ranks")(test)
 
     return decorate
+
+
+def run_on(world, body, backend="gloo", **arguments):
+    pool = _pools.pop((world, backend), None) or Pool(world, backend)
+    pool.run(body, **arguments)
+    _pools[world, backend] = pool
 
 
 def close_pools():

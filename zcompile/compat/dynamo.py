@@ -78,6 +78,11 @@ def unwrap_compiled(module: nn.Module) -> nn.Module:
     return module._orig_mod if isinstance(module, torch._dynamo.eval_frame.OptimizedModule) else module
 
 
+def plain_key(key: str) -> str:
+    """A parameter's name without the wrappers of `torch.compile` and of activation checkpointing."""
+    return ".".join(part for part in key.split(".") if part not in ("_orig_mod", "_checkpoint_wrapped_module"))
+
+
 def register_backend(name: str, backend: Callable[..., Any]) -> None:
     """Register `backend`, unless torch knows it from the installed package's entry point."""
     if name not in torch._dynamo.list_backends(exclude_tags=()):

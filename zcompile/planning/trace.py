@@ -88,7 +88,8 @@ class Trace:
     reserve: int = 0  # live throughout, and in no event's figure
 
     def signature(self) -> int:
-        return hash(tuple((event.kind, event.weights, event.deferrable) for event in self.events))
+        """The same in every process, as the hash of a string is not."""
+        return hash(tuple((event.kind == "use", event.weights, event.deferrable) for event in self.events))
 
 
 @dataclass

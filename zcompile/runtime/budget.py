@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -43,6 +44,32 @@ class Budget:
     def decisions(self) -> Decisions:
         weights = list(self._team.weights.values())
         return Decisions(self.ahead, {w.id: w.keep for w in weights}, {w.id for w in weights if w.hold})
+
+    def snapshot(self) -> dict[str, Any] | None:
+        """The plan decides in which order gradients are added up, so an exact resumption needs it."""
+        if self._expected is None:
+            return None
+        watched = [self._expected[False], self._expected[True], self._accumulation, self._planned]
+        return {
+            "for": self._purpose(),
+            "limit": self.limit,
+            "bits": hex(_as_bits(self.decisions())),
+            "watched": watched,
+        }
+
+    def restore(self, snapshot: dict[str, Any] | None) -> None:
+        """On all ranks together. A plan for other models or options, or for more memory than there is, is not used."""
+        team = self._team
+        limit = self.limit_for({weight.model for weight in team.weights.values()})
+        unsuited = snapshot is None or snapshot["for"] != self._purpose() or (limit or 0) * MARGIN < snapshot["limit"]
+        if not team.meet("plan", "restoring the plan", flags=int(unsuited)).flags and snapshot:
+            self._apply(_from_bits(int(snapshot["bits"], 16), team.weights))
+            forward, backward, self._accumulation, self._planned = snapshot["watched"]
+            self.limit, self._expected = snapshot["limit"], {False: forward, True: backward}
+
+    def _purpose(self) -> str:
+        weights = [(w.id, w.nbytes, w.model.budget, w.model.options.stage) for w in self._team.weights.values()]
+        return hashlib.sha256(repr(weights).encode()).hexdigest()[:16]
 
     # During a step
 

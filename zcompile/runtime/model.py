@@ -17,12 +17,13 @@ from torch.nn.modules.module import (
     register_module_module_registration_hook,
     register_module_parameter_registration_hook,
 )
+from torch.nn.parameter import is_lazy
 
 from zcompile import compat, compiler
 from zcompile.errors import ShardingError
 from zcompile.options import Options
 from zcompile.planning.choose import bucket_bytes
-from zcompile.runtime import gauge, guards, shared_memory, startup, units
+from zcompile.runtime import blanks, gauge, guards, shared_memory, startup, units
 from zcompile.runtime.layout import is_dense
 from zcompile.runtime.order import record_module
 from zcompile.runtime.parameter import convert, install, shard_from
@@ -85,10 +86,8 @@ def _check(root: nn.Module) -> None:
     for name, param in root.named_parameters():
         if isinstance(param, ShardedTensor):
             continue
-        if nn.parameter.is_lazy(param):
+        if is_lazy(param):
             raise ShardingError(f"{name} has no shape yet. Run the model once before sharding it.")
-        if param.is_meta and not _is_rehearsal():
-            raise ShardingError(f"{name} is on the meta device. Give it values before sharding the model.")
         if compat.is_wrapper(param) or param.layout != torch.strided or param.is_quantized:
             raise ShardingError(
                 f"{name} is a {type(param).__name__} ({param.layout}); only dense tensors can be sharded."
@@ -105,29 +104,19 @@ def _check(root: nn.Module) -> None:
 
 
 def _new_parameters(root: nn.Module, prefix: str) -> dict[str, nn.Parameter]:
-    return {name: p for name, p in root.named_parameters(prefix) if not weight_of(p) and not _is_unborn(p)}
+    return {name: p for name, p in root.named_parameters(prefix) if not weight_of(p) and not is_lazy(p)}
 
 
-def _is_unborn(tensor: Tensor) -> bool:
-    return nn.parameter.is_lazy(tensor) or (tensor.is_meta and not _is_rehearsal())
-
-
-def _is_rehearsal() -> bool:
-    """On torch's fake process group no value matters, so a model may stay on the meta device."""
-    return dist.is_initialized() and startup.is_fake(dist.group.WORLD)  # type: ignore[arg-type]
-
-
-def _new_buffers(root: nn.Module, prefix: str) -> Iterator[tuple[str, dict[str, Any], str]]:
+def _new_buffers(root: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module, str]]:
     for name, module in root.named_modules(prefix=prefix):
-        buffers = compat.own_buffers(module)
-        for key, buffer in buffers.items():
-            if buffer is not None and not _membership(module) and not _is_unborn(buffer):
-                yield f"{name}.{key}".lstrip("."), buffers, key
+        for key, buffer in compat.own_buffers(module).items():
+            if buffer is not None and not _membership(module) and not is_lazy(buffer):
+                yield f"{name}.{key}".lstrip("."), module, key
 
 
 def _signature(root: nn.Module, prefix: str) -> list[str]:
     params = _new_parameters(root, prefix).items()
-    buffers = ((name, held[key]) for name, held, key in _new_buffers(root, prefix))
+    buffers = ((name, compat.own_buffers(module)[key]) for name, module, key in _new_buffers(root, prefix))
     return [
         f"{kind} {name} {tensor.dtype}{list(tensor.shape)}"
         for kind, tensors in (("parameter", params), ("buffer", buffers))
@@ -140,27 +129,50 @@ def _shard_into(model: Model, root: nn.Module, prefix: str) -> None:
     assigned = units.assign_units(root, prefix, model.options, model.bucket_bytes)
     params = _new_parameters(root, prefix)
     homes = shared_memory.regions(model, list(params.values()))
+    buffers = [(name, module, key, compat.own_buffers(module)[key]) for name, module, key in _new_buffers(root, prefix)]
+    blank = _without_values(model.team, [*params.values(), *(buffer for *_, buffer in buffers)])
     for name, param in params.items():
-        _shard_parameter(model, assigned[param], name, param, homes.get(param))
+        _shard_parameter(model, assigned[param], name, param, param in blank, homes.get(param))
     moved: dict[Tensor, Tensor] = {}
-    for _, held, key in _new_buffers(root, prefix):
-        buffer = held[key]
+    for name, module, key, buffer in buffers:
         if buffer not in moved:
-            with compat.plain_ops():
-                value = _from_first_rank(model.team, buffer)
-                in_place = buffer.device == value.device and is_dense(buffer) and not buffer.is_inference()
-                moved[buffer] = buffer.copy_(value) if in_place else value
-        held[key] = moved[buffer]
+            moved[buffer] = _move_buffer(model.team, buffer, buffer in blank)
+        compat.own_buffers(module)[key] = moved[buffer]
+        if buffer in blank:
+            model.blanks.append(blanks.BlankBuffer(name, weakref.ref(module), key))
     _enrol(model, root, prefix)
 
 
-def _shard_parameter(model: Model, unit: Unit, name: str, param: Tensor, home: Region | None = None) -> None:
+def _without_values(team: Team, tensors: list[Tensor]) -> set[Tensor]:
+    """Those that the first rank has on the meta device. In a rehearsal, all stay there."""
+    if team.device.type == "meta":
+        return set()
+    mine = sum(1 << bit for bit, tensor in enumerate(tensors) if tensor.is_meta and not team.link.rank)
+    flags = team.meet("meta", "sharding a model", flags=mine).flags
+    return {tensor for bit, tensor in enumerate(tensors) if flags >> bit & 1}
+
+
+def _move_buffer(team: Team, buffer: Tensor, blank: bool) -> Tensor:
+    with compat.plain_ops():
+        if blank:
+            return blanks.mark(torch.empty_like(buffer, device=team.device))
+        value = _from_first_rank(team, buffer)
+        in_place = buffer.device == value.device and is_dense(buffer) and not buffer.is_inference()
+        return buffer.copy_(value) if in_place else value
+
+
+def _shard_parameter(
+    model: Model, unit: Unit, name: str, param: Tensor, blank: bool, home: Region | None = None
+) -> None:
     team, grad = model.team, compat.engine_grad(param)
     source = shard_of(param).weight if isinstance(param, ShardedTensor) else None
     with compat.plain_ops():
-        install(param, model, unit, shard_from(team, name, _from_first_rank(team, param), param, home))
+        value = torch.empty_like(param, device="meta") if blank else _from_first_rank(team, param)
+        install(param, model, unit, shard_from(team, name, value, param, home))
         weight = weight_of(param)
         assert weight is not None
+        if blank:
+            model.blanks.append(blanks.BlankWeight(name, weakref.ref(weight)))
         guards.note_alias(weight, source)
         if grad is not None:
             team.inbox.send([weight], [grad.detach().to_dense().to(team.device)], together=False)
@@ -170,7 +182,9 @@ def _from_first_rank(team: Team, tensor: Tensor) -> Tensor:
     whole = tensor.full_tensor() if isinstance(tensor, ShardedTensor) else tensor.detach()
     if len(team.link.names) == 1 or whole.layout != torch.strided:
         return whole.to(team.device)
-    value = whole.to(team.device, copy=True, memory_format=torch.contiguous_format)
+    value = torch.empty(whole.shape, dtype=whole.dtype, device=team.device)
+    if not team.link.rank:
+        value.copy_(whole)
     if value.numel():
         dist.broadcast(value.view(-1).view(torch.uint8), group=team.group, group_src=0)
     return value
@@ -201,8 +215,12 @@ class _Membership:
         for param in own.values():
             if weight_of(param):
                 convert(param, change)
+        unfilled = list(blanks.unfilled_buffers(self.model, module))
         with compat.hidden_from_apply(module, lambda param: weight_of(param) is not None):
-            return compat.apply_to_module(module, change, *args, **kwargs)
+            result = compat.apply_to_module(module, change, *args, **kwargs)
+        for blank in unfilled:  # `to_empty` has replaced them
+            blanks.mark(compat.own_buffers(module)[blank.key])
+        return result
 
     def __deepcopy__(self, memo: dict[int, Any]) -> _Membership:
         return _Membership(copy.deepcopy(self._module(), memo), copy.deepcopy(self.model, memo), self.name)  # type: ignore[arg-type]
@@ -236,11 +254,11 @@ def _watch_registrations() -> None:
     def on_parameter(module: nn.Module, name: str, param: nn.Parameter) -> None:
         if compiler.is_compiling() or not (member := _membership(module)):
             return
-        if not weight_of(param) and not _is_unborn(param):
+        if not weight_of(param) and not is_lazy(param):
             name = f"{member.name}.{name}".lstrip(".")
             what = f"adding parameter {name} {param.dtype}{list(param.shape)}"
             with member.model.team.writing(what, what, new=True):
-                _shard_parameter(member.model, Unit(), name, param)
+                _shard_parameter(member.model, Unit(), name, param, bool(_without_values(member.model.team, [param])))
 
     register_module_module_registration_hook(on_module)
     register_module_parameter_registration_hook(on_parameter)

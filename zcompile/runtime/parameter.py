@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from zcompile import compat, compiler
 from zcompile.errors import ShardingError
-from zcompile.runtime import guards
+from zcompile.runtime import blanks, guards
 from zcompile.runtime.layout import Layout, dense_stride
 from zcompile.runtime.records import Model, Shard, Unit, Weight
 from zcompile.runtime.shared_memory import Region
@@ -42,7 +42,8 @@ def shard_from(team: Team, name: str, value: Tensor, like: Tensor | None = None,
             whole = value.full_tensor() if isinstance(value, ShardedTensor) else value.detach()
             rows = Layout(tuple(value.shape), team.world).take(whole, team.rank)
         local = home.rows(team.rank) if home else torch.empty(rows.shape, dtype=rows.dtype, device=team.device)
-        shard = team.new_shard(name, local.copy_(rows), value.shape, dense_stride(value if like is None else like))
+        filled = blanks.mark(local) if rows.is_meta and not local.is_meta else local.copy_(rows)
+        shard = team.new_shard(name, filled, value.shape, dense_stride(value if like is None else like))
         shard.shared = home
         return shard
 
@@ -174,6 +175,8 @@ def convert(param: ShardedTensor, change: Callable[[Tensor], Tensor]) -> None:
         stride = old.stride
         if changed.stride() != probe.stride():
             stride = torch.empty_permuted(param.shape, changed.dim_order(), device="meta").stride()
+        if (changed.dtype, stride) == (old.local.dtype, old.stride):  # as for `to_empty`
+            return
         if team.inbox.dirty:
             team.inbox.settle(f"converting {weight.name}")
         what = f"converting {weight.name} to {changed.dtype}"

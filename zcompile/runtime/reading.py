@@ -41,6 +41,14 @@ def private_copy(shard: Shard) -> Tensor:
     return restride(shard.team.gather([shard], [shard.local.dtype]).wait()[0], shard)
 
 
+def read_alone(tensor: ShardedTensor) -> Tensor:
+    """A copy fetched from its owners, which are known not to want one."""
+    shard = shard_of(tensor)
+    with compat.plain_ops():
+        whole = shard.team.gather([shard], [shard.local.dtype], together=False).wait()[0]
+        return view_onto(restride(whole, shard), tensor)
+
+
 def restride(whole: Tensor, shard: Shard) -> Tensor:
     if whole.stride() == shard.stride:
         return whole

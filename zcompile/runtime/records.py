@@ -15,9 +15,11 @@ from torch import Tensor
 from zcompile import compat
 from zcompile.options import Options
 from zcompile.planning.trace import least
+from zcompile.runtime import blanks
 from zcompile.runtime.layout import Layout
 
 if TYPE_CHECKING:
+    from zcompile.runtime.blanks import BlankBuffer, BlankWeight
     from zcompile.runtime.shared_memory import Region
     from zcompile.runtime.team import Team
 
@@ -36,6 +38,7 @@ class Shard:
     layout: Layout
     stride: tuple[int, ...]  # of the whole tensor
     version: int = 0  # counts the writes that autograd would count
+    written: bool = False  # at all, since it was made
     shared: Region | None = None  # where the whole value lies, if `local` is a part of that
     _kept: tuple[Tensor, int] | None = None
     owner: weakref.ref[Weight] | None = None
@@ -60,7 +63,7 @@ class Shard:
 
     def note_write(self, versioned: bool) -> None:
         self.version += versioned
-        self._kept = None
+        self._kept, self.written = None, True
 
 
 @dataclasses.dataclass(eq=False)
@@ -96,6 +99,7 @@ class Model:
     shares_memory: bool = False
     live_gradients: int = 0
     first_used: float = math.inf  # the lowest id of a weight that the eager path has used
+    blanks: list[BlankWeight | BlankBuffer] = dataclasses.field(default_factory=list)
 
     @property
     def budget(self) -> str | int:
@@ -104,7 +108,8 @@ class Model:
         return "min" if budget == "auto" and not self.team.streams.has_memory else budget
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Model:
-        return dataclasses.replace(self, live_gradients=0, first_used=math.inf)
+        blanks.check(self)
+        return dataclasses.replace(self, live_gradients=0, first_used=math.inf, blanks=[])
 
 
 @dataclasses.dataclass(eq=False)

@@ -12,21 +12,18 @@ import secrets
 import socket
 import sys
 import threading
-import time
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from zcompile import compat
-from zcompile.errors import PeerError, RankMismatchError, ShardingError
+from zcompile.errors import RankMismatchError, ShardingError
 from zcompile.options import Options
 from zcompile.runtime import streams, transport
-from zcompile.runtime.control.coordinator import ranks
 from zcompile.runtime.control.holdings import Holdings
 from zcompile.runtime.control.link import Link
 from zcompile.runtime.control.wire import own_address
+from zcompile.runtime.meeting import Meeting
 from zcompile.runtime.team import Team
 
 # One team for each set of ranks and device, so that all models' collectives fall into one order.
@@ -72,7 +69,7 @@ def device_for(group: dist.ProcessGroup, options: Options, devices: set[torch.de
     """Where the shards go, given where the parameters are."""
     if is_fake(group) and len(devices) == 1:
         return devices.pop()
-    accelerators = {device for device in devices if device.type != "cpu"}
+    accelerators = {device for device in devices if device.type not in ("cpu", "meta")}
     if len(accelerators) > 1 or any(device.type != "cuda" for device in accelerators):
         listed = ", ".join(sorted(map(str, accelerators)))
         raise ShardingError(f"The model is on {listed}. It must be on the CPU or on one CUDA device to be sharded.")
@@ -90,7 +87,7 @@ def join(group: dist.ProcessGroup, device: torch.device, timeout: float, signatu
     """Meet the other ranks, check that they bring the same `signature`, and hold a team open for new shards."""
     fake = is_fake(group)  # the other ranks do not exist, so there is nobody to meet
     members = (dist.get_rank(),) if fake else tuple(dist.get_process_group_ranks(group))
-    meeting = _Meeting(members, 0 if fake else group.rank(), timeout)
+    meeting = Meeting(members, 0 if fake else group.rank(), timeout)
     with _joining:
         team = _teams.get((members, device))
         digest = hashlib.sha256(json.dumps(signature).encode()).hexdigest()
@@ -103,7 +100,7 @@ def join(group: dist.ProcessGroup, device: torch.device, timeout: float, signatu
         yield team
 
 
-def _build(group: dist.ProcessGroup, device: torch.device, meeting: _Meeting, one_host: bool) -> Team:
+def _build(group: dist.ProcessGroup, device: torch.device, meeting: Meeting, one_host: bool) -> Team:
     token = meeting.share("token", secrets.token_hex(16))[0]
     device_streams = streams.streams_for(device)
     holdings = Holdings(device_streams)
@@ -144,40 +141,6 @@ def _build(group: dist.ProcessGroup, device: torch.device, meeting: _Meeting, on
     link.start(addresses, on_beat)
     atexit.register(at_exit)
     return team
-
-
-class _Meeting:
-    """An exchange through torch's store, which unlike a collective can say who is missing."""
-
-    def __init__(self, members: tuple[int, ...], rank: int, timeout: float) -> None:
-        self.members, self.rank, self.timeout = members, rank, timeout
-        name = f"zcompile/{hashlib.sha256(repr(members).encode()).hexdigest()[:16]}"
-        number = compat.default_store().add(f"{name}/meetings/{rank}", 1)
-        self.store = dist.PrefixStore(f"{name}/{number}", compat.default_store())
-
-    def share(self, topic: str, value: Any) -> list[Any]:
-        keys = [f"{topic}/{rank}" for rank in range(len(self.members))]
-        self.store.set(keys[self.rank], json.dumps(value))
-        start = time.monotonic()
-        while not self.store.check(keys):
-            waited = time.monotonic() - start
-            late = [
-                name for name, key in zip(self.members, keys) if waited > self.timeout and not self.store.check([key])
-            ]
-            if late:
-                raise PeerError(
-                    f"Rank {self.members[self.rank]} is sharding a model, but {ranks(late)} did not do so within "
-                    f"{self.timeout:g} s. All ranks must shard the same models in the same order."
-                )
-            time.sleep(min(0.001 + waited / 10, 0.2))
-        values = [json.loads(self.store.get(key)) for key in keys]
-        # The first rank may host the store, and must not leave, as it does on an error, before all have read it.
-        self.store.add(f"{topic}/read", 1)
-        while (
-            not self.rank and self.store.add(f"{topic}/read", 0) < len(keys) and time.monotonic() - start < self.timeout
-        ):
-            time.sleep(0.001)
-        return values
 
 
 def _first_difference(members: Sequence[int], signatures: list[list[str]]) -> str:

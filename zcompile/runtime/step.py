@@ -15,7 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from zcompile import compat, compiler
 from zcompile.errors import ShardingError
-from zcompile.runtime import guards
+from zcompile.runtime import blanks, guards
 from zcompile.runtime.parameter import shard_from, take_gradient_now
 from zcompile.runtime.records import Weight, names
 from zcompile.runtime.team import Team
@@ -92,6 +92,8 @@ def _enter(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) 
 def _begin(team: Team, weights: dict[Tensor, Weight], optimizer: Optimizer, frame: FrameType | None) -> None:
     what = f"stepping {type(optimizer).__name__} on {names(weights.values())}"
     guards.check_aliases(weights.values())
+    for model in {weight.model for weight in weights.values()}:
+        blanks.check(model)
     for param in weights:
         take_gradient_now(param)  # there is one if the user assigned it, or steps inside a post-accumulate hook
     if team.inbox.dirty or not team.inbox.settled:

@@ -125,9 +125,26 @@ class ShardedTensor(Tensor):
     def storage(self) -> Any:
         """Where safetensors ends up when it looks for the bytes."""
         raise ShardingError(
-            f"{shard_of(self).name} is sharded, so it has no storage. Use its full_tensor(); or, for save_pretrained "
-            "and safetensors, pass the whole weights that copy.deepcopy(model.state_dict()) gives."
+            f"{shard_of(self).name} is sharded, so it has no storage. Use its full_tensor(). In place of "
+            "save_pretrained, call zcompile.export(model, folder), or pass state_dict=zcompile.full_state_dict(model)."
         )
+
+    # torch.distributed.checkpoint
+
+    def __create_write_items__(self, key: str, _: object) -> list[Any]:
+        from zcompile.runtime.pieces import write_items
+
+        return write_items(self, key)
+
+    def __create_chunk_list__(self) -> list[Any]:
+        from zcompile.runtime.pieces import chunk_list
+
+        return chunk_list(self)
+
+    def __get_tensor_shard__(self, index: object) -> Tensor | None:
+        from zcompile.runtime.pieces import piece_of
+
+        return piece_of(self).data
 
     def _plain(self, device: str | None = None) -> Tensor:
         value = self.detach().full_tensor().to(device)  # type: ignore[attr-defined]

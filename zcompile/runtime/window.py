@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from zcompile import compat
+from zcompile.runtime import blanks
 from zcompile.runtime.forecast import Forecast, Use
 from zcompile.runtime.records import Model, Shard, Unit, Weight
 from zcompile.runtime.scheduler import Transfer
@@ -84,7 +85,10 @@ class Window:
     def visit(self, unit: Unit) -> None:
         """Note that `unit` is used now. Gather it if it is not here, and whatever should come next."""
         team, weights = self._team, unit.weights
-        if not weights or weights[0].pins or team.section or team.bystander:
+        if not weights or team.section:
+            return
+        blanks.check(weights[0].model)
+        if weights[0].pins or team.bystander:
             return
         here, before = _use(weights), self._forecast.latest
         if here == before:

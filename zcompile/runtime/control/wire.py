@@ -40,7 +40,7 @@ class Connection:
         text = json.dumps(header).encode()
         self.socket.sendall(_LENGTH.pack(len(text)) + text)
         for tensor in payload:
-            self.socket.sendall(_memory(tensor))
+            self.socket.sendall(raw_bytes(tensor))
 
     def receive(self, limit: int = 2**32) -> Message:
         (length,) = _LENGTH.unpack(self._fill(memoryview(bytearray(_LENGTH.size))))
@@ -50,7 +50,7 @@ class Connection:
 
     def receive_into(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors:
-            self._fill(_memory(tensor))
+            self._fill(raw_bytes(tensor))
 
     def close(self) -> None:
         _close(self.socket)
@@ -134,7 +134,8 @@ def _close(sock: socket.socket) -> None:
     sock.close()
 
 
-def _memory(tensor: Tensor) -> memoryview:
+def raw_bytes(tensor: Tensor) -> memoryview:
+    """The caller must keep `tensor` alive."""
     assert tensor.is_cpu and tensor.is_contiguous()
     if not tensor.numel():
         return memoryview(bytearray())

@@ -1,0 +1,142 @@
+"""From Hugging Face folders, and back."""
+
+import json
+import os
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+from safetensors.torch import load_file, save_file
+from support.jobs import Awkward, Job, assert_same
+from support.models import VOCABULARY, gpt2, llama
+from support.ranks import on_ranks
+
+import zcompile
+from zcompile.checkpoint import safetensors
+from zcompile.cli import main
+from zcompile.errors import CheckpointError
+
+TOKENS = torch.arange(3, 10)[None]
+SMALL = {"vocab_size": VOCABULARY, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+EXPERTS = {
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+    "num_experts": 5,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 8,
+}
+MODELS = {
+    "llama": llama,
+    "gpt2": gpt2,
+    "experts": lambda: transformers.Qwen3MoeForCausalLM(transformers.Qwen3MoeConfig(**SMALL, **EXPERTS)),
+    "bert": lambda: transformers.BertForMaskedLM(transformers.BertConfig(intermediate_size=9, **SMALL)),
+    "t5": lambda: transformers.T5ForConditionalGeneration(
+        transformers.T5Config(VOCABULARY, 16, 4, 9, 1, num_heads=2, decoder_start_token_id=0)
+    ),
+}
+
+
+def stored(model, folder, **options):
+    """transformers writes on the first rank only."""
+    model.save_pretrained(folder, **options)
+    dist.barrier()
+    return model.eval()
+
+
+def logits(model):
+    return model(input_ids=TOKENS, labels=TOKENS).logits
+
+
+@pytest.mark.filterwarnings("error:.*(does not use|has no)")
+@pytest.mark.parametrize("name", MODELS)
+@on_ranks(3)
+def test_loaded_trained_and_exported(name, tmp_path):
+    plain = stored(MODELS[name](), tmp_path / "in", max_shard_size="8KB")
+    model = zcompile.from_pretrained(tmp_path / "in")
+    assert type(model) is type(plain) and not model.training
+    assert len(list(model.parameters())) == len(list(plain.parameters()))
+    assert_same(zcompile.full_state_dict(model), dict(plain.state_dict()))
+    for each in (model, plain):
+        each(input_ids=TOKENS, labels=TOKENS).loss.backward()
+        torch.optim.SGD(each.parameters(), lr=0.1).step()
+    zcompile.export(torch.compile(model, backend="zero3"), tmp_path / "out")
+    exported, report = type(plain).from_pretrained(tmp_path / "out", output_loading_info=True)
+    assert not any(report.values())
+    torch.testing.assert_close(logits(exported), logits(plain), rtol=1e-4, atol=1e-4)
+
+
+@on_ranks(2)
+def test_dtypes_old_names_and_a_new_head(tmp_path):
+    plain = stored(gpt2().transformer.bfloat16(), tmp_path)
+    assert zcompile.from_pretrained(tmp_path).dtype == torch.bfloat16
+    model = zcompile.from_pretrained(tmp_path, model_class=transformers.AutoModelForCausalLM, param_dtype="bfloat16")
+    assert_same(model.lm_head.weight.full_tensor(), plain.wte.weight.float())
+    with mock.patch("warnings.warn") as warn:
+        model = zcompile.from_pretrained(tmp_path, model_class=transformers.GPT2ForSequenceClassification)
+    assert dist.get_rank() or "has no score.weight" in str(warn.call_args_list)
+    with pytest.raises(RuntimeError, match=r"score\.weight was built on the meta device"):
+        model(TOKENS)
+
+
+@on_ranks(2)
+def test_two_values_for_tied_weights_are_both_kept(tmp_path):
+    plain = stored(llama(), tmp_path)
+    config = transformers.AutoConfig.from_pretrained(tmp_path, tie_word_embeddings=True)
+    torch.testing.assert_close(logits(zcompile.from_pretrained(tmp_path, config=config)), logits(plain))
+
+
+@pytest.mark.parametrize(
+    ("spoil", "error", "message"),
+    [
+        ("truncate", CheckpointError, "model.safetensors is damaged"),
+        ("remove", FileNotFoundError, "Only safetensors"),
+        ("reshape", CheckpointError, r"lm_head.weight has shape \[3\] in the files"),
+    ],
+)
+@on_ranks(2)
+def test_bad_files_are_refused(spoil, error, message, tmp_path):
+    stored(llama(), tmp_path)
+    path = tmp_path / "model.safetensors"
+    spoilers = {
+        "truncate": lambda: os.truncate(path, path.stat().st_size - 1),
+        "remove": path.unlink,
+        "reshape": lambda: save_file({"lm_head.weight": torch.ones(3)}, path),
+    }
+    if dist.get_rank() == 0:
+        spoilers[spoil]()
+    dist.barrier()
+    with pytest.raises(error, match=message):
+        zcompile.from_pretrained(tmp_path)
+
+
+@on_ranks(3)
+def test_exports_are_cast_filtered_split_and_replace_each_other(tmp_path):
+    job = Job().train(1)
+    expected = zcompile.full_state_dict(job.model)
+    zcompile.export(job.model, tmp_path, dtype="bfloat16", trainable_only=True)
+    trainable = [key for key in expected if not key.startswith(("frozen", "norm.running", "norm.num"))]
+    assert_same(load_file(tmp_path / "model.safetensors"), {key: expected[key].bfloat16() for key in trainable})
+    with mock.patch.object(safetensors, "FILE_BYTES", 600):
+        zcompile.export(job.model, tmp_path)
+    files = set(json.loads((tmp_path / "model.safetensors.index.json").read_text())["weight_map"].values())
+    assert len(files) > 2 and {path.name for path in tmp_path.iterdir()} == {*files, "model.safetensors.index.json"}
+    loaded = {key: value for file in files for key, value in load_file(tmp_path / file).items()}
+    Awkward().load_state_dict(loaded)
+    if job.rank == 0:  # its buffers are the ones exported
+        assert_same(loaded, expected)
+    with pytest.raises(CheckpointError, match="Exporting a model failed on rank 0"):
+        zcompile.export(job.model, tmp_path / "model.safetensors.index.json" / "below a file")
+
+
+@on_ranks(2)
+def test_the_command_exports_a_checkpoint(tmp_path):
+    model = zcompile.shard(gpt2().eval())
+    zcompile.save_checkpoint(tmp_path, model)
+    out = tmp_path / f"out{dist.get_rank()}"
+    assert main(["export", str(tmp_path), str(out), "--dtype=float16"]) == 0
+    exported = transformers.AutoModelForCausalLM.from_pretrained(out)
+    assert_same(dict(exported.state_dict()), {k: v.half() for k, v in zcompile.full_state_dict(model).items()})
+    with pytest.raises(SystemExit, match="2"):
+        main(["export", str(out), str(out)])

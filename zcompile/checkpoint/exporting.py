@@ -1,0 +1,95 @@
+"""Whole weights, from a sharded model or from a checkpoint."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from zcompile import compiler
+from zcompile.checkpoint import names, safetensors
+from zcompile.checkpoint.crew import Crew, team_of
+from zcompile.checkpoint.index import open_newest
+from zcompile.checkpoint.safetensors import Spec
+from zcompile.errors import CheckpointError
+from zcompile.options import parse_dtype
+from zcompile.runtime.reading import read_alone
+from zcompile.runtime.tensor import ShardedTensor
+
+
+@compiler.disable
+def full_state_dict(model: nn.Module) -> dict[str, Any]:
+    """The plain model's state dict, as whole copies on the CPU. Any rank may call this alone."""
+    team_of(model)
+    names.require_filled(model)
+    state = names.model_state(model)
+    ties = names.ties(state)
+    for key, value in state.items():
+        if isinstance(value, Tensor):
+            state[key] = state[ties[key]] if key in ties else _on_host(value.detach())
+    return state
+
+
+def _on_host(tensor: Tensor) -> Tensor:
+    return tensor.full_tensor().cpu() if isinstance(tensor, ShardedTensor) else tensor.to("cpu", copy=True)
+
+
+@compiler.disable
+def export(
+    model: nn.Module, folder: str | os.PathLike[str], *, dtype: torch.dtype | str | None = None,
+    trainable_only: bool = False,
+) -> Path:  # fmt: skip
+    """Write whole weights to `folder` as safetensors, one at a time, with a Hugging Face model's config.
+
+    All ranks call this together, and the first one writes. `dtype` is what floating-point tensors are cast to.
+    """
+    cast, crew = parse_dtype("dtype", dtype), Crew(team_of(model), "exporting a model")
+    crew.each(lambda: names.require_filled(model))
+    state = names.model_state(model)
+    specs = {key: (value.dtype, value.shape) if isinstance(value, Tensor) else None for key, value in state.items()}
+
+    def read(key: str) -> Tensor:
+        return read_alone(state[key]) if isinstance(state[key], ShardedTensor) else state[key].detach()
+
+    return write_export(crew, Path(folder), specs, read, names.export_facts(model, state), cast, trainable_only)
+
+
+def export_checkpoint(source: Path, folder: Path, dtype: torch.dtype | None, trainable_only: bool) -> Path:
+    """In one process. It returns the checkpoint that it read."""
+    crew = Crew(None, "exporting a checkpoint")
+    checkpoint = open_newest(crew, source)
+    stored = {key: checkpoint.entries[f"model.{key}"] for key in checkpoint.keys("model.")}
+    specs = {key: (entry.dtype, entry.shape) if entry.dtype else None for key, entry in stored.items()}
+    write_export(
+        crew, folder, specs, lambda key: checkpoint.read(f"model.{key}"), checkpoint.facts, dtype, trainable_only
+    )
+    return checkpoint.path
+
+
+def write_export(
+    crew: Crew, folder: Path, specs: Mapping[str, Spec | None], read: Callable[[str], Tensor],
+    facts: Mapping[str, Any], dtype: torch.dtype | None, trainable_only: bool,
+) -> Path:  # fmt: skip
+    chosen: dict[str, Spec] = {}
+    for key in facts["trainable"] if trainable_only else specs:
+        if (spec := specs[key]) is None:
+            raise CheckpointError(
+                f"{key} is not a tensor, so safetensors cannot hold it. Use zcompile.full_state_dict."
+            )
+        if key not in facts["retied"]:
+            chosen[key] = (dtype if dtype and spec[0].is_floating_point else spec[0], spec[1])
+    if not chosen:
+        raise CheckpointError(f"The model has no {'trainable ' * trainable_only}weights to export.")
+    files = safetensors.deal(chosen)
+    values: Iterator[Tensor] = (read(key) for file in files.values() for key in file)
+    floats = [kind for kind, _ in chosen.values() if kind.is_floating_point]
+    configs = {} if trainable_only else dict(facts["configs"])
+    if "config.json" in configs and floats:
+        configs["config.json"] = configs["config.json"] | {"dtype": str(floats[0]).removeprefix("torch.")}
+
+    crew.first(lambda: safetensors.write_folder(folder, files, values, configs))
+    return folder

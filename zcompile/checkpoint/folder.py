@@ -1,0 +1,134 @@
+"""A folder of checkpoints: their names, their manifests, and how one comes and goes all at once."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import re
+import secrets
+import shutil
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from zcompile.errors import CheckpointError
+
+FORMAT = 1
+MANIFEST, INDEX, METADATA = "manifest.json", "index.json", ".metadata"
+_FINISHED, _UNFINISHED = re.compile(r"checkpoint-(\d{6,})"), re.compile(r"\.unfinished-[0-9a-f]{16}")
+
+
+class Damage(CheckpointError):
+    """A checkpoint is not as it was written. An older one may be."""
+
+
+def candidates(folder: Path) -> list[Path]:
+    """`folder` itself if it is a checkpoint, or else those in it, newest first."""
+    if any((folder / name).exists() for name in (MANIFEST, INDEX)) and any(folder.glob("*.distcp")):
+        return [folder]
+    return _finished(folder) or ([folder] if _FINISHED.fullmatch(folder.name) and folder.is_dir() else [])
+
+
+def _finished(folder: Path) -> list[Path]:
+    found = [path for path in folder.glob("checkpoint-*") if _FINISHED.fullmatch(path.name) and path.is_dir()]
+    return sorted(found, key=_number, reverse=True)
+
+
+def _number(path: Path) -> int:
+    return int(path.name.rpartition("-")[2])
+
+
+# Writing
+
+
+def begin(folder: Path) -> str:
+    """Clear away what a killed save left, and name a place to write in."""
+    if candidates(folder) == [folder] and any(folder.glob("*.distcp")):
+        raise CheckpointError(f"{folder} is itself a checkpoint. Pass the folder that holds it.")
+    folder.mkdir(parents=True, exist_ok=True)
+    for path in folder.iterdir():
+        if _UNFINISHED.fullmatch(path.name):
+            shutil.rmtree(path)
+    return _unfinished_name()
+
+
+def _unfinished_name() -> str:
+    return f".unfinished-{secrets.token_hex(8)}"
+
+
+def write(path: Path, data: bytes) -> None:
+    with open(path, "wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def sync(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def describe(path: Path) -> dict[str, Any]:
+    digest = hashlib.sha256()
+    with open(path, "rb") as file:
+        while block := file.read(2**20):
+            digest.update(block)
+        return {"bytes": file.tell(), "sha256": digest.hexdigest()}
+
+
+def commit(unfinished: Path, files: Mapping[str, Any]) -> str:
+    """One rename makes it a checkpoint, after everything in it has reached the disk."""
+    manifest = {"format": FORMAT, "files": files}
+    write(unfinished / MANIFEST, json.dumps(manifest | {"sha256": _seal(manifest)}, indent=1).encode())
+    sync(unfinished)
+    name = f"checkpoint-{max(map(_number, _finished(unfinished.parent)), default=0) + 1:06}"
+    unfinished.rename(unfinished.with_name(name))
+    sync(unfinished.parent)
+    return name
+
+
+def prune(folder: Path, keep: int) -> None:
+    for path in _finished(folder)[keep:]:
+        if (path / MANIFEST).exists():  # anything else of that name is not ours to delete
+            doomed = path.rename(folder / _unfinished_name())
+            doomed.unlink() if doomed.is_symlink() else shutil.rmtree(doomed)
+
+
+# Reading
+
+
+def read_manifest(checkpoint: Path) -> dict[str, Any]:
+    """Its files, each with its size and digest."""
+    path = checkpoint / MANIFEST
+    try:
+        manifest = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        raise Damage(f"{path} is missing") from None
+    except (ValueError, RecursionError) as error:
+        raise Damage(f"{path} is damaged: {error}") from error
+    if not isinstance(manifest, dict) or manifest.pop("sha256", None) != _seal(manifest):
+        raise Damage(f"{path} is damaged: it does not match its own checksum")
+    if manifest["format"] != FORMAT:
+        raise CheckpointError(f"{path} has format {manifest['format']}, which needs a later release of zcompile")
+    if INDEX not in manifest["files"] or any(Path(name).name != name for name in manifest["files"]):
+        raise Damage(f"{path} does not list a checkpoint's files")
+    return manifest["files"]
+
+
+def verify(checkpoint: Path, files: Iterable[tuple[str, Any]]) -> None:
+    for name, expected in files:
+        path = checkpoint / name
+        if not path.is_file():
+            raise Damage(f"{path} is missing")
+        if (size := path.stat().st_size) != expected["bytes"]:
+            raise Damage(f"{path} has {size} bytes, and was written with {expected['bytes']}")
+        if describe(path) != expected:
+            raise Damage(f"{path} is damaged: it does not match its checksum")
+
+
+def _seal(manifest: Mapping[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(manifest, sort_keys=True, separators=(",", ":")).encode()).hexdigest()

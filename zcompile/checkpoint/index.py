@@ -1,0 +1,96 @@
+"""What a checkpoint holds, and where. It is JSON, so torch's pickled `.metadata` is written but never read."""
+
+from __future__ import annotations
+
+import json
+import warnings
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from zcompile.checkpoint import folder, objects
+from zcompile.checkpoint.crew import Crew
+from zcompile.compat import storage
+from zcompile.compat.storage import Chunk, Stored
+from zcompile.errors import CheckpointError
+from zcompile.runtime.pieces import piece_of
+
+
+def encode(entries: Mapping[str, Stored]) -> dict[str, Any]:
+    return {
+        key: {"dtype": dtype and str(dtype).removeprefix("torch."), "shape": list(shape), "chunks": chunks}
+        for key, (dtype, shape, chunks) in entries.items()
+    }
+
+
+def decode(parts: Iterable[Mapping[str, Any]]) -> dict[str, Stored]:
+    """One index from those of several files."""
+    entries: dict[str, Stored] = {}
+    for part in parts:
+        for key, entry in part.items():
+            dtype = entry["dtype"] and getattr(torch, entry["dtype"])
+            stored = entries.setdefault(key, Stored(dtype, entry["shape"], []))
+            stored.chunks.extend(Chunk(*chunk) for chunk in entry["chunks"])
+    return entries
+
+
+@dataclass
+class Checkpoint:
+    path: Path
+    facts: dict[str, Any]
+    entries: dict[str, Stored]
+
+    def read(self, key: str) -> Any:
+        """One whole entry, on the CPU."""
+        stored = self.entries[key]
+        if stored.dtype is None:
+            return objects.from_bytes(key, storage.read_entries(self.path, self.entries, {key: None})[key])
+        value = torch.empty(list(stored.shape), dtype=stored.dtype, device="cpu")
+        self.fill({key: value})
+        return value
+
+    def fill(self, targets: Mapping[str, Tensor]) -> None:
+        storage.read_entries(self.path, self.entries, {key: piece_of(value) for key, value in targets.items()})
+
+    def keys(self, prefix: str) -> list[str]:
+        return [key.removeprefix(prefix) for key in self.entries if key.startswith(prefix)]
+
+
+def open_newest(crew: Crew, place: Path) -> Checkpoint:
+    """The newest checkpoint whose every byte is as it was written. The ranks share the checking."""
+    names = crew.first(lambda: [str(path.relative_to(place)) for path in folder.candidates(place)])
+    if not names:
+        raise FileNotFoundError(f"There is no checkpoint in {place}.")
+    faults: list[str] = []
+    for name in names:
+        opened: list[Checkpoint] = []
+
+        def inspect(path: Path = place / name, opened: list[Checkpoint] = opened) -> str:
+            try:
+                files = folder.read_manifest(path)
+                mine = sorted(files)[crew.rank :: crew.world]
+                folder.verify(path, ((name, files[name]) for name in {folder.INDEX, *mine}))
+                opened.append(_open(path, files))
+            except folder.Damage as damage:
+                return str(damage)
+            return ""
+
+        if found := [fault for fault in dict.fromkeys(crew.each(inspect)) if fault]:
+            faults += found
+            continue
+        if faults:
+            warnings.warn(f"Using the older {opened[0].path}, because {'; '.join(faults)}.", stacklevel=4)
+        return opened[0]
+    raise CheckpointError(f"No whole checkpoint was found, and nothing was changed: {'; '.join(faults)}.")
+
+
+def _open(path: Path, files: Mapping[str, Any]) -> Checkpoint:
+    facts = json.loads((path / folder.INDEX).read_bytes())
+    entries = decode([facts.pop("entries")])
+    for file in {chunk.file for stored in entries.values() for chunk in stored.chunks} - set(files):
+        raise folder.Damage(f"{path / folder.INDEX} refers to {file}, which the manifest does not list")
+    return Checkpoint(path, facts, entries)

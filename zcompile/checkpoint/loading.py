@@ -1,0 +1,93 @@
+"""`zcompile.load_checkpoint`."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from zcompile import compat, compiler
+from zcompile.checkpoint import names, optimizers, randomness
+from zcompile.checkpoint.crew import team_of
+from zcompile.checkpoint.index import Checkpoint, open_newest
+from zcompile.checkpoint.optimizers import Optimizers
+from zcompile.checkpoint.saving import join
+from zcompile.errors import CheckpointError
+from zcompile.runtime.pieces import note_loaded
+from zcompile.runtime.tensor import is_whole, shard_of
+
+
+@compiler.disable
+def load_checkpoint(folder: str | os.PathLike[str], model: nn.Module, optimizer: Optimizers = None) -> Any:
+    """Load the newest whole checkpoint in `folder`, or the one that it names, and return its `extra`.
+
+    All ranks call this together, in any number. Nothing is changed unless the checkpoint is whole and suits the model.
+    """
+    team, given = team_of(model), list(optimizers.named(optimizer))
+    crew = join(team, "loading a checkpoint")
+    checkpoint = open_newest(crew, Path(folder))
+    same_ranks = checkpoint.facts["ranks"] == crew.world
+
+    def own(key: str, anyway: bool = False) -> str:
+        mine = f"rank{crew.rank}.{key}"
+        return mine if (same_ranks or anyway) and mine in checkpoint.entries else key
+
+    state = names.model_state(model)
+    ties = names.ties(state)
+    direct = {f"model.{key}": value for key, value in state.items() if key not in ties and is_whole(value)}
+    restorations: list[optimizers.Restoration] = []
+    small: dict[str, Any] = {}
+
+    def prepare() -> None:
+        _check_model(checkpoint, state, ties, own)
+        restorations.extend(optimizers.Restoration(prefix, model, opt, checkpoint, own) for prefix, opt in given)
+        state.update({key: checkpoint.read(own(f"model.{key}")) for key in state if not is_whole(state[key])})
+        small.update(extra=checkpoint.read(own("extra")), random=checkpoint.read(own("random", anyway=True)))
+
+    def overwrite() -> None:
+        targets = direct | {key: value for restoration in restorations for key, value in restoration.targets().items()}
+        for value in targets.values():
+            note_loaded(shard_of(value))
+        checkpoint.fill(targets)
+
+    crew.each(prepare)
+    shards = map(shard_of, direct.values())
+    with team.writing("load", "loading a checkpoint", shards) if team else contextlib.nullcontext():
+        with compat.plain_ops():
+            crew.each(overwrite)
+        # Each sharded tensor is copied onto itself, and the modules' own hooks see a whole state dict.
+        keyed = model.state_dict(keep_vars=True)
+        keyed.update({key: state[compat.plain_key(key)] for key in keyed})
+        model.load_state_dict(keyed)
+        for restoration in restorations:
+            restoration.apply()
+    if crew.rank < checkpoint.facts["ranks"]:  # a new rank must not draw another's numbers
+        randomness.restore(small["random"], team.device if team else torch.device("cpu"))
+    if team and same_ranks and given:
+        team.budget.restore(checkpoint.facts["plan"])
+    return small["extra"]
+
+
+def _check_model(
+    checkpoint: Checkpoint, state: dict[str, Any], ties: dict[str, str], own: Callable[[str], str]
+) -> None:
+    saved, tied = checkpoint.keys("model."), checkpoint.facts["ties"]
+    faults = [f"it lacks {key}" for key in state if f"model.{key}" not in checkpoint.entries]
+    faults += [f"the model has no {key}" for key in saved if key not in state]
+    for key in (key for key in saved if isinstance(state.get(key), Tensor)):
+        stored = checkpoint.entries[own(f"model.{key}")]
+        if stored.dtype is None and is_whole(state[key]):
+            faults.append(f"its {key} is not a dense tensor")
+        elif stored.dtype and tuple(stored.shape) != state[key].shape:
+            faults.append(f"its {key} has shape {list(stored.shape)}, and the model's {list(state[key].shape)}")
+    faults += [
+        f"the model ties {a} to {b}, and it does not" for a, b in ties.items() if tied.get(a, a) != tied.get(b, b)
+    ]
+    if faults:
+        more = f"; and {len(faults) - 4} more" if len(faults) > 4 else ""
+        raise CheckpointError(f"{checkpoint.path} does not suit the model: {'; '.join(faults[:4])}{more}.")

@@ -1,0 +1,47 @@
+"""A model's state under the names that the plain model has."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from torch import Tensor, nn
+
+from zcompile import compat
+from zcompile.runtime import blanks
+from zcompile.runtime.tensor import weight_of
+
+
+def model_state(model: nn.Module) -> dict[str, Any]:
+    """Its parameters and buffers themselves, not copies."""
+    return {compat.plain_key(key): value for key, value in model.state_dict(keep_vars=True).items()}
+
+
+def require_filled(model: nn.Module) -> None:
+    for sharded in dict.fromkeys(weight.model for param in model.parameters() if (weight := weight_of(param))):
+        blanks.check(sharded)
+
+
+def ties(state: dict[str, Any]) -> dict[str, str]:
+    """For each further name of a tensor, its first one."""
+    first: dict[int, str] = {}
+    tensors = {key: value for key, value in state.items() if isinstance(value, Tensor)}
+    return {key: name for key, value in tensors.items() if (name := first.setdefault(id(value), key)) != key}
+
+
+def export_facts(model: nn.Module, state: dict[str, Any]) -> dict[str, Any]:
+    """What an export needs beside the values. A Hugging Face model is known by its attributes."""
+    model = compat.unwrap_compiled(model)
+    retied = getattr(model, "all_tied_weights_keys", None) or {}
+    configs = {}
+    for name in ("config", "generation_config"):
+        if hasattr(config := getattr(model, name, None), "to_json_string"):
+            configs[f"{name}.json"] = json.loads(config.to_json_string())  # type: ignore[union-attr]
+    if "config.json" in configs:
+        own = next((cls for cls in type(model).__mro__ if cls.__module__.startswith("transformers.models.")), None)
+        configs["config.json"] |= {"architectures": [own.__name__]} if own else {}
+    return {
+        "trainable": [key for key, value in state.items() if isinstance(value, Tensor) and value.requires_grad],
+        "retied": [key for key, source in retied.items() if key in state and state[key] is state.get(source)],
+        "configs": configs,
+    }

@@ -1,0 +1,48 @@
+"""Values other than dense tensors, stored so that reading them runs no code."""
+
+from __future__ import annotations
+
+import importlib.util
+import io
+import pickle
+import re
+from typing import Any
+
+import torch
+
+from zcompile.errors import CheckpointError
+
+
+def to_bytes(key: str, value: Any) -> bytes:
+    """It is read back at once, so that a save never succeeds where its load would fail."""
+    stream = io.BytesIO()
+    try:
+        torch.save(value, stream)
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        raise CheckpointError(f"{key} cannot be saved: {error}") from error
+    from_bytes(key, stream.getvalue())
+    return stream.getvalue()
+
+
+def from_bytes(key: str, data: bytes) -> Any:
+    try:
+        known = torch.serialization.get_safe_globals()
+        with torch.serialization.safe_globals([item for item in _numpy_globals() if item not in known]):
+            return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        found = re.search(r"GLOBAL (\S+)|but got <class '(\S+)'>", str(error))
+        raise CheckpointError(
+            f"{key} holds {found[found.lastindex or 0] if found else 'an object'}, and reading that could run code. "
+            "Use tensors, arrays, numbers, strings and containers of them, such as an object's state_dict(); "
+            "or allow its class with torch.serialization.add_safe_globals."
+        ) from error
+
+
+def _numpy_globals() -> list[Any]:
+    if not importlib.util.find_spec("numpy"):
+        return []
+    import numpy
+
+    makers: list[Any] = [numpy.empty(0).__reduce__()[0], numpy.float64(0).__reduce__()[0]]
+    named = [(maker, f"numpy.{core}.multiarray.{maker.__name__}") for maker in makers for core in ("core", "_core")]
+    return [*named, numpy.ndarray, numpy.dtype, *{type(numpy.dtype(code)) for code in "?bBhHiIlLqQefdFD"}]

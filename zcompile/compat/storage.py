@@ -1,0 +1,137 @@
+"""torch.distributed.checkpoint, driven without its collectives. It is slow to import, so each function does that."""
+
+from __future__ import annotations
+
+import io
+import pickle
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Piece(NamedTuple):
+    """A block of a tensor of `shape`. `data` is None for a rank that holds none of it."""
+
+    data: Tensor | None
+    offsets: Sequence[int]
+    shape: Sequence[int]
+
+
+class Chunk(NamedTuple):
+    """Where a piece, or an entry of bytes, is stored."""
+
+    file: str
+    start: int
+    length: int
+    offsets: Sequence[int] | None = None
+    sizes: Sequence[int] | None = None
+
+
+class Stored(NamedTuple):
+    """One entry of a checkpoint. An entry of bytes has no dtype."""
+
+    dtype: torch.dtype | None
+    shape: Sequence[int]
+    chunks: list[Chunk]
+
+
+def chunk_list(piece: Piece) -> list[Any]:
+    from torch.distributed.checkpoint import ChunkStorageMetadata
+
+    return [] if piece.data is None else [ChunkStorageMetadata(torch.Size(piece.offsets), piece.data.shape)]
+
+
+def write_items(key: str, value: Piece | bytes) -> list[Any]:
+    from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
+    from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
+
+    if isinstance(value, bytes):
+        return [WriteItem(MetadataIndex(key), WriteItemType.BYTE_IO)]
+    if value.data is None:
+        return []
+    data = TensorWriteData(chunk_list(value)[0], TensorProperties(value.data.dtype), torch.Size(value.shape))
+    return [WriteItem(MetadataIndex(key, value.offsets), WriteItemType.SHARD, tensor_data=data)]
+
+
+def write_file(folder: Path, prefix: str, entries: Mapping[str, Piece | bytes]) -> dict[str, Stored]:
+    """Write one file, and sync it."""
+    from torch.distributed.checkpoint import FileSystemWriter, SavePlan
+    from torch.distributed.checkpoint.filesystem import _StoragePrefix
+
+    def resolve_data(item: Any) -> Any:
+        value = entries[item.index.fqn]
+        if isinstance(value, bytes):
+            return io.BytesIO(value)
+        assert value.data is not None
+        return value.data.detach().contiguous()
+
+    items = [item for key, value in entries.items() for item in write_items(key, value)]
+    planner: Any = SimpleNamespace(resolve_data=resolve_data)
+    writer, stored = FileSystemWriter(folder, per_thread_copy_ahead=0), {}
+    for result in writer.write_data(SavePlan(items, storage_data=_StoragePrefix(prefix)), planner).wait():
+        value, info = entries[result.index.fqn], result.storage_data
+        chunk = Chunk(info.relative_path, info.offset, info.length)
+        if isinstance(value, bytes):
+            stored[result.index.fqn] = Stored(None, (), [chunk])
+        elif value.data is not None:
+            chunk = chunk._replace(offsets=list(value.offsets), sizes=list(value.data.shape))
+            stored[result.index.fqn] = Stored(value.data.dtype, list(value.shape), [chunk])
+    return stored
+
+
+def pickled_metadata(index: Mapping[str, Stored]) -> bytes:
+    """The `.metadata` file, by which torch's own functions read a checkpoint."""
+    return pickle.dumps(_metadata(index), protocol=4)
+
+
+def read_entries(folder: Path, index: Mapping[str, Stored], targets: Mapping[str, Piece | None]) -> dict[str, bytes]:
+    """Fill each piece, one stored chunk at a time. None asks for an entry of bytes."""
+    from torch.distributed.checkpoint import FileSystemReader, LoadPlan
+    from torch.distributed.checkpoint.planner_helpers import _create_read_items, create_read_items_for_chunk_list
+
+    metadata, items = _metadata({key: index[key] for key in targets}), []
+    for key, piece in targets.items():
+        known = metadata.state_dict_metadata[key]
+        if piece is None:
+            items += _create_read_items(key, known, None)
+        elif piece.data is not None and piece.data.numel():
+            found = create_read_items_for_chunk_list(key, known, chunk_list(piece))
+            if sum(item.lengths.numel() for item in found) != piece.data.numel():
+                raise ValueError(f"the stored chunks of {key} do not cover it")
+            items += found
+
+    def resolve_tensor(item: Any) -> Tensor:
+        piece = targets[item.dest_index.fqn]
+        assert piece is not None and piece.data is not None
+        return piece.data[tuple(slice(start, start + size) for start, size in zip(item.dest_offsets, item.lengths))]
+
+    blobs: dict[str, bytes] = {}
+    planner: Any = SimpleNamespace(
+        resolve_tensor=resolve_tensor,
+        commit_tensor=lambda item, tensor: None,
+        load_bytes=lambda item, stream: blobs.update({item.dest_index.fqn: stream.getvalue()}),
+    )
+    reader = FileSystemReader(folder)
+    reader.set_up_storage_reader(metadata, False)
+    reader.read_data(LoadPlan(items), planner).wait()
+    return blobs
+
+
+def _metadata(index: Mapping[str, Stored]) -> Any:
+    from torch.distributed.checkpoint import metadata as dcp
+    from torch.distributed.checkpoint.filesystem import _StorageInfo
+
+    entries: dict[str, Any] = {}
+    places = {}
+    for key, (dtype, shape, chunks) in index.items():
+        places |= {dcp.MetadataIndex(key, c.offsets): _StorageInfo(c.file, c.start, c.length) for c in chunks}
+        if dtype is None:
+            entries[key] = dcp.BytesStorageMetadata()
+        else:
+            blocks = [dcp.ChunkStorageMetadata(torch.Size(c.offsets or ()), torch.Size(c.sizes or ())) for c in chunks]
+            entries[key] = dcp.TensorStorageMetadata(dcp.TensorProperties(dtype), torch.Size(shape), blocks)
+    return dcp.Metadata(entries, {key: tuple(key.split(".", 1)) for key in index}, places, dcp.StorageMeta(), "1.0.0")
