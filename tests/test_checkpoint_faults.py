@@ -88,10 +88,12 @@ def test_a_disk_that_takes_no_more(background, tmp_path):
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
-    with mock.patch.object(zcompile.compat.storage, "write_file", limited):
-        with pytest.raises(CheckpointError, match=r"failed on rank 1: .*File too large"):
-            futures.wait([job.save(tmp_path, keep=1, background=background)])
-            job.save(tmp_path / "a background save's error is raised by the next one")
+    with (
+        mock.patch.object(zcompile.compat.storage, "write_file", limited),
+        pytest.raises(CheckpointError, match=r"failed on rank 1: .*File too large"),
+    ):
+        futures.wait([job.save(tmp_path, keep=1, background=background)])
+        job.save(tmp_path / "a background save's error is raised by the next one")
     dist.barrier()
     assert [path.name for path in tmp_path.iterdir()] == ["checkpoint-000001"]
     assert_same(job.load(tmp_path).state(), expected)

@@ -1,7 +1,6 @@
 """Saving and resuming."""
 
 import contextlib
-import copy
 import threading
 from pathlib import Path
 from unittest import mock
@@ -16,12 +15,13 @@ from support.models import Stack
 from support.ranks import on_ranks, run_on
 from support.reference import both_paths, count, patient
 from torch import nn
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 
 import zcompile
 from zcompile.checkpoint import saving
 from zcompile.compat import storage
 from zcompile.errors import CheckpointError
+from zcompile.runtime import startup
 from zcompile.runtime.tensor import ShardedTensor
 
 FORMAT_1 = Path(__file__).parent / "fixtures" / "format-1"
@@ -51,7 +51,7 @@ def test_resuming_is_bit_identical(optimizer, options, tmp_path):
 @on_ranks(3)
 def test_resuming_keeps_the_plan_and_so_the_order_of_sums(tmp_path):
     def run(resume):
-        startup_teams.clear()
+        startup._teams.clear()  # as in a new process
         model = zcompile.shard(Stack(), memory_budget="64MiB")
         optimizer = torch.optim.AdamW(model.parameters())
         torch.manual_seed(dist.get_rank())
@@ -64,8 +64,6 @@ def test_resuming_keeps_the_plan_and_so_the_order_of_sums(tmp_path):
             optimizer.step()
             optimizer.zero_grad()
         return zcompile.full_state_dict(model)
-
-    from zcompile.runtime.startup import _teams as startup_teams
 
     with patient():
         assert_same(run(False), run(True))
@@ -213,11 +211,17 @@ def test_torchs_own_save_and_load(path, tmp_path):
     dcp.load({"model": model}, checkpoint_id=tmp_path)
     assert_same(other.model(tokens), job.model(tokens))
     dcp.load({"optimizer": optimizer}, checkpoint_id=tmp_path)
-    set_state_dict(other.model, other.optimizer, model_state_dict=model, optim_state_dict=optimizer)
+    set_state_dict(
+        other.model,
+        other.optimizer,
+        model_state_dict=model,
+        optim_state_dict=optimizer,
+        options=StateDictOptions(strict=False),
+    )
     assert_same(other.state(), job.state())
 
 
-@pytest.mark.parametrize("writer", ["ours", "async_save", "torch.save"])
+@pytest.mark.parametrize("writer", ["ours", "dcp.save", "torch.save"])
 @on_ranks(3)
 def test_plain_torch_reads_whole_weights(writer, tmp_path):
     job, plain = Job(noisy=False).train(1), Awkward(noisy=False)
@@ -226,12 +230,14 @@ def test_plain_torch_reads_whole_weights(writer, tmp_path):
         torch.save(job.model.state_dict(), tmp_path / str(job.rank))
         plain.load_state_dict(torch.load(tmp_path / str(job.rank), weights_only=True))
     else:
-        if writer == "async_save":
-            future = dcp.async_save(
-                {"model": job.model.state_dict()}, checkpoint_id=tmp_path, process_group=dist.new_group()
-            )
-            job.train(1)
-            future.result()
+        if writer == "dcp.save":
+            dcp.save({"model": job.model.state_dict()}, checkpoint_id=tmp_path)
         dcp.load({"model": plain.state_dict()}, checkpoint_id=job.save(tmp_path) if writer == "ours" else tmp_path)
-    assert_same(copy.copy(dict(plain.state_dict())), expected)
+    assert_same(dict(plain.state_dict()), expected)
     assert expected["head.weight"] is expected["embed.weight"]
+
+
+@on_ranks(2)
+def test_torchs_async_save_is_refused(tmp_path):
+    with pytest.raises(RuntimeError, match=r"is sharded.*background=True"):
+        dcp.async_save(zcompile.shard(Stack()).state_dict(), checkpoint_id=tmp_path).result()

@@ -68,6 +68,48 @@ def test_two_nccl_ranks(path):
         matches_unsharded(train, path, 1e-4, in_step=True, device="cuda")
 
 
+@pytest.mark.parametrize("offload", ["optimizer", "parameters"])
+@pytest.mark.parametrize("kind", ["foreach", "fused"])
+@every_path
+@on_ranks(1, 2)
+def test_offload(path, kind, offload):
+    def script(trial):
+        model = Stack(depth=8, width=301)
+        run, optimizer = trial.prepare(model), torch.optim.AdamW(model.parameters(), eps=1e-3, **{kind: True})
+        for _ in range(3):
+            optimizer.zero_grad()
+            run(trial.inputs(4, 301)).square().mean().backward()
+            trial.sync(model)
+            trial.see(nn.utils.clip_grad_norm_(model.parameters(), 0.1))
+            optimizer.step()
+        trial.see_model(model)
+        for param in model.parameters() if trial.path != "whole" else ():
+            assert param.is_cuda and param.to_local().is_pinned()
+            assert param.grad.to_local().is_cpu and optimizer.state[param]["exp_avg"].to_local().is_cpu
+
+    with mock.patch.object(streams, "streams_for", SlowStreams):
+        matches_unsharded(script, path, 1e-4, in_step=True, device="cuda", offload=offload)
+    assert count("upload") and count("download")
+
+
+@on_ranks(1, backend="nccl")
+def test_a_checkpoint_resumes_on_the_gpu(tmp_path):
+    model = zcompile.shard(nn.Sequential(Stack(), nn.Dropout()))
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+
+    def step():
+        model(torch.ones(3, 11, device="cuda")).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return zcompile.full_state_dict(model)
+
+    step()
+    zcompile.save_checkpoint(tmp_path, model, optimizer, background=True)
+    expected = step()
+    zcompile.load_checkpoint(tmp_path, model, optimizer)
+    torch.testing.assert_close(step(), expected, rtol=0, atol=0)
+
+
 @on_ranks(2)
 def test_ranks_that_differ_go_through_host_memory():
     def script(trial):

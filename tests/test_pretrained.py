@@ -33,7 +33,9 @@ MODELS = {
     "experts": lambda: transformers.Qwen3MoeForCausalLM(transformers.Qwen3MoeConfig(**SMALL, **EXPERTS)),
     "bert": lambda: transformers.BertForMaskedLM(transformers.BertConfig(intermediate_size=9, **SMALL)),
     "t5": lambda: transformers.T5ForConditionalGeneration(
-        transformers.T5Config(VOCABULARY, 16, 4, 9, 1, num_heads=2, decoder_start_token_id=0)
+        transformers.T5Config(
+            vocab_size=VOCABULARY, d_model=16, d_kv=4, d_ff=9, num_layers=1, num_heads=2, decoder_start_token_id=0
+        )
     ),
 }
 

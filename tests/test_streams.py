@@ -3,10 +3,12 @@
 import pytest
 import torch
 from support.models import Stack
-from support.ranks import on_ranks
-from support.reference import Trial, both_paths, matches_unsharded, patient
+from support.ranks import on_ranks, run_on
+from support.reference import Trial, both_paths, count, matches_unsharded, patient
 from support.simulator import Simulator
 from torch import nn
+
+import zcompile
 
 
 def train(trial):
@@ -50,3 +52,43 @@ def test_the_simulator_catches_a_free_before_the_last_use():
             buffer.add_(1)
         del buffer
     assert simulator.races == ["memory of compute is freed before add_ on gather is done"]
+
+
+@pytest.mark.parametrize("offload", ["optimizer", "parameters"])
+@pytest.mark.parametrize(("path", "world_size"), [("eager", 1), ("aot_eager", 3)])
+def test_offload_has_no_race(path, world_size, offload):
+    run_on(world_size, offloaded, path=path, offload=offload)
+
+
+def offloaded(path, offload):
+    with Simulator().installed() as simulator:
+        matches_unsharded(train, path, in_step=True, offload=offload)
+    assert simulator.races == []
+    assert simulator.used >= {"upload", "download", "host"}
+    # Two micro-batches a step: resident rows go up once a step, and the others for every gather.
+    assert (count("upload", "bytes") < count("download", "bytes")) == (offload == "optimizer")
+
+
+@pytest.mark.parametrize(
+    ("stream", "source"), [("upload", "compute"), ("gather", "upload"), ("download", "compute"), ("host", "download")]
+)
+@on_ranks(1)
+def test_the_simulator_catches_a_removed_wait_in_offload(stream, source):
+    with Simulator(skip_wait=lambda *pair: pair == (stream, source)).installed() as simulator, patient():
+        train(Trial("eager", offload="parameters"))
+    assert any("does not wait for" in race and source in race for race in simulator.races)
+
+
+@on_ranks(2)
+def test_offloaded_rows_are_prefetched_and_kept_by_the_planner():
+    with Simulator().installed() as simulator, patient():
+        model = Trial("eager", offload="parameters", memory_budget="1GiB").prepare(Stack(depth=8, width=301))
+        optimizer, ahead = torch.optim.SGD(model.parameters()), []
+        model.layers[0].register_forward_hook(lambda *_: ahead.append(count("upload", "bytes")))
+        for _ in range(2):
+            zcompile.comm_log.reset()
+            model(torch.ones(301)).sum().backward()
+            optimizer.step()
+    rows = [param.to_local() for param in model.parameters()]
+    assert all(map(simulator.is_pinned, rows))
+    assert ahead[-1] > 2 * rows[0].nbytes and count("upload", "bytes") == sum(part.nbytes for part in rows)

@@ -5,6 +5,7 @@ from zcompile import compiler
 from zcompile.checkpoint.exporting import export, full_state_dict
 from zcompile.checkpoint.loading import load_checkpoint
 from zcompile.checkpoint.saving import save_checkpoint
+from zcompile.config.initializing import add_config_arguments, init_distributed, initialize
 from zcompile.explanation import explain
 from zcompile.pretrained import from_pretrained
 from zcompile.runtime.blocks import gathered, no_sync
@@ -12,6 +13,7 @@ from zcompile.runtime.log import comm_log
 from zcompile.runtime.model import shard
 
 __all__ = [
+    "add_config_arguments",
     "comm_log",
     "compiler",
     "explain",
@@ -19,6 +21,8 @@ __all__ = [
     "from_pretrained",
     "full_state_dict",
     "gathered",
+    "init_distributed",
+    "initialize",
     "load_checkpoint",
     "no_sync",
     "save_checkpoint",

@@ -11,7 +11,9 @@ from pathlib import Path
 import torch
 
 from zcompile.checkpoint.exporting import export_checkpoint
-from zcompile.errors import CheckpointError
+from zcompile.config.reading import read_config
+from zcompile.config.review import Review
+from zcompile.errors import CheckpointError, ConfigError
 from zcompile.options import parse_dtype
 from zcompile.planning import report
 from zcompile.planning.choose import choose, smallest_budget
@@ -49,8 +51,26 @@ def main(arguments: Sequence[str] | None = None) -> int:
     export.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], help="to cast to")
     export.add_argument("--trainable-only", action="store_true", help="leave out frozen weights and buffers")
     export.set_defaults(run=_export, refuse=export.error)
+    about = "Give each key of a DeepSpeed config its verdict. Exits with 0 if the config can run, and 1 if not."
+    check = commands.add_parser("check", help="say whether a DeepSpeed config can run", description=about)
+    check.add_argument("config", help="a JSON file")
+    check.set_defaults(run=_check)
     args = parser.parse_args(arguments)
     return args.run(args)
+
+
+def _check(args: argparse.Namespace) -> int:
+    try:
+        review = Review(read_config(args.config))
+    except ConfigError as error:
+        print(error, file=sys.stderr)
+        return 1
+    for finding in review.findings:
+        print(f"{finding.verdict:9}{finding}")
+    refused = ", ".join(finding.key for finding in review.refusals)
+    later = ' once the "auto" values are supplied' * any(finding.verdict == "later" for finding in review.findings)
+    print(f"\nIt cannot run, because of {refused}." if refused else f"\nIt can run{later}.")
+    return int(bool(refused))
 
 
 def _export(args: argparse.Namespace) -> int:

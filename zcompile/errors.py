@@ -1,6 +1,10 @@
 """The errors that zcompile raises at run time."""
 
 
+class ConfigError(ValueError):
+    """A DeepSpeed config cannot be read, or asks for something that cannot be done."""
+
+
 class ShardingError(RuntimeError):
     """Something was asked that a sharded model cannot do."""
 

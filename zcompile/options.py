@@ -25,6 +25,8 @@ class Options:
     mesh: DeviceMesh | None = None
     timeout: float = 600.0
     leaf_modules: tuple[type | str, ...] | None = None
+    fp32_modules: tuple[type | str, ...] | None = None
+    offload: str | None = None
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Options:
@@ -100,7 +102,7 @@ def _seconds(name: str, value: Any) -> float:
     return float(value)
 
 
-def _leaves(name: str, value: Any) -> tuple[type | str, ...] | None:
+def _modules(name: str, value: Any) -> tuple[type | str, ...] | None:
     if value is None:
         return None
     leaves = tuple(value) if isinstance(value, list | tuple) else (value,)
@@ -119,5 +121,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "reduce_dtype": parse_dtype,
     "mesh": _mesh,
     "timeout": _seconds,
-    "leaf_modules": _leaves,
+    "leaf_modules": _modules,
+    "fp32_modules": _modules,
+    "offload": _one_of(None, "optimizer", "parameters"),
 }

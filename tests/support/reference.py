@@ -28,11 +28,12 @@ class Trial:
         torch.manual_seed(0)
 
     def prepare(self, model):
+        model = model if self.device == "cpu" else model.to(self.device)
         if self.path == "eager":
-            return zcompile.shard(model.to(self.device), **self.options)
+            return zcompile.shard(model, **self.options)
         if self.path != "whole":
-            return torch.compile(model.to(self.device), backend="zero3", options={"compiler": self.path} | self.options)
-        for tensor in model.to(self.device).state_dict().values():
+            return torch.compile(model, backend="zero3", options={"compiler": self.path} | self.options)
+        for tensor in model.state_dict().values():
             tensor.copy_(_collective(dist.broadcast, tensor, 0))
         return model
 

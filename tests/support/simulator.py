@@ -3,6 +3,9 @@
 Each stream has a vector clock. Every operator is an access by the current stream, and two accesses to one storage,
 one of them a write, must be ordered by events. Memory belongs to the stream that allocated it, which may reuse it
 at once: so that stream must have waited for every use before the free, and others must wait before the first.
+
+An operator on pinned memory runs on the host, unless it is a copy that a side stream queues. All queued work
+follows what the host has done, and the host follows only the events that it has waited for.
 """
 
 import contextlib
@@ -21,10 +24,12 @@ from zcompile.runtime.tensor import ShardedTensor
 
 
 class Simulator(TorchDispatchMode, streams.Streams):
+    can_offload = True
+
     def __init__(self, skip_wait=lambda stream, source: False):
         super().__init__()
         self.races, self.used = [], set()
-        self._skip_wait = skip_wait
+        self._skip_wait, self._pinned = skip_wait, weakref.WeakSet()
         self._stream, self._clocks, self._storages = "compute", defaultdict(Counter), {}
 
     @classmethod
@@ -57,10 +62,27 @@ class Simulator(TorchDispatchMode, streams.Streams):
         if not self._skip_wait(self._stream, source):
             self._clocks[self._stream] |= clock
 
+    def hold_host(self, event):
+        with self.on("host"):
+            self.wait(event)
+
+    def pinned(self, shape, dtype):
+        with self.on("host"):
+            tensor = torch.empty(shape, dtype=dtype)
+        self._pinned.add(tensor.untyped_storage())
+        return tensor
+
+    def is_pinned(self, tensor):
+        return tensor.is_cpu and tensor.untyped_storage() in self._pinned
+
     def access(self, tensor, write, what):
+        if self._stream == "compute" and self.is_pinned(tensor):
+            with self.on("host"):
+                return self.access(tensor, write, what)
         if not tensor.is_cpu or not tensor.untyped_storage().nbytes():
             return
         storage, clock = tensor.untyped_storage(), self._clocks[self._stream]
+        clock |= self._clocks["host"]
         clock[self._stream] += 1
         self.used.add(self._stream)
         if storage._cdata not in self._storages:
@@ -74,7 +96,9 @@ class Simulator(TorchDispatchMode, streams.Streams):
 
     def _free(self, key, owner):
         for (stream, _), (time, what) in self._storages.pop(key).items():
-            if self._clocks[owner][stream] < time:
+            if (
+                owner != "host" and (self._clocks[owner] | self._clocks["host"])[stream] < time
+            ):  # torch guards pinned memory
                 self.races.append(f"memory of {owner} is freed before {what} on {stream} is done")
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):

@@ -150,7 +150,7 @@ def _write(crew: Crew, place: Path, entries: _Entries, facts: dict[str, Any], ke
 
     def write_own() -> None:
         unfinished.mkdir(parents=True, exist_ok=True)
-        stored = {}
+        stored: dict[str, storage.Stored] = {}
         for number, batch in enumerate(_batches(entries)):
             stored |= storage.write_file(unfinished, f"__{crew.rank}_{number}_", batch)
         entries.clear()

@@ -20,9 +20,10 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.optim.optimizer import _foreach_supported_types as _optimizer_foreach_types
 from torch.utils._foreach_utils import _foreach_supported_types as _utility_foreach_types
+from torch.utils._pytree import tree_map_only
 
 no_torch_function = torch._C._disabled_torch_function_impl
-foreach_norm = torch._foreach_norm
+foreach_norm, foreach_mul_ = torch._foreach_norm, torch._foreach_mul_
 
 # Tensors
 
@@ -32,6 +33,10 @@ def make_wrapper(
 ) -> Any:
     """A tensor of class `cls` with no data."""
     return Tensor._make_wrapper_subclass(cls, size, strides=stride, storage_offset=offset, dtype=dtype, device=device)
+
+
+def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
+    return tree_map_only(Tensor, change, value)
 
 
 def is_wrapper(tensor: Tensor) -> bool:

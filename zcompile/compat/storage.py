@@ -126,7 +126,7 @@ def _metadata(index: Mapping[str, Stored]) -> Any:
     from torch.distributed.checkpoint.filesystem import _StorageInfo
 
     entries: dict[str, Any] = {}
-    places = {}
+    places: dict[Any, Any] = {}
     for key, (dtype, shape, chunks) in index.items():
         places |= {dcp.MetadataIndex(key, c.offsets): _StorageInfo(c.file, c.start, c.length) for c in chunks}
         if dtype is None:

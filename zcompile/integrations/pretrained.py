@@ -46,7 +46,7 @@ def load(name: str, model_class: Any, config: Any, dtype: Any, revision: str | N
         model = _builder(name, model_class, config)(config, dtype=dtype)
     model.config.name_or_path = model.name_or_path = name
     if model.can_generate() and _find(name, "generation_config.json", revision):
-        model.generation_config = transformers.GenerationConfig.from_pretrained(name, revision=revision)
+        model.generation_config = transformers.GenerationConfig.from_pretrained(name, revision=revision or "main")
     _widen(model, dtype)
     with contextlib.ExitStack() as stack:
         slices = _open_slices(paths, stack)
@@ -106,7 +106,7 @@ def _parameters_on_meta() -> Iterator[None]:
             return None
         return nn.Parameter(param.detach().to("meta"), param.requires_grad)
 
-    with register_module_parameter_registration_hook(to_meta):
+    with register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
         yield
 
 
@@ -120,7 +120,7 @@ def _widen(model: Any, dtype: torch.dtype) -> None:
 
 
 def _open_slices(paths: list[str], stack: contextlib.ExitStack) -> dict[str, Any]:
-    slices = {}
+    slices: dict[str, Any] = {}
     for path in paths:
         try:
             file = stack.enter_context(safe_open(path, "pt"))

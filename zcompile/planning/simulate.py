@@ -142,7 +142,8 @@ class Simulation:
             _add(changes, move.issued, move.needed, move.nbytes + sum(size.landing for size in sizes))
             _add(changes, move.issued, move.issued + 1, sum(size.copied for size in sizes))
             for weight in move.weights:  # its first sum becomes its gradient, which the update counts
-                _add(changes, move.issued, move.needed if weight in summed else self._update, trace.sizes[weight].rows)
+                passing = weight in summed or trace.sizes[weight].offloaded
+                _add(changes, move.issued, move.needed + 1 if passing else self._update, trace.sizes[weight].rows)
             summed.update(move.weights)
         return moves
 

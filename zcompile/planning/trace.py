@@ -51,6 +51,7 @@ class Sizes:
     rows: int  # this rank's rows of its gradient
     stage: int = 3
     frugal: bool = False  # its model asks for no more than its stage
+    offloaded: bool = False  # its gradient's rows leave the device once they are summed
     copied: int = 0  # the buffer that its gradient is packed into, if that cannot be sent from where it lies
     landing: int = 0  # what the transport needs beside the sum, to receive into
 

@@ -64,7 +64,7 @@ def _keep_whole(weights: list[Weight]) -> None:
         with compat.plain_ops():
             if any(shard.shared for shard in shards):
                 team.await_writes()
-            lacking = [s for s in shards if not (team.solo or s.shared) and s.whole(s.local.dtype) is None]
+            lacking = [s for s in shards if not s.in_place and s.whole(s.local.dtype) is None]
             wholes = team.gather(lacking, [shard.local.dtype for shard in lacking]).wait() if lacking else []
         for shard, whole in zip(lacking, wholes):
             shard.keep(whole)

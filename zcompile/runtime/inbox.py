@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import weakref
 from collections.abc import Sequence
@@ -129,10 +130,12 @@ class Inbox:
         ]
         dtypes = [weight.shard.local.dtype for weight in weights]
 
-        def deliver(rows: list[Tensor]) -> None:
+        def add(rows: list[Tensor]) -> None:
             for weight, part, dtype, divided in zip(ids, rows, dtypes, early):
                 self._add(weight, part, dtype, 1 if divided else 1 / team.world)
 
+        on_host = all(weight.shard.on_host for weight in weights)
+        deliver = functools.partial(team.offload.download, deliver=add) if on_host else add
         team.scheduler.reduce(parts, names(weights), deliver, team.outbox if weights[0].model.shares_memory else None)
 
     def _with_held(self, weight: Weight, grad: Tensor | None) -> Tensor | None:
@@ -141,7 +144,7 @@ class Inbox:
 
     def _add(self, weight: int, rows: Tensor, dtype: torch.dtype, scale: float) -> None:
         if weight in self._sums:
-            self._sums[weight].add_(rows, alpha=scale)
+            self._sums[weight].add_(rows.to(self._sums[weight].device), alpha=scale)
         else:
             self._sums[weight] = rows.to(dtype) if scale == 1 else rows.to(dtype).mul_(scale)
 
@@ -183,6 +186,7 @@ class Inbox:
                 team.unfinished()
             self._flush_held()
             team.scheduler.finish_reductions()
+            team.offload.finish_downloads()
             team.on_demand.finish_pushes()
             verdict = team.meet("gradients", what, "must" if self.dirty else "ask", int(self.dirty))
             if not verdict.flags:
@@ -200,7 +204,7 @@ class Inbox:
         team = self._team
         for number, rows in team.holdings.take_pushed(self.fence).items():
             weight = team.weights.get(number)
-            self._add(number, rows.to(team.device), weight.shard.local.dtype if weight else rows.dtype, 1 / team.world)
+            self._add(number, rows, weight.shard.local.dtype if weight else rows.dtype, 1 / team.world)
         sums, self._sums = self._sums, {}
         self.fence += 1
         self._sent, self.settled = set(), True
@@ -210,12 +214,13 @@ class Inbox:
                 team.holdings.dropped.append(shard_id)
                 continue
             like = weight.shard
+            rows = rows.to(like.local.device)
             if weight.grad is None:
                 name = f"the gradient of {weight.name}"
                 weight.grad = Shard(team, shard_id, name, rows.view(like.local.shape), like.layout, like.stride)
-                weight.grad.gradient_of = weakref.ref(weight)
+                weight.grad.gradient_of, weight.grad.on_host = weakref.ref(weight), like.on_host
                 team.share(weight.grad)
                 team.recorder.track(rows)
             else:
-                weight.grad.local.add_(rows.view(like.local.shape))
+                weight.grad.local.add_(rows.view(like.local.shape).to(weight.grad.local.device))
             weight.set_live(True)

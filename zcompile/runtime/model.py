@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import functools
 import itertools
-import types
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -23,7 +22,7 @@ from zcompile import compat, compiler
 from zcompile.errors import ShardingError
 from zcompile.options import Options
 from zcompile.planning.choose import bucket_bytes
-from zcompile.runtime import blanks, gauge, guards, shared_memory, startup, units
+from zcompile.runtime import blanks, gauge, guards, precision, shared_memory, startup, units
 from zcompile.runtime.layout import is_dense
 from zcompile.runtime.order import record_module
 from zcompile.runtime.parameter import convert, install, shard_from
@@ -51,7 +50,7 @@ def shard(model: _Module, **options: Any) -> _Module:
         return model
     parsed = Options.parse(options)
     _check(root)
-    units.check_leaf_modules(root, parsed)
+    units.check_patterns(root, parsed)
     group = startup.process_group(parsed)
     device = startup.device_for(group, parsed, {param.device for param in root.parameters()})
     signature = [*parsed.describe(), f"device {device.type}", *_signature(root, "")]
@@ -59,8 +58,7 @@ def shard(model: _Module, **options: Any) -> _Module:
         if "timeout" in options:  # models on the same ranks share one
             team.link.set_timeout(parsed.timeout)
         _shard_into(_new_model(team, root, parsed), root, "")
-    if parsed.param_dtype in (torch.bfloat16, torch.float16):
-        _run_under_autocast(root, device.type, parsed.param_dtype)
+    precision.run_under_autocast(root, device.type, parsed.param_dtype)
     watch_optimizers()
     _watch_registrations()
     return model
@@ -140,6 +138,7 @@ def _shard_into(model: Model, root: nn.Module, prefix: str) -> None:
         compat.own_buffers(module)[key] = moved[buffer]
         if buffer in blank:
             model.blanks.append(blanks.BlankBuffer(name, weakref.ref(module), key))
+    precision.keep_in_fp32(root, prefix, model.options, model.team.device.type)
     _enrol(model, root, prefix)
 
 
@@ -168,7 +167,7 @@ def _shard_parameter(
     source = shard_of(param).weight if isinstance(param, ShardedTensor) else None
     with compat.plain_ops():
         value = torch.empty_like(param, device="meta") if blank else _from_first_rank(team, param)
-        install(param, model, unit, shard_from(team, name, value, param, home))
+        install(param, model, unit, shard_from(team, name, value, param, home, model.offloads))
         weight = weight_of(param)
         assert weight is not None
         if blank:
@@ -262,19 +261,3 @@ def _watch_registrations() -> None:
 
     register_module_module_registration_hook(on_module)
     register_module_parameter_registration_hook(on_parameter)
-
-
-def _run_under_autocast(root: nn.Module, device_type: str, dtype: torch.dtype) -> None:
-    """`param_dtype` is autocast over weights that travel in that dtype, so parameters keep their true one."""
-    inner = type(root).forward
-    if "forward" in vars(root):
-        vars(root)["_forward_in_full_precision"] = root.forward
-
-    @functools.wraps(inner)
-    def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        with torch.autocast(device_type, dtype):
-            if hasattr(module, "_forward_in_full_precision"):
-                return module._forward_in_full_precision(*args, **kwargs)  # type: ignore[operator]
-            return inner(module, *args, **kwargs)
-
-    root.forward = types.MethodType(forward, root)  # type: ignore[method-assign]

@@ -33,7 +33,8 @@ def on_shards(operator: Operator, bound: dict[str, Any]) -> Any:
     dtypes = [(dtype or shard.local.dtype).to_real() for shard in shards]
     wide = torch.float64 if torch.float64 in dtypes else torch.float32
     with compat.plain_ops():
-        parts = team.exchange(_local_norms([shard.local for shard in shards], order, dtype, wide), names(shards))
+        mine = _local_norms([shard.local for shard in shards], order, dtype, wide)
+        parts = team.exchange(mine.to(team.device), names(shards))
         totals = parts.sum(0) if order == 0 else torch.linalg.vector_norm(parts, order, dim=0)
     results = [total.to(kind, copy=True) for total, kind in zip(totals.unbind(), dtypes)]
     return results if operator.listwise else results[0]
@@ -45,4 +46,4 @@ def _local_norms(rows: list[Tensor], order: float, dtype: torch.dtype | None, wi
         dtype = wide  # so that a low-precision norm is rounded once, as it is unsharded
     found = iter(compat.foreach_norm(filled, order, dtype=dtype) if filled else ())
     neutral = torch.full((), math.inf if order < 0 else 0.0, dtype=wide, device=rows[0].device)
-    return torch.stack([next(found).to(wide) if local.numel() else neutral for local in rows])
+    return torch.stack([next(found).to(neutral) if local.numel() else neutral for local in rows])

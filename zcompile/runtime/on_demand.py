@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
+import torch
 from torch import Tensor
 
 from zcompile.runtime.control.holdings import Holdings, host_buffer, to_host
@@ -18,7 +19,8 @@ _WORKERS = 8
 
 
 class OnDemand:
-    def __init__(self, link: Link, holdings: Holdings) -> None:
+    def __init__(self, link: Link, holdings: Holdings, device: torch.device) -> None:
+        self._device = device
         self._link, self._holdings, self._rank = link, holdings, link.rank
         world = len(link.names)
         self._peers = [(link.rank + step) % world for step in range(1, world)]
@@ -27,7 +29,7 @@ class OnDemand:
 
     def fetch(self, ids: Sequence[int], parts: Sequence[Part], version: int, what: str) -> Transfer:
         locals_ = [part.tensor for part in parts if part.tensor is not None]
-        flats = [host_buffer(part.layout.numel, part.dtype, local.device) for part, local in zip(parts, locals_)]
+        flats = [host_buffer(part.layout.numel, part.dtype, self._device) for part in parts]
         header = {"version": version, "items": [(shard, str(part.dtype)) for shard, part in zip(ids, parts)]}
         with logged("fetch", sum(part.nbytes for part in parts)):
             arrived = self._ask_all(lambda peer: (header, [], _rows(parts, flats, peer)), f"the rows of {what}")
@@ -38,7 +40,7 @@ class OnDemand:
             with logged("fetch", count=0):
                 arrived()
             wholes = (flat.view(part.layout.shape) for flat, part in zip(flats, parts))
-            return [whole.to(local.device, non_blocking=True) for whole, local in zip(wholes, locals_)]
+            return [whole.to(self._device, non_blocking=True) for whole in wholes]
 
         return Transfer(finish)
 

@@ -33,7 +33,9 @@ def _point_at(param: Tensor, weight: Weight) -> None:
     take_gradients(param)
 
 
-def shard_from(team: Team, name: str, value: Tensor, like: Tensor | None = None, home: Region | None = None) -> Shard:
+def shard_from(
+    team: Team, name: str, value: Tensor, like: Tensor | None = None, home: Region | None = None, on_host: bool = False
+) -> Shard:
     """In a section: a new shard with this rank's rows of `value`, and the strides of `like` or else its own."""
     with compat.plain_ops():
         if is_whole(value) and shard_of(value).team is team:
@@ -41,15 +43,26 @@ def shard_from(team: Team, name: str, value: Tensor, like: Tensor | None = None,
         else:
             whole = value.full_tensor() if isinstance(value, ShardedTensor) else value.detach()
             rows = Layout(tuple(value.shape), team.world).take(whole, team.rank)
-        local = home.rows(team.rank) if home else torch.empty(rows.shape, dtype=rows.dtype, device=team.device)
+        local = home.rows(team.rank) if home else _empty_rows(team, rows, rows.dtype, on_host)
         filled = blanks.mark(local) if rows.is_meta and not local.is_meta else local.copy_(rows)
-        shard = team.new_shard(name, filled, value.shape, dense_stride(value if like is None else like))
+        shard = team.new_shard(name, filled, value.shape, dense_stride(value if like is None else like), on_host)
         shard.shared = home
         return shard
 
 
-def _same_or_new_shard(team: Team, name: str, value: Tensor) -> Shard:
-    return shard_of(value) if is_whole(value) and shard_of(value).team is team else shard_from(team, name, value)
+def _empty_rows(team: Team, like: Tensor, dtype: torch.dtype, on_host: bool) -> Tensor:
+    return (
+        team.streams.pinned(like.shape, dtype) if on_host else torch.empty(like.shape, dtype=dtype, device=team.device)
+    )
+
+
+def _same_or_new_shard(beside: Shard, name: str, value: Tensor) -> Shard:
+    team = beside.team
+    return (
+        shard_of(value)
+        if is_whole(value) and shard_of(value).team is team
+        else shard_from(team, name, value, on_host=beside.on_host)
+    )
 
 
 # Gradients
@@ -110,7 +123,7 @@ def set_grad(param: ShardedTensor, value: Tensor | None) -> None:
             _hold_gradient(weight, None)
             return compat.set_engine_grad(param, value)
         with team.writing(("grad", weight.id), what):
-            _hold_gradient(weight, _same_or_new_shard(team, f"the gradient of {weight.name}", value))
+            _hold_gradient(weight, _same_or_new_shard(weight.shard, f"the gradient of {weight.name}", value))
 
 
 def _hold_gradient(weight: Weight, shard: Shard | None) -> None:
@@ -138,7 +151,7 @@ def set_data(tensor: ShardedTensor, value: Tensor) -> None:
     stepping = team.section is not None
     what = f"assigning {value.dtype}{list(value.shape)} to {old.name}"
     with team.writing(("data", old.id, what), what):
-        shard = _same_or_new_shard(team, old.name, value)
+        shard = _same_or_new_shard(old, old.name, value)
         if not stepping:
             team.budget.before_edit([weight] if weight else [])
             guards.note_edit([shard], value)
@@ -181,11 +194,15 @@ def convert(param: ShardedTensor, change: Callable[[Tensor], Tensor]) -> None:
             team.inbox.settle(f"converting {weight.name}")
         what = f"converting {weight.name} to {changed.dtype}"
         with team.writing(("convert", old.id, changed.dtype, stride), what):
-            weight.assign(team.new_shard(old.name, old.local.to(changed.dtype, copy=True), param.shape, stride))
+            weight.assign(_converted(old, changed.dtype, stride))
             if grad := weight.grad:
-                rows = grad.local.to(changed.dtype, copy=True)
-                _hold_gradient(weight, team.new_shard(grad.name, rows, param.shape, stride))
+                _hold_gradient(weight, _converted(grad, changed.dtype, stride))
     _point_at(param, weight)
+
+
+def _converted(old: Shard, dtype: torch.dtype, stride: tuple[int, ...]) -> Shard:
+    rows = _empty_rows(old.team, old.local, dtype, old.on_host).copy_(old.local)
+    return old.team.new_shard(old.name, rows, old.layout.shape, stride, old.on_host)
 
 
 def _cannot_move(name: str, team: Team, device: torch.device) -> ShardingError:
@@ -200,6 +217,7 @@ def copy_parameter(param: ShardedTensor, memo: dict[int, Any]) -> Tensor:
     assert weight is not None
     copied = nn.Parameter(torch.empty(0, dtype=param.dtype, device="cpu"), param.requires_grad)
     with weight.team.writing(("copy", weight.id), f"making a deep copy of {weight.name}", new=True):
-        shard = shard_from(weight.team, f"the copy of {weight.name}", param)
+        shard = shard_from(weight.team, f"the copy of {weight.name}", param, on_host=weight.shard.on_host)
         install(copied, copy.deepcopy(weight.model, memo), copy.deepcopy(weight.unit, memo), shard)
+    copied._weight.exact = weight.exact  # type: ignore[attr-defined]
     return copied

@@ -20,7 +20,7 @@ def read(tensor: ShardedTensor, private: bool = False, computing: bool = False) 
     shard.team.inbox.before_use(shard)
     if isinstance(source, Cast):
         flat = cast_value(source)
-    elif private and not shard.team.solo and not (shard.weight and (shard.weight.pins or shard.shared)):
+    elif private and not shard.in_place and not (shard.weight and shard.weight.pins):
         return view_onto(private_copy(shard), tensor)
     else:
         dtype = shard.weight.wire_dtype if computing and tensor._versioned and shard.weight else shard.local.dtype

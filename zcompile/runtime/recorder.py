@@ -139,14 +139,16 @@ def _sizes(weight: Weight) -> Sizes:
     layout, local, model = weight.shard.layout, weight.shard.local, weight.model
     padded = layout.chunk * layout.world
     reduced = padded * weight.reduce_dtype.itemsize
+    uploaded = layout.chunk * (weight.shard.on_host and model.options.offload == "parameters")
     return Sizes(
         weight.name,
-        gathered=0 if weight.in_place else padded * weight.wire_dtype.itemsize,
+        gathered=0 if weight.in_place else (padded + uploaded) * weight.wire_dtype.itemsize,
         reduced=reduced,
         accumulated=layout.numel * local.itemsize,
         rows=layout.chunk * local.itemsize,
         stage=model.options.stage,
         frugal=model.budget == "min",
+        offloaded=weight.shard.on_host,
         copied=reduced * (padded > layout.numel or reduced < PACK_BELOW_BYTES),
         landing=reduced // layout.world * weight.team.scheduler.transport.landings * (not model.shares_memory),
     )

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from zcompile import compat
+from zcompile.errors import ShardingError
 from zcompile.options import Options
 from zcompile.planning.trace import least
 from zcompile.runtime import blanks
@@ -40,7 +41,9 @@ class Shard:
     version: int = 0  # counts the writes that autograd would count
     written: bool = False  # at all, since it was made
     shared: Region | None = None  # where the whole value lies, if `local` is a part of that
+    on_host: bool = False  # `local` is offloaded
     _kept: tuple[Tensor, int] | None = None
+    _resident: tuple[Tensor, int] | None = None
     owner: weakref.ref[Weight] | None = None
     gradient_of: weakref.ref[Weight] | None = None
     edits: tuple[Any, ...] = ()  # fingerprints of what was written outside a step, since the last one
@@ -51,6 +54,21 @@ class Shard:
         """The parameter whose current value this is."""
         weight = self.owner() if self.owner else None
         return weight if weight is not None and weight.shard is self else None
+
+    @property
+    def in_place(self) -> bool:
+        """Whether the whole value can be read without gathering it."""
+        return (self.team.solo and not self.on_host) or self.shared is not None
+
+    def reside(self, rows: Tensor) -> None:
+        self._resident = (rows, compat.version(self.local))
+
+    def resident(self, dtype: torch.dtype) -> Tensor | None:
+        """The rows, if they are on the device, and as exact as `dtype`."""
+        if not self.on_host:
+            return self.local
+        rows, version = self._resident or (None, 0)
+        return rows if rows is not None and rows.dtype == dtype and version == compat.version(self.local) else None
 
     def keep(self, whole: Tensor | None) -> None:
         self._kept = None if whole is None else (whole, compat.version(self.local))
@@ -63,7 +81,14 @@ class Shard:
 
     def note_write(self, versioned: bool) -> None:
         self.version += versioned
-        self._kept, self.written = None, True
+        self._kept, self._resident, self.written = None, None, True
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Shard:
+        """Only code that copies a tensor's attributes and leaves out its values gets here."""
+        raise ShardingError(
+            f"{self.name} is sharded, and cannot be staged as dcp.async_save does it. "
+            "Use zcompile.save_checkpoint(..., background=True), or dcp.save."
+        )
 
 
 @dataclasses.dataclass(eq=False)
@@ -107,6 +132,10 @@ class Model:
         budget = self.options.memory_budget
         return "min" if budget == "auto" and not self.team.streams.has_memory else budget
 
+    @property
+    def offloads(self) -> bool:
+        return self.options.offload is not None and self.team.streams.can_offload
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Model:
         blanks.check(self)
         return dataclasses.replace(self, live_gradients=0, first_used=math.inf, blanks=[])
@@ -144,7 +173,7 @@ class Weight:
         self.live = False  # it counts in `model.live_gradients`
         self.pins = self.deferring = 0  # the `gathered` and `no_sync` blocks that it is in
         self.keep, self.hold = least(model.options.stage)  # the plan's decisions
-        self.exact = False  # the model writes it as it runs, so a rounded read would end up in the shard
+        self.exact = False  # it is never rounded: it is in `fp32_modules`, or the model writes it as it runs
         self.showing_local_gradient = False  # to a post-accumulate hook
         self.twin: weakref.ref[Weight] | None = None
         self.assign(shard)
@@ -162,8 +191,7 @@ class Weight:
 
     @property
     def in_place(self) -> bool:
-        """Whether the whole value can be read without gathering it."""
-        return self.team.solo or self.shard.shared is not None
+        return self.shard.in_place
 
     @property
     def deferred(self) -> bool:

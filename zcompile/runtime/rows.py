@@ -66,6 +66,8 @@ def _is_scalar(value: Any) -> bool:
 
 def _rows(value: Any, like: Any, scalars_only: bool = False) -> Any:
     shard: Shard | None = getattr(value, "_covers", None)
+    if like.on_host or (shard and shard.on_host):
+        raise _Unlike
     if shard and not scalars_only and shard.team is like.team and shard.layout.shape == like.layout.shape != ():
         return shard.local
     if _is_scalar(value):

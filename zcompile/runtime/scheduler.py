@@ -66,14 +66,16 @@ class Scheduler:
         self._rank, self._world, self._complete = rank, world, complete
         self._reductions: deque[tuple[Transfer, Callable[[list[Tensor]], None]]] = deque()
 
-    def gather(self, parts: Sequence[Part], what: str) -> Transfer:
-        """Start making each part whole and contiguous."""
+    def gather(self, parts: Sequence[Part], what: str, after: object = None) -> Transfer:
+        """Start making each part whole and contiguous, once the event `after` has passed."""
         messages = _messages(parts)
         buffers = [self._buffer(parts, message) for message in messages]
         padded = {message[0]: buffer for message, buffer in zip(messages, buffers) if len(message) == 1}
         padded |= {index: self._buffer(parts, [index]) for index in range(len(parts)) if index not in padded}
 
         def send() -> Finish:
+            if after is not None:
+                self._streams.wait(after)
             for message, buffer in zip(messages, buffers):
                 for index, columns in _columns(parts, message, buffer):
                     local = parts[index].tensor

@@ -45,7 +45,7 @@ def _aligned(nbytes: int) -> int:
 
 
 def is_wanted(team: Team, options: Options) -> bool:
-    possible = team.device.type == "cpu"
+    possible = team.device.type == "cpu" and not team.streams.can_offload
     if options.transport == "shared_memory" and not possible:
         raise ValueError(f"transport='shared_memory' is for ranks on the CPU, and this model is on {team.device}.")
     return possible and options.transport != "collective" and len(team.link.names) > 1

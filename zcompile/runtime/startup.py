@@ -33,7 +33,7 @@ _joining = threading.Lock()
 
 def process_group(options: Options) -> dist.ProcessGroup:
     if not dist.is_initialized():
-        _start_process_group()
+        start_process_group()
     group = options.mesh.get_group() if options.mesh is not None else dist.group.WORLD
     assert group is not None
     return group
@@ -43,8 +43,8 @@ def is_fake(group: dist.ProcessGroup) -> bool:
     return dist.get_backend(group) == "fake"
 
 
-def _start_process_group() -> None:
-    backend = "nccl" if torch.cuda.is_available() else "gloo"
+def start_process_group(backend: str | None = None) -> None:
+    backend = backend or ("nccl" if torch.cuda.is_available() else "gloo")
     if backend == "nccl":
         torch.cuda.set_device(_own_gpu())
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:

@@ -114,7 +114,9 @@ def _begin(team: Team, weights: dict[Tensor, Weight], optimizer: Optimizer, fram
         if weight.grad:
             weight.shard.keep(None)  # it is about to be stale, and the step may need the memory
     for value, weight in whole.items():  # in place: the optimizer may hold it elsewhere too
-        compat.become(value, wrap(shard_from(team, f"optimizer state for {weight.name}", value)))
+        compat.become(
+            value, wrap(shard_from(team, f"optimizer state for {weight.name}", value, on_host=weight.shard.on_host))
+        )
     if compat.backward_id() is None:
         team.recorder.begin_update(weights.values())
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ class Streams:
     """A device that runs everything at once, in the order asked: the CPU."""
 
     has_memory = False  # of its own, which nothing else needs
+    can_offload = False
 
     def on(self, name: str) -> AbstractContextManager[Any]:
         """Queue work on the side stream `name`."""
@@ -33,6 +35,13 @@ class Streams:
     def wait(self, event: Any) -> None:
         """Hold the current stream, but not the host, until `event`."""
 
+    def hold_host(self, event: Any) -> None:
+        """Hold the host, and so all work queued from now on, until `event`."""
+
+    def pinned(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        """Host memory that the device can copy to and from while the host goes on."""
+        return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=self.has_memory)
+
     def synchronize(self) -> None:
         """Hold the host until the device is idle."""
 
@@ -41,11 +50,13 @@ class Streams:
 
 
 class CudaStreams(Streams):
-    has_memory = True
+    has_memory = can_offload = True
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._side = {name: torch.cuda.Stream(device, priority=-1) for name in ("gather", "reduce", "serve")}
+        self._side = {
+            name: torch.cuda.Stream(device, priority=-1) for name in ("gather", "reduce", "serve", "upload", "download")
+        }
 
     def on(self, name: str) -> AbstractContextManager[Any]:
         return torch.cuda.stream(self._side[name])
@@ -59,6 +70,9 @@ class CudaStreams(Streams):
     def wait(self, event: Any) -> None:
         if event is not None:
             torch.cuda.current_stream(self._device).wait_event(event)
+
+    def hold_host(self, event: Any) -> None:
+        event.synchronize()
 
     def synchronize(self) -> None:
         torch.cuda.synchronize(self._device)

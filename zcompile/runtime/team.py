@@ -31,6 +31,7 @@ from zcompile.runtime.fallbacks import Fallbacks
 from zcompile.runtime.inbox import Inbox
 from zcompile.runtime.layout import Layout
 from zcompile.runtime.log import logged
+from zcompile.runtime.offload import Offload
 from zcompile.runtime.on_demand import OnDemand
 from zcompile.runtime.recorder import Recorder
 from zcompile.runtime.records import Shard, Weight, names
@@ -70,9 +71,9 @@ class Team:
         self.rank, self.world = group.rank(), group.size()
         self.solo = isinstance(transport, SoloTransport)
         self.scheduler = Scheduler(transport, streams, device, self.rank, self.world, self.complete)
-        self.on_demand = OnDemand(link, holdings)
+        self.on_demand = OnDemand(link, holdings, device)
         self.inbox, self.window, self.fallbacks = Inbox(self), Window(self), Fallbacks()
-        self.recorder, self.budget = Recorder(self), Budget(self)
+        self.recorder, self.budget, self.offload = Recorder(self), Budget(self), Offload(self)
         self.outbox: Transport | None = None  # for the gradients of models in shared memory
         self.weights: weakref.WeakValueDictionary[int, Weight] = weakref.WeakValueDictionary()
         self.unfinished: Callable[[], None] | None = None  # starts what an interrupted graph still owes its peers
@@ -144,7 +145,10 @@ class Team:
         if together is None:
             nbytes = sum(part.nbytes for part in parts)
             together = self.agree(("gather", ids, dtypes), f"reading {what}", nbytes).together
-        return self.scheduler.gather(parts, what) if together else self.on_demand.fetch(ids, parts, self._version, what)
+        if not together:
+            return self.on_demand.fetch(ids, parts, self._version, what)
+        parts = [part._replace(tensor=rows) for part, rows in zip(parts, self.offload.on_device(shards, dtypes))]
+        return self.scheduler.gather(parts, what, after=self.offload.uploaded)
 
     def await_writes(self) -> None:
         """Before a read in shared memory: peers may still be in the section that this rank has left."""
@@ -199,6 +203,7 @@ class Team:
     def begin_section(self, frame: FrameType | None = None) -> None:
         """Call this straight after the ranks have met."""
         self.window.forget()
+        self.offload.before_writes()
         self._version += 1
         self._section = Section(frame)
 
@@ -208,19 +213,22 @@ class Team:
             self.share(shard)
         self.holdings.publish(self._version)
 
-    def new_shard(self, name: str, local: Tensor, shape: Sequence[int], stride: Sequence[int]) -> Shard:
+    def new_shard(
+        self, name: str, local: Tensor, shape: Sequence[int], stride: Sequence[int], on_host: bool = False
+    ) -> Shard:
         """Only in a section, where all ranks make the same shards in the same order."""
-        return self._new_shard(name, local, Layout(tuple(shape), self.world), tuple(stride))
+        return self._new_shard(name, local, Layout(tuple(shape), self.world), tuple(stride), on_host)
 
     def state_like(self, like: Shard, local: Tensor) -> Shard:
         name = like.name if like.name.startswith("optimizer state") else f"optimizer state for {like.name}"
-        return self._new_shard(name, local, like.layout, like.stride)
+        return self._new_shard(name, local, like.layout, like.stride, like.on_host)
 
-    def _new_shard(self, name: str, local: Tensor, layout: Layout, stride: tuple[int, ...]) -> Shard:
+    def _new_shard(self, name: str, local: Tensor, layout: Layout, stride: tuple[int, ...], on_host: bool) -> Shard:
         section = self._section
         assert section is not None
         section.count += 1
-        shard = Shard(self, self._version << 32 | section.count, name, local.contiguous(), layout, stride)
+        local = local.contiguous() if on_host else local.to(self.device).contiguous()
+        shard = Shard(self, self._version << 32 | section.count, name, local, layout, stride, on_host=on_host)
         section.made.add(shard)
         self.recorder.track(shard.local)
         return shard
@@ -247,7 +255,7 @@ class Team:
         self.link.close()
         self.on_demand.close()
         # These refer back to the team, and hold buffers and gloo's threads.
-        del self.inbox, self.window, self.scheduler, self.outbox, self.recorder, self.budget
+        del self.inbox, self.window, self.scheduler, self.outbox, self.recorder, self.budget, self.offload
 
 
 def vote(value: object) -> int:

@@ -30,7 +30,7 @@ class ShardedTensor(Tensor):
     """
 
     _source: Shard | Cast | Traced
-    _local: Tensor
+    _local: Tensor  # for Dynamo, which takes the device from it
     _weight: Weight | None = None
     _covers: Shard | None = None  # its shard, if it is known to be whole
     _versioned = True  # False for `.data` and its views, whose writes autograd does not count
@@ -53,7 +53,7 @@ class ShardedTensor(Tensor):
         if not is_whole(self):
             raise ShardingError("A view of a sharded tensor has no rows of its own. Use full_tensor() on it.")
         shard_of(self).team.inbox.before_use(shard_of(self))
-        return self._local.detach()
+        return shard_of(self).local.detach()
 
     @compiler.disable
     def _get_grad(self) -> Tensor | None:
@@ -197,7 +197,7 @@ compat.allow_foreach(ShardedTensor)
 
 
 def wrap(shard: Shard) -> ShardedTensor:
-    local = shard.local
+    local = shard.local.new_empty(0, device=shard.team.device) if shard.on_host else shard.local
     tensor = compat.make_wrapper(ShardedTensor, shard.layout.shape, shard.stride, 0, local.dtype, local.device)
     tensor._source, tensor._local, tensor._covers = shard, local, shard
     return tensor

@@ -38,25 +38,26 @@ def assign_units(root: nn.Module, prefix: str, options: Options, size: int) -> d
     return units
 
 
-def check_leaf_modules(root: nn.Module, options: Options) -> None:
-    for leaf in options.leaf_modules or ():
-        if not any(_matches(leaf, name, module) for name, module in root.named_modules()):
-            raise ValueError(f"leaf_modules has {leaf!r}, which matches no module of {type(root).__name__}.")
+def check_patterns(root: nn.Module, options: Options) -> None:
+    for option in ("leaf_modules", "fp32_modules"):
+        for pattern in getattr(options, option) or ():
+            if not any(matches(pattern, name, module) for name, module in root.named_modules()):
+                raise ValueError(f"{option} has {pattern!r}, which matches no module of {type(root).__name__}.")
 
 
 def _is_leaf(name: str, module: nn.Module, options: Options) -> bool:
     if options.leaf_modules is not None:
-        return any(_matches(leaf, name, module) for leaf in options.leaf_modules)
-    return _holds_experts(name, module)
+        return any(matches(leaf, name, module) for leaf in options.leaf_modules)
+    return holds_experts(name, module)
 
 
-def _matches(leaf: type | str, name: str, module: nn.Module) -> bool:
+def matches(leaf: type | str, name: str, module: nn.Module) -> bool:
     if isinstance(leaf, type):
         return isinstance(module, leaf)
     return leaf == type(module).__name__ or fnmatch.fnmatchcase(name, leaf) or fnmatch.fnmatchcase(name, f"*.{leaf}")
 
 
-def _holds_experts(name: str, module: nn.Module) -> bool:
+def holds_experts(name: str, module: nn.Module) -> bool:
     """Whether `module` is a set of experts: stacked in its own parameters, or as several children of one kind."""
     children = [child for child in module.children() if any(True for _ in child.parameters())]
     alike = len(children) > 1 and len({type(child) for child in children}) == 1

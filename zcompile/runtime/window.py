@@ -64,7 +64,7 @@ class Window:
         """The whole value, if this rank keeps it or can read it in place."""
         team, weight = self._team, shard.weight
         team.link.active = True
-        if team.solo:
+        if team.solo and not shard.on_host:
             return shard.local.view(shard.layout.shape)
         if weight is None or team.section:
             return None

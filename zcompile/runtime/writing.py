@@ -5,6 +5,7 @@ Pointwise work is done on the rows. Anything else is done on whole copies, of wh
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from zcompile import compat
 from zcompile.errors import ShardingError
-from zcompile.runtime import guards
+from zcompile.runtime import guards, offload
 from zcompile.runtime.operators import UNSCALE, Operator, replace
 from zcompile.runtime.reading import private_copy, read, view_onto
 from zcompile.runtime.records import Shard, names
@@ -78,14 +79,19 @@ def compute(operator: Operator, bound: dict[str, Any], positional: int) -> Any:
             plain = {name: plain.get(name) or replace(value, call.whole) for name, value in bound.items()}
         else:
             plain = call.column(bound)
-        result = operator.call(plain, positional)
+        run = functools.partial(operator.call, positional=positional)
+        result = offload.call_on_host(run, plain, operator.written) if call.on_host else run(plain)
         if operator.op.namespace == "c10d":
             compat.wait_for_c10d(result)
         call.keep_rows()
     if operator.written:
         return replace(result, lambda tensor: call.originals.get(id(tensor), tensor), Tensor)
     if lists:
-        return [_sharded_like(like, item, bound) for like, item in zip(call.likes, result)]
+        homes = (first.device for first in bound[lists[0]])
+        return [
+            _sharded_like(like, item, bound) if like else item.to(home)
+            for like, item, home in zip(call.likes, result, homes)
+        ]
     return replace(result, lambda item: _sharded_like(call.likes[0], item, bound), Tensor)
 
 
@@ -95,6 +101,7 @@ class _Call:
     def __init__(self, operator: Operator) -> None:
         self._operator = operator
         self._changed: dict[Shard, Tensor] = {}
+        self.on_host = False  # some of the rows are offloaded
         self.originals: dict[int, Tensor] = {}
         self.likes: list[Shard | None] = []  # for each column, the shard whose rows it was cut to
 
@@ -140,6 +147,7 @@ class _Call:
             shard = shard_of(tensor)
             if shard.team is like.team and shard.layout == like.layout and is_whole(tensor):
                 self.originals[id(shard.local)] = tensor
+                self.on_host |= shard.on_host
                 return shard.local
             tensor = self.whole(tensor)
         shape = like.layout.shape

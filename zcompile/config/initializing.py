@@ -1,0 +1,107 @@
+"""`zcompile.initialize`, and the two helpers that DeepSpeed scripts call before it."""
+
+from __future__ import annotations
+
+import argparse
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+
+from zcompile import compat
+from zcompile.config import optimizers, schedules
+from zcompile.config.engine import Engine
+from zcompile.config.reading import read_config
+from zcompile.config.settings import Settings
+from zcompile.errors import ConfigError
+from zcompile.options import Options, parse_dtype
+from zcompile.runtime import startup
+from zcompile.runtime.model import shard
+from zcompile.runtime.parameter import convert
+from zcompile.runtime.tensor import weight_of
+
+
+def initialize(
+    args: Any = None, model: nn.Module | None = None, optimizer: Any = None, model_parameters: Any = None,
+    training_data: Any = None, lr_scheduler: Any = None, *, collate_fn: Callable[..., Any] | None = None,
+    config: str | os.PathLike[str] | Mapping[str, Any] | None = None, config_params: Any = None,
+    dist_init_required: bool | None = None,
+) -> tuple[Engine, Optimizer | None, DataLoader[Any] | None, Any]:  # fmt: skip
+    """Shard `model` as a DeepSpeed config says. Returns the engine, the optimizer, the data loader and the scheduler.
+
+    `optimizer` and `lr_scheduler` replace the config's, and each may be a function that builds it.
+    """
+    sources = [
+        source for source in (config, config_params, getattr(args, "deepspeed_config", None)) if source is not None
+    ]
+    if len(sources) != 1:
+        raise ConfigError(f"initialize needs one config, as config= or args.deepspeed_config, and got {len(sources)}.")
+    if not isinstance(model, nn.Module) or next(model.parameters(), None) is None:
+        raise TypeError(f"initialize needs a torch.nn.Module with parameters as model=, not {type(model).__name__}.")
+    if dist_init_required is False and not dist.is_initialized():
+        raise ConfigError("dist_init_required is False, but no process group has been started.")
+    model = compat.unwrap_compiled(model)
+    replaced = tuple(key for key, own in (("optimizer", optimizer), ("scheduler", lr_scheduler)) if own is not None)
+    settings = Settings(read_config(sources[0]), model, {}, replaced)
+    options = settings.options(model)
+    group = startup.process_group(Options.parse(options))
+    _, micro_batch, _ = settings.batch_sizes(group.size())
+    if not dist.get_rank():
+        settings.report()
+    shard_as(settings, model, options)
+
+    if not isinstance(optimizer, Optimizer):
+        params = [p for p in model.parameters() if p.requires_grad] if model_parameters is None else model_parameters
+        if optimizer is not None:
+            optimizer = optimizer(params)
+        elif name := settings.get("optimizer.type"):
+            optimizer = optimizers.build(name, settings.under("optimizer.params."), params)
+    if optimizer is not None and callable(lr_scheduler):
+        lr_scheduler = lr_scheduler(optimizer)
+    elif optimizer is not None and (name := settings.get("scheduler.type")):
+        lr_scheduler = schedules.build(name, settings.under("scheduler.params."), optimizer)
+    engine, loader = Engine(model, optimizer, lr_scheduler, settings), None
+    if training_data is not None:
+        streamed = isinstance(training_data, IterableDataset)  # it deals out its own samples
+        loader = DataLoader(
+            training_data,
+            micro_batch,
+            sampler=None if streamed else DistributedSampler(training_data, group.size(), group.rank()),
+            collate_fn=collate_fn,
+            pin_memory=engine.device.type == "cuda",
+            drop_last=settings.get("dataloader_drop_last", False),
+        )
+    return engine, optimizer, loader, lr_scheduler
+
+
+def shard_as(settings: Settings, model: nn.Module, options: Mapping[str, Any]) -> None:
+    """Master weights are widened after sharding, so that no rank holds a wide copy of the whole model."""
+    shard(model, **options)
+    master, buffers = (
+        settings.master_dtype,
+        parse_dtype("data_types.buffer_dtype", settings.get("data_types.buffer_dtype")),
+    )
+    for param in model.parameters() if master else ():
+        if param.is_floating_point() and (weight := weight_of(param)):
+            dtype = torch.float32 if weight.exact else master
+            convert(param, lambda rows, dtype=dtype: rows.to(dtype))  # type: ignore[arg-type, misc]
+    for buffer in model.buffers() if buffers else ():
+        if buffer.is_floating_point():
+            buffer.data = buffer.data.to(buffers)
+
+
+def init_distributed(dist_backend: str | None = None) -> None:
+    """Start the process group, unless there is one. By default it is NCCL where there is a GPU, and else gloo."""
+    if not dist.is_initialized():
+        startup.start_process_group(dist_backend)
+
+
+def add_config_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+    parser.add_argument("--deepspeed", action="store_true", help="for the script to read")
+    parser.add_argument("--deepspeed_config", help="a DeepSpeed config file")
+    return parser

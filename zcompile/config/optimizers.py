@@ -1,0 +1,84 @@
+"""The optimizers that a config can name, with DeepSpeed's defaults."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from zcompile.config.reading import nearest
+from zcompile.errors import ConfigError
+
+_THEIRS = "it is not torch's, and zcompile has no copy of it. Pass your own as optimizer="
+_REFUSED = {
+    **dict.fromkeys(["lamb", "onebitadam", "onebitlamb", "zerooneadam", "muadam", "muadamw", "musgd", "muon"], _THEIRS),
+    "lbfgs": "it needs a closure, and the engine passes none",
+    "sparseadam": "sharded gradients are dense",
+}
+
+
+def adam(
+    params: Any, lr: float = 1e-3, betas: Sequence[float] = (0.9, 0.999), eps: float = 1e-8,
+    weight_decay: float | None = None, amsgrad: bool = False, adam_w_mode: bool = True, torch_adam: bool = False,
+    bias_correction: bool = True, foreach: bool | None = None, fused: bool | None = None, set_grad_none: bool = True,
+    fp32_optimizer_states: bool = True,
+) -> Optimizer:  # fmt: skip
+    """Under DeepSpeed "Adam" decouples weight decay, and has none by default unless it is torch's AdamW."""
+    if not (bias_correction and fp32_optimizer_states):
+        raise ValueError("bias_correction and fp32_optimizer_states cannot be turned off")
+    if weight_decay is None:
+        weight_decay = 0.01 if torch_adam and adam_w_mode else 0.0
+    first, second = map(float, betas)
+    kind = torch.optim.AdamW if adam_w_mode else torch.optim.Adam
+    return kind(
+        params,
+        lr,
+        (first, second),
+        eps,
+        weight_decay,
+        amsgrad,
+        foreach=foreach,
+        fused=not foreach if fused is None else fused,
+    )
+
+
+class Lion(Optimizer):
+    """Chen et al., 2023: steps by the sign of a blend of the gradient and its moving average."""
+
+    def __init__(
+        self, params: Any, lr: float = 1e-3, betas: Sequence[float] = (0.9, 0.999), weight_decay: float = 0.0
+    ) -> None:
+        first, second = betas
+        if not (min(lr, weight_decay) >= 0 and 0 <= first < 1 and 0 <= second < 1):
+            raise ValueError("lr and weight_decay must be 0 or more, and betas from 0 up to 1")
+        super().__init__(params, {"lr": lr, "betas": (first, second), "weight_decay": weight_decay})
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            for param in (param for param in group["params"] if param.grad is not None):
+                if not self.state[param]:
+                    self.state[param]["exp_avg"] = torch.zeros_like(param)
+                average, (first, second) = self.state[param]["exp_avg"], group["betas"]
+                param.mul_(1 - group["lr"] * group["weight_decay"])
+                param.add_(average.lerp(param.grad, 1 - first).sign_(), alpha=-group["lr"])
+                average.lerp_(param.grad, 1 - second)
+
+
+def find(name: str) -> Callable[..., Optimizer]:
+    torchs = {key: kind for key, kind in vars(torch.optim).items() if isinstance(kind, type) and kind is not Optimizer}
+    known: dict[str, Any] = torchs | {"Adam": adam, "AdamW": adam, "Lion": Lion}
+    found = {key.lower(): kind for key, kind in known.items()}.get(name.lower())
+    if name.lower() in _REFUSED or found is None:
+        raise ConfigError(_REFUSED.get(name.lower(), f"there is no such optimizer{nearest(name, known)}"))
+    return found
+
+
+def build(name: str, arguments: dict[str, Any], params: Any) -> Optimizer:
+    make = find(name)
+    try:
+        return make(params, **arguments | ({"adam_w_mode": True} if name.lower() == "adamw" else {}))
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise ConfigError(f"{name} cannot be built from optimizer.params: {error}") from error

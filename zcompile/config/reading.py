@@ -1,0 +1,148 @@
+"""Reads a config, and the values in it."""
+
+from __future__ import annotations
+
+import difflib
+import json
+import math
+import os
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from zcompile.errors import ConfigError
+
+MAX_BYTES, MAX_DEPTH = 2**20, 32
+AUTO = "auto"
+Parser = Callable[[Any], Any]
+
+
+def read_config(source: str | os.PathLike[str] | Mapping[str, Any]) -> Mapping[str, Any]:
+    if not isinstance(source, str | os.PathLike | Mapping):
+        raise ConfigError(f"config must be a JSON file's path or a dict, not {type(source).__name__}.")
+    name = "The config" if isinstance(source, Mapping) else os.fspath(source)
+    config = source if isinstance(source, Mapping) else _load(name)
+    if not isinstance(config, Mapping):
+        raise ConfigError(f"{name} must hold a JSON object, in braces.")
+    level: list[Any] = [config]
+    for _ in range(MAX_DEPTH):
+        inside = (item for outer in level for item in (outer.values() if isinstance(outer, Mapping) else outer))
+        level = list({id(item): item for item in inside if isinstance(item, Mapping | list | tuple)}.values())
+    if level:
+        raise _too_deep(name)
+    return config
+
+
+def _load(name: str) -> Any:
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        for key, count in Counter(key for key, _ in pairs).items():
+            if count > 1:
+                raise ConfigError(f"{name} has the duplicate key {key!r}. Keep one of its values.")
+        return dict(pairs)
+
+    try:
+        with open(name, "rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise ConfigError(f"Cannot read {name[:200]}: {error.strerror}.") from error
+    if len(data) > MAX_BYTES:
+        raise ConfigError(f"{name} is larger than 1 MiB, which no config is.")
+    try:
+        return json.loads(_decode(data), object_pairs_hook=unique)
+    except RecursionError:
+        raise _too_deep(name) from None
+    except ConfigError:
+        raise
+    except ValueError as error:
+        raise ConfigError(f"{name} is not valid JSON: {error}. Comments and trailing commas are not JSON.") from error
+
+
+def _decode(data: bytes) -> str:
+    try:
+        return data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError:  # saved by an older Windows editor
+        return data.decode("cp1252")
+
+
+def _too_deep(name: str) -> ConfigError:
+    return ConfigError(f"{name} is nested more than {MAX_DEPTH} deep, which no config is.")
+
+
+def nearest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str:
+    """A suggestion to append to a message, or nothing."""
+    lowered = {name.lower(): name for name in known}
+    found = difflib.get_close_matches(word.strip().lower()[:100], lowered, 1, cutoff)
+    return f". Did you mean {lowered[found[0]]!r}?" if found else ""
+
+
+# Each parser returns the value as Python uses it, or raises ValueError with what was expected.
+
+
+def anything(value: Any) -> Any:
+    return value
+
+
+def flag(value: Any) -> bool:
+    value = {"true": True, "false": False}.get(value.strip().lower(), value) if isinstance(value, str) else value
+    if not isinstance(value, int | float) or value not in (0, 1):
+        raise ValueError("true or false")
+    return bool(value)
+
+
+def number(value: Any) -> float:
+    try:
+        parsed = math.nan if isinstance(value, bool) else float(value)
+    except (ValueError, TypeError, OverflowError):
+        parsed = math.nan
+    if not 0 <= parsed < math.inf:
+        raise ValueError("a number, 0 or more")
+    return parsed
+
+
+def whole(least: int = 0, most: float = math.inf) -> Parser:
+    def parse(value: Any) -> int:
+        try:
+            parsed = -1.0 if value in (-1, "-1") else number(value)
+        except ValueError:
+            parsed = math.nan
+        if not (parsed.is_integer() and least <= parsed <= most):
+            raise ValueError(f"a whole number from {least}" + (f" to {most}" if most < math.inf else " up"))
+        return int(parsed)
+
+    return parse
+
+
+def choice(*names: str, **aliases: str) -> Parser:
+    def parse(value: Any) -> str:
+        name = str(value).strip().lower().removeprefix("torch.")
+        if name not in (*names, *aliases):
+            raise ValueError(" or ".join(map(repr, names)))
+        return aliases.get(name, name)
+
+    return parse
+
+
+def texts(value: Any) -> list[str]:
+    listed = [value] if isinstance(value, str | type) else value
+    if not isinstance(listed, list | tuple) or not all(isinstance(item, str | type) for item in listed):
+        raise ValueError("a list of names")
+    return [item if isinstance(item, str) else item.__name__ for item in listed]
+
+
+def argument(value: Any) -> Any:
+    """For an optimizer or a scheduler: text that spells a number or a flag is one."""
+    if isinstance(value, list | tuple):
+        return [argument(item) for item in value]
+    if isinstance(value, str):
+        try:
+            value = float(value)
+        except ValueError:
+            return {"true": True, "false": False}.get(value.strip().lower(), value)
+    if isinstance(value, float) and not math.isfinite(value):
+        raise ValueError("a finite number")
+    return value
+
+
+dtype = choice(
+    "bf16", "fp16", "fp32", bfloat16="bf16", bfp16="bf16", float16="fp16", half="fp16", float32="fp32", float="fp32"
+)

@@ -1,0 +1,94 @@
+"""Rows that live in pinned host memory, where the optimizer works on them.
+
+They go up on one stream as part of a gather, so they are prefetched with it. Gradients come down on another.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from zcompile import compat
+from zcompile.runtime.log import logged
+from zcompile.runtime.records import Shard
+
+if TYPE_CHECKING:
+    from zcompile.runtime.team import Team
+
+Deliver = Callable[[list[Tensor]], None]
+
+
+class Offload:
+    def __init__(self, team: Team) -> None:
+        self._team = team
+        self.uploaded: Any = None  # the event after the last upload
+        self._downloads: deque[tuple[Any, list[Tensor], list[Tensor], Deliver]] = deque()
+
+    def on_device(self, shards: Sequence[Shard], dtypes: Sequence[torch.dtype]) -> list[Tensor]:
+        """Each shard's rows, safe to read after the event `uploaded`."""
+        team, streams = self._team, self._team.streams
+        rows = [shard.resident(dtype) for shard, dtype in zip(shards, dtypes)]
+        fresh = {
+            index: torch.empty_like(shard.local, dtype=dtype, device=team.device)
+            for index, (shard, dtype) in enumerate(zip(shards, dtypes))
+            if rows[index] is None
+        }
+        if fresh:
+            ready = streams.record()
+            with logged("upload", sum(copy.nbytes for copy in fresh.values())), streams.on("upload"):
+                streams.wait(ready)
+                for index, copy in fresh.items():
+                    copy.copy_(shards[index].local, non_blocking=True)
+                self.uploaded = streams.record()
+        for index, copy in fresh.items():
+            weight = shards[index].weight
+            if weight and weight.model.options.offload == "optimizer" and copy.dtype == weight.wire_dtype:
+                shards[index].reside(copy)
+                team.recorder.track(copy)
+        return [fresh[index] if known is None else known for index, known in enumerate(rows)]
+
+    def before_writes(self) -> None:
+        """The host must not change rows that are still on their way up."""
+        if self.uploaded is not None:
+            self._team.streams.hold_host(self.uploaded)
+            self.uploaded = None
+
+    def download(self, rows: list[Tensor], deliver: Deliver) -> None:
+        """`deliver` later gets host copies. The host waits only for the bucket before this one."""
+        streams = self._team.streams
+        copies, ready = [streams.pinned(part.shape, part.dtype) for part in rows], streams.record()
+        with logged("download", sum(part.nbytes for part in rows)), streams.on("download"):
+            streams.wait(ready)
+            for copy, part in zip(copies, rows):
+                copy.copy_(part, non_blocking=True)
+            self._downloads.append((streams.record(), rows, copies, deliver))
+        self.finish_downloads(keep=1)
+
+    def finish_downloads(self, keep: int = 0) -> None:
+        while len(self._downloads) > keep:
+            done, _rows, copies, deliver = self._downloads.popleft()
+            with logged("download", count=0):
+                self._team.streams.hold_host(done)
+            deliver(copies)
+
+
+def call_on_host(call: Callable[[dict[str, Any]], Any], arguments: dict[str, Any], written: frozenset[str]) -> Any:
+    """Run an operator where offloaded rows are. Its other tensors, such as a step count, go there and back."""
+    back: list[tuple[Tensor, Tensor]] = []
+
+    def moved(name: str, value: Any) -> Any:
+        def move(tensor: Tensor) -> Tensor:
+            copy = tensor.cpu()
+            if name in written and copy is not tensor:
+                back.append((tensor, copy))
+            return copy
+
+        return torch.device("cpu") if name == "device" and value is not None else compat.map_tensors(move, value)
+
+    result = call({name: moved(name, value) for name, value in arguments.items()})
+    originals = {id(copy): tensor.copy_(copy) for tensor, copy in back}
+    return compat.map_tensors(lambda tensor: originals.get(id(tensor), tensor), result)
