@@ -144,7 +144,7 @@ def reseal(checkpoint, **changes):
     manifest = json.loads((checkpoint / folders.MANIFEST).read_text())
     files = {name: folders.describe(checkpoint / name) for name in manifest["files"]}
     manifest = {"format": 1, "files": files} | changes
-    (checkpoint / folders.MANIFEST).write_text(json.dumps(manifest | {"sha256": folders._seal(manifest)}))
+    (checkpoint / folders.MANIFEST).write_text(json.dumps(manifest | {"sha256": folders.seal(manifest)}))
 
 
 @on_ranks(1)
@@ -169,3 +169,20 @@ def test_a_later_format_is_not_passed_over(tmp_path):
     reseal(zcompile.save_checkpoint(tmp_path, model), format=2)
     with pytest.raises(CheckpointError, match="format 2, which needs a later release"):
         zcompile.load_checkpoint(tmp_path, model)
+
+
+@on_ranks(2)
+def test_ranks_that_read_their_own_copies_check_them_and_damage_does_not_count_as_kept(tmp_path):
+    model, rank = zcompile.shard(Stack()), dist.get_rank()
+    zcompile.save_checkpoint(tmp_path, model)
+    newest = zcompile.save_checkpoint(tmp_path, model)
+    own = shutil.copytree(newest, tmp_path / f"host{rank}")
+    dist.barrier()
+    for folder in (own, newest) if rank else ():
+        flip(folder / "__1_0_0.distcp", random.Random(0))
+    with pytest.raises(CheckpointError, match="host1/__1_0_0"):
+        zcompile.load_checkpoint(own, model)
+    with pytest.warns(match="Using the older"):
+        zcompile.load_checkpoint(tmp_path, model)
+    zcompile.save_checkpoint(tmp_path, model, keep=2)
+    assert (tmp_path / "checkpoint-000001").exists()

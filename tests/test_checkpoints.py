@@ -241,3 +241,19 @@ def test_plain_torch_reads_whole_weights(writer, tmp_path):
 def test_torchs_async_save_is_refused(tmp_path):
     with pytest.raises(RuntimeError, match=r"is sharded.*background=True"):
         dcp.async_save(zcompile.shard(Stack()).state_dict(), checkpoint_id=tmp_path).result()
+
+
+@on_ranks(2)
+def test_tied_buffers_stay_each_ranks_own_and_the_first_ranks_keep_counts(tmp_path):
+    norm = nn.BatchNorm1d(3)
+    model = zcompile.shard(nn.Sequential(norm, norm))
+    norm.running_mean.fill_(dist.get_rank() + 1)
+    zcompile.save_checkpoint(tmp_path, model, keep=None if dist.get_rank() else 1)
+    norm.reset_running_stats()
+    zcompile.load_checkpoint(tmp_path, model)
+    assert norm.running_mean.eq(dist.get_rank() + 1).all()
+    with torch.device("meta"), pytest.raises(CheckpointError, match="shard the model first"):
+        zcompile.load_checkpoint(tmp_path, nn.Sequential(nn.BatchNorm1d(3), nn.BatchNorm1d(3)))
+    dcp.save(model.state_dict(), checkpoint_id=tmp_path / "stock")
+    with pytest.raises(CheckpointError, match=r"read it with dcp\.load"):
+        zcompile.load_checkpoint(tmp_path / "stock", model)

@@ -1,5 +1,7 @@
 """A model built on the meta device."""
 
+import io
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -80,5 +82,7 @@ def test_filling_a_part_or_scaling_a_blank_is_not_filling():
     model = zcompile.shard(nn.Linear(4, 4, device="meta"))
     model.weight.data[:, :3].zero_()
     model.bias.data.mul_(0)
+    with pytest.raises(RuntimeError, match="never filled"):
+        torch.save(model.state_dict(), io.BytesIO())
     with pytest.raises(RuntimeError, match="weight, bias were built on the meta device"):
         model(torch.ones(4))

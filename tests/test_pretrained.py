@@ -78,8 +78,14 @@ def test_dtypes_old_names_and_a_new_head(tmp_path):
     with mock.patch("warnings.warn") as warn:
         model = zcompile.from_pretrained(tmp_path, model_class=transformers.GPT2ForSequenceClassification)
     assert dist.get_rank() or "has no score.weight" in str(warn.call_args_list)
-    with pytest.raises(RuntimeError, match=r"score\.weight was built on the meta device"):
-        model(TOKENS)
+    assert model(TOKENS).logits.isfinite().all()
+    model.apply(model._init_weights)
+    assert_same(model.transformer.wte.weight.full_tensor(), plain.wte.weight)
+    with pytest.raises(CheckpointError, match="holds a whole model"):
+        zcompile.export(model, tmp_path, trainable_only=True)
+    wrapper = torch.nn.Sequential(model)
+    wrapper.config = model.config
+    assert [path.name for path in zcompile.export(wrapper, tmp_path / "wrapped").iterdir()] == ["model.safetensors"]
 
 
 @on_ranks(2)

@@ -82,6 +82,8 @@ def write_export(
             )
         if key not in facts["retied"]:
             chosen[key] = (dtype if dtype and spec[0].is_floating_point else spec[0], spec[1])
+    if trainable_only and crew.first((folder / "config.json").exists):
+        raise CheckpointError(f"{folder} holds a whole model, which a part must not replace. Use another folder.")
     if not chosen:
         raise CheckpointError(f"The model has no {'trainable ' * trainable_only}weights to export.")
     files = safetensors.deal(chosen)

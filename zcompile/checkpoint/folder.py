@@ -17,6 +17,7 @@ from zcompile.errors import CheckpointError
 FORMAT = 1
 MANIFEST, INDEX, METADATA = "manifest.json", "index.json", ".metadata"
 _FINISHED, _UNFINISHED = re.compile(r"checkpoint-(\d{6,})"), re.compile(r"\.unfinished-[0-9a-f]{16}")
+damaged: set[Path] = set()  # the checkpoints that a load has passed over
 
 
 class Damage(CheckpointError):
@@ -83,17 +84,20 @@ def describe(path: Path) -> dict[str, Any]:
 def commit(unfinished: Path, files: Mapping[str, Any]) -> str:
     """One rename makes it a checkpoint, after everything in it has reached the disk."""
     manifest = {"format": FORMAT, "files": files}
-    write(unfinished / MANIFEST, json.dumps(manifest | {"sha256": _seal(manifest)}, indent=1).encode())
+    write(unfinished / MANIFEST, json.dumps(manifest | {"sha256": seal(manifest)}, indent=1).encode())
     sync(unfinished)
     name = f"checkpoint-{max(map(_number, _finished(unfinished.parent)), default=0) + 1:06}"
     unfinished.rename(unfinished.with_name(name))
     sync(unfinished.parent)
+    damaged.discard(unfinished.with_name(name).resolve())
     return name
 
 
 def prune(folder: Path, keep: int) -> None:
-    for path in _finished(folder)[keep:]:
-        if (path / MANIFEST).exists():  # anything else of that name is not ours to delete
+    for path in _finished(folder):
+        if keep:
+            keep -= (path / MANIFEST).exists() and path.resolve() not in damaged
+        elif (path / MANIFEST).exists():  # anything else of that name is not ours to delete
             doomed = path.rename(folder / _unfinished_name())
             doomed.unlink() if doomed.is_symlink() else shutil.rmtree(doomed)
 
@@ -110,7 +114,7 @@ def read_manifest(checkpoint: Path) -> dict[str, Any]:
         raise Damage(f"{path} is missing") from None
     except (ValueError, RecursionError) as error:
         raise Damage(f"{path} is damaged: {error}") from error
-    if not isinstance(manifest, dict) or manifest.pop("sha256", None) != _seal(manifest):
+    if not isinstance(manifest, dict) or manifest.pop("sha256", None) != seal(manifest):
         raise Damage(f"{path} is damaged: it does not match its own checksum")
     if manifest["format"] != FORMAT:
         raise CheckpointError(f"{path} has format {manifest['format']}, which needs a later release of zcompile")
@@ -130,5 +134,5 @@ def verify(checkpoint: Path, files: Iterable[tuple[str, Any]]) -> None:
             raise Damage(f"{path} is damaged: it does not match its checksum")
 
 
-def _seal(manifest: Mapping[str, Any]) -> str:
+def seal(manifest: Mapping[str, Any]) -> str:
     return hashlib.sha256(json.dumps(manifest, sort_keys=True, separators=(",", ":")).encode()).hexdigest()

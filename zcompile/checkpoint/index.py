@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from zcompile.checkpoint.crew import Crew
 from zcompile.compat import storage
 from zcompile.compat.storage import Chunk, Stored
 from zcompile.errors import CheckpointError
+from zcompile.runtime.layout import Layout
 from zcompile.runtime.pieces import piece_of
 
 
@@ -61,31 +63,53 @@ class Checkpoint:
 
 
 def open_newest(crew: Crew, place: Path) -> Checkpoint:
-    """The newest checkpoint whose every byte is as it was written. The ranks share the checking."""
+    """The newest checkpoint whose every byte is as it was written. Each rank checks the files that it will read."""
     names = crew.first(lambda: [str(path.relative_to(place)) for path in folder.candidates(place)])
     if not names:
+        if any(place.glob("*.distcp")):
+            raise CheckpointError(f"{place} has no {folder.MANIFEST}. If dcp.save wrote it, read it with dcp.load.")
         raise FileNotFoundError(f"There is no checkpoint in {place}.")
     faults: list[str] = []
     for name in names:
         opened: list[Checkpoint] = []
 
-        def inspect(path: Path = place / name, opened: list[Checkpoint] = opened) -> str:
+        def inspect(path: Path = place / name, opened: list[Checkpoint] = opened) -> list[str]:
             try:
                 files = folder.read_manifest(path)
-                mine = sorted(files)[crew.rank :: crew.world]
-                folder.verify(path, ((name, files[name]) for name in {folder.INDEX, *mine}))
+                folder.verify(path, [(folder.INDEX, files[folder.INDEX])])
                 opened.append(_open(path, files))
+                folder.verify(path, ((file, files[file]) for file in _files_to_check(crew, opened[0], files)))
             except folder.Damage as damage:
-                return str(damage)
-            return ""
+                return [str(damage), ""]
+            return ["", folder.seal(files)]
 
-        if found := [fault for fault in dict.fromkeys(crew.each(inspect)) if fault]:
-            faults += found
+        found, seals = zip(*crew.each(inspect))
+        if any(found):
+            faults += filter(None, dict.fromkeys(found))
+            folder.damaged.add((place / name).resolve())
             continue
+        if len(set(seals)) > 1:
+            raise CheckpointError(f"The ranks see different checkpoints as {place / name}.")
         if faults:
             warnings.warn(f"Using the older {opened[0].path}, because {'; '.join(faults)}.", stacklevel=4)
         return opened[0]
     raise CheckpointError(f"No whole checkpoint was found, and nothing was changed: {'; '.join(faults)}.")
+
+
+def _files_to_check(crew: Crew, checkpoint: Checkpoint, files: Mapping[str, Any]) -> list[str]:
+    """Ranks may each have a copy of the folder, so one's check says nothing of another's."""
+    mine, anyones = set(), set()
+    for key, (_, shape, chunks) in checkpoint.entries.items():
+        owner = re.match(r"rank(\d+)\.", key)
+        if owner and int(owner[1]) >= crew.world:
+            continue
+        anyones |= {chunk.file for chunk in chunks}
+        if crew.team and len(chunks) > 1:
+            rows = Layout(tuple(shape), crew.team.world).rows(crew.team.rank)
+            chunks = [c for c in chunks if c.offsets and c.sizes and rows.start - c.sizes[0] < c.offsets[0] < rows.stop]
+        if not owner or int(owner[1]) == crew.rank:
+            mine |= {chunk.file for chunk in chunks}
+    return sorted(mine) + sorted(set(files) - anyones - {folder.INDEX})[crew.rank :: crew.world]
 
 
 def _open(path: Path, files: Mapping[str, Any]) -> Checkpoint:

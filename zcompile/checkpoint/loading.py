@@ -34,7 +34,8 @@ def load_checkpoint(folder: str | os.PathLike[str], model: nn.Module, optimizer:
     same_ranks = checkpoint.facts["ranks"] == crew.world
 
     def own(key: str, anyway: bool = False) -> str:
-        mine = f"rank{crew.rank}.{key}"
+        first = checkpoint.facts["ties"].get(key.removeprefix("model."))
+        mine = f"rank{crew.rank}.{f'model.{first}' if first else key}"
         return mine if (same_ranks or anyway) and mine in checkpoint.entries else key
 
     state = names.model_state(model)
@@ -55,17 +56,20 @@ def load_checkpoint(folder: str | os.PathLike[str], model: nn.Module, optimizer:
             note_loaded(shard_of(value))
         checkpoint.fill(targets)
 
-    crew.each(prepare)
-    shards = map(shard_of, direct.values())
-    with team.writing("load", "loading a checkpoint", shards) if team else contextlib.nullcontext():
-        with compat.plain_ops():
-            crew.each(overwrite)
-        # Each sharded tensor is copied onto itself, and the modules' own hooks see a whole state dict.
+    def finish() -> None:
+        """Each sharded tensor is copied onto itself, and the modules' own hooks see a whole state dict."""
         keyed = model.state_dict(keep_vars=True)
         keyed.update({key: state[compat.plain_key(key)] for key in keyed})
         model.load_state_dict(keyed)
         for restoration in restorations:
             restoration.apply()
+
+    crew.each(prepare)
+    shards = map(shard_of, direct.values())
+    with team.writing("load", "loading a checkpoint", shards) if team else contextlib.nullcontext():
+        with compat.plain_ops():
+            crew.each(overwrite)
+        crew.each(finish)
     if crew.rank < checkpoint.facts["ranks"]:  # a new rank must not draw another's numbers
         randomness.restore(small["random"], team.device if team else torch.device("cpu"))
     if team and same_ranks and given:
@@ -83,7 +87,10 @@ def _check_model(
         stored = checkpoint.entries[own(f"model.{key}")]
         if stored.dtype is None and is_whole(state[key]):
             faults.append(f"its {key} is not a dense tensor")
-        elif stored.dtype and tuple(stored.shape) != state[key].shape:
+        elif state[key].is_meta:
+            faults.append(f"{key} is on the meta device, so shard the model first")
+        elif stored.dtype and tuple(stored.shape) != state[key].shape and (state[key].numel() or is_whole(state[key])):
+            # An empty buffer may take its shape as it is loaded.
             faults.append(f"its {key} has shape {list(stored.shape)}, and the model's {list(state[key].shape)}")
     faults += [
         f"the model ties {a} to {b}, and it does not" for a, b in ties.items() if tied.get(a, a) != tied.get(b, b)

@@ -175,8 +175,7 @@ def _write(crew: Crew, place: Path, entries: _Entries, facts: dict[str, Any], ke
         raise
     finally:
         entries.clear()
-    if keep:
-        crew.first(lambda: folders.prune(place, keep))
+    crew.first(lambda: keep and folders.prune(place, keep))
     return place / name
 
 

@@ -57,12 +57,32 @@ def load(name: str, model_class: Any, config: Any, dtype: Any, revision: str | N
         crew, filled = Crew(team, "loading pretrained weights"), set[int]()
         with team.writing("load", "loading pretrained weights"), compat.plain_ops():
             crew.each(lambda: _fill(model, sources, filled))
-    missing = [key for key, param in model.named_parameters() if id(param) not in filled]
+    missing = _initialise_the_rest(model, filled)
     if missing and crew.rank == 0:
-        warnings.warn(f"{name} has no {_some(missing)}. Initialise them on all ranks before running.", stacklevel=3)
+        warnings.warn(
+            f"{name} has no {_some(missing)}, which {type(model).__name__} has initialised anew.", stacklevel=3
+        )
     if unused and crew.rank == 0:
         warnings.warn(f"{type(model).__name__} does not use {_some(unused)} of {name}.", stacklevel=3)
     return model
+
+
+def _initialise_the_rest(model: Any, filled: set[int]) -> list[str]:
+    """transformers' initialisers pass over the tensors and modules that carry its flag."""
+    missing = []
+    for key, value in model.state_dict(keep_vars=True).items():
+        if id(value) in filled:
+            value._is_hf_initialized = True
+        elif isinstance(value, Tensor):
+            value._is_hf_initialized = False  # type: ignore[attr-defined]
+            missing.append(key)
+            owner = key
+            while owner:  # a parent may be the one that initialises it
+                owner = owner.rpartition(".")[0]
+                model.get_submodule(owner)._is_hf_initialized = False
+    if missing:
+        model.initialize_weights()
+    return [key for key in missing if not key.endswith("num_batches_tracked")]
 
 
 def _some(keys: list[str]) -> str:

@@ -74,8 +74,14 @@ def unfilled_buffers(model: Model, module: torch.nn.Module) -> Iterator[BlankBuf
 
 
 def _is_marked(tensor: Tensor) -> bool:
-    """Any NaN counts, so arithmetic on a blank does not hide it, nor does filling a part."""
-    return bool(tensor.isnan().any() if _has_nan(tensor) else _bytes(tensor).eq(_MARKER).all())
+    """Any NaN counts, so arithmetic on a blank does not hide it, nor does filling a part.
+
+    A narrow integer may well equal the marker, so there only all of them count.
+    """
+    if _has_nan(tensor):
+        return bool(tensor.isnan().any())
+    marked = _bytes(tensor).view(-1, tensor.itemsize).eq(_MARKER).all(1)
+    return bool(marked.all() if tensor.dtype in (torch.uint8, torch.int8, torch.int16) else marked.any())
 
 
 def _has_nan(tensor: Tensor) -> bool:

@@ -112,7 +112,12 @@ def _build(group: dist.ProcessGroup, device: torch.device, meeting: Meeting, one
         carrier = transport.transport_for(group, meeting.store, device, meeting.timeout)
     team, pid = Team(group, device, link, holdings, carrier, device_streams), os.getpid()
 
+    closed = threading.Event()
+
     def close() -> None:
+        if closed.is_set():  # the heartbeat may close it while the script ends
+            return
+        closed.set()
         atexit.unregister(at_exit)
         if _teams.get((meeting.members, device)) is team:
             del _teams[meeting.members, device]

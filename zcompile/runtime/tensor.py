@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from zcompile import compat, compiler
 from zcompile.errors import ShardingError
+from zcompile.runtime import blanks
 from zcompile.runtime.records import Cast, Shard, Traced, Weight
 
 
@@ -101,6 +102,8 @@ class ShardedTensor(Tensor):
     @compiler.disable
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Pickle the whole value, so the file loads without zcompile. On the host, where a whole model can fit."""
+        if weight := shard_of(self).weight:
+            blanks.check(weight.model)
         return self._plain("cpu").__reduce_ex__(protocol)
 
     @compiler.disable
