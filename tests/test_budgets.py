@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 import torch
 from support.memory import peak_bytes
-from support.models import Stack
+from support.models import Custom, Stack
 from support.ranks import on_ranks
 from support.reference import Trial, both_paths, count, matches_unsharded, patient
 from support.simulator import Simulator
@@ -209,15 +209,17 @@ def test_a_hand_written_optimizer_gets_a_plan_too():
 
 @on_ranks(2)
 def test_auto_spends_what_the_device_has_free_less_what_it_could_not_see():
-    def moved(capacity, peak):
-        with mock.patch.multiple(streams.Streams, has_memory=True, memory=lambda _: streams.Memory(capacity, peak)):
+    def moved(capacity, before, peak):
+        memory = [streams.Memory(capacity, before)]
+        with mock.patch.multiple(streams.Streams, has_memory=True, memory=lambda _: memory[0]):
             step = training("eager")
+            memory[0] = streams.Memory(capacity, peak)
             step()
             return step()
 
-    assert moved(capacity=20 * MODEL, peak=0) == (1, 1)
+    assert moved(capacity=20 * MODEL, before=19 * MODEL, peak=19 * MODEL) == (1, 1)
     forget_models()
-    assert moved(capacity=20 * MODEL, peak=19 * MODEL)[1] == 3  # and no error: the step did run
+    assert moved(capacity=20 * MODEL, before=0, peak=19 * MODEL)[1] == 3  # and no error: the step did run
 
 
 @both_paths
@@ -231,3 +233,43 @@ def test_kept_weights_and_held_gradients_have_no_race(path):
     with Simulator().installed() as simulator:
         matches_unsharded(script, path, in_step=True, memory_budget=AMPLE)
     assert simulator.races == []
+
+
+@on_ranks(2)
+def test_a_held_gradient_may_be_an_expanded_tensor():
+    def script(trial):
+        model = Custom(lambda net, x: x.sum() * net.table.sum(0), depth=0, table=torch.ones(3, 4))
+        run = trial.prepare(model)
+        trial.train(model, lambda _: accumulate(trial, run))
+
+    matches_unsharded(script, "aot_eager", 1e-3, stage=1)
+
+
+@on_ranks(2)
+def test_a_slightly_larger_batch_is_planned_for_again():
+    budget = smallest("eager", micro_batches=2, rows=20) + MODEL
+    forget_models()
+    step = after_steps("eager", budget, [(2, 20)] * 2)
+    for rows in (40, 60, 90):
+        step(2, rows)
+        assert zcompile.explain(step.model, picture=None).peak_bytes <= budget
+
+
+@on_ranks(2)
+def test_the_smallest_budget_counts_every_optimizer():
+    def train(budget):
+        model = Trial("eager", memory_budget=budget).prepare(Stack(DEPTH, WIDTH))
+        optimizers = [torch.optim.AdamW(part.parameters()) for part in (model.layers[:1], model.layers[1:])]
+        for _ in range(3):
+            model(torch.ones(WIDTH)).sum().backward()
+            for optimizer in optimizers:
+                optimizer.step()
+            model.zero_grad()
+
+    with pytest.raises(BudgetError) as caught:
+        train(1)
+    needed = caught.value.needed
+    del caught
+    forget_models()
+    train(needed)
+    assert needed > 2 * MODEL

@@ -33,7 +33,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     plan = commands.add_parser("plan", help="predict whether a training job fits", description=about)
     plan.add_argument("model", help="a Hugging Face causal language model: its config.json, folder or name")
     plan.add_argument("--ranks", type=_count, required=True)
-    plan.add_argument("--memory", type=_size, required=True, help="each rank's, such as 80GiB")
+    plan.add_argument("--memory", type=_size, required=True, help="each rank's budget, such as 72GiB")
     plan.add_argument("--batch", type=_count, default=1, help="sequences in a rank's micro-batch (default: 1)")
     plan.add_argument("--length", type=_count, help="tokens in a sequence (default: 2048, or the model's most)")
     plan.add_argument("--micro-batches", type=_count, default=1, help="in a step, under no_sync (default: 1)")
@@ -99,9 +99,11 @@ def _plan(args: argparse.Namespace) -> int:
         )
     except (ValueError, RuntimeError, TypeError) as error:
         args.refuse(f"cannot run {args.model} as a causal language model without values: {str(error)[:400]}")
-    share = max(args.ranks - 1, 1) / args.ranks  # of a bucket, that crosses a rank's link
+    share = (args.ranks - 1) / args.ranks  # of a bucket, that crosses a rank's link
     latency = 2 * _HOP_SECONDS * math.log2(args.ranks)
-    machine = Machine(latency, args.bandwidth / share, args.tflops * 1e12, _MEMORY_BANDWIDTH)
+    machine = Machine(
+        latency, args.bandwidth / share if share else _MEMORY_BANDWIDTH, args.tflops * 1e12, _MEMORY_BANDWIDTH
+    )
     needed, decisions = smallest_budget(trace, machine), choose(trace, machine, args.memory)
     timeline, fits = Simulation(trace, machine).run(decisions), needed <= args.memory
     job = f"{args.model} on {args.ranks:,} ranks, each with {args.micro_batches} x {batch[0]} x {batch[1]:,} tokens"

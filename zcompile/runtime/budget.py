@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import hashlib
 import math
 from collections.abc import Iterable, Sequence
@@ -13,7 +14,7 @@ from zcompile import compat
 from zcompile.errors import BudgetError
 from zcompile.planning.choose import MARGIN, choose, floor, smallest_budget
 from zcompile.planning.simulate import Simulation
-from zcompile.planning.trace import MIN_AHEAD, Decisions, Keep, Trace, least
+from zcompile.planning.trace import MIN_AHEAD, Decisions, Event, Keep, Trace, least
 from zcompile.runtime.records import Model, Weight
 from zcompile.sizes import format_bytes
 
@@ -34,6 +35,14 @@ class Budget:
         self._accumulation = 0  # what gradients would add to a forward pass, if the plan saw none that follows one
         self._planned = self._previous = 0  # signatures
         self._unseen = self._device_peak = 0
+        self._ceilings: list[tuple[tuple[int, ...], float]] = []  # for each planned event: its weights, and its room
+        self._stepped: set[int] = set()  # the weights of optimizers that have stepped, while others have yet to
+        self._awaits_optimizers = True
+
+    def note_start(self) -> None:
+        """What the device held before a model was sharded says nothing about a step."""
+        if memory := self._team.streams.memory():
+            self._device_peak = memory.peak
 
     def limit_for(self, models: Iterable[Model]) -> int | None:
         budgets = {model.budget for model in models} - {"min"}
@@ -73,13 +82,16 @@ class Budget:
 
     # During a step
 
-    def expect(self, memory: int, backward: bool) -> None:
-        """Fall back to the floor for the rest of the step, if `memory` is more than the plan leaves room for."""
+    def expect(self, index: int, event: Event) -> None:
+        """Fall back to the floor for the rest of the step, if its n-th event needs more than the plan leaves it."""
         if self._expected is None:
             return
+        memory, backward = event.memory, event.backward
+        weights, ceiling = self._ceilings[index] if index < len(self._ceilings) else ((), math.inf)
+        crowded = weights == event.weights and memory > ceiling
         if not backward and self._team.inbox.dirty:
             memory += self._accumulation
-        if memory > self._expected[backward]:
+        if crowded or memory > self._expected[backward]:
             self._expected = None
             self._apply(Decisions())
             self._team.inbox.push_held()
@@ -90,13 +102,19 @@ class Budget:
         """The first write after new gradients is the step of a hand-written optimizer."""
         if weights and self._fence != self._team.inbox.fence:
             self._team.recorder.begin_update(self._team.weights.values())
-            self.end_step(weights)
+            self.end_step(self._team.weights.values())
 
-    def end_step(self, weights: Iterable[Weight]) -> None:
-        team = self._team
+    def end_step(self, stepped: Iterable[Weight]) -> None:
+        team, weights = self._team, list(stepped)
+        if self._stepped and self._fence != team.inbox.fence:  # the other gradients were not for this step
+            self._awaits_optimizers = False
         self._fence = team.inbox.fence
         if compat.backward_id() is not None:  # an optimizer in a hook steps one parameter, and the pass goes on
             return
+        self._stepped |= {weight.id for weight in weights}
+        if self._awaits_optimizers and any(w.live and w.id not in self._stepped for w in team.weights.values()):
+            return
+        self._stepped = set()
         trace, models = team.recorder.finish(), {weight.model for weight in weights}
         if all(model.budget == "min" for model in models):
             return
@@ -113,7 +131,8 @@ class Budget:
         signature, previous, unseen = trace.signature(), self._previous, self._unseen
         self._previous = signature
         if memory := self._team.streams.memory():
-            if memory.peak > self._device_peak:  # so it was reached in this step
+            fell_back = self._expected is None and self.limit is not None  # the peak may be the dropped plan's
+            if memory.peak > self._device_peak and not fell_back:  # so it was reached in this step
                 predicted = Simulation(trace, self._team.machine).run(self.decisions()).peak
                 self._unseen = max(self._unseen, memory.peak - predicted)
             self._device_peak = memory.peak
@@ -128,7 +147,7 @@ class Budget:
         assert limit is not None
         self.limit, self._expected = limit, None
         stated = min((model.budget for model in models if isinstance(model.budget, int)), default=math.inf)
-        needed = smallest_budget(trace, team.machine) if trace else 0
+        needed = smallest_budget(dataclasses.replace(trace, reserve=0), team.machine) if trace else 0
         mine = choose(trace, team.machine, limit) if trace else Decisions()
         union = team.meet(
             "decisions", "planning", flags=~_as_bits(mine) % self._all_bits() * 2 + (needed > stated)
@@ -146,7 +165,12 @@ class Budget:
     def _watch(self, trace: Trace, limit: int) -> None:
         simulation = Simulation(trace, self._team.machine)
         # Half of the margin is for small differences between steps, and half for what the profile does not see.
-        slack = max(0, limit / MARGIN - simulation.run(self.decisions()).peak) + limit * (1 - 1 / MARGIN) / 2
+        timeline, margin = simulation.run(self.decisions()), limit * (1 - 1 / MARGIN) / 2
+        slack = max(0, limit / MARGIN - timeline.peak) + margin
+        self._ceilings = [
+            (event.weights, event.memory + max(0, limit / MARGIN - total) + margin)
+            for event, total in zip(trace.events, timeline.memory)
+        ]
         passes = [event for event in trace.events if event.kind != "update"]
         self._expected = {
             backward: slack + max((e.memory for e in passes if backward or not e.backward), default=0)

@@ -49,7 +49,7 @@ class Inbox:
         """Add a whole gradient to those that wait for a later one, or for the fence. This may write to `grad`."""
         self._sent.add(weight.id)
         held = self._held.get(weight)
-        self._held[weight] = grad.to(weight.shard.local.dtype) if held is None else held.add_(grad)
+        self._held[weight] = grad.to(weight.shard.local.dtype).contiguous() if held is None else held.add_(grad)
 
     def push_held(self) -> None:
         """Give up, alone, the gradients that the plan no longer holds."""

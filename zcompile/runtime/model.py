@@ -59,6 +59,7 @@ def shard(model: _Module, **options: Any) -> _Module:
             team.link.set_timeout(parsed.timeout)
         _shard_into(_new_model(team, root, parsed), root, "")
     precision.run_under_autocast(root, device.type, parsed.param_dtype)
+    team.budget.note_start()
     watch_optimizers()
     _watch_registrations()
     return model

@@ -6,6 +6,7 @@ shards, what autograd has saved, and the results of graphs and of operators that
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import weakref
 from collections.abc import Iterable, Sequence
@@ -85,7 +86,9 @@ class Recorder:
             event.traffic += passes * (1 + _TEMPORARIES) * 2 * result.nbytes
             if multiplies and result.ndim and result.numel():
                 event.flops += passes * 2 * weight.shard.layout.numel * (result.numel() // result.shape[-1])
-        team.budget.expect(self.live + unseen, backward)
+        team.budget.expect(
+            len(self._events) - 1, dataclasses.replace(event, backward=backward, memory=self.live + unseen)
+        )
 
     def note_graph(self, place: Place, points: Sequence[tuple[str, list[Weight]]], costs: Sequence[Cost]) -> None:
         """A graph is about to run. Its `points` are its waits and reductions."""
@@ -95,10 +98,12 @@ class Recorder:
             figures = (self.live + cost.memory, cost.flops, cost.traffic, cost.span)
             events.append(Event(_KINDS[kind], ids, backward, *figures, deferrable, place))
         self._add(events)
-        self._team.budget.expect(max(event.memory for event in events), backward)
+        for index, event in enumerate(events, len(self._events) - len(events)):
+            self._team.budget.expect(max(index, 0), event)
 
     def _add(self, events: list[Event]) -> None:
-        self._before_update = None
+        if self._before_update is not None:  # the step before was waiting for an optimizer that never came
+            self._events, self._before_update = [], None
         if len(self._events) < _MAX_EVENTS:
             self._events += events
 
@@ -106,8 +111,10 @@ class Recorder:
 
     def begin_update(self, weights: Iterable[Weight]) -> None:
         traffic = 8 * sum(weight.shard.local.nbytes for weight in weights if weight.grad)
-        self._events.append(Event("update", memory=self.live, traffic=traffic))
-        self._before_update = self.live
+        if self._before_update is None:  # several optimizers make one update
+            self._events.append(Event("update", memory=self.live))
+            self._before_update = self.live
+        self._events[-1].traffic += traffic
 
     def finish(self) -> Trace | None:
         """The step that has just ended, if it used any weight."""
