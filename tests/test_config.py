@@ -45,7 +45,7 @@ def settings(model=None, **config):
         ("zero_optimization.stage", 4, "refused", "0 to 3"),
         ("zero_optimization.stgae", 3, "refused", "Did you mean 'stage'"),
         ("zero_optimization.zenflow", {}, "refused", "updated"),
-        ("zero_optimization", True, "refused", "an object"),
+        ("zero_optimization", 3, "refused", "an object"),
         ("zero_optimisation", {"stage": 3}, "refused", "Did you mean 'zero_optimization'"),
         ("gradient_cliping", 1, "refused", "Did you mean 'gradient_clipping'"),
         ("gradient_clipping", -1, "refused", "0 or more"),
@@ -85,6 +85,12 @@ def test_a_key_is_judged_by_its_value(key, value, verdict, note):
         ({"optimizer": {"type": "Adam", "params": {"max_grad_norm": 1}}}, "optimizer.params.max_grad_norm"),
         ({"optimizer": {"type": "Adam", "params": {"bias_correction": False}}}, "optimizer.params"),
         ({"optimizer": {"type": "SGD", "params": {"lr": -1}}}, "optimizer.params"),
+        ({"optimizer": {"type": "RAdam", "params": {"betas": [0.9]}}}, "optimizer.params"),
+        ({"optimizer": {"type": "Adam", "params": {"lr": "auto", "eps": "banana"}}}, "optimizer.params"),
+        ({"scheduler": {"type": "StepLR", "params": {"step_size": 0}}}, "scheduler.params"),
+        ({"scheduler": {"type": "WarmupLR", "params": {"warmup_max_lr": [1] * 60_000}}}, "scheduler.params"),
+        ({"data_types": {"keep_in_fp32_modules": ["("]}}, "data_types.keep_in_fp32_modules"),
+        ({"zcompile": {"timeout": 10**400, "stage": "2", "_note": 1}, "zero_optimization": False}, "zcompile.timeout"),
         ({"scheduler": {"type": "WarmupDecayLR"}}, "scheduler.params.total_num_steps"),
         ({"scheduler": {"type": "WarmupLR", "params": {"warmup_type": "cosine"}}}, "scheduler.params"),
         (
@@ -165,7 +171,7 @@ def test_keys_become_options():
         "leaf_module": {"name_suffixes": "s.1", "classes": ["not.Here"]},
         "leaf_module_names": ["layers.2"],
     }
-    more = {"communication_data_type": "fp32", "data_types": {"keep_in_fp32_modules": ["0.weight"]}}
+    more = {"communication_data_type": "fp32", "data_types": {"keep_in_fp32_modules": ["layers.0"]}}
     found = settings(zero_optimization=zero, bf16={"enabled": True}, zcompile={"stage": 3}, **more)
     assert found.options(Stack()) == {
         "stage": 3,

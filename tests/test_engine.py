@@ -1,6 +1,7 @@
 """`zcompile.initialize`, against a plain loop on the whole model."""
 
 import argparse
+import contextlib
 import copy
 
 import pytest
@@ -183,3 +184,33 @@ def test_fp32_modules_compute_and_travel_unrounded(path):
     counters.clear()
     matches_unsharded(script, path, 1e-6, param_dtype="bfloat16", fp32_modules=["layers.2"])
     assert not counters["graph_break"]
+
+
+@pytest.mark.parametrize("fp16", [False, True])
+@on_ranks(2)
+def test_a_loop_with_its_own_backward_and_zero_grad(fp16):
+    model, section = Stack(), {"enabled": fp16, "loss_scale": 64}
+    usual, own, trial = engine_for(copy.deepcopy(model), fp16=section), engine_for(model, fp16=section), Trial("eager")
+    for _ in range(4):
+        own.zero_grad()
+        (own.scale(trial.loss(own)) if fp16 else trial.loss(own)).backward()
+        own.step()
+    torch.testing.assert_close(zcompile.full_state_dict(model), run(usual, Trial("eager"), 4), rtol=0, atol=1e-4)
+    assert own.get_global_grad_norm() == pytest.approx(usual.get_global_grad_norm(), rel=1e-3)
+    with pytest.raises(ConfigError, match="needs a scaled loss") if fp16 else contextlib.nullcontext():
+        for _ in range(2):
+            trial.loss(own).backward()
+            own.step()
+
+
+@on_ranks(1)
+def test_what_is_widened_and_what_is_refused(tmp_path):
+    model = Stack().bfloat16()
+    model.layers[:2].requires_grad_(False)
+    engine = engine_for(model, bf16={"enabled": True}, data_types={"keep_in_fp32_modules": ["1.bias"]})
+    assert [param.itemsize for param in model.parameters()] == [2, 2, 2, 4, 4, 4]
+    assert engine(torch.ones(WIDTH)).dtype == torch.bfloat16
+    engine.save_16bit_model(tmp_path, "pytorch_model.bin", exclude_frozen_parameters=True)
+    assert list(torch.load(tmp_path / "pytorch_model.bin")) == ["layers.2.weight", "layers.2.bias"]
+    with pytest.raises(ConfigError, match="parameter that the model does not"):
+        zcompile.initialize(model=Stack(), model_parameters=[nn.Parameter(torch.ones(1))], config=CONFIG | EAGER)

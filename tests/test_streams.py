@@ -92,3 +92,16 @@ def test_offloaded_rows_are_prefetched_and_kept_by_the_planner():
     rows = [param.to_local() for param in model.parameters()]
     assert all(map(simulator.is_pinned, rows))
     assert ahead[-1] > 2 * rows[0].nbytes and count("upload", "bytes") == sum(part.nbytes for part in rows)
+
+
+@on_ranks(1)
+def test_the_host_does_not_write_rows_that_a_step_has_just_read_whole():
+    class Reading(torch.optim.SGD):
+        @torch.no_grad()
+        def step(self):
+            for param in self.param_groups[0]["params"]:
+                param.mean(), param.mul_(0.9)
+
+    with Simulator().installed() as simulator:
+        Trial("eager", offload="parameters").fit(Stack(), Reading, 1)
+    assert simulator.races == [] and count("upload")

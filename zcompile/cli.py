@@ -12,7 +12,7 @@ import torch
 
 from zcompile.checkpoint.exporting import export_checkpoint
 from zcompile.config.reading import read_config
-from zcompile.config.review import Review
+from zcompile.config.review import Review, printable
 from zcompile.errors import CheckpointError, ConfigError
 from zcompile.options import parse_dtype
 from zcompile.planning import report
@@ -67,7 +67,7 @@ def _check(args: argparse.Namespace) -> int:
         return 1
     for finding in review.findings:
         print(f"{finding.verdict:9}{finding}")
-    refused = ", ".join(finding.key for finding in review.refusals)
+    refused = printable(", ".join(finding.key for finding in review.refusals))
     later = ' once the "auto" values are supplied' * any(finding.verdict == "later" for finding in review.findings)
     print(f"\nIt cannot run, because of {refused}." if refused else f"\nIt can run{later}.")
     return int(bool(refused))

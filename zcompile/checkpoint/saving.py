@@ -175,7 +175,7 @@ def _write(crew: Crew, place: Path, entries: _Entries, facts: dict[str, Any], ke
         raise
     finally:
         entries.clear()
-    crew.first(lambda: keep and folders.prune(place, keep))
+    crew.first(lambda: folders.prune(place, keep) if keep else None)
     return place / name
 
 

@@ -157,11 +157,6 @@ def schema(op: OpOverload) -> torch.FunctionSchema:
     return op._schema
 
 
-def fused_attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    """For the meta device. The accelerator's operator counts as random, and cannot be recomputed there."""
-    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(query, key, value, 0.0, True)[0]
-
-
 def is_composite(op: OpOverload) -> bool:
     name = op.name()
     return torch._C._dispatch_has_kernel(name) and op.has_kernel_for_dispatch_key(

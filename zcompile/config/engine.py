@@ -16,9 +16,10 @@ from torch.optim import Optimizer
 
 from zcompile import compat
 from zcompile.checkpoint import folder as folders
-from zcompile.checkpoint.crew import Crew, team_of
-from zcompile.checkpoint.exporting import export
+from zcompile.checkpoint.crew import Crew
+from zcompile.checkpoint.exporting import export, full_state_dict
 from zcompile.checkpoint.loading import load_checkpoint
+from zcompile.checkpoint.safetensors import SINGLE
 from zcompile.checkpoint.saving import save_checkpoint
 from zcompile.config.scaling import LossScale
 from zcompile.config.settings import Settings
@@ -29,6 +30,7 @@ from zcompile.sizes import format_bytes
 
 _log = logging.getLogger("zcompile")
 _COUNTERS = ("global_steps", "global_samples", "micro_steps", "skipped_steps")
+_BY_BACKWARD, _BY_SCALE = 1, 2
 _Folder = str | os.PathLike[str]
 
 
@@ -40,12 +42,14 @@ class Engine(nn.Module):
         sharded = sharded_weights(module)[0].model
         self._options, self.device, self.world_size = sharded.options, sharded.team.device, dist.get_world_size()
         self.global_rank, self.local_rank = dist.get_rank(), int(os.environ.get("LOCAL_RANK", 0))
+        self._team = sharded.team
         self._batch, self._micro_batch, self._accumulation = settings.batch_sizes(sharded.team.world)
         self.global_steps = self.global_samples = self.micro_steps = self.skipped_steps = 0
         self._scale = LossScale.from_section(settings.under("fp16.")) if self.fp16_enabled() else LossScale()
         self._boundary: bool | None = None
         self._norm: Tensor | None = None
-        self._applied = False
+        self._applied = self._accumulating = False
+        self._ways = 0  # by which this accumulation's losses came
         # In a tuple, or it would count as a second child with the same parameters.
         self._run: tuple[Any] = (module,)
         if settings.compiles:
@@ -84,7 +88,13 @@ class Engine(nn.Module):
         share = loss / self._accumulation if scale_wrt_gas else loss
         with contextlib.nullcontext() if self.is_gradient_accumulation_boundary() else self.no_sync():
             (share.float() * self._scale.scale).backward(retain_graph=retain_graph)
+        self._ways |= _BY_BACKWARD
         return share
+
+    def scale(self, loss: Tensor) -> Tensor:
+        """For a loop that calls `backward()` on the loss itself."""
+        self._ways |= _BY_SCALE
+        return loss.float() * self._scale.scale
 
     def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
         """At an accumulation boundary: clip, update, clear the gradients and advance the scheduler."""
@@ -95,29 +105,44 @@ class Engine(nn.Module):
                 optimizer.step()
                 if self.lr_scheduler is not None:
                     self.lr_scheduler.step(**lr_kwargs or {})
-            self.zero_grad()
+            optimizer.zero_grad()
+            self.module.zero_grad()
             self._scale.update(overflow=not self._applied)
             self.skipped_steps += not self._applied
             self.global_steps += 1
             self.global_samples += self._batch
             self._report()
+        self._accumulating = not self.is_gradient_accumulation_boundary()
         self.micro_steps += 1
 
     def _unscale_and_clip(self, optimizer: Optimizer) -> bool:
         """Whether the gradients are fit for a step."""
         grads = [param.grad for group in optimizer.param_groups for param in group["params"] if param.grad is not None]
-        self._norm = norm = nn.utils.get_total_norm(grads) / self._scale.scale
+        excess = self._excess() if grads else 1
+        self._norm = norm = nn.utils.get_total_norm(grads) / excess
         checks = self.fp16_enabled() or (
             self.bfloat16_enabled() and self._settings.get("bf16.check_grad_overflow", True)
         )
         if checks and not norm.isfinite():
             return False
         limit = self.gradient_clipping()
-        if grads and (limit or self._scale.scale != 1):
+        if grads and (limit or excess != 1):
             factor = (limit / (norm + 1e-6)).clamp(max=1) if limit else torch.ones_like(norm)
             with torch.no_grad():
-                compat.foreach_mul_(grads, factor / self._scale.scale)
+                compat.foreach_mul_(grads, factor / excess)
         return True
+
+    def _excess(self) -> float:
+        """How many times too large the gradients are. A rank that ran no backward pass learns it from the others."""
+        ways, self._ways = self._ways, 0
+        if self._accumulation == 1 and self._scale.scale == 1:
+            return 1
+        ways = self._team.meet("losses", "ending an accumulation", flags=ways).flags
+        if not ways and self._scale.scale != 1:
+            raise ConfigError("fp16 needs a scaled loss. Call engine.backward(loss), or engine.scale(loss).backward().")
+        if ways == _BY_BACKWARD | _BY_SCALE:
+            raise ConfigError("One accumulation cannot have both engine.backward(loss) and engine.scale(loss).")
+        return self._scale.scale * (1 if ways == _BY_BACKWARD else self._accumulation)
 
     def _require_optimizer(self) -> Optimizer:
         if self.optimizer is None:
@@ -137,7 +162,9 @@ class Engine(nn.Module):
                     print(f"{kind} by step {self.global_steps}: {figures}", flush=True)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        self.module.zero_grad(set_to_none)
+        """From stage 2 on, DeepSpeed keeps the sums of an accumulation out of its reach."""
+        if not (self._accumulating and self.zero_optimization_stage() >= 2):
+            self.module.zero_grad(set_to_none)
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -189,9 +216,16 @@ class Engine(nn.Module):
     # Files
 
     def save_checkpoint(
-        self, save_dir: _Folder, tag: object = None, client_state: Any = None, save_latest: bool = True
+        self,
+        save_dir: _Folder,
+        tag: object = None,
+        client_state: Any = None,
+        save_latest: bool = True,
+        exclude_frozen_parameters: bool = False,
     ) -> bool:
         """Into `save_dir/tag`. Gradients of an unfinished accumulation are not saved, so it starts again."""
+        if exclude_frozen_parameters:
+            _log.warning("A checkpoint always holds frozen weights too, whatever exclude_frozen_parameters says.")
         tag = f"global_step{self.global_steps}" if tag is None else str(tag)
         counters = {name: getattr(self, name) for name in _COUNTERS}
         counters["micro_steps"] -= self.micro_steps % self._accumulation
@@ -208,14 +242,17 @@ class Engine(nn.Module):
             Path(save_dir, ".latest").replace(Path(save_dir, "latest"))
 
         if save_latest:
-            Crew(team_of(self.module), "saving a checkpoint").first(point)
+            Crew(self._team, "saving a checkpoint").first(point)
         return True
 
     def load_checkpoint(
-        self, load_dir: _Folder, tag: object = None, *, load_optimizer_states: bool = True,
+        self, load_dir: _Folder, tag: object = None, load_module_strict: bool = True,
+        load_optimizer_states: bool = True,
         load_lr_scheduler_states: bool = True, load_module_only: bool = False,
     ) -> tuple[str | None, Any]:  # fmt: skip
         """Its path and `client_state`; or two Nones if nothing has been saved in `load_dir`."""
+        if not load_module_strict:
+            _log.warning("A checkpoint must have the model's own keys, whatever load_module_strict says.")
         latest = Path(load_dir, "latest")
         if tag is None and not latest.is_file():
             _log.warning("There is no %s, so no checkpoint was loaded. Pass a tag to name one.", latest)
@@ -237,7 +274,26 @@ class Engine(nn.Module):
                 self.lr_scheduler.load_state_dict(state["scheduler"])
         return str(place), state["counters"] | state["client"]
 
-    def save_16bit_model(self, save_dir: _Folder, *, exclude_frozen_parameters: bool = False) -> bool:
-        """As safetensors, in the dtype that the model computes in."""
+    def save_16bit_model(
+        self, save_dir: _Folder, save_filename: str | None = None, exclude_frozen_parameters: bool = False
+    ) -> bool:
+        """As safetensors, in the dtype that the model computes in; or by `torch.save`, under a name that asks for it."""
+        if save_filename and save_filename != SINGLE:
+            self._save_named(Path(save_dir, save_filename), exclude_frozen_parameters)
+            return True
         export(self.module, save_dir, dtype=self._options.param_dtype, trainable_only=exclude_frozen_parameters)
         return True
+
+    def _save_named(self, path: Path, trainable_only: bool) -> None:
+        if path.suffix == ".safetensors":
+            raise ConfigError(f"Safetensors are written as {SINGLE}, not as {path.name}. Leave save_filename out.")
+
+        def write() -> None:
+            dtype = self._options.param_dtype
+            frozen = {name for name, param in self.module.named_parameters() if not param.requires_grad}
+            state = {k: v for k, v in full_state_dict(self.module).items() if not (trainable_only and k in frozen)}
+            narrow = compat.map_tensors(lambda x: x.to(dtype) if x.is_floating_point() else x, state)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            torch.save(narrow, path)
+
+        Crew(self._team, "saving the model").first(write)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple
 
-from zcompile.config.reading import Parser, anything, choice, dtype, flag, number, texts, whole
+from zcompile.config.reading import Parser, anything, choice, dtype, flag, number, patterns, texts, whole
 
 Verdict = Literal["honoured", "hint", "ignored", "later", "refused"]
 
@@ -159,7 +159,7 @@ KEYS: dict[str, Any] = {
         **_each("loss_scale min_loss_scale", honoured(number)),
         **_each("loss_scale_window hysteresis", honoured(whole(1))),
         "initial_scale_power": honoured(whole(0, 120)),
-        "fp16_master_weights_and_grads": refused("master weights are float32 under fp16", parse=flag),
+        "fp16_master_weights_and_grads": ignored("it is off, or fp16 is", flag),
     },
     "bf16": {
         **_each("enabled check_grad_overflow bf16_master_weights_and_grads bf16_optimizer_states", honoured(flag)),
@@ -171,7 +171,7 @@ KEYS: dict[str, Any] = {
         "lower_precision_safe_modules": Rule(texts, lambda _: ("hint", "all but fp32_modules travel in low precision")),
     },
     "data_types": {
-        "keep_in_fp32_modules": honoured(texts),
+        "keep_in_fp32_modules": honoured(patterns),
         "buffer_dtype": honoured(dtype),
         "grad_accum_dtype": Rule(dtype, lambda _: ("hint", "gradients add up in the master weights' dtype")),
         "param_dtype": Rule(dtype, lambda _: ("hint", "the bf16 and fp16 sections decide")),
@@ -206,5 +206,11 @@ KEYS: dict[str, Any] = {
         "autotuning elasticity expert_parallel",
         refused("it changes training, and zcompile has no such feature", _switched_on),
     ),
-    **_each("sparse_attention weight_quantization", refused("it changes the model, and zcompile has no such feature")),
+    **_each(
+        "sparse_attention weight_quantization",
+        refused(
+            "it changes the model, and zcompile has no such feature",
+            lambda value: value and _present_and_not_off(value),
+        ),
+    ),
 }

@@ -72,7 +72,12 @@ def find(name: str) -> Callable[..., Optimizer]:
     known: dict[str, Any] = torchs | {"Adam": adam, "AdamW": adam, "Lion": Lion}
     found = {key.lower(): kind for key, kind in known.items()}.get(name.lower())
     if name.lower() in _REFUSED or found is None:
-        raise ConfigError(_REFUSED.get(name.lower(), f"there is no such optimizer{nearest(name, known)}"))
+        raise ConfigError(
+            _REFUSED.get(
+                name.lower(),
+                f"there is no such optimizer{nearest(name, [key for key in known if key.lower() not in _REFUSED])}",
+            )
+        )
     return found
 
 
@@ -80,5 +85,5 @@ def build(name: str, arguments: dict[str, Any], params: Any) -> Optimizer:
     make = find(name)
     try:
         return make(params, **arguments | ({"adam_w_mode": True} if name.lower() == "adamw" else {}))
-    except (ValueError, TypeError, RuntimeError) as error:
+    except Exception as error:  # torch's constructors have no one kind for a bad value
         raise ConfigError(f"{name} cannot be built from optimizer.params: {error}") from error

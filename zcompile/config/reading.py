@@ -6,6 +6,7 @@ import difflib
 import json
 import math
 import os
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -129,6 +130,17 @@ def texts(value: Any) -> list[str]:
     return [item if isinstance(item, str) else item.__name__ for item in listed]
 
 
+def as_pattern(text: str) -> re.Pattern[str]:
+    return re.compile(text.replace("*", ".*"))
+
+
+def patterns(value: Any) -> list[str]:
+    try:
+        return [text for text in texts(value) if as_pattern(text)]
+    except re.error as error:
+        raise ValueError(f"a list of patterns ({error})") from error
+
+
 def argument(value: Any) -> Any:
     """For an optimizer or a scheduler: text that spells a number or a flag is one."""
     if isinstance(value, list | tuple):
@@ -138,7 +150,7 @@ def argument(value: Any) -> Any:
             value = float(value)
         except ValueError:
             return {"true": True, "false": False}.get(value.strip().lower(), value)
-    if isinstance(value, float) and not math.isfinite(value):
+    if isinstance(value, int | float) and not abs(value) < 1e300:
         raise ValueError("a finite number")
     return value
 

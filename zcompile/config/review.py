@@ -18,6 +18,8 @@ from zcompile.options import checked
 BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
 UNKNOWN = "DeepSpeed does not read it either"
 _BUILT = ("optimizer", "scheduler", "zcompile")
+_COMMENTS = ("_", "//", "#", "$")
+_MOST_GROUPS = 256
 _MISSPELT = 0.8  # a top-level key is otherwise taken for a note, or for another program's
 
 
@@ -29,7 +31,12 @@ class Finding(NamedTuple):
 
     def __str__(self) -> str:
         shown = json.dumps(self.value, default=repr, skipkeys=True)
-        return f"{self.key} = {shown[:57] + '...' if len(shown) > 60 else shown}{': ' * bool(self.note)}{self.note}"
+        line = f"{self.key} = {shown[:57] + '...' if len(shown) > 60 else shown}{': ' * bool(self.note)}{self.note}"
+        return printable(line)
+
+
+def printable(text: str) -> str:
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text[:500])
 
 
 class Review:
@@ -39,10 +46,8 @@ class Review:
         self.findings: list[Finding] = []
         self.values: dict[str, Any] = {}
         self._walk(config, KEYS, "")
-        self._built(
-            "optimizer", config.get("optimizer"), optimizers.find, optimizers.build, [torch.zeros(2, 2, device="cpu")]
-        )
-        self._built("scheduler", config.get("scheduler"), schedules.find, schedules.build, None)
+        self._built("optimizer", config.get("optimizer"), optimizers.find, _try_optimizer)
+        self._built("scheduler", config.get("scheduler"), schedules.find, _try_scheduler)
         for name, value in self._section("zcompile", config.get("zcompile")).items():
             self._option(name, value)
         self._combinations()
@@ -78,14 +83,18 @@ class Review:
                 self._note(key, value, "refused", f"{prefix}{name} is the same key, with another value")
             elif value is None:
                 self._note(key, value, "ignored", "it is not set")
+            elif key == "zero_optimization" and isinstance(value, bool):  # the oldest way to write a stage
+                self._judge(key, f"{key}.stage", int(value), rule["stage"])
             elif isinstance(rule, Rule):
                 self._judge(key, f"{stored}{name}", value, rule)
             else:
                 self._walk(self._section(key, value), rule, f"{key}.", f"{stored}{name}.")
 
     def _unknown(self, key: str, name: str, value: Any, known: list[str]) -> None:
-        if name.startswith(("_", "//", "#", "$")) or name.lower() in ("comment", "comments"):
+        if name.startswith(_COMMENTS) or name.lower() in ("comment", "comments"):
             self._note(key, value, "ignored", "it is a comment")
+        elif name == "max_grad_norm":
+            self._note(key, value, "refused", "the key for that is gradient_clipping, at the top level")
         elif key != name:
             self._note(key, value, "refused", f"there is no such key{nearest(name, known)}")
         elif suggestion := nearest(name, [*known, *_BUILT], _MISSPELT):
@@ -106,8 +115,8 @@ class Review:
             return self._note(key, value, "refused", f"it must be {error}")
         self._note(key, value, *rule.judge(self.values[stored]))
 
-    def _built(self, key: str, given: Any, find: Callable[[str], Any], build: Callable[..., Any], first: Any) -> None:
-        """An optimizer or a scheduler. One with no "auto" is built, for a trial."""
+    def _built(self, key: str, given: Any, find: Callable[[str], Any], trial: Callable[..., Any]) -> None:
+        """An optimizer or a scheduler. It is built once, for a trial."""
         section, refusals = self._section(key, given), len(self.refusals)
         for name in section.keys() - {"type", "params", "legacy_fusion"}:
             self._unknown(f"{key}.{name}", name, section[name], ["type", "params"])
@@ -127,18 +136,25 @@ class Review:
         for item in signature:
             if item.default is item.empty and params.get(item.name) is None:
                 self._note(f"{key}.params.{item.name}", None, "refused", f"{kind} needs it")
-        if AUTO not in values.values() and len(self.refusals) == refusals:
-            groups = max((len(value) for value in values.values() if isinstance(value, list)), default=1)
-            trial = first or torch.optim.Adam([{"params": [torch.zeros(1, device="cpu")]} for _ in range(groups)])
-            try:
-                build(self.values[f"{key}.type"], values, trial)
-            except ConfigError as error:
-                self._note(f"{key}.params", dict(params), "refused", str(error))
+        if len(self.refusals) > refusals:
+            return
+        required = {item.name for item in signature if item.default is item.empty}
+        values = {
+            name: 1 if value == AUTO else value for name, value in values.items() if value != AUTO or name in required
+        }
+        try:
+            trial(self.values[f"{key}.type"], values)
+        except ConfigError as error:
+            self._note(f"{key}.params", dict(params), "refused", str(error))
 
     def _option(self, name: str, value: Any) -> None:
+        if name.startswith(_COMMENTS):
+            return self._note(f"zcompile.{name}", value, "ignored", "it is a comment")
         try:
-            self.values[f"zcompile.{name}"] = checked({name: value})[name]
-        except ValueError as error:
+            parsed = argument(value)
+            parsed = int(parsed) if isinstance(parsed, float) and parsed.is_integer() else parsed
+            self.values[f"zcompile.{name}"] = checked({name: parsed})[name]
+        except (ValueError, TypeError) as error:
             return self._note(f"zcompile.{name}", value, "refused", str(error))
         self._note(f"zcompile.{name}", value, "honoured")
 
@@ -152,7 +168,26 @@ class Review:
             self._note(BATCH_KEYS[0], total, "refused", f"it is no multiple of {share}, each rank's samples in a step")
         if get("fp16.enabled") is True and get("bf16.enabled") is True:
             self._note("fp16.enabled", True, "refused", "bf16 is enabled too")
+        if get("fp16.enabled") and get("fp16.fp16_master_weights_and_grads") is True:
+            self._note("fp16.fp16_master_weights_and_grads", True, "refused", "master weights are float32 under fp16")
         master, state = (get(f"bf16.bf16_{name}") is True for name in ("master_weights_and_grads", "optimizer_states"))
         if master != state and get("bf16.enabled"):
             reason = "it must equal bf16_master_weights_and_grads: optimizer state has the master weights' dtype"
             self._note("bf16.bf16_optimizer_states", state, "refused", reason)
+
+
+def _try_optimizer(name: str, arguments: dict[str, Any]) -> None:
+    optimizers.build(name, arguments, [torch.zeros(2, 2, device="cpu")])
+
+
+def _try_scheduler(name: str, arguments: dict[str, Any]) -> None:
+    count = max(
+        [1, *(len(value) for key, value in arguments.items() if isinstance(value, list) and key != "milestones")]
+    )
+    optimizer = torch.optim.Adam([{"params": [torch.zeros(1, device="cpu")]} for _ in range(min(count, _MOST_GROUPS))])
+    scheduler = schedules.build(name, arguments, optimizer)
+    optimizer.step()
+    try:
+        scheduler.step()
+    except Exception as error:
+        raise ConfigError(f"{name} cannot take a step with scheduler.params: {error}") from error

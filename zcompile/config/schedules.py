@@ -164,6 +164,6 @@ def build(name: str, arguments: dict[str, Any], optimizer: Optimizer) -> Any:
     counts = {key: int(v) for key, v in arguments.items() if isinstance(v, float) and v > 1 and v.is_integer()}
     try:
         return make(optimizer, **arguments | counts)
-    except (ValueError, TypeError, KeyError, ZeroDivisionError) as error:
+    except Exception as error:  # torch's constructors have no one kind for a bad value
         cause = f"a value must be {error}" if str(error).startswith(("a ", "'")) else error
         raise ConfigError(f"{name} cannot be built from scheduler.params: {cause}") from error

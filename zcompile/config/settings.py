@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import glob
 import logging
-import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -12,7 +11,7 @@ import torch
 from torch import nn
 
 from zcompile.config.keys import NOT_WRITTEN
-from zcompile.config.reading import AUTO
+from zcompile.config.reading import AUTO, as_pattern
 from zcompile.config.review import BATCH_KEYS, UNKNOWN, Review
 from zcompile.errors import ConfigError
 from zcompile.options import parse_dtype
@@ -41,6 +40,10 @@ class Settings:
         self.notes = [f"{key} is replaced by the one that was passed in" for key in replaced if config.get(key)]
         self.notes += [f"ignoring {f}" for f in review.findings if f.note.startswith((UNKNOWN, NOT_WRITTEN))]
         self._resolve(model, supplied)
+        # By default, what a Hugging Face model lists for itself.
+        lists = ["_keep_in_fp32_modules_strict", *["_keep_in_fp32_modules"] * (self.precision == torch.float16)]
+        listed = {item for module in model.modules() for key in lists for item in getattr(module, key, None) or ()}
+        self._fp32_patterns = self.get("data_types.keep_in_fp32_modules", listed)
 
     def _resolve(self, model: nn.Module, supplied: Mapping[str, Any]) -> None:
         values, dtypes = self._review.values, {param.dtype for param in model.parameters()}
@@ -124,7 +127,7 @@ class Settings:
             "param_dtype": self.precision,
             "reduce_dtype": get("communication_data_type"),
             "leaf_modules": self._leaves(model),
-            "fp32_modules": sorted(set(self._kept_in_fp32(model))) or None if self.precision else None,
+            "fp32_modules": list(self._fp32_layers(model)) or None,
         }
         return {name: value for name, value in options.items() if value is not None} | self.under("zcompile.")
 
@@ -147,14 +150,12 @@ class Settings:
         experts = [name for name, module in model.named_modules() if units.holds_experts(name, module)]
         return [glob.escape(name) for name in dict.fromkeys(leaves + experts)] if leaves else None
 
-    def _kept_in_fp32(self, model: nn.Module) -> Iterator[str]:
-        """By default, what a Hugging Face model lists for itself."""
-        patterns = self.get("data_types.keep_in_fp32_modules")
-        if patterns is None:
-            lists = ["_keep_in_fp32_modules_strict", *["_keep_in_fp32_modules"] * (self.precision == torch.float16)]
-            patterns = [
-                item for module in model.modules() for key in lists for item in getattr(module, key, None) or ()
-            ]
-        for name, _ in model.named_parameters():
-            if any(re.search(pattern.replace("*", ".*"), name) for pattern in patterns):
-                yield glob.escape(name.rpartition(".")[0])
+    def keeps_in_fp32(self, name: str) -> bool:
+        return self.precision is not None and any(as_pattern(pattern).search(name) for pattern in self._fp32_patterns)
+
+    def _fp32_layers(self, model: nn.Module) -> Iterator[str]:
+        """Those with nothing but such parameters also compute in float32."""
+        for name, module in model.named_modules():
+            kept = [self.keeps_in_fp32(key) for key, _ in module.named_parameters(name)]
+            if kept and all(kept) and next(module.children(), None) is None:
+                yield glob.escape(name)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ import torch
 import torch.distributed as dist
 import transformers
 from torch import Tensor, nn
+from torch.utils.flop_counter import register_flop_formula
 
 from zcompile import compat
 from zcompile.planning.trace import Event, Trace
@@ -70,7 +72,34 @@ def _fake_world(ranks: int) -> Iterator[None]:
 
 def _attention(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
     """Fused attention, as on an accelerator. On the meta device torch's own would keep every score."""
-    return compat.fused_attention(query, key, value).transpose(1, 2).contiguous(), None
+    return _fused(query, key, value).transpose(1, 2).contiguous(), None
+
+
+# torch's fused operators count as random, and so cannot be recomputed on the meta device. These have only shapes.
+
+
+@torch.library.custom_op("zcompile::rehearsed_attention", mutates_args=())
+def _fused(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    return query.new_empty((*query.shape[:-1], value.shape[-1]))
+
+
+@torch.library.custom_op("zcompile::rehearsed_attention_backward", mutates_args=())
+def _fused_backward(query: Tensor, key: Tensor, value: Tensor, result: Tensor, grad: Tensor) -> list[Tensor]:
+    return [torch.empty_like(tensor) for tensor in (query, key, value)]
+
+
+def _flops(query: Any, key: Any, *others: Any, out_shape: Any) -> int:
+    """Causal, so half of each product is skipped. The backward pass has five of them, where forward has two."""
+    return math.prod(query) * key[-2] * (2 if len(others) == 1 else 5)
+
+
+_fused.register_fake(lambda query, key, value: query.new_empty((*query.shape[:-1], value.shape[-1])))
+_fused_backward.register_fake(lambda *tensors: [torch.empty_like(tensor) for tensor in tensors[:3]])
+_fused.register_autograd(
+    lambda ctx, grad: tuple(_fused_backward(*ctx.saved_tensors, grad)),
+    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs, output),
+)
+register_flop_formula([torch.ops.zcompile.rehearsed_attention, torch.ops.zcompile.rehearsed_attention_backward])(_flops)
 
 
 def _with_optimizer(trace: Trace, widening: int) -> Trace:

@@ -46,7 +46,9 @@ class Offload:
                 self.uploaded = streams.record()
         for index, copy in fresh.items():
             weight = shards[index].weight
-            if weight and weight.model.options.offload == "optimizer" and copy.dtype == weight.wire_dtype:
+            if weight is None or weight.keep.outlasts(backward=True):  # then its whole copy lasts as long
+                continue
+            if weight.model.options.offload == "optimizer" and copy.dtype == weight.wire_dtype:
                 shards[index].reside(copy)
                 team.recorder.track(copy)
         return [fresh[index] if known is None else known for index, known in enumerate(rows)]

@@ -13,6 +13,7 @@ import socket
 import sys
 import threading
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -43,14 +44,14 @@ def is_fake(group: dist.ProcessGroup) -> bool:
     return dist.get_backend(group) == "fake"
 
 
-def start_process_group(backend: str | None = None) -> None:
+def start_process_group(backend: str | None = None, **arguments: Any) -> None:
     backend = backend or ("nccl" if torch.cuda.is_available() else "gloo")
     if backend == "nccl":
         torch.cuda.set_device(_own_gpu())
-    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+    if max(int(os.environ.get("WORLD_SIZE", 1)), arguments.get("world_size", 1)) == 1:
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
     else:
-        dist.init_process_group(backend)
+        dist.init_process_group(backend, **arguments)
     group, pid = dist.group.WORLD, os.getpid()
     atexit.register(lambda: os.getpid() == pid and dist.group.WORLD is group and dist.destroy_process_group())
 

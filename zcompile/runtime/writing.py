@@ -79,6 +79,8 @@ def compute(operator: Operator, bound: dict[str, Any], positional: int) -> Any:
             plain = {name: plain.get(name) or replace(value, call.whole) for name, value in bound.items()}
         else:
             plain = call.column(bound)
+        if call.on_host:
+            next(filter(None, call.likes)).team.offload.before_writes()  # a whole read in this step may be going up
         run = functools.partial(operator.call, positional=positional)
         result = offload.call_on_host(run, plain, operator.written) if call.on_host else run(plain)
         if operator.op.namespace == "c10d":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import ctypes
 import hmac
@@ -107,6 +108,14 @@ def start_thread(name: str, target: Callable[..., None], *args: Any) -> threadin
     thread = threading.Thread(target=target, args=args, name=f"zcompile-{name}", daemon=True)
     thread.start()
     return thread
+
+
+@atexit.register
+def _join_threads() -> None:
+    """After every team has closed. A thread that frees a tensor while Python shuts down would abort the process."""
+    for thread in threading.enumerate():
+        if thread.name.startswith("zcompile-"):
+            thread.join(5)
 
 
 def own_address(one_host: bool) -> str:
