@@ -1,5 +1,6 @@
 """Live tensor bytes, from every allocation and free that torch's profiler reports."""
 
+import contextlib
 import gc
 import itertools
 import threading
@@ -9,6 +10,19 @@ import torch
 from torch.profiler import profile, record_function
 
 from zcompile.runtime.control.holdings import Holdings
+
+
+@contextlib.contextmanager
+def live_bytes():
+    """Yields a list that ends up holding the bytes live after each allocation and free, counted from the start."""
+    curve = []
+    with profile(profile_memory=True) as profiler:
+        yield curve
+    curve += itertools.accumulate(event.nbytes() for event in _events(profiler) if event.name() == "[memory]")
+
+
+def _events(profiler):
+    return sorted(profiler.profiler.kineto_results.events(), key=lambda event: event.start_ns())
 
 
 def peak_bytes(prepare, measured):
@@ -32,7 +46,7 @@ def peak_bytes(prepare, measured):
             measured(prepared)
     for arguments in waiting:
         free(*arguments)
-    events = sorted(profiler.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    events = _events(profiler)
     start = next(index for index, event in enumerate(events) if event.name() == "measured")
     return max(itertools.accumulate((event.nbytes() for event in events[start:]), initial=resident)), prepared
 

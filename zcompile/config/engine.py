@@ -277,7 +277,7 @@ class Engine(nn.Module):
     def save_16bit_model(
         self, save_dir: _Folder, save_filename: str | None = None, exclude_frozen_parameters: bool = False
     ) -> bool:
-        """As safetensors, in the dtype that the model computes in; or by `torch.save`, under a name that asks for it."""
+        """As safetensors, in the dtype that the model computes in; or by `torch.save`, under another file name."""
         if save_filename and save_filename != SINGLE:
             self._save_named(Path(save_dir, save_filename), exclude_frozen_parameters)
             return True
