@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 from support.models import WIDTH, Custom, Stack
 from support.ranks import on_ranks
-from support.reference import both_paths, matches_unsharded
+from support.reference import Trial, both_paths, matches_unsharded
 from torch import nn
 
 import zcompile
@@ -144,3 +144,20 @@ def test_writes_that_depend_on_a_ranks_own_batch_are_refused():
     model.bias.register_post_accumulate_grad_hook(update)
     with pytest.raises(RuntimeError, match="bias is written in its post-accumulate hook"):
         model(torch.ones(2)).sum().backward()
+
+
+@pytest.mark.parametrize("reason", ["a leaf", "a write"])
+@on_ranks(2)
+def test_a_graph_that_runs_eagerly_recomputes_the_same_dropout(reason):
+    def body(net, x):
+        if reason == "a write":
+            with torch.no_grad():
+                net.layers[0].bias.mul_(1)
+        return torch.utils.checkpoint.checkpoint(
+            lambda x: torch.dropout(net.layers[0](x), 0.5, True), x, use_reentrant=False
+        )
+
+    model, x = Custom(body, depth=1), torch.randn(8, 11, requires_grad=True)
+    output = Trial("aot_eager", leaf_modules=Custom if reason == "a leaf" else None).prepare(model)(x)
+    output.sum().backward()
+    torch.testing.assert_close(x.grad, (2.0 * (output != 0)) @ model.layers[0].weight.full_tensor())

@@ -46,7 +46,7 @@ def zero3(
         return functools.partial(_raise, error)  # raised from here, Dynamo could be set to suppress it
     if len(weights) < len(places) or _needs_real_parameters(graph_module):
         _log.info("A graph writes a sharded tensor, or takes or returns a view of one, so it runs eagerly.")
-        return _with_data_assignments(graph_module).forward
+        return _with_data_assignments(compat.for_eager(graph_module)).forward
 
     size, reach = min(((weight.model.bucket_bytes, weight.model.reach) for weight in weights), default=(0, 0))
     plan = Plan(size, reach, fuses=name == "inductor")
@@ -61,7 +61,12 @@ def zero3(
     marked = mark_parameters(graph_module, described, *map(compat.fake_input, examples))
     compiled = _compile(marked, [*examples, *(inputs[place] for place in others)], plan, name, mode)
     return functools.partial(
-        _run, compiled, graph_module.forward, Place(*compat.describe_graph(graph_module)), places, others
+        _run,
+        compiled,
+        compat.for_eager(graph_module).forward,
+        Place(*compat.describe_graph(graph_module)),
+        places,
+        others,
     )
 
 

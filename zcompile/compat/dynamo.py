@@ -123,6 +123,27 @@ def copy_graph(graph_module: fx.GraphModule) -> fx.GraphModule:
     return copied
 
 
+def for_eager(graph_module: fx.GraphModule) -> fx.GraphModule:
+    """Dynamo's graph, fit to run as it is. Its own checkpoint node would then recompute with other random numbers."""
+    inner = {name: for_eager(part) for name, part in graph_module.named_children() if isinstance(part, fx.GraphModule)}
+    if not inner:
+        return graph_module
+    copied = copy_graph(graph_module)
+    for name, part in inner.items():
+        setattr(copied, name, part)
+    for node in copied.graph.nodes:
+        if node.target is torch.ops.higher_order.tag_activation_checkpoint:
+            node.target = _checkpoint
+    copied.recompile()
+    return copied
+
+
+def _checkpoint(body: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+    selective = body.meta.get("_checkpoint_context_fn")
+    kwargs |= {"use_reentrant": False} | ({"context_fn": selective} if selective else {})
+    return torch.utils.checkpoint.checkpoint(body, *args, **kwargs)
+
+
 def add_input(graph: fx.Graph, name: str, example: Tensor) -> fx.Node:
     """Put a new input before all others."""
     with graph.inserting_before(None):
