@@ -27,10 +27,18 @@ class Options:
     leaf_modules: tuple[type | str, ...] | None = None
     fp32_modules: tuple[type | str, ...] | None = None
     offload: str | None = None
+    secondary_shards: int | None = None
+    quantize_weights: bool = False
+    quantize_gradients: bool = False
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Options:
         return cls(**checked(given))
+
+    def wire_dtype(self, own: torch.dtype) -> torch.dtype:
+        """`param_dtype` only ever narrows."""
+        asked = self.param_dtype
+        return asked if asked and own.is_floating_point and asked.itemsize < own.itemsize else own
 
     def describe(self) -> list[str]:
         """The options that ranks must share, as text that is equal where they are."""
@@ -91,8 +99,18 @@ def parse_dtype(name: str, value: Any) -> torch.dtype | None:
 
 
 def _mesh(name: str, value: Any) -> DeviceMesh | None:
-    if value is not None and not (isinstance(value, DeviceMesh) and value.ndim == 1):
-        raise ValueError(f"{name} must be a one-dimensional DeviceMesh, not {value!r}.")
+    if value is not None and not isinstance(value, DeviceMesh):
+        raise ValueError(f"{name} must be a DeviceMesh, not {value!r}.")
+    if value is not None and value.ndim > 1 and sorted(value.mesh_dim_names or ()) != ["dp_replicate", "dp_shard"]:
+        raise ValueError(
+            f"{name} must have one dimension, or two named 'dp_replicate' and 'dp_shard', not {value.mesh_dim_names}."
+        )
+    return value
+
+
+def _count(name: str, value: Any) -> int | None:
+    if value is not None and (type(value) is not int or value < 1):
+        raise ValueError(f"{name} must be a positive whole number or None, not {value!r}.")
     return value
 
 
@@ -123,5 +141,8 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "timeout": _seconds,
     "leaf_modules": _modules,
     "fp32_modules": _modules,
+    "secondary_shards": _count,
+    "quantize_weights": _one_of(False, True),
+    "quantize_gradients": _one_of(False, True),
     "offload": _one_of(None, "optimizer", "parameters"),
 }

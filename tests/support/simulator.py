@@ -24,7 +24,7 @@ from zcompile.runtime.tensor import ShardedTensor
 
 
 class Simulator(TorchDispatchMode, streams.Streams):
-    can_offload = True
+    has_queues = True
 
     def __init__(self, skip_wait=lambda stream, source: False):
         super().__init__()
@@ -126,9 +126,15 @@ def _tensors(value):
 class _Network(transport.NativeTransport):
     """As NCCL does, runs each collective on a stream of its own, which first waits for the caller's."""
 
-    def __init__(self, simulator):
-        super().__init__(dist.group.WORLD)
+    def __init__(self, simulator, group=None):
+        super().__init__(group or dist.group.WORLD)
         self._simulator = simulator
+
+    def _among(self, ranks):
+        return _Network(self._simulator, super()._among(ranks)._group)
+
+    def all_to_all(self, sent, received):
+        return self._on_network(super().all_to_all(sent, received), [sent], [received])
 
     def all_gather(self, buffers):
         return self._on_network(super().all_gather(buffers), [], buffers)

@@ -1,6 +1,7 @@
 """A transport that fails where NCCL would hang or corrupt. Every test on gloo runs through it."""
 
 import hashlib
+import itertools
 import random
 import threading
 import time
@@ -24,7 +25,18 @@ class StrictTransport(transport.Transport):
     def __init__(self, inner, store, rank, world):
         self.inner, self.landings = inner, inner.landings
         self._group = dist.ProcessGroupGloo(dist.PrefixStore("strict", store), rank, world)
-        self._world, self._thread = world, threading.current_thread()
+        self.rank, self.world, self._thread = rank, world, threading.current_thread()
+        self._store, self._parts = store, itertools.count()
+
+    def _among(self, ranks):
+        """It belongs to the first thread that uses it."""
+        store = dist.PrefixStore(f"{next(self._parts)} {list(ranks)}", self._store)
+        part = StrictTransport(self.inner.among(ranks), store, list(ranks).index(self.rank), len(ranks))
+        part._thread = None
+        return part
+
+    def all_to_all(self, sent, received):
+        return self._checked("all_to_all", [sent], lambda: self.inner.all_to_all(sent, received))
 
     def all_gather(self, buffers):
         return self._checked("all_gather", buffers, lambda: self.inner.all_gather(buffers))
@@ -33,12 +45,13 @@ class StrictTransport(transport.Transport):
         return self._checked("reduce_scatter", buffers, lambda: self.inner.reduce_scatter(buffers, sums))
 
     def _checked(self, kind, buffers, start):
+        self._thread = self._thread or threading.current_thread()
         if threading.current_thread() is not self._thread:
             raise OrderError(f"{kind} was started by a second thread")
         time.sleep(random.SystemRandom().random() * self.max_delay)
         call = f"{kind} {[(tuple(buffer.shape), buffer.dtype) for buffer in buffers]}"
         mine = torch.tensor(list(hashlib.sha256(call.encode()).digest()))
-        everyone = [torch.empty_like(mine) for _ in range(self._world)]
+        everyone = [torch.empty_like(mine) for _ in range(self.world)]
         compared, finish = self._group.allgather([everyone], [mine]), start()
 
         def checked_finish(timeout):

@@ -119,6 +119,8 @@ def _own_entries(crew: Crew, team: Team, values: dict[str, Any], copy: bool) -> 
 
     def prepare() -> str:
         for key, value in values.items():
+            if is_whole(value) and team.twins.rank:  # the first replica has the same rows
+                continue
             dense = isinstance(value, Tensor) and value.layout == torch.strided and key != "extra"
             entry = entries[key] = piece_of(value) if dense else objects.to_bytes(key, value)
             if isinstance(entry, Piece) and entry.data is not None and copy:
@@ -129,7 +131,9 @@ def _own_entries(crew: Crew, team: Team, values: dict[str, Any], copy: bool) -> 
     if len(set(crew.each(prepare))) > 1:
         raise CheckpointError("The ranks passed different models or optimizers to save_checkpoint.")
     with compat.plain_ops():
-        firsts = team.exchange(torch.tensor(digests, device=team.device), "the digests of buffers")[0].tolist()
+        firsts = team.exchange(torch.tensor(digests, device=team.device), "the digests of buffers", replicas=True)[
+            0
+        ].tolist()
     for key, mine, first in zip(shared, digests, firsts) if crew.rank else ():
         entry = entries.pop(key)
         if mine != first and values[key] is not None:

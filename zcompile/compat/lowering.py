@@ -68,6 +68,21 @@ def _boxed(graph_module: fx.GraphModule) -> Callable[..., Any]:
     return run
 
 
+def compile_kernel(function: Callable[..., Any], examples: Sequence[Tensor]) -> Callable[..., Any]:
+    """Compile now, for any first dimension of 2 or more. The result involves no Dynamo, so any thread may call it."""
+    from torch._inductor.compile_fx import compile_fx
+    from torch._subclasses.fake_tensor import FakeTensorMode
+    from torch.fx.experimental.proxy_tensor import make_fx
+    from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
+
+    mode = FakeTensorMode(shape_env=ShapeEnv())
+    rows = StatelessSymbolicContext([DimDynamic.DUCK, DimDynamic.STATIC])
+    fakes = [mode.from_tensor(example, symbolic_context=rows) for example in examples]
+    with mode:
+        graph = make_fx(lambda *args: function(*args))(*fakes)
+    return compile_fx(graph, fakes)  # type: ignore[return-value]
+
+
 def uses_cuda_graphs(mode: str | None) -> bool:
     from torch._inductor import config, list_mode_options
 

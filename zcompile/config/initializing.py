@@ -90,7 +90,7 @@ def initialize(
 
 def shard_as(settings: Settings, model: nn.Module, options: Mapping[str, Any]) -> None:
     """Master weights are widened after sharding, so that no rank holds a wide copy of the whole model."""
-    shard(model, **options)
+    shard(model, **{"mesh": mesh} if (mesh := settings.mesh()) else {}, **options)
     master, buffers = (
         settings.master_dtype,
         parse_dtype("data_types.buffer_dtype", settings.get("data_types.buffer_dtype")),

@@ -110,12 +110,10 @@ _ZERO = {
         "enable_sanity_checks save_muon_momentum_buffer_in_memory mics_hierarchical_params_gather",
         _INTERNAL,
     ),
-    "zero_hpz_partition_size": Rule(whole(), lambda _: ("hint", "there are no secondary shards")),
-    "mics_shard_size": Rule(whole(-1), lambda _: ("hint", "weights are sharded over all ranks")),
-    **_each(
-        "zero_quantized_weights zero_quantized_gradients zero_quantized_nontrainable_weights",
-        refused("quantisation changes results, and zcompile has none", parse=flag),
-    ),
+    "zero_hpz_partition_size": honoured(whole()),
+    "mics_shard_size": honoured(whole(-1)),
+    **_each("zero_quantized_weights zero_quantized_gradients", honoured(flag)),
+    "zero_quantized_nontrainable_weights": refused("weights are quantised only on their way", parse=flag),
     **_each(
         "zenflow reflow",
         refused("it changes how weights are updated, and zcompile has no such mode", _present_and_not_off),

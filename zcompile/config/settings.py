@@ -8,7 +8,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from zcompile.config.keys import NOT_WRITTEN
 from zcompile.config.reading import AUTO, as_pattern
@@ -16,6 +18,7 @@ from zcompile.config.review import BATCH_KEYS, UNKNOWN, Review
 from zcompile.errors import ConfigError
 from zcompile.options import parse_dtype
 from zcompile.runtime import units
+from zcompile.runtime.topology import REPLICATE, SHARD
 
 _log = logging.getLogger("zcompile")
 _LR, _PEAK = "optimizer.params.lr", "scheduler.params.warmup_max_lr"
@@ -124,12 +127,25 @@ class Settings:
             else "optimizer"
             if state
             else None,
+            "secondary_shards": size if (size := zero.get("zero_hpz_partition_size", 1)) > 1 else None,
+            "quantize_weights": zero.get("zero_quantized_weights") or None,
+            "quantize_gradients": zero.get("zero_quantized_gradients") or None,
             "param_dtype": self.precision,
             "reduce_dtype": get("communication_data_type"),
             "leaf_modules": self._leaves(model),
             "fp32_modules": list(self._fp32_layers(model)) or None,
         }
         return {name: value for name, value in options.items() if value is not None} | self.under("zcompile.")
+
+    def mesh(self) -> DeviceMesh | None:
+        """All ranks ask together, once there is a process group."""
+        size, world = self.get("zero_optimization.mics_shard_size", 0), dist.get_world_size()
+        if not 0 < size < world or self.get("zcompile.mesh"):
+            return None
+        if world % size:
+            raise ConfigError(f"zero_optimization.mics_shard_size={size} does not divide the {world} ranks.")
+        device = "cuda" if "nccl" in dist.get_backend_config() else "cpu"
+        return init_device_mesh(device, (world // size, size), mesh_dim_names=(REPLICATE, SHARD))
 
     def _leaves(self, model: nn.Module) -> list[str] | None:
         """As under DeepSpeed, these add to the expert blocks that are found anyway, and need not match."""

@@ -21,6 +21,8 @@ def gathered(model: nn.Module) -> Iterator[None]:
     """
     weights = sharded_weights(model)
     for weight in weights:
+        if weight.quantised and not weight.pins:
+            weight.shard.keep(None)
         weight.pins += 1
     try:
         _keep_whole(weights)

@@ -154,7 +154,9 @@ class Budget:
         ).flags
         self._apply(_from_bits(~(union // 2) % self._all_bits(), team.weights))
         if union % 2:
-            needs = team.exchange(torch.tensor([needed], device=team.device), "the memory that each rank needs")
+            needs = team.exchange(
+                torch.tensor([needed], device=team.device), "the memory that each rank needs", replicas=True
+            )
             raise _too_small(int(stated), int(needs.max()), trace)
         if trace:
             self._watch(trace, limit)

@@ -20,6 +20,8 @@ from zcompile.runtime.reading import cast_value, geometry, read, restride, view_
 from zcompile.runtime.records import Cast, Shard, Traced
 from zcompile.runtime.tensor import ShardedTensor, shard_of, view_of
 
+_LAYERS = {"convolution", "embedding", "linear", "matmul"}
+
 
 def dispatch(op: compat.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     operator = describe(op)
@@ -60,17 +62,18 @@ def dispatch(op: compat.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any
     if autocast and operator.name == "_to_copy" and (cast := _lazy_cast(args[0], kwargs)) is not None:
         return cast
     computing = autocast or compat.backward_id() is not None
+    multiplies = operator.name.endswith("mm")
     hidden_view = operator.name.startswith(("unsafe_", "_unsafe_view"))
 
     def value(tensor: ShardedTensor) -> Tensor:
         with compat.plain_ops():
-            return read(tensor, hidden_view, computing)
+            return read(tensor, hidden_view, computing, multiplies or operator.name in _LAYERS)
 
     result = operator.call({name: replace(argument, value) for name, argument in bound.items()}, len(args))
     largest = max(map(shard_of, sharded), key=lambda shard: shard.layout.numel)
     first = result[0] if isinstance(result, tuple | list) and result else result
     if largest.weight and isinstance(first, Tensor):
-        largest.team.recorder.note_operator(largest.weight, args, first, operator.name.endswith("mm"))
+        largest.team.recorder.note_operator(largest.weight, args, first, multiplies)
     return result
 
 

@@ -24,9 +24,8 @@ def measure(team: Team, model_bytes: int) -> Machine:
         return Machine(0.0, math.inf, math.inf, math.inf)
     nbytes = min(max(model_bytes // 4, 2**18), 2**26 if gpu else 2**23)
 
-    def gather(buffer: torch.Tensor) -> torch.Tensor:
+    def gather(buffer: torch.Tensor) -> None:
         team.complete(team.scheduler.transport.all_gather([buffer]), "the measurement of the link")
-        return buffer
 
     def fastest(work: Callable[[], object]) -> float:
         seconds = []
@@ -45,5 +44,5 @@ def measure(team: Team, model_bytes: int) -> Machine:
     square = torch.ones(side, side, dtype=torch.bfloat16 if gpu else torch.float32, device=device)
     works = (lambda: gather(small), lambda: gather(large), lambda: square @ square, large.clone)
     figures = torch.tensor([fastest(work) for work in works], dtype=torch.float64, device=device)
-    latency, transfer, product, copy = gather(figures.repeat(team.world, 1)).amax(0).tolist()
+    latency, transfer, product, copy = team.exchange(figures, "the figures of the link", replicas=True).amax(0).tolist()
     return Machine(latency, nbytes / max(transfer - latency, transfer / 2), 2 * side**3 / product, 2 * nbytes / copy)

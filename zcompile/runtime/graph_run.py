@@ -106,9 +106,14 @@ class Run:
         moving = [*(weights[index] for _, index in sorted(mine)), *(w for extra in self._extras for w in extra)]
         self._together = False
         if moving:
-            key = (self._steps, [weight.shard.id for weight in weights], sorted(self._reduced))
+            key = (self._steps, [weight.shard.source for weight in weights], sorted(self._reduced))
             what = f"running a {'backward' if self._backward else 'forward'} graph on {names(moving)}"
-            guess = ([[weight.id for weight in extra] for extra in self._extras], sorted(self._soon), costs, window)
+            guess = (
+                [[weight.shard.source for weight in extra] for extra in self._extras],
+                sorted(self._soon),
+                costs,
+                window,
+            )
             verdict = team.agree(key, what, sum(w.nbytes for w in moving), flags << VOTE_BITS | vote(guess))
             self._together, flags = verdict.together, flags | verdict.flags >> VOTE_BITS
             if not (verdict.together and unanimous(verdict.flags)):
@@ -206,7 +211,7 @@ class Run:
                     self._team.window.start(extra, self._together)
             elif weights := self._pick(self._moving[use]):
                 shards, dtypes = [weight.shard for weight in weights], [weight.wire_dtype for weight in weights]
-                self._transfers[use] = self._team.gather(shards, dtypes, self._together)
+                self._transfers[use] = self._team.gather(shards, dtypes, self._together, working=True)
 
     def _check_done(self) -> None:
         if self._together and self._reached == len(self._steps):

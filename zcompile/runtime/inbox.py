@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from zcompile import compat
+from zcompile.runtime import replicas
 from zcompile.runtime.records import Shard, Unit, Weight, names
 from zcompile.runtime.scheduler import Part
 
@@ -27,6 +28,7 @@ class Inbox:
         self.fence = 0
         self._sums: dict[int, Tensor] = {}
         self._sent: set[int] = set()
+        self._pushed = 0  # a bit for each weight whose gradient went on demand
         self._units: dict[Unit, None] = {}
         self._waiting: dict[Weight, Tensor] = {}
         self._held: dict[Weight, Tensor] = {}
@@ -119,24 +121,28 @@ class Inbox:
         self._sent.update(ids)
         grads = [self._with_held(weight, grad) for weight, grad in zip(weights, grads)]
         (team.scheduler.finish_reductions if together else team.on_demand.finish_pushes)(max(team.budget.ahead - 1, 0))
-        parts = [Part(grad, weight.shard.layout, weight.reduce_dtype) for weight, grad in zip(weights, grads)]
+        parts = [
+            Part(grad, weight.shard.layout, weight.reduce_dtype, weight.model.routes.reducer(weight))
+            for weight, grad in zip(weights, grads)
+        ]
         if not together:
+            self._pushed |= sum(1 << number for number in set(ids))
             return team.on_demand.push(ids, parts, self.fence, names(weights))
         # A sum can overflow float16 where the mean does not.
         early = [part.dtype == torch.float16 for part in parts]
         parts = [
-            part._replace(tensor=part.tensor / team.world) if divide and part.tensor is not None else part
+            part._replace(tensor=part.tensor / team.topology.size) if divide and part.tensor is not None else part
             for part, divide in zip(parts, early)
         ]
         dtypes = [weight.shard.local.dtype for weight in weights]
 
         def add(rows: list[Tensor]) -> None:
             for weight, part, dtype, divided in zip(ids, rows, dtypes, early):
-                self._add(weight, part, dtype, 1 if divided else 1 / team.world)
+                self._add(weight, part, dtype, 1 if divided else 1 / team.topology.size)
 
         on_host = all(weight.shard.on_host for weight in weights)
         deliver = functools.partial(team.offload.download, deliver=add) if on_host else add
-        team.scheduler.reduce(parts, names(weights), deliver, team.outbox if weights[0].model.shares_memory else None)
+        team.scheduler.reduce(parts, names(weights), deliver)
 
     def _with_held(self, weight: Weight, grad: Tensor | None) -> Tensor | None:
         held = self._held.pop(weight, None)
@@ -188,26 +194,27 @@ class Inbox:
             team.scheduler.finish_reductions()
             team.offload.finish_downloads()
             team.on_demand.finish_pushes()
-            verdict = team.meet("gradients", what, "must" if self.dirty else "ask", int(self.dirty))
+            verdict = team.meet("gradients", what, "must" if self.dirty else "ask", self.dirty | self._pushed)
             if not verdict.flags:
                 return
             nested = team.section is not None
             if not nested:
                 team.begin_section()
             try:
-                self._deliver()
+                self._deliver(verdict.flags)
             finally:
                 if not nested:
                     team.end_section()
 
-    def _deliver(self) -> None:
+    def _deliver(self, pushed: int) -> None:
         team = self._team
-        for number, rows in team.holdings.take_pushed(self.fence).items():
+        numbers = [number for number in range(1, pushed.bit_length()) if pushed >> number & 1]
+        for number, rows in replicas.add_pushed(team, team.holdings.take_pushed(self.fence), numbers).items():
             weight = team.weights.get(number)
-            self._add(number, rows, weight.shard.local.dtype if weight else rows.dtype, 1 / team.world)
+            self._add(number, rows, weight.shard.local.dtype if weight else rows.dtype, 1 / team.topology.size)
         sums, self._sums = self._sums, {}
         self.fence += 1
-        self._sent, self.settled = set(), True
+        self._sent, self._pushed, self.settled = set(), 0, True
         for number, rows in sums.items():
             weight, shard_id = team.weights.get(number), -(self.fence << 32 | number)
             if weight is None:

@@ -27,6 +27,7 @@ from zcompile.runtime.layout import is_dense
 from zcompile.runtime.order import record_module
 from zcompile.runtime.parameter import convert, install, shard_from
 from zcompile.runtime.records import Model, Unit
+from zcompile.runtime.routes import Routes
 from zcompile.runtime.shared_memory import Region
 from zcompile.runtime.step import watch_optimizers
 from zcompile.runtime.team import Team
@@ -54,7 +55,7 @@ def shard(model: _Module, **options: Any) -> _Module:
     group = startup.process_group(parsed)
     device = startup.device_for(group, parsed, {param.device for param in root.parameters()})
     signature = [*parsed.describe(), f"device {device.type}", *_signature(root, "")]
-    with startup.join(group, device, parsed.timeout, signature) as team, team.writing("shard", "sharding a model"):
+    with startup.join(group, device, parsed, signature) as team, team.writing("shard", "sharding a model"):
         if "timeout" in options:  # models on the same ranks share one
             team.link.set_timeout(parsed.timeout)
         _shard_into(_new_model(team, root, parsed), root, "")
@@ -70,10 +71,12 @@ def _new_model(team: Team, root: nn.Module, options: Options) -> Model:
     with compat.plain_ops():
         team.machine = getattr(team, "machine", None) or gauge.measure(team, total)
     anchor = team.new_shard("the model", torch.empty(0, device=team.device), (0,), (1,))
-    model = Model(team, options, 0, 0, anchor, shared_memory.is_wanted(team, options))
+    with compat.plain_ops():
+        routes = Routes(team, options, {param.dtype for param in root.parameters()})
+    model = Model(team, options, 0, 0, anchor, routes, shared_memory.is_wanted(team, options))
     limit = team.budget.limit_for([model])
     if limit is not None:  # what is free differs by rank
-        limit = int(team.exchange(torch.tensor([limit], device=team.device), "the free memory").min())
+        limit = int(team.exchange(torch.tensor([limit], device=team.device), "the free memory", replicas=True).min())
     model.bucket_bytes = bucket_bytes(total, team.machine, limit)
     model.reach = units.reach(root, options, model.bucket_bytes)
     return model

@@ -19,11 +19,12 @@ _WORKERS = 8
 
 
 class OnDemand:
-    def __init__(self, link: Link, holdings: Holdings, device: torch.device) -> None:
+    def __init__(self, link: Link, holdings: Holdings, device: torch.device, group: Sequence[int]) -> None:
+        """`group` is the ranks of this replica."""
         self._device = device
-        self._link, self._holdings, self._rank = link, holdings, link.rank
-        world = len(link.names)
-        self._peers = [(link.rank + step) % world for step in range(1, world)]
+        self._link, self._holdings, self._group = link, holdings, group
+        self._rank, world = group.index(link.rank), len(group)
+        self._peers = [(self._rank + step) % world for step in range(1, world)]
         self._workers = ThreadPoolExecutor(min(_WORKERS, world), "zcompile-request")
         self._pushes: deque[Callable[[], None]] = deque()
 
@@ -72,14 +73,16 @@ class OnDemand:
     def _ask_all(
         self, request: Callable[[int], tuple[Message, list[Tensor], list[Tensor]]], what: str
     ) -> Callable[[], None]:
-        futures = {peer: self._workers.submit(self._link.request, peer, *request(peer)) for peer in self._peers}
+        futures = {
+            peer: self._workers.submit(self._link.request, self._group[peer], *request(peer)) for peer in self._peers
+        }
 
         def finish() -> None:
             for peer, future in futures.items():
                 try:
                     future.result()
                 except OSError as error:
-                    raise self._link.blame(what, peer) from error
+                    raise self._link.blame(what, self._group[peer]) from error
 
         return finish
 

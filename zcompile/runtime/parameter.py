@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from zcompile import compat, compiler
 from zcompile.errors import ShardingError
-from zcompile.runtime import blanks, guards
+from zcompile.runtime import blanks, guards, replicas
 from zcompile.runtime.layout import Layout, dense_stride
 from zcompile.runtime.records import Model, Shard, Unit, Weight
 from zcompile.runtime.shared_memory import Region
@@ -152,6 +152,8 @@ def set_data(tensor: ShardedTensor, value: Tensor) -> None:
     what = f"assigning {value.dtype}{list(value.shape)} to {old.name}"
     with team.writing(("data", old.id, what), what):
         shard = _same_or_new_shard(old, old.name, value)
+        if not stepping and not is_whole(value):
+            replicas.follow_first(team, [shard])
         if not stepping:
             team.budget.before_edit([weight] if weight else [])
             guards.note_edit([shard], value)

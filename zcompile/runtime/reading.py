@@ -11,10 +11,11 @@ from zcompile.runtime.records import Cast, Shard
 from zcompile.runtime.tensor import ShardedTensor, shard_of
 
 
-def read(tensor: ShardedTensor, private: bool = False, computing: bool = False) -> Tensor:
+def read(tensor: ShardedTensor, private: bool = False, computing: bool = False, working: bool = False) -> Tensor:
     """The value of `tensor`. Unless `private`, others may share its memory.
 
     When the model is `computing`, a parameter has the precision of `param_dtype`; its `.data` never has.
+    That, or a `working` read, may also be quantised.
     """
     source, shard = tensor._source, shard_of(tensor)
     shard.team.inbox.before_use(shard)
@@ -24,7 +25,7 @@ def read(tensor: ShardedTensor, private: bool = False, computing: bool = False) 
         return view_onto(private_copy(shard), tensor)
     else:
         dtype = shard.weight.wire_dtype if computing and tensor._versioned and shard.weight else shard.local.dtype
-        flat = shard.team.window.read(shard, dtype).to(shard.local.dtype)
+        flat = shard.team.window.read(shard, dtype, (computing or working) and tensor._versioned).to(shard.local.dtype)
     return view_onto(restride(flat.clone() if private else flat, shard), tensor)
 
 

@@ -21,6 +21,7 @@ from zcompile.runtime.layout import Layout
 
 if TYPE_CHECKING:
     from zcompile.runtime.blanks import BlankBuffer, BlankWeight
+    from zcompile.runtime.routes import Routes, Secondary
     from zcompile.runtime.shared_memory import Region
     from zcompile.runtime.team import Team
 
@@ -42,6 +43,7 @@ class Shard:
     written: bool = False  # at all, since it was made
     shared: Region | None = None  # where the whole value lies, if `local` is a part of that
     on_host: bool = False  # `local` is offloaded
+    secondary: Secondary | None = None
     _kept: tuple[Tensor, int] | None = None
     _resident: tuple[Tensor, int] | None = None
     owner: weakref.ref[Weight] | None = None
@@ -59,6 +61,15 @@ class Shard:
     def in_place(self) -> bool:
         """Whether the whole value can be read without gathering it."""
         return (self.team.solo and not self.on_host) or self.shared is not None
+
+    @property
+    def valid_secondary(self) -> Secondary | None:
+        return self.secondary if self.secondary and self.secondary.version == compat.version(self.local) else None
+
+    @property
+    def source(self) -> tuple[int, bool]:
+        """Ranks can gather it together only if this is the same on all."""
+        return self.id, self.valid_secondary is not None
 
     def reside(self, rows: Tensor) -> None:
         self._resident = (rows, compat.version(self.local))
@@ -81,7 +92,8 @@ class Shard:
 
     def note_write(self, versioned: bool) -> None:
         self.version += versioned
-        self._kept, self._resident, self.written = None, None, True
+        self._kept = self._resident = self.secondary = None
+        self.written = True
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Shard:
         """Only code that copies a tensor's attributes and leaves out its values gets here."""
@@ -121,6 +133,7 @@ class Model:
     bucket_bytes: int
     reach: int  # a weight stays gathered for a later use that is at most this many bytes away
     anchor: Shard  # keeps the team running while the model lives
+    routes: Routes
     shares_memory: bool = False
     live_gradients: int = 0
     first_used: float = math.inf  # the lowest id of a weight that the eager path has used
@@ -134,7 +147,7 @@ class Model:
 
     @property
     def offloads(self) -> bool:
-        return self.options.offload is not None and self.team.streams.can_offload
+        return self.options.offload is not None and self.team.streams.has_queues
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Model:
         blanks.check(self)
@@ -199,9 +212,13 @@ class Weight:
 
     @property
     def wire_dtype(self) -> torch.dtype:
-        """What the model computes with. `param_dtype` only ever narrows."""
-        own, asked = self.shard.local.dtype, None if self.exact else self.model.options.param_dtype
-        return asked if asked and own.is_floating_point and asked.itemsize < own.itemsize else own
+        """What the model computes with."""
+        return self.shard.local.dtype if self.exact else self.model.options.wire_dtype(self.shard.local.dtype)
+
+    @property
+    def quantised(self) -> bool:
+        """Whether its working copies are. Every other read then needs a gather of its own."""
+        return self.model.routes.quantiser(self) is not None
 
     @property
     def reduce_dtype(self) -> torch.dtype:

@@ -8,8 +8,8 @@ and a host that runs ahead allocates no more than one that does not.
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -30,6 +30,7 @@ class Part(NamedTuple):
     tensor: Tensor | None
     layout: Layout
     dtype: torch.dtype
+    via: Any = None  # a Gatherer or a Reducer, in place of the scheduler's transport
 
     @property
     def nbytes(self) -> int:
@@ -59,11 +60,11 @@ class Transfer:
 
 class Scheduler:
     def __init__(
-        self, transport: Transport, streams: Streams, device: torch.device, rank: int, world: int,
+        self, transport: Transport, streams: Streams, device: torch.device,
         complete: Callable[[Finish, str], None],
     ) -> None:  # fmt: skip
         self.transport, self._streams, self._device = transport, streams, device
-        self._rank, self._world, self._complete = rank, world, complete
+        self._complete = complete
         self._reductions: deque[tuple[Transfer, Callable[[list[Tensor]], None]]] = deque()
 
     def gather(self, parts: Sequence[Part], what: str, after: object = None) -> Transfer:
@@ -80,8 +81,11 @@ class Scheduler:
                 for index, columns in _columns(parts, message, buffer):
                     local = parts[index].tensor
                     assert local is not None
-                    columns[self._rank, : local.numel()].copy_(local.view(-1))
-            return self.transport.all_gather(buffers)
+                    mine = columns[(parts[index].via or self.transport).rank]
+                    mine[: local.numel()].copy_(local.view(-1))
+                    if local.numel() < len(mine):  # padding would count in a quantised block's scale
+                        mine[local.numel() :].zero_()
+            return _all([via.all_gather([buffers[n] for n in own]) for via, own in self._routes(parts, messages)])
 
         def unpack() -> list[Tensor]:
             for message, buffer in zip(messages, buffers):
@@ -91,9 +95,7 @@ class Scheduler:
 
         return self._start("gather", "allgather", parts, what, send, unpack)
 
-    def reduce(
-        self, parts: Sequence[Part], what: str, deliver: Callable[[list[Tensor]], None], via: Transport | None = None
-    ) -> None:
+    def reduce(self, parts: Sequence[Part], what: str, deliver: Callable[[list[Tensor]], None]) -> None:
         """Start summing each part over the ranks. `deliver` later gets this rank's rows, flat, and may keep them.
 
         A gradient may be sent from where it lies, so the caller must not write to it again.
@@ -105,11 +107,12 @@ class Scheduler:
         parts = [part._replace(tensor=None) for part in parts]
 
         def send() -> Finish:
-            return (via or self.transport).reduce_scatter(buffers, sums)
+            routes = self._routes(parts, messages)
+            return _all([via.reduce_scatter([buffers[n] for n in own], [sums[n] for n in own]) for via, own in routes])
 
         def split() -> list[Tensor]:
             rows = {i: row for message, total in zip(messages, sums) for i, row in _columns(parts, message, total)}
-            spans = (part.layout.elements(self._rank) for part in parts)
+            spans = (part.layout.elements(self.transport.rank) for part in parts)
             return [
                 rows[index][: span.stop - span.start] if index in rows else self._buffer(parts, [index]).view(-1)
                 for index, span in enumerate(spans)
@@ -143,20 +146,35 @@ class Scheduler:
 
         return Transfer(finish)
 
+    def _routes(self, parts: Sequence[Part], messages: list[list[int]]) -> Iterable[tuple[Any, list[int]]]:
+        routes: dict[Any, list[int]] = {}
+        for number, message in enumerate(messages):
+            routes.setdefault(parts[message[0]].via or self.transport, []).append(number)
+        return routes.items()
+
     def _buffer(self, parts: Sequence[Part], message: list[int]) -> Tensor:
         width = sum(parts[index].layout.chunk for index in message)
-        return torch.empty(self._world, width, dtype=parts[message[0]].dtype, device=self._device)
+        first = parts[message[0]]
+        return torch.empty(first.layout.world, width, dtype=first.dtype, device=self._device)
 
     def _packed(self, parts: Sequence[Part], message: list[int]) -> Tensor:
         if len(message) > 1:
             return torch.cat([self._packed(parts, [index]) for index in message], dim=1)
-        tensor, layout, dtype = parts[message[0]]
-        divides = layout.numel == layout.chunk * self._world
+        tensor, layout, dtype, _ = parts[message[0]]
+        divides = layout.numel == layout.chunk * layout.world
         if tensor is not None and tensor.dtype == dtype and divides and tensor.is_contiguous():
-            return tensor.view(self._world, layout.chunk)
+            return tensor.view(layout.world, layout.chunk)
         buffer = self._buffer(parts, message)
         _fill(buffer, parts[message[0]])
         return buffer
+
+
+def _all(finishes: list[Finish]) -> Finish:
+    def finish(timeout: float) -> None:
+        for one in finishes:
+            one(timeout)
+
+    return finish
 
 
 def _messages(parts: Sequence[Part]) -> list[list[int]]:
@@ -164,7 +182,8 @@ def _messages(parts: Sequence[Part]) -> list[list[int]]:
     messages: dict[object, list[int]] = {}
     for index, part in enumerate(parts):
         if part.nbytes:
-            messages.setdefault(part.dtype if part.nbytes < PACK_BELOW_BYTES else index, []).append(index)
+            packed = part.nbytes < PACK_BELOW_BYTES and (part.via is None or part.via.packs)
+            messages.setdefault((part.dtype, part.via) if packed else index, []).append(index)
     return list(messages.values())
 
 
@@ -178,3 +197,4 @@ def _fill(buffer: Tensor, part: Part) -> None:
         buffer.zero_()
     else:
         buffer.view(-1)[: part.layout.numel].view(part.layout.shape).copy_(part.tensor)
+        buffer.view(-1)[part.layout.numel :].zero_()

@@ -27,7 +27,7 @@ from zcompile.options import Options
 from zcompile.runtime.layout import Layout
 from zcompile.runtime.log import logged
 from zcompile.runtime.records import Model
-from zcompile.runtime.transport import Finish, Transport
+from zcompile.runtime.transport import Finish, Reducer
 
 if TYPE_CHECKING:
     from zcompile.runtime.team import Team
@@ -45,10 +45,16 @@ def _aligned(nbytes: int) -> int:
 
 
 def is_wanted(team: Team, options: Options) -> bool:
-    possible = team.device.type == "cpu" and not team.streams.can_offload
+    possible = team.device.type == "cpu" and not team.streams.has_queues
     if options.transport == "shared_memory" and not possible:
         raise ValueError(f"transport='shared_memory' is for ranks on the CPU, and this model is on {team.device}.")
-    return possible and options.transport != "collective" and len(team.link.names) > 1
+    shape = team.topology
+    if len(shape.groups) > 1 or options.secondary_shards or options.quantize_weights or options.quantize_gradients:
+        if options.transport == "shared_memory":
+            raise ValueError("transport='shared_memory' has no replicas, secondary shards or quantisation. Use 'auto'.")
+        return False
+    near = len(set(shape.hosts)) == 1 or options.transport == "shared_memory"
+    return possible and near and options.transport != "collective" and len(team.link.names) > 1
 
 
 def regions(model: Model, params: Sequence[Tensor]) -> dict[Tensor, Region]:
@@ -141,7 +147,7 @@ class Region:
             return _tensor(self.memory, self.offset, self.layout.numel, self.dtype).view(self.layout.shape)
 
 
-class SharedTransport(Transport):
+class SharedTransport(Reducer):
     """Each rank pushes its peers' rows of a gradient into its outbox, and they add them up from there.
 
     Owners add in a fixed order, so the result is the same on every run. A byte on the inner transport says that a slot
@@ -157,9 +163,6 @@ class SharedTransport(Transport):
         self._outboxes = _tensor(_allocate(team, nbytes), 0, nbytes, torch.uint8).view(shape)
         self._pending: deque[tuple[int, list[_Piece], Finish]] = deque()
         self._count = 0
-
-    def all_gather(self, buffers: Sequence[Tensor]) -> Finish:
-        return self._inner.all_gather(buffers)
 
     def reduce_scatter(self, buffers: Sequence[Tensor], sums: Sequence[Tensor]) -> Finish:
         for pieces in self._cut(buffers, sums):

@@ -26,18 +26,20 @@ from zcompile.runtime.control.link import Link
 from zcompile.runtime.control.wire import own_address
 from zcompile.runtime.meeting import Meeting
 from zcompile.runtime.team import Team
+from zcompile.runtime.topology import Groups, Topology, shard_groups
 
 # One team for each set of ranks and device, so that all models' collectives fall into one order.
-_teams: dict[tuple[tuple[int, ...], torch.device], Team] = {}
+_teams: dict[tuple[tuple[int, ...], Groups, torch.device], Team] = {}
 _joining = threading.Lock()
 
 
 def process_group(options: Options) -> dist.ProcessGroup:
     if not dist.is_initialized():
         start_process_group()
-    group = options.mesh.get_group() if options.mesh is not None else dist.group.WORLD
-    assert group is not None
-    return group
+    mesh = options.mesh
+    if mesh is not None and mesh.ndim == 1:
+        return mesh.get_group()
+    return transport.group_of(tuple(sorted(mesh.mesh.flatten().tolist()) if mesh else range(dist.get_world_size())))
 
 
 def is_fake(group: dist.ProcessGroup) -> bool:
@@ -84,34 +86,41 @@ def device_for(group: dist.ProcessGroup, options: Options, devices: set[torch.de
 
 
 @contextlib.contextmanager
-def join(group: dist.ProcessGroup, device: torch.device, timeout: float, signature: list[str]) -> Iterator[Team]:
+def join(group: dist.ProcessGroup, device: torch.device, options: Options, signature: list[str]) -> Iterator[Team]:
     """Meet the other ranks, check that they bring the same `signature`, and hold a team open for new shards."""
     fake = is_fake(group)  # the other ranks do not exist, so there is nobody to meet
     members = (dist.get_rank(),) if fake else tuple(dist.get_process_group_ranks(group))
-    meeting = Meeting(members, 0 if fake else group.rank(), timeout)
+    meeting = Meeting(members, 0 if fake else group.rank(), options.timeout)
+    groups: Groups = (tuple(range(group.size())),)
+    if options.mesh is not None:
+        groups = tuple(tuple(dist.get_group_rank(group, rank) for rank in row) for row in shard_groups(options.mesh))
+    signature, key = [*signature, f"replicas {groups if len(groups) > 1 else 'none'}"], (members, groups, device)
+    host = f"{socket.gethostname()} {os.environ.get('GROUP_RANK')}"  # containers may share a name
     with _joining:
-        team = _teams.get((members, device))
+        team = _teams.get(key)
         digest = hashlib.sha256(json.dumps(signature).encode()).hexdigest()
         running = team is not None and not team.link.failure and team.group is group
-        digests, hosts, states = zip(*meeting.share("hello", [digest, socket.gethostname(), running]))
+        digests, hosts, states = zip(*meeting.share("hello", [digest, host, running]))
         if len(set(digests)) > 1:
             raise RankMismatchError(_first_difference(members, meeting.share("signature", signature)))
         if team is None or not all(states):
-            team = _teams[members, device] = _build(group, device, meeting, len(set(hosts)) == 1)
+            topology = Topology(groups, group.rank(), hosts * group.size() if fake else hosts)
+            team = _teams[key] = _build(group, device, meeting, topology)
         yield team
 
 
-def _build(group: dist.ProcessGroup, device: torch.device, meeting: Meeting, one_host: bool) -> Team:
+def _build(group: dist.ProcessGroup, device: torch.device, meeting: Meeting, topology: Topology) -> Team:
+    one_host, key = len(set(topology.hosts)) == 1, (meeting.members, topology.groups, device)
     token = meeting.share("token", secrets.token_hex(16))[0]
     device_streams = streams.streams_for(device)
     holdings = Holdings(device_streams)
     link = Link(meeting.rank, meeting.members, holdings, own_address(one_host), token, meeting.timeout)
     addresses = [tuple(address) for address in meeting.share("address", link.address)]
     if is_fake(group):
-        carrier: transport.Transport = transport.FakeTransport()
+        carrier: transport.Transport = transport.FakeTransport(group.rank(), group.size())
     else:
         carrier = transport.transport_for(group, meeting.store, device, meeting.timeout)
-    team, pid = Team(group, device, link, holdings, carrier, device_streams), os.getpid()
+    team, pid = Team(group, device, link, holdings, carrier, device_streams, topology), os.getpid()
 
     closed = threading.Event()
 
@@ -120,8 +129,8 @@ def _build(group: dist.ProcessGroup, device: torch.device, meeting: Meeting, one
             return
         closed.set()
         atexit.unregister(at_exit)
-        if _teams.get((meeting.members, device)) is team:
-            del _teams[meeting.members, device]
+        if _teams.get(key) is team:
+            del _teams[key]
         team.close()
 
     def on_beat() -> None:

@@ -19,7 +19,7 @@ class Streams:
     """A device that runs everything at once, in the order asked: the CPU."""
 
     has_memory = False  # of its own, which nothing else needs
-    can_offload = False
+    has_queues = False  # work is queued, and runs beside the host, which can hold what the device cannot
 
     def on(self, name: str) -> AbstractContextManager[Any]:
         """Queue work on the side stream `name`."""
@@ -50,7 +50,7 @@ class Streams:
 
 
 class CudaStreams(Streams):
-    has_memory = can_offload = True
+    has_memory = has_queues = True
 
     def __init__(self, device: torch.device) -> None:
         self._device = device

@@ -23,6 +23,7 @@ from torch import Tensor
 from zcompile import compat
 from zcompile.errors import RankMismatchError
 from zcompile.planning.trace import Machine
+from zcompile.runtime import routes
 from zcompile.runtime.budget import Budget
 from zcompile.runtime.control.coordinator import Proposal, Verdict
 from zcompile.runtime.control.holdings import Holdings
@@ -36,8 +37,10 @@ from zcompile.runtime.on_demand import OnDemand
 from zcompile.runtime.recorder import Recorder
 from zcompile.runtime.records import Shard, Weight, names
 from zcompile.runtime.scheduler import Part, Scheduler, Transfer
+from zcompile.runtime.stages import Lane
 from zcompile.runtime.streams import Streams
-from zcompile.runtime.transport import Finish, SoloTransport, Transport
+from zcompile.runtime.topology import Topology
+from zcompile.runtime.transport import Finish, Reducer, SoloTransport, Transport
 from zcompile.runtime.window import Window
 
 # A rank waits for silent peers about as long as going alone would cost it.
@@ -65,16 +68,19 @@ class Team:
 
     def __init__(
         self, group: dist.ProcessGroup, device: torch.device, link: Link, holdings: Holdings,
-        transport: Transport, streams: Streams,
+        transport: Transport, streams: Streams, topology: Topology,
     ) -> None:  # fmt: skip
         self.group, self.device, self.link, self.holdings, self.streams = group, device, link, holdings, streams
-        self.rank, self.world = group.rank(), group.size()
-        self.solo = isinstance(transport, SoloTransport)
-        self.scheduler = Scheduler(transport, streams, device, self.rank, self.world, self.complete)
-        self.on_demand = OnDemand(link, holdings, device)
+        self.topology, self.rank, self.world = topology, topology.place, len(topology.own)
+        self.everyone, self.twins = transport, transport.among(topology.twins)
+        within = transport if len(topology.groups) == 1 else transport.among(topology.own)
+        self.solo = isinstance(within, SoloTransport)
+        self.scheduler = Scheduler(within, streams, device, self.complete)
+        self.lane = Lane(not streams.has_queues, lambda: link.timeout)
+        self.on_demand = OnDemand(link, holdings, device, topology.own if len(link.names) > 1 else (0,))
         self.inbox, self.window, self.fallbacks = Inbox(self), Window(self), Fallbacks()
         self.recorder, self.budget, self.offload = Recorder(self), Budget(self), Offload(self)
-        self.outbox: Transport | None = None  # for the gradients of models in shared memory
+        self.outbox: Reducer | None = None  # for the gradients of models in shared memory
         self.weights: weakref.WeakValueDictionary[int, Weight] = weakref.WeakValueDictionary()
         self.unfinished: Callable[[], None] | None = None  # starts what an interrupted graph still owes its peers
         self._version = self._awaited = self.weight_count = 0
@@ -92,7 +98,7 @@ class Team:
         """Ask whether all ranks are about to run the collectives that `key` stands for."""
         if self.section:
             return self.meet(key, what, flags=flags)
-        if self.bystander or not self.scheduler.transport.usable():
+        if self.bystander or not self.everyone.usable():
             return Verdict(False)
         patience = min(MIN_PATIENCE + nbytes / _ON_DEMAND_BYTES_PER_SECOND, self.link.timeout / 2)
         verdict = self._propose(Proposal(_digest(key), what, "try", patience, flags))
@@ -138,17 +144,19 @@ class Team:
 
     # Reading
 
-    def gather(self, shards: Sequence[Shard], dtypes: Sequence[torch.dtype], together: bool | None = None) -> Transfer:
+    def gather(
+        self, shards: Sequence[Shard], dtypes: Sequence[torch.dtype], together: bool | None = None,
+        working: bool = False,
+    ) -> Transfer:  # fmt: skip
         """Start making private, whole, contiguous copies. `together` is the verdict, if there is one already."""
         parts = [Part(shard.local, shard.layout, dtype) for shard, dtype in zip(shards, dtypes)]
         ids, what = [shard.id for shard in shards], names(shards)
         if together is None:
-            nbytes = sum(part.nbytes for part in parts)
-            together = self.agree(("gather", ids, dtypes), f"reading {what}", nbytes).together
-        if not together:
-            return self.on_demand.fetch(ids, parts, self._version, what)
-        parts = [part._replace(tensor=rows) for part, rows in zip(parts, self.offload.on_device(shards, dtypes))]
-        return self.scheduler.gather(parts, what, after=self.offload.uploaded)
+            key = ("gather", [shard.source for shard in shards], dtypes, working)
+            together = self.agree(key, f"reading {what}", sum(part.nbytes for part in parts)).together
+        if together:
+            return routes.gather(self, shards, dtypes, working, what)
+        return self.on_demand.fetch(ids, parts, self._version, what)
 
     def await_writes(self) -> None:
         """Before a read in shared memory: peers may still be in the section that this rank has left."""
@@ -158,10 +166,11 @@ class Team:
                 self.on_demand.await_version(version)
             self._awaited = version
 
-    def exchange(self, values: Tensor, what: str) -> Tensor:
-        """Every rank's `values`, stacked. The ranks must have agreed to it."""
-        layout = Layout((self.world, *values.shape), self.world)
-        return self.scheduler.gather([Part(values.contiguous(), layout, values.dtype)], what).wait()[0]
+    def exchange(self, values: Tensor, what: str, replicas: bool = False) -> Tensor:
+        """The `values` of each rank in this replica, or in all `replicas`, stacked. The ranks must have agreed."""
+        via = self.everyone if replicas else self.scheduler.transport
+        part = Part(values.contiguous(), Layout((via.world, *values.shape), via.world), values.dtype, via)
+        return self.scheduler.gather([part], what).wait()[0]
 
     # Writing
 
@@ -254,8 +263,10 @@ class Team:
     def close(self) -> None:
         self.link.close()
         self.on_demand.close()
+        self.lane.close()
         # These refer back to the team, and hold buffers and gloo's threads.
         del self.inbox, self.window, self.scheduler, self.outbox, self.recorder, self.budget, self.offload
+        del self.everyone, self.twins
 
 
 def vote(value: object) -> int:

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import abc
+import copy
+import functools
+import itertools
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
@@ -16,19 +19,42 @@ from zcompile import compat
 Finish = Callable[[float], None]
 """Orders the current stream (on CPU, the host) after a collective. It takes a timeout in seconds."""
 
+_CHANNELS = 2**12
 
-class Transport(abc.ABC):
-    """All ranks must start the same collectives in the same order."""
 
-    landings = 0  # temporaries of the size of its sum, that a reduction holds
+class Gatherer(abc.ABC):
+    rank: int
+    packs = True  # whether small tensors may share a buffer
 
     @abc.abstractmethod
     def all_gather(self, buffers: Sequence[Tensor]) -> Finish:
         """Fill the other ranks' rows of each buffer."""
 
+
+class Reducer(abc.ABC):
+    packs = True
+    landings = 0  # temporaries of the size of its sum, that a reduction holds
+
     @abc.abstractmethod
     def reduce_scatter(self, buffers: Sequence[Tensor], sums: Sequence[Tensor]) -> Finish:
         """Add up this rank's row of each buffer over all ranks, into `sums`."""
+
+
+class Transport(Gatherer, Reducer):
+    """All ranks must start the same collectives in the same order."""
+
+    world: int
+
+    @abc.abstractmethod
+    def all_to_all(self, sent: Tensor, received: Tensor) -> Finish:
+        """Each rank gets its row of every other's `sent`."""
+
+    def among(self, ranks: Sequence[int]) -> Transport:
+        """A transport for some of the ranks, with an order of its own. All ranks make theirs at the same point."""
+        return self._among(ranks) if len(ranks) > 1 else SoloTransport()
+
+    @abc.abstractmethod
+    def _among(self, ranks: Sequence[int]) -> Transport: ...
 
     def usable(self) -> bool:
         return True
@@ -38,12 +64,18 @@ class NativeTransport(Transport):
     """The process group's own collectives: the fastest on NCCL, and all that gloo has for CUDA tensors."""
 
     def __init__(self, group: dist.ProcessGroup) -> None:
-        self._group, self._rank = group, group.rank()
+        self._group, self.rank, self.world = group, group.rank(), group.size()
+
+    def _among(self, ranks: Sequence[int]) -> Transport:
+        return NativeTransport(group_of(tuple(dist.get_global_rank(self._group, rank) for rank in ranks)))
+
+    def all_to_all(self, sent: Tensor, received: Tensor) -> Finish:
+        return self._finish([dist.all_to_all_single(received, sent, group=self._group, async_op=True)])
 
     def all_gather(self, buffers: Sequence[Tensor]) -> Finish:
         raw = [buffer.view(torch.uint8) for buffer in buffers]
         return self._finish(
-            [compat.all_gather_single(rows.view(-1), rows[self._rank], self._group, async_op=True) for rows in raw]
+            [compat.all_gather_single(rows.view(-1), rows[self.rank], self._group, async_op=True) for rows in raw]
         )
 
     def reduce_scatter(self, buffers: Sequence[Tensor], sums: Sequence[Tensor]) -> Finish:
@@ -66,6 +98,18 @@ class NativeTransport(Transport):
         return finish
 
 
+def group_of(ranks: tuple[int, ...]) -> dist.ProcessGroup:
+    """A process group of global ranks, which only they need to ask for."""
+    world = dist.group.WORLD
+    assert world is not None
+    return world if len(ranks) == world.size() else _new_group(world, ranks)
+
+
+@functools.cache
+def _new_group(world: dist.ProcessGroup, ranks: tuple[int, ...]) -> Any:
+    return dist.new_group(list(ranks), use_local_synchronization=True)
+
+
 def _real(tensor: Tensor) -> Tensor:
     return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).view(-1)
 
@@ -79,12 +123,25 @@ class PairwiseTransport(Transport):
 
     def __init__(self, store: dist.Store, rank: int, world: int, timeout: float) -> None:
         self._group: Any = dist.ProcessGroupGloo(store, rank, world, timedelta(seconds=max(timeout, 60)))  # type: ignore[call-arg]
-        self._rank, self._tag = rank, 0
-        self._peers = [(rank + step) % world for step in range(1, world)]
-        self.landings = world - 2
+        self._channels = itertools.count()
+        self._join(range(world), rank)
+
+    def _join(self, members: Sequence[int], rank: int) -> None:
+        self._members, self.rank, self.world = members, rank, len(members)
+        self._peers = [(rank + step) % self.world for step in range(1, self.world)]
+        self._channel, self._tag, self.landings = next(self._channels) % _CHANNELS, 0, self.world - 2
+
+    def _among(self, ranks: Sequence[int]) -> Transport:
+        """It shares the connections, and has its own tags."""
+        part = copy.copy(self)
+        part._join([self._members[rank] for rank in ranks], list(ranks).index(self.rank))
+        return part
+
+    def all_to_all(self, sent: Tensor, received: Tensor) -> Finish:
+        return self._exchange([(peer, sent[peer], received[peer]) for peer in self._peers])
 
     def all_gather(self, buffers: Sequence[Tensor]) -> Finish:
-        return self._exchange([(peer, rows[self._rank], rows[peer]) for rows in buffers for peer in self._peers])
+        return self._exchange([(peer, rows[self.rank], rows[peer]) for rows in buffers for peer in self._peers])
 
     def reduce_scatter(self, buffers: Sequence[Tensor], sums: Sequence[Tensor]) -> Finish:
         parts = [[total, *(torch.empty_like(total) for _ in self._peers[1:])] for total in sums]
@@ -99,14 +156,17 @@ class PairwiseTransport(Transport):
         def finish(timeout: float) -> None:
             arrived(timeout)
             for rows, (total, *others) in zip(buffers, parts):
-                for part in (rows[self._rank], *others):
+                for part in (rows[self.rank], *others):
                     total.add_(part)
 
         return finish
 
     def _exchange(self, pairs: list[tuple[int, Tensor, Tensor]]) -> Finish:
         # Messages between two ranks pair up by tag. gloo sends only once the receive is posted, so post those first.
-        tags = [(self._tag + index // len(self._peers)) % 2**30 for index in range(len(pairs))]
+        tags = [
+            (self._tag + index // len(self._peers)) % 2**18 * _CHANNELS + self._channel for index in range(len(pairs))
+        ]
+        pairs = [(self._members[peer], data, into) for peer, data, into in pairs]
         self._tag += len(pairs)
         works = [self._group.recv([into.view(torch.uint8)], peer, tag) for (peer, _, into), tag in zip(pairs, tags)]
         works += [self._group.send([data.view(torch.uint8)], peer, tag) for (peer, data, _), tag in zip(pairs, tags)]
@@ -120,6 +180,16 @@ class PairwiseTransport(Transport):
 
 class FakeTransport(Transport):
     """For torch's fake process group, where the other ranks do not exist. Their rows are left as they are."""
+
+    def __init__(self, rank: int = 0, world: int = 1) -> None:
+        self.rank, self.world = rank, world
+
+    def _among(self, ranks: Sequence[int]) -> Transport:
+        return FakeTransport(list(ranks).index(self.rank), len(ranks))
+
+    def all_to_all(self, sent: Tensor, received: Tensor) -> Finish:
+        received.zero_()
+        return lambda timeout: None
 
     def all_gather(self, buffers: Sequence[Tensor]) -> Finish:
         return lambda timeout: None

@@ -41,9 +41,11 @@ class Window:
         self._forecast = Forecast()
         self._copies: dict[int, Copy] = {}
 
-    def read(self, shard: Shard, dtype: torch.dtype) -> Tensor:
+    def read(self, shard: Shard, dtype: torch.dtype, working: bool = True) -> Tensor:
         """The whole value, contiguous. It may be shared, so the caller must not write to it."""
         team, weight = self._team, shard.weight
+        if weight and weight.quantised and not (working or weight.pins):
+            return team.gather([shard], [dtype]).wait()[0]
         if team.section or team.bystander:
             weight = None
         backward = compat.backward_id() is not None
@@ -55,7 +57,7 @@ class Window:
         if weight is None or weight.wire_dtype not in (dtype, shard.local.dtype):
             return team.gather([shard], [dtype]).wait()[0]
         copy = self._copies.get(shard.id)
-        whole = copy.wait() if copy else team.gather([shard], [weight.wire_dtype]).wait()[0]
+        whole = copy.wait() if copy else team.gather([shard], [weight.wire_dtype], working=True).wait()[0]
         if weight.keep.outlasts(backward):
             shard.keep(whole)
         return whole.to(dtype)
@@ -140,7 +142,7 @@ class Window:
 
     def start(self, weights: list[Weight], together: bool | None = None) -> None:
         shards = [weight.shard for weight in weights]
-        transfer = self._team.gather(shards, [weight.wire_dtype for weight in weights], together)
+        transfer = self._team.gather(shards, [weight.wire_dtype for weight in weights], together, working=True)
         self._copies |= {shard.id: Copy(transfer, index) for index, shard in enumerate(shards)}
 
     def after_use(self, weight: Weight, whole: Tensor, backward: bool, soon: bool) -> None:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from zcompile import compat
 from zcompile.errors import ShardingError
-from zcompile.runtime import guards, offload
+from zcompile.runtime import guards, offload, replicas
 from zcompile.runtime.operators import UNSCALE, Operator, replace
 from zcompile.runtime.reading import private_copy, read, view_onto
 from zcompile.runtime.records import Shard, names
@@ -48,6 +48,10 @@ def _write(
     operator: Operator, bound: dict[str, Any], positional: int, targets: list[ShardedTensor], shards: list[Shard]
 ) -> Any:
     result = compute(operator, bound, positional)
+    team, section = shards[0].team, shards[0].team.section
+    if torch.Tag.nondeterministic_seeded in operator.op.tags or (section and not section.frame and _has_plain(bound)):
+        with compat.plain_ops():
+            replicas.follow_first(team, shards)
     for shard, target in zip(shards, targets):
         shard.note_write(target._versioned)
         if operator.name in ("zero_", "_foreach_zero_") and shard.gradient_of and is_whole(target):
@@ -55,10 +59,14 @@ def _write(
             if weight and weight.grad is shard:
                 weight.set_live(False)
     if operator.name == UNSCALE:
-        team, found = shards[0].team, bound["found_inf"]
+        found = bound["found_inf"]
         team.meet(UNSCALE, f"checking {names(shards)} for overflow")
         found.copy_(team.exchange(found, "the overflow flags").amax(0))
     return result
+
+
+def _has_plain(bound: dict[str, Any]) -> bool:
+    return any(type(value) in (Tensor, torch.nn.Parameter) and value.ndim for value in bound.values())
 
 
 def stays_sharded(bound: dict[str, Any], sharded: Sequence[ShardedTensor]) -> bool:

@@ -1,0 +1,75 @@
+"""Which ranks split a tensor between them, which hold the same rows, and which share a host."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from torch.distributed.device_mesh import DeviceMesh
+
+REPLICATE, SHARD = "dp_replicate", "dp_shard"
+Groups = tuple[tuple[int, ...], ...]
+
+
+def shard_groups(mesh: DeviceMesh) -> Groups:
+    """The global ranks of each replica."""
+    names = mesh.mesh_dim_names or ()
+    grid = mesh.mesh.movedim(names.index(REPLICATE), 0) if REPLICATE in names else mesh.mesh[None]
+    return tuple(tuple(sorted(row)) for row in grid.reshape(len(grid), -1).tolist())
+
+
+@dataclass(frozen=True)
+class Topology:
+    """Ranks are numbered within the team. A rank's *place* is its number within its replica."""
+
+    groups: Groups
+    rank: int
+    hosts: Sequence[Hashable]
+
+    @cached_property
+    def own(self) -> tuple[int, ...]:
+        return next(group for group in self.groups if self.rank in group)
+
+    @cached_property
+    def place(self) -> int:
+        return self.own.index(self.rank)
+
+    @property
+    def twins(self) -> tuple[int, ...]:
+        """The ranks that hold the same rows, this one among them."""
+        return tuple(group[self.place] for group in self.groups)
+
+    @property
+    def size(self) -> int:
+        return len(self.groups) * len(self.own)
+
+    @property
+    def per_host(self) -> int:
+        """The longest runs of places, all of one length, that each lie on one host."""
+        world = len(self.own)
+        return max(
+            size
+            for size in range(1, world + 1)
+            if world % size == 0
+            and all(self.hosts[g[n]] == self.hosts[g[n - n % size]] for g in self.groups for n in range(world))
+        )
+
+
+def run_size(size: int, world: int) -> int:
+    """A size for groups of neighbours. One larger than the world means the whole world."""
+    if size < world and world % size:
+        fitting = ", ".join(str(n) for n in range(2, world + 1) if world % n == 0)
+        raise ValueError(
+            f"secondary_shards={size} does not divide the {world} ranks that share a model. Use {fitting}."
+        )
+    return min(size, world)
+
+
+def neighbours(place: int, size: int) -> range:
+    return range(place - place % size, place - place % size + size)
+
+
+def counterparts(place: int, size: int, world: int) -> range:
+    """The place in each group of neighbours that `place` has in its own."""
+    return range(place % size, world, size)
