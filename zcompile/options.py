@@ -30,6 +30,8 @@ class Options:
     secondary_shards: int | None = None
     quantize_weights: bool = False
     quantize_gradients: bool = False
+    tile_tokens: int | None = None
+    tile_modules: tuple[type | str, ...] | None = None
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Options:
@@ -142,6 +144,8 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "leaf_modules": _modules,
     "fp32_modules": _modules,
     "secondary_shards": _count,
+    "tile_tokens": _count,
+    "tile_modules": _modules,
     "quantize_weights": _one_of(False, True),
     "quantize_gradients": _one_of(False, True),
     "offload": _one_of(None, "optimizer", "parameters"),

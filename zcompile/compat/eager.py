@@ -193,6 +193,16 @@ def will_accumulate(node: Any) -> bool | None:
         return None
 
 
+@contextlib.contextmanager
+def autograd_inside_operator() -> Iterator[None]:
+    """An operator's kernel runs below autograd. Inside this, it can differentiate its own code."""
+    keys = torch._C.DispatchKey
+    with contextlib.ExitStack() as stack:
+        for key in (keys.AutogradFunctionality, keys.AutogradOther, keys.AutogradNestedTensor, keys.ADInplaceOrView):  # type: ignore[attr-defined]
+            stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
+        yield
+
+
 def saved_since(tensors: Iterable[Any], newest: int) -> tuple[list[Any], int]:
     """What the autograd nodes behind `tensors` have saved, if made after node `newest`; and the newest node now."""
     saved: list[Any] = []
@@ -244,6 +254,12 @@ def own_parameters(module: nn.Module) -> dict[str, Any]:
 
 def own_buffers(module: nn.Module) -> dict[str, Any]:
     return module._buffers
+
+
+def with_parameters(module: nn.Module, values: Sequence[Tensor]) -> contextlib.AbstractContextManager[Any]:
+    """`values` stand in for `module.parameters()`."""
+    named = dict(zip((name for name, _ in module.named_parameters()), values, strict=True))
+    return torch.nn.utils.stateless._reparametrize_module(module, named, tie_weights=True)
 
 
 def apply_to_module(module: nn.Module, convert: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> nn.Module:

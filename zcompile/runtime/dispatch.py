@@ -20,7 +20,7 @@ from zcompile.runtime.reading import cast_value, geometry, read, restride, view_
 from zcompile.runtime.records import Cast, Shard, Traced
 from zcompile.runtime.tensor import ShardedTensor, shard_of, view_of
 
-_LAYERS = {"convolution", "embedding", "linear", "matmul"}
+_LAYERS = {"convolution", "embedding", "linear", "matmul", "tiled"}
 
 
 def dispatch(op: compat.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

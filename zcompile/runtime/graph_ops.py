@@ -20,9 +20,9 @@ from zcompile.runtime.graph_run import Run
 library = torch.library.Library("zcompile", "FRAGMENT")
 
 
-def define(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+def define(schema: str, real: Callable[..., Any], fake: Callable[..., Any], *tags: torch.Tag) -> Any:
     name = schema.partition("(")[0]
-    library.define(schema)
+    library.define(schema, tags=tags)
     library.impl(name, real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"zcompile::{name}", fake, lib=library)
     return getattr(torch.ops.zcompile, name).default

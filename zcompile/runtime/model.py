@@ -22,7 +22,7 @@ from zcompile import compat, compiler
 from zcompile.errors import ShardingError
 from zcompile.options import Options
 from zcompile.planning.choose import bucket_bytes
-from zcompile.runtime import blanks, gauge, guards, precision, shared_memory, startup, units
+from zcompile.runtime import blanks, gauge, guards, precision, shared_memory, startup, tiled_loss, tiling, units
 from zcompile.runtime.layout import is_dense
 from zcompile.runtime.order import record_module
 from zcompile.runtime.parameter import convert, install, shard_from
@@ -142,6 +142,10 @@ def _shard_into(model: Model, root: nn.Module, prefix: str) -> None:
         compat.own_buffers(module)[key] = moved[buffer]
         if buffer in blank:
             model.blanks.append(blanks.BlankBuffer(name, weakref.ref(module), key))
+    for module in units.tiled(root, model.options, prefix):
+        tile = tiled_loss.install if tiled_loss.is_language_model(module) else tiling.install
+        if not _membership(module) and model.options.tile_tokens:
+            tile(module, model.options.tile_tokens)
     precision.keep_in_fp32(root, prefix, model.options, model.team.device.type)
     _enrol(model, root, prefix)
 

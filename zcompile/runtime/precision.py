@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import types
 from collections.abc import Callable
 from typing import Any
 
@@ -12,25 +10,25 @@ from torch import Tensor, nn
 
 from zcompile import compat
 from zcompile.options import Options
-from zcompile.runtime import units
+from zcompile.runtime import forwards, units
 from zcompile.runtime.tensor import weight_of
 
 _LOW = (torch.bfloat16, torch.float16)
 
 
 def run_under_autocast(root: nn.Module, device_type: str, dtype: torch.dtype | None) -> None:
-    def forward(inner: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def forward(module: nn.Module, inner: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         with torch.autocast(device_type, dtype):
             return inner(*args, **kwargs)
 
     if dtype in _LOW:
-        _wrap_forward(root, "_forward_inside_autocast", forward)
+        forwards.wrap(root, "_forward_inside_autocast", forward)
 
 
 def keep_in_fp32(root: nn.Module, prefix: str, options: Options, device_type: str) -> None:
     """The weights of `fp32_modules` are not rounded, and their inputs are widened."""
 
-    def forward(inner: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def forward(module: nn.Module, inner: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         args, kwargs = compat.map_tensors(_widened, (args, kwargs))
         with torch.autocast(device_type, enabled=False):
             return inner(*args, **kwargs)
@@ -40,7 +38,7 @@ def keep_in_fp32(root: nn.Module, prefix: str, options: Options, device_type: st
             for weight in filter(None, map(weight_of, module.parameters())):
                 weight.exact = True
             for callable_part in _callable_parts(module):
-                _wrap_forward(callable_part, "_forward_inside_fp32", forward)
+                forwards.wrap(callable_part, "_forward_inside_fp32", forward)
 
 
 def _callable_parts(module: nn.Module) -> list[nn.Module]:
@@ -52,17 +50,3 @@ def _callable_parts(module: nn.Module) -> list[nn.Module]:
 
 def _widened(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.dtype in _LOW else tensor
-
-
-def _wrap_forward(module: nn.Module, slot: str, around: Callable[..., Any]) -> None:
-    """The inner method lies in `slot`, not in a closure, so that a deep copy calls its own."""
-    if slot in vars(module):
-        return
-    vars(module)[slot] = module.forward if "forward" in vars(module) else None
-
-    @functools.wraps(type(module).forward)
-    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        inner = getattr(self, slot)
-        return around(functools.partial(type(self).forward, self) if inner is None else inner, args, kwargs)
-
-    module.forward = types.MethodType(forward, module)  # type: ignore[method-assign]

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from zcompile.options import Options
 from zcompile.runtime.records import Unit
+from zcompile.runtime.tiled_loss import is_language_model
 
 _BUCKETS_KEPT = 4
 
@@ -27,8 +28,9 @@ def reach(root: nn.Module, options: Options, bucket_bytes: int) -> int:
 def assign_units(root: nn.Module, prefix: str, options: Options, size: int) -> dict[Tensor, Unit]:
     """A unit is a leaf module's parameters, or up to a bucket of one module's own."""
     units: dict[Tensor, Unit] = {}
+    read_at_once = {module for module in tiled(root, options, prefix) if not is_language_model(module)}
     for name, module in root.named_modules(prefix=prefix):
-        leaf = _is_leaf(name, module, options)
+        leaf = _is_leaf(name, module, options) or module in read_at_once
         unit, filled = Unit(leaf), 0
         for param in module.parameters(recurse=leaf):
             if not leaf and filled >= size and param.nbytes >= size // 16:
@@ -39,10 +41,33 @@ def assign_units(root: nn.Module, prefix: str, options: Options, size: int) -> d
 
 
 def check_patterns(root: nn.Module, options: Options) -> None:
-    for option in ("leaf_modules", "fp32_modules"):
+    for option in ("leaf_modules", "fp32_modules", "tile_modules"):
         for pattern in getattr(options, option) or ():
             if not any(matches(pattern, name, module) for name, module in root.named_modules()):
                 raise ValueError(f"{option} has {pattern!r}, which matches no module of {type(root).__name__}.")
+    if options.tile_modules and not options.tile_tokens:
+        raise ValueError("tile_modules needs tile_tokens, the number of tokens in a tile.")
+    if options.tile_tokens and not tiled(root, options):
+        raise ValueError(f"tile_tokens finds no MLP and no loss in {type(root).__name__}. Name some in tile_modules.")
+
+
+def tiled(root: nn.Module, options: Options, prefix: str = "") -> list[nn.Module]:
+    """The modules to run in tiles; a language model stands for its loss. An expert's tokens are few already."""
+    found: dict[str, nn.Module] = {}
+    skipped: tuple[str, ...] = ()
+    for name, module in root.named_modules(prefix=prefix) if options.tile_tokens else ():
+        if name.startswith(skipped):
+            continue
+        if options.tile_modules is not None:
+            chosen = any(matches(pattern, name, module) for pattern in options.tile_modules)
+        else:
+            routed = any(holds_experts(*pair) for pair in module.named_modules(prefix=name))
+            chosen = is_language_model(module) or (type(module).__name__.endswith("MLP") and not routed)
+        if chosen:
+            found[name] = module
+        if holds_experts(name, module) or (chosen and not is_language_model(module)):
+            skipped += (f"{name}." if name else "",)
+    return list(found.values())
 
 
 def _is_leaf(name: str, module: nn.Module, options: Options) -> bool:

@@ -1,0 +1,126 @@
+"""MLPs and the loss, a few tokens at a time."""
+
+import copy
+import functools
+
+import pytest
+import torch
+import transformers
+from support.memory import peak_bytes
+from support.models import VOCABULARY, WIDTH, Stack, gpt2, llama
+from support.ranks import on_ranks
+from support.reference import Trial, both_paths, count, matches_unsharded, patient
+from torch import nn
+from torch._dynamo.utils import counters
+from torch.utils.checkpoint import checkpoint
+
+import zcompile
+
+
+def loss_of(run, trial, batch, length, **arguments):
+    tokens = torch.randint(VOCABULARY, (batch, length), generator=trial.generator)
+    labels = tokens.masked_fill(torch.arange(length) < 1 + 2 * trial.rank, -100)
+    return run(input_ids=tokens, labels=labels, **arguments)
+
+
+@pytest.mark.parametrize(
+    ("build", "path"),
+    [
+        (llama, "eager"),
+        (gpt2, "eager"),
+        (gpt2, "aot_eager"),
+        (functools.partial(llama, num_hidden_layers=1), "inductor"),
+    ],
+    ids=["llama", "gpt2", "gpt2 compiled", "inductor"],
+)
+@on_ranks(3)
+def test_it_matches_with_ignored_labels_and_lengths_that_differ_by_rank(build, path):
+    def script(trial):
+        model = build()
+        run = trial.prepare(model)
+        length = 11 + (path != "inductor") * 3 * trial.rank
+        trial.train(model, lambda _: loss_of(run, trial, 3, length).loss, steps=2)
+        trial.see(loss_of(model, trial, 1, 8, num_items_in_batch=torch.tensor(5)).loss)
+        assert (loss_of(model, trial, 1, 8).logits is None) == (trial.path != "whole")
+        with torch.no_grad():
+            trial.see(loss_of(model, trial, 1, 8).logits)
+
+    counters.clear()
+    matches_unsharded(script, path, 1e-4, in_step=True, tile_tokens=4)
+    assert not counters["graph_break"]
+
+
+@both_paths
+@on_ranks(2)
+def test_it_halves_activations_and_moves_each_weight_as_before(path):
+    def measure(**options):
+        trial, model = Trial(path, **options), llama(hidden_size=64, intermediate_size=1100)
+        run, optimizer = trial.prepare(model), torch.optim.SGD(model.parameters())
+
+        def step(*_):
+            zcompile.comm_log.reset()
+            loss_of(run, trial, 2, 300 + 50 * trial.rank).loss.backward()
+            optimizer.step()
+
+        with patient():
+            step()
+            peak, _ = peak_bytes(step, step)
+        whole = sum(param.nbytes for param in model.parameters())
+        assert count("allgather", "bytes") <= 2 * whole and count("reduce_scatter", "bytes") == whole
+        return peak
+
+    assert measure(tile_tokens=100) < measure() / 2
+
+
+class NoisyMLP(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Linear(WIDTH, WIDTH, bias=False), nn.Dropout())
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+@both_paths
+@on_ranks(2)
+def test_the_backward_pass_draws_the_same_dropout(path, checkpointed):
+    model, x = (
+        zcompile.shard(NoisyMLP(), tile_tokens=3, compiler="aot_eager"),
+        torch.randn(8, WIDTH, requires_grad=True),
+    )
+    model = copy.deepcopy(model)
+    run = (lambda x: checkpoint(model, x, use_reentrant=False)) if checkpointed else (lambda x: model(x))
+    output = (run if path == "eager" else torch.compile(run, backend="zero3"))(x)
+    output.sum().backward()
+    torch.testing.assert_close(x.grad, (2.0 * (output != 0)) @ model[0].weight.full_tensor())
+
+
+@on_ranks(2)
+def test_mixed_precision_and_frozen_weights():
+    def script(trial):
+        model = llama()
+        model.model.layers[0].mlp.up_proj.requires_grad_(False)
+        run = trial.prepare(model)
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = loss_of(run, trial, 2, 9).loss
+        trial.train(model, lambda _: loss, torch.optim.SGD(model.parameters()), 1)
+
+    matches_unsharded(script, "eager", 1e-2, tile_tokens=4, param_dtype="bfloat16")
+
+
+@on_ranks(1)
+def test_what_cannot_be_tiled_is_refused():
+    with pytest.raises(ValueError, match="finds no MLP and no loss in Stack"):
+        zcompile.shard(Stack(), tile_tokens=4)
+    with pytest.raises(RuntimeError, match="must keep its input's shape"):
+        zcompile.shard(nn.Linear(3, 4), tile_tokens=4, tile_modules=nn.Linear)(torch.ones(5, 3))
+    sizes = {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.GraniteConfig(vocab_size=VOCABULARY, logits_scaling=2.0, **sizes)
+    with pytest.raises(RuntimeError, match="changes its logits"):
+        loss_of(zcompile.shard(transformers.GraniteForCausalLM(config), tile_tokens=4), Trial("eager"), 1, 5)
+    assert (
+        loss_of(
+            zcompile.shard(transformers.GraniteForCausalLM(config), tile_tokens=4, tile_modules="mlp"),
+            Trial("eager"),
+            1,
+            5,
+        ).loss
+        > 0
+    )

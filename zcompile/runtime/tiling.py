@@ -1,0 +1,169 @@
+"""Runs a module on a few tokens at a time, and again in the backward pass, so its activations never exist at once.
+
+The loop is one operator that takes the weights. So each is gathered once and has one gradient, and a compiled graph
+does not depend on the number of tiles.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import itertools
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from zcompile import compat, compiler
+from zcompile.errors import ShardingError
+from zcompile.runtime import forwards
+from zcompile.runtime.graph_ops import define, library
+
+SLOT = "_forward_inside_tiling"
+_modules: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+_serials = itertools.count()
+
+
+class Tiling:
+    """A module's attribute. Its `key` names the module to the operator, as a tensor, so equal blocks share a graph."""
+
+    def __init__(self, module: nn.Module, tokens: int) -> None:
+        self.tokens, self.key, self.deferring = tokens, torch.tensor(next(_serials), device="cpu"), False
+        _modules[int(self.key)] = module
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tiling:
+        return Tiling(copy.deepcopy(_modules[int(self.key)], memo), self.tokens)
+
+    def __reduce__(self) -> Any:
+        """A pickled model is plain."""
+        return tuple, ()
+
+
+def install(module: nn.Module, tokens: int, around: Callable[..., Any] | None = None) -> None:
+    vars(module)["_tiling"] = Tiling(module, tokens)
+    forwards.wrap(module, SLOT, around or _token_by_token)
+
+
+def _token_by_token(module: nn.Module, inner: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Tensor:
+    given = [*args, *kwargs.values()]
+    if len(given) != 1 or not isinstance(given[0], Tensor):
+        raise ShardingError(f"{type(module).__name__} is tiled, so it must take one tensor. See tile_modules.")
+    return run(module, given[0].reshape(-1, given[0].shape[-1])).view(given[0].shape)
+
+
+def run(module: Any, rows: Tensor, labels: Tensor | None = None, ignored: int = -100) -> Tensor:
+    """The module's result for each row; or, with `labels`, that result's cross entropy."""
+    kind = rows.device.type
+    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+    tiling, weights = module._tiling, list(module.parameters())
+    return _tiled(rows, weights, labels, tiling.key, tiling.tokens, ignored, dtype)[0]
+
+
+@contextlib.contextmanager
+def _on_tiles(
+    key: Tensor, weights: list[Tensor], ignored: int, dtype: torch.dtype | None, device: torch.device
+) -> Iterator[Callable[[Tensor, Tensor | None], Tensor]]:
+    module = _modules[int(key)]
+    forward = forwards.inner(module, SLOT)
+
+    def compute(rows: Tensor, labels: Tensor | None) -> Tensor:
+        with torch.autocast(device.type, dtype, enabled=dtype is not None):
+            result = forward(rows)
+        if labels is not None:
+            return nn.functional.cross_entropy(result.float(), labels, ignore_index=ignored, reduction="none")
+        if not isinstance(result, Tensor) or result.shape != rows.shape:
+            raise ShardingError(
+                f"{type(module).__name__} is tiled, so it must keep its input's shape. See tile_modules."
+            )
+        return result.to(dtype or rows.dtype)
+
+    with compat.autograd_inside_operator(), compat.with_parameters(module, weights):
+        yield compute
+
+
+def _tiles(rows: Tensor, labels: Tensor | None, tokens: int) -> Iterator[tuple[slice, Tensor, Tensor | None]]:
+    for start in range(0, len(rows), tokens):
+        part = slice(start, start + tokens)
+        yield part, rows[part].detach(), None if labels is None else labels[part]
+
+
+def _results(
+    rows: Tensor, weights: list[Tensor], labels: Tensor | None, key: Tensor, tokens: int, ignored: int,
+    dtype: torch.dtype | None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """The second is the random generator's state, from which the backward pass draws the same dropout."""
+    shape, kind = (rows.shape, dtype or rows.dtype) if labels is None else (rows.shape[:1], torch.float32)
+    return rows.new_empty(shape, dtype=kind), key.new_empty(_STATE_BYTES, dtype=torch.uint8)
+
+
+_STATE_BYTES = 8192  # more than any generator's
+
+
+@compiler.disable
+def _forward(
+    rows: Tensor, weights: list[Tensor], labels: Tensor | None, key: Tensor, tokens: int, ignored: int,
+    dtype: torch.dtype | None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    result, state = _results(rows, weights, labels, key, tokens, ignored, dtype)
+    drawn = _generator(rows.device).get_state()
+    state.zero_()[: len(drawn)] = drawn
+    with _on_tiles(key, weights, ignored, dtype, rows.device) as compute, torch.no_grad():
+        for part, *tile in _tiles(rows, labels, tokens):
+            result[part] = compute(*tile)
+    return result, state
+
+
+def _gradients(
+    grad: Tensor, state: Tensor, wanted: list[bool], rows: Tensor, weights: list[Tensor], *_: Any
+) -> list[Tensor]:
+    return [tensor.new_zeros(tensor.shape) for tensor, needed in zip([rows, *weights], wanted) if needed]
+
+
+@compiler.disable
+def _backward(
+    grad: Tensor, state: Tensor, wanted: list[bool], rows: Tensor, weights: list[Tensor], labels: Tensor | None,
+    key: Tensor, tokens: int, ignored: int, dtype: torch.dtype | None,
+) -> list[Tensor]:  # fmt: skip
+    sums, generator = _gradients(grad, state, wanted, rows, weights), _generator(rows.device)
+    leaves = [weight.detach().requires_grad_(needed) for weight, needed in zip(weights, wanted[1:])]
+    present = generator.get_state()
+    generator.set_state(state[: len(present)].clone())
+    try:
+        with _on_tiles(key, leaves, ignored, dtype, rows.device) as compute, torch.enable_grad():
+            for part, tile, targets in _tiles(rows, labels, tokens):
+                inputs = [tensor for tensor in (tile.requires_grad_(wanted[0]), *leaves) if tensor.requires_grad]
+                found = torch.autograd.grad(compute(tile, targets), inputs, grad[part].detach(), materialize_grads=True)
+                for source, total, share in zip(inputs, sums, found):
+                    (total[part] if source is tile else total).add_(share)
+                del found
+    finally:
+        generator.set_state(present)
+    return sums
+
+
+def _generator(device: torch.device) -> torch.Generator:
+    return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    rows, weights, labels, key, *ctx.settings = inputs
+    ctx.wanted = [tensor.requires_grad for tensor in (rows, *weights)]
+    ctx.save_for_backward(output[1], labels, key, rows, *weights)
+
+
+def _differentiate(ctx: Any, grad: Tensor, _: Any) -> tuple[Any, ...]:
+    state, labels, key, rows, *weights = ctx.saved_tensors
+    found = iter(_tiled_backward(grad, state, ctx.wanted, rows, weights, labels, key, *ctx.settings))
+    first, *others = (next(found) if needed else None for needed in ctx.wanted)
+    return first, others, *[None] * 5
+
+
+_ARGUMENTS = "Tensor rows, Tensor[] weights, Tensor? labels, Tensor key, int tokens, int ignored, ScalarType? dtype"
+# Tagged as random, so that activation checkpointing repeats its dropout.
+_tiled = define(f"tiled({_ARGUMENTS}) -> (Tensor, Tensor)", _forward, _results, torch.Tag.nondeterministic_seeded)
+_tiled_backward = define(
+    f"tiled_backward(Tensor grad, Tensor state, bool[] wanted, {_ARGUMENTS}) -> Tensor[]", _backward, _gradients
+)
+torch.library.register_autograd("zcompile::tiled", _differentiate, setup_context=_save, lib=library)
