@@ -11,10 +11,17 @@ from pathlib import Path
 import psutil
 import torch
 import torch.distributed as dist
-from systems import SYSTEMS
+from systems import ACROSS_HOSTS, SYSTEMS
 from workload import WORKLOADS
 
 WARM_UP = 3
+
+
+def wire_bytes() -> int:
+    """Both ways. Loopback counts each byte as sent and as received."""
+    name = os.environ["GLOO_SOCKET_IFNAME"]
+    counts = psutil.net_io_counters(pernic=True)[name]
+    return counts.bytes_sent + counts.bytes_recv * (name != "lo")
 
 
 def main(system: str, workload_name: str, steps: int, device_type: str, out: Path) -> None:
@@ -26,12 +33,12 @@ def main(system: str, workload_name: str, steps: int, device_type: str, out: Pat
     model = workload.build_model().to(device)
     dist.barrier()
     start = time.perf_counter()
-    step = SYSTEMS[system](model, workload)
+    step = (SYSTEMS | ACROSS_HOSTS)[system](model, workload)
     set_up = time.perf_counter() - start
     losses, times, sent = [], [], []
     for tokens in workload.batches(dist.get_rank(), WARM_UP + steps):
         dist.barrier()
-        sent.append(psutil.net_io_counters(pernic=True)["lo"].bytes_sent)
+        sent.append(wire_bytes())
         start = time.perf_counter()
         losses.append(step(tokens.to(device)).item())
         dist.barrier()

@@ -11,6 +11,7 @@ from workload import Workload
 
 Step = Callable[[torch.Tensor], torch.Tensor]
 FRUGAL = {"transport": "collective", "memory_budget": "min"}
+BF16 = FRUGAL | {"param_dtype": "bfloat16"}
 AMPLE = {"transport": "collective", "memory_budget": "16GiB"}
 
 
@@ -39,6 +40,13 @@ def zcompile_with(model: torch.nn.Module, workload: Workload, options: dict, com
 def zcompile_without(model: torch.nn.Module, workload: Workload, ablation: str) -> Step:
     ABLATIONS[ablation]()
     return zcompile_with(model, workload, FRUGAL)
+
+
+def zcompile_hybrid(model: torch.nn.Module, workload: Workload) -> Step:
+    from torch.distributed.device_mesh import init_device_mesh
+
+    mesh = init_device_mesh(model.device.type, (2, 2), mesh_dim_names=("dp_replicate", "dp_shard"))
+    return zcompile_with(model, workload, BF16 | {"mesh": mesh})
 
 
 def no_communication(model: torch.nn.Module, workload: Workload) -> Step:
@@ -127,5 +135,12 @@ SYSTEMS: dict[str, Callable[[torch.nn.Module, Workload], Step]] = {
     "zcompile-ample": functools.partial(zcompile_with, options=AMPLE),
     "zcompile-defaults": functools.partial(zcompile_with, options={}),
     **{f"zcompile-no-{name}": functools.partial(zcompile_without, ablation=name) for name in ABLATIONS},
+}
+_ZERO_PLUS_PLUS = {"secondary_shards": 2, "quantize_weights": True, "quantize_gradients": True}
+ACROSS_HOSTS = {
+    "bf16": functools.partial(zcompile_with, options=BF16),
+    "hybrid": zcompile_hybrid,
+    **{name: functools.partial(zcompile_with, options=BF16 | {name: on}) for name, on in _ZERO_PLUS_PLUS.items()},
+    "zero++": functools.partial(zcompile_with, options=BF16 | _ZERO_PLUS_PLUS),
 }
 ZERO3_PEERS = ("fsdp2", "fsdp2-compiled", "deepspeed")

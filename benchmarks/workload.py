@@ -68,6 +68,7 @@ WORKLOADS = {
     "experts": Workload(experts),
     "micro-batches": Workload(micro_batches=4),
     "small-batch": Workload(batch=(1, 64)),
+    "few-tokens": Workload(batch=(1, 4)),  # for bfloat16, which most CPUs compute very slowly
     "large": Workload(lambda: llama(1024, 2816, 12)),
     "pretrained": Workload(pretrained, lr=3e-5),
 }

@@ -35,7 +35,7 @@ def zero3(
 ) -> Callable[..., Any]:
     """Compile one of Dynamo's graphs. The eager path is always right, so it takes whatever this cannot schedule."""
     placeholders = graph_module.graph.find_nodes(op="placeholder")
-    places = [place for place, value in enumerate(inputs) if isinstance(value, ShardedTensor)]
+    places = [place for place, value in enumerate(inputs) if isinstance(compat.local_of(value), ShardedTensor)]
     weights = [weight for place in places if (weight := weight_of(inputs[place]))]
     try:
         _refuse_unsharded(placeholders, inputs)
@@ -57,7 +57,7 @@ def zero3(
     anchor = torch.zeros((), dtype=torch.float32, device=params[0].device)
     anchor.requires_grad_(any(param.requires_grad for param in params) and not torch.is_inference_mode_enabled())
     examples = [anchor, make_ticket(weights)]
-    described = [(place, param, param.__tensor_flatten__()[1]) for place, param in zip(places, params)]
+    described = [(place, param, compat.local_of(param).__tensor_flatten__()[1]) for place, param in zip(places, params)]
     marked = mark_parameters(graph_module, described, *map(compat.fake_input, examples))
     compiled = _compile(marked, [*examples, *(inputs[place] for place in others)], plan, name, mode)
     return functools.partial(
@@ -79,7 +79,7 @@ def _run(
     *args: Any,
 ) -> Any:
     params = [args[place] for place in places]
-    weights = [param._weight for param in params]
+    weights = [compat.local_of(param)._weight for param in params]
     team = weights[0].team
     blanks.check(weights[0].model)
     if team.section or any(weight.team is not team for weight in weights) or _is_inside_a_leaf(weights):
@@ -146,8 +146,8 @@ def _refuse_unsharded(placeholders: list[fx.Node], inputs: Sequence[Any]) -> Non
 def _needs_real_parameters(graph_module: fx.GraphModule) -> bool:
     """Whether the graph writes a weight or returns a view of one. Gathered copies would lose the write."""
     graph = graph_module.graph
-    taken = sharded_in([compat.traced_value(node) for node in graph.find_nodes(op="placeholder")])
-    returned = sharded_in([compat.traced_value(node) for node in graph.output_node().all_input_nodes])
+    taken = sharded_in([compat.local_of(compat.traced_value(node)) for node in graph.find_nodes(op="placeholder")])
+    returned = sharded_in([compat.local_of(compat.traced_value(node)) for node in graph.output_node().all_input_nodes])
     return any(tensor._source.written for tensor in taken) or any(True for _ in returned)  # type: ignore[union-attr]
 
 

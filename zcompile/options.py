@@ -103,9 +103,14 @@ def parse_dtype(name: str, value: Any) -> torch.dtype | None:
 def _mesh(name: str, value: Any) -> DeviceMesh | None:
     if value is not None and not isinstance(value, DeviceMesh):
         raise ValueError(f"{name} must be a DeviceMesh, not {value!r}.")
-    if value is not None and value.ndim > 1 and sorted(value.mesh_dim_names or ()) != ["dp_replicate", "dp_shard"]:
+    if (
+        value is not None
+        and value.ndim > 1
+        and not set(value.mesh_dim_names or [""]) <= {"dp_replicate", "dp_shard", "tp"}
+    ):
         raise ValueError(
-            f"{name} must have one dimension, or two named 'dp_replicate' and 'dp_shard', not {value.mesh_dim_names}."
+            f"{name} must have one dimension, or several named 'dp_replicate', 'dp_shard' or 'tp', "
+            f"not {value.mesh_dim_names}."
         )
     return value
 

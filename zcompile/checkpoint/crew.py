@@ -23,6 +23,12 @@ def team_of(model: nn.Module) -> Team | None:
     return teams.pop() if teams else None
 
 
+def crew_team(model: nn.Module) -> Team | None:
+    """All the ranks that hold any of `model`."""
+    anchors = (weight.model.everyone for param in model.parameters() if (weight := weight_of(param)))
+    return next((anchor.team for anchor in anchors if anchor), team_of(model))
+
+
 class Crew:
     """It talks through torch's store, so it may go on in a thread beside training. With no team, it is one process."""
 

@@ -10,15 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from zcompile import compiler
+from zcompile import compat, compiler
 from zcompile.checkpoint import names, safetensors
-from zcompile.checkpoint.crew import Crew, team_of
+from zcompile.checkpoint.crew import Crew, crew_team, team_of
 from zcompile.checkpoint.index import open_newest
 from zcompile.checkpoint.safetensors import Spec
 from zcompile.errors import CheckpointError
 from zcompile.options import parse_dtype
 from zcompile.runtime.reading import read_alone
-from zcompile.runtime.tensor import ShardedTensor
+from zcompile.runtime.tensor import ShardedTensor, tensor_parallel
 
 
 @compiler.disable
@@ -35,7 +35,7 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
 
 
 def _on_host(tensor: Tensor) -> Tensor:
-    return tensor.full_tensor().cpu() if isinstance(tensor, ShardedTensor) else tensor.to("cpu", copy=True)
+    return tensor.full_tensor().cpu() if hasattr(tensor, "full_tensor") else tensor.to("cpu", copy=True)
 
 
 @compiler.disable
@@ -47,15 +47,20 @@ def export(
 
     All ranks call this together, and the first one writes. `dtype` is what floating-point tensors are cast to.
     """
-    cast, crew = parse_dtype("dtype", dtype), Crew(team_of(model), "exporting a model")
+    cast, crew = parse_dtype("dtype", dtype), Crew(crew_team(model), "exporting a model")
     crew.each(lambda: names.require_filled(model))
     state = names.model_state(model)
     specs = {key: (value.dtype, value.shape) if isinstance(value, Tensor) else None for key, value in state.items()}
 
     def read(key: str) -> Tensor:
-        return read_alone(state[key]) if isinstance(state[key], ShardedTensor) else state[key].detach()
+        local = compat.local_of(state[key])
+        value = read_alone(local) if isinstance(local, ShardedTensor) else local.detach()
+        return value if local is state[key] else tensor_parallel().joined(state[key], value)
 
-    return write_export(crew, Path(folder), specs, read, names.export_facts(model, state), cast, trainable_only)
+    team = team_of(model)
+    helps = team is not None and team.part > 0 and team.link.rank == 0
+
+    return write_export(crew, Path(folder), specs, read, names.export_facts(model, state), cast, trainable_only, helps)
 
 
 def export_checkpoint(source: Path, folder: Path, dtype: torch.dtype | None, trainable_only: bool) -> Path:
@@ -72,8 +77,9 @@ def export_checkpoint(source: Path, folder: Path, dtype: torch.dtype | None, tra
 
 def write_export(
     crew: Crew, folder: Path, specs: Mapping[str, Spec | None], read: Callable[[str], Tensor],
-    facts: Mapping[str, Any], dtype: torch.dtype | None, trainable_only: bool,
+    facts: Mapping[str, Any], dtype: torch.dtype | None, trainable_only: bool, helps: bool = False,
 ) -> Path:  # fmt: skip
+    """A rank that `helps` holds other parts of split weights than the first, and so must read along with it."""
     chosen: dict[str, Spec] = {}
     for key in facts["trainable"] if trainable_only else specs:
         if (spec := specs[key]) is None:
@@ -93,5 +99,13 @@ def write_export(
     if "config.json" in configs and floats:
         configs["config.json"] = configs["config.json"] | {"dtype": str(floats[0]).removeprefix("torch.")}
 
-    crew.first(lambda: safetensors.write_folder(folder, files, values, configs))
+    def write() -> None:
+        try:
+            if crew.rank == 0:
+                safetensors.write_folder(folder, files, values, configs)
+        finally:
+            while (helps or crew.rank == 0) and next(values, None) is not None:
+                pass
+
+    crew.each(write)
     return folder

@@ -20,6 +20,7 @@ from zcompile.compat.storage import Chunk, Stored
 from zcompile.errors import CheckpointError
 from zcompile.runtime.layout import Layout
 from zcompile.runtime.pieces import piece_of
+from zcompile.runtime.team import Team
 
 
 def encode(entries: Mapping[str, Stored]) -> dict[str, Any]:
@@ -62,7 +63,7 @@ class Checkpoint:
         return [key.removeprefix(prefix) for key in self.entries if key.startswith(prefix)]
 
 
-def open_newest(crew: Crew, place: Path) -> Checkpoint:
+def open_newest(crew: Crew, place: Path, by_rows: Team | None = None) -> Checkpoint:
     """The newest checkpoint whose every byte is as it was written. Each rank checks the files that it will read."""
     names = crew.first(lambda: [str(path.relative_to(place)) for path in folder.candidates(place)])
     if not names:
@@ -78,7 +79,7 @@ def open_newest(crew: Crew, place: Path) -> Checkpoint:
                 files = folder.read_manifest(path)
                 folder.verify(path, [(folder.INDEX, files[folder.INDEX])])
                 opened.append(_open(path, files))
-                folder.verify(path, ((file, files[file]) for file in _files_to_check(crew, opened[0], files)))
+                folder.verify(path, ((file, files[file]) for file in _files_to_check(crew, opened[0], files, by_rows)))
             except folder.Damage as damage:
                 return [str(damage), ""]
             return ["", folder.seal(files)]
@@ -96,7 +97,7 @@ def open_newest(crew: Crew, place: Path) -> Checkpoint:
     raise CheckpointError(f"No whole checkpoint was found, and nothing was changed: {'; '.join(faults)}.")
 
 
-def _files_to_check(crew: Crew, checkpoint: Checkpoint, files: Mapping[str, Any]) -> list[str]:
+def _files_to_check(crew: Crew, checkpoint: Checkpoint, files: Mapping[str, Any], by_rows: Team | None) -> list[str]:
     """Ranks may each have a copy of the folder, so one's check says nothing of another's."""
     mine, anyones = set(), set()
     for key, (_, shape, chunks) in checkpoint.entries.items():
@@ -104,8 +105,8 @@ def _files_to_check(crew: Crew, checkpoint: Checkpoint, files: Mapping[str, Any]
         if owner and int(owner[1]) >= crew.world:
             continue
         anyones |= {chunk.file for chunk in chunks}
-        if crew.team and len(chunks) > 1:
-            rows = Layout(tuple(shape), crew.team.world).rows(crew.team.rank)
+        if by_rows and len(chunks) > 1:
+            rows = Layout(tuple(shape), by_rows.world).rows(by_rows.rank)
             chunks = [c for c in chunks if c.offsets and c.sizes and rows.start - c.sizes[0] < c.offsets[0] < rows.stop]
         if not owner or int(owner[1]) == crew.rank:
             mine |= {chunk.file for chunk in chunks}

@@ -13,13 +13,13 @@ from torch import Tensor, nn
 
 from zcompile import compat, compiler
 from zcompile.checkpoint import names, optimizers, randomness
-from zcompile.checkpoint.crew import team_of
+from zcompile.checkpoint.crew import crew_team, team_of
 from zcompile.checkpoint.index import Checkpoint, open_newest
 from zcompile.checkpoint.optimizers import Optimizers
 from zcompile.checkpoint.saving import join
 from zcompile.errors import CheckpointError
 from zcompile.runtime.pieces import note_loaded
-from zcompile.runtime.tensor import is_whole, shard_of
+from zcompile.runtime.tensor import holds_rows, shard_of
 
 
 @compiler.disable
@@ -29,8 +29,8 @@ def load_checkpoint(folder: str | os.PathLike[str], model: nn.Module, optimizer:
     All ranks call this together, in any number. Nothing is changed unless the checkpoint is whole and suits the model.
     """
     team, given = team_of(model), list(optimizers.named(optimizer))
-    crew = join(team, "loading a checkpoint")
-    checkpoint = open_newest(crew, Path(folder))
+    crew = join(crew_team(model), "loading a checkpoint")
+    checkpoint = open_newest(crew, Path(folder), team if team is crew.team else None)
     same_ranks = checkpoint.facts["ranks"] == crew.world
 
     def own(key: str, anyway: bool = False) -> str:
@@ -40,14 +40,14 @@ def load_checkpoint(folder: str | os.PathLike[str], model: nn.Module, optimizer:
 
     state = names.model_state(model)
     ties = names.ties(state)
-    direct = {f"model.{key}": value for key, value in state.items() if key not in ties and is_whole(value)}
+    direct = {f"model.{key}": value for key, value in state.items() if key not in ties and holds_rows(value)}
     restorations: list[optimizers.Restoration] = []
     small: dict[str, Any] = {}
 
     def prepare() -> None:
         _check_model(checkpoint, state, ties, own)
         restorations.extend(optimizers.Restoration(prefix, model, opt, checkpoint, own) for prefix, opt in given)
-        state.update({key: checkpoint.read(own(f"model.{key}")) for key in state if not is_whole(state[key])})
+        state.update({key: checkpoint.read(own(f"model.{key}")) for key in state if not holds_rows(state[key])})
         small.update(extra=checkpoint.read(own("extra")), random=checkpoint.read(own("random", anyway=True)))
 
     def overwrite() -> None:
@@ -85,11 +85,13 @@ def _check_model(
     faults += [f"the model has no {key}" for key in saved if key not in state]
     for key in (key for key in saved if isinstance(state.get(key), Tensor)):
         stored = checkpoint.entries[own(f"model.{key}")]
-        if stored.dtype is None and is_whole(state[key]):
+        if stored.dtype is None and holds_rows(state[key]):
             faults.append(f"its {key} is not a dense tensor")
         elif state[key].is_meta:
             faults.append(f"{key} is on the meta device, so shard the model first")
-        elif stored.dtype and tuple(stored.shape) != state[key].shape and (state[key].numel() or is_whole(state[key])):
+        elif (
+            stored.dtype and tuple(stored.shape) != state[key].shape and (state[key].numel() or holds_rows(state[key]))
+        ):
             # An empty buffer may take its shape as it is loaded.
             faults.append(f"its {key} has shape {list(stored.shape)}, and the model's {list(state[key].shape)}")
     faults += [

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from zcompile import compat
 from zcompile.checkpoint.index import Checkpoint
 from zcompile.errors import CheckpointError
-from zcompile.runtime.tensor import ShardedTensor, is_whole, shard_of, wrap
+from zcompile.runtime.tensor import holds_rows, shard_of, tensor_parallel, wrap
 
 Optimizers = Optimizer | Sequence[Optimizer] | None
 
@@ -44,7 +44,7 @@ def entries(prefix: str, model: nn.Module, optimizer: Optimizer) -> dict[str, An
     outline = {
         "class": type(optimizer).__name__,
         "param_groups": [group | {"params": list(own)} for group, own in zip(packed["param_groups"], groups)],
-        "sharded": {name: {key: is_whole(value) for key, value in state.items()} for name, state in states.items()},
+        "sharded": {name: {key: holds_rows(value) for key, value in state.items()} for name, state in states.items()},
         "other_state": {key: value for key, value in packed["state"].items() if key not in names},
         "other": {key: value for key, value in packed.items() if key not in ("state", "param_groups")},
     }
@@ -82,7 +82,7 @@ class Restoration:
                 entry, param = own(f"{prefix}.state.{name}.{key}"), params[name]
                 stored = checkpoint.entries[entry]
                 alike = stored.dtype and tuple(stored.shape) == param.shape and (param.ndim or was_sharded)
-                if alike and isinstance(param, ShardedTensor):
+                if alike and holds_rows(param):
                     self._sharded[entry] = (name, key, param)
                 else:
                     self._state[name][key] = checkpoint.read(entry)
@@ -93,8 +93,9 @@ class Restoration:
         for entry, (name, key, param) in self._sharded.items():
             like, dtype = shard_of(param), self._checkpoint.entries[entry].dtype
             value = self._optimizer.state.get(param, {}).get(key)
-            if not (is_whole(value) and (value.shape, value.dtype) == (param.shape, dtype)):
+            if not (holds_rows(value) and (value.shape, value.dtype) == (param.shape, dtype)):
                 value = wrap(like.team.state_like(like, torch.empty_like(like.local, dtype=dtype)))
+                value = tensor_parallel().like(param, value) if compat.is_dtensor(param) else value
             self._state[name][key] = targets[entry] = value
         return targets
 

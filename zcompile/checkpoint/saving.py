@@ -20,15 +20,15 @@ from torch import Tensor, nn
 from zcompile import compat, compiler
 from zcompile.checkpoint import folder as folders
 from zcompile.checkpoint import index, names, objects, optimizers, randomness
-from zcompile.checkpoint.crew import Crew, team_of
+from zcompile.checkpoint.crew import Crew, crew_team, team_of
 from zcompile.checkpoint.optimizers import Optimizers
 from zcompile.compat import storage
 from zcompile.compat.storage import Piece
 from zcompile.errors import CheckpointError, ShardingError
 from zcompile.runtime.control.wire import raw_bytes
-from zcompile.runtime.pieces import piece_of
+from zcompile.runtime.pieces import is_first_copy, piece_of
 from zcompile.runtime.team import Team
-from zcompile.runtime.tensor import is_whole
+from zcompile.runtime.tensor import holds_rows
 
 _log = logging.getLogger("zcompile")
 _FILE_BYTES = 2**30  # torch's writer holds host copies of a file's device tensors until the file is done
@@ -78,7 +78,8 @@ def save_checkpoint(
     place, team = Path(folder).absolute(), team_of(model)
     if team is None:
         raise ShardingError(f"{type(model).__name__} is not sharded. Call zcompile.shard on it first.")
-    crew = join(team, "saving a checkpoint")
+    everyone = crew_team(model) or team
+    crew = join(everyone, "saving a checkpoint")
     values: dict[str, Any] = {}
     facts: dict[str, Any] = {"ranks": crew.world}
 
@@ -92,12 +93,12 @@ def save_checkpoint(
         values.update(random=randomness.capture(team.device), extra=extra)
 
     crew.each(collect)
-    entries = _own_entries(crew, team, values, background)
+    entries = _own_entries(crew, everyone, values, background)
 
     def write(keeps_alive: object = model) -> Path:
         return _write(crew, place, entries, facts, keep)
 
-    return _in_background(team, write) if background else write()
+    return _in_background(everyone, write) if background else write()
 
 
 def join(team: Team | None, what: str) -> Crew:
@@ -114,13 +115,17 @@ def join(team: Team | None, what: str) -> Crew:
 def _own_entries(crew: Crew, team: Team, values: dict[str, Any], copy: bool) -> _Entries:
     """This rank's rows. Of everything else, the first rank stores its own, and each other rank what differs."""
     entries: _Entries = {}
-    shared = [key for key, value in values.items() if not is_whole(value)]
+    shared = [key for key, value in values.items() if not holds_rows(value)]
     digests: list[int] = []
 
     def prepare() -> str:
         for key, value in values.items():
-            if is_whole(value) and team.twins.rank:  # the first replica has the same rows
+            if holds_rows(value) and not is_first_copy(value):
                 continue
+            if compat.is_dtensor(value) and not holds_rows(value):
+                raise CheckpointError(
+                    f"{key} is split but not sharded. Build the optimizer after sharding, or take a step."
+                )
             dense = isinstance(value, Tensor) and value.layout == torch.strided and key != "extra"
             entry = entries[key] = piece_of(value) if dense else objects.to_bytes(key, value)
             if isinstance(entry, Piece) and entry.data is not None and copy:

@@ -295,6 +295,36 @@ def default_store() -> dist.Store:
     return dist.distributed_c10d._get_default_store()
 
 
+def is_dtensor(tensor: Any) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def local_of(tensor: Any) -> Any:
+    """A DTensor's local part, or any other value itself."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def set_local(tensor: Any, local: Tensor) -> None:
+    tensor._local_tensor = local
+
+
+def dtensor_like(cls: Any, model: Any, local: Tensor) -> Tensor:
+    spec = model._spec
+    if local.dtype != model.dtype:
+        spec = spec.shallow_copy_with_tensor_meta(spec.tensor_meta._replace(dtype=local.dtype))
+    return cls(local, spec, requires_grad=False)
+
+
+def resolved(tensor: Any) -> Tensor:
+    """The result of one of DTensor's collectives, once it has arrived."""
+    return tensor.wait() if hasattr(tensor, "trigger_wait") else tensor
+
+
+def root_mesh(mesh: Any) -> Any:
+    return mesh._get_root_mesh()
+
+
 def register_fake_backend() -> None:
     importlib.import_module("torch.testing._internal.distributed.fake_pg")
 

@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 
 from zcompile import compat
 from zcompile.checkpoint import folder as folders
-from zcompile.checkpoint.crew import Crew
+from zcompile.checkpoint.crew import Crew, crew_team
 from zcompile.checkpoint.exporting import export, full_state_dict
 from zcompile.checkpoint.loading import load_checkpoint
 from zcompile.checkpoint.safetensors import SINGLE
@@ -242,7 +242,7 @@ class Engine(nn.Module):
             Path(save_dir, ".latest").replace(Path(save_dir, "latest"))
 
         if save_latest:
-            Crew(self._team, "saving a checkpoint").first(point)
+            Crew(crew_team(self.module), "saving a checkpoint").first(point)
         return True
 
     def load_checkpoint(
@@ -287,6 +287,8 @@ class Engine(nn.Module):
     def _save_named(self, path: Path, trainable_only: bool) -> None:
         if path.suffix == ".safetensors":
             raise ConfigError(f"Safetensors are written as {SINGLE}, not as {path.name}. Leave save_filename out.")
+        if crew_team(self.module) is not self._team:
+            raise ConfigError("A model split by tensor parallelism is saved as safetensors. Leave save_filename out.")
 
         def write() -> None:
             dtype = self._options.param_dtype

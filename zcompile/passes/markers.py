@@ -14,7 +14,7 @@ from torch import Tensor, fx
 
 from zcompile import compat
 from zcompile.runtime.graph_ops import define, fake_weight, library
-from zcompile.runtime.tensor import Facts
+from zcompile.runtime.tensor import Facts, tensor_parallel
 
 
 def _unscheduled(*args: Any) -> Tensor:
@@ -84,9 +84,13 @@ def mark_parameters(
         if old.users:
             # Autograd runs nodes in reverse order of creation, so this yields each gradient as early as can be.
             with graph.inserting_before(min(old.users, key=position.__getitem__)):
-                geometry = (list(param.shape), list(param.stride()), param.dtype)
+                local = compat.local_of(param)
+                geometry = (list(local.shape), list(local.stride()), local.dtype)
                 args: Any = (*new, index, *geometry, facts.wire_dtype, facts.reduce_dtype, param.requires_grad)
-                old.replace_all_uses_with(graph.call_function(torch.ops.zcompile.parameter.default, args))
+                read = graph.call_function(torch.ops.zcompile.parameter.default, args)
+                if local is not param:
+                    read = graph.call_function(tensor_parallel().rebuilder(param), (read,))
+                old.replace_all_uses_with(read)
         graph.erase_node(old)
     marked.recompile()
     return marked

@@ -16,6 +16,7 @@ from zcompile.runtime.program import gathers_due, parse_program
 from zcompile.runtime.records import Weight, live_weights, names
 from zcompile.runtime.scheduler import Transfer
 from zcompile.runtime.team import VOTE_BITS, unanimous, vote
+from zcompile.runtime.tensor import tensor_parallel
 from zcompile.runtime.window import Copy
 
 
@@ -37,7 +38,10 @@ class Anchor(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, _: Tensor | None) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        return tuple(ctx.handed.pop(index, None) for index in range(len(ctx.anchored)))
+        grads = ((param, ctx.handed.pop(index, None)) for index, param in enumerate(ctx.anchored))
+        return tuple(
+            tensor_parallel().like(p, grad) if grad is not None and compat.is_dtensor(p) else grad for p, grad in grads
+        )
 
 
 class Run:

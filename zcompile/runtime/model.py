@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import functools
 import itertools
 import weakref
@@ -20,18 +21,20 @@ from torch.nn.parameter import is_lazy
 
 from zcompile import compat, compiler
 from zcompile.errors import ShardingError
-from zcompile.options import Options
+from zcompile.options import Options, checked
 from zcompile.planning.choose import bucket_bytes
 from zcompile.runtime import blanks, gauge, guards, precision, shared_memory, startup, tiled_loss, tiling, units
 from zcompile.runtime.layout import is_dense
 from zcompile.runtime.order import record_module
 from zcompile.runtime.parameter import convert, install, shard_from
-from zcompile.runtime.records import Model, Unit
+from zcompile.runtime.records import Model, Shard, Unit
 from zcompile.runtime.routes import Routes
 from zcompile.runtime.shared_memory import Region
 from zcompile.runtime.step import watch_optimizers
 from zcompile.runtime.team import Team
-from zcompile.runtime.tensor import ShardedTensor, shard_of, weight_of
+from zcompile.runtime.tensor import ShardedTensor, shard_of, tensor_parallel, weight_of
+from zcompile.runtime.topology import split_ranks
+from zcompile.runtime.transport import group_of
 
 _Module = TypeVar("_Module", bound=nn.Module)
 
@@ -49,16 +52,20 @@ def shard(model: _Module, **options: Any) -> _Module:
         member.model.options.require_same(options)
         _adopt(member.model, root, member.name)
         return model
-    parsed = Options.parse(options)
-    _check(root)
+    parsed = _with_whole_mesh(Options.parse(options), root)
+    _check(root, parsed)
     units.check_patterns(root, parsed)
     group = startup.process_group(parsed)
     device = startup.device_for(group, parsed, {param.device for param in root.parameters()})
     signature = [*parsed.describe(), f"device {device.type}", *_signature(root, "")]
+    everyone = _join_whole_mesh(parsed, device, signature)
     with startup.join(group, device, parsed, signature) as team, team.writing("shard", "sharding a model"):
         if "timeout" in options:  # models on the same ranks share one
             team.link.set_timeout(parsed.timeout)
-        _shard_into(_new_model(team, root, parsed), root, "")
+        sharded = _new_model(team, root, parsed)
+        sharded.everyone = everyone
+        team.part = split_ranks(parsed.mesh).index(dist.get_rank()) if everyone else team.part
+        _shard_into(sharded, root, "")
     precision.run_under_autocast(root, device.type, parsed.param_dtype)
     team.budget.note_start()
     watch_optimizers()
@@ -66,11 +73,35 @@ def shard(model: _Module, **options: Any) -> _Module:
     return model
 
 
+def _with_whole_mesh(options: Options, root: nn.Module) -> Options:
+    """A model that is split already says which mesh it is part of."""
+    split: Any = next((param for param in root.parameters() if compat.is_dtensor(param)), None)
+    if split is None or split_ranks(options.mesh):
+        return options
+    return dataclasses.replace(options, **checked({"mesh": compat.root_mesh(options.mesh or split.device_mesh)}))
+
+
+def _join_whole_mesh(options: Options, device: torch.device, signature: list[str]) -> Shard | None:
+    """Each part of a split model has a team of its own. One more, of all ranks, is for what they do together."""
+    if options.mesh is None or len(split_ranks(options.mesh)) < 2:
+        return None
+    group = group_of(tuple(sorted(options.mesh.mesh.flatten().tolist())))
+    with (
+        startup.join(group, device, Options(timeout=options.timeout), signature) as team,
+        team.writing("mesh", "sharding a model"),
+    ):
+        return _anchor(team)
+
+
+def _anchor(team: Team) -> Shard:
+    return team.new_shard("the model", torch.empty(0, device=team.device), (0,), (1,))
+
+
 def _new_model(team: Team, root: nn.Module, options: Options) -> Model:
     total = units.wire_bytes(root, options)
     with compat.plain_ops():
         team.machine = getattr(team, "machine", None) or gauge.measure(team, total)
-    anchor = team.new_shard("the model", torch.empty(0, device=team.device), (0,), (1,))
+    anchor = _anchor(team)
     with compat.plain_ops():
         routes = Routes(team, options, {param.dtype for param in root.parameters()})
     model = Model(team, options, 0, 0, anchor, routes, shared_memory.is_wanted(team, options))
@@ -82,11 +113,14 @@ def _new_model(team: Team, root: nn.Module, options: Options) -> Model:
     return model
 
 
-def _check(root: nn.Module) -> None:
+def _check(root: nn.Module, options: Options) -> None:
     """Refuse what cannot be sharded, before anything has changed."""
     spans = []
     for name, param in root.named_parameters():
-        if isinstance(param, ShardedTensor):
+        if isinstance(param, ShardedTensor) or weight_of(param):
+            continue
+        if compat.is_dtensor(param):
+            tensor_parallel().check(name, param, split_ranks(options.mesh))
             continue
         if is_lazy(param):
             raise ShardingError(f"{name} has no shape yet. Run the model once before sharding it.")
@@ -130,11 +164,17 @@ def _shard_into(model: Model, root: nn.Module, prefix: str) -> None:
     """One tensor at a time, so that the device never holds more than one whole."""
     assigned = units.assign_units(root, prefix, model.options, model.bucket_bytes)
     params = _new_parameters(root, prefix)
+    _agree_with_other_parts(model, root, prefix)
+    split = {name: param for name, param in params.items() if compat.is_dtensor(param)}
+    params |= {name: tensor_parallel().local_parameter(param) for name, param in split.items()}
+    assigned |= {params[name]: assigned[param] for name, param in split.items()}
     homes = shared_memory.regions(model, list(params.values()))
     buffers = [(name, module, key, compat.own_buffers(module)[key]) for name, module, key in _new_buffers(root, prefix)]
     blank = _without_values(model.team, [*params.values(), *(buffer for *_, buffer in buffers)])
     for name, param in params.items():
         _shard_parameter(model, assigned[param], name, param, param in blank, homes.get(param))
+    for name, param in split.items():
+        tensor_parallel().adopt(param, params[name])
     moved: dict[Tensor, Tensor] = {}
     for name, module, key, buffer in buffers:
         if buffer not in moved:
@@ -148,6 +188,19 @@ def _shard_into(model: Model, root: nn.Module, prefix: str) -> None:
             tile(module, model.options.tile_tokens)
     precision.keep_in_fp32(root, prefix, model.options, model.team.device.type)
     _enrol(model, root, prefix)
+
+
+def _agree_with_other_parts(model: Model, root: nn.Module, prefix: str) -> None:
+    """What tensor parallelism has left whole starts from the first part's values."""
+    if len(ranks := split_ranks(model.options.mesh)) < 2:
+        return
+    buffers = (compat.own_buffers(module)[key] for _, module, key in _new_buffers(root, prefix))
+    for tensor in (*_new_parameters(root, prefix).values(), *buffers):
+        if not compat.is_wrapper(tensor) and tensor.numel() and not tensor.is_meta:
+            with compat.plain_ops():
+                value = tensor.to(model.team.device, copy=True, memory_format=torch.contiguous_format)
+                dist.broadcast(value.view(-1).view(torch.uint8), ranks[0], group_of(tuple(ranks)))
+                tensor.copy_(value)
 
 
 def _without_values(team: Team, tensors: list[Tensor]) -> set[Tensor]:
@@ -221,7 +274,7 @@ class _Membership:
         own = compat.own_parameters(module)
         for param in own.values():
             if weight_of(param):
-                convert(param, change)
+                convert(compat.local_of(param), change, fixed=compat.is_dtensor(param))
         unfilled = list(blanks.unfilled_buffers(self.model, module))
         with compat.hidden_from_apply(module, lambda param: weight_of(param) is not None):
             result = compat.apply_to_module(module, change, *args, **kwargs)

@@ -173,7 +173,7 @@ def set_data(tensor: ShardedTensor, value: Tensor) -> None:
             owner.grad_tensor = tensor
 
 
-def convert(param: ShardedTensor, change: Callable[[Tensor], Tensor]) -> None:
+def convert(param: ShardedTensor, change: Callable[[Tensor], Tensor], fixed: bool = False) -> None:
     """Apply one of `Module.to`'s conversions to the rows. One that changes nothing needs no other rank."""
     weight = param._weight
     assert weight is not None
@@ -192,6 +192,8 @@ def convert(param: ShardedTensor, change: Callable[[Tensor], Tensor]) -> None:
             stride = torch.empty_permuted(param.shape, changed.dim_order(), device="meta").stride()
         if (changed.dtype, stride) == (old.local.dtype, old.stride):  # as for `to_empty`
             return
+        if fixed:
+            raise ShardingError(f"{weight.name} is split by tensor parallelism. Convert the model before splitting it.")
         if team.inbox.dirty:
             team.inbox.settle(f"converting {weight.name}")
         what = f"converting {weight.name} to {changed.dtype}"

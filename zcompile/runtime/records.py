@@ -135,6 +135,7 @@ class Model:
     anchor: Shard  # keeps the team running while the model lives
     routes: Routes
     shares_memory: bool = False
+    everyone: Shard | None = None  # under tensor parallelism, the anchor of a team of the whole mesh
     live_gradients: int = 0
     first_used: float = math.inf  # the lowest id of a weight that the eager path has used
     blanks: list[BlankWeight | BlankBuffer] = dataclasses.field(default_factory=list)

@@ -26,7 +26,7 @@ from zcompile.runtime.control.link import Link
 from zcompile.runtime.control.wire import own_address
 from zcompile.runtime.meeting import Meeting
 from zcompile.runtime.team import Team
-from zcompile.runtime.topology import Groups, Topology, shard_groups
+from zcompile.runtime.topology import Groups, Topology, shard_groups, split_ranks
 
 # One team for each set of ranks and device, so that all models' collectives fall into one order.
 _teams: dict[tuple[tuple[int, ...], Groups, torch.device], Team] = {}
@@ -37,9 +37,9 @@ def process_group(options: Options) -> dist.ProcessGroup:
     if not dist.is_initialized():
         start_process_group()
     mesh = options.mesh
-    if mesh is not None and mesh.ndim == 1:
+    if mesh is not None and mesh.ndim == 1 and not split_ranks(mesh):
         return mesh.get_group()
-    return transport.group_of(tuple(sorted(mesh.mesh.flatten().tolist()) if mesh else range(dist.get_world_size())))
+    return transport.group_of(tuple(sorted(sum(shard_groups(mesh), ())) if mesh else range(dist.get_world_size())))
 
 
 def is_fake(group: dist.ProcessGroup) -> bool:

@@ -19,7 +19,7 @@ from zcompile.runtime import blanks, guards
 from zcompile.runtime.parameter import shard_from, take_gradient_now
 from zcompile.runtime.records import Weight, names
 from zcompile.runtime.team import Team
-from zcompile.runtime.tensor import ShardedTensor, weight_of, wrap
+from zcompile.runtime.tensor import ShardedTensor, tensor_parallel, weight_of, wrap
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 _vetted: weakref.WeakKeyDictionary[Optimizer, set[int]] = weakref.WeakKeyDictionary()
@@ -37,7 +37,9 @@ def _parameters(optimizer: Optimizer) -> list[Tensor]:
 
 def _is_ours(optimizer: Optimizer) -> bool:
     """Dynamo can trace this, so that a compiled step of an unsharded model keeps its one graph."""
-    return not compiler.is_compiling() or any(type(param) is ShardedTensor for param in _parameters(optimizer))
+    return not compiler.is_compiling() or any(
+        type(compat.local_of(param)) is ShardedTensor for param in _parameters(optimizer)
+    )
 
 
 def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Arguments | None:
@@ -95,7 +97,8 @@ def _begin(team: Team, weights: dict[Tensor, Weight], optimizer: Optimizer, fram
     for model in {weight.model for weight in weights.values()}:
         blanks.check(model)
     for param in weights:
-        take_gradient_now(param)  # there is one if the user assigned it, or steps inside a post-accumulate hook
+        # There is one if the user assigned it, or steps inside a post-accumulate hook.
+        (take_gradient_now if type(param) is ShardedTensor else tensor_parallel().take_gradient_now)(param)
     if team.inbox.dirty or not team.inbox.settled:
         team.inbox.settle(f"{what}, with new gradients" if team.inbox.dirty else what)
     with compat.plain_ops():
@@ -106,6 +109,7 @@ def _begin(team: Team, weights: dict[Tensor, Weight], optimizer: Optimizer, fram
         for param, weight in weights.items()
         for value in optimizer.state.get(param, {}).values()
         if type(value) is Tensor and value.shape == param.shape and value.ndim and not compat.is_view(value)
+        if type(param) is ShardedTensor
     }
     team.meet(("step", [weight.id for weight in weights.values()], len(whole)), what)
     team.begin_section(frame)

@@ -65,6 +65,7 @@ class Section:
 
 class Team:
     machine: Machine
+    part = 0  # its place among the teams of a model that tensor parallelism has split
 
     def __init__(
         self, group: dist.ProcessGroup, device: torch.device, link: Link, holdings: Holdings,

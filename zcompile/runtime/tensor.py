@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -179,6 +180,10 @@ def _dispatcher() -> Callable[..., Any]:
     return dispatch
 
 
+def tensor_parallel() -> Any:
+    return importlib.import_module("zcompile.runtime.split")
+
+
 class _Whole(torch.autograd.Function):
     @staticmethod
     def forward(tensor: ShardedTensor) -> Tensor:
@@ -230,10 +235,16 @@ def is_whole(tensor: Any) -> bool:
     )
 
 
+def holds_rows(tensor: Any) -> bool:
+    """Whether `tensor`, or its local part under tensor parallelism, is whole."""
+    return is_whole(compat.local_of(tensor))
+
+
 def shard_of(tensor: Any) -> Shard:
-    source = tensor._source
+    source = compat.local_of(tensor)._source
     return source.shard if isinstance(source, Cast) else source
 
 
 def weight_of(tensor: Any) -> Weight | None:
-    return tensor._weight if isinstance(tensor, ShardedTensor) else None
+    local = compat.local_of(tensor)
+    return local._weight if isinstance(local, ShardedTensor) else None

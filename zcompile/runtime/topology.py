@@ -8,15 +8,22 @@ from functools import cached_property
 
 from torch.distributed.device_mesh import DeviceMesh
 
-REPLICATE, SHARD = "dp_replicate", "dp_shard"
+REPLICATE, SHARD, SPLIT = "dp_replicate", "dp_shard", "tp"
 Groups = tuple[tuple[int, ...], ...]
 
 
 def shard_groups(mesh: DeviceMesh) -> Groups:
-    """The global ranks of each replica."""
-    names = mesh.mesh_dim_names or ()
-    grid = mesh.mesh.movedim(names.index(REPLICATE), 0) if REPLICATE in names else mesh.mesh[None]
+    """The global ranks of each replica of this rank's part of the model."""
+    names, grid = mesh.mesh_dim_names or (), mesh.mesh
+    if SPLIT in names:
+        grid = grid.narrow(names.index(SPLIT), mesh.get_local_rank(SPLIT), 1)
+    grid = grid.movedim(names.index(REPLICATE), 0) if REPLICATE in names else grid[None]
     return tuple(tuple(sorted(row)) for row in grid.reshape(len(grid), -1).tolist())
+
+
+def split_ranks(mesh: DeviceMesh | None) -> list[int]:
+    """The global ranks that split layers with this one."""
+    return sorted(mesh[SPLIT].mesh.tolist()) if mesh is not None and SPLIT in (mesh.mesh_dim_names or ()) else []
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,249 @@
+"""Parameters that tensor parallelism has split: DTensors whose local part is sharded in turn.
+
+Each keeps its identity, so an optimizer built earlier stays valid. The model's operators go through DTensor's own
+rules, and reach the local part as reads. An optimizer's arithmetic and norms skip those rules, which would refuse a
+list that also has parameters left whole. This module is slow to import, so it is imported where it is used.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor import Shard as Cut
+
+from zcompile import compat, compiler
+from zcompile.compat.storage import Piece
+from zcompile.errors import ShardingError
+from zcompile.runtime import pieces
+from zcompile.runtime.operators import UNSCALE, Operator, describe, replace
+from zcompile.runtime.parameter import get_grad, set_grad
+from zcompile.runtime.tensor import ShardedTensor, shard_of, weight_of
+
+
+class SplitTensor(DTensor):
+    __slots__ = ()  # so that a DTensor can take this class
+
+    @classmethod
+    @compiler.disable
+    def __torch_dispatch__(cls, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return _dispatch(describe(op), args, kwargs or {})
+
+    @compiler.disable
+    def _get_grad(self) -> Tensor | None:
+        if (own := compat.engine_grad(self)) is not None or not weight_of(self):
+            return own
+        rows = get_grad(_rows(self))
+        known = vars(self).get("_wrapped_grad")
+        if rows is None or known is None or compat.local_of(known) is not rows:
+            known = vars(self)["_wrapped_grad"] = None if rows is None else like(self, rows)
+        return known
+
+    @compiler.disable
+    def _set_grad(self, value: Tensor | None = None) -> None:
+        if compat.engine_grad(self) is not None or not weight_of(self):
+            return compat.set_engine_grad(self, value)
+        vars(self).pop("_wrapped_grad", None)
+        set_grad(_rows(self), None if value is None else own_part(value, self))
+
+    grad = _grad = property(_get_grad, _set_grad, _set_grad)  # type: ignore[assignment]
+
+    @compiler.disable
+    def full_tensor(self, *, grad_placements: Any = None) -> Tensor:
+        """The ranks that split it call this together."""
+        return joined(self, compat.local_of(self).detach().full_tensor())
+
+    @compiler.disable
+    def register_post_accumulate_grad_hook(self, hook: Any) -> Any:
+        handle = super().register_post_accumulate_grad_hook(hook)
+        compat.run_last_after_accumulation(self, take_gradient_now)
+        return handle
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"SplitTensor(size={tuple(self.shape)}, dtype={self.dtype}, placements={self.placements})"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        raise ShardingError(
+            f"{shard_of(compat.local_of(self)).name} is split by tensor parallelism, so it cannot be copied or "
+            "pickled. On all ranks, call zcompile.full_state_dict, zcompile.export or zcompile.save_checkpoint."
+        )
+
+    __reduce_ex__ = __deepcopy__  # type: ignore[assignment]
+
+    def __create_write_items__(self, fqn: str, object: Any) -> list[Any]:
+        return pieces.write_items(self, fqn)
+
+    def __create_chunk_list__(self) -> list[Any]:
+        return pieces.chunk_list(self)
+
+    def __get_tensor_shard__(self, index: Any) -> Any:
+        return pieces.piece_of(self).data
+
+
+compat.allow_foreach(SplitTensor)
+
+
+def check(name: str, param: Any, ranks: Sequence[int]) -> None:
+    plain = all(type(placement) in (Cut, Replicate) for placement in param.placements)
+    if param.device_mesh.ndim != 1 or not plain or sorted(param.device_mesh.mesh.tolist()) != list(ranks):
+        raise ShardingError(
+            f"{name} is a DTensor with {param.placements} on {param.device_mesh}. It must be a Shard or a Replicate "
+            "on the 'tp' dimension of the mesh that is passed as mesh=, beside 'dp_shard'."
+        )
+
+
+def local_parameter(param: Tensor) -> nn.Parameter:
+    return nn.Parameter(compat.local_of(param).detach(), param.requires_grad)
+
+
+def adopt(param: Tensor, rows: Tensor) -> None:
+    """Make `rows`, now sharded, the local part of `param`."""
+    compat.set_local(param, rows)
+    param.__class__ = SplitTensor
+    compat.run_last_after_accumulation(param, take_gradient_now)
+
+
+@compiler.disable
+def take_gradient_now(param: Any) -> None:
+    if (grad := compat.engine_grad(param)) is not None:
+        compat.set_engine_grad(param, None)
+        weight = _rows(param)._weight
+        assert weight is not None
+        with compat.plain_ops():
+            weight.team.inbox.collect(weight, own_part(grad, param).detach())
+
+
+def like(model: Tensor, local: Tensor) -> Tensor:
+    """`local` as this rank's part of a tensor that is split as `model` is."""
+    return compat.dtensor_like(SplitTensor if isinstance(local, ShardedTensor) else DTensor, model, local)
+
+
+def own_part(value: Tensor, model: Any) -> Tensor:
+    """What lines up with the local part of `model`. A plain `value` is whole."""
+    if isinstance(value, DTensor):
+        if value.placements == model.placements and value.shape == model.shape:
+            return compat.local_of(value)
+        if value.shape == model.shape:
+            return compat.resolved(_as_dtensor(value).redistribute(placements=model.placements).to_local())
+        value = value.full_tensor()
+    (placement,) = model.placements
+    dim = placement.dim - model.ndim if isinstance(placement, Cut) else None
+    if dim is None or value.ndim < -dim or (value.shape[dim] == 1 and model.shape[dim] != 1):
+        return value
+    return value.narrow(dim, _start(model), compat.local_of(model).shape[dim])
+
+
+def joined(model: Any, local: Tensor) -> Tensor:
+    with compat.plain_ops():
+        return compat.resolved(like(model, local).full_tensor())  # type: ignore[attr-defined]
+
+
+def placed(model: Any, piece: Piece) -> Piece:
+    """A piece of the local part, as a piece of the whole."""
+    (placement,) = model.placements
+    offsets = list(piece.offsets)
+    if piece.data is not None and isinstance(placement, Cut):
+        offsets[placement.dim] += _start(model)
+        if not piece.data.numel() and model.device_mesh.get_local_rank():
+            return Piece(None, (), model.shape)
+    return Piece(piece.data, offsets, model.shape)
+
+
+def is_cut(tensor: Any) -> bool:
+    return isinstance(tensor, DTensor) and isinstance(tensor.placements[0], Cut)
+
+
+def _start(model: Any) -> int:
+    mesh, size = model.device_mesh, model.shape[model.placements[0].dim]
+    return min(-(-size // mesh.size()) * mesh.get_local_rank(), size)
+
+
+def _rows(param: Tensor) -> ShardedTensor:
+    return compat.local_of(param).requires_grad_(param.requires_grad)
+
+
+def _as_dtensor(tensor: Tensor) -> Any:
+    return compat.dtensor_like(DTensor, tensor, compat.local_of(tensor))
+
+
+def _dispatch(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    bound = operator.bind(args, kwargs)
+    first = next(iter(bound.values()))
+    if operator.name in ("detach", "alias"):
+        return like(first, compat.local_of(first).detach())
+    if operator.name in ("linalg_vector_norm", "_foreach_norm") and not bound.get("dim") and not bound.get("keepdim"):
+        return _norms(operator, bound, len(args))
+    found: list[Tensor] = []
+    replace(list(bound.values()), found.append, SplitTensor)
+    stepping = shard_of(compat.local_of(found[0])).team.section
+    if operator.pointwise and (stepping or operator.written) and _targets_are_sharded(operator, bound):
+        return _on_parts(operator, bound, len(args), found[0])
+    originals: dict[int, Tensor] = {}
+
+    def plain(tensor: Tensor) -> Tensor:
+        originals[id(stand_in := _as_dtensor(tensor))] = tensor
+        return stand_in
+
+    arguments = {name: replace(value, plain, SplitTensor) for name, value in bound.items()}
+    return replace(operator.call(arguments, len(args)), lambda tensor: originals.get(id(tensor), tensor), Tensor)
+
+
+def _targets_are_sharded(operator: Operator, bound: dict[str, Any]) -> bool:
+    """A plain tensor that is written must get the whole result, which only DTensor's rules give."""
+    target = next(iter(bound.values()))
+    return not operator.written or operator.listwise or isinstance(target, DTensor)
+
+
+def _on_parts(operator: Operator, bound: dict[str, Any], positional: int, any_split: Any) -> Any:
+    lists = [
+        name
+        for name, v in bound.items()
+        if operator.listwise and isinstance(v, list) and v and isinstance(v[0], Tensor)
+    ]
+    columns = list(zip(*(bound[name] for name in lists))) or [tuple(bound.values())]
+    models = [next((item for item in column if isinstance(item, DTensor)), None) for column in columns]
+
+    def part(value: Any, model: Tensor | None) -> Any:
+        return own_part(value, model) if model is not None and isinstance(value, Tensor) else value
+
+    if lists:
+        parts = bound | {name: list(map(part, bound[name], models)) for name in lists}
+    else:
+        parts = {name: part(value, models[0]) for name, value in bound.items()}
+    result = operator.call(parts, positional)
+    if operator.name == UNSCALE:
+        dist.all_reduce(bound["found_inf"], dist.ReduceOp.MAX, any_split.device_mesh.get_group())
+    if operator.written:
+        return None if result is None else bound[next(name for name in bound if name in operator.written)]
+    if lists:
+        return [item if model is None else like(model, item) for item, model in zip(result, models)]
+    return replace(result, lambda item: like(models[0], item), Tensor)  # type: ignore[arg-type]
+
+
+def _norms(operator: Operator, bound: dict[str, Any], positional: int) -> Any:
+    tensors, order = bound["self"] if operator.listwise else [bound["self"]], bound.get("ord", 2)
+    locals_ = [compat.local_of(tensor) for tensor in tensors]
+    filled = [local if local.numel() else local.new_full((1,), torch.inf if order < 0 else 0) for local in locals_]
+    found = operator.call(bound | {"self": filled if operator.listwise else filled[0]}, positional)
+    norms = list(found) if operator.listwise else [found]
+    if cut := [index for index, tensor in enumerate(tensors) if is_cut(tensor)]:
+        group, mine = tensors[cut[0]].device_mesh.get_group(), torch.stack([norms[index] for index in cut])
+        parts = mine.new_empty(group.size(), len(cut))
+        compat.all_gather_single(parts.view(-1), mine, group)
+        for index, total in zip(cut, parts.sum(0) if order == 0 else torch.linalg.vector_norm(parts, order, dim=0)):
+            norms[index] = total.to(norms[index].dtype, copy=True)
+    return norms if operator.listwise else norms[0]
+
+
+def rebuilder(param: Any) -> Any:
+    """For a compiled graph, which reads the local part: the function that makes the DTensor from it."""
+    mesh, placements, shape, stride = param.device_mesh, param.placements, param.shape, param.stride()
+
+    def from_local(local: Tensor) -> Tensor:
+        return DTensor.from_local(local, mesh, placements, shape=shape, stride=stride)
+
+    return from_local
