@@ -99,7 +99,8 @@ def shard_as(settings: Settings, model: nn.Module, options: Mapping[str, Any]) -
         if param.is_floating_point() and (weight := weight_of(param)):
             weight.exact |= settings.keeps_in_fp32(name)
             if master and (param.requires_grad or weight.exact):
-                convert(param, functools.partial(Tensor.to, dtype=torch.float32 if weight.exact else master))  # type: ignore[arg-type]
+                change = functools.partial(Tensor.to, dtype=torch.float32 if weight.exact else master)
+                convert(compat.local_of(param), change, fixed=compat.is_dtensor(param))
     for name, buffer in model.named_buffers() if buffers else ():
         if buffer.is_floating_point() and not settings.keeps_in_fp32(name):
             buffer.data = buffer.data.to(buffers)
