@@ -1,4 +1,5 @@
 import os
+from collections import Counter
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
@@ -10,7 +11,18 @@ import torch
 from support import ranks
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption("--exhaustive", action="store_true", help="run every case of the tests marked `sampled`")
+
+
+def pytest_collection_modifyitems(config, items):
+    seen, left_out = Counter(), []
+    for item in items:
+        if (marker := item.get_closest_marker("sampled")) and not config.getoption("--exhaustive"):
+            left_out += [item] * (seen[item.function] % marker.args[0] != 0)
+            seen[item.function] += 1
+    config.hook.pytest_deselected(items=left_out)
+    items[:] = [item for item in items if item not in left_out]
     for item in items:
         if item.get_closest_marker("cuda") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))

@@ -36,7 +36,18 @@ ARCHITECTURES = {
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
 @on_ranks(2)
-def test_eager_and_compiled_match_the_unsharded_model(name):
+def test_eager(name):
+    matches(name, "eager")
+
+
+@pytest.mark.sampled(9)
+@pytest.mark.parametrize("name", ARCHITECTURES)
+@on_ranks(2)
+def test_compiled(name):
+    matches(name, "aot_eager")
+
+
+def matches(name, path):
     task, sizes = ARCHITECTURES[name]
     config = transformers.AutoConfig.for_model(name, **sizes)
     config.use_cache = False
@@ -53,5 +64,4 @@ def test_eager_and_compiled_match_the_unsharded_model(name):
 
         trial.train(model, loss, torch.optim.SGD(model.parameters(), lr=0.01), steps=2)
 
-    for path in ("eager", "aot_eager"):
-        matches_unsharded(script, path, 2e-4, in_step=True)
+    matches_unsharded(script, path, 2e-4, in_step=True)

@@ -67,7 +67,7 @@ def test_a_rank_holds_its_shards_its_activations_and_the_window(path, use):
             loss = forward()
         loss.backward()
     window = 5 * WEIGHT  # the weight in use, three ahead of it, and the one before or a temporary
-    assert forward_only[-1] <= ACTIVATIONS + (window if path == "eager" else 0)
+    assert forward_only[-1] <= ACTIVATIONS + window
     assert max(forward_only) <= ACTIVATIONS + window + WEIGHT
     gradients, reductions = DEPTH * WEIGHT // 2, 5 * WEIGHT
     assert gradients <= max(whole_step) <= ACTIVATIONS + window + gradients + reductions

@@ -9,7 +9,7 @@ from torch import nn
 
 from zcompile import compat, compiler
 from zcompile.errors import ShardingError
-from zcompile.runtime.records import Weight
+from zcompile.runtime.records import Weight, names
 from zcompile.runtime.tensor import weight_of
 
 
@@ -65,7 +65,7 @@ def _keep_whole(weights: list[Weight]) -> None:
         shards = [weight.shard for weight in weights if weight.team is team]
         with compat.plain_ops():
             if any(shard.shared for shard in shards):
-                team.await_writes()
+                team.await_writes(names(shards))
             lacking = [s for s in shards if not s.in_place and s.whole(s.local.dtype) is None]
             wholes = team.gather(lacking, [shard.local.dtype for shard in lacking]).wait() if lacking else []
         for shard, whole in zip(lacking, wholes):

@@ -159,11 +159,11 @@ class Team:
             return routes.gather(self, shards, dtypes, working, what)
         return self.on_demand.fetch(ids, parts, self._version, what)
 
-    def await_writes(self) -> None:
+    def await_writes(self, what: str) -> None:
         """Before a read in shared memory: peers may still be in the section that this rank has left."""
         version = self._version
         if self._awaited < version:
-            if not self.agree("read in place", "reading weights").together:
+            if not self.agree("read in place", f"reading {what}").together:
                 self.on_demand.await_version(version)
             self._awaited = version
 

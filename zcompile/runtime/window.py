@@ -71,7 +71,7 @@ class Window:
         if weight is None or team.section:
             return None
         if shard.shared:
-            team.await_writes()
+            team.await_writes(shard.name)
             return shard.shared.whole(counted=not weight.pins)
         if weight.pins and shard.whole(shard.local.dtype) is None:
             shard.keep(team.gather([shard], [shard.local.dtype]).wait()[0])
