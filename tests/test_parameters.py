@@ -166,7 +166,7 @@ def test_save_pretrained_names_the_way_to_save_whole_weights():
     zcompile.shard(model)
     if torch.distributed.get_rank() == 0:
         with tempfile.TemporaryDirectory() as folder:
-            with pytest.raises(RuntimeError, match=r"copy\.deepcopy\(model\.state_dict\(\)\)"):
+            with pytest.raises(RuntimeError, match=r"zcompile\.export\(model, folder\)"):
                 model.save_pretrained(folder)
             model.save_pretrained(folder, state_dict=zcompile.full_state_dict(model))
             torch.testing.assert_close(type(model).from_pretrained(folder).state_dict(), expected)
