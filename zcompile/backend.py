@@ -152,10 +152,10 @@ def _needs_real_parameters(graph_module: fx.GraphModule) -> bool:
 
 
 def _with_data_assignments(graph_module: fx.GraphModule) -> fx.GraphModule:
-    """Dynamo turns `weight.data = value` into `set_`, which a sharded tensor has no storage for."""
+    """Dynamo turns `weight.data = value` into an operator on storage, which a sharded tensor does not have."""
     restored = compat.copy_graph(graph_module)
-    for node in restored.graph.find_nodes(op="call_function", target=Tensor.set_):
-        if isinstance(compat.traced_value(node.args[0]), ShardedTensor):
+    for node in restored.graph.nodes:
+        if compat.assigns_data(node) and isinstance(compat.traced_value(node.args[0]), ShardedTensor):
             node.target = _assign_data
     restored.recompile()
     return restored

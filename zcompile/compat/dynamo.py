@@ -106,6 +106,11 @@ def describe_graph(graph_module: fx.GraphModule) -> tuple[str, str]:
     return name, cause.reason.strip().partition("\n")[0] + "".join(places[-1:])
 
 
+def assigns_data(node: fx.Node) -> bool:
+    """Whether `node` is what Dynamo makes of `tensor.data = value`. Later versions have an operator for it."""
+    return node.op == "call_function" and (node.target is Tensor.set_ or "shallow_copy_data_" in str(node.target))
+
+
 def traced_value(node: fx.Node) -> Any:
     """The fake value that Dynamo computed for a node."""
     return node.meta.get("example_value")

@@ -38,7 +38,7 @@ def dispatch(op: compat.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any
     targets = list(sharded_in([bound.get(name) for name in operator.written]))
     if isinstance(sharded[0]._source, Traced):
         return _trace(operator, bound, len(args), targets)
-    if torch.Tag.inplace_view in op.tags and (targets or operator.name == "set_"):
+    if (torch.Tag.inplace_view in op.tags and targets) or operator.name in ("set_", "shallow_copy_data_"):
         raise ShardingError(
             f"{operator.name} cannot be applied to {shard_of(sharded[0]).name}, which is sharded. "
             "Assign the new value to the parameter's .data instead."
