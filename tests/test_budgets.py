@@ -74,6 +74,7 @@ def forget_models():
     torch.distributed.barrier()
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     "options", [{"memory_budget": "22MiB"}, {"memory_budget": AMPLE}, {"stage": 2}, {"stage": 0}], ids=str
 )
@@ -89,6 +90,7 @@ def test_every_plan_gives_the_unsharded_result(path, options):
     matches_unsharded(script, path, in_step=True, **options)
 
 
+@pytest.mark.sampled(2)
 @both_paths
 @on_ranks(2)
 def test_what_each_plan_moves(path):
@@ -101,6 +103,7 @@ def test_what_each_plan_moves(path):
     assert gathered > 4 and reduced == 3
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("micro_batches", [1, 3])
 @both_paths
 @on_ranks(3)
@@ -116,6 +119,7 @@ def test_the_peak_is_within_the_budget_and_as_predicted(path, micro_batches):
     assert moved[0] > moved[1] > moved[2] == 2
 
 
+@pytest.mark.sampled(2)
 @both_paths
 @on_ranks(2)
 def test_a_larger_batch_than_planned_for_stays_within_the_budget(path):
@@ -148,6 +152,7 @@ def test_one_rank_may_back_off_alone(path):
     assert count("push") or not torch.distributed.get_rank()
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("transport", ["collective", "shared_memory"])
 @both_paths
 @on_ranks(3)

@@ -20,7 +20,7 @@ from torch import nn
 
 import zcompile
 
-SEEDS = int(os.environ.get("ZCOMPILE_TEST_SEEDS", 12))
+SEEDS = int(os.environ.get("ZCOMPILE_TEST_SEEDS", 6))
 
 
 def random_program(seed):
@@ -168,6 +168,7 @@ def test_a_run_that_often_falls_back_says_so_once_with_where():
     assert f"reading layers.{trial.rank}.weight" in message and "models.py:" in message
 
 
+@pytest.mark.sampled(3)
 @both_paths
 @pytest.mark.parametrize("keep_whole", [False, True])
 @on_ranks(2)

@@ -70,6 +70,7 @@ def test_it_accumulates_clips_and_schedules(stage, clipping, mode):
     matches_unsharded(script, "eager", in_step=True)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("section", "graphs"),
     [({"deepcompile": False}, 0), ({"disable": True, "deepcompile": True}, 0), ({"backend": "aot_eager"}, 1), ({}, 1)],

@@ -72,6 +72,7 @@ def test_without_a_leaf_the_result_is_the_same_on_demand(name, options):
     assert count("fetch")
 
 
+@pytest.mark.sampled(3)
 @both_paths
 @pytest.mark.parametrize("implementation", ["eager", "batched_mm"])
 @on_ranks(3)

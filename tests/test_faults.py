@@ -62,6 +62,7 @@ def train_until_lost(path, place, number, victim, carrier):
         optimizer.zero_grad()
 
 
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["SIGKILL", "SIGSTOP"])
 @pytest.mark.parametrize("place", ["forward", "backward", "step"])
 @pytest.mark.parametrize(

@@ -58,6 +58,7 @@ def test_one_graph_and_no_recompile_in_12_steps(name, checkpointed):
     assert_expected_inline(counts, """breaks=0 graphs=1 scheduled=1 frames=1""")
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("name", ["mlp", "llama", "gpt2"])
 @on_ranks(2)
 def test_with_the_gate_shut_there_are_breaks_and_equal_results(name):

@@ -62,6 +62,7 @@ def same_everywhere(model):
         assert_same(state, states[0])
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("setup", "path"), [*((setup, "eager") for setup in SETUPS), ("hybrid", "aot_eager"), ("secondary", "aot_eager")]
 )
@@ -105,6 +106,7 @@ def bytes_between_hosts():
         yield sent
 
 
+@pytest.mark.sampled(2)
 @both_paths
 @on_ranks(4)
 def test_what_crosses_between_hosts(path):

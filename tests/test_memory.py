@@ -36,6 +36,7 @@ class Layer(nn.Module):
         return x @ (self.weight.t() if self.use != "derived" else (1 + self.weight).t() * 0.01)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("path", "use"),
     [

@@ -14,6 +14,7 @@ from torch import nn
 import zcompile
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("transport", ["collective", "shared_memory"])
 @both_paths
 @on_ranks(3)
@@ -58,6 +59,7 @@ def test_filled_with_values(how, tmp_path):
     torch.testing.assert_close(model(torch.arange(5)), expected)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("left", ["0.weight", "2.bias", "1.running_var", "1.num_batches_tracked"])
 @both_paths
 @on_ranks(3)

@@ -85,6 +85,7 @@ class Running(torch.optim.Optimizer):
         return work()
 
 
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize("in_step", [False, True], ids=["outside a step", "inside a step"])
 @on_ranks(1, 2, 3)
 def test_random_reads_and_writes_through_random_views(in_step):

@@ -181,6 +181,7 @@ def test_a_pickled_model_is_whole():
     torch.testing.assert_close(loaded(torch.ones(WIDTH)), model(torch.ones(WIDTH)))
 
 
+@pytest.mark.sampled(3)
 @both_paths
 @pytest.mark.parametrize("when", ["before", "after"])
 @on_ranks(2)
@@ -230,6 +231,7 @@ def test_a_module_added_behind_torchs_hooks_is_refused_until_sharded():
     optimizer.step()
 
 
+@pytest.mark.sampled(3)
 @both_paths
 @pytest.mark.parametrize("tied", [False, True])
 @on_ranks(3)

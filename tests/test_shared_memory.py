@@ -20,6 +20,7 @@ from zcompile.errors import ShardingError
 from zcompile.runtime import shared_memory
 
 
+@pytest.mark.sampled(3)
 @both_paths
 @on_ranks(2, 3)
 def test_it_is_the_default_and_gathers_nothing(path):

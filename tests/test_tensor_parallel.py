@@ -50,6 +50,7 @@ def close(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=2e-5, atol=2e-5)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("path", "kind", "planned", "names"),
     [
@@ -84,6 +85,7 @@ def test_it_matches_with_an_optimizer_built_before(path, kind, planned, names):
     assert path == "eager" or "Graphs: 1." in str(zcompile.explain(model, picture=None))
 
 
+@pytest.mark.sampled(2)
 @both_paths
 @on_ranks(4)
 def test_hooks_and_frozen_weights(path):

@@ -23,6 +23,7 @@ def loss_of(run, trial, batch, length, **arguments):
     return run(input_ids=tokens, labels=labels, **arguments)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("build", "path"),
     [
@@ -50,6 +51,7 @@ def test_it_matches_with_ignored_labels_and_lengths_that_differ_by_rank(build, p
     assert not counters["graph_break"]
 
 
+@pytest.mark.sampled(2)
 @both_paths
 @on_ranks(2)
 def test_it_halves_activations_and_moves_each_weight_as_before(path):

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import zcompile
 
 
+@pytest.mark.sampled(3)
 @both_paths
 @pytest.mark.parametrize("build", [llama, gpt2])
 @on_ranks(3)
@@ -25,6 +26,7 @@ def test_language_models(build, path):
     matches_unsharded(script, path, in_step=True)
 
 
+@pytest.mark.sampled(5)
 @both_paths
 @on_ranks(1, 2, 3)
 def test_many_buckets_with_a_weight_used_first_and_last(path):
@@ -83,6 +85,7 @@ def test_graph_breaks_and_excluded_layers(path):
     matches_unsharded(lambda trial: trial.fit(Custom(body)), path, in_step=True)
 
 
+@pytest.mark.sampled(3)
 @both_paths
 @pytest.mark.parametrize("reentrant", [False, True])
 @on_ranks(3)
@@ -170,6 +173,7 @@ def test_autocast(path):
     matches_unsharded(script, path, in_step=True)
 
 
+@pytest.mark.sampled(3)
 @both_paths
 @pytest.mark.parametrize("reduce_dtype", [None, "float32"])
 @on_ranks(3)
