@@ -76,7 +76,7 @@ def compile_kernel(function: Callable[..., Any], examples: Sequence[Tensor]) -> 
     from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
 
     mode = FakeTensorMode(shape_env=ShapeEnv())
-    rows = StatelessSymbolicContext([DimDynamic.DUCK, DimDynamic.STATIC])
+    rows: Any = StatelessSymbolicContext([DimDynamic.DUCK, DimDynamic.STATIC])
     fakes = [mode.from_tensor(example, symbolic_context=rows) for example in examples]
     with mode:
         graph = make_fx(lambda *args: function(*args))(*fakes)

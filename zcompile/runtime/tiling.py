@@ -110,8 +110,8 @@ def _forward(
     drawn = _generator(rows.device).get_state()
     state.zero_()[: len(drawn)] = drawn
     with _on_tiles(key, weights, ignored, dtype, rows.device) as compute, torch.no_grad():
-        for part, *tile in _tiles(rows, labels, tokens):
-            result[part] = compute(*tile)
+        for part, tile, targets in _tiles(rows, labels, tokens):
+            result[part] = compute(tile, targets)
     return result, state
 
 
