@@ -103,7 +103,7 @@ def test_what_each_plan_moves(path):
     assert gathered > 4 and reduced == 3
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("micro_batches", [1, 3])
 @both_paths
 @on_ranks(3)

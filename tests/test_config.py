@@ -62,6 +62,8 @@ def settings(model=None, **config):
         ("tensor_parallel", {"autotp_size": 1}, "ignored", "off"),
         ("tensor_parallel", {"autotp_size": 2}, "refused", "not split"),
         ("compile.passes", ["autosp"], "refused", "sequence"),
+        ("optimizer.remarks", "checked", "ignored", "does not read"),
+        ("optimizer.parms", {"lr": 1}, "refused", "Did you mean 'params'"),
         ("optimizer.type", "Lamb", "refused", "Pass your own"),
         ("optimizer.type", "Adamm", "refused", "Did you mean 'Adam'"),
         ("scheduler.type", "WarmUpLR", "refused", "Did you mean 'WarmupLR'"),

@@ -118,8 +118,11 @@ class Review:
     def _built(self, key: str, given: Any, find: Callable[[str], Any], trial: Callable[..., Any]) -> None:
         """An optimizer or a scheduler. It is built once, for a trial."""
         section, refusals = self._section(key, given), len(self.refusals)
-        for name in section.keys() - {"type", "params", "legacy_fusion"}:
-            self._unknown(f"{key}.{name}", name, section[name], ["type", "params"])
+        for name in sorted(section.keys() - {"type", "params", "legacy_fusion"}):
+            if isinstance(section[name], str) and not nearest(name, ["type"]):
+                self._note(f"{key}.{name}", section[name], "ignored", UNKNOWN)
+            else:
+                self._unknown(f"{key}.{name}", name, section[name], ["type", "params"])
         if not section:
             return
         kind = section.get("type")

@@ -94,7 +94,7 @@ def join(group: dist.ProcessGroup, device: torch.device, options: Options, signa
     groups: Groups = (tuple(range(group.size())),)
     if options.mesh is not None:
         groups = tuple(tuple(dist.get_group_rank(group, rank) for rank in row) for row in shard_groups(options.mesh))
-    signature, key = [*signature, f"replicas {groups if len(groups) > 1 else 'none'}"], (members, groups, device)
+    signature, key = [f"replicas {groups if len(groups) > 1 else 'none'}", *signature], (members, groups, device)
     host = f"{socket.gethostname()} {os.environ.get('GROUP_RANK')}"  # containers may share a name
     with _joining:
         team = _teams.get(key)
