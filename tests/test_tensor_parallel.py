@@ -16,6 +16,9 @@ from torch.distributed.tensor import Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import zcompile
+from zcompile import compat
+
+pytestmark = pytest.mark.skipif(not compat.DTENSOR_SUBCLASSES, reason="needs torch 2.13")
 
 
 @functools.cache

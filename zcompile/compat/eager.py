@@ -295,6 +295,10 @@ def default_store() -> dist.Store:
     return dist.distributed_c10d._get_default_store()
 
 
+# Earlier versions send every subclass of DTensor down their own path in C++.
+DTENSOR_SUBCLASSES = torch.__version__ >= (2, 13)  # type: ignore[operator]
+
+
 def is_dtensor(tensor: Any) -> bool:
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(tensor, module.DTensor)

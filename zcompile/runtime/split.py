@@ -88,6 +88,8 @@ compat.allow_foreach(SplitTensor)
 
 
 def check(name: str, param: Any, ranks: Sequence[int]) -> None:
+    if not compat.DTENSOR_SUBCLASSES:
+        raise ShardingError(f"{name} is a DTensor. Sharding a tensor-parallel model needs torch 2.13 or later.")
     plain = all(type(placement) in (Cut, Replicate) for placement in param.placements)
     if param.device_mesh.ndim != 1 or not plain or sorted(param.device_mesh.mesh.tolist()) != list(ranks):
         raise ShardingError(
