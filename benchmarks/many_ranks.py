@@ -29,7 +29,6 @@ def step_seconds(ranks: int, compiled: bool) -> float:
 
 if __name__ == "__main__":
     compat.register_fake_backend()
-    torch.set_flush_denormal(True)  # the other ranks' rows hold whatever was in memory
     for compiled in (False, True):
         few, many = (step_seconds(ranks, compiled) for ranks in (8, 1024))
         print(f"{compiled=}: {few * 1000:.0f} ms among 8, {many * 1000:.0f} ms among 1,024: {many / few:.2f}x")

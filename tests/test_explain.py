@@ -1,10 +1,12 @@
 """What users are shown: `explain`, `comm_log`, the profiler, and `zcompile plan`."""
 
+import contextlib
 import json
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 from xml.etree import ElementTree
 
 import pytest
@@ -17,6 +19,7 @@ from torch.profiler import profile
 
 import zcompile
 from zcompile.cli import main
+from zcompile.runtime import transport
 
 
 @on_ranks(2)
@@ -54,6 +57,21 @@ def test_collectives_are_counted_and_named_in_the_profiler():
     assert count("allgather", "bytes") == count("reduce_scatter", "bytes") == 12 * 11 * 4
     assert count("allgather") == 1 and count("allgather", "seconds") > 0
     assert {"zcompile allgather", "zcompile reduce_scatter"} <= {event.name for event in profiler.events()}
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("carrier", ["pairwise", "native"])
+def test_no_work_of_gloo_is_recorded_by_the_profiler(carrier):
+    """A reduction outlives the backward pass, and its record would end in the freed memory of a stopped profiler."""
+    native = mock.patch.object(transport, "transport_for", lambda group, *_: transport.NativeTransport(group))
+    with native if carrier == "native" else contextlib.nullcontext():
+        model = Trial("eager").prepare(Stack(1))
+    with patient(), profile() as profiler:
+        model(torch.ones(11)).sum().backward()
+        torch.ones(1).cos()
+    recorded = {event.name for event in profiler.events()}
+    assert "aten::cos" in recorded and not any(name.startswith("gloo") for name in recorded)
+    assert model.layers[0].bias.grad.full_tensor().any()
 
 
 @pytest.fixture

@@ -10,6 +10,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+from zcompile import compat
 from zcompile.runtime import transport
 
 
@@ -52,7 +53,9 @@ class StrictTransport(transport.Transport):
         call = f"{kind} {[(tuple(buffer.shape), buffer.dtype) for buffer in buffers]}"
         mine = torch.tensor(list(hashlib.sha256(call.encode()).digest()))
         everyone = [torch.empty_like(mine) for _ in range(self.world)]
-        compared, finish = self._group.allgather([everyone], [mine]), start()
+        with compat.unprofiled():
+            compared = self._group.allgather([everyone], [mine])
+        finish = start()
 
         def checked_finish(timeout):
             compared.wait(timedelta(seconds=timeout))

@@ -291,6 +291,16 @@ all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_
 reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 
+@contextlib.contextmanager
+def unprofiled() -> Iterator[None]:
+    """For starting work on gloo. Work that ends after torch's profiler has stopped writes to its freed records."""
+    torch.autograd._enable_record_function(False)
+    try:
+        yield
+    finally:
+        torch.autograd._enable_record_function(True)
+
+
 def default_store() -> dist.Store:
     return dist.distributed_c10d._get_default_store()
 

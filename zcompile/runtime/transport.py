@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 import copy
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -65,31 +66,28 @@ class NativeTransport(Transport):
 
     def __init__(self, group: dist.ProcessGroup) -> None:
         self._group, self.rank, self.world = group, group.rank(), group.size()
+        self._starting = contextlib.nullcontext if "nccl" in dist.get_backend_config(group) else compat.unprofiled
 
     def _among(self, ranks: Sequence[int]) -> Transport:
         return NativeTransport(group_of(tuple(dist.get_global_rank(self._group, rank) for rank in ranks)))
 
     def all_to_all(self, sent: Tensor, received: Tensor) -> Finish:
-        return self._finish([dist.all_to_all_single(received, sent, group=self._group, async_op=True)])
+        return self._start(dist.all_to_all_single, [(received, sent)])
 
     def all_gather(self, buffers: Sequence[Tensor]) -> Finish:
         raw = [buffer.view(torch.uint8) for buffer in buffers]
-        return self._finish(
-            [compat.all_gather_single(rows.view(-1), rows[self.rank], self._group, async_op=True) for rows in raw]
-        )
+        return self._start(compat.all_gather_single, [(rows.view(-1), rows[self.rank]) for rows in raw])
 
     def reduce_scatter(self, buffers: Sequence[Tensor], sums: Sequence[Tensor]) -> Finish:
-        return self._finish(
-            [
-                compat.reduce_scatter_single(_real(total), _real(rows), group=self._group, async_op=True)
-                for rows, total in zip(buffers, sums)
-            ]
-        )
+        return self._start(compat.reduce_scatter_single, zip(map(_real, sums), map(_real, buffers)))
 
     def usable(self) -> bool:
         return dist.is_initialized()
 
-    def _finish(self, works: list[Any]) -> Finish:
+    def _start(self, collective: Callable[..., Any], pairs: Iterable[tuple[Tensor, Tensor]]) -> Finish:
+        with self._starting():
+            works = [collective(result, source, group=self._group, async_op=True) for result, source in pairs]
+
         def finish(timeout: float) -> None:
             # With a timeout NCCL would block the host. Its watchdog and our next exchange see a lost peer.
             for work in works:
@@ -168,8 +166,9 @@ class PairwiseTransport(Transport):
         ]
         pairs = [(self._members[peer], data, into) for peer, data, into in pairs]
         self._tag += len(pairs)
-        works = [self._group.recv([into.view(torch.uint8)], peer, tag) for (peer, _, into), tag in zip(pairs, tags)]
-        works += [self._group.send([data.view(torch.uint8)], peer, tag) for (peer, data, _), tag in zip(pairs, tags)]
+        with compat.unprofiled():
+            works = [self._group.recv([into.view(torch.uint8)], to, tag) for (to, _, into), tag in zip(pairs, tags)]
+            works += [self._group.send([data.view(torch.uint8)], to, tag) for (to, data, _), tag in zip(pairs, tags)]
 
         def finish(timeout: float) -> None:
             for work in works:
@@ -179,7 +178,7 @@ class PairwiseTransport(Transport):
 
 
 class FakeTransport(Transport):
-    """For torch's fake process group, where the other ranks do not exist. Their rows are left as they are."""
+    """For torch's fake process group, where the other ranks do not exist. They seem to have this rank's rows."""
 
     def __init__(self, rank: int = 0, world: int = 1) -> None:
         self.rank, self.world = rank, world
@@ -192,6 +191,8 @@ class FakeTransport(Transport):
         return lambda timeout: None
 
     def all_gather(self, buffers: Sequence[Tensor]) -> Finish:
+        for rows in buffers if self.world > 1 else ():
+            rows.copy_(rows[self.rank].clone())
         return lambda timeout: None
 
     def reduce_scatter(self, buffers: Sequence[Tensor], sums: Sequence[Tensor]) -> Finish:
