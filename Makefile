@@ -21,6 +21,7 @@ lint: $(VENV)/ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 benchmark: $(VENV)/ready
 	DS_BUILD_OPS=0 $(BIN)/pip install --quiet deepspeed

@@ -1,5 +1,6 @@
 """One rank of one measurement. `run.py` starts it under torchrun."""
 
+import itertools
 import json
 import os
 import resource
@@ -11,7 +12,7 @@ from pathlib import Path
 import psutil
 import torch
 import torch.distributed as dist
-from systems import ACROSS_HOSTS, SYSTEMS
+from systems import ACROSS_HOSTS, SYSTEMS, TRAINER, through_trainer
 from workload import WORKLOADS
 
 WARM_UP = 3
@@ -32,17 +33,22 @@ def main(system: str, workload_name: str, steps: int, device_type: str, out: Pat
     workload = WORKLOADS[workload_name]
     model = workload.build_model().to(device)
     dist.barrier()
-    start = time.perf_counter()
-    step = (SYSTEMS | ACROSS_HOSTS)[system](model, workload)
-    set_up = time.perf_counter() - start
-    losses, times, sent = [], [], []
-    for tokens in workload.batches(dist.get_rank(), WARM_UP + steps):
+    losses, ends, sent = [], [time.perf_counter()], []
+
+    def finished(loss: float) -> None:
         dist.barrier()
+        losses.append(loss)
+        ends.append(time.perf_counter())
         sent.append(wire_bytes())
-        start = time.perf_counter()
-        losses.append(step(tokens.to(device)).item())
-        dist.barrier()
-        times.append(time.perf_counter() - start)
+
+    if system == TRAINER:
+        through_trainer(model, workload, WARM_UP + steps, finished)
+    else:
+        step = (SYSTEMS | ACROSS_HOSTS)[system](model, workload)
+        for tokens in workload.batches(dist.get_rank(), WARM_UP + steps):
+            finished(step(tokens.to(device)).item())
+
+    times = [end - start for start, end in itertools.pairwise(ends)]
     rss = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     mine = {"losses": losses, "peak": torch.cuda.max_memory_allocated() if device_type == "cuda" else rss}
     everyone = [None] * dist.get_world_size()
@@ -50,7 +56,7 @@ def main(system: str, workload_name: str, steps: int, device_type: str, out: Pat
     if dist.get_rank() == 0:
         result = {
             "step_ms": statistics.median(times[WARM_UP:]) * 1000,
-            "first_s": set_up + times[0],
+            "first_s": times[0],
             "peak_mib": max(rank["peak"] for rank in everyone) / 2**20,
             "wire_mib": (sent[-1] - sent[-2]) / 2**20,
             "losses": [statistics.mean(step) for step in zip(*(rank["losses"] for rank in everyone))],

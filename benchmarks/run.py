@@ -12,7 +12,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from systems import SYSTEMS, ZERO3_PEERS
+from systems import SYSTEMS, TRAINER, ZERO3_PEERS
 from workload import WORKLOADS
 
 LINKS = {"loopback": "true", "4gbit": "tc qdisc add dev lo root tbf rate 4gbit burst 1mb latency 200ms"}
@@ -72,7 +72,7 @@ def report(title: str, runs: dict[str, list[dict]]) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     usual = ["no-communication", "ddp", *ZERO3_PEERS, "zcompile", "zcompile-ample", "zcompile-defaults"]
-    parser.add_argument("--systems", nargs="+", choices=[*SYSTEMS, "all"], default=usual)
+    parser.add_argument("--systems", nargs="+", choices=[*SYSTEMS, TRAINER, "all"], default=usual)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=["reference"])
     parser.add_argument("--links", nargs="+", choices=LINKS, default=list(LINKS))
     parser.add_argument("--steps", type=int, default=10, help="timed steps, after 3 that are not")
@@ -88,7 +88,7 @@ def main() -> None:
     args = parser.parse_args()
     systems, agree = list(SYSTEMS) if "all" in args.systems else args.systems, True
     for workload in args.workloads:
-        if workload == "pretrained":
+        if workload in ("pretrained", "lora"):
             WORKLOADS[workload].build_model()  # downloads it: the ranks have no network
         for system in systems if args.cache == "warm" else ():
             if system in ("no-communication", "fsdp2-compiled") or system.startswith("zcompile"):

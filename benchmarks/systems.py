@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import tempfile
 from collections.abc import Callable
 
 import torch
@@ -10,6 +11,7 @@ from ablations import ABLATIONS
 from workload import Workload
 
 Step = Callable[[torch.Tensor], torch.Tensor]
+TRAINER = "zcompile-trainer"
 FRUGAL = {"transport": "collective", "memory_budget": "min"}
 BF16 = FRUGAL | {"param_dtype": "bfloat16"}
 AMPLE = {"transport": "collective", "memory_budget": "16GiB"}
@@ -47,6 +49,31 @@ def zcompile_hybrid(model: torch.nn.Module, workload: Workload) -> Step:
 
     mesh = init_device_mesh(model.device.type, (2, 2), mesh_dim_names=("dp_replicate", "dp_shard"))
     return zcompile_with(model, workload, BF16 | {"mesh": mesh})
+
+
+def through_trainer(model: torch.nn.Module, workload: Workload, steps: int, finished: Callable[[float], None]) -> None:
+    """The same batches and optimizer, in Trainer's own loop. It tells `finished` each step's loss."""
+    import transformers
+
+    from zcompile.integrations.transformers import Trainer
+
+    class Report(transformers.TrainerCallback):
+        def on_log(self, *args, logs, **kwargs):
+            if "loss" in logs:
+                finished(logs["loss"])
+
+    # Steps, micro-batches, ranks, rows: the order in which Trainer deals rows out.
+    ranks = [torch.stack(workload.batches(rank, steps)) for rank in range(dist.get_world_size())]
+    rows = [{"input_ids": row, "labels": row} for row in torch.stack(ranks, 2).flatten(0, 3)]
+    with tempfile.TemporaryDirectory() as folder:
+        args = transformers.TrainingArguments(
+            folder, max_steps=steps, per_device_train_batch_size=workload.batch[0],
+            gradient_accumulation_steps=workload.micro_batches, lr_scheduler_type="constant", max_grad_norm=0,
+            logging_steps=1, save_strategy="no", use_cpu=model.device.type == "cpu", disable_tqdm=True,
+            train_sampling_strategy="sequential",
+        )  # fmt: skip
+        optimizers = (workload.build_optimizer(model), None)
+        Trainer(model, args, train_dataset=rows, callbacks=[Report], optimizers=optimizers, zcompile=FRUGAL).train()
 
 
 def no_communication(model: torch.nn.Module, workload: Workload) -> Step:

@@ -41,6 +41,15 @@ def pretrained() -> torch.nn.Module:
     return model
 
 
+def lora() -> torch.nn.Module:
+    import peft
+
+    config = peft.LoraConfig(r=8, target_modules=["c_attn"], fan_in_fan_out=True, task_type="CAUSAL_LM")
+    model = peft.get_peft_model(pretrained(), config)
+    model.gradient_checkpointing_enable()
+    return model
+
+
 @dataclass(frozen=True)
 class Workload:
     make: Callable[[], torch.nn.Module] = llama
@@ -71,4 +80,5 @@ WORKLOADS = {
     "few-tokens": Workload(batch=(1, 4)),  # for bfloat16, which most CPUs compute very slowly
     "large": Workload(lambda: llama(1024, 2816, 12)),
     "pretrained": Workload(pretrained, lr=3e-5),
+    "lora": Workload(lora, lr=1e-3),
 }

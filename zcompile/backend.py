@@ -42,6 +42,8 @@ def zero3(
         for model in dict.fromkeys(weight.model for weight in weights):
             model.options.require_same(options or {})
         name = _compiler_name(options or {}, weights, mode)
+        if name == "inductor" and weights:
+            compat.require_toolchain(weights[0].team.device)
     except (ShardingError, ValueError) as error:
         return functools.partial(_raise, error)  # raised from here, Dynamo could be set to suppress it
     if len(weights) < len(places) or _needs_real_parameters(graph_module):

@@ -1,5 +1,15 @@
 """The errors that zcompile raises at run time."""
 
+from collections.abc import Iterable
+
+
+def some(items: Iterable[str], most: int = 4, between: str = ", ") -> str:
+    """A list short enough for a message: the first few, a count, and the last."""
+    listed = list(dict.fromkeys(items))
+    if len(listed) > most:
+        listed[most - 1 : -1] = [f"{len(listed) - most} more"]
+    return between.join(listed)
+
 
 class ConfigError(ValueError):
     """A DeepSpeed config cannot be read, or asks for something that cannot be done."""

@@ -1,12 +1,19 @@
-"""`zcompile.from_pretrained`. It imports transformers only when it is called."""
+"""Models from and to Hugging Face's formats. Its libraries are imported only for a call that needs them."""
 
 from __future__ import annotations
 
 import importlib.util
 import os
+from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
+
+from zcompile import compiler
+from zcompile.checkpoint.crew import Crew, crew_team
+from zcompile.integrations import adapters
+from zcompile.options import parse_dtype
 
 
 def from_pretrained(
@@ -23,3 +30,17 @@ def from_pretrained(
     from zcompile.integrations import pretrained
 
     return pretrained.load(os.fspath(name), model_class, config, dtype, revision, options)
+
+
+@compiler.disable
+def export(
+    model: nn.Module, folder: str | os.PathLike[str], *, dtype: torch.dtype | str | None = None,
+    trainable_only: bool = False,
+) -> Path:  # fmt: skip
+    """Write whole weights to `folder` as safetensors, one at a time, with a Hugging Face model's config.
+
+    Of a PEFT model it writes the adapters alone. All ranks call this together, and the first one writes.
+    `dtype` is what floating-point tensors are cast to.
+    """
+    cast, crew = parse_dtype("dtype", dtype), Crew(crew_team(model), "exporting a model")
+    return adapters.export(crew, model, Path(folder), cast, trainable_only)

@@ -4,5 +4,6 @@ import torch._functorch.aot_autograd
 import torch._inductor.compile_fx
 import torch.distributed.checkpoint  # noqa: F401
 
-import support.models  # noqa: F401
+import support.models
+import support.trainers  # noqa: F401
 import zcompile  # noqa: F401

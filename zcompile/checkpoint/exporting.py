@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,11 +11,10 @@ from torch import Tensor, nn
 
 from zcompile import compat, compiler
 from zcompile.checkpoint import names, safetensors
-from zcompile.checkpoint.crew import Crew, crew_team, team_of
+from zcompile.checkpoint.crew import Crew, team_of
 from zcompile.checkpoint.index import open_newest
 from zcompile.checkpoint.safetensors import Spec
 from zcompile.errors import CheckpointError
-from zcompile.options import parse_dtype
 from zcompile.runtime.reading import read_alone
 from zcompile.runtime.tensor import ShardedTensor, tensor_parallel
 
@@ -38,16 +36,8 @@ def _on_host(tensor: Tensor) -> Tensor:
     return tensor.full_tensor().cpu() if hasattr(tensor, "full_tensor") else tensor.to("cpu", copy=True)
 
 
-@compiler.disable
-def export(
-    model: nn.Module, folder: str | os.PathLike[str], *, dtype: torch.dtype | str | None = None,
-    trainable_only: bool = False,
-) -> Path:  # fmt: skip
-    """Write whole weights to `folder` as safetensors, one at a time, with a Hugging Face model's config.
-
-    All ranks call this together, and the first one writes. `dtype` is what floating-point tensors are cast to.
-    """
-    cast, crew = parse_dtype("dtype", dtype), Crew(crew_team(model), "exporting a model")
+def export_model(crew: Crew, model: nn.Module, folder: Path, dtype: torch.dtype | None, trainable_only: bool) -> Path:
+    """The first of the `crew` writes. Unless the model is split, that may be a crew of this rank alone."""
     crew.each(lambda: names.require_filled(model))
     state = names.model_state(model)
     specs = {key: (value.dtype, value.shape) if isinstance(value, Tensor) else None for key, value in state.items()}
@@ -60,7 +50,7 @@ def export(
     team = team_of(model)
     helps = team is not None and team.part > 0 and team.link.rank == 0
 
-    return write_export(crew, Path(folder), specs, read, names.export_facts(model, state), cast, trainable_only, helps)
+    return write_export(crew, folder, specs, read, names.export_facts(model, state), dtype, trainable_only, helps)
 
 
 def export_checkpoint(source: Path, folder: Path, dtype: torch.dtype | None, trainable_only: bool) -> Path:

@@ -17,7 +17,7 @@ from zcompile.checkpoint.crew import crew_team, team_of
 from zcompile.checkpoint.index import Checkpoint, open_newest
 from zcompile.checkpoint.optimizers import Optimizers
 from zcompile.checkpoint.saving import join
-from zcompile.errors import CheckpointError
+from zcompile.errors import CheckpointError, some
 from zcompile.runtime.pieces import note_loaded
 from zcompile.runtime.tensor import holds_rows, shard_of
 
@@ -98,5 +98,4 @@ def _check_model(
         f"the model ties {a} to {b}, and it does not" for a, b in ties.items() if tied.get(a, a) != tied.get(b, b)
     ]
     if faults:
-        more = f"; and {len(faults) - 4} more" if len(faults) > 4 else ""
-        raise CheckpointError(f"{checkpoint.path} does not suit the model: {'; '.join(faults[:4])}{more}.")
+        raise CheckpointError(f"{checkpoint.path} does not suit the model: {some(faults, between='; ')}.")

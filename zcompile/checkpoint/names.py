@@ -29,17 +29,18 @@ def ties(state: dict[str, Any]) -> dict[str, str]:
     return {key: name for key, value in tensors.items() if (name := first.setdefault(id(value), key)) != key}
 
 
-def _is_transformers(model: nn.Module) -> bool:
-    """A wrapper may show the config too, but its keys are not those that the config stands for."""
-    return any(cls.__name__ == "PreTrainedModel" for cls in type(model).__mro__)
+def is_a(model: nn.Module, kind: str) -> bool:
+    """By the name of a class, whose library need not be installed. A wrapper may show its attributes too."""
+    return any(cls.__name__ == kind for cls in type(model).__mro__)
 
 
 def export_facts(model: nn.Module, state: dict[str, Any]) -> dict[str, Any]:
     """What an export needs beside the values."""
     model = compat.unwrap_compiled(model)
-    retied = getattr(model, "all_tied_weights_keys", None) or {} if _is_transformers(model) else {}
+    pretrained = is_a(model, "PreTrainedModel")
+    retied = getattr(model, "all_tied_weights_keys", None) or {} if pretrained else {}
     configs = {}
-    for name in ("config", "generation_config") if _is_transformers(model) else ():
+    for name in ("config", "generation_config") if pretrained else ():
         if hasattr(config := getattr(model, name, None), "to_json_string"):
             configs[f"{name}.json"] = json.loads(config.to_json_string())  # type: ignore[union-attr]
     if "config.json" in configs:

@@ -256,6 +256,10 @@ def own_buffers(module: nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
+def forward_hooks(module: nn.Module) -> dict[int, Any]:
+    return module._forward_hooks
+
+
 def with_parameters(module: nn.Module, values: Sequence[Tensor]) -> contextlib.AbstractContextManager[Any]:
     """`values` stand in for `module.parameters()`."""
     named = dict(zip((name for name, _ in module.named_parameters()), values, strict=True))

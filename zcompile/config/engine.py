@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 from zcompile import compat
 from zcompile.checkpoint import folder as folders
 from zcompile.checkpoint.crew import Crew, crew_team
-from zcompile.checkpoint.exporting import export, full_state_dict
+from zcompile.checkpoint.exporting import export_model, full_state_dict
 from zcompile.checkpoint.loading import load_checkpoint
 from zcompile.checkpoint.safetensors import SINGLE
 from zcompile.checkpoint.saving import save_checkpoint
@@ -281,7 +281,8 @@ class Engine(nn.Module):
         if save_filename and save_filename != SINGLE:
             self._save_named(Path(save_dir, save_filename), exclude_frozen_parameters)
             return True
-        export(self.module, save_dir, dtype=self._options.param_dtype, trainable_only=exclude_frozen_parameters)
+        crew = Crew(crew_team(self.module), "exporting a model")
+        export_model(crew, self.module, Path(save_dir), self._options.param_dtype, exclude_frozen_parameters)
         return True
 
     def _save_named(self, path: Path, trainable_only: bool) -> None:

@@ -26,7 +26,7 @@ from zcompile import compat
 from zcompile.checkpoint import names
 from zcompile.checkpoint.crew import Crew, team_of
 from zcompile.checkpoint.safetensors import INDEX, SINGLE
-from zcompile.errors import CheckpointError
+from zcompile.errors import CheckpointError, some
 from zcompile.options import Options, parse_dtype
 from zcompile.runtime.model import shard
 from zcompile.runtime.pieces import note_loaded, piece_of
@@ -60,10 +60,10 @@ def load(name: str, model_class: Any, config: Any, dtype: Any, revision: str | N
     missing = _initialise_the_rest(model, filled)
     if missing and crew.rank == 0:
         warnings.warn(
-            f"{name} has no {_some(missing)}, which {type(model).__name__} has initialised anew.", stacklevel=3
+            f"{name} has no {some(missing)}, which {type(model).__name__} has initialised anew.", stacklevel=3
         )
     if unused and crew.rank == 0:
-        warnings.warn(f"{type(model).__name__} does not use {_some(unused)} of {name}.", stacklevel=3)
+        warnings.warn(f"{type(model).__name__} does not use {some(unused)} of {name}.", stacklevel=3)
     return model
 
 
@@ -85,10 +85,6 @@ def _initialise_the_rest(model: Any, filled: set[int]) -> list[str]:
     return [key for key in missing if not key.endswith("num_batches_tracked")]
 
 
-def _some(keys: list[str]) -> str:
-    return ", ".join(keys[:5]) + (f" and {len(keys) - 5} more" if len(keys) > 5 else "")
-
-
 def _find(name: str, file: str, revision: str | None) -> str | None:
     return cached_file(name, file, revision=revision, _raise_exceptions_for_missing_entries=False)
 
@@ -104,7 +100,7 @@ def _weight_files(name: str, revision: str | None) -> list[str]:
         raise CheckpointError(f"{index} is not an index of safetensors files: {error!r}") from error
     paths = {file: _find(name, file, revision) for file in files}
     if lost := [file for file, path in paths.items() if not path]:
-        raise FileNotFoundError(f"{name} lacks {_some(lost)}, which its {INDEX} lists.")
+        raise FileNotFoundError(f"{name} lacks {some(lost)}, which its {INDEX} lists.")
     return list(filter(None, paths.values()))
 
 

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from zcompile.errors import some
 from zcompile.planning.simulate import Move, Timeline
 from zcompile.planning.trace import Decisions, Keep, Machine, Trace
 from zcompile.sizes import format_bytes
@@ -92,8 +93,7 @@ def buckets(trace: Trace, timeline: Timeline) -> list[str]:
 
 
 def _names(trace: Trace, weights: list[int] | tuple[int, ...]) -> str:
-    listed = [trace.sizes[weight].name for weight in weights]
-    return ", ".join(listed if len(listed) <= 2 else [listed[0], f"{len(listed) - 2} more", listed[-1]])
+    return some((trace.sizes[weight].name for weight in weights), most=2)
 
 
 def _ms(seconds: float) -> str:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from zcompile import compat
-from zcompile.errors import ShardingError
+from zcompile.errors import ShardingError, some
 
 if TYPE_CHECKING:
     from zcompile.runtime.records import Model, Weight
@@ -61,9 +61,8 @@ def check(model: Model) -> None:
     with compat.plain_ops():
         model.blanks = [blank for blank in model.blanks if not blank.is_filled()]
     if missing := [blank.name for blank in model.blanks]:
-        listed = ", ".join(missing[:5]) + (f" and {len(missing) - 5} more" if len(missing) > 5 else "")
         raise ShardingError(
-            f"{listed} {'was' if len(missing) == 1 else 'were'} built on the meta device and never filled. "
+            f"{some(missing)} {'was' if len(missing) == 1 else 'were'} built on the meta device and never filled. "
             "On all ranks, initialise or load every parameter and buffer, also the buffers that no state dict holds."
         )
 

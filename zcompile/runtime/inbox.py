@@ -129,16 +129,17 @@ class Inbox:
             self._pushed |= sum(1 << number for number in set(ids))
             return team.on_demand.push(ids, parts, self.fence, names(weights))
         # A sum can overflow float16 where the mean does not.
-        early = [part.dtype == torch.float16 for part in parts]
+        early = [part.dtype == torch.float16 and not part.via.averages for part in parts]
         parts = [
             part._replace(tensor=part.tensor / team.topology.size) if divide and part.tensor is not None else part
             for part, divide in zip(parts, early)
         ]
         dtypes = [weight.shard.local.dtype for weight in weights]
+        scales = [1 if done or part.via.averages else 1 / team.topology.size for part, done in zip(parts, early)]
 
         def add(rows: list[Tensor]) -> None:
-            for weight, part, dtype, divided in zip(ids, rows, dtypes, early):
-                self._add(weight, part, dtype, 1 if divided else 1 / team.topology.size)
+            for weight, part, dtype, scale in zip(ids, rows, dtypes, scales):
+                self._add(weight, part, dtype, scale)
 
         on_host = all(weight.shard.on_host for weight in weights)
         deliver = functools.partial(team.offload.download, deliver=add) if on_host else add
@@ -208,7 +209,7 @@ class Inbox:
 
     def _deliver(self, pushed: int) -> None:
         team = self._team
-        numbers = [number for number in range(1, pushed.bit_length()) if pushed >> number & 1]
+        numbers = (number for number in range(1, pushed.bit_length()) if pushed >> number & 1)
         for number, rows in replicas.add_pushed(team, team.holdings.take_pushed(self.fence), numbers).items():
             weight = team.weights.get(number)
             self._add(number, rows, weight.shard.local.dtype if weight else rows.dtype, 1 / team.topology.size)

@@ -24,6 +24,7 @@ from zcompile.errors import ShardingError
 from zcompile.options import Options, checked
 from zcompile.planning.choose import bucket_bytes
 from zcompile.runtime import blanks, gauge, guards, precision, shared_memory, startup, tiled_loss, tiling, units
+from zcompile.runtime.input_gradients import make_traceable
 from zcompile.runtime.layout import is_dense
 from zcompile.runtime.order import record_module
 from zcompile.runtime.parameter import convert, install, shard_from
@@ -37,6 +38,7 @@ from zcompile.runtime.topology import split_ranks
 from zcompile.runtime.transport import group_of
 
 _Module = TypeVar("_Module", bound=nn.Module)
+_REPLICATING = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 
 
 @compiler.disable
@@ -48,9 +50,12 @@ def shard(model: _Module, **options: Any) -> _Module:
     if not isinstance(model, nn.Module):
         raise TypeError(f"zcompile.shard takes a torch.nn.Module, not {type(model).__name__}.")
     root = compat.unwrap_compiled(model)
-    if member := _membership(root):
-        member.model.options.require_same(options)
-        _adopt(member.model, root, member.name)
+    if sharded := model_of(root):
+        sharded.options.require_same(options)
+        member = _membership(root)
+        _adopt(sharded, root, member.name if member else "", wraps=not member)
+        if not member and "param_dtype" in options:
+            precision.run_under_autocast(root, sharded.team.device.type, sharded.options.param_dtype)
         return model
     parsed = _with_whole_mesh(Options.parse(options), root)
     _check(root, parsed)
@@ -71,6 +76,14 @@ def shard(model: _Module, **options: Any) -> _Module:
     watch_optimizers()
     _watch_registrations()
     return model
+
+
+def model_of(root: nn.Module) -> Model | None:
+    """The sharded model that `root` is part of, or that it only wraps."""
+    if member := _membership(root):
+        return member.model
+    models = {weight.model if weight else None for weight in map(weight_of, root.parameters())}
+    return models.pop() if len(models) == 1 else None
 
 
 def _with_whole_mesh(options: Options, root: nn.Module) -> Options:
@@ -115,6 +128,8 @@ def _new_model(team: Team, root: nn.Module, options: Options) -> Model:
 
 def _check(root: nn.Module, options: Options) -> None:
     """Refuse what cannot be sharded, before anything has changed."""
+    if wrapper := next((module for module in root.modules() if isinstance(module, _REPLICATING)), None):
+        raise _replicated(wrapper)
     spans = []
     for name, param in root.named_parameters():
         if isinstance(param, ShardedTensor) or weight_of(param):
@@ -137,6 +152,14 @@ def _check(root: nn.Module, options: Options) -> None:
                 f"{name} and {other} are different parameters over the same memory, which sharding would part. "
                 "To tie them, assign the same Parameter to both."
             )
+
+
+def _replicated(wrapper: nn.Module) -> ShardingError:
+    return ShardingError(
+        f"A sharded model averages its own gradients, and cannot be inside {type(wrapper).__name__}. Drop that "
+        "wrapper. If a library added it, use zcompile.integrations.transformers.Trainer (or its TrainerMixin), or "
+        "zcompile.integrations.accelerate.Accelerator."
+    )
 
 
 def _new_parameters(root: nn.Module, prefix: str) -> dict[str, nn.Parameter]:
@@ -254,6 +277,7 @@ def _enrol(model: Model, root: nn.Module, prefix: str) -> None:
     for name, module in root.named_modules(prefix=prefix):
         if not _membership(module) and compat.unwrap_compiled(module) is module:
             vars(module)[compat.APPLY] = _Membership(module, model, name)
+            make_traceable(module)
             if any(param is not None for param in compat.own_parameters(module).values()):
                 module.register_forward_pre_hook(record_module)
 
@@ -295,12 +319,11 @@ def _membership(module: nn.Module) -> _Membership | None:
     return found if isinstance(found, _Membership) else None
 
 
-def _adopt(model: Model, root: nn.Module, prefix: str) -> None:
-    """Shard what has been added to a sharded model."""
-    params = _new_parameters(root, prefix)
-    if not params:
-        return _enrol(model, root, prefix)
+def _adopt(model: Model, root: nn.Module, prefix: str, wraps: bool = False) -> None:
+    """Shard what has been added to a sharded model. If `root` `wraps` it, its buffers follow too."""
     signature = _signature(root, prefix)
+    if not (signature if wraps else _new_parameters(root, prefix)):
+        return _enrol(model, root, prefix)
     with model.team.writing(("add", signature), f"adding {signature[0]}", new=True):
         _shard_into(model, root, prefix)
 
@@ -308,7 +331,11 @@ def _adopt(model: Model, root: nn.Module, prefix: str) -> None:
 @functools.cache
 def _watch_registrations() -> None:
     def on_module(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-        if not compiler.is_compiling() and child is not None and (member := _membership(parent)):
+        if compiler.is_compiling() or child is None:
+            return
+        if isinstance(parent, _REPLICATING) and any(map(weight_of, child.parameters())):
+            raise _replicated(parent)
+        if member := _membership(parent):
             _adopt(member.model, child, f"{member.name}.{name}".lstrip("."))
 
     def on_parameter(module: nn.Module, name: str, param: nn.Parameter) -> None:

@@ -16,13 +16,15 @@ from zcompile.runtime.tensor import weight_of
 _LOW = (torch.bfloat16, torch.float16)
 
 
-def run_under_autocast(root: nn.Module, device_type: str, dtype: torch.dtype | None) -> None:
+def run_under_autocast(root: nn.Module, device_type: str, dtype: torch.dtype | None, again: bool = False) -> None:
+    """Once, and perhaps once `again`, around what has since replaced `forward`."""
+
     def forward(module: nn.Module, inner: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         with torch.autocast(device_type, dtype):
             return inner(*args, **kwargs)
 
     if dtype in _LOW:
-        forwards.wrap(root, "_forward_inside_autocast", forward)
+        forwards.wrap(root, f"_forward_inside_autocast{'_again' * again}", forward)
 
 
 def keep_in_fp32(root: nn.Module, prefix: str, options: Options, device_type: str) -> None:

@@ -42,6 +42,7 @@ def _kernels(bits: int, dtype: torch.dtype, device: torch.device, compiled: bool
     encode, decode = functools.partial(_encode, bits=bits), functools.partial(_decode, bits=bits, dtype=dtype)
     if not compiled:
         return encode, decode
+    compat.require_toolchain(device)
     blocks = torch.ones(4099, BLOCKS[bits], dtype=dtype, device=device)
     return compat.compile_kernel(encode, [blocks]), compat.compile_kernel(decode, encode(blocks))
 

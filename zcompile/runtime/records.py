@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from zcompile import compat
-from zcompile.errors import ShardingError
+from zcompile.errors import ShardingError, some
 from zcompile.options import Options
 from zcompile.planning.trace import least
 from zcompile.runtime import blanks
@@ -232,5 +232,4 @@ class Weight:
 
 
 def names(items: Iterable[Shard | Weight]) -> str:
-    listed = list(dict.fromkeys(item.name for item in items))
-    return ", ".join(listed if len(listed) <= 4 else [*listed[:3], f"{len(listed) - 4} more", listed[-1]])
+    return some(item.name for item in items)

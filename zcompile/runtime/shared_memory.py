@@ -154,6 +154,8 @@ class SharedTransport(Reducer):
     is full. A rank that says so has emptied the slot `_DEPTH` before it, so twice as many slots need no reply.
     """
 
+    averages = True
+
     def __init__(self, team: Team) -> None:
         self._team, self._inner = team, team.scheduler.transport
         self._rank, self._world = team.rank, team.world
@@ -170,7 +172,7 @@ class SharedTransport(Reducer):
             for rows, _, offset in pieces:
                 for step in range(1, self._world):
                     theirs = rows[(self._rank + step) % self._world]
-                    self._place(self._rank, self._count, step, offset, theirs).copy_(theirs)
+                    torch.mul(theirs, 1 / self._world, out=self._place(self._rank, self._count, step, offset, theirs))
             signal = torch.zeros(self._world, 1, dtype=torch.uint8, device="cpu")
             self._pending.append((self._count, pieces, self._inner.all_gather([signal])))
             self._count += 1
@@ -184,7 +186,8 @@ class SharedTransport(Reducer):
             for rows, total, offset in pieces:
                 for step in range(1, self._world):
                     theirs = self._place((self._rank - step) % self._world, slot, step, offset, total)
-                    torch.add(rows[self._rank] if step == 1 else total, theirs, out=total)
+                    known, scale = (rows[self._rank], 1 / self._world) if step == 1 else (total, 1)
+                    torch.add(theirs, known, alpha=scale, out=total)
 
     def _place(self, sender: int, slot: int, step: int, offset: int, like: Tensor) -> Tensor:
         return self._outboxes[sender, slot % (2 * _DEPTH), step - 1, offset : offset + like.nbytes].view(like.dtype)

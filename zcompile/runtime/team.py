@@ -151,7 +151,7 @@ class Team:
     ) -> Transfer:  # fmt: skip
         """Start making private, whole, contiguous copies. `together` is the verdict, if there is one already."""
         parts = [Part(shard.local, shard.layout, dtype) for shard, dtype in zip(shards, dtypes)]
-        ids, what = [shard.id for shard in shards], names(shards)
+        ids, what, self.link.active = [shard.id for shard in shards], names(shards), True
         if together is None:
             key = ("gather", [shard.source for shard in shards], dtypes, working)
             together = self.agree(key, f"reading {what}", sum(part.nbytes for part in parts)).together

@@ -130,7 +130,8 @@ class ShardedTensor(Tensor):
         """Where safetensors ends up when it looks for the bytes."""
         raise ShardingError(
             f"{shard_of(self).name} is sharded, so it has no storage. Use its full_tensor(). In place of "
-            "save_pretrained, call zcompile.export(model, folder), or pass state_dict=zcompile.full_state_dict(model)."
+            "save_pretrained, call zcompile.export(model, folder), or pass state_dict=zcompile.full_state_dict(model). "
+            "In place of Trainer, use zcompile.integrations.transformers.Trainer."
         )
 
     # torch.distributed.checkpoint

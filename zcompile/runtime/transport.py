@@ -34,6 +34,7 @@ class Gatherer(abc.ABC):
 
 class Reducer(abc.ABC):
     packs = True
+    averages = False  # it divides by the ranks as it goes, which spares a pass over the result
     landings = 0  # temporaries of the size of its sum, that a reduction holds
 
     @abc.abstractmethod

@@ -43,7 +43,7 @@ def assign_units(root: nn.Module, prefix: str, options: Options, size: int) -> d
 def check_patterns(root: nn.Module, options: Options) -> None:
     for option in ("leaf_modules", "fp32_modules", "tile_modules"):
         for pattern in getattr(options, option) or ():
-            if not any(matches(pattern, name, module) for name, module in root.named_modules()):
+            if not matches_any(pattern, root):
                 raise ValueError(f"{option} has {pattern!r}, which matches no module of {type(root).__name__}.")
     if options.tile_modules and not options.tile_tokens:
         raise ValueError("tile_modules needs tile_tokens, the number of tokens in a tile.")
@@ -80,6 +80,10 @@ def matches(leaf: type | str, name: str, module: nn.Module) -> bool:
     if isinstance(leaf, type):
         return isinstance(module, leaf)
     return leaf == type(module).__name__ or fnmatch.fnmatchcase(name, leaf) or fnmatch.fnmatchcase(name, f"*.{leaf}")
+
+
+def matches_any(leaf: type | str, root: nn.Module) -> bool:
+    return any(matches(leaf, name, module) for name, module in root.named_modules())
 
 
 def holds_experts(name: str, module: nn.Module) -> bool:

@@ -49,8 +49,8 @@ class Window:
         if team.section or team.bystander:
             weight = None
         backward = compat.backward_id() is not None
-        # No hook announces a backward pass, nor a leaf whose hook Dynamo has traced away.
-        if weight and (weight.unit.leaf or backward):
+        # No hook announces a backward pass, a leaf whose hook Dynamo has traced away, or a layer that is not called.
+        if weight and (weight.unit.leaf or backward or working):
             self.visit(weight.unit)
         if (held := self.at_hand(shard, dtype)) is not None:
             return held.to(dtype)

@@ -1,0 +1,27 @@
+"""A DeepSpeed script with one import changed. Run it with `torchrun --nproc-per-node=2 engine.py`."""
+
+import torch
+from torch import nn
+
+import zcompile as deepspeed
+
+config = {
+    "train_micro_batch_size_per_gpu": 16,
+    "gradient_accumulation_steps": 2,
+    "optimizer": {"type": "Adam", "params": {"lr": 1e-2}},
+    "scheduler": {"type": "WarmupLR", "params": {"warmup_max_lr": 1e-2, "warmup_num_steps": 5}},
+    "zero_optimization": {"stage": 3},
+}
+torch.manual_seed(0)
+model = nn.Sequential(nn.Linear(32, 256), nn.ReLU(), nn.Linear(256, 1))
+engine, optimizer, loader, scheduler = deepspeed.initialize(
+    model=model, config=config, training_data=torch.randn(2560, 32)
+)
+
+for number, inputs in enumerate(loader):
+    inputs = inputs.to(engine.device)
+    loss = nn.functional.mse_loss(engine(inputs), inputs.sum(1, keepdim=True))
+    engine.backward(loss)
+    engine.step()
+    if engine.global_rank == 0 and number % 10 == 0:
+        print(f"batch {number} loss {loss.item():.3f}")

@@ -1,0 +1,110 @@
+"""Hand-written loops on Accelerate, against the stock Accelerator under DDP."""
+
+import os
+
+import accelerate
+import pytest
+import torch
+import torch.distributed as dist
+from accelerate.utils import ProjectConfiguration
+from support.models import WIDTH, Stack
+from support.ranks import on_ranks, run_on
+from support.reference import count
+from support.trainers import EAGER, assert_alike, forget_accelerate, launched
+from torch.utils.data import DataLoader
+
+import zcompile
+from zcompile.errors import CheckpointError
+from zcompile.integrations.accelerate import Accelerator
+
+
+class Loop:
+    """Two models, each with an optimizer that is built before them being prepared. An epoch is 2 steps of 12 rows."""
+
+    def __init__(self, options, seed=0, **given):
+        forget_accelerate()
+        kind, own = (accelerate.Accelerator, {}) if options is None else (Accelerator, {"zcompile": options})
+        self.accelerator = kind(cpu=True, gradient_accumulation_steps=2, **given, **own)
+        torch.manual_seed(seed)
+        models = [Stack(2), Stack(1)]
+        optimizers = [torch.optim.AdamW(model.parameters(), lr=0.01, eps=1e-3) for model in models]
+        rows = torch.randn(24, WIDTH, generator=torch.Generator().manual_seed(1))
+        prepared = self.accelerator.prepare(*models, *optimizers, DataLoader(rows, 6 // dist.get_world_size()))
+        self.models, self.optimizers, self.loader = prepared[:2], prepared[2:4], prepared[4]
+        self.scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizers[0], 0.5)
+        self.accelerator.register_for_checkpointing(self.scheduler)
+
+    def epoch(self):
+        for batch in self.loader:
+            with self.accelerator.accumulate(*self.models):
+                output = self.models[1](self.models[0](batch))
+                assert output.dtype == torch.float32
+                self.accelerator.backward((output - batch).square().mean())
+                if self.accelerator.sync_gradients:
+                    self.norm = self.accelerator.clip_grad_norm_(self.models[0].parameters(), 0.05)
+                    self.accelerator.clip_grad_value_(self.models[1].parameters(), 0.01)
+                for optimizer in self.optimizers:
+                    optimizer.step()
+                for optimizer in self.optimizers:
+                    optimizer.zero_grad()
+        self.scheduler.step()
+        return self
+
+    def state(self):
+        return [self.norm, *(dict(self.accelerator.get_state_dict(model)) for model in self.models)]
+
+
+@on_ranks(3)
+@pytest.mark.parametrize(("compiler", "precision", "tolerance"), [(None, "no", 2e-5), ("aot_eager", "bf16", 3e-3)])
+def test_a_loop_with_accumulation_clipping_and_autocast(compiler, precision, tolerance):
+    with launched():
+        expected = Loop(None, mixed_precision=precision).epoch().epoch().state()
+        loop = Loop(EAGER | {"compiler": compiler, "stage": 1}, mixed_precision=precision)
+        zcompile.comm_log.reset()
+        loop.epoch().epoch()
+        wire = sum(param.numel() for model in loop.models for param in model.parameters()) * (4 - 2 * bool(compiler))
+        assert count("reduce_scatter", "bytes") == 4 * wire  # once a step, and not for each micro-batch
+        assert_alike(loop.state(), expected, tolerance)
+
+
+def _named(folder):
+    return {"project_config": ProjectConfiguration(str(folder), automatic_checkpoint_naming=True)}
+
+
+def _save(folder):
+    with launched():
+        loop = Loop(EAGER, **_named(folder)).epoch()
+        loop.accelerator.save_state()
+        state = loop.epoch().state()
+        loop.accelerator.save(state, folder / "expected.pt")
+
+
+def _load(folder):
+    with launched():
+        loop = Loop(EAGER, seed=3, **_named(folder))
+        loop.accelerator.load_state()
+        assert_alike(loop.epoch().state(), torch.load(folder / "expected.pt"))
+        loop.accelerator.prepare(Stack())
+        with pytest.raises(CheckpointError, match="does not suit the model"):
+            loop.accelerator.load_state()
+        assert loop.scheduler.last_epoch == 2
+
+
+def test_saved_state_loads_on_other_ranks(tmp_path):
+    run_on(2, _save, folder=tmp_path)
+    run_on(3, _load, folder=tmp_path)
+
+
+@on_ranks(2)
+def test_set_ups_that_would_train_wrongly_are_refused():
+    with launched():
+        with pytest.raises(ValueError, match=r"For a DeepSpeed config use zcompile\.initialize"):
+            Accelerator(zcompile={"zero_optimization": {"stage": 3}})
+        mesh = dist.init_device_mesh("cpu", (1, 2), mesh_dim_names=("dp_shard", "tp"))
+        with pytest.raises(
+            RuntimeError, match="averages gradients over 1 ranks on cpu, but Accelerate deals data to 2"
+        ):
+            Accelerator(cpu=True, zcompile={"mesh": mesh}).prepare(Stack())
+        os.environ["WORLD_SIZE"] = "3"
+        with pytest.raises(ValueError, match="3 ranks were started, but Accelerate sees 2"):
+            Accelerator(cpu=True)

@@ -1,0 +1,153 @@
+"""Hugging Face's Trainer, against the stock one under DDP."""
+
+import json
+import shutil
+
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+from support.models import VOCABULARY, Stack, llama
+from support.ranks import on_ranks, run_on
+from support.reference import count
+from support.trainers import EAGER, arguments, assert_alike, launched, outcome, padded, sequences
+
+import zcompile
+from zcompile.errors import ConfigError, ShardingError
+from zcompile.integrations.transformers import Seq2SeqTrainer, Trainer
+
+EVALUATING = {"eval_strategy": "steps", "eval_steps": 2}
+
+
+def build(folder, options=EAGER, seed=0, **changes):
+    """With `options` False, the stock trainer."""
+    torch.manual_seed(seed)
+    model = llama(num_hidden_layers=1, tie_word_embeddings=True)
+    kind, own = (transformers.Trainer, {}) if options is False else (Trainer, {"zcompile": options})
+    return kind(model, arguments(folder, **changes), padded, sequences(36), sequences(7, seed=1), **own)
+
+
+def trained(*args, resume=None, **kwargs):
+    trainer = build(*args, **kwargs)
+    trainer.train(resume)
+    return trainer
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("compiler", [None, "aot_eager"])
+def test_it_matches_the_stock_trainer_with_accumulation_and_lengths_that_vary(compiler, tmp_path):
+    with launched():
+        expected = outcome(trained(tmp_path, False, max_steps=7, **EVALUATING))  # an epoch ends in mid-accumulation
+        zcompile.comm_log.reset()
+        trainer = trained(tmp_path, EAGER | {"compiler": compiler}, max_steps=7, **EVALUATING)
+        assert not count("fetch") and count("reduce_scatter")
+        assert (trainer.model_wrapped is trainer.model) == (compiler is None)
+        assert_alike(outcome(trainer), expected)
+
+
+def _save_on_two(folder):
+    with launched():
+        whole = outcome(trained(folder / "ours", per_device_train_batch_size=3, save_strategy="steps", save_steps=2))
+        trained(folder / "stock", False, per_device_train_batch_size=3, save_strategy="steps", save_steps=2)
+        if dist.get_rank() == 0:
+            torch.save(whole, folder / "whole.pt")
+
+
+def _resume(folder, writer):
+    with launched():
+        batch = 6 // dist.get_world_size()
+        trainer = trained(folder / writer, seed=5, resume=True, per_device_train_batch_size=batch)
+        assert_alike(outcome(trainer), torch.load(folder / "whole.pt"))
+
+
+def test_it_resumes_on_other_ranks_from_the_last_finished_checkpoint_and_from_a_stock_one(tmp_path):
+    run_on(2, _save_on_two, folder=tmp_path)
+    plain = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "ours/checkpoint-4").state_dict()
+    assert_alike(plain, {key: torch.load(tmp_path / "whole.pt")[key] for key in plain}, 0)
+    (tmp_path / "ours/checkpoint-4/trainer_state.json").write_text('{"global_st')  # as a kill would leave it
+    shutil.rmtree(tmp_path / "stock/checkpoint-4")
+    run_on(3, _resume, folder=tmp_path, writer="ours")
+    run_on(3, _resume, folder=tmp_path, writer="stock")
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("only_model", [False, True])
+def test_the_best_model_is_loaded_at_the_end_and_one_rank_can_save_it(only_model, tmp_path):
+    best = {"load_best_model_at_end": True, "metric_for_best_model": "loss", "save_total_limit": 1, "max_steps": 6}
+    best |= {"save_strategy": "steps", "save_steps": 2, "save_only_model": only_model, "learning_rate": 0.1}
+    with launched():
+        expected = outcome(trained(tmp_path / "stock", False, **best, **EVALUATING))
+        trainer = trained(tmp_path / "ours", **best, **EVALUATING)
+        assert trainer.state.best_global_step < 6
+        assert_alike(outcome(trainer), expected, 2e-4)
+        expected = zcompile.full_state_dict(trainer.model)
+        if trainer.is_world_process_zero():
+            trainer.save_model(tmp_path / "final")
+            saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "final")
+            assert_alike(saved.state_dict(), expected, 0)
+
+
+@on_ranks(3)
+def test_it_predicts_by_generating_and_can_train_afterwards(tmp_path):
+    def run(kind, **own):
+        sizes = {"d_model": 16, "d_ff": 23, "d_kv": 8, "num_layers": 1, "num_heads": 2, "dropout_rate": 0.0}
+        config = transformers.T5Config(vocab_size=VOCABULARY, decoder_start_token_id=0, eos_token_id=5, **sizes)
+        args = arguments(tmp_path, transformers.Seq2SeqTrainingArguments, predict_with_generate=True, max_steps=2)
+        args.generation_max_length = 6
+        trainer = kind(None, args, padded, sequences(12), model_init=lambda: model(config), **own)
+        before = trainer.predict(sequences(7, seed=1))
+        trainer.train()
+        return outcome(trainer) | {"tokens": before.predictions, "before": before.metrics["test_loss"]}
+
+    def model(config):
+        return transformers.T5ForConditionalGeneration(config)
+
+    with launched():
+        assert_alike(run(Seq2SeqTrainer, zcompile=EAGER), run(transformers.Seq2SeqTrainer))
+
+
+AUTO = {
+    **dict.fromkeys(["train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"], "auto"),
+    "gradient_clipping": "auto",
+    "bf16": {"enabled": "auto"},
+    "optimizer": {"type": "AdamW", "params": dict.fromkeys(["lr", "betas", "eps", "weight_decay"], "auto")},
+    "scheduler": {
+        "type": "WarmupDecayLR",
+        "params": dict.fromkeys(["warmup_min_lr", "warmup_max_lr", "warmup_num_steps", "total_num_steps"], "auto"),
+    },
+    "zero_optimization": {"stage": 3, "reduce_bucket_size": "auto", "stage3_prefetch_bucket_size": "auto"},
+    "compile": {"deepcompile": False},
+}
+
+
+@on_ranks(2)
+def test_a_deepspeed_config_takes_its_auto_values_from_the_arguments(tmp_path):
+    path = tmp_path / f"{dist.get_rank()}.json"
+    path.write_text(json.dumps(AUTO))
+    with launched():
+        actual = outcome(trained(tmp_path, path, warmup_steps=2, max_steps=5, adam_beta2=0.9))
+        rates = [0, 0.01, 0.01, 0.02 / 3, 0.01 / 3]
+        stock = build(tmp_path, False, max_steps=5)
+        stock.optimizer = torch.optim.AdamW(stock.model.parameters(), 1, (0.9, 0.9), 1e-3, weight_decay=0.1)
+        stock.lr_scheduler = torch.optim.lr_scheduler.LambdaLR(stock.optimizer, lambda step: [0, *rates][step])
+        stock.train()
+        assert_alike(actual, outcome(stock))
+        with pytest.raises(ConfigError, match=r"gradient_clipping is 2\.0, but max_grad_norm is 0\.5"):
+            build(tmp_path, AUTO | {"gradient_clipping": 2})
+
+
+@on_ranks(2)
+def test_what_cannot_work_points_to_the_fix(tmp_path):
+    with launched():
+        stock = transformers.Trainer(zcompile.shard(llama()), arguments(tmp_path), padded, sequences(8))
+        with pytest.raises(ShardingError, match=r"cannot be inside DistributedDataParallel.*transformers\.Trainer"):
+            stock.train()
+        with pytest.raises(ShardingError, match="cannot be inside DistributedDataParallel"):
+            torch.compile(torch.nn.parallel.DistributedDataParallel(Stack()), backend="zero3")
+        with pytest.raises(ValueError, match="Did you mean 'memory_budget'"):
+            build(tmp_path, {"memory_budgets": "min"})
+        with pytest.raises(TypeError, match="options or a DeepSpeed config, not bool"):
+            build(tmp_path, True)
+        with pytest.raises(ValueError, match="already sharded with stage=3"):
+            Trainer(stock.model, arguments(tmp_path), zcompile={"stage": 2})
+        assert build(tmp_path, torch_compile_backend="zero3").evaluate()["eval_loss"] > 0

@@ -1,0 +1,37 @@
+"""Refuses a torch that is too old, before anything imports its private parts, and a machine that cannot compile."""
+
+from __future__ import annotations
+
+import warnings
+
+import torch
+from packaging.version import Version
+
+from zcompile.errors import ShardingError
+
+OLDEST, NEWEST = (2, 11), (2, 16)
+
+
+def check_torch(version: str) -> None:
+    release, supported = Version(version).release[:2], "torch {}.{} to {}.{}".format(*OLDEST, *NEWEST)
+    if release < OLDEST:
+        raise ImportError(f"zcompile needs {supported}, and this is {version}. Upgrade torch.")
+    if release > NEWEST:
+        warnings.warn(f"zcompile supports {supported}, and has not been tried on {version}.", stacklevel=2)
+
+
+def require_toolchain(device: torch.device) -> None:
+    """For Inductor."""
+    from torch._inductor import cpp_builder, exc
+
+    try:
+        if device.type == "cpu":
+            cpp_builder.get_cpp_compiler()
+    except exc.InvalidCxxCompiler as error:
+        raise ShardingError(
+            "Inductor needs a C++ compiler on the CPU, and found none. Install g++, name another in the CXX "
+            'environment variable, or pass the option compiler="aot_eager", which needs none.'
+        ) from error
+
+
+check_torch(torch.__version__)

@@ -1,0 +1,152 @@
+"""Accelerate's `Accelerator`, with models sharded in place of wrapped."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NoReturn
+
+import accelerate
+import torch
+import torch.distributed as dist
+from accelerate.optimizer import AcceleratedOptimizer
+from accelerate.utils import DistributedType, DynamoBackend, TorchDynamoPlugin
+from torch import nn
+
+from zcompile import compat
+from zcompile.checkpoint.exporting import full_state_dict
+from zcompile.checkpoint.loading import load_checkpoint
+from zcompile.checkpoint.saving import save_checkpoint
+from zcompile.config.initializing import init_distributed
+from zcompile.errors import ShardingError
+from zcompile.integrations.recipe import Recipe, is_config
+from zcompile.runtime import precision
+from zcompile.runtime.blocks import no_sync, sharded_weights
+from zcompile.runtime.model import model_of
+
+__all__ = ["Accelerator"]
+
+SUBFOLDER = "zcompile"  # of a library's own checkpoint
+_PLAIN = (DistributedType.NO, DistributedType.MULTI_CPU, DistributedType.MULTI_GPU)
+
+
+class Accelerator(accelerate.Accelerator):
+    """`zcompile` takes the options of `zcompile.shard`. With `"compiler": None`, nothing is compiled."""
+
+    _recipe: Recipe
+
+    def __init__(self, *args: Any, zcompile: Mapping[str, Any] | None = None, **kwargs: Any) -> None:
+        if is_config(zcompile):
+            raise ValueError(
+                "Accelerator takes zcompile's own options. For a DeepSpeed config use zcompile.initialize."
+            )
+        self._recipe = Recipe(zcompile or {})
+        super().__init__(*args, **kwargs)
+        self._start()
+
+    def _start(self) -> None:
+        if self.distributed_type not in _PLAIN or getattr(self, "parallelism_config", None):
+            raise ValueError(
+                "zcompile does the sharding, so leave out deepspeed, fsdp and parallelism_config, also in Accelerate's "
+                "own config file. A Trainer takes a DeepSpeed config as zcompile=."
+            )
+        if self.mixed_precision == "fp8":
+            raise ValueError("mixed_precision='fp8' is not supported. Use 'bf16' or 'fp16'.")
+        if (started := int(os.environ.get("WORLD_SIZE", 1))) > self.num_processes:
+            raise ValueError(
+                f"{started} ranks were started, but Accelerate sees {self.num_processes}, so all would train on the "
+                "same data. On the CPU, pass cpu=True to Accelerator, or use_cpu=True to TrainingArguments."
+            )
+        init_distributed("nccl" if self.device.type == "cuda" else "gloo", verbose=False)
+
+    def _shard(self, model: nn.Module, trains: bool) -> None:
+        if getattr(model, "quantization_method", None):
+            raise ShardingError(f"{type(model).__name__} is quantised, and only dense weights can be sharded.")
+        if self.device.type == "cuda" and "nccl" not in dist.get_backend_config():
+            model.to(self.device)  # without NCCL, sharding would leave it on the CPU
+        dtypes = {"bf16": torch.bfloat16, "fp16": torch.float16} if self.native_amp else {}
+        self._recipe.shard(model, dtypes.get(self.mixed_precision), trains)
+        team = sharded_weights(model)[0].team
+        if (team.device.type, team.topology.size) != (self.device.type, self.num_processes):
+            raise ShardingError(
+                f"{type(model).__name__} averages gradients over {team.topology.size} ranks on {team.device.type}, but "
+                f"Accelerate deals data to {self.num_processes} on {self.device.type}. A mesh cannot have 'tp' here."
+            )
+
+    def prepare_model(self, model: Any, device_placement: bool | None = None, evaluation_mode: bool = False) -> Any:
+        plain = compat.unwrap_compiled(model)
+        if next(plain.parameters(), None) is None:
+            return super().prepare_model(model, device_placement, evaluation_mode=True)
+        self._shard(plain, trains=not evaluation_mode)
+        if sharded := model_of(plain):  # TRL replaces `forward`, and with it the autocast that sharding set up
+            precision.run_under_autocast(plain, self.device.type, sharded.options.param_dtype, again=True)
+        plugin = self.state.dynamo_plugin
+        with _replaced(self.state, dynamo_plugin=TorchDynamoPlugin(backend="no")):
+            super().prepare_model(plain, device_placement=False, evaluation_mode=True)  # so, without DDP
+        return self._compiled(plain, plugin) if self._recipe.compiles else plain
+
+    def _compiled(self, model: nn.Module, plugin: TorchDynamoPlugin) -> Any:
+        compiler, arguments = self._recipe.options.get("compiler"), {}
+        if plugin.backend != DynamoBackend.NO:
+            compiler = compiler or plugin.backend.value.lower()
+            arguments = {"dynamic": plugin.dynamic, "fullgraph": plugin.fullgraph}
+        if arguments and compiler == "inductor" and plugin.mode not in (None, "default"):
+            return torch.compile(model, backend="zero3", mode=plugin.mode, **arguments)  # it takes no options too
+        return torch.compile(model, backend="zero3", options={"compiler": compiler} if compiler else None, **arguments)
+
+    @contextlib.contextmanager
+    def no_sync(self, model: nn.Module) -> Iterator[None]:
+        with no_sync(model):
+            yield
+
+    def join_uneven_inputs(self, joinables: Any, even_batches: bool | None = None) -> NoReturn:
+        raise ShardingError(
+            "join_uneven_inputs is DDP's. Ranks may run different numbers of backward passes without it, but must step "
+            "their optimizers together. Keep even_batches=True for training."
+        )
+
+    def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> dict[str, Any]:
+        """Whole weights, on the CPU."""
+        return full_state_dict(model)
+
+    def save_state(self, *args: Any, **kwargs: Any) -> Any:
+        """Accelerate saves all but the models and the optimizers."""
+        state = self._sharded_state()
+        with _replaced(self, _models=[], _optimizers=[]):
+            folder = super().save_state(*args, **kwargs)
+        if state:
+            save_checkpoint(Path(folder, SUBFOLDER), *state, keep=1)
+        return folder
+
+    def load_state(self, *args: Any, **kwargs: Any) -> None:
+        state = self._sharded_state()
+
+        def load(models: list[nn.Module], folder: str) -> None:
+            """It comes before Accelerate's own loading, so a refusal changes nothing."""
+            if state:
+                load_checkpoint(Path(folder, SUBFOLDER), *state)
+
+        with _replaced(self, _models=[], _optimizers=[]), self.register_load_state_pre_hook(load):
+            super().load_state(*args, **kwargs)
+
+    def _sharded_state(self) -> tuple[nn.Module, list[torch.optim.Optimizer]] | None:
+        if not self._models:
+            return None
+        model = self._models[0] if len(self._models) == 1 else nn.ModuleList(self._models)
+        return model, [unwrapped(optimizer) for optimizer in self._optimizers]
+
+
+def unwrapped(optimizer: Any) -> torch.optim.Optimizer:
+    return unwrapped(optimizer.optimizer) if isinstance(optimizer, AcceleratedOptimizer) else optimizer
+
+
+@contextlib.contextmanager
+def _replaced(owner: object, **values: Any) -> Iterator[None]:
+    before = {name: vars(owner)[name] for name in values}
+    vars(owner).update(values)
+    try:
+        yield
+    finally:
+        vars(owner).update(before)

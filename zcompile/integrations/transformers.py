@@ -1,0 +1,181 @@
+"""Hugging Face's `Trainer`, and any trainer built on it, with the model sharded."""
+
+from __future__ import annotations
+
+import json
+import logging
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, cast
+
+import torch
+import transformers
+from torch import nn
+from transformers.trainer import SCHEDULER_NAME, TRAINER_STATE_NAME, TRAINING_ARGS_NAME
+
+from zcompile import compat
+from zcompile.checkpoint.crew import Crew
+from zcompile.checkpoint.loading import load_checkpoint
+from zcompile.checkpoint.saving import save_checkpoint
+from zcompile.integrations import adapters
+from zcompile.integrations.accelerate import SUBFOLDER, Accelerator, unwrapped
+from zcompile.integrations.arguments import ConfigRecipe
+from zcompile.integrations.recipe import Given, Recipe, is_config
+from zcompile.runtime import forwards
+from zcompile.runtime.blocks import gathered
+
+__all__ = ["Seq2SeqTrainer", "Trainer", "TrainerMixin"]
+
+_log = logging.getLogger("zcompile")
+_Base: Any = transformers.Trainer if TYPE_CHECKING else object
+
+
+class TrainerMixin(_Base):
+    """Put it before a trainer's class: `class Sharded(TrainerMixin, trl.SFTTrainer)`.
+
+    `zcompile` takes the options of `zcompile.shard`, or a DeepSpeed config whose "auto" values come from `args`.
+    """
+
+    def __init__(self, *args: Any, zcompile: Given = None, **kwargs: Any) -> None:
+        self._zcompile = zcompile
+        self._zcompile_recipe = None if is_config(zcompile) else Recipe(cast(Mapping[str, Any], zcompile or {}))
+        own = dict(zip(("optimizer", "scheduler"), kwargs.get("optimizers", ())))
+        own["optimizer"] = own.get("optimizer") or kwargs.get("optimizer_cls_and_kwargs")
+        self._zcompile_replaced = tuple(section for section, given in own.items() if given is not None)
+        super().__init__(*args, **kwargs)
+
+    # Setting up
+
+    def _build_accelerator_args(self, **kwargs: Any) -> dict[str, Any]:
+        if self.args.torch_compile_backend == "zero3":  # Accelerate takes only the names that it knows
+            self.args.torch_compile, self.args.torch_compile_backend = False, None
+        return super()._build_accelerator_args(**kwargs)
+
+    def create_accelerator_and_postprocess(self) -> None:
+        """Trainer names the class of its accelerator, and goes on to move the whole model to the device."""
+        if self.args.n_gpu > 1:
+            raise ValueError(f"One process sees {self.args.n_gpu} GPUs. Launch with torchrun, one rank for each.")
+        super().create_accelerator_and_postprocess()
+        self.accelerator.__class__ = Accelerator
+        self.accelerator._start()
+        if self.model is not None:
+            self._shard_model(self.model)
+
+    def call_model_init(self, trial: Any = None) -> nn.Module:
+        return self._shard_model(super().call_model_init(trial))
+
+    def _shard_model(self, model: nn.Module) -> nn.Module:
+        if compat.unwrap_compiled(model) is not model:
+            raise ValueError("Pass the model itself, not the result of torch.compile. The trainer compiles it.")
+        self.accelerator._recipe = self._zcompile_recipe or ConfigRecipe(
+            cast(Any, self._zcompile), self.args, model, self._zcompile_replaced
+        )
+        self.accelerator._shard(model, trains=True)
+        if getattr(self.args, "ds3_gather_for_generation", False):  # TRL's switch
+            for name in ("generate", "generate_batch"):
+                if hasattr(model, name):
+                    forwards.wrap(model, f"_{name}_inside_gathered", _gathered, name)
+        return model
+
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        if self.optimizer is None and isinstance(recipe := self.accelerator._recipe, ConfigRecipe):
+            self.optimizer: Any = recipe.optimizer(self.model)
+        return super().create_optimizer(*args, **kwargs)
+
+    def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
+        if self.lr_scheduler is None and isinstance(recipe := self.accelerator._recipe, ConfigRecipe):
+            self.lr_scheduler: Any = recipe.scheduler(optimizer or self.optimizer, num_training_steps)
+            self._created_lr_scheduler = True
+        return super().create_scheduler(num_training_steps, optimizer)
+
+    # Saving
+
+    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
+        """As under DDP, the other ranks need not call this."""
+        if not self.args.should_save:
+            return
+        folder = Path(output_dir or self.args.output_dir)
+        adapters.export(Crew(None, "saving the model"), self.model, folder, None, False)
+        if (processor := self.processing_class or getattr(self.data_collator, "tokenizer", None)) is not None:
+            processor.save_pretrained(folder)
+        torch.save(self.args, folder / TRAINING_ARGS_NAME)
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        save_checkpoint(Path(output_dir, SUBFOLDER), self._checkpointed(), unwrapped(self.optimizer), keep=1)
+        if self.args.should_save:
+            torch.save(self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_NAME))
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        """Trainer's own state is written next, and so marks a checkpoint that all ranks have finished."""
+        super()._save_rng_state(output_dir)
+        self.accelerator.wait_for_everyone()
+
+    def _checkpointed(self) -> nn.Module:
+        """Beside adapters, frozen weights would be nearly all of each checkpoint."""
+        if not adapters.has_adapters(self.model):
+            return self.model
+        stepped, part = {param for group in self.optimizer.param_groups for param in group["params"]}, nn.Module()
+        for name, param in self.model.named_parameters():
+            if param in stepped:
+                *path, key = name.split(".")
+                owner = part
+                for step in path:
+                    if not hasattr(owner, step):
+                        owner.add_module(step, nn.Module())
+                    owner = owner.get_submodule(step)
+                owner.register_parameter(key, param)
+        return part
+
+    # Loading. Trainer's own way serves adapters, and checkpoints that have no part of ours.
+
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if resume_from_checkpoint is True:
+            resume_from_checkpoint = _last_finished(Path(self.args.output_dir))
+        return super().train(resume_from_checkpoint, *args, **kwargs)
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
+        if not self._holds_the_model(resume_from_checkpoint):
+            super()._load_from_checkpoint(resume_from_checkpoint, model)
+        elif not self.is_in_train:  # in training, the weights come with the optimizer's state
+            load_checkpoint(Path(resume_from_checkpoint, SUBFOLDER), self.model)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if checkpoint is None or not Path(checkpoint, SUBFOLDER).is_dir():
+            return super()._load_optimizer_and_scheduler(checkpoint)
+        load_checkpoint(Path(checkpoint, SUBFOLDER), self._checkpointed(), unwrapped(self.optimizer))
+        self.lr_scheduler.load_state_dict(torch.load(Path(checkpoint, SCHEDULER_NAME), weights_only=True))
+
+    def _load_best_model(self) -> None:
+        self.accelerator.wait_for_everyone()  # the first rank may still be writing it
+        if not self._holds_the_model(self.state.best_model_checkpoint):
+            return super()._load_best_model()
+        load_checkpoint(Path(self.state.best_model_checkpoint, SUBFOLDER), self.model)
+
+    def _holds_the_model(self, checkpoint: str | os.PathLike[str]) -> bool:
+        return Path(checkpoint, SUBFOLDER).is_dir() and not adapters.has_adapters(self.model)
+
+
+class Trainer(TrainerMixin, transformers.Trainer):
+    """`transformers.Trainer`, sharded as `zcompile=` says."""
+
+
+class Seq2SeqTrainer(TrainerMixin, transformers.Seq2SeqTrainer):
+    """`transformers.Seq2SeqTrainer`, sharded as `zcompile=` says."""
+
+
+def _gathered(model: nn.Module, generate: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    with gathered(model):
+        return generate(*args, **kwargs)
+
+
+def _last_finished(folder: Path) -> str:
+    found = [path for path in folder.glob("checkpoint-*") if path.name.partition("-")[2].isdecimal()]
+    for path in sorted(found, key=lambda path: int(path.name.partition("-")[2]), reverse=True):
+        try:
+            json.loads((path / TRAINER_STATE_NAME).read_bytes())
+        except (OSError, ValueError) as error:
+            _log.warning("%s was never finished, so it is passed over: %s", path, error)
+        else:
+            return str(path)
+    raise ValueError(f"There is no finished checkpoint in {folder} to resume from.")
