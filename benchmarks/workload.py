@@ -1,4 +1,4 @@
-"""The workloads. The reference is a 34M-parameter Llama in fp32 on 2 x 128 tokens a rank; the others vary one thing."""
+"""The workloads. The reference is a 34M-parameter Llama in fp32 on 2 x 128 tokens a rank; the others vary it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -215,3 +215,15 @@ def test_what_is_widened_and_what_is_refused(tmp_path):
     assert list(torch.load(tmp_path / "pytorch_model.bin")) == ["layers.2.weight", "layers.2.bias"]
     with pytest.raises(ConfigError, match="parameter that the model does not"):
         zcompile.initialize(model=Stack(), model_parameters=[nn.Parameter(torch.ones(1))], config=CONFIG | EAGER)
+
+
+@on_ranks(1)
+def test_a_compile_mode_is_taken_and_tied_frozen_weights_are_left_out(tmp_path):
+    model = llama(tie_word_embeddings=True)
+    model.lm_head.requires_grad_(False)
+    engine, *_ = zcompile.initialize(model=model, config={"train_batch_size": 1})
+    engine.compile(compile_kwargs={"mode": "max-autotune-no-cudagraphs"})
+    with pytest.raises(ValueError, match="is Inductor's"):
+        engine.compile("aot_eager", {"mode": "max-autotune-no-cudagraphs"})
+    engine.save_16bit_model(tmp_path, "weights.bin", exclude_frozen_parameters=True)
+    assert set(torch.load(tmp_path / "weights.bin")) == {n for n, p in model.named_parameters() if p.requires_grad}

@@ -1,8 +1,10 @@
 """A rank that raises, dies or stops gives the others an error that names it, never a hang."""
 
+import contextlib
 import os
 import re
 import signal
+import socket
 import time
 from unittest import mock
 
@@ -17,6 +19,7 @@ from support.reference import Trial, count
 import zcompile
 from zcompile import passes
 from zcompile.runtime import transport
+from zcompile.runtime.control import wire
 
 TIMEOUT = 2
 
@@ -153,3 +156,17 @@ def test_a_rank_that_has_finished_serves_until_all_have(last, tmp_path):
     (tmp_path / "job.py").write_text(SCRIPT)
     done = run_script(tmp_path / "job.py", last, ranks=2)
     assert (done.returncode, done.stdout) == (0, "read 3 rows\n"), done.stderr
+
+
+@on_ranks(2)
+def test_a_rank_that_cannot_accept_connections_ends_the_job_and_says_so():
+    model = Trial("eager").prepare(Stack())
+    link = model.layers[0].weight._weight.team.link
+    full = mock.patch.object(wire, "Connection", side_effect=OSError("Too many open files"))
+    with full if dist.get_rank() == 0 else contextlib.nullcontext():
+        dist.barrier()
+        if dist.get_rank() == 1:
+            socket.create_connection(link._addresses[0]).close()
+        assert link._stopped.wait(30)
+    with pytest.raises(RuntimeError, match="rank 0 cannot accept connections: Too many open files"):
+        model(torch.ones(11))

@@ -222,3 +222,13 @@ def test_hosts_are_found_in_equal_runs():
 
     assert [per_host(hosts) for hosts in ("aaaa", "aabb", "abab", "aaaabb")] == [4, 2, 1, 2]
     assert per_host("aabb", ((0, 2), (1, 3))) == 1
+
+
+@on_ranks(4)
+def test_replicas_follow_the_first_after_a_list_of_plain_values():
+    model = zcompile.shard(Stack(1), **hybrid())
+    with torch.no_grad():
+        torch._foreach_copy_(
+            list(model.parameters()), [torch.full(p.shape, dist.get_rank() + 0.0) for p in model.parameters()]
+        )
+    same_everywhere(model)

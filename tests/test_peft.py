@@ -9,6 +9,7 @@ from support.models import language_loss, llama
 from support.ranks import on_ranks, run_on
 from support.reference import count, matches_unsharded
 from support.trainers import EAGER, arguments, assert_alike, launched, outcome, padded, sequences
+from torch._dynamo.utils import counters
 
 import zcompile
 from zcompile.integrations.transformers import Trainer
@@ -30,11 +31,13 @@ def test_lora_with_dropout_and_checkpointing_reduces_only_the_adapters(path, ord
         model.gradient_checkpointing_enable()
         run = trial.prepare(model.train())
         torch.manual_seed(trial.rank)
-        trial.train(model, lambda _: language_loss(run, trial))
+        trial.train(model, lambda _: model.gradient_checkpointing_enable() or language_loss(run, trial))
         if trial.path != "whole":
             assert count("reduce_scatter", "bytes") == 3 * sum(p.nbytes for p in model.parameters() if p.requires_grad)
 
+    counters.clear()
     matches_unsharded(script, path, in_step=True)
+    assert counters["stats"]["unique_graphs"] == (path != "eager") and not counters["graph_break"]
 
 
 @on_ranks(2)

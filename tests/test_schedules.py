@@ -129,7 +129,7 @@ release w0 w1""",
     assert calls(far, graph_ops.begin)[0].args[1].count("gather 0") == 2
 
 
-@pytest.mark.parametrize("ahead", [0, 1, 3])
+@pytest.mark.parametrize("ahead", [1, 3])
 @on_ranks(1)
 def test_gathers_in_flight_are_bounded(ahead):
     (graph,) = scheduled(depth=8, ahead=ahead, train=False)

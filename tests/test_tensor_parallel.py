@@ -17,6 +17,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import zcompile
 from zcompile import compat
+from zcompile.runtime import transport
 
 pytestmark = pytest.mark.skipif(not compat.DTENSOR_SUBCLASSES, reason="needs torch 2.13")
 
@@ -131,3 +132,55 @@ def test_what_is_refused():
         copy.deepcopy(model[1].weight)
     with pytest.raises(RuntimeError, match="Convert the model before splitting"):
         model[1].double()
+
+
+@on_ranks(4)
+def test_the_data_dimension_alone_stands_for_the_whole_mesh():
+    options = {"mesh": mesh()["dp_shard"], "compiler": "aot_eager"}
+    model, tokens = zcompile.shard(split(build()), **options), torch.arange(6)
+    torch.testing.assert_close(zcompile.shard(model, **options)(tokens), build()(tokens))
+
+
+class Scaled(torch.optim.Optimizer):
+    """Its operands include a partial sum, and a split tensor that is smaller than the result."""
+
+    @torch.no_grad()
+    def step(self):
+        for param in self.param_groups[0]["params"]:
+            rows = param.abs().mean(-1, keepdim=True)
+            param.sub_(rows * param.grad / (param.square().sum() * 0.01 + param.grad.abs() + 1))
+
+
+@on_ranks(4)
+def test_a_hand_written_step_a_whole_weight_in_the_loss_and_an_assigned_gradient():
+    def run(model, replicas):
+        weight = model[1].weight
+        noise = sum(torch.full(weight.shape, replica + 1.0) for replica in replicas) / len(replicas)
+        weight.grad = noise
+        whole = weight.full_tensor() if hasattr(weight, "full_tensor") else weight
+        (model(torch.arange(6)).square().mean() + whole.square().sum()).backward()
+        Scaled(model.parameters(), {}).step()
+        return zcompile.full_state_dict(model)
+
+    model = zcompile.shard(split(build()), mesh=mesh())
+    torch.testing.assert_close(run(model, [dist.get_rank() // 2]), run(build(), [0, 1]))
+    with pytest.raises(RuntimeError, match=r"\.data cannot be replaced"):
+        model[1].weight.data = torch.ones(10, 7)
+
+
+@on_ranks(4)
+def test_what_is_refused_or_left_exact():
+    with pytest.raises(ValueError, match="tensor parallelism has split it"):
+        zcompile.shard(split(build()), mesh=mesh(), tile_tokens=2, tile_modules=["1"])
+    model = zcompile.shard(split(build()), mesh=mesh(), quantize_weights=True, compiler="aot_eager")
+    assert [compat.local_of(model[n].weight)._weight.quantised for n in (0, 1)] == [False, True]
+    with pytest.raises(RuntimeError, match="Call parallelize_module first"):
+        parallelize_module(
+            zcompile.shard(build(), mesh=mesh()), mesh()["tp"], {"1": ColwiseParallel()}, src_data_rank=None
+        )
+
+
+@on_ranks(4)
+def test_ranks_that_belong_to_different_numbers_of_groups_can_make_one():
+    dist.new_group([0, 3])
+    assert transport.group_of((0, 1, 2)).size() == 3 if dist.get_rank() < 3 else transport.group_of((3,)).size() == 1

@@ -126,3 +126,40 @@ def test_what_cannot_be_tiled_is_refused():
         ).loss
         > 0
     )
+
+
+@on_ranks(2)
+def test_a_head_in_fp32_modules_computes_the_tiled_loss_in_float32():
+    def loss(**options):
+        trial = Trial("eager", param_dtype="bfloat16", fp32_modules=["lm_head"], **options)
+        model = trial.prepare(llama(num_hidden_layers=1, initializer_range=1.0))
+        return loss_of(model, trial, 2, 9).loss
+
+    torch.testing.assert_close(loss(tile_tokens=4, tile_modules=["LlamaForCausalLM"]), loss(), rtol=1e-6, atol=0)
+
+
+@on_ranks(1)
+def test_what_a_second_run_of_the_tiles_would_get_wrong_is_refused():
+    smoothed = llama()
+    smoothed.loss_function = lambda logits, **_: logits.mean()
+    with pytest.raises(ValueError, match="LlamaForCausalLM cannot be tiled: it has a loss_function of its own"):
+        zcompile.shard(smoothed, tile_tokens=4)
+    with pytest.raises(ValueError, match="normalises over the batch"):
+        zcompile.shard(nn.Sequential(nn.BatchNorm1d(3)), tile_tokens=4, tile_modules=[nn.Sequential])
+    model, x = zcompile.shard(Stack(), tile_tokens=4, tile_modules=[Stack]), torch.ones(9, WIDTH, requires_grad=True)
+    with pytest.raises(RuntimeError, match="no second derivatives"):
+        torch.autograd.grad(model(x).sum(), x, create_graph=True)
+    loss = model(x).sum()
+    model.eval()
+    with pytest.raises(RuntimeError, match="has been switched"):
+        loss.backward()
+    model.layers[0].register_forward_hook(lambda *_: None)
+    with pytest.raises(RuntimeError, match="forward hook inside it"):
+        model(x).sum().backward()
+
+
+@on_ranks(1)
+def test_many_tiles_add_up_in_float32():
+    model = zcompile.shard(nn.Sequential(nn.Linear(2, 2)).bfloat16(), tile_tokens=1, tile_modules=[nn.Sequential])
+    model(torch.ones(512, 2, dtype=torch.bfloat16)).sum().backward()
+    assert model[0].bias.grad.tolist() == [512, 512]

@@ -36,10 +36,12 @@ def trained(*args, resume=None, **kwargs):
 @on_ranks(2)
 @pytest.mark.parametrize("compiler", [None, "aot_eager"])
 def test_it_matches_the_stock_trainer_with_accumulation_and_lengths_that_vary(compiler, tmp_path):
+    # An epoch ends in mid-accumulation. To smooth labels, Trainer goes by the name of the unwrapped model's class.
+    changes = EVALUATING | {"max_steps": 7, "label_smoothing_factor": 0.1 * bool(compiler)}
     with launched():
-        expected = outcome(trained(tmp_path, False, max_steps=7, **EVALUATING))  # an epoch ends in mid-accumulation
+        expected = outcome(trained(tmp_path, False, **changes))
         zcompile.comm_log.reset()
-        trainer = trained(tmp_path, EAGER | {"compiler": compiler}, max_steps=7, **EVALUATING)
+        trainer = trained(tmp_path, EAGER | {"compiler": compiler}, **changes)
         assert not count("fetch") and count("reduce_scatter")
         assert (trainer.model_wrapped is trainer.model) == (compiler is None)
         assert_alike(outcome(trainer), expected)
@@ -77,6 +79,7 @@ def test_the_best_model_is_loaded_at_the_end_and_one_rank_can_save_it(only_model
     best |= {"save_strategy": "steps", "save_steps": 2, "save_only_model": only_model, "learning_rate": 0.1}
     with launched():
         expected = outcome(trained(tmp_path / "stock", False, **best, **EVALUATING))
+        trained(tmp_path / "ours", seed=1, save_strategy="steps", save_steps=2)  # another run's checkpoints
         trainer = trained(tmp_path / "ours", **best, **EVALUATING)
         assert trainer.state.best_global_step < 6
         assert_alike(outcome(trainer), expected, 2e-4)
@@ -132,6 +135,8 @@ def test_a_deepspeed_config_takes_its_auto_values_from_the_arguments(tmp_path):
         stock.lr_scheduler = torch.optim.lr_scheduler.LambdaLR(stock.optimizer, lambda step: [0, *rates][step])
         stock.train()
         assert_alike(actual, outcome(stock))
+        replicas = build(tmp_path, AUTO | {"zero_optimization": {"stage": 3, "mics_shard_size": 1}}).model
+        assert replicas.lm_head.weight.to_local().shape == replicas.lm_head.weight.shape
         with pytest.raises(ConfigError, match=r"gradient_clipping is 2\.0, but max_grad_norm is 0\.5"):
             build(tmp_path, AUTO | {"gradient_clipping": 2})
 
@@ -148,6 +153,9 @@ def test_what_cannot_work_points_to_the_fix(tmp_path):
             build(tmp_path, {"memory_budgets": "min"})
         with pytest.raises(TypeError, match="options or a DeepSpeed config, not bool"):
             build(tmp_path, True)
-        with pytest.raises(ValueError, match="already sharded with stage=3"):
-            Trainer(stock.model, arguments(tmp_path), zcompile={"stage": 2})
+        with pytest.raises(ValueError, match="with stage=3, offload=None, so stage=2, offload='optimizer'"):
+            Trainer(stock.model, arguments(tmp_path), zcompile={"stage": 2, "offload": "optimizer"})
+        (tmp_path / "checkpoint-2/global_step2").mkdir(parents=True, exist_ok=True)
+        with pytest.raises(ShardingError, match="DeepSpeed or FSDP may have written it"):
+            trained(tmp_path, resume=str(tmp_path / "checkpoint-2"))
         assert build(tmp_path, torch_compile_backend="zero3").evaluate()["eval_loss"] > 0

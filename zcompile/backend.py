@@ -22,6 +22,7 @@ from zcompile.passes.recompute import recompute_weights
 from zcompile.planning.trace import Place
 from zcompile.runtime import blanks
 from zcompile.runtime.graph_run import Anchor, make_ticket
+from zcompile.runtime.membership import model_of
 from zcompile.runtime.model import shard
 from zcompile.runtime.operators import sharded_in
 from zcompile.runtime.records import Weight
@@ -70,6 +71,16 @@ def zero3(
         places,
         others,
     )
+
+
+def compile_with(model: nn.Module, name: str | None, arguments: dict[str, Any]) -> Any:
+    """`torch.compile` of a sharded model with the compiler `name`. torch takes a mode or options, and never both."""
+    mode, sharded = arguments.get("mode") or "default", model_of(model)
+    if mode == "default":
+        arguments = arguments | {"mode": None, "options": {"compiler": name} if name else None}
+    elif name not in (None, "inductor") or (sharded and sharded.options.compiler != "inductor"):
+        raise ValueError(f"mode={mode!r} is Inductor's, and this model has another compiler.")
+    return torch.compile(model, backend="zero3", **arguments)
 
 
 def _run(

@@ -1,5 +1,6 @@
-"""The errors that zcompile raises at run time."""
+"""The errors that zcompile raises at run time, and parts of their messages."""
 
+import difflib
 from collections.abc import Iterable
 
 
@@ -9,6 +10,13 @@ def some(items: Iterable[str], most: int = 4, between: str = ", ") -> str:
     if len(listed) > most:
         listed[most - 1 : -1] = [f"{len(listed) - most} more"]
     return between.join(listed)
+
+
+def nearest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str:
+    """A suggestion to append to a message, or nothing."""
+    lowered = {name.lower(): name for name in known}
+    found = difflib.get_close_matches(word.strip().lower()[:100], lowered, 1, cutoff)
+    return f". Did you mean {lowered[found[0]]!r}?" if found else ""
 
 
 class ConfigError(ValueError):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import difflib
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -11,7 +10,11 @@ from typing import Any
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
+from zcompile import compat
+from zcompile.errors import nearest
 from zcompile.sizes import parse_bytes
+
+REPLICATE, SHARD, SPLIT = "dp_replicate", "dp_shard", "tp"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,20 +52,22 @@ class Options:
 
     def require_same(self, given: Mapping[str, Any]) -> None:
         """Refuse options that come too late to do what they say."""
-        for name, value in checked(given).items():
-            if name != "compiler" and value != getattr(self, name):
-                raise ValueError(
-                    f"The model is already sharded with {name}={getattr(self, name)!r}, so {name}={value!r} "
-                    "cannot apply. Pass it where the model is first sharded."
-                )
+        wanted = {name: value for name, value in checked(given).items() if name != "compiler"}
+        if wanted.get("mesh") not in (None, self.mesh) and SPLIT in (getattr(self.mesh, "mesh_dim_names", None) or ()):
+            wanted["mesh"] = compat.root_mesh(wanted["mesh"])  # a split model is sharded over the whole of its mesh
+        if differing := [name for name, value in wanted.items() if value != getattr(self, name)]:
+            held, asked = (", ".join(f"{name}={of[name]!r}" for name in differing) for of in (vars(self), wanted))
+            raise ValueError(
+                f"The model is already sharded with {held}, so {asked} cannot apply. Pass that where the model is "
+                "first sharded."
+            )
 
 
 def checked(given: Mapping[str, Any]) -> dict[str, Any]:
     for name in given:
         if name not in _CHECKS:
-            nearest = difflib.get_close_matches(str(name), _CHECKS, n=1)
-            hint = f"Did you mean {nearest[0]!r}?" if nearest else f"The options are {', '.join(_CHECKS)}."
-            raise ValueError(f"Unknown zcompile option {name!r}. {hint}")
+            hint = nearest(str(name), _CHECKS) or f". The options are {', '.join(_CHECKS)}."
+            raise ValueError(f"Unknown zcompile option {name!r}{hint}")
     return {name: _CHECKS[name](name, value) for name, value in given.items()}
 
 
@@ -103,11 +108,7 @@ def parse_dtype(name: str, value: Any) -> torch.dtype | None:
 def _mesh(name: str, value: Any) -> DeviceMesh | None:
     if value is not None and not isinstance(value, DeviceMesh):
         raise ValueError(f"{name} must be a DeviceMesh, not {value!r}.")
-    if (
-        value is not None
-        and value.ndim > 1
-        and not set(value.mesh_dim_names or [""]) <= {"dp_replicate", "dp_shard", "tp"}
-    ):
+    if value is not None and value.ndim > 1 and not set(value.mesh_dim_names or [""]) <= {REPLICATE, SHARD, SPLIT}:
         raise ValueError(
             f"{name} must have one dimension, or several named 'dp_replicate', 'dp_shard' or 'tp', "
             f"not {value.mesh_dim_names}."

@@ -1,4 +1,4 @@
-"""A transport that fails where NCCL would hang or corrupt. Every test on gloo runs through it."""
+"""A transport that fails where NCCL would hang or corrupt. The pools' ranks use it by default."""
 
 import hashlib
 import itertools

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import importlib
 import sys
 import threading
@@ -16,7 +17,6 @@ import torch._dynamo
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch._ops import OpOverload as OpOverload
-from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.optim.optimizer import _foreach_supported_types as _optimizer_foreach_types
 from torch.utils._foreach_utils import _foreach_supported_types as _utility_foreach_types
@@ -122,10 +122,6 @@ def engine_data(tensor: Tensor) -> Any:
 def allow_foreach(cls: type[Tensor]) -> None:
     _optimizer_foreach_types.append(cls)
     _utility_foreach_types.append(cls)
-
-
-def is_fake(tensor: Tensor) -> bool:
-    return isinstance(tensor, FakeTensor)
 
 
 def fake_mode_of(tensor: Tensor) -> Any:
@@ -256,6 +252,11 @@ def own_buffers(module: nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
+def live_modules() -> list[nn.Module]:
+    """All in this process that are fully built."""
+    return [item for item in gc.get_objects() if issubclass(type(item), nn.Module) and "_modules" in vars(item)]
+
+
 def forward_hooks(module: nn.Module) -> dict[int, Any]:
     return module._forward_hooks
 
@@ -307,6 +308,16 @@ def unprofiled() -> Iterator[None]:
 
 def default_store() -> dist.Store:
     return dist.distributed_c10d._get_default_store()
+
+
+def group_number() -> int:
+    """What torch names a locally made group by, beside its ranks. Each group that this rank joins adds one."""
+    c10d = dist.distributed_c10d
+    return (
+        len(c10d._world.pg_names)
+        if "pg_names" in c10d._hash_ranks_to_str.__code__.co_names
+        else c10d._world.group_count
+    )
 
 
 # Earlier versions send every subclass of DTensor down their own path in C++.

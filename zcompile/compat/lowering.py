@@ -11,6 +11,7 @@ import sympy
 import torch
 import torch._dynamo
 from torch import Tensor, fx
+from torch.utils.flop_counter import flop_registry as flop_registry
 
 GraphPass = Callable[[fx.Graph], None]
 
@@ -30,6 +31,11 @@ def without_guards() -> contextlib.AbstractContextManager[Any]:
     context = torch._guards.TracingContext.try_get()
     shapes = context and context.fake_mode and context.fake_mode.shape_env
     return shapes.suppress_guards() if shapes else contextlib.nullcontext()
+
+
+def is_tangent(node: fx.Node) -> bool:
+    """Whether it is a gradient that a backward graph takes."""
+    return node.op == "placeholder" and node.name.startswith("tangents")
 
 
 def force_recompute(node: fx.Node) -> None:

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from zcompile import compat
+from zcompile.backend import compile_with
 from zcompile.checkpoint import folder as folders
 from zcompile.checkpoint.crew import Crew, crew_team
 from zcompile.checkpoint.exporting import export_model, full_state_dict
@@ -68,8 +69,7 @@ class Engine(nn.Module):
         if not self._settings.compiles:
             return _log.warning("The config's compile section selects the eager runtime, so compile() does nothing.")
         name = backend or self._settings.options(self.module).get("compiler", self._options.compiler)
-        options = {"compiler": "aot_eager" if name == "eager" else name}
-        self._run = (torch.compile(self.module, backend="zero3", options=options, **compile_kwargs or {}),)
+        self._run = (compile_with(self.module, "aot_eager" if name == "eager" else name, compile_kwargs or {}),)
 
     @property
     def is_compiled(self) -> bool:
@@ -293,7 +293,9 @@ class Engine(nn.Module):
 
         def write() -> None:
             dtype = self._options.param_dtype
-            frozen = {name for name, param in self.module.named_parameters() if not param.requires_grad}
+            frozen = {
+                name for name, param in self.module.named_parameters(remove_duplicate=False) if not param.requires_grad
+            }
             state = {k: v for k, v in full_state_dict(self.module).items() if not (trainable_only and k in frozen)}
             narrow = compat.map_tensors(lambda x: x.to(dtype) if x.is_floating_point() else x, state)
             path.parent.mkdir(parents=True, exist_ok=True)

@@ -59,7 +59,7 @@ def initialize(
     _, micro_batch, _ = settings.batch_sizes(group.size())
     if not dist.get_rank():
         settings.report()
-    shard_as(settings, model, options)
+    shard_as(settings, model, options | settings.mesh_option())
 
     if not isinstance(optimizer, Optimizer):
         params = [p for p in model.parameters() if p.requires_grad] if model_parameters is None else model_parameters
@@ -90,7 +90,7 @@ def initialize(
 
 def shard_as(settings: Settings, model: nn.Module, options: Mapping[str, Any]) -> None:
     """Master weights are widened after sharding, so that no rank holds a wide copy of the whole model."""
-    shard(model, **{"mesh": mesh} if (mesh := settings.mesh()) else {}, **options)
+    shard(model, **options)
     master, buffers = (
         settings.master_dtype,
         parse_dtype("data_types.buffer_dtype", settings.get("data_types.buffer_dtype")),

@@ -143,6 +143,7 @@ _COMPILE = {
 }
 
 # `optimizer`, `scheduler` and `zcompile` are judged by the code that builds them.
+BUILT = ("optimizer", "scheduler", "zcompile")  # the sections that are judged by building them
 KEYS: dict[str, Any] = {
     **_each("train_batch_size train_micro_batch_size_per_gpu gradient_accumulation_steps", honoured(whole(1))),
     "gradient_clipping": honoured(number),

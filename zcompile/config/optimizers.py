@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from zcompile.config.reading import nearest
-from zcompile.errors import ConfigError
+from zcompile.errors import ConfigError, nearest
 
 _THEIRS = "it is not torch's, and zcompile has no copy of it. Pass your own as optimizer="
 _REFUSED = {

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import difflib
 import json
 import math
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from zcompile.errors import ConfigError
@@ -67,13 +66,6 @@ def _decode(data: bytes) -> str:
 
 def _too_deep(name: str) -> ConfigError:
     return ConfigError(f"{name} is nested more than {MAX_DEPTH} deep, which no config is.")
-
-
-def nearest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str:
-    """A suggestion to append to a message, or nothing."""
-    lowered = {name.lower(): name for name in known}
-    found = difflib.get_close_matches(word.strip().lower()[:100], lowered, 1, cutoff)
-    return f". Did you mean {lowered[found[0]]!r}?" if found else ""
 
 
 # Each parser returns the value as Python uses it, or raises ValueError with what was expected.

@@ -10,14 +10,13 @@ from typing import Any, NamedTuple
 import torch
 
 from zcompile.config import optimizers, schedules
-from zcompile.config.keys import KEYS, SPELLINGS, Rule, Verdict
-from zcompile.config.reading import AUTO, argument, nearest
-from zcompile.errors import ConfigError
+from zcompile.config.keys import BUILT, KEYS, SPELLINGS, Rule, Verdict
+from zcompile.config.reading import AUTO, argument
+from zcompile.errors import ConfigError, nearest
 from zcompile.options import checked
 
 BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
 UNKNOWN = "DeepSpeed does not read it either"
-_BUILT = ("optimizer", "scheduler", "zcompile")
 _COMMENTS = ("_", "//", "#", "$")
 _MOST_GROUPS = 256
 _MISSPELT = 0.8  # a top-level key is otherwise taken for a note, or for another program's
@@ -75,7 +74,7 @@ class Review:
         for spelt, value in section.items():
             name = SPELLINGS.get(spelt, str(spelt))
             key, rule = f"{prefix}{spelt}", rules.get(name)
-            if name in _BUILT and not prefix:
+            if name in BUILT and not prefix:
                 continue
             if rule is None:
                 self._unknown(key, str(spelt), value, [*rules, *(k for k, v in SPELLINGS.items() if v in rules)])
@@ -97,7 +96,7 @@ class Review:
             self._note(key, value, "refused", "the key for that is gradient_clipping, at the top level")
         elif key != name:
             self._note(key, value, "refused", f"there is no such key{nearest(name, known)}")
-        elif suggestion := nearest(name, [*known, *_BUILT], _MISSPELT):
+        elif suggestion := nearest(name, [*known, *BUILT], _MISSPELT):
             self._note(key, value, "refused", f"there is no such key{suggestion}")
         else:
             homes = [

@@ -11,8 +11,8 @@ from typing import Any
 
 from torch.optim import Optimizer, lr_scheduler
 
-from zcompile.config.reading import choice, nearest, number, whole
-from zcompile.errors import ConfigError
+from zcompile.config.reading import choice, number, whole
+from zcompile.errors import ConfigError, nearest
 
 Rates = float | list[float]
 

@@ -16,9 +16,9 @@ from zcompile.config.keys import NOT_WRITTEN
 from zcompile.config.reading import AUTO, as_pattern
 from zcompile.config.review import BATCH_KEYS, UNKNOWN, Review
 from zcompile.errors import ConfigError
-from zcompile.options import parse_dtype
-from zcompile.runtime import units
-from zcompile.runtime.topology import REPLICATE, SHARD
+from zcompile.options import REPLICATE, SHARD, parse_dtype
+from zcompile.runtime import selection
+from zcompile.runtime.precision import listed_as_fp32
 
 _log = logging.getLogger("zcompile")
 _LR, _PEAK = "optimizer.params.lr", "scheduler.params.warmup_max_lr"
@@ -43,10 +43,7 @@ class Settings:
         self.notes = [f"{key} is replaced by the one that was passed in" for key in replaced if config.get(key)]
         self.notes += [f"ignoring {f}" for f in review.findings if f.note.startswith((UNKNOWN, NOT_WRITTEN))]
         self._resolve(model, supplied)
-        # By default, what a Hugging Face model lists for itself.
-        lists = ["_keep_in_fp32_modules_strict", *["_keep_in_fp32_modules"] * (self.precision == torch.float16)]
-        listed = {item for module in model.modules() for key in lists for item in getattr(module, key, None) or ()}
-        self._fp32_patterns = self.get("data_types.keep_in_fp32_modules", listed)
+        self._fp32_patterns = self.get("data_types.keep_in_fp32_modules", listed_as_fp32(model, self.precision))
 
     def _resolve(self, model: nn.Module, supplied: Mapping[str, Any]) -> None:
         values, dtypes = self._review.values, {param.dtype for param in model.parameters()}
@@ -137,15 +134,15 @@ class Settings:
         }
         return {name: value for name, value in options.items() if value is not None} | self.under("zcompile.")
 
-    def mesh(self) -> DeviceMesh | None:
+    def mesh_option(self) -> dict[str, DeviceMesh]:
         """All ranks ask together, once there is a process group."""
         size, world = self.get("zero_optimization.mics_shard_size", 0), dist.get_world_size()
         if not 0 < size < world or self.get("zcompile.mesh"):
-            return None
+            return {}
         if world % size:
             raise ConfigError(f"zero_optimization.mics_shard_size={size} does not divide the {world} ranks.")
         device = "cuda" if "nccl" in dist.get_backend_config() else "cpu"
-        return init_device_mesh(device, (world // size, size), mesh_dim_names=(REPLICATE, SHARD))
+        return {"mesh": init_device_mesh(device, (world // size, size), mesh_dim_names=(REPLICATE, SHARD))}
 
     def _leaves(self, model: nn.Module) -> list[str] | None:
         """As under DeepSpeed, these add to the expert blocks that are found anyway, and need not match."""
@@ -157,13 +154,13 @@ class Settings:
             found = [
                 name
                 for name, module in model.named_modules()
-                if units.matches(item, name, module)
+                if selection.matches(item, name, module)
                 or (item in suffixes and name.endswith(item))
                 or any(item in (cls.__name__, f"{cls.__module__}.{cls.__qualname__}") for cls in type(module).__mro__)
             ]
             self.notes += [f"the leaf module {item!r} matches nothing"] * (not found)
             leaves += found
-        experts = [name for name, module in model.named_modules() if units.holds_experts(name, module)]
+        experts = [name for name, module in model.named_modules() if selection.holds_experts(name, module)]
         return [glob.escape(name) for name in dict.fromkeys(leaves + experts)] if leaves else None
 
     def keeps_in_fp32(self, name: str) -> bool:

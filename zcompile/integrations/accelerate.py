@@ -16,6 +16,7 @@ from accelerate.utils import DistributedType, DynamoBackend, TorchDynamoPlugin
 from torch import nn
 
 from zcompile import compat
+from zcompile.backend import compile_with
 from zcompile.checkpoint.exporting import full_state_dict
 from zcompile.checkpoint.loading import load_checkpoint
 from zcompile.checkpoint.saving import save_checkpoint
@@ -24,7 +25,7 @@ from zcompile.errors import ShardingError
 from zcompile.integrations.recipe import Recipe, is_config
 from zcompile.runtime import precision
 from zcompile.runtime.blocks import no_sync, sharded_weights
-from zcompile.runtime.model import model_of
+from zcompile.runtime.membership import model_of
 
 __all__ = ["Accelerator"]
 
@@ -91,10 +92,17 @@ class Accelerator(accelerate.Accelerator):
         compiler, arguments = self._recipe.options.get("compiler"), {}
         if plugin.backend != DynamoBackend.NO:
             compiler = compiler or plugin.backend.value.lower()
-            arguments = {"dynamic": plugin.dynamic, "fullgraph": plugin.fullgraph}
-        if arguments and compiler == "inductor" and plugin.mode not in (None, "default"):
-            return torch.compile(model, backend="zero3", mode=plugin.mode, **arguments)  # it takes no options too
-        return torch.compile(model, backend="zero3", options={"compiler": compiler} if compiler else None, **arguments)
+            arguments = {"dynamic": plugin.dynamic, "fullgraph": plugin.fullgraph, "mode": plugin.mode}
+        return compile_with(model, compiler, arguments)
+
+    def prepare_optimizer(self, optimizer: torch.optim.Optimizer, device_placement: bool | None = None) -> Any:
+        if any(kind.__module__.startswith("bitsandbytes") for kind in type(optimizer).__mro__):
+            raise ShardingError("bitsandbytes' optimizers take raw pointers, which sharded weights lack. Use torch's.")
+        return super().prepare_optimizer(optimizer, device_placement)
+
+    def unwrap_model(self, model: Any, keep_fp32_wrapper: bool = True, keep_torch_compile: bool = False) -> Any:
+        """The caller did not ask for compiling, and so expects the model's own class and keys, as under DDP."""
+        return super().unwrap_model(model, keep_fp32_wrapper, keep_torch_compile)
 
     @contextlib.contextmanager
     def no_sync(self, model: nn.Module) -> Iterator[None]:

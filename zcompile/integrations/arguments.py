@@ -16,7 +16,7 @@ from zcompile.config.reading import read_config
 from zcompile.config.settings import Settings
 from zcompile.errors import ConfigError
 from zcompile.integrations.recipe import Recipe
-from zcompile.runtime.model import model_of
+from zcompile.runtime.membership import model_of
 
 _SCALING = ("loss_scale", "initial_scale_power", "loss_scale_window", "hysteresis", "min_loss_scale")
 _STEPS, _WARM_UP = "scheduler.params.total_num_steps", "scheduler.params.warmup_num_steps"
@@ -29,7 +29,7 @@ class ConfigRecipe(Recipe):
         """The `replaced` sections give way to the trainer's own objects."""
         self._config, self._args, self._model, self._replaced = read_config(config), args, model, replaced
         self._settings = settings = self._resolve(steps=None)
-        super().__init__(settings.options(model) | ({"mesh": mesh} if (mesh := settings.mesh()) else {}))
+        super().__init__(settings.options(model) | settings.mesh_option())
         self.compiles = settings.compiles
         if settings.get("fp16.enabled") and (keys := [key for key in _SCALING if key in settings.under("fp16.")]):
             settings.notes.append(f"torch's GradScaler scales the loss, so fp16's {', '.join(keys)} have no effect")

@@ -26,10 +26,12 @@ from zcompile import compat
 from zcompile.checkpoint import names
 from zcompile.checkpoint.crew import Crew, team_of
 from zcompile.checkpoint.safetensors import INDEX, SINGLE
+from zcompile.config.reading import as_pattern
 from zcompile.errors import CheckpointError, some
 from zcompile.options import Options, parse_dtype
 from zcompile.runtime.model import shard
 from zcompile.runtime.pieces import note_loaded, piece_of
+from zcompile.runtime.precision import listed_as_fp32
 from zcompile.runtime.tensor import is_whole, shard_of
 
 
@@ -128,10 +130,9 @@ def _parameters_on_meta() -> Iterator[None]:
 
 def _widen(model: Any, dtype: torch.dtype) -> None:
     """Some architectures keep parts in float32."""
-    patterns = set(model._keep_in_fp32_modules_strict or ())
-    patterns.update(model._keep_in_fp32_modules or () if dtype == torch.float16 else ())
+    patterns = [as_pattern(text) for text in listed_as_fp32(model, dtype)]
     for key, value in model.state_dict(keep_vars=True).items():
-        if value.is_floating_point() and any(re.search(pattern.replace("*", ".*"), key) for pattern in patterns):
+        if value.is_floating_point() and any(pattern.search(key) for pattern in patterns):
             value.data = value.data.float()
 
 

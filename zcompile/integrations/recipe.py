@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from zcompile.config.keys import KEYS
+from zcompile.config.keys import BUILT, KEYS
 from zcompile.options import checked
-from zcompile.runtime import units
-from zcompile.runtime.model import model_of, shard
+from zcompile.runtime import selection
+from zcompile.runtime.membership import model_of
+from zcompile.runtime.model import shard
 
 Given = Mapping[str, Any] | str | os.PathLike[str] | None
 
@@ -22,7 +23,7 @@ def is_config(given: Given) -> bool:
     if given is not None and not isinstance(given, Mapping | str | os.PathLike):
         raise TypeError(f"zcompile= takes a dict of options or a DeepSpeed config, not {type(given).__name__}.")
     if isinstance(given, Mapping):
-        return any(key in KEYS or key in ("optimizer", "scheduler", "zcompile") for key in given)
+        return any(key in KEYS or key in BUILT for key in given)
     return given is not None
 
 
@@ -45,5 +46,5 @@ class Recipe:
         options = {key: value for key, value in self.options.items() if not key.startswith("tile_")}
         for key in ("leaf_modules", "fp32_modules"):
             if options.get(key):
-                options[key] = [pattern for pattern in options[key] if units.matches_any(pattern, model)] or None
+                options[key] = [pattern for pattern in options[key] if selection.matches_any(pattern, model)] or None
         return options

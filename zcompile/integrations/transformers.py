@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import logging
 import os
+import shutil
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
@@ -12,12 +13,13 @@ from typing import TYPE_CHECKING, Any, cast
 import torch
 import transformers
 from torch import nn
-from transformers.trainer import SCHEDULER_NAME, TRAINER_STATE_NAME, TRAINING_ARGS_NAME
+from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME, TRAINING_ARGS_NAME
 
 from zcompile import compat
 from zcompile.checkpoint.crew import Crew
 from zcompile.checkpoint.loading import load_checkpoint
 from zcompile.checkpoint.saving import save_checkpoint
+from zcompile.errors import CheckpointError
 from zcompile.integrations import adapters
 from zcompile.integrations.accelerate import SUBFOLDER, Accelerator, unwrapped
 from zcompile.integrations.arguments import ConfigRecipe
@@ -56,6 +58,8 @@ class TrainerMixin(_Base):
         """Trainer names the class of its accelerator, and goes on to move the whole model to the device."""
         if self.args.n_gpu > 1:
             raise ValueError(f"One process sees {self.args.n_gpu} GPUs. Launch with torchrun, one rank for each.")
+        if self.args.use_liger_kernel:
+            raise ValueError("Liger's kernels take raw pointers, which sharded weights lack. Use tile_tokens instead.")
         super().create_accelerator_and_postprocess()
         self.accelerator.__class__ = Accelerator
         self.accelerator._start()
@@ -101,6 +105,17 @@ class TrainerMixin(_Base):
             processor.save_pretrained(folder)
         torch.save(self.args, folder / TRAINING_ARGS_NAME)
 
+    def _save_checkpoint(self, model: nn.Module, trial: Any, *args: Any, **kwargs: Any) -> None:
+        """What another run left under this name must not pass for a part of this checkpoint."""
+        if self.args.should_save:
+            folder = Path(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}")
+            for name in (TRAINER_STATE_NAME, OPTIMIZER_NAME, SCHEDULER_NAME):
+                (folder / name).unlink(missing_ok=True)
+            if (folder / SUBFOLDER).exists():
+                shutil.rmtree(folder / SUBFOLDER)
+        self.accelerator.wait_for_everyone()
+        super()._save_checkpoint(model, trial, *args, **kwargs)
+
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         save_checkpoint(Path(output_dir, SUBFOLDER), self._checkpointed(), unwrapped(self.optimizer), keep=1)
         if self.args.should_save:
@@ -132,6 +147,8 @@ class TrainerMixin(_Base):
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         if resume_from_checkpoint is True:
             resume_from_checkpoint = _last_finished(Path(self.args.output_dir))
+        if resume_from_checkpoint:
+            _refuse_foreign(Path(resume_from_checkpoint))
         return super().train(resume_from_checkpoint, *args, **kwargs)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
@@ -141,7 +158,7 @@ class TrainerMixin(_Base):
             load_checkpoint(Path(resume_from_checkpoint, SUBFOLDER), self.model)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        if checkpoint is None or not Path(checkpoint, SUBFOLDER).is_dir():
+        if checkpoint is None or not _is_ours(checkpoint):
             return super()._load_optimizer_and_scheduler(checkpoint)
         load_checkpoint(Path(checkpoint, SUBFOLDER), self._checkpointed(), unwrapped(self.optimizer))
         self.lr_scheduler.load_state_dict(torch.load(Path(checkpoint, SCHEDULER_NAME), weights_only=True))
@@ -153,7 +170,7 @@ class TrainerMixin(_Base):
         load_checkpoint(Path(self.state.best_model_checkpoint, SUBFOLDER), self.model)
 
     def _holds_the_model(self, checkpoint: str | os.PathLike[str]) -> bool:
-        return Path(checkpoint, SUBFOLDER).is_dir() and not adapters.has_adapters(self.model)
+        return _is_ours(checkpoint) and not adapters.has_adapters(self.model)
 
 
 class Trainer(TrainerMixin, transformers.Trainer):
@@ -167,6 +184,21 @@ class Seq2SeqTrainer(TrainerMixin, transformers.Seq2SeqTrainer):
 def _gathered(model: nn.Module, generate: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     with gathered(model):
         return generate(*args, **kwargs)
+
+
+def _is_ours(checkpoint: str | os.PathLike[str]) -> bool:
+    """Where the stock Trainer's optimizer file is there too, it was written later."""
+    return Path(checkpoint, SUBFOLDER).is_dir() and not Path(checkpoint, OPTIMIZER_NAME).exists()
+
+
+def _refuse_foreign(checkpoint: Path) -> None:
+    """Trainer would go on from it with a new optimizer and schedule, and say nothing."""
+    had_state = (checkpoint / SCHEDULER_NAME).exists() or any(checkpoint.glob("global_step*"))
+    if had_state and not _is_ours(checkpoint) and not (checkpoint / OPTIMIZER_NAME).exists():
+        raise CheckpointError(
+            f"{checkpoint} has no optimizer state that zcompile can read; DeepSpeed or FSDP may have written it. "
+            "Start a new run from its weights, with from_pretrained."
+        )
 
 
 def _last_finished(folder: Path) -> str:

@@ -12,7 +12,6 @@ from typing import Any
 import sympy
 import torch
 from torch import Tensor, fx
-from torch.utils.flop_counter import flop_registry
 
 from zcompile import compat
 from zcompile.passes.nodes import base, calls, viewed
@@ -113,7 +112,7 @@ def _rows(
     ends: dict[fx.Node, list[fx.Node]] = defaultdict(list)
     for owner, node in last_use.items():
         ends[node].append(owner)
-    backward = any(node.name.startswith("tangents") for node in graph.find_nodes(op="placeholder"))
+    backward = any(map(compat.is_tangent, graph.nodes))
     live: Polynomial = defaultdict(float)
     rows: list[list[Any]] = []
     arrived: dict[fx.Node, int] = {}
@@ -123,7 +122,7 @@ def _rows(
         return backward if node.op == "placeholder" else node.target is not graph_ops.take
 
     for node in graph.nodes:
-        if node.op == "placeholder" and node.name.startswith("tangents"):
+        if compat.is_tangent(node):
             _add(live, _bytes(node, sizes))
         if node.op != "call_function":
             continue
@@ -156,7 +155,7 @@ def _bytes(node: fx.Node, sizes: _Sizes) -> Polynomial:
 
 
 def _flops(node: fx.Node) -> Any:
-    formula = flop_registry.get(getattr(node.target, "overloadpacket", None))
+    formula = compat.flop_registry.get(getattr(node.target, "overloadpacket", None))
     if formula is None or "val" not in node.meta:
         return 0
     args, kwargs = fx.map_arg((node.args, node.kwargs), lambda source: source.meta["val"])

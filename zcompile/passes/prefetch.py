@@ -25,7 +25,4 @@ def prefetch(graph: fx.Graph, plan: Plan) -> fx.Graph:
             (starts[issued - 1].append if number == 0 else wait.prepend)(starts[issued])
             in_flight += sizes[issued]
             issued += 1
-        if issued == number + 1 and issued < len(starts):  # no prefetch: it stays just before its own wait
-            in_flight += sizes[issued]
-            issued += 1
     return graph

@@ -101,7 +101,6 @@ def _lazy_cast(tensor: ShardedTensor, kwargs: dict[str, Any]) -> ShardedTensor |
 
 def _write_casts(operator: Operator, bound: dict[str, Any], positional: int, targets: list[ShardedTensor]) -> Any:
     """A lazy copy is private to this rank, so once it has a value it is written as a plain tensor is."""
-    originals: dict[int, Tensor] = {}
 
     def own_value(tensor: ShardedTensor) -> Tensor:
         cast = tensor._source
@@ -111,29 +110,22 @@ def _write_casts(operator: Operator, bound: dict[str, Any], positional: int, tar
             if cast.value is None:
                 cast.value = cast_value(cast).clone()
             cast.value = restride(cast.value, cast.shard)
-        plain = view_onto(cast.value, tensor)
-        originals[id(plain)] = tensor
-        return plain
+        return view_onto(cast.value, tensor)
 
-    plain = {name: replace(argument, own_value) for name, argument in bound.items()}
-    return replace(operator.call(plain, positional), lambda result: originals.get(id(result), result), Tensor)
+    return operator.call_through(bound, positional, own_value)
 
 
 def _trace(operator: Operator, bound: dict[str, Any], positional: int, targets: list[ShardedTensor]) -> Any:
     """Under Dynamo only the geometry of results matters, and whether a weight is written or a view of it kept."""
-    originals: dict[int, ShardedTensor] = {}
 
     def stand_in(tensor: ShardedTensor) -> Tensor:
         with compat.fake_mode_of(tensor._local):
-            plain = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
-        originals[id(plain)] = tensor
-        return plain
+            return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
 
     for target in targets:
         assert isinstance(target._source, Traced)
         target._source.written = True
-    plain = {name: replace(argument, stand_in) for name, argument in bound.items()}
-    result, first = operator.call(plain, positional), next(iter(bound.values()))
+    result, first = operator.call_through(bound, positional, stand_in), next(iter(bound.values()))
     if operator.view and isinstance(first, ShardedTensor):
         return replace(result, lambda like: view_of(first, like), Tensor)
-    return replace(result, lambda tensor: originals.get(id(tensor), tensor), Tensor)
+    return result

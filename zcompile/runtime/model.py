@@ -1,13 +1,12 @@
-"""Shards a module in place, and keeps it sharded as it is converted, copied and extended."""
+"""Shards a module in place, and keeps it sharded as it is extended."""
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 import functools
 import itertools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -23,11 +22,21 @@ from zcompile import compat, compiler
 from zcompile.errors import ShardingError
 from zcompile.options import Options, checked
 from zcompile.planning.choose import bucket_bytes
-from zcompile.runtime import blanks, gauge, guards, precision, shared_memory, startup, tiled_loss, tiling, units
-from zcompile.runtime.input_gradients import make_traceable
+from zcompile.runtime import (
+    blanks,
+    gauge,
+    guards,
+    precision,
+    selection,
+    shared_memory,
+    startup,
+    tiled_loss,
+    tiling,
+    units,
+)
 from zcompile.runtime.layout import is_dense
-from zcompile.runtime.order import record_module
-from zcompile.runtime.parameter import convert, install, shard_from
+from zcompile.runtime.membership import enrol, membership, model_of
+from zcompile.runtime.parameter import install, shard_from
 from zcompile.runtime.records import Model, Shard, Unit
 from zcompile.runtime.routes import Routes
 from zcompile.runtime.shared_memory import Region
@@ -52,14 +61,14 @@ def shard(model: _Module, **options: Any) -> _Module:
     root = compat.unwrap_compiled(model)
     if sharded := model_of(root):
         sharded.options.require_same(options)
-        member = _membership(root)
+        member = membership(root)
         _adopt(sharded, root, member.name if member else "", wraps=not member)
         if not member and "param_dtype" in options:
             precision.run_under_autocast(root, sharded.team.device.type, sharded.options.param_dtype)
         return model
     parsed = _with_whole_mesh(Options.parse(options), root)
     _check(root, parsed)
-    units.check_patterns(root, parsed)
+    selection.check_patterns(root, parsed)
     group = startup.process_group(parsed)
     device = startup.device_for(group, parsed, {param.device for param in root.parameters()})
     signature = [*parsed.describe(), f"device {device.type}", *_signature(root, "")]
@@ -76,14 +85,6 @@ def shard(model: _Module, **options: Any) -> _Module:
     watch_optimizers()
     _watch_registrations()
     return model
-
-
-def model_of(root: nn.Module) -> Model | None:
-    """The sharded model that `root` is part of, or that it only wraps."""
-    if member := _membership(root):
-        return member.model
-    models = {weight.model if weight else None for weight in map(weight_of, root.parameters())}
-    return models.pop() if len(models) == 1 else None
 
 
 def _with_whole_mesh(options: Options, root: nn.Module) -> Options:
@@ -169,7 +170,7 @@ def _new_parameters(root: nn.Module, prefix: str) -> dict[str, nn.Parameter]:
 def _new_buffers(root: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module, str]]:
     for name, module in root.named_modules(prefix=prefix):
         for key, buffer in compat.own_buffers(module).items():
-            if buffer is not None and not _membership(module) and not is_lazy(buffer):
+            if buffer is not None and not membership(module) and not is_lazy(buffer):
                 yield f"{name}.{key}".lstrip("."), module, key
 
 
@@ -205,12 +206,12 @@ def _shard_into(model: Model, root: nn.Module, prefix: str) -> None:
         compat.own_buffers(module)[key] = moved[buffer]
         if buffer in blank:
             model.blanks.append(blanks.BlankBuffer(name, weakref.ref(module), key))
-    for module in units.tiled(root, model.options, prefix):
+    for module in selection.tiled(root, model.options, prefix):
         tile = tiled_loss.install if tiled_loss.is_language_model(module) else tiling.install
-        if not _membership(module) and model.options.tile_tokens:
+        if not membership(module) and model.options.tile_tokens:
             tile(module, model.options.tile_tokens)
     precision.keep_in_fp32(root, prefix, model.options, model.team.device.type)
-    _enrol(model, root, prefix)
+    enrol(model, root, prefix)
 
 
 def _agree_with_other_parts(model: Model, root: nn.Module, prefix: str) -> None:
@@ -273,57 +274,11 @@ def _from_first_rank(team: Team, tensor: Tensor) -> Tensor:
     return value
 
 
-def _enrol(model: Model, root: nn.Module, prefix: str) -> None:
-    for name, module in root.named_modules(prefix=prefix):
-        if not _membership(module) and compat.unwrap_compiled(module) is module:
-            vars(module)[compat.APPLY] = _Membership(module, model, name)
-            make_traceable(module)
-            if any(param is not None for param in compat.own_parameters(module).values()):
-                module.register_forward_pre_hook(record_module)
-
-
-class _Membership:
-    """Marks a module as part of a sharded model, and stands in for its `_apply`, which `.to()` and its kin call.
-
-    torch's own would swap each parameter for a new tensor, and lose its hooks and its gradient.
-    """
-
-    def __init__(self, module: nn.Module, model: Model, name: str) -> None:
-        self._module, self.model, self.name = weakref.ref(module), model, name
-
-    @compiler.disable
-    def __call__(self, change: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> nn.Module:
-        module = self._module()
-        assert module is not None
-        own = compat.own_parameters(module)
-        for param in own.values():
-            if weight_of(param):
-                convert(compat.local_of(param), change, fixed=compat.is_dtensor(param))
-        unfilled = list(blanks.unfilled_buffers(self.model, module))
-        with compat.hidden_from_apply(module, lambda param: weight_of(param) is not None):
-            result = compat.apply_to_module(module, change, *args, **kwargs)
-        for blank in unfilled:  # `to_empty` has replaced them
-            blanks.mark(compat.own_buffers(module)[blank.key])
-        return result
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> _Membership:
-        return _Membership(copy.deepcopy(self._module(), memo), copy.deepcopy(self.model, memo), self.name)  # type: ignore[arg-type]
-
-    def __reduce__(self) -> Any:
-        """A pickled model is whole and plain."""
-        return functools.partial, (compat.apply_to_module, self._module())
-
-
-def _membership(module: nn.Module) -> _Membership | None:
-    found = vars(module).get(compat.APPLY)
-    return found if isinstance(found, _Membership) else None
-
-
 def _adopt(model: Model, root: nn.Module, prefix: str, wraps: bool = False) -> None:
     """Shard what has been added to a sharded model. If `root` `wraps` it, its buffers follow too."""
     signature = _signature(root, prefix)
     if not (signature if wraps else _new_parameters(root, prefix)):
-        return _enrol(model, root, prefix)
+        return enrol(model, root, prefix)
     with model.team.writing(("add", signature), f"adding {signature[0]}", new=True):
         _shard_into(model, root, prefix)
 
@@ -335,14 +290,16 @@ def _watch_registrations() -> None:
             return
         if isinstance(parent, _REPLICATING) and any(map(weight_of, child.parameters())):
             raise _replicated(parent)
-        if member := _membership(parent):
+        if member := membership(parent):
             _adopt(member.model, child, f"{member.name}.{name}".lstrip("."))
 
     def on_parameter(module: nn.Module, name: str, param: nn.Parameter) -> None:
-        if compiler.is_compiling() or not (member := _membership(module)):
+        if compiler.is_compiling() or not (member := membership(module)):
             return
         if not weight_of(param) and not is_lazy(param):
             name = f"{member.name}.{name}".lstrip(".")
+            if compat.is_dtensor(param):
+                raise ShardingError(f"{name} cannot be split once it is sharded. Call parallelize_module first.")
             what = f"adding parameter {name} {param.dtype}{list(param.shape)}"
             with member.model.team.writing(what, what, new=True):
                 _shard_parameter(member.model, Unit(), name, param, bool(_without_values(member.model.team, [param])))

@@ -35,9 +35,14 @@ def on_shards(operator: Operator, bound: dict[str, Any]) -> Any:
     with compat.plain_ops():
         mine = _local_norms([shard.local for shard in shards], order, dtype, wide)
         parts = team.exchange(mine.to(team.device), names(shards))
-        totals = parts.sum(0) if order == 0 else torch.linalg.vector_norm(parts, order, dim=0)
+        totals = combine(parts, order)
     results = [total.to(kind, copy=True) for total, kind in zip(totals.unbind(), dtypes)]
     return results if operator.listwise else results[0]
+
+
+def combine(parts: Tensor, order: float) -> Tensor:
+    """The norms of wholes, from a row of norms for each part."""
+    return parts.sum(0) if order == 0 else torch.linalg.vector_norm(parts, order, dim=0)
 
 
 def _local_norms(rows: list[Tensor], order: float, dtype: torch.dtype | None, wide: torch.dtype) -> Tensor:

@@ -39,6 +39,19 @@ class Operator:
         items = list(bound.items())
         return self.op(*(value for _, value in items[:positional]), **dict(items[positional:]))
 
+    def call_through(
+        self, bound: dict[str, Any], positional: int, stand_in: Callable[[Any], Any], kind: type = ShardedTensor
+    ) -> Any:
+        """Call it on a stand-in for each tensor of `kind`. A stand-in that it returns becomes its original again."""
+        originals: dict[int, Any] = {}
+
+        def noted(tensor: Any) -> Any:
+            originals[id(plain := stand_in(tensor))] = tensor
+            return plain
+
+        arguments = {name: replace(value, noted, kind) for name, value in bound.items()}
+        return replace(self.call(arguments, positional), lambda item: originals.get(id(item), item), torch.Tensor)
+
 
 @functools.cache
 def describe(op: compat.OpOverload) -> Operator:
@@ -81,6 +94,10 @@ def sharded_in(value: Any) -> Iterator[ShardedTensor]:
     elif isinstance(value, list | tuple):
         for item in value:
             yield from sharded_in(item)
+
+
+def is_tensor_list(value: Any) -> bool:
+    return isinstance(value, list | tuple) and bool(value) and isinstance(value[0], torch.Tensor)
 
 
 def replace(value: Any, change: Callable[[Any], Any], kind: type = ShardedTensor) -> Any:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from zcompile import compat
 from zcompile.options import Options
-from zcompile.runtime import forwards, units
+from zcompile.runtime import forwards, selection
 from zcompile.runtime.tensor import weight_of
 
 _LOW = (torch.bfloat16, torch.float16)
@@ -27,6 +27,12 @@ def run_under_autocast(root: nn.Module, device_type: str, dtype: torch.dtype | N
         forwards.wrap(root, f"_forward_inside_autocast{'_again' * again}", forward)
 
 
+def listed_as_fp32(root: nn.Module, dtype: torch.dtype | None) -> set[str]:
+    """The name patterns that a Hugging Face model wants kept in float32 when the rest is in `dtype`."""
+    lists = ["_keep_in_fp32_modules_strict", *["_keep_in_fp32_modules"] * (dtype == torch.float16)]
+    return {item for module in root.modules() for key in lists for item in getattr(module, key, None) or ()}
+
+
 def keep_in_fp32(root: nn.Module, prefix: str, options: Options, device_type: str) -> None:
     """The weights of `fp32_modules` are not rounded, and their inputs are widened."""
 
@@ -36,7 +42,7 @@ def keep_in_fp32(root: nn.Module, prefix: str, options: Options, device_type: st
             return inner(*args, **kwargs)
 
     for name, module in root.named_modules(prefix=prefix):
-        if any(units.matches(pattern, name, module) for pattern in options.fp32_modules or ()):
+        if any(selection.matches(pattern, name, module) for pattern in options.fp32_modules or ()):
             for weight in filter(None, map(weight_of, module.parameters())):
                 weight.exact = True
             for callable_part in _callable_parts(module):

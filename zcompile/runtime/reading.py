@@ -65,8 +65,8 @@ def view_onto(whole: Tensor, tensor: ShardedTensor) -> Tensor:
     return compat.with_sign_bits(view, tensor)
 
 
-def geometry(tensor: ShardedTensor, device: torch.device | str = "meta") -> Tensor:
+def geometry(tensor: ShardedTensor) -> Tensor:
     """A plain tensor laid out as `tensor` is, with no values."""
     shard = shard_of(tensor)
     dtype = tensor._source.dtype if isinstance(tensor._source, Cast) else shard.local.dtype
-    return view_onto(torch.empty(shard.layout.numel, dtype=dtype, device=device), tensor)
+    return view_onto(torch.empty(shard.layout.numel, dtype=dtype, device="meta"), tensor)

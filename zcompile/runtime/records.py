@@ -188,6 +188,7 @@ class Weight:
         self.pins = self.deferring = 0  # the `gathered` and `no_sync` blocks that it is in
         self.keep, self.hold = least(model.options.stage)  # the plan's decisions
         self.exact = False  # it is never rounded: it is in `fp32_modules`, or the model writes it as it runs
+        self.cut = False  # under tensor parallelism, the other parts of the model hold other values of it
         self.showing_local_gradient = False  # to a post-accumulate hook
         self.twin: weakref.ref[Weight] | None = None
         self.assign(shard)

@@ -110,8 +110,11 @@ class Routes:
 
 
 def _is_matrix(weight: Weight) -> bool:
-    """Biases and norms are few and sensitive, so they are never quantised."""
-    return len(weight.shard.layout.shape) > 1 and not weight.exact
+    """Biases and norms are few and sensitive, so they are never quantised.
+
+    Nor is what each part of a split model holds whole: a part that went alone would not round it, and so drift.
+    """
+    return len(weight.shard.layout.shape) > 1 and not weight.exact and (weight.cut or not weight.model.everyone)
 
 
 def gather(team: Team, shards: Sequence[Shard], dtypes: Sequence[torch.dtype], working: bool, what: str) -> Transfer:

@@ -19,10 +19,10 @@ from torch.distributed.tensor import Shard as Cut
 from zcompile import compat, compiler
 from zcompile.compat.storage import Piece
 from zcompile.errors import ShardingError
-from zcompile.runtime import pieces
-from zcompile.runtime.operators import UNSCALE, Operator, describe, replace
-from zcompile.runtime.parameter import get_grad, set_grad
-from zcompile.runtime.tensor import ShardedTensor, shard_of, weight_of
+from zcompile.runtime import parameter, pieces
+from zcompile.runtime.norms import combine
+from zcompile.runtime.operators import UNSCALE, Operator, describe, is_tensor_list, replace
+from zcompile.runtime.tensor import ShardedTensor, holds_rows, shard_of, weight_of
 
 
 class SplitTensor(DTensor):
@@ -37,7 +37,7 @@ class SplitTensor(DTensor):
     def _get_grad(self) -> Tensor | None:
         if (own := compat.engine_grad(self)) is not None or not weight_of(self):
             return own
-        rows = get_grad(_rows(self))
+        rows = parameter.get_grad(_rows(self))
         known = vars(self).get("_wrapped_grad")
         if rows is None or known is None or compat.local_of(known) is not rows:
             known = vars(self)["_wrapped_grad"] = None if rows is None else like(self, rows)
@@ -48,14 +48,24 @@ class SplitTensor(DTensor):
         if compat.engine_grad(self) is not None or not weight_of(self):
             return compat.set_engine_grad(self, value)
         vars(self).pop("_wrapped_grad", None)
-        set_grad(_rows(self), None if value is None else own_part(value, self))
+        parameter.set_grad(_rows(self), None if value is None else own_part(value, self))
 
     grad = _grad = property(_get_grad, _set_grad, _set_grad)  # type: ignore[assignment]
 
     @compiler.disable
     def full_tensor(self, *, grad_placements: Any = None) -> Tensor:
         """The ranks that split it call this together."""
-        return joined(self, compat.local_of(self).detach().full_tensor())
+        return _Whole.apply(self, grad_placements or [Replicate()])
+
+    @property  # type: ignore[override]
+    def data(self) -> Tensor:
+        return compat.engine_data(self)
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        if not (holds_rows(value) and shard_of(value) is shard_of(self)):
+            name = shard_of(self).name
+            raise ShardingError(f"{name} is split by tensor parallelism, so its .data cannot be replaced. Use copy_.")
 
     @compiler.disable
     def register_post_accumulate_grad_hook(self, hook: Any) -> Any:
@@ -87,6 +97,18 @@ class SplitTensor(DTensor):
 compat.allow_foreach(SplitTensor)
 
 
+class _Whole(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: SplitTensor, grad_placements: Any) -> Tensor:
+        ctx.like, ctx.placements = tensor, grad_placements
+        return joined(tensor, compat.local_of(tensor).detach().full_tensor())
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        placed = DTensor.from_local(grad, ctx.like.device_mesh, ctx.placements)
+        return like(ctx.like, own_part(placed, ctx.like).contiguous()), None
+
+
 def check(name: str, param: Any, ranks: Sequence[int]) -> None:
     if not compat.DTENSOR_SUBCLASSES:
         raise ShardingError(f"{name} is a DTensor. Sharding a tensor-parallel model needs torch 2.13 or later.")
@@ -102,15 +124,17 @@ def local_parameter(param: Tensor) -> nn.Parameter:
     return nn.Parameter(compat.local_of(param).detach(), param.requires_grad)
 
 
-def adopt(param: Tensor, rows: Tensor) -> None:
+def adopt(param: Tensor, rows: Any) -> None:
     """Make `rows`, now sharded, the local part of `param`."""
     compat.set_local(param, rows)
+    rows._weight.cut = is_cut(param)
     param.__class__ = SplitTensor
     compat.run_last_after_accumulation(param, take_gradient_now)
 
 
 @compiler.disable
 def take_gradient_now(param: Any) -> None:
+    parameter.take_gradient_now(_rows(param))  # one that was assigned, and differs by rank
     if (grad := compat.engine_grad(param)) is not None:
         compat.set_engine_grad(param, None)
         weight = _rows(param)._weight
@@ -184,33 +208,34 @@ def _dispatch(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any])
     stepping = shard_of(compat.local_of(found[0])).team.section
     if operator.pointwise and (stepping or operator.written) and _targets_are_sharded(operator, bound):
         return _on_parts(operator, bound, len(args), found[0])
-    originals: dict[int, Tensor] = {}
-
-    def plain(tensor: Tensor) -> Tensor:
-        originals[id(stand_in := _as_dtensor(tensor))] = tensor
-        return stand_in
-
-    arguments = {name: replace(value, plain, SplitTensor) for name, value in bound.items()}
-    return replace(operator.call(arguments, len(args)), lambda tensor: originals.get(id(tensor), tensor), Tensor)
+    return operator.call_through(bound, len(args), _as_dtensor, SplitTensor)
 
 
 def _targets_are_sharded(operator: Operator, bound: dict[str, Any]) -> bool:
-    """A plain tensor that is written must get the whole result, which only DTensor's rules give."""
+    """A plain or partial tensor that is written must get the whole result, which only DTensor's rules give."""
     target = next(iter(bound.values()))
-    return not operator.written or operator.listwise or isinstance(target, DTensor)
+    return not operator.written or operator.listwise or _has_parts(target)
+
+
+def _has_parts(tensor: Any) -> bool:
+    return isinstance(tensor, DTensor) and not tensor.placements[0].is_partial()
+
+
+def _layout_for(operands: Sequence[Any]) -> Tensor | None:
+    """An operand that is split as the result will be. Without one, the result is computed whole."""
+    shape = torch.broadcast_shapes(*(item.shape for item in operands if isinstance(item, Tensor)))
+    return next((item for item in operands if _has_parts(item) and item.shape == shape), None)
 
 
 def _on_parts(operator: Operator, bound: dict[str, Any], positional: int, any_split: Any) -> Any:
-    lists = [
-        name
-        for name, v in bound.items()
-        if operator.listwise and isinstance(v, list) and v and isinstance(v[0], Tensor)
-    ]
+    lists = [name for name, value in bound.items() if operator.listwise and is_tensor_list(value)]
     columns = list(zip(*(bound[name] for name in lists))) or [tuple(bound.values())]
-    models = [next((item for item in column if isinstance(item, DTensor)), None) for column in columns]
+    models = [_layout_for(column[:1] if operator.written else column) for column in columns]
 
     def part(value: Any, model: Tensor | None) -> Any:
-        return own_part(value, model) if model is not None and isinstance(value, Tensor) else value
+        if model is None:
+            return compat.resolved(value.full_tensor()) if isinstance(value, DTensor) else value
+        return own_part(value, model) if isinstance(value, Tensor) else value
 
     if lists:
         parts = bound | {name: list(map(part, bound[name], models)) for name in lists}
@@ -223,7 +248,7 @@ def _on_parts(operator: Operator, bound: dict[str, Any], positional: int, any_sp
         return None if result is None else bound[next(name for name in bound if name in operator.written)]
     if lists:
         return [item if model is None else like(model, item) for item, model in zip(result, models)]
-    return replace(result, lambda item: like(models[0], item), Tensor)  # type: ignore[arg-type]
+    return replace(result, lambda item: item if models[0] is None else like(models[0], item), Tensor)
 
 
 def _norms(operator: Operator, bound: dict[str, Any], positional: int) -> Any:
@@ -236,7 +261,7 @@ def _norms(operator: Operator, bound: dict[str, Any], positional: int) -> Any:
         group, mine = tensors[cut[0]].device_mesh.get_group(), torch.stack([norms[index] for index in cut])
         parts = mine.new_empty(group.size(), len(cut))
         compat.all_gather_single(parts.view(-1), mine, group)
-        for index, total in zip(cut, parts.sum(0) if order == 0 else torch.linalg.vector_norm(parts, order, dim=0)):
+        for index, total in zip(cut, combine(parts, order)):
             norms[index] = total.to(norms[index].dtype, copy=True)
     return norms if operator.listwise else norms[0]
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import gc
 import weakref
 from collections.abc import Callable
 from types import FrameType
@@ -146,7 +145,7 @@ def _refuse_half_sharded(optimizer: Optimizer) -> None:
     plain = {id(p) for p in _parameters(optimizer) if p.requires_grad and not compat.is_wrapper(p)} - vetted
     if not plain:
         return
-    modules = [item for item in gc.get_objects() if issubclass(type(item), nn.Module) and "_modules" in vars(item)]
+    modules = compat.live_modules()
     synced = (module for module in modules if isinstance(module, nn.parallel.DistributedDataParallel))
     suspects = plain - {id(param) for module in synced for param in module.parameters()}
     for params in sorted((dict(nn.Module.named_parameters(module)) for module in modules), key=len, reverse=True):

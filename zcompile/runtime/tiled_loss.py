@@ -30,7 +30,7 @@ class _Logits:
     """What the head returns in their place. A model that computes with them gets an error, not another loss."""
 
     def __init__(self, head: nn.Module, hidden: Tensor) -> None:
-        self.head, self.hidden = head, hidden
+        self.head, self.hidden, self.autocast = head, hidden, tiling.autocast_dtype(hidden)
 
     def float(self) -> _Logits:
         return self
@@ -78,5 +78,5 @@ def _loss(plain: Callable[..., Tensor], logits: Any, labels: Tensor, *args: Any,
         targets = nn.functional.pad(labels[..., 1:], (0, 1), value=ignored)
     hidden = logits.hidden
     targets = targets.reshape(-1).to(hidden.device)
-    losses = tiling.run(logits.head, hidden.reshape(-1, hidden.shape[-1]), targets, ignored)
+    losses = tiling.run(logits.head, hidden.reshape(-1, hidden.shape[-1]), logits.autocast, targets, ignored)
     return losses.sum() / (targets.ne(ignored).sum() if count is None else count)

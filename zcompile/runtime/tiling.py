@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import hashlib
 import itertools
 import weakref
 from collections.abc import Callable, Iterator
@@ -50,13 +51,18 @@ def _token_by_token(module: nn.Module, inner: Callable[..., Any], args: Any, kwa
     given = [*args, *kwargs.values()]
     if len(given) != 1 or not isinstance(given[0], Tensor):
         raise ShardingError(f"{type(module).__name__} is tiled, so it must take one tensor. See tile_modules.")
-    return run(module, given[0].reshape(-1, given[0].shape[-1])).view(given[0].shape)
+    return run(module, given[0].reshape(-1, given[0].shape[-1]), autocast_dtype(given[0])).view(given[0].shape)
 
 
-def run(module: Any, rows: Tensor, labels: Tensor | None = None, ignored: int = -100) -> Tensor:
-    """The module's result for each row; or, with `labels`, that result's cross entropy."""
+def autocast_dtype(rows: Tensor) -> torch.dtype | None:
     kind = rows.device.type
-    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+
+
+def run(
+    module: Any, rows: Tensor, dtype: torch.dtype | None, labels: Tensor | None = None, ignored: int = -100
+) -> Tensor:
+    """The module's result for each row; or, with `labels`, that result's cross entropy. `dtype` is autocast's."""
     tiling, weights = module._tiling, list(module.parameters())
     return _tiled(rows, weights, labels, tiling.key, tiling.tokens, ignored, dtype)[0]
 
@@ -98,7 +104,29 @@ def _results(
     return rows.new_empty(shape, dtype=kind), key.new_empty(_STATE_BYTES, dtype=torch.uint8)
 
 
-_STATE_BYTES = 8192  # more than any generator's
+_STATE_BYTES = 8192  # more than any generator's, and a digest after it
+_DIGEST_BYTES = 8
+
+
+def _switches(module: nn.Module) -> Tensor:
+    """A digest of the flags and names that steer a module, such as `training` and the active adapter."""
+
+    def steers(value: Any) -> bool:
+        return all(isinstance(item, str) for item in value) if type(value) is list else type(value) in (bool, str)
+
+    found = [[item for item in vars(part).items() if steers(item[1])] for part in module.modules()]
+    digest = hashlib.blake2b(repr(found).encode(), digest_size=_DIGEST_BYTES).digest()
+    return torch.tensor(list(digest), dtype=torch.uint8, device="cpu")
+
+
+def _require_repeatable(module: nn.Module, state: Tensor) -> None:
+    if not torch.equal(state[-_DIGEST_BYTES:], _switches(module)):
+        fault = "has been switched, as by eval() or set_adapter, since its forward pass"
+    elif any(compat.forward_hooks(part) for part in module.modules() if part is not module):
+        fault = "has a forward hook inside it, whose tensors have no gradients"
+    else:
+        return
+    raise ShardingError(f"{type(module).__name__} is tiled, and {fault}. Leave it out of tile_modules.")
 
 
 @compiler.disable
@@ -109,6 +137,7 @@ def _forward(
     result, state = _results(rows, weights, labels, key, tokens, ignored, dtype)
     drawn = _generator(rows.device).get_state()
     state.zero_()[: len(drawn)] = drawn
+    state[-_DIGEST_BYTES:] = _switches(_modules[int(key)])
     with _on_tiles(key, weights, ignored, dtype, rows.device) as compute, torch.no_grad():
         for part, tile, targets in _tiles(rows, labels, tokens):
             result[part] = compute(tile, targets)
@@ -126,7 +155,10 @@ def _backward(
     grad: Tensor, state: Tensor, wanted: list[bool], rows: Tensor, weights: list[Tensor], labels: Tensor | None,
     key: Tensor, tokens: int, ignored: int, dtype: torch.dtype | None,
 ) -> list[Tensor]:  # fmt: skip
-    sums, generator = _gradients(grad, state, wanted, rows, weights), _generator(rows.device)
+    _require_repeatable(_modules[int(key)], state)
+    sources, generator = list(itertools.compress([rows, *weights], wanted)), _generator(rows.device)
+    # A weight's sum over many tiles would lose its later terms in a narrow dtype.
+    sums = [t.new_zeros(t.shape, dtype=torch.float32 if t is not rows and t.itemsize < 4 else None) for t in sources]
     leaves = [weight.detach().requires_grad_(needed) for weight, needed in zip(weights, wanted[1:])]
     present = generator.get_state()
     generator.set_state(state[: len(present)].clone())
@@ -140,7 +172,7 @@ def _backward(
                 del found
     finally:
         generator.set_state(present)
-    return sums
+    return [total.to(source.dtype) for total, source in zip(sums, sources)]
 
 
 def _generator(device: torch.device) -> torch.Generator:
@@ -154,6 +186,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 
 
 def _differentiate(ctx: Any, grad: Tensor, _: Any) -> tuple[Any, ...]:
+    if torch.is_grad_enabled():
+        raise ShardingError("A tiled module has no second derivatives. Leave it out of tile_modules.")
     state, labels, key, rows, *weights = ctx.saved_tensors
     found = iter(_tiled_backward(grad, state, ctx.wanted, rows, weights, labels, key, *ctx.settings))
     first, *others = (next(found) if needed else None for needed in ctx.wanted)

@@ -8,7 +8,8 @@ from functools import cached_property
 
 from torch.distributed.device_mesh import DeviceMesh
 
-REPLICATE, SHARD, SPLIT = "dp_replicate", "dp_shard", "tp"
+from zcompile.options import REPLICATE, SPLIT
+
 Groups = tuple[tuple[int, ...], ...]
 
 

@@ -16,11 +16,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from zcompile import compat
+from zcompile.runtime.meeting import Meeting
 
 Finish = Callable[[float], None]
 """Orders the current stream (on CPU, the host) after a collective. It takes a timeout in seconds."""
 
 _CHANNELS = 2**12
+_MEETING_SECONDS = 600
 
 
 class Gatherer(abc.ABC):
@@ -106,6 +108,12 @@ def group_of(ranks: tuple[int, ...]) -> dist.ProcessGroup:
 
 @functools.cache
 def _new_group(world: dist.ProcessGroup, ranks: tuple[int, ...]) -> Any:
+    if dist.get_backend() != "fake":  # the members would wait for ever under different names
+        number = max(
+            Meeting(ranks, ranks.index(dist.get_rank()), _MEETING_SECONDS).share("groups", compat.group_number())
+        )
+        while compat.group_number() < number:
+            dist.new_group([dist.get_rank()], backend="gloo", use_local_synchronization=True)
     return dist.new_group(list(ranks), use_local_synchronization=True)
 
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from zcompile import compat
 from zcompile.errors import ShardingError
 from zcompile.runtime import guards, offload, replicas
-from zcompile.runtime.operators import UNSCALE, Operator, replace
+from zcompile.runtime.operators import UNSCALE, Operator, is_tensor_list, replace
 from zcompile.runtime.reading import private_copy, read, view_onto
 from zcompile.runtime.records import Shard, names
 from zcompile.runtime.tensor import ShardedTensor, is_whole, shard_of, wrap
@@ -66,7 +66,8 @@ def _write(
 
 
 def _has_plain(bound: dict[str, Any]) -> bool:
-    return any(type(value) in (Tensor, torch.nn.Parameter) and value.ndim for value in bound.values())
+    items = (item for value in bound.values() for item in (value if is_tensor_list(value) else [value]))
+    return any(type(item) in (Tensor, torch.nn.Parameter) and item.ndim for item in items)
 
 
 def stays_sharded(bound: dict[str, Any], sharded: Sequence[ShardedTensor]) -> bool:
@@ -79,7 +80,7 @@ def stays_sharded(bound: dict[str, Any], sharded: Sequence[ShardedTensor]) -> bo
 
 def compute(operator: Operator, bound: dict[str, Any], positional: int) -> Any:
     call = _Call(operator)
-    lists = [name for name, value in bound.items() if operator.listwise and _is_tensor_list(value)]
+    lists = [name for name, value in bound.items() if operator.listwise and is_tensor_list(value)]
     with compat.plain_ops():
         if lists:
             columns = [call.column(dict(zip(lists, column))) for column in zip(*(bound[name] for name in lists))]
@@ -172,10 +173,6 @@ class _Call:
         view = view_onto(self._changed[shard], tensor)
         self.originals[id(view)] = tensor
         return view
-
-
-def _is_tensor_list(value: Any) -> bool:
-    return isinstance(value, list | tuple) and bool(value) and isinstance(value[0], Tensor)
 
 
 def _sharded_like(like: Shard | None, rows: Tensor, bound: dict[str, Any]) -> Tensor:

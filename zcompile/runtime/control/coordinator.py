@@ -12,6 +12,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from zcompile.errors import some
+
 TICK = 0.1
 _HISTORY = 256
 _GRACE = 0.05  # the share of its time that a rank on its own spends waiting for absent ones
@@ -157,14 +159,15 @@ class Coordinator:
 
     def _time_out(self, rank: int, missing: list[_Member], since: float) -> None:
         proposal, now = self._pending[rank], time.monotonic()
-        limit = min(self.timeout, proposal.patience or self.timeout)
-        if now - max([since, *(member.active for member in missing)]) < limit or not missing:
+        if now - max([since, *(member.active for member in missing)]) < self.timeout or not missing:
             return
         if proposal.need == "exit":
             self._answer([rank], Verdict(False))
         else:
             late = ranks(member.name for member in missing)
-            self.fail(f"{late} did not arrive within {limit:g} s ({self._doing()}, which all ranks must do together)")
+            self.fail(
+                f"{late} did not arrive within {self.timeout:g} s ({self._doing()}, which all ranks must do together)"
+            )
 
     def _answer(self, waiting: list[int], verdict: Verdict) -> None:
         for rank in waiting:
@@ -183,5 +186,4 @@ class Coordinator:
 
 def ranks(names: Iterable[int]) -> str:
     listed = [str(name) for name in names]
-    shown = ", ".join(listed[:8]) + (f" and {len(listed) - 8} more" if len(listed) > 8 else "")
-    return f"rank {shown}" if len(listed) == 1 else f"ranks {shown}"
+    return f"rank{'s' * (len(listed) != 1)} {some(listed, most=8)}"

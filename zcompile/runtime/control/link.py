@@ -16,7 +16,6 @@ from zcompile.runtime.control.wire import Connection, Listener, Message, start_t
 
 _BEAT_SECONDS = 2 * TICK
 _BLAME_SECONDS = 3.0
-_EXIT_SECONDS = 60.0
 
 
 class Link:
@@ -29,7 +28,9 @@ class Link:
         self._connections: dict[tuple[int, str], Connection] = {}
         self._locks = [threading.Lock() for _ in names]
         self._listening: set[int] = set()
-        self._listener = Listener(host, token, self._serve)
+        self._listener = Listener(
+            host, token, self._serve, lambda error: self.abort(f"rank {names[rank]} cannot accept connections: {error}")
+        )
         self.address = self._listener.address
 
     def start(self, addresses: Sequence[tuple[str, int]], on_beat: Callable[[], None]) -> None:
@@ -94,7 +95,7 @@ class Link:
         """Keep serving until the peers are done too, or have long been idle."""
         if not self._stopped.is_set():
             try:
-                self._ask("propose", _encode(Proposal("exit", "the end of the script", "exit", _EXIT_SECONDS)))
+                self._ask("propose", _encode(Proposal("exit", "the end of the script", "exit")))
             except OSError:
                 self._fail(f"rank {self.names[0]} has exited")
 

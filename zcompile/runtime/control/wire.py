@@ -69,15 +69,19 @@ class Connection:
 class Listener:
     """Runs `serve(connection, greeting)` on a thread for each peer that presents the job's token."""
 
-    def __init__(self, host: str, token: str, serve: Callable[[Connection, Message], None]) -> None:
+    def __init__(
+        self, host: str, token: str, serve: Callable[[Connection, Message], None], broken: Callable[[OSError], None]
+    ) -> None:
+        """`broken` hears why no more peers can be accepted. They would wait for ever."""
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         self._socket = socket.create_server((host, 0), family=family, backlog=socket.SOMAXCONN)
         self.address: tuple[str, int] = (host, self._socket.getsockname()[1])
-        self._token, self._serve = token, serve
+        self._token, self._serve, self._broken, self._closed = token, serve, broken, False
         self._threads: dict[Connection, threading.Thread] = {}
         self._acceptor = start_thread("accept", self._accept)
 
     def close(self) -> None:
+        self._closed = True
         _close(self._socket)
         self._acceptor.join(5)
         for connection, thread in list(self._threads.items()):
@@ -85,10 +89,14 @@ class Listener:
             thread.join(5)
 
     def _accept(self) -> None:
-        with contextlib.suppress(OSError):  # closing the socket is how this loop is ended
-            while True:
+        while not self._closed:
+            try:
                 connection = Connection(self._socket.accept()[0])
-                self._threads[connection] = start_thread("serve", self._greet, connection)
+            except ConnectionError:  # that peer has given up already
+                continue
+            except OSError as error:
+                return None if self._closed else self._broken(error)
+            self._threads[connection] = start_thread("serve", self._greet, connection)
 
     def _greet(self, connection: Connection) -> None:
         with contextlib.closing(connection):
