@@ -29,5 +29,5 @@ benchmark: $(VENV)/ready
 
 $(VENV)/ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet torch==$(TORCH) --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile torch==$(TORCH) --editable '.[dev]'
 	touch $@

@@ -13,8 +13,7 @@ from torch._dynamo.utils import counters
 
 import zcompile
 from zcompile import backend
-from zcompile.runtime import model as model_module
-from zcompile.runtime import order
+from zcompile.runtime import membership, order
 
 
 def script(name, checkpointed, steps):
@@ -66,7 +65,7 @@ def test_with_the_gate_shut_there_are_breaks_and_equal_results(name):
     shut = importlib.util.module_from_spec(spec)
     with mock.patch.object(torch, "__version__", "2.6.0"):
         spec.loader.exec_module(shut)
-    with mock.patch.object(model_module, "record_module", shut.record_module):
+    with mock.patch.object(membership, "record_module", shut.record_module):
         counters.clear()
         matches_unsharded(script(name, False, steps=3), "aot_eager", tolerance=1e-4)
     assert breaks() > 0

@@ -113,8 +113,9 @@ def _serve(rank, world, backend, store, pipe):
     dist.init_process_group(backend, f"file://{store}", rank=rank, world_size=world)
     _prepareconfig([str(TESTS)])  # so that a failed assert shows its values here too
     strict.install()
-    gc.freeze()
+    gc.set_threshold(20_000)  # compiling makes many objects, and few of them are garbage
     while True:
+        gc.freeze()  # what has outlived a test is imports and caches, which each collection would walk again
         module, name, arguments = pipe.recv()
         try:
             with warnings.catch_warnings():
