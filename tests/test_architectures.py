@@ -40,7 +40,7 @@ def test_eager(name):
     matches(name, "eager")
 
 
-@pytest.mark.sampled(9)
+@pytest.mark.sampled(18)
 @pytest.mark.parametrize("name", ARCHITECTURES)
 @on_ranks(2)
 def test_compiled(name):

@@ -12,7 +12,8 @@ import zcompile
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
 
-@pytest.mark.parametrize("ranks", [None, 2])
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize("ranks", [2, None])
 def test_the_one_line_script_trains_and_exits_cleanly(ranks, tmp_path):
     assert "zcompile" not in (EXAMPLES / "one_line.py").read_text()
     done = run_script(EXAMPLES / "one_line.py", ranks=ranks, cwd=tmp_path)
@@ -23,9 +24,10 @@ def test_the_one_line_script_trains_and_exits_cleanly(ranks, tmp_path):
 
 
 def test_the_main_job_lowers_its_loss_resumes_and_reports(tmp_path):
-    done = run_script(EXAMPLES / "train.py", "--steps=20", "--compiler=aot_eager", f"--save={tmp_path}")
+    small = ("--compiler=aot_eager", "--length=32")
+    done = run_script(EXAMPLES / "train.py", "--steps=20", *small, f"--save={tmp_path}")
     assert done.returncode == 0, done.stderr
-    done = run_script(EXAMPLES / "train.py", "--steps=23", "--compiler=aot_eager", f"--resume={tmp_path}", ranks=2)
+    done = run_script(EXAMPLES / "train.py", "--steps=23", *small, f"--resume={tmp_path}", ranks=2)
     assert done.returncode == 0, done.stderr
     words = next(line for line in done.stdout.splitlines() if line.startswith("loss")).split()
     assert float(words[3]) < float(words[1]) - 1

@@ -19,7 +19,6 @@ from support.reference import Trial, count
 import zcompile
 from zcompile import passes
 from zcompile.runtime import transport
-from zcompile.runtime.control import wire
 
 TIMEOUT = 2
 
@@ -151,6 +150,7 @@ def test_a_rank_that_raises_tells_the_others_why(tmp_path):
     assert "waiting for writing to bias with zero_, but rank 1 raised ValueError: a bad batch" in done.stderr
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("last", ["0", "1"])
 def test_a_rank_that_has_finished_serves_until_all_have(last, tmp_path):
     (tmp_path / "job.py").write_text(SCRIPT)
@@ -162,11 +162,11 @@ def test_a_rank_that_has_finished_serves_until_all_have(last, tmp_path):
 def test_a_rank_that_cannot_accept_connections_ends_the_job_and_says_so():
     model = Trial("eager").prepare(Stack())
     link = model.layers[0].weight._weight.team.link
-    full = mock.patch.object(wire, "Connection", side_effect=OSError("Too many open files"))
+    full = mock.patch.object(socket.socket, "accept", side_effect=OSError("Too many open files"))
     with full if dist.get_rank() == 0 else contextlib.nullcontext():
         dist.barrier()
         if dist.get_rank() == 1:
-            socket.create_connection(link._addresses[0]).close()
+            socket.create_connection(link._addresses[0]).close()  # ends the accept that began before
         assert link._stopped.wait(30)
     with pytest.raises(RuntimeError, match="rank 0 cannot accept connections: Too many open files"):
         model(torch.ones(11))

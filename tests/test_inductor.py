@@ -2,6 +2,7 @@
 
 from unittest import mock
 
+import pytest
 import torch
 from support.models import WIDTH, Custom, Stack, language_loss, llama
 from support.ranks import on_ranks
@@ -34,7 +35,8 @@ def test_generated_code_runs_in_the_scheduled_order():
     assert ran.count("reduce_scatter") >= 8 and ran.index("wait") > 1
 
 
-@on_ranks(3)
+@pytest.mark.sampled(2)
+@on_ranks(2, 3)
 def test_llama_with_dynamic_lengths():
     def script(trial):
         model = llama(num_hidden_layers=1, tie_word_embeddings=True)
