@@ -4,6 +4,8 @@ PYTHON ?= python3
 RANKS ?= 2
 VENV = .venv-$(TORCH)
 BIN = $(VENV)/bin
+# Few of the installed modules are ever imported, so Python compiles them on first use, and must keep the result.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: train test test-cuda lint benchmark
 
@@ -21,7 +23,7 @@ lint: $(VENV)/ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/lint-imports --no-cache
+	$(BIN)/lint-imports --no-cache --no-logo
 
 benchmark: $(VENV)/ready
 	DS_BUILD_OPS=0 $(BIN)/pip install --quiet deepspeed
