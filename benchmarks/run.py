@@ -54,7 +54,7 @@ def report(title: str, runs: dict[str, list[dict]]) -> bool:
     for system, row in rows.items():
         times = [run["step_ms"] for run in runs[system]]
         line = (
-            f"{system:28}{row['step_ms']:11.0f}{f'{min(times):.0f}-{max(times):.0f}':>11}{row['first_s']:11.1f}"
+            f"{system:28}{row['step_ms']:11.0f}{f' {min(times):.0f}-{max(times):.0f}':>11}{row['first_s']:11.1f}"
             f"{row['peak_mib']:11.0f}{row['wire_mib']:11.0f}{runs[system][0]['losses'][-1]:11.4f}"
         )
         if peers:

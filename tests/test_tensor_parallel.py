@@ -148,7 +148,8 @@ class Scaled(torch.optim.Optimizer):
     def step(self):
         for param in self.param_groups[0]["params"]:
             rows = param.abs().mean(-1, keepdim=True)
-            param.sub_(rows * param.grad / (param.square().sum() * 0.01 + param.grad.abs() + 1))
+            torch.mul(rows, param.grad, out=(update := torch.empty_like(param)))
+            param.sub_(update / (param.square().sum() * 0.01 + param.grad.abs() + 1))
 
 
 @on_ranks(4)

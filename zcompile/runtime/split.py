@@ -213,8 +213,11 @@ def _dispatch(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any])
 
 def _targets_are_sharded(operator: Operator, bound: dict[str, Any]) -> bool:
     """A plain or partial tensor that is written must get the whole result, which only DTensor's rules give."""
-    target = next(iter(bound.values()))
-    return not operator.written or operator.listwise or _has_parts(target)
+    return not operator.written or operator.listwise or _has_parts(bound[_target(operator, bound)])
+
+
+def _target(operator: Operator, bound: dict[str, Any]) -> str:
+    return next(name for name in bound if name in operator.written)
 
 
 def _has_parts(tensor: Any) -> bool:
@@ -230,7 +233,8 @@ def _layout_for(operands: Sequence[Any]) -> Tensor | None:
 def _on_parts(operator: Operator, bound: dict[str, Any], positional: int, any_split: Any) -> Any:
     lists = [name for name, value in bound.items() if operator.listwise and is_tensor_list(value)]
     columns = list(zip(*(bound[name] for name in lists))) or [tuple(bound.values())]
-    models = [_layout_for(column[:1] if operator.written else column) for column in columns]
+    target = [(lists or list(bound)).index(_target(operator, bound))] if operator.written else None
+    models = [_layout_for([column[index] for index in target] if target else column) for column in columns]
 
     def part(value: Any, model: Tensor | None) -> Any:
         if model is None:
@@ -245,7 +249,7 @@ def _on_parts(operator: Operator, bound: dict[str, Any], positional: int, any_sp
     if operator.name == UNSCALE:
         dist.all_reduce(bound["found_inf"], dist.ReduceOp.MAX, any_split.device_mesh.get_group())
     if operator.written:
-        return None if result is None else bound[next(name for name in bound if name in operator.written)]
+        return None if result is None else bound[_target(operator, bound)]
     if lists:
         return [item if model is None else like(model, item) for item, model in zip(result, models)]
     return replace(result, lambda item: item if models[0] is None else like(models[0], item), Tensor)
