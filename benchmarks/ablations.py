@@ -50,7 +50,7 @@ def reduce_overlap() -> None:
     from zcompile.runtime.scheduler import Scheduler
 
     reduce = Scheduler.reduce
-    _patch("runtime.scheduler.Scheduler.reduce", lambda self, *args: (reduce(self, *args), self.finish_reductions()))
+    _patch("runtime.scheduler.Scheduler.reduce", lambda self, *args: (reduce(self, *args), self.reductions.finish()))
 
 
 def release() -> None:

@@ -1,6 +1,7 @@
 """Hand-written loops on Accelerate, against the stock Accelerator under DDP."""
 
 import os
+from unittest import mock
 
 import accelerate
 import pytest
@@ -65,6 +66,23 @@ def test_a_loop_with_accumulation_clipping_and_autocast(compiler, precision, tol
         wire = sum(param.numel() for model in loop.models for param in model.parameters()) * (4 - 2 * bool(compiler))
         assert count("reduce_scatter", "bytes") == 4 * wire  # once a step, and not for each micro-batch
         assert_alike(loop.state(), expected, tolerance)
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("replacement", ["none", "calls ours", "stands alone"])
+def test_param_dtype_holds_when_other_code_has_replaced_forward(replacement):
+    """TRL replaces it. However often the model is prepared, autocast is entered no more often than it must be."""
+    with launched():
+        model = zcompile.shard(torch.nn.Linear(4, 4), param_dtype="bfloat16", transport="collective")
+        ours = model.forward
+        if replacement != "none":
+            model.forward = lambda x: ours(x) if replacement == "calls ours" else x @ model.weight
+        accelerator = Accelerator(cpu=True, zcompile=EAGER)
+        for _ in range(2):
+            accelerator.prepare_model(model)
+        with mock.patch("torch.autocast", wraps=torch.autocast) as autocast:
+            assert model(torch.ones(4)).dtype == torch.bfloat16
+        assert autocast.call_count == 1 + (replacement == "calls ours")
 
 
 def _named(folder):

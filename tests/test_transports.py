@@ -36,7 +36,7 @@ def test_random_buckets_are_gathered_and_reduced(kind):
         sums = []
         grads = [Part(whole * rank if rank else None, layout, whole.dtype) for whole, layout in zip(wholes, layouts)]
         scheduler.reduce(grads, "a bucket", sums.extend)
-        scheduler.finish_reductions()
+        scheduler.reductions.finish()
         torch.testing.assert_close(gather.wait(), wholes, rtol=0, atol=0)
         torch.testing.assert_close(sums, [part.flatten() * sum(range(world)) for part in rows], rtol=0, atol=0)
 

@@ -1,5 +1,6 @@
 """TRL's trainers with the mixin, against their stock selves under DDP."""
 
+import peft
 import pytest
 import torch
 import torch.distributed as dist
@@ -38,6 +39,19 @@ def test_sft(compiler, tmp_path):
 
     with launched():
         assert_alike(run(EAGER | {"compiler": compiler}), run(None))
+
+
+@on_ranks(2)
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize("compiler", [None, "aot_eager"])
+def test_sft_with_lora_in_bfloat16(compiler, tmp_path):
+    def run(options):
+        data, lora = Dataset.from_dict({"text": texts(32, 0)}), peft.LoraConfig(r=2, task_type="CAUSAL_LM")
+        args = arguments(tmp_path, trl.SFTConfig, pad_to_multiple_of=16, bf16=True)
+        return outcome(trained(trl.SFTTrainer, options, model=model(), args=args, train_dataset=data, peft_config=lora))
+
+    with launched():
+        assert_alike(run(EAGER | {"compiler": compiler}), run(None), 3e-3)
 
 
 @on_ranks(2)

@@ -15,9 +15,9 @@ from zcompile.config.reading import read_config
 from zcompile.config.review import Review, printable
 from zcompile.errors import CheckpointError, ConfigError
 from zcompile.options import parse_dtype
-from zcompile.planning import report
 from zcompile.planning.choose import choose, smallest_budget
 from zcompile.planning.picture import draw
+from zcompile.planning.report import describe
 from zcompile.planning.simulate import Simulation
 from zcompile.planning.trace import Machine
 from zcompile.sizes import format_bytes, parse_bytes
@@ -107,16 +107,12 @@ def _plan(args: argparse.Namespace) -> int:
     needed, decisions = smallest_budget(trace, machine), choose(trace, machine, args.memory)
     timeline, fits = Simulation(trace, machine).run(decisions), needed <= args.memory
     job = f"{args.model} on {args.ranks:,} ranks, each with {args.micro_batches} x {batch[0]} x {batch[1]:,} tokens"
-    sections = [
-        [job, "These are predictions, not measurements: for float32 shards, AdamW, and the link and device below."],
-        report.summary(trace, decisions, timeline, machine, args.memory),
-        report.graphs(trace),
-        *([report.buckets(trace, timeline)] if args.buckets else []),
-        [f"It is predicted {'to fit' if fits else 'NOT to fit'}. The smallest budget is {format_bytes(needed)}."],
-    ]
-    print("\n\n".join("\n".join(lines) for lines in sections))
+    print(job)
+    print("These are predictions, not measurements: for float32 shards, AdamW, and the link and device below.\n")
+    print(describe(trace, decisions, timeline, machine, args.memory, args.buckets))
+    print(f"\nIt is predicted {'to fit' if fits else 'NOT to fit'}. The smallest budget is {format_bytes(needed)}.")
     if args.picture:
-        args.picture.write_text(draw(trace, timeline, args.memory), encoding="utf-8")
+        draw(args.picture, trace, timeline, args.memory)
     return 0 if fits else 1
 
 

@@ -8,9 +8,8 @@ from pathlib import Path
 from torch import nn
 
 from zcompile.errors import ShardingError
-from zcompile.planning import report
 from zcompile.planning.picture import draw
-from zcompile.planning.report import Explanation
+from zcompile.planning.report import Explanation, describe
 from zcompile.planning.simulate import Simulation
 from zcompile.runtime.blocks import sharded_weights
 
@@ -30,16 +29,9 @@ def explain(model: nn.Module, picture: str | os.PathLike[str] | None = "zcompile
         raise ShardingError(f"{type(model).__name__} has not run yet, so there is no plan. Run a training step first.")
     decisions, limit = team.budget.decisions(), team.budget.limit
     timeline = Simulation(trace, team.machine).run(decisions)
-    sections = (
-        [f"zcompile's plan for rank {team.rank} of {team.world}"],
-        report.summary(trace, decisions, timeline, team.machine, limit),
-        report.graphs(trace),
-        report.buckets(trace, timeline),
-    )
-    text = "\n\n".join("\n".join(lines) for lines in sections)
+    plan = describe(trace, decisions, timeline, team.machine, limit, with_buckets=True)
+    text = f"zcompile's plan for rank {team.rank} of {team.world}\n\n{plan}"
     print(text, flush=True)
     if picture is not None:
-        partial = Path(f"{os.fspath(picture)}.{os.getpid()}.tmp")  # several ranks may write at once
-        partial.write_text(draw(trace, timeline, limit), encoding="utf-8")
-        partial.replace(picture)
+        draw(picture, trace, timeline, limit)
     return Explanation(timeline.peak, timeline.seconds, timeline.exposed, text)

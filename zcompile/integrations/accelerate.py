@@ -82,7 +82,7 @@ class Accelerator(accelerate.Accelerator):
             return super().prepare_model(model, device_placement, evaluation_mode=True)
         self._shard(plain, trains=not evaluation_mode)
         if sharded := model_of(plain):  # TRL replaces `forward`, and with it the autocast that sharding set up
-            precision.run_under_autocast(plain, self.device.type, sharded.options.param_dtype, again=True)
+            precision.run_under_autocast(plain, self.device.type, sharded.options.param_dtype)
         plugin = self.state.dynamo_plugin
         with _replaced(self.state, dynamo_plugin=TorchDynamoPlugin(backend="no")):
             super().prepare_model(plain, device_placement=False, evaluation_mode=True)  # so, without DDP

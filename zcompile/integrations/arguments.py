@@ -16,7 +16,6 @@ from zcompile.config.reading import read_config
 from zcompile.config.settings import Settings
 from zcompile.errors import ConfigError
 from zcompile.integrations.recipe import Recipe
-from zcompile.runtime.membership import model_of
 
 _SCALING = ("loss_scale", "initial_scale_power", "loss_scale_window", "hysteresis", "min_loss_scale")
 _STEPS, _WARM_UP = "scheduler.params.total_num_steps", "scheduler.params.warmup_num_steps"
@@ -36,10 +35,8 @@ class ConfigRecipe(Recipe):
         if args.process_index == 0:
             settings.report()
 
-    def shard(self, model: nn.Module, precision: torch.dtype | None, trains: bool) -> None:
-        if not trains:
-            return super().shard(model, precision, trains)
-        shard_as(self._settings, model, ({} if model_of(model) else {"param_dtype": precision}) | self.options)
+    def _shard_trained(self, model: nn.Module, options: Mapping[str, Any]) -> None:
+        shard_as(self._settings, model, options)
 
     def optimizer(self, model: nn.Module) -> torch.optim.Optimizer | None:
         name, params = self._settings.get("optimizer.type"), [p for p in model.parameters() if p.requires_grad]

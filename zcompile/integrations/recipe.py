@@ -36,13 +36,20 @@ class Recipe:
 
     def shard(self, model: nn.Module, precision: torch.dtype | None, trains: bool) -> None:
         """`precision` is the library's mixed precision. A model that is sharded already keeps its own."""
-        implied = {} if model_of(model) else {"param_dtype": precision}
-        shard(model, **implied | (self.options if trains else self._for_helper(model)))
+        if model_of(model):
+            options = self.options if trains else {}
+        else:
+            options = {"param_dtype": precision} | (self.options if trains else self._for_helper(model))
+        if trains:
+            self._shard_trained(model, options)
+        else:
+            shard(model, **options)
+
+    def _shard_trained(self, model: nn.Module, options: Mapping[str, Any]) -> None:
+        shard(model, **options)
 
     def _for_helper(self, model: nn.Module) -> dict[str, Any]:
         """A reference or reward model may be of another architecture, and has no backward pass to tile."""
-        if model_of(model):
-            return {}
         options = {key: value for key, value in self.options.items() if not key.startswith("tile_")}
         for key in ("leaf_modules", "fp32_modules"):
             if options.get(key):

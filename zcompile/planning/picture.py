@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import os
+from pathlib import Path
+
 from zcompile.planning.simulate import Timeline
 from zcompile.planning.trace import Trace
 from zcompile.sizes import format_bytes
@@ -10,7 +13,13 @@ _LEFT, _WIDTH, _LANE, _TOP, _BOTTOM = 80, 790, 26, 150, 290
 _COLOURS = {"forward": "#56b4e9", "backward": "#0072b2", "update": "#999", "gather": "#009e73", "reduce": "#e69f00"}
 
 
-def draw(trace: Trace, timeline: Timeline, limit: int | None) -> str:
+def draw(path: str | os.PathLike[str], trace: Trace, timeline: Timeline, limit: int | None) -> None:
+    partial = Path(f"{os.fspath(path)}.{os.getpid()}.tmp")  # several ranks may write at once
+    partial.write_text(_svg(trace, timeline, limit), encoding="utf-8")
+    partial.replace(path)
+
+
+def _svg(trace: Trace, timeline: Timeline, limit: int | None) -> str:
     seconds = timeline.seconds or 1.0
     shown = limit if limit and limit <= 2 * timeline.peak else None  # a far budget would flatten the curve
     top = max(timeline.peak, shown or 0, 1) * 1.08

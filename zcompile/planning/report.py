@@ -31,7 +31,15 @@ class Explanation:
         return f"<Explanation: peak {format_bytes(self.peak_bytes)}, step {_ms(self.step_seconds)}>"
 
 
-def summary(trace: Trace, decisions: Decisions, timeline: Timeline, machine: Machine, limit: int | None) -> list[str]:
+def describe(
+    trace: Trace, decisions: Decisions, timeline: Timeline, machine: Machine, limit: int | None, with_buckets: bool
+) -> str:
+    sections = [_summary(trace, decisions, timeline, machine, limit), _graphs(trace)]
+    sections += [_buckets(trace, timeline)] if with_buckets else []
+    return "\n\n".join("\n".join(lines) for lines in sections)
+
+
+def _summary(trace: Trace, decisions: Decisions, timeline: Timeline, machine: Machine, limit: int | None) -> list[str]:
     def total(weights: Iterable[int], field: str) -> str:
         sizes = [getattr(trace.sizes[weight], field) for weight in weights if weight in trace.sizes]
         return f"{sum(map(bool, sizes))} ({format_bytes(sum(sizes))})"
@@ -56,7 +64,7 @@ def summary(trace: Trace, decisions: Decisions, timeline: Timeline, machine: Mac
     return [f"{label + ':':34}{value}" for label, value in rows.items()]
 
 
-def graphs(trace: Trace) -> list[str]:
+def _graphs(trace: Trace) -> list[str]:
     forward = [event for event in trace.events if not event.backward]
     runs = Counter(event.place for event in forward if event.kind == "start" and event.place)
     breaks = {place.ending for place in runs if place.ending}
@@ -69,7 +77,7 @@ def graphs(trace: Trace) -> list[str]:
     return [*lines, f"  On the eager path: {_names(trace, list(eager))}"] if eager else lines
 
 
-def buckets(trace: Trace, timeline: Timeline) -> list[str]:
+def _buckets(trace: Trace, timeline: Timeline) -> list[str]:
     """Times are from the start of the step."""
 
     def at(index: int, edge: int = 0) -> str:

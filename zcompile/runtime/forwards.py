@@ -4,21 +4,26 @@ from __future__ import annotations
 
 import functools
 import types
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 from torch import nn
 
 Around = Callable[[Any, Callable[..., Any], Any, Any], Any]
+_slots: weakref.WeakKeyDictionary[Callable[..., Any], str] = weakref.WeakKeyDictionary()  # of each wrapper
 
 
 def wrap(module: nn.Module, slot: str, around: Around, name: str = "forward") -> None:
     """`around` takes the module, the inner method, and the arguments.
 
     The inner method lies in the attribute `slot`, not in a closure, so that a deep copy calls its own.
+    Asked again, it wraps again only if other code has replaced the method since, which may or may not call ours.
     """
-    if slot in vars(module):
+    if _in_place(module, slot, name):
         return
+    while slot in vars(module):
+        slot += "_"
     own = name in vars(module) or not hasattr(type(module), name)
     vars(module)[slot] = getattr(module, name) if own else None
 
@@ -26,7 +31,17 @@ def wrap(module: nn.Module, slot: str, around: Around, name: str = "forward") ->
     def method(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         return around(self, inner(self, slot, name), args, kwargs)
 
+    _slots[method] = slot
     vars(module)[name] = types.MethodType(method, module)
+
+
+def _in_place(module: nn.Module, slot: str, name: str) -> bool:
+    method = vars(module).get(name)
+    while isinstance(method, types.MethodType) and (found := _slots.get(method.__func__)):
+        if found.rstrip("_") == slot:
+            return True
+        method = vars(module).get(found)
+    return False
 
 
 def inner(module: nn.Module, slot: str, name: str = "forward") -> Callable[..., Any]:

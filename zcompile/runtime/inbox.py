@@ -120,7 +120,7 @@ class Inbox:
             return
         self._sent.update(ids)
         grads = [self._with_held(weight, grad) for weight, grad in zip(weights, grads)]
-        (team.scheduler.finish_reductions if together else team.on_demand.finish_pushes)(max(team.budget.ahead - 1, 0))
+        (team.scheduler.reductions if together else team.on_demand.pushes).finish(max(team.budget.ahead - 1, 0))
         parts = [
             Part(grad, weight.shard.layout, weight.reduce_dtype, weight.model.routes.reducer(weight))
             for weight, grad in zip(weights, grads)
@@ -192,9 +192,9 @@ class Inbox:
             if team.unfinished:
                 team.unfinished()
             self._flush_held()
-            team.scheduler.finish_reductions()
-            team.offload.finish_downloads()
-            team.on_demand.finish_pushes()
+            team.scheduler.reductions.finish()
+            team.offload.downloads.finish()
+            team.on_demand.pushes.finish()
             verdict = team.meet("gradients", what, "must" if self.dirty else "ask", self.dirty | self._pushed)
             if not verdict.flags:
                 return

@@ -5,7 +5,6 @@ They go up on one stream as part of a gather, so they are prefetched with it. Gr
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +12,7 @@ import torch
 from torch import Tensor
 
 from zcompile import compat
+from zcompile.runtime.backlog import Backlog
 from zcompile.runtime.log import logged
 from zcompile.runtime.records import Shard
 
@@ -26,7 +26,7 @@ class Offload:
     def __init__(self, team: Team) -> None:
         self._team = team
         self.uploaded: Any = None  # the event after the last upload
-        self._downloads: deque[tuple[Any, list[Tensor], list[Tensor], Deliver]] = deque()
+        self.downloads = Backlog()
 
     def on_device(self, shards: Sequence[Shard], dtypes: Sequence[torch.dtype]) -> list[Tensor]:
         """Each shard's rows, safe to read after the event `uploaded`."""
@@ -67,15 +67,15 @@ class Offload:
             streams.wait(ready)
             for copy, part in zip(copies, rows):
                 copy.copy_(part, non_blocking=True)
-            self._downloads.append((streams.record(), rows, copies, deliver))
-        self.finish_downloads(keep=1)
+            done = streams.record()
 
-    def finish_downloads(self, keep: int = 0) -> None:
-        while len(self._downloads) > keep:
-            done, _rows, copies, deliver = self._downloads.popleft()
+        def finish(held: object = rows) -> None:
             with logged("download", count=0):
-                self._team.streams.hold_host(done)
+                streams.hold_host(done)
             deliver(copies)
+
+        self.downloads.append(finish)
+        self.downloads.finish(keep=1)
 
 
 def call_on_host(call: Callable[[dict[str, Any]], Any], arguments: dict[str, Any], written: frozenset[str]) -> Any:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch import Tensor
 
+from zcompile.runtime.backlog import Backlog
 from zcompile.runtime.control.holdings import Holdings, host_buffer, to_host
 from zcompile.runtime.control.link import Link
 from zcompile.runtime.control.wire import Message
@@ -26,7 +26,7 @@ class OnDemand:
         self._rank, world = group.index(link.rank), len(group)
         self._peers = [(self._rank + step) % world for step in range(1, world)]
         self._workers = ThreadPoolExecutor(min(_WORKERS, world), "zcompile-request")
-        self._pushes: deque[Callable[[], None]] = deque()
+        self.pushes = Backlog()
 
     def fetch(self, ids: Sequence[int], parts: Sequence[Part], version: int, what: str) -> Transfer:
         locals_ = [part.tensor for part in parts if part.tensor is not None]
@@ -59,13 +59,14 @@ class OnDemand:
             return {"fence": fence, "items": items}, rows, []
 
         with logged("push", sum(part.nbytes for part in parts)):
-            self._pushes.append(self._ask_all(request, f"the owners to take the gradients of {what}"))
+            taken = self._ask_all(request, f"the owners to take the gradients of {what}")
             self._holdings.add_pushed(fence, zip(ids, [row.clone() for row in _rows(parts, flats, self._rank)]))
 
-    def finish_pushes(self, keep: int = 0) -> None:
-        while len(self._pushes) > keep:
+        def finish() -> None:
             with logged("push", count=0):
-                self._pushes.popleft()()
+                taken()
+
+        self.pushes.append(finish)
 
     def close(self) -> None:
         self._workers.shutdown()

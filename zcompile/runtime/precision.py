@@ -16,15 +16,13 @@ from zcompile.runtime.tensor import weight_of
 _LOW = (torch.bfloat16, torch.float16)
 
 
-def run_under_autocast(root: nn.Module, device_type: str, dtype: torch.dtype | None, again: bool = False) -> None:
-    """Once, and perhaps once `again`, around what has since replaced `forward`."""
-
+def run_under_autocast(root: nn.Module, device_type: str, dtype: torch.dtype | None) -> None:
     def forward(module: nn.Module, inner: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         with torch.autocast(device_type, dtype):
             return inner(*args, **kwargs)
 
     if dtype in _LOW:
-        forwards.wrap(root, f"_forward_inside_autocast{'_again' * again}", forward)
+        forwards.wrap(root, "_forward_inside_autocast", forward)
 
 
 def listed_as_fp32(root: nn.Module, dtype: torch.dtype | None) -> set[str]:

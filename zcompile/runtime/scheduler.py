@@ -7,13 +7,13 @@ and a host that runs ahead allocates no more than one that does not.
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from zcompile.runtime.backlog import Backlog
 from zcompile.runtime.layout import Layout
 from zcompile.runtime.log import logged
 from zcompile.runtime.streams import Streams
@@ -65,7 +65,7 @@ class Scheduler:
     ) -> None:  # fmt: skip
         self.transport, self._streams, self._device = transport, streams, device
         self._complete = complete
-        self._reductions: deque[tuple[Transfer, Callable[[list[Tensor]], None]]] = deque()
+        self.reductions = Backlog()
 
     def gather(self, parts: Sequence[Part], what: str, after: object = None) -> Transfer:
         """Start making each part whole and contiguous, once the event `after` has passed."""
@@ -118,12 +118,8 @@ class Scheduler:
                 for index, span in enumerate(spans)
             ]
 
-        self._reductions.append((self._start("reduce", "reduce_scatter", parts, what, send, split), deliver))
-
-    def finish_reductions(self, keep: int = 0) -> None:
-        while len(self._reductions) > keep:
-            transfer, deliver = self._reductions.popleft()
-            deliver(transfer.wait())
+        transfer = self._start("reduce", "reduce_scatter", parts, what, send, split)
+        self.reductions.append(lambda: deliver(transfer.wait()))
 
     def _start(
         self, stream: str, kind: str, parts: Sequence[Part], what: str,

@@ -44,7 +44,8 @@ class Tiling:
 
 def install(module: nn.Module, tokens: int, around: Callable[..., Any] | None = None) -> None:
     vars(module)["_tiling"] = Tiling(module, tokens)
-    forwards.wrap(module, SLOT, around or _token_by_token)
+    if SLOT not in vars(module):  # the operator calls what lies there, so tiles cannot nest
+        forwards.wrap(module, SLOT, around or _token_by_token)
 
 
 def _token_by_token(module: nn.Module, inner: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Tensor:
