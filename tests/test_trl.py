@@ -93,6 +93,20 @@ def test_grpo_generates_between_steps_with_one_gather(compiler, tmp_path):
 
 
 @on_ranks(2)
+def test_distillation_which_calls_methods_through_the_compiled_wrappers(tmp_path):
+    def run(options):
+        data = Dataset.from_dict({"prompt": texts(16, 0)})
+        args = arguments(tmp_path, trl.DistillationConfig, max_completion_length=4, max_steps=2)
+        given = {"model": model(), "teacher_model": model(1), "args": args, "train_dataset": data}
+        trainer = trained(trl.DistillationTrainer, options, **given)
+        assert type(trainer.accelerator.unwrap_model(trainer.model_wrapped)).__name__ == "LlamaForCausalLM"
+        return outcome(trainer)
+
+    with launched():
+        assert_alike(run(EAGER | {"compiler": "aot_eager"}), run(None))
+
+
+@on_ranks(2)
 def test_a_head_that_is_read_in_chunks_is_gathered_once():
     """TRL computes log-probabilities so, without calling the head."""
     net = zcompile.shard(torch.nn.Linear(8, 64, bias=False), transport="collective")

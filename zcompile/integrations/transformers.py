@@ -46,6 +46,8 @@ class TrainerMixin(_Base):
         own["optimizer"] = own.get("optimizer") or kwargs.get("optimizer_cls_and_kwargs")
         self._zcompile_replaced = tuple(section for section, given in own.items() if given is not None)
         super().__init__(*args, **kwargs)
+        if hasattr(self, "_forward_redirection"):
+            self._forward_redirection = _call_directly
 
     # Setting up
 
@@ -179,6 +181,11 @@ class Trainer(TrainerMixin, transformers.Trainer):
 
 class Seq2SeqTrainer(TrainerMixin, transformers.Seq2SeqTrainer):
     """`transformers.Seq2SeqTrainer`, sharded as `zcompile=` says."""
+
+
+def _call_directly(wrapper: nn.Module, model: nn.Module, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """TRL sends a method through a wrapper by patching `forward`. Shards need no wrapper, and Dynamo fails on that."""
+    return method(*args, **kwargs)
 
 
 def _gathered(model: nn.Module, generate: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
