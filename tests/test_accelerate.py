@@ -1,5 +1,6 @@
 """Hand-written loops on Accelerate, against the stock Accelerator under DDP."""
 
+import inspect
 import os
 from unittest import mock
 
@@ -85,6 +86,15 @@ def test_param_dtype_holds_when_other_code_has_replaced_forward(replacement):
         assert autocast.call_count == 1 + (replacement == "calls ours")
 
 
+@on_ranks(2)
+def test_taking_accelerates_autocast_off_leaves_ours():
+    with launched():
+        accelerator = Accelerator(cpu=True, mixed_precision="bf16", zcompile=EAGER)
+        model = accelerator.prepare(torch.nn.Linear(4, 4))
+        assert list(inspect.signature(model.forward).parameters) == ["input"]
+        assert accelerator.unwrap_model(model, keep_fp32_wrapper=False)(torch.ones(4)).dtype == torch.bfloat16
+
+
 def _named(folder):
     return {"project_config": ProjectConfiguration(str(folder), automatic_checkpoint_naming=True)}
 
@@ -118,6 +128,8 @@ def test_set_ups_that_would_train_wrongly_are_refused():
     with launched():
         with pytest.raises(ValueError, match=r"For a DeepSpeed config use zcompile\.initialize"):
             Accelerator(zcompile={"zero_optimization": {"stage": 3}})
+        with pytest.raises(RuntimeError, match="join_uneven_inputs is DDP's"):
+            Accelerator(cpu=True).join_uneven_inputs([])
         mesh = dist.init_device_mesh("cpu", (1, 2), mesh_dim_names=("dp_shard", "tp"))
         with pytest.raises(
             RuntimeError, match="averages gradients over 1 ranks on cpu, but Accelerate deals data to 2"

@@ -116,6 +116,18 @@ def test_an_overflow_on_one_rank_skips_the_step_on_all():
 
 
 @on_ranks(2)
+def test_a_loop_may_set_the_boundary_and_divide_the_loss_itself():
+    model, trial = Stack(), Trial("eager")
+    usual = engine_for(copy.deepcopy(model), gradient_clipping=0)
+    manual = engine_for(model, gradient_clipping=0, gradient_accumulation_steps=7)
+    for boundary in (False, True) * 2:
+        manual.set_gradient_accumulation_boundary(boundary)
+        manual.backward(trial.loss(manual) / 2, scale_wrt_gas=False)
+        manual.step()
+    torch.testing.assert_close(zcompile.full_state_dict(model), run(usual, Trial("eager"), 4))
+
+
+@on_ranks(2)
 def test_checkpoints(tmp_path):
     warm = {
         "scheduler": {"type": "WarmupLR", "params": {"warmup_num_steps": 9}},

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import pickle
 
 import pytest
 import torch
@@ -156,6 +157,57 @@ def test_what_a_second_run_of_the_tiles_would_get_wrong_is_refused():
     model.layers[0].register_forward_hook(lambda *_: None)
     with pytest.raises(RuntimeError, match="forward hook inside it"):
         model(x).sum().backward()
+
+
+class SteeredMLP(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.shift = nn.Linear(WIDTH, WIDTH), 0
+
+    def forward(self, x):
+        return self.layer(x + self.shift)
+
+
+class Steering(nn.Module):
+    def __init__(self, case):
+        super().__init__()
+        self.case, self.before, self.mlp = case, nn.Linear(WIDTH, WIDTH), SteeredMLP()
+        if case == "spectral norm":
+            nn.utils.parametrizations.spectral_norm(self.mlp.layer)
+        if case == "unused":
+            self.mlp.spare = nn.Linear(1, 1, bias=False)
+
+    def forward(self, x):
+        if self.case in ("outside tensor", "attribute"):
+            self.mlp.shift = (x if self.case == "attribute" else self.before(x)).mean(0)
+        return self.mlp(self.before(x))
+
+
+@pytest.mark.parametrize(
+    ("case", "message"),
+    [
+        ("outside tensor", "neither its input nor its parameter|has been switched"),
+        ("attribute", "has been switched"),
+        ("spectral norm", "changes its own buffers"),
+        ("unused", "does not use spare.weight"),
+    ],
+)
+@both_paths
+@on_ranks(1)
+def test_state_that_tiles_would_get_wrong_is_refused(path, case, message):
+    run = Trial(path, tile_tokens=2).prepare(Steering(case))
+    with pytest.raises(RuntimeError, match=message):
+        sum(run(torch.randn(5, WIDTH)).sum() for _ in range(2)).backward()
+
+
+@on_ranks(1)
+def test_a_model_that_was_pickled_is_tiled_anew():
+    model = pickle.loads(pickle.dumps(zcompile.shard(SteeredMLP(), tile_tokens=2)))
+    rows = []
+    model.layer.register_forward_pre_hook(lambda _, args: rows.append(len(args[0])))
+    model(torch.ones(5, WIDTH))
+    zcompile.shard(model, tile_tokens=3)(torch.ones(5, WIDTH))
+    assert rows == [5, 3, 2]
 
 
 @on_ranks(1)

@@ -15,8 +15,8 @@ class Rule(NamedTuple):
     judge: Callable[[Any], tuple[Verdict, str]]
 
 
-def honoured(parse: Parser, note: str = "") -> Rule:
-    return Rule(parse, lambda _: ("honoured", note))
+def honoured(parse: Parser) -> Rule:
+    return Rule(parse, lambda _: ("honoured", ""))
 
 
 def ignored(note: str, parse: Parser = anything) -> Rule:

@@ -59,7 +59,7 @@ def dispatch(op: compat.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any
         args = (replace(args[0], lambda tensor: _blank(operator, tensor)), *args[1:])
         return op(*args, **kwargs)
     autocast = compat.called_under_autocast(sharded[0].device)
-    if autocast and operator.name == "_to_copy" and (cast := _lazy_cast(args[0], kwargs)) is not None:
+    if autocast and operator.name == "_to_copy" and (cast := _lazy_cast(op, args[0], kwargs)) is not None:
         return cast
     computing = autocast or compat.backward_id() is not None
     multiplies = operator.name.endswith("mm")
@@ -83,13 +83,13 @@ def _blank(operator: Operator, tensor: ShardedTensor) -> Tensor:
     return torch.empty_like(geometry(tensor), device=tensor.device)
 
 
-def _lazy_cast(tensor: ShardedTensor, kwargs: dict[str, Any]) -> ShardedTensor | None:
+def _lazy_cast(op: Any, tensor: ShardedTensor, kwargs: dict[str, Any]) -> ShardedTensor | None:
     shard = tensor._source
     if not isinstance(shard, Shard) or shard.weight is None or tensor.dtype != shard.local.dtype:
         return None
     if kwargs.get("dtype") not in (torch.bfloat16, torch.float16) or kwargs.get("device") not in (None, tensor.device):
         return None
-    like = torch.ops.aten._to_copy(geometry(tensor), **kwargs | {"device": None})
+    like = op(geometry(tensor), **kwargs | {"device": None})
     if like.stride() != tensor.stride() or not tensor.is_floating_point() or tensor.is_neg():
         return None
     cast = Cast(shard, like.dtype, shard.version)

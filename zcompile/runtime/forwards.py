@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import types
 import weakref
 from collections.abc import Callable
@@ -31,6 +32,8 @@ def wrap(module: nn.Module, slot: str, around: Around, name: str = "forward") ->
     def method(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         return around(self, inner(self, slot, name), args, kwargs)
 
+    # Accelerate would take this wrapper off with its own, by following `__wrapped__`.
+    vars(method)["__signature__"] = inspect.signature(vars(method).pop("__wrapped__"))
     _slots[method] = slot
     vars(module)[name] = types.MethodType(method, module)
 

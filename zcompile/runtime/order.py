@@ -12,8 +12,8 @@ from zcompile.runtime.tensor import weight_of
 
 
 @compiler.enable(min_version="2.7.0")
-def iter_params(module: nn.Module, recurse: bool = False) -> Iterator[nn.Parameter]:
-    return module.parameters(recurse=recurse)
+def iter_params(module: nn.Module) -> Iterator[nn.Parameter]:
+    return module.parameters(recurse=False)
 
 
 @compiler.enable(min_version="2.7.0")

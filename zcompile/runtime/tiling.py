@@ -12,13 +12,13 @@ import hashlib
 import itertools
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
 from zcompile import compat, compiler
-from zcompile.errors import ShardingError
+from zcompile.errors import ShardingError, some
 from zcompile.runtime import forwards
 from zcompile.runtime.graph_ops import define, library
 
@@ -43,9 +43,10 @@ class Tiling:
 
 
 def install(module: nn.Module, tokens: int, around: Callable[..., Any] | None = None) -> None:
-    vars(module)["_tiling"] = Tiling(module, tokens)
-    if SLOT not in vars(module):  # the operator calls what lies there, so tiles cannot nest
+    if not isinstance(vars(module).get("_tiling"), Tiling):  # the operator calls what is in SLOT, so tiles cannot nest
+        vars(module).pop(SLOT, None)  # it outlives pickling
         forwards.wrap(module, SLOT, around or _token_by_token)
+    vars(module)["_tiling"] = Tiling(module, tokens)
 
 
 def _token_by_token(module: nn.Module, inner: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Tensor:
@@ -110,24 +111,29 @@ _DIGEST_BYTES = 8
 
 
 def _switches(module: nn.Module) -> Tensor:
-    """A digest of the flags and names that steer a module, such as `training` and the active adapter."""
+    """A digest of what steers a module beside its parameters: `training`, the active adapter, buffers and so on."""
 
-    def steers(value: Any) -> bool:
-        return all(isinstance(item, str) for item in value) if type(value) is list else type(value) in (bool, str)
+    def mark(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return id(value), value.is_inference() or compat.version(value)
+        names = type(value) is list and all(isinstance(item, str) for item in value)
+        return value if names or type(value) in (bool, int, float, str) else None
 
-    found = [[item for item in vars(part).items() if steers(item[1])] for part in module.modules()]
+    attributes = ((vars(part) | compat.own_buffers(part)).items() for part in module.modules())
+    found = [[(name, known) for name, value in own if (known := mark(value)) is not None] for own in attributes]
     digest = hashlib.blake2b(repr(found).encode(), digest_size=_DIGEST_BYTES).digest()
     return torch.tensor(list(digest), dtype=torch.uint8, device="cpu")
 
 
+def _refuse(module: nn.Module, fault: str) -> NoReturn:
+    raise ShardingError(f"{type(module).__name__} is tiled, and {fault}. Leave it out of tile_modules.")
+
+
 def _require_repeatable(module: nn.Module, state: Tensor) -> None:
     if not torch.equal(state[-_DIGEST_BYTES:], _switches(module)):
-        fault = "has been switched, as by eval() or set_adapter, since its forward pass"
-    elif any(compat.forward_hooks(part) for part in module.modules() if part is not module):
-        fault = "has a forward hook inside it, whose tensors have no gradients"
-    else:
-        return
-    raise ShardingError(f"{type(module).__name__} is tiled, and {fault}. Leave it out of tile_modules.")
+        _refuse(module, "has been switched since its forward pass, as by eval(), set_adapter or a new attribute")
+    if any(compat.forward_hooks(part) for part in module.modules() if part is not module):
+        _refuse(module, "has a forward hook inside it, whose tensors have no gradients")
 
 
 @compiler.disable
@@ -136,12 +142,20 @@ def _forward(
     dtype: torch.dtype | None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     result, state = _results(rows, weights, labels, key, tokens, ignored, dtype)
-    drawn = _generator(rows.device).get_state()
+    module, drawn = _modules[int(key)], _generator(rows.device).get_state()
     state.zero_()[: len(drawn)] = drawn
-    state[-_DIGEST_BYTES:] = _switches(_modules[int(key)])
-    with _on_tiles(key, weights, ignored, dtype, rows.device) as compute, torch.no_grad():
+    state[-_DIGEST_BYTES:] = _switches(module)
+    # All that the operator takes is detached, so autograd records only what it would miss.
+    detached = [weight.detach() for weight in weights]
+    with _on_tiles(key, detached, ignored, dtype, rows.device) as compute, torch.enable_grad():
         for part, tile, targets in _tiles(rows, labels, tokens):
-            result[part] = compute(tile, targets)
+            value = compute(tile, targets)
+            if value.requires_grad:
+                _refuse(module, "uses a tensor that needs a gradient, but is neither its input nor its parameter")
+            if not part.start and not torch.equal(state[-_DIGEST_BYTES:], _switches(module)):
+                _refuse(module, "changes its own buffers or attributes, which each tile would do again")
+            result[part] = value
+            del value
     return result, state
 
 
@@ -156,23 +170,29 @@ def _backward(
     grad: Tensor, state: Tensor, wanted: list[bool], rows: Tensor, weights: list[Tensor], labels: Tensor | None,
     key: Tensor, tokens: int, ignored: int, dtype: torch.dtype | None,
 ) -> list[Tensor]:  # fmt: skip
-    _require_repeatable(_modules[int(key)], state)
+    module = _modules[int(key)]
+    _require_repeatable(module, state)
     sources, generator = list(itertools.compress([rows, *weights], wanted)), _generator(rows.device)
     # A weight's sum over many tiles would lose its later terms in a narrow dtype.
     sums = [t.new_zeros(t.shape, dtype=torch.float32 if t is not rows and t.itemsize < 4 else None) for t in sources]
     leaves = [weight.detach().requires_grad_(needed) for weight, needed in zip(weights, wanted[1:])]
+    unused = {id(leaf): name for (name, _), leaf in zip(module.named_parameters(), leaves) if leaf.requires_grad}
     present = generator.get_state()
     generator.set_state(state[: len(present)].clone())
     try:
         with _on_tiles(key, leaves, ignored, dtype, rows.device) as compute, torch.enable_grad():
             for part, tile, targets in _tiles(rows, labels, tokens):
                 inputs = [tensor for tensor in (tile.requires_grad_(wanted[0]), *leaves) if tensor.requires_grad]
-                found = torch.autograd.grad(compute(tile, targets), inputs, grad[part].detach(), materialize_grads=True)
+                found = torch.autograd.grad(compute(tile, targets), inputs, grad[part].detach(), allow_unused=True)
                 for source, total, share in zip(inputs, sums, found):
-                    (total[part] if source is tile else total).add_(share)
+                    if share is not None:
+                        (total[part] if source is tile else total).add_(share)
+                        unused.pop(id(source), None)
                 del found
     finally:
         generator.set_state(present)
+    if unused and len(rows):  # an optimizer passes over None, but decays a weight whose gradient is zero
+        _refuse(module, f"does not use {some(unused.values())}, whose gradient would be zero in place of None")
     return [total.to(source.dtype) for total, source in zip(sums, sources)]
 
 
