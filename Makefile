@@ -7,7 +7,7 @@ BIN = $(VENV)/bin
 # Few of the installed modules are ever imported, so Python compiles them on first use, and must keep the result.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: train test test-cuda lint benchmark
+.PHONY: train test test-cuda gpu-check lint benchmark
 
 train: $(VENV)/ready
 	$(BIN)/torchrun --standalone --local-addr=127.0.0.1 --nproc-per-node=$(RANKS) examples/train.py $(ARGS)
@@ -16,8 +16,11 @@ test: $(VENV)/ready
 	$(BIN)/pytest $(ARGS)
 
 test-cuda: $(VENV)/ready
-	$(BIN)/python -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'torch sees no GPU.')"
-	$(BIN)/pytest -m cuda $(ARGS)
+	$(BIN)/pytest tests/gpu $(ARGS)
+
+# The one target that installs nothing, since GPU machines often reach no package index.
+gpu-check:
+	$(PYTHON) benchmarks/gpu_check.py $(ARGS)
 
 lint: $(VENV)/ready
 	$(BIN)/ruff check .
@@ -32,4 +35,6 @@ benchmark: $(VENV)/ready
 $(VENV)/ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --no-compile torch==$(TORCH) --editable '.[dev]'
+	@# CUDA builds of torch bring their own Triton. The stand-in device runs Inductor's kernels in this one's interpreter.
+	[ "$$(uname)" != Linux ] || $(BIN)/python -c "import triton" 2>/dev/null || $(BIN)/pip install --quiet --no-compile triton==3.7.1
 	touch $@

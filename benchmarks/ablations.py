@@ -23,7 +23,7 @@ def bucketing() -> None:
         return gathers.place_gathers(graph, dataclasses.replace(plan, bucket_bytes=0))
 
     def single_reductions(graph, plan):
-        return reductions.place_reductions(graph, dataclasses.replace(plan, bucket_bytes=0))
+        return reductions.place_reductions(graph, dataclasses.replace(plan, gradient_bytes=0))
 
     _replace_pass("place_gathers", single_gathers)
     _replace_pass("place_reductions", single_reductions)

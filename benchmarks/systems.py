@@ -86,7 +86,7 @@ def ddp(model: torch.nn.Module, workload: Workload) -> Step:
 
 
 def fsdp2(
-    model: torch.nn.Module, workload: Workload, compiled: bool = False, our_reduce: bool = False, **options: bool
+    model: torch.nn.Module, workload: Workload, compiler: str | None = None, our_reduce: bool = False, **options: bool
 ) -> Step:
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
@@ -95,8 +95,8 @@ def fsdp2(
     blocks = next(module for module in model.modules() if isinstance(module, torch.nn.ModuleList))
     reduce_scatter = _OurReduceScatter() if our_reduce else None
     for module in (*blocks, model):
-        if compiled and module is not model:
-            module.compile()
+        if compiler and module is not model:
+            module.compile(backend=compiler)
         fully_shard(module, mesh=mesh, **options)
         if reduce_scatter:
             module.set_custom_reduce_scatter(reduce_scatter)
@@ -152,7 +152,7 @@ SYSTEMS: dict[str, Callable[[torch.nn.Module, Workload], Step]] = {
     "no-communication": no_communication,
     "ddp": ddp,
     "fsdp2": fsdp2,
-    "fsdp2-compiled": functools.partial(fsdp2, compiled=True),
+    "fsdp2-compiled": functools.partial(fsdp2, compiler="inductor"),
     "deepspeed": deepspeed_zero3,
     "fsdp2-no-reshard": functools.partial(fsdp2, reshard_after_forward=False),
     "fsdp2-our-reduce": functools.partial(fsdp2, our_reduce=True),

@@ -6,6 +6,7 @@ import os
 import random
 import time
 import warnings
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -19,6 +20,7 @@ from support.strict import StrictTransport
 from torch import nn
 
 import zcompile
+from zcompile.runtime import dispatch, team
 
 SEEDS = int(os.environ.get("ZCOMPILE_TEST_SEEDS", 6))
 
@@ -213,3 +215,44 @@ def test_edits_inside_gathered_persist_and_the_copies_go(path):
         zcompile.comm_log.reset()
         assert run(torch.ones(WIDTH))[1:].tolist() == [0] * (WIDTH - 1)
     assert count("allgather") + count("fetch")
+
+
+@on_ranks(2)
+def test_evaluation_waits_for_a_slow_rank_that_came_last_time_but_not_for_one_in_a_barrier():
+    model = Trial("eager", timeout=10_000).prepare(Stack(depth=8, width=301))
+
+    def evaluate():
+        zcompile.comm_log.reset()
+        with torch.no_grad():
+            model(torch.ones(301))
+
+    with patient():
+        evaluate(), evaluate()
+    with mock.patch.multiple(team, MIN_PATIENCE=0.05, STRAGGLER_PATIENCE=10_000):
+        time.sleep(0.7 * dist.get_rank())
+        evaluate()
+        assert not count("fetch")
+        if dist.get_rank() == 0:
+            evaluate()
+            assert count("fetch")
+        dist.barrier()
+
+
+@on_ranks(2)
+def test_norms_taken_alone_hold_one_whole_gradient_at_a_time():
+    model, wholes, held = Trial("eager").prepare(Stack(depth=4)), weakref.WeakSet(), []
+    model(torch.ones(WIDTH)).sum().backward()
+    grads, read = [param.grad for param in model.parameters()], dispatch.read
+    expected = torch._foreach_norm(grads)
+
+    def counted(*arguments):
+        whole = read(*arguments)
+        wholes.add(whole.untyped_storage())
+        held.append(len(wholes))
+        return whole
+
+    with patient(0.01), mock.patch.object(dispatch, "read", counted):
+        if dist.get_rank() == 0:
+            torch.testing.assert_close(torch._foreach_norm(grads), expected)
+            assert held == [1] * 8
+        dist.barrier()

@@ -1,6 +1,7 @@
 """Replicas, secondary shards and quantised communication, on 2 x 2 ranks."""
 
 import contextlib
+import itertools
 import random
 from unittest import mock
 
@@ -17,7 +18,9 @@ from torch.distributed.device_mesh import DeviceMesh
 
 import zcompile
 from zcompile.runtime import quantised, transport
+from zcompile.runtime.lane import Lane
 from zcompile.runtime.layout import Layout
+from zcompile.runtime.streams import Streams
 from zcompile.runtime.topology import Topology, counterparts, neighbours, run_size
 
 QUANTISED = {"quantize_weights": True, "quantize_gradients": True, "compiler": "aot_eager"}
@@ -150,19 +153,21 @@ def test_quantised_training_is_close_and_reads_stay_exact(setup):
         same_everywhere(model)
 
 
-@pytest.mark.parametrize(("bits", "compiled"), [(8, False), (4, False), (4, True)])
+@pytest.mark.parametrize(("bits", "compiled"), [(8, False), (4, False), (8, True), (4, True)])
 def test_the_error_is_at_most_half_a_step_and_an_overflow_shows(bits, compiled):
-    codec, block = quantised.Codec(bits, torch.float32, torch.device("cpu"), compiled), quantised.BLOCKS[bits]
+    lane = Lane(Streams(), torch.device("cpu"), lambda: 60)
+    codec, block = quantised.Codec(bits, torch.float32, lane, compiled), quantised.BLOCKS[bits]
     generator = torch.Generator().manual_seed(0)
     buffers = [torch.randn(2, width, generator=generator) * 10.0**n for n, width in enumerate((1, 777, 4096, 9))]
     buffers[2][1, :block], buffers[3][1, 4] = 0, torch.inf
-    message = codec.message(buffers)
-    codec.encode(buffers, message, 1)
-    *rows, overflowed = codec.decode(buffers, message, 1)
-    for buffer, row in zip(buffers, rows):
-        for exact, found in zip(buffer[1].split(block), row.split(block), strict=True):
+    coder, results = quantised.Coder(codec, buffers), [torch.empty_like(buffer) for buffer in buffers]
+    for buffer, part, result in zip(buffers, coder.message()[1], results):
+        coder.encode(buffer, part)
+        coder.decode(part, result)
+    for exact_row, row in list(zip(itertools.chain(*buffers), itertools.chain(*results)))[:-1]:
+        for exact, found in zip(exact_row.split(block), row.split(block), strict=True):
             assert (exact - found).abs().max() <= exact.abs().max() / (2**bits - 2) * 1.001
-    assert overflowed.isnan().all()
+    assert results[3][1].isnan().all()
 
 
 @pytest.mark.parametrize("setup", ["hybrid", "secondary"])
@@ -171,6 +176,7 @@ def test_there_is_no_race(setup):
     with Simulator().installed() as simulator, patient():
         train(Trial("eager", **SETUPS[setup](), **QUANTISED), 64)
     assert simulator.races == [] and count("reduce_scatter")
+    assert not simulator.side_allocations
 
 
 def go_on(folder, setup):

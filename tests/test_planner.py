@@ -5,7 +5,8 @@ import random
 
 import pytest
 
-from zcompile.planning.choose import bucket_bytes, choose, floor, smallest_budget
+from zcompile.planning.buckets import bucket_bytes
+from zcompile.planning.choose import choose, floor, smallest_budget
 from zcompile.planning.simulate import Simulation
 from zcompile.planning.trace import Decisions, Event, Keep, Machine, Sizes, Trace
 from zcompile.runtime.forecast import Forecast, Use

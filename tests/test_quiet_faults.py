@@ -1,5 +1,7 @@
 """Code that could quietly give another result on shards: it gives the unsharded one, or an error."""
 
+import contextlib
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -161,3 +163,16 @@ def test_a_graph_that_runs_eagerly_recomputes_the_same_dropout(reason):
     output = Trial("aot_eager", leaf_modules=Custom if reason == "a leaf" else None).prepare(model)(x)
     output.sum().backward()
     torch.testing.assert_close(x.grad, (2.0 * (output != 0)) @ model.layers[0].weight.full_tensor())
+
+
+@on_ranks(2)
+def test_nothing_gets_a_null_pointer_to_a_sharded_tensor():
+    model = zcompile.shard(nn.Linear(3, 4))
+    model(torch.ones(3)).sum().backward()
+    for tensor in (model.weight, model.weight.data, model.weight.contiguous(), model.weight[1:], model.weight.grad):
+        for block in (contextlib.nullcontext(), zcompile.gathered(model)):
+            with block, pytest.raises(RuntimeError, match=r"weight is sharded, so it has no address.*full_tensor"):
+                tensor.data_ptr()
+        with pytest.raises(RuntimeError, match="Cannot access data pointer"):
+            torch.Tensor.data_ptr(tensor)  # as a C++ extension asks
+    assert model.weight.full_tensor().data_ptr() and model.weight.to_local().data_ptr()

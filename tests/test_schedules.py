@@ -167,9 +167,9 @@ def test_the_verifier_refuses_broken_schedules():
         "reduced 2 times": reduce_twice,
         "reduced 0 times": never_reduce,
     }
-    verify(good, Plan(1, 1))
+    verify(good, Plan(1, 1, 1, 1))
     for message, spoil in faults.items():
         graph = copy.deepcopy(good)
         spoil(graph)
         with pytest.raises(ScheduleError, match=message):
-            verify(graph, Plan(1, 1))
+            verify(graph, Plan(1, 1, 1, 1))

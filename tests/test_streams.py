@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.distributed as dist
 from support.models import Stack
 from support.ranks import on_ranks, run_on
 from support.reference import Trial, both_paths, count, matches_unsharded, patient
@@ -9,6 +10,8 @@ from support.simulator import Simulator
 from torch import nn
 
 import zcompile
+from zcompile.runtime.scheduler import Part
+from zcompile.runtime.tensor import shard_of, weight_of
 
 
 def train(trial):
@@ -30,7 +33,7 @@ def test_training_has_no_race(path):
     with Simulator().installed() as simulator:
         matches_unsharded(train, path, in_step=True)
     assert simulator.races == []
-    assert simulator.used == {"compute", "gather", "reduce", "network"}
+    assert simulator.used - {"host"} == {"compute", "gather", "reduce", "network"} and not simulator.side_allocations
 
 
 @pytest.mark.parametrize(
@@ -92,6 +95,37 @@ def test_offloaded_rows_are_prefetched_and_kept_by_the_planner():
     rows = [param.to_local() for param in model.parameters()]
     assert all(map(simulator.is_pinned, rows))
     assert ahead[-1] > 2 * rows[0].nbytes and count("upload", "bytes") == sum(part.nbytes for part in rows)
+
+
+@on_ranks(2)
+def test_waiting_for_an_offloaded_gather_waits_for_no_later_one():
+    with Simulator().installed() as simulator:
+        model = Trial("eager", offload="parameters").prepare(Stack(depth=3, width=301))
+        shards = [shard_of(layer.weight) for layer in model.layers]
+        waited, gathers = [], [shard.team.gather([shard], [torch.float32], together=True) for shard in shards]
+        for gather in gathers:
+            gather.wait()
+            waited.append(simulator.progress("upload"))
+    assert waited == [(3, 9), (6, 9), (9, 9)]
+
+
+@on_ranks(4)
+def test_waiting_for_a_hybrid_reduction_waits_for_no_later_one_and_gathers_wait_for_no_other_host():
+    mesh = dist.init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp_replicate", "dp_shard"))
+    with Simulator().installed() as simulator:
+        model = Trial("eager", mesh=mesh).prepare(Stack(depth=3, width=301))
+        weights = [weight_of(layer.weight) for layer in model.layers]
+        team = weights[0].team
+        between_hosts = f"network {list(team.topology.twins)}"
+        for weight in weights:
+            part = Part(torch.ones(301, 301), weight.shard.layout, torch.float32, weight.model.routes.reducer(weight))
+            team.scheduler.reduce([part], weight.name, lambda rows: None)
+        team.gather([weights[0].shard], [torch.float32], together=True).wait()
+        waited = [simulator.progress(between_hosts)]
+        for left in (2, 1, 0):
+            team.scheduler.reductions.finish(keep=left)
+            waited.append(simulator.progress(between_hosts))
+    assert waited == [(0, 9), (3, 9), (6, 9), (9, 9)] and not simulator.races
 
 
 @on_ranks(1)

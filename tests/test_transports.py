@@ -8,6 +8,7 @@ from support.ranks import on_ranks
 from support.strict import OrderError, StrictTransport
 
 from zcompile import compat
+from zcompile.runtime.lane import Lane
 from zcompile.runtime.layout import Layout
 from zcompile.runtime.scheduler import Part, Scheduler
 from zcompile.runtime.streams import Streams
@@ -25,7 +26,7 @@ def test_random_buckets_are_gathered_and_reduced(kind):
     transport = (
         NativeTransport(dist.group.WORLD) if kind == "native" else PairwiseTransport(store(kind), rank, world, 60)
     )
-    scheduler = Scheduler(transport, Streams(), torch.device("cpu"), lambda finish, _: finish(60))
+    scheduler = Scheduler(transport, Lane(Streams(), torch.device("cpu"), lambda: 60), lambda finish, _: finish(60))
     shapes = [(), (0, 3), (1,), (2, 5), (7, 0), (13, 3, 2), (300, 250), (301, 251)]
     dtypes = [torch.float32, torch.float64, torch.bfloat16, torch.complex64]
     for _ in range(20):

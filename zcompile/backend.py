@@ -19,6 +19,7 @@ from zcompile.options import checked
 from zcompile.passes.markers import mark_parameters
 from zcompile.passes.plan import Plan
 from zcompile.passes.recompute import recompute_weights
+from zcompile.planning.buckets import Buckets
 from zcompile.planning.trace import Place
 from zcompile.runtime import blanks
 from zcompile.runtime.graph_run import Anchor, make_ticket
@@ -51,8 +52,8 @@ def zero3(
         _log.info("A graph writes a sharded tensor, or takes or returns a view of one, so it runs eagerly.")
         return _with_data_assignments(compat.for_eager(graph_module)).forward
 
-    size, reach = min(((weight.model.bucket_bytes, weight.model.reach) for weight in weights), default=(0, 0))
-    plan = Plan(size, reach, fuses=name == "inductor")
+    buckets = min((weight.model.buckets for weight in weights), default=Buckets(0, 0, 0, 0))
+    plan = Plan(buckets.nbytes, buckets.reach, buckets.ahead, buckets.gradient_bytes, fuses=name == "inductor")
     others = sorted(set(range(len(inputs))) - set(places))
     if not places:
         return _compile(graph_module, inputs, plan, name, mode)
@@ -95,6 +96,7 @@ def _run(
     weights = [compat.local_of(param)._weight for param in params]
     team = weights[0].team
     blanks.check(weights[0].model)
+    team.note_call()
     if team.section or any(weight.team is not team for weight in weights) or _is_inside_a_leaf(weights):
         return eager(*args)
     inputs = [args[place] for place in others]

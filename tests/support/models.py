@@ -3,7 +3,6 @@
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-from transformers import GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausalLM
 
 WIDTH, VOCABULARY = 11, 47
 
@@ -41,11 +40,15 @@ class Custom(Stack):
 
 
 def llama(**config):
+    from transformers import LlamaConfig, LlamaForCausalLM  # the CUDA tests must load without it
+
     sizes = {"hidden_size": 16, "intermediate_size": 37, "num_hidden_layers": 2, "num_attention_heads": 2}
     return LlamaForCausalLM(LlamaConfig(vocab_size=VOCABULARY, use_cache=False, eos_token_id=None, **sizes | config))
 
 
 def gpt2():
+    from transformers import GPT2Config, GPT2LMHeadModel
+
     sizes = {"n_embd": 16, "n_layer": 2, "n_head": 2, "n_positions": 29, "vocab_size": VOCABULARY}
     quiet = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0, "bos_token_id": 0, "eos_token_id": 0}
     model = GPT2LMHeadModel(GPT2Config(use_cache=False, **sizes, **quiet))

@@ -6,6 +6,7 @@ import importlib
 import inspect
 import multiprocessing
 import multiprocessing.connection
+import multiprocessing.forkserver
 import os
 import subprocess
 import sys
@@ -14,39 +15,51 @@ import time
 import traceback
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from _pytest.config import _prepareconfig
 
-from support import strict
+from support import gpus, strict
 from zcompile.runtime import startup
 
 TESTS = Path(__file__).parent.parent
 SECONDS = 400
+_TRAINERS = ["support.trainers", *(f"trl.trainer.{name}_trainer" for name in ("sft", "dpo", "grpo"))]  # slow to import
 _pools = {}
 
 
-def on_ranks(*worlds, backend="gloo"):
+def on_ranks(*worlds, backend="gloo", device="cpu"):
     """Make a test of a function that every rank runs, once for each size of world."""
 
     def decorate(body):
         @functools.wraps(body)
         def test(world, **arguments):
-            run_on(world, body, backend, **arguments)
+            run_on(world, body, backend, device, **arguments)
 
         extra = inspect.Parameter("world", inspect.Parameter.POSITIONAL_OR_KEYWORD)
         test.__signature__ = inspect.Signature([extra, *inspect.signature(body).parameters.values()])
-        return pytest.mark.parametrize("world", worlds, ids=lambda world: f"{world}ranks")(test)
+        cases = [
+            pytest.param(world, marks=[gpus.needs_gpus(world if backend == "nccl" else 1)] * (device == "cuda"))
+            for world in worlds
+        ]
+        return pytest.mark.parametrize("world", cases, ids=lambda world: f"{world}ranks")(test)
 
     return decorate
 
 
-def run_on(world, body, backend="gloo", **arguments):
-    pool = _pools.pop((world, backend), None) or Pool(world, backend)
+def on_gpus(*worlds, backend=None):
+    """The same with CUDA tensors. By default on NCCL if each rank can have a GPU, and else on gloo, sharing one."""
+    return on_ranks(*worlds, backend=backend, device="cuda")
+
+
+def run_on(world, body, backend="gloo", device="cpu", /, **arguments):
+    key = (world, backend or ("nccl" if world <= gpus.COUNT else "gloo"), device)
+    pool = _pools.pop(key, None) or Pool(*key)
     pool.run(body, **arguments)
-    _pools[world, backend] = pool
+    _pools[key] = pool
 
 
 def close_pools():
@@ -54,18 +67,33 @@ def close_pools():
         _pools.popitem()[1].close()
 
 
+@functools.cache
+def _fork_server(device):
+    """One for each device, because a process has the stand-in from its start or not at all."""
+    server = multiprocessing.forkserver.ForkServer()
+    server.set_forkserver_preload(["support.preload", *_TRAINERS * (device == "cpu")])
+    with mock.patch.dict(os.environ, environment_for(device)):
+        server.ensure_running()
+    return server
+
+
+def environment_for(device):
+    path = os.pathsep.join(filter(None, [str(TESTS), str(TESTS.parent), os.environ.get("PYTHONPATH")]))
+    with mock.patch.dict(os.environ, PYTHONPATH=path):
+        return os.environ | (gpus.environment() if device == "cuda" else {"CUDA_VISIBLE_DEVICES": ""})
+
+
 class Pool:
-    def __init__(self, world, backend="gloo"):
-        os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys([str(TESTS), *filter(None, _python_path())]))
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["support.preload"])
+    def __init__(self, world, backend="gloo", device="cpu"):
+        context, connect = multiprocessing.get_context("forkserver"), _fork_server(device).connect_to_new_process
         self._folder = tempfile.TemporaryDirectory()
         self._pipes, self.processes = [], []
         for rank in range(world):
             ours, theirs = context.Pipe()
             arguments = (rank, world, backend, f"{self._folder.name}/store", theirs)
             self.processes.append(context.Process(target=_serve, args=arguments))
-            self.processes[-1].start()
+            with mock.patch.object(multiprocessing.forkserver, "connect_to_new_process", connect):
+                self.processes[-1].start()
             theirs.close()
             self._pipes.append(ours)
 
@@ -103,10 +131,6 @@ class Pool:
         self._folder.cleanup()
 
 
-def _python_path():
-    return os.environ.get("PYTHONPATH", "").split(os.pathsep)
-
-
 def _serve(rank, world, backend, store, pipe):
     if backend == "nccl":
         torch.cuda.set_device(rank)
@@ -131,8 +155,9 @@ def _serve(rank, world, backend, store, pipe):
             pipe.send(traceback.format_exc())
 
 
-def run_script(path, *arguments, ranks=None, cwd=None):
+def run_script(path, *arguments, ranks=None, cwd=None, device="cpu", variables=None):
     """Run a script as a user would, under torchrun or (with no `ranks`) alone."""
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
     command = [sys.executable, *(torchrun if ranks else []), str(path), *arguments]
-    return subprocess.run(command, capture_output=True, text=True, timeout=SECONDS, cwd=cwd)
+    environment = environment_for(device) | (variables or {})
+    return subprocess.run(command, capture_output=True, text=True, timeout=SECONDS, cwd=cwd, env=environment)

@@ -15,7 +15,7 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from zcompile.runtime import streams, transport
@@ -29,6 +29,7 @@ class Simulator(TorchDispatchMode, streams.Streams):
     def __init__(self, skip_wait=lambda stream, source: False):
         super().__init__()
         self.races, self.used = [], set()
+        self.side_allocations = set()
         self._skip_wait, self._pinned = skip_wait, weakref.WeakSet()
         self._stream, self._clocks, self._storages = "compute", defaultdict(Counter), {}
 
@@ -53,6 +54,13 @@ class Simulator(TorchDispatchMode, streams.Streams):
             yield
         finally:
             self._stream = before
+
+    def current(self):
+        return self._stream
+
+    def progress(self, stream):
+        """How many of the accesses on `stream` compute has waited for, and how many there are."""
+        return self._clocks["compute"][stream], self._clocks[stream][stream]
 
     def record(self):
         return self._stream, self._clocks[self._stream].copy()
@@ -115,6 +123,8 @@ class Simulator(TorchDispatchMode, streams.Streams):
             for tensor in _tensors(value) if not operator.geometry_only else ():
                 self.access(tensor, name in operator.written, operator.name)
         for tensor in _tensors(result):
+            if self._stream not in ("compute", "host") and tensor.untyped_storage()._cdata not in self._storages:
+                self.side_allocations.add(f"{operator.name} on {self._stream}")
             self.access(tensor, True, operator.name)
         return result
 
@@ -124,11 +134,14 @@ def _tensors(value):
 
 
 class _Network(transport.NativeTransport):
-    """As NCCL does, runs each collective on a stream of its own, which first waits for the caller's."""
+    """As NCCL does, runs each collective in the caller's stream, and after the one before on the same communicator."""
 
     def __init__(self, simulator, group=None):
         super().__init__(group or dist.group.WORLD)
         self._simulator = simulator
+        self._name = (
+            "network" if self.world == dist.get_world_size() else f"network {dist.get_process_group_ranks(group)}"
+        )
 
     def _among(self, ranks):
         return _Network(self._simulator, super()._among(ranks)._group)
@@ -144,16 +157,18 @@ class _Network(transport.NativeTransport):
 
     def _on_network(self, finish, read, written):
         simulator = self._simulator
-        called = simulator.record()
-        with simulator.on("network"):
-            simulator.wait(called)
+
+        def run():
             for tensors, write in ((read, False), (written, True)):
                 for tensor in tensors:
                     simulator.access(tensor, write, "a collective")
-            done = simulator.record()
+            return simulator.record()
 
-        def simulated_finish(timeout):
-            simulator.wait(done)
-            finish(timeout)
-
-        return simulated_finish
+        called = run()
+        with simulator.on(self._name):
+            simulator.wait(called)
+            done = run()
+        simulator.wait(done)
+        with _disable_current_modes():  # gloo copies from temporaries, which NCCL does not have
+            finish(60)
+        return lambda timeout: None

@@ -13,18 +13,24 @@ import torch.distributed as dist
 from zcompile import compat
 from zcompile.runtime import transport
 
+_MOST_GROUPS = 32
+
 
 class OrderError(AssertionError):
     pass
 
 
 class StrictTransport(transport.Transport):
-    """Checks that all ranks start the same collectives in the same order, and from one thread."""
+    """Checks that all ranks start the same collectives in the same order, and from one thread.
+
+    NCCL's calls do not hold the host, so the order takes in the user's own collectives, on any NCCL group: ranks that
+    share a group must have started equally many on it. A CUDA backward pass has a thread of its own, which is allowed.
+    """
 
     max_delay = 0.0
 
     def __init__(self, inner, store, rank, world):
-        self.inner, self.landings = inner, inner.landings
+        self.inner, self.landings, self.launches = inner, inner.landings, inner.launches
         self._group = dist.ProcessGroupGloo(dist.PrefixStore("strict", store), rank, world)
         self.rank, self.world, self._thread = rank, world, threading.current_thread()
         self._store, self._parts = store, itertools.count()
@@ -36,6 +42,9 @@ class StrictTransport(transport.Transport):
         part._thread = None
         return part
 
+    def usable(self):
+        return self.inner.usable()
+
     def all_to_all(self, sent, received):
         return self._checked("all_to_all", [sent], lambda: self.inner.all_to_all(sent, received))
 
@@ -46,12 +55,13 @@ class StrictTransport(transport.Transport):
         return self._checked("reduce_scatter", buffers, lambda: self.inner.reduce_scatter(buffers, sums))
 
     def _checked(self, kind, buffers, start):
-        self._thread = self._thread or threading.current_thread()
-        if threading.current_thread() is not self._thread:
-            raise OrderError(f"{kind} was started by a second thread")
+        if not (buffers[0].is_cuda and compat.backward_id() is not None):
+            self._thread = self._thread or threading.current_thread()
+            if threading.current_thread() is not self._thread:
+                raise OrderError(f"{kind} was started by a second thread")
         time.sleep(random.SystemRandom().random() * self.max_delay)
         call = f"{kind} {[(tuple(buffer.shape), buffer.dtype) for buffer in buffers]}"
-        mine = torch.tensor(list(hashlib.sha256(call.encode()).digest()))
+        mine = torch.tensor([(_hash(call), 0), *_nccl_counts()], device="cpu")
         everyone = [torch.empty_like(mine) for _ in range(self.world)]
         with compat.unprofiled():
             compared = self._group.allgather([everyone], [mine])
@@ -59,11 +69,27 @@ class StrictTransport(transport.Transport):
 
         def checked_finish(timeout):
             compared.wait(timedelta(seconds=timeout))
-            if any(not torch.equal(mine, theirs) for theirs in everyone):
-                raise OrderError(f"another rank started something else in place of {call}")
+            (own, _), *counts = mine.tolist()
+            for (other, _), *theirs in map(torch.Tensor.tolist, everyone):
+                if other != own:
+                    raise OrderError(f"another rank started something else in place of {call}")
+                if any(dict(theirs).get(group, count) != count for group, count in counts):
+                    raise OrderError(f"another rank started {call} on the other side of some NCCL collective")
             finish(timeout)
 
         return checked_finish
+
+
+def _hash(text):
+    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:7], "big")
+
+
+def _nccl_counts():
+    """Read here, and not through zcompile, whose reading is under test."""
+    groups = [group for group, (backend, _) in dist.distributed_c10d._world.pg_map.items() if "nccl" in backend]
+    counts = [(_hash(group.group_name), group._get_sequence_number_for_group()) for group in groups]
+    assert len(counts) <= _MOST_GROUPS
+    return counts + [(0, 0)] * (_MOST_GROUPS - len(counts)) * torch.cuda.is_available()
 
 
 real_transport_for = transport.transport_for
@@ -72,8 +98,6 @@ real_transport_for = transport.transport_for
 def install():
     def transport_for(group, store, device, timeout):
         inner = real_transport_for(group, store, device, timeout)
-        if group.size() == 1 or device.type != "cpu":
-            return inner
-        return StrictTransport(inner, store, group.rank(), group.size())
+        return inner if group.size() == 1 else StrictTransport(inner, store, group.rank(), group.size())
 
     transport.transport_for = transport_for

@@ -5,13 +5,11 @@ import os
 import random
 from unittest import mock
 
-import datasets
 import tokenizers
 import torch
 import torch.distributed as dist
 import transformers
 from accelerate.state import AcceleratorState, GradientState
-from trl import DPOTrainer, GRPOTrainer, SFTTrainer  # noqa: F401  (for the fork server: they are slow to import)
 
 import zcompile
 from support.models import VOCABULARY
@@ -25,7 +23,6 @@ def launched():
     """What torchrun would have set. It also serves as a decorator."""
     rank, world = str(dist.get_rank()), str(dist.get_world_size())
     variables = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": world, "LOCAL_WORLD_SIZE": world}
-    datasets.disable_progress_bars()
     transformers.logging.disable_progress_bar()
     with mock.patch.dict(os.environ, variables | {"MASTER_ADDR": "127.0.0.1"}), patient():
         try:

@@ -1,11 +1,10 @@
-"""Tensors, operators, autograd, modules and process groups."""
+"""Tensors, operators, autograd and modules."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import gc
-import importlib
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -14,7 +13,6 @@ from typing import Any
 
 import torch
 import torch._dynamo
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch._ops import OpOverload as OpOverload
 from torch._subclasses.functional_tensor import FunctionalTensor
@@ -31,8 +29,10 @@ foreach_norm, foreach_mul_ = torch._foreach_norm, torch._foreach_mul_
 def make_wrapper(
     cls: Any, size: Sequence[int], stride: Sequence[int], offset: Any, dtype: torch.dtype, device: torch.device
 ) -> Any:
-    """A tensor of class `cls` with no data."""
-    return Tensor._make_wrapper_subclass(cls, size, strides=stride, storage_offset=offset, dtype=dtype, device=device)
+    """A tensor of class `cls` with no data. A C++ extension that asks for its pointer gets an error, and not null."""
+    tensor = Tensor._make_wrapper_subclass(cls, size, strides=stride, storage_offset=offset, dtype=dtype, device=device)
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
+    return tensor
 
 
 def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
@@ -235,6 +235,21 @@ def find_frame(wanted: Callable[[FrameType], bool], thread: int | None = None) -
     return frame
 
 
+# These compare `data_ptr()` with 0 or with another tensor's, and never read through it.
+_POINTER_COMPARERS = {
+    "peft.tuners.tuners_utils",
+    "torch._dynamo.utils",
+    "torch.autograd.graph",
+    "torch.distributed.checkpoint._state_dict_stager",
+    "torch.nn.modules.rnn",
+}
+
+
+def caller_only_compares_pointers() -> bool:
+    """For `data_ptr` to call."""
+    return sys._getframe(2).f_globals.get("__name__") in _POINTER_COMPARERS
+
+
 def optimizer_step_frame() -> FrameType | None:
     """Inside a step hook: the frame that lives exactly as long as the step, also if the step raises."""
     path = torch.optim.Optimizer.__init__.__code__.co_filename
@@ -289,77 +304,3 @@ def hidden_from_apply(module: nn.Module, hide: Callable[[Any], bool]) -> Iterato
 
 
 APPLY = "_apply"
-
-# Distributed
-
-all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
-
-
-@contextlib.contextmanager
-def unprofiled() -> Iterator[None]:
-    """For starting work on gloo. Work that ends after torch's profiler has stopped writes to its freed records."""
-    torch.autograd._enable_record_function(False)
-    try:
-        yield
-    finally:
-        torch.autograd._enable_record_function(True)
-
-
-def default_store() -> dist.Store:
-    return dist.distributed_c10d._get_default_store()
-
-
-def group_number() -> int:
-    """What torch names a locally made group by, beside its ranks. Each group that this rank joins adds one."""
-    c10d = dist.distributed_c10d
-    return (
-        len(c10d._world.pg_names)
-        if "pg_names" in c10d._hash_ranks_to_str.__code__.co_names
-        else c10d._world.group_count
-    )
-
-
-# Earlier versions send every subclass of DTensor down their own path in C++.
-DTENSOR_SUBCLASSES = torch.__version__ >= (2, 13)  # type: ignore[operator]
-
-
-def is_dtensor(tensor: Any) -> bool:
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(tensor, module.DTensor)
-
-
-def local_of(tensor: Any) -> Any:
-    """A DTensor's local part, or any other value itself."""
-    return getattr(tensor, "_local_tensor", tensor)
-
-
-def set_local(tensor: Any, local: Tensor) -> None:
-    tensor._local_tensor = local
-
-
-def dtensor_like(cls: Any, model: Any, local: Tensor) -> Tensor:
-    spec = model._spec
-    if local.dtype != model.dtype:
-        spec = spec.shallow_copy_with_tensor_meta(spec.tensor_meta._replace(dtype=local.dtype))
-    return cls(local, spec, requires_grad=False)
-
-
-def resolved(tensor: Any) -> Tensor:
-    """The result of one of DTensor's collectives, once it has arrived."""
-    return tensor.wait() if hasattr(tensor, "trigger_wait") else tensor
-
-
-def root_mesh(mesh: Any) -> Any:
-    return mesh._get_root_mesh()
-
-
-def register_fake_backend() -> None:
-    importlib.import_module("torch.testing._internal.distributed.fake_pg")
-
-
-def wait_for_c10d(result: Any) -> None:
-    """Wait for the work object among the results of a `c10d` operator."""
-    for item in result if isinstance(result, tuple) else (result,):
-        if isinstance(item, torch.ScriptObject) and (work := dist.Work.unbox(item)) is not None:
-            work.wait()

@@ -23,7 +23,7 @@ from zcompile.config.reading import read_config
 from zcompile.config.settings import Settings
 from zcompile.errors import ConfigError
 from zcompile.options import Options, parse_dtype
-from zcompile.runtime import startup
+from zcompile.runtime import groups, startup
 from zcompile.runtime.model import shard
 from zcompile.runtime.parameter import convert
 from zcompile.runtime.tensor import weight_of
@@ -123,9 +123,7 @@ def init_distributed(
         raise ConfigError("Ranks are not discovered through MPI. Launch with torchrun.")
     if distributed_port is not None:
         os.environ.setdefault("MASTER_PORT", str(distributed_port))
-    startup.start_process_group(
-        dist_backend, timeout=timeout, init_method=init_method, rank=rank, world_size=world_size
-    )
+    groups.start_process_group(dist_backend, timeout=timeout, init_method=init_method, rank=rank, world_size=world_size)
     if verbose:
         logging.getLogger("zcompile").info("Started %s on %d ranks.", dist.get_backend(), dist.get_world_size())
 

@@ -5,8 +5,10 @@ The figures depend on this rank's shapes. They change no node's place, and are o
 
 from __future__ import annotations
 
+import logging
 import math
 from collections import defaultdict
+from dataclasses import dataclass, field
 from typing import Any
 
 import sympy
@@ -19,6 +21,8 @@ from zcompile.passes.plan import Plan
 from zcompile.planning.profile import Polynomial, format_profile
 from zcompile.runtime import graph_ops
 
+_log = logging.getLogger("zcompile")
+
 _EDGES = (graph_ops.begin, graph_ops.wait, graph_ops.reduce_scatter)
 _REDUCTIONS = {"sum", "mean", "amax", "amin", "var_mean", "prepare_softmax_online"}
 _CHEAP = {"convert_element_type", "clone", "full", "iota", "cat", "slice_scatter", "constant_pad_nd", "gather"}
@@ -26,11 +30,33 @@ _CHEAP = {"convert_element_type", "clone", "full", "iota", "cat", "slice_scatter
 
 def write_costs(graph: fx.Graph, plan: Plan) -> fx.Graph:
     for begin in calls(graph, graph_ops.begin):
-        sizes = _Sizes(graph)
-        stored = _storage(graph, plan.fuses)
-        begin.update_arg(2, format_profile(_rows(graph, stored, sizes)))
-        begin.update_arg(3, list(sizes.inputs.values()))
+        try:
+            sizes = _Sizes(graph)
+            rows, inputs = _rows(graph, _storage(graph, plan.fuses), sizes), list(sizes.inputs.values())
+        except Exception:  # a poor estimate costs speed, and a failed compile the job
+            _log.warning("A graph's memory and compute cannot be estimated, so the plan omits them.", exc_info=True)
+            rows, inputs = [_Row() for node in graph.nodes if node.target in _EDGES], []
+        begin.update_arg(2, format_profile([(row.figures(), row.span) for row in rows]))
+        begin.update_arg(3, inputs)
     return graph
+
+
+def _zero() -> Polynomial:
+    return defaultdict(float)
+
+
+@dataclass
+class _Row:
+    """A `Cost`, before the sizes are known."""
+
+    memory: Polynomial = field(default_factory=_zero)
+    flops: Polynomial = field(default_factory=_zero)
+    half_flops: Polynomial = field(default_factory=_zero)
+    traffic: Polynomial = field(default_factory=_zero)
+    span: int = 0
+
+    def figures(self) -> tuple[Polynomial, ...]:
+        return self.memory, self.flops, self.half_flops, self.traffic
 
 
 class _Sizes:
@@ -105,16 +131,14 @@ def _name(node: fx.Node) -> str:
     return node.target.overloadpacket.__name__ if isinstance(node.target, compat.OpOverload) else ""
 
 
-def _rows(
-    graph: fx.Graph, stored: dict[fx.Node, set[fx.Node]], sizes: _Sizes
-) -> list[tuple[Polynomial, Polynomial, Polynomial, int]]:
+def _rows(graph: fx.Graph, stored: dict[fx.Node, set[fx.Node]], sizes: _Sizes) -> list[_Row]:
     last_use = {owner: node for node in graph.nodes for source in node.all_input_nodes for owner in stored[source]}
     ends: dict[fx.Node, list[fx.Node]] = defaultdict(list)
     for owner, node in last_use.items():
         ends[node].append(owner)
     backward = any(map(compat.is_tangent, graph.nodes))
     live: Polynomial = defaultdict(float)
-    rows: list[list[Any]] = []
+    rows: list[_Row] = []
     arrived: dict[fx.Node, int] = {}
 
     def counts(node: fx.Node) -> bool:
@@ -130,22 +154,22 @@ def _rows(
             for owner in filter(counts, ends.pop(node, ())):
                 _add(live, _bytes(owner, sizes), -1)
         if node.target in _EDGES:
-            rows.append([dict(live), defaultdict(float), defaultdict(float), 0])
+            rows.append(_Row(dict(live)))
         elif node.target is graph_ops.take:
             arrived[node] = len(rows) - 1
         elif node.target is graph_ops.release:
             for weight in node.all_input_nodes[1:]:
-                rows[arrived[weight]][3] = len(rows) - 1 - arrived[weight]
+                rows[arrived[weight]].span = len(rows) - 1 - arrived[weight]
         elif node in stored[node]:
             made = _bytes(node, sizes)
             _add(live, made)
-            _add(rows[-1][1], sizes.polynomial(_flops(node)))
-            _add(rows[-1][2], made, 2)
-            if sizes.now(live) > sizes.now(rows[-1][0]):
-                rows[-1][0] = dict(live)
+            _add(rows[-1].half_flops if _in_half_precision(node) else rows[-1].flops, _flops(node, sizes))
+            _add(rows[-1].traffic, made, 2)
+            if sizes.now(live) > sizes.now(rows[-1].memory):
+                rows[-1].memory = dict(live)
         for owner in filter(counts, ends.get(node, ())):
             _add(live, _bytes(owner, sizes), -1)
-    return [(memory, flops, traffic, span) for memory, flops, traffic, span in rows]
+    return rows
 
 
 def _bytes(node: fx.Node, sizes: _Sizes) -> Polynomial:
@@ -154,13 +178,32 @@ def _bytes(node: fx.Node, sizes: _Sizes) -> Polynomial:
     return sizes.polynomial(value.numel() * value.dtype.itemsize if isinstance(value, Tensor) else 0)
 
 
-def _flops(node: fx.Node) -> Any:
+def _in_half_precision(node: fx.Node) -> bool:
+    values = (source.meta.get("val") for source in node.all_input_nodes)
+    return any(isinstance(value, Tensor) and value.is_floating_point() and value.itemsize < 4 for value in values)
+
+
+def _flops(node: fx.Node, sizes: _Sizes) -> Polynomial:
     formula = compat.flop_registry.get(getattr(node.target, "overloadpacket", None))
     if formula is None or "val" not in node.meta:
-        return 0
-    args, kwargs = fx.map_arg((node.args, node.kwargs), lambda source: source.meta["val"])
-    with compat.without_guards():
-        return formula(*args, **kwargs, out_val=node.meta["val"])
+        return {}
+    try:
+        args, kwargs = fx.map_arg((node.args, node.kwargs), lambda source: source.meta["val"])
+        with compat.without_guards():
+            return sizes.polynomial(formula(*_ungrouped(node, args), **kwargs, out_val=node.meta["val"]))
+    except Exception:  # formulas come from torch and from any library, and many refuse what their operator takes
+        _log.info("The formula for the operations of %s failed, so the plan omits them.", node.target, exc_info=True)
+        return {}
+
+
+def _ungrouped(node: fx.Node, args: Any) -> list[Any]:
+    """Attention's formulas take shapes, and in torch 2.11 need as many heads of keys and values as of queries."""
+    if not _name(node).startswith("_scaled_dot_product_"):
+        return list(args)
+    assert isinstance(node.target, compat.OpOverload)
+    named = dict(zip((argument.name for argument in compat.schema(node.target).arguments), args))
+    heads = named["query"].shape[:2]
+    return [(*heads, *value.shape[2:]) if name in ("key", "value") else value for name, value in named.items()]
 
 
 def _add(total: Polynomial, figure: Polynomial, times: float = 1) -> None:

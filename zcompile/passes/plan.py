@@ -2,14 +2,13 @@
 
 from dataclasses import dataclass
 
-from zcompile.planning.trace import MIN_AHEAD
-
 
 @dataclass(frozen=True)
 class Plan:
     bucket_bytes: int
     reach: int  # a weight stays gathered for a later use that is at most this many bytes away
-    buckets_ahead: int = MIN_AHEAD  # gathers in flight beside the bucket in use. A budget starts them sooner still
+    buckets_ahead: int  # gathers in flight beside the bucket in use. A budget starts them sooner still
+    gradient_bytes: int  # a bucket of gradients is sent once it has this many
     fuses: bool = False  # whether the compiler fuses pointwise operators, whose results then take no memory
 
     def is_small(self, nbytes: int) -> bool:

@@ -45,9 +45,9 @@ def _hoist(marker: fx.Node, position: dict[fx.Node, int], run: fx.Node) -> None:
 
 def _buckets(found: list[fx.Node], plan: Plan) -> list[list[fx.Node]]:
     buckets: list[list[fx.Node]] = []
-    filled = plan.bucket_bytes
+    filled = plan.gradient_bytes
     for marker in found:
-        if filled * 2 >= plan.bucket_bytes:
+        if filled >= plan.gradient_bytes:
             buckets.append([])
             filled = 0
         buckets[-1].append(marker)

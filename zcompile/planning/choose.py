@@ -10,11 +10,10 @@ from typing import NamedTuple
 import torch
 
 from zcompile.planning.simulate import Simulation, Stretch
-from zcompile.planning.trace import MIN_AHEAD, Decisions, Keep, Machine, Trace, least
+from zcompile.planning.trace import Decisions, Keep, Machine, Trace, least
 
 MARGIN = 1.03  # on a predicted peak, for what the profile does not see
-_DEPTHS = (MIN_AHEAD, 2 * MIN_AHEAD, 4 * MIN_AHEAD, 8 * MIN_AHEAD)
-_MIN_BUCKET_BYTES, _MAX_BUCKET_BYTES = 2**18, 2**28
+_DEPTHS = (1, 2, 4, 8)  # times the least
 
 
 class _Offer(NamedTuple):
@@ -26,21 +25,11 @@ class _Offer(NamedTuple):
     stretches: list[Stretch]
 
 
-def bucket_bytes(model_bytes: int, machine: Machine, limit: int | None) -> int:
-    """A small part of the model; or larger, if the link's latency calls for it and the budget hardly notices.
-
-    The link's figure is rounded far, because a new bucket size means compiling again.
-    """
-    efficient = 4 ** round(math.log(max(1, 8 * machine.latency * machine.bandwidth), 4))
-    affordable = 4 ** int(math.log(max((limit or 0) / 800, 1), 4))
-    return min(max(model_bytes // 32, min(efficient, affordable), _MIN_BUCKET_BYTES), _MAX_BUCKET_BYTES)
-
-
-def floor(trace: Trace, ahead: int = MIN_AHEAD) -> Decisions:
+def floor(trace: Trace, ahead: int | None = None) -> Decisions:
     """The plan that needs least memory."""
     floors = {weight: least(sizes.stage) for weight, sizes in trace.sizes.items()}
     keep = {weight: keep for weight, (keep, _) in floors.items()}
-    return Decisions(ahead, keep, {weight for weight, (_, hold) in floors.items() if hold})
+    return Decisions(ahead or trace.ahead, keep, {weight for weight, (_, hold) in floors.items() if hold})
 
 
 def smallest_budget(trace: Trace, machine: Machine) -> int:
@@ -53,8 +42,8 @@ def choose(trace: Trace, machine: Machine, limit: int) -> Decisions:
     simulation = Simulation(trace, dataclasses.replace(machine, bandwidth=machine.bandwidth * 0.75))
     room, offers = int(limit / MARGIN), _offers(simulation)
     best, seconds = floor(trace), math.inf
-    for ahead in _DEPTHS:
-        decisions = _fill(simulation, offers, ahead, room)
+    for times in _DEPTHS:
+        decisions = _fill(simulation, offers, times * trace.ahead, room)
         timeline = simulation.run(decisions)
         if timeline.peak <= room and timeline.seconds < 0.99 * seconds:
             best, seconds = decisions, timeline.seconds

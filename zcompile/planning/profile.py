@@ -19,13 +19,17 @@ class Cost(NamedTuple):
 
     memory: int  # the most that is live, less what was as the graph began
     flops: float
+    half_flops: float  # those in 16 bits or fewer, which `flops` leaves out
     traffic: float
     span: int  # for a wait: further waits and reductions before its weights are released
 
 
-def format_profile(rows: Sequence[tuple[Polynomial, Polynomial, Polynomial, int]]) -> str:
-    products = sorted({product for row in rows for figure in row[:3] for product in figure})
-    table = [[*([figure.get(product, 0) for product in products] for figure in row[:3]), row[3]] for row in rows]
+def format_profile(rows: Sequence[tuple[Sequence[Polynomial], int]]) -> str:
+    """Each row has the figures of a `Cost`, and its span."""
+    products = sorted({product for figures, _ in rows for figure in figures for product in figure})
+    table = [
+        [*([figure.get(product, 0) for product in products] for figure in figures), span] for figures, span in rows
+    ]
     return json.dumps([products, table], separators=(",", ":"))
 
 
@@ -37,4 +41,7 @@ def evaluate(profile: str, sizes: tuple[int, ...]) -> tuple[Cost, ...]:
     def total(coefficients: list[float]) -> float:
         return sum(coefficient * value for coefficient, value in zip(coefficients, values))
 
-    return tuple(Cost(int(total(memory)), total(flops), total(traffic), span) for memory, flops, traffic, span in table)
+    return tuple(
+        Cost(int(total(memory)), total(flops), total(half_flops), total(traffic), span)
+        for memory, flops, half_flops, traffic, span in table
+    )

@@ -59,7 +59,8 @@ def _summary(trace: Trace, decisions: Decisions, timeline: Timeline, machine: Ma
         "Weights kept until written": kept(Keep.UNTIL_WRITTEN),
         "Gradients held under no_sync": total(decisions.hold, "accumulated"),
         "Link": f"{format_bytes(machine.bandwidth)}/s, latency {_ms(machine.latency)}",
-        "Device": f"{machine.flops / 1e9:,.0f} GFLOP/s",
+        "Device": f"{machine.flops / 1e9:,.0f} GFLOP/s"
+        + f", and {machine.half_speed_up:.1f} times that in 16 bits" * (machine.half_speed_up != 1),
     }
     return [f"{label + ':':34}{value}" for label, value in rows.items()]
 

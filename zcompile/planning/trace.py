@@ -6,7 +6,7 @@ import enum
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-MIN_AHEAD = 3
+MIN_AHEAD = 3  # buckets in flight, unless they are as large as blocks
 Kind = Literal["use", "gradient", "start", "update"]
 
 
@@ -16,12 +16,15 @@ class Machine:
     bandwidth: float  # bytes of the whole tensor, gathered or reduced in a second
     flops: float  # in a second
     memory_bandwidth: float
+    half_speed_up: float = 1.0  # how much faster it multiplies in 16 bits than `flops` says
 
     def transfer_seconds(self, nbytes: int) -> float:
         return self.latency + nbytes / self.bandwidth
 
     def compute_seconds(self, event: Event) -> float:
-        return event.flops / self.flops + event.traffic / self.memory_bandwidth
+        return (
+            event.flops + event.half_flops / self.half_speed_up
+        ) / self.flops + event.traffic / self.memory_bandwidth
 
 
 class Keep(enum.IntEnum):
@@ -76,6 +79,7 @@ class Event:
     span: int = 0  # further events for which a use needs its weights
     deferrable: bool = False  # a gradient made under `no_sync`
     place: Place | None = None  # None on the eager path
+    half_flops: float = 0.0  # those in 16 bits or fewer, which `flops` leaves out
 
 
 @dataclass
@@ -87,6 +91,7 @@ class Trace:
     bucket_bytes: int
     reach: int  # a weight stays gathered for a later use that is at most this many bytes away
     reserve: int = 0  # live throughout, and in no event's figure
+    ahead: int = MIN_AHEAD  # the fewest buckets in flight
 
     def signature(self) -> int:
         """The same in every process, as the hash of a string is not."""

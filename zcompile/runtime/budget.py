@@ -12,9 +12,10 @@ import torch
 
 from zcompile import compat
 from zcompile.errors import BudgetError
+from zcompile.planning.buckets import least_ahead
 from zcompile.planning.choose import MARGIN, choose, floor, smallest_budget
 from zcompile.planning.simulate import Simulation
-from zcompile.planning.trace import MIN_AHEAD, Decisions, Event, Keep, Trace, least
+from zcompile.planning.trace import Decisions, Event, Keep, Trace, least
 from zcompile.runtime.records import Model, Weight
 from zcompile.sizes import format_bytes
 
@@ -28,7 +29,7 @@ _DEPTH_BITS = 32
 class Budget:
     def __init__(self, team: Team) -> None:
         self._team = team
-        self.ahead = MIN_AHEAD
+        self.ahead = self.least_ahead = least_ahead(team.everyone.launches)
         self.limit: int | None = None  # of the last plan
         self._fence = 0
         self._expected: dict[bool, float] | None = None  # the most that the plan allows for, forward and backward
@@ -78,7 +79,8 @@ class Budget:
 
     def _purpose(self) -> str:
         weights = [(w.id, w.nbytes, w.model.budget, w.model.options.stage) for w in self._team.weights.values()]
-        return hashlib.sha256(repr(weights).encode()).hexdigest()[:16]
+        # A depth counts buckets, so it does not carry over between small ones and those as large as blocks.
+        return hashlib.sha256(f"{weights}{' in blocks' * self._team.everyone.launches}".encode()).hexdigest()[:16]
 
     # During a step
 
@@ -93,7 +95,7 @@ class Budget:
             memory += self._accumulation
         if crowded or memory > self._expected[backward]:
             self._expected = None
-            self._apply(Decisions())
+            self._apply(Decisions(self.least_ahead))
             self._team.inbox.push_held()
 
     # Between steps, on all ranks together
@@ -148,7 +150,7 @@ class Budget:
         self.limit, self._expected = limit, None
         stated = min((model.budget for model in models if isinstance(model.budget, int)), default=math.inf)
         needed = smallest_budget(dataclasses.replace(trace, reserve=0), team.machine) if trace else 0
-        mine = choose(trace, team.machine, limit) if trace else Decisions()
+        mine = choose(trace, team.machine, limit) if trace else Decisions(self.least_ahead)
         union = team.meet(
             "decisions", "planning", flags=~_as_bits(mine) % self._all_bits() * 2 + (needed > stated)
         ).flags

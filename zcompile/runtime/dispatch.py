@@ -55,6 +55,9 @@ def dispatch(op: compat.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any
         return writing.compute(operator, bound, len(args))
     if (result := norms.on_shards(operator, bound)) is not None:
         return result
+    if operator.listwise and not operator.pointwise and not operator.written and len(args[0]) > 1:
+        # A reduction of each tensor, such as the norms for clipping: only one of them need be whole at a time.
+        return [op([tensor], *args[1:], **kwargs)[0] for tensor in args[0]]
     if operator.geometry_only:
         args = (replace(args[0], lambda tensor: _blank(operator, tensor)), *args[1:])
         return op(*args, **kwargs)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import time
 from collections.abc import Callable
@@ -41,8 +42,14 @@ def measure(team: Team, model_bytes: int) -> Machine:
         torch.zeros(team.world, width, dtype=torch.uint8, device=device) for width in (8, nbytes // team.world)
     )
     side = min(int((nbytes / 8) ** 0.5) // 64 * 64, 2048 if gpu else 384)
-    square = torch.ones(side, side, dtype=torch.bfloat16 if gpu else torch.float32, device=device)
-    works = (lambda: gather(small), lambda: gather(large), lambda: square @ square, large.clone)
+    # A GPU multiplies many times faster in 16 bits. Most CPUs take too long over that to measure it.
+    squares = [
+        torch.ones(side, side, dtype=dtype, device=device) for dtype in (torch.float32, torch.float16)[: 1 + gpu]
+    ]
+    works: list[Callable[[], object]] = [lambda: gather(small), lambda: gather(large), large.clone]
+    works += [functools.partial(torch.mm, square, square) for square in squares]
     figures = torch.tensor([fastest(work) for work in works], dtype=torch.float64, device=device)
-    latency, transfer, product, copy = team.exchange(figures, "the figures of the link", replicas=True).amax(0).tolist()
-    return Machine(latency, nbytes / max(transfer - latency, transfer / 2), 2 * side**3 / product, 2 * nbytes / copy)
+    slowest = team.exchange(figures, "the figures of the link", replicas=True).amax(0)
+    latency, transfer, copy, *products = slowest.tolist()
+    bandwidth = nbytes / max(transfer - latency, transfer / 2)
+    return Machine(latency, bandwidth, 2 * side**3 / products[0], 2 * nbytes / copy, products[0] / products[-1])

@@ -100,7 +100,7 @@ class Run:
         later = [] if team.bystander else team.window.announce([*map(self._pick, self._uses)], model, self._backward)
         lacking, costs = self._find_weights()
         self._soon, self._extras = self._look_ahead(later, costs)
-        window = team.budget.ahead * model.bucket_bytes
+        window = team.budget.ahead * model.buckets.nbytes
         sent = {index for index in self._reduced if not weights[index].deferred}
 
         wishes = [(number, index) for number, indices in enumerate(self._uses) for index in indices]
@@ -118,7 +118,8 @@ class Run:
                 costs,
                 window,
             )
-            verdict = team.agree(key, what, sum(w.nbytes for w in moving), flags << VOTE_BITS | vote(guess))
+            nbytes = sum(weight.nbytes for weight in moving)
+            verdict = team.agree(key, what, nbytes, flags << VOTE_BITS | vote(guess), team.training)
             self._together, flags = verdict.together, flags | verdict.flags >> VOTE_BITS
             if not (verdict.together and unanimous(verdict.flags)):
                 self._soon, self._extras, window = set(), [], 0
@@ -158,7 +159,7 @@ class Run:
         """The graph's last weights that are needed again soon, and buckets to gather for what follows it."""
         wanted, soon, distance = {weight for group in later for weight in group}, set(), 0
         for indices, cost in reversed(list(zip(self._uses, costs))):
-            if distance >= self._weights[0].model.reach:
+            if distance >= self._weights[0].model.buckets.reach:
                 break
             soon |= {index for index in indices if self._weights[index] in wanted}
             distance += cost
@@ -171,7 +172,7 @@ class Run:
 
     def _cost(self, weights: Sequence[Weight]) -> int:
         """An oversized bucket counts as one, so that the link does not idle behind it."""
-        return min(sum(weight.nbytes for weight in weights), self._weights[0].model.bucket_bytes)
+        return min(sum(weight.nbytes for weight in weights), self._weights[0].model.buckets.nbytes)
 
     # The graph's nodes
 

@@ -75,7 +75,7 @@ class Inbox:
             self.flush()
 
     def _full(self, weight: Weight) -> bool:
-        return sum(unit.nbytes for unit in self._units) >= weight.model.bucket_bytes
+        return sum(unit.nbytes for unit in self._units) >= weight.model.buckets.nbytes
 
     @torch.compiler.disable
     def flush(self) -> None:
@@ -98,7 +98,7 @@ class Inbox:
             return
         mine = sum(1 << index for index, weight in enumerate(weights) if weight in grads or weight in self._held)
         key, nbytes = ("reduce", [weight.id for weight in weights]), sum(weight.nbytes for weight in weights)
-        verdict = self._team.agree(key, f"reducing the gradients of {names(weights)}", nbytes, mine)
+        verdict = self._team.agree(key, f"reducing the gradients of {names(weights)}", nbytes, mine, training=True)
         used = [weight for index, weight in enumerate(weights) if (verdict.flags | mine) >> index & 1]
         with compat.plain_ops():
             self.send(used, [grads.get(weight) for weight in used], verdict.together)
@@ -108,7 +108,7 @@ class Inbox:
         bucket: list[Weight] = []
         for unit in dict.fromkeys(weight.unit for weight in sorted(self._held, key=lambda weight: weight.id)):
             bucket += unit.weights
-            if bucket and sum(weight.nbytes for weight in bucket) >= bucket[0].model.bucket_bytes:
+            if bucket and sum(weight.nbytes for weight in bucket) >= bucket[0].model.buckets.nbytes:
                 self._reduce(bucket, {})
                 bucket = []
         self._reduce(bucket, {})

@@ -21,7 +21,7 @@ from torch.nn.parameter import is_lazy
 from zcompile import compat, compiler
 from zcompile.errors import ShardingError
 from zcompile.options import Options, checked
-from zcompile.planning.choose import bucket_bytes
+from zcompile.planning.buckets import Buckets, choose_buckets
 from zcompile.runtime import (
     blanks,
     gauge,
@@ -34,6 +34,7 @@ from zcompile.runtime import (
     tiling,
     units,
 )
+from zcompile.runtime.groups import extend_timeouts, group_of
 from zcompile.runtime.layout import is_dense
 from zcompile.runtime.membership import enrol, membership, model_of
 from zcompile.runtime.parameter import install, shard_from
@@ -44,7 +45,6 @@ from zcompile.runtime.step import watch_optimizers
 from zcompile.runtime.team import Team
 from zcompile.runtime.tensor import ShardedTensor, shard_of, tensor_parallel, weight_of
 from zcompile.runtime.topology import split_ranks
-from zcompile.runtime.transport import group_of
 
 _Module = TypeVar("_Module", bound=nn.Module)
 _REPLICATING = (nn.parallel.DistributedDataParallel, nn.DataParallel)
@@ -80,6 +80,7 @@ def shard(model: _Module, **options: Any) -> _Module:
         sharded.everyone = everyone
         team.part = split_ranks(parsed.mesh).index(dist.get_rank()) if everyone else team.part
         _shard_into(sharded, root, "")
+    extend_timeouts(parsed.timeout)
     precision.run_under_autocast(root, device.type, parsed.param_dtype)
     team.budget.note_start()
     watch_optimizers()
@@ -118,12 +119,11 @@ def _new_model(team: Team, root: nn.Module, options: Options) -> Model:
     anchor = _anchor(team)
     with compat.plain_ops():
         routes = Routes(team, options, {param.dtype for param in root.parameters()})
-    model = Model(team, options, 0, 0, anchor, routes, shared_memory.is_wanted(team, options))
+    model = Model(team, options, Buckets(0, 0, 0, 0), anchor, routes, shared_memory.is_wanted(team, options))
     limit = team.budget.limit_for([model])
     if limit is not None:  # what is free differs by rank
         limit = int(team.exchange(torch.tensor([limit], device=team.device), "the free memory", replicas=True).min())
-    model.bucket_bytes = bucket_bytes(total, team.machine, limit)
-    model.reach = units.reach(root, options, model.bucket_bytes)
+    model.buckets = choose_buckets(total, units.block_bytes(root, options), team.machine, limit, team.everyone.launches)
     return model
 
 
@@ -186,7 +186,7 @@ def _signature(root: nn.Module, prefix: str) -> list[str]:
 
 def _shard_into(model: Model, root: nn.Module, prefix: str) -> None:
     """One tensor at a time, so that the device never holds more than one whole."""
-    assigned = units.assign_units(root, prefix, model.options, model.bucket_bytes)
+    assigned = units.assign_units(root, prefix, model.options, model.buckets.nbytes)
     params = _new_parameters(root, prefix)
     _agree_with_other_parts(model, root, prefix)
     split = {name: param for name, param in params.items() if compat.is_dtensor(param)}

@@ -28,7 +28,10 @@ def on_shards(operator: Operator, bound: dict[str, Any]) -> Any:
     if any(shard.team is not team or (shard.weight and shard.weight.pins) for shard in shards):
         return None
     key = ("norm", [shard.id for shard in shards], order, dtype)
-    if not team.agree(key, f"taking the norm of {names(shards)}").together:
+    nbytes = sum(shard.layout.numel * shard.local.itemsize for shard in shards)
+    if not team.agree(
+        key, f"taking the norm of {names(shards)}", nbytes, training=bool(shards[0].gradient_of)
+    ).together:
         return None
     dtypes = [(dtype or shard.local.dtype).to_real() for shard in shards]
     wide = torch.float64 if torch.float64 in dtypes else torch.float32

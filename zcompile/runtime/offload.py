@@ -38,11 +38,12 @@ class Offload:
             if rows[index] is None
         }
         if fresh:
+            sources = {index: self._on_host(shards[index], copy.dtype) for index, copy in fresh.items()}
             ready = streams.record()
             with logged("upload", sum(copy.nbytes for copy in fresh.values())), streams.on("upload"):
                 streams.wait(ready)
                 for index, copy in fresh.items():
-                    copy.copy_(shards[index].local, non_blocking=True)
+                    copy.copy_(sources[index], non_blocking=True)
                 self.uploaded = streams.record()
         for index, copy in fresh.items():
             weight = shards[index].weight
@@ -52,6 +53,16 @@ class Offload:
                 shards[index].reside(copy)
                 team.recorder.track(copy)
         return [fresh[index] if known is None else known for index, known in enumerate(rows)]
+
+    def _on_host(self, shard: Shard, dtype: torch.dtype) -> Tensor:
+        """The rows in `dtype`, pinned. A copy that also cast would send the wide rows, to a temporary on the device."""
+        if dtype == shard.local.dtype:
+            return shard.local
+        if (rows := shard.narrowed(dtype)) is None:
+            rows = self._team.streams.pinned(shard.local.shape, dtype).copy_(shard.local)
+            if shard.weight and shard.weight.model.options.offload == "parameters":  # they go up for every gather
+                shard.keep_narrowed(rows)
+        return rows
 
     def before_writes(self) -> None:
         """The host must not change rows that are still on their way up."""

@@ -1,4 +1,8 @@
-"""Gathers and reductions for a rank that is on its own: it fetches rows from their owners, and pushes to them."""
+"""Gathers and reductions for a rank that is on its own: it fetches rows from their owners, and pushes to them.
+
+Its GPU may be in an NCCL kernel that waits for a peer, while that peer waits for this rank's serving threads. So this
+pins no memory, and waits for the GPU on an event before it copies: either could hold up those threads' copies.
+"""
 
 from __future__ import annotations
 
@@ -9,9 +13,10 @@ import torch
 from torch import Tensor
 
 from zcompile.runtime.backlog import Backlog
-from zcompile.runtime.control.holdings import Holdings, host_buffer, to_host
+from zcompile.runtime.control.holdings import Holdings
 from zcompile.runtime.control.link import Link
 from zcompile.runtime.control.wire import Message
+from zcompile.runtime.lane import Lane
 from zcompile.runtime.log import logged
 from zcompile.runtime.scheduler import Part, Transfer
 
@@ -19,9 +24,9 @@ _WORKERS = 8
 
 
 class OnDemand:
-    def __init__(self, link: Link, holdings: Holdings, device: torch.device, group: Sequence[int]) -> None:
+    def __init__(self, link: Link, holdings: Holdings, lane: Lane, group: Sequence[int]) -> None:
         """`group` is the ranks of this replica."""
-        self._device = device
+        self._device, self._streams = lane.device, lane.streams
         self._link, self._holdings, self._group = link, holdings, group
         self._rank, world = group.index(link.rank), len(group)
         self._peers = [(self._rank + step) % world for step in range(1, world)]
@@ -30,18 +35,20 @@ class OnDemand:
 
     def fetch(self, ids: Sequence[int], parts: Sequence[Part], version: int, what: str) -> Transfer:
         locals_ = [part.tensor for part in parts if part.tensor is not None]
-        flats = [host_buffer(part.layout.numel, part.dtype, self._device) for part in parts]
+        flats = [torch.empty(part.layout.numel, dtype=part.dtype, device="cpu") for part in parts]
         header = {"version": version, "items": [(shard, str(part.dtype)) for shard, part in zip(ids, parts)]}
         with logged("fetch", sum(part.nbytes for part in parts)):
             arrived = self._ask_all(lambda peer: (header, [], _rows(parts, flats, peer)), f"the rows of {what}")
+            self._await_device()
             for mine, local in zip(_rows(parts, flats, self._rank), locals_):
                 mine.copy_(local.view(-1))
 
         def finish() -> list[Tensor]:
             with logged("fetch", count=0):
                 arrived()
+                self._await_device()
             wholes = (flat.view(part.layout.shape) for flat, part in zip(flats, parts))
-            return [whole.to(self._device, non_blocking=True) for whole in wholes]
+            return [whole.to(self._device) for whole in wholes]
 
         return Transfer(finish)
 
@@ -51,7 +58,9 @@ class OnDemand:
 
     def push(self, ids: Sequence[int], parts: Sequence[Part], fence: int, what: str) -> None:
         """Every owner gets a message, also one with no rows, so that all ranks know that the gradient exists."""
-        flats = [to_host(part.tensor, part.dtype) for part in parts if part.tensor is not None]
+        flats = [part.tensor.to(part.dtype).contiguous().view(-1) for part in parts if part.tensor is not None]
+        self._await_device()
+        flats = [flat.cpu() for flat in flats]
 
         def request(peer: int) -> tuple[Message, list[Tensor], list[Tensor]]:
             rows = _rows(parts, flats, peer)
@@ -70,6 +79,9 @@ class OnDemand:
 
     def close(self) -> None:
         self._workers.shutdown()
+
+    def _await_device(self) -> None:
+        self._streams.hold_host(self._streams.record())
 
     def _ask_all(
         self, request: Callable[[int], tuple[Message, list[Tensor], list[Tensor]]], what: str

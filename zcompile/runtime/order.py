@@ -28,5 +28,6 @@ def _record(module: nn.Module) -> None:
     # A module with several units is too large to gather on entry: its later ones are gathered as they are read.
     for param in iter_params(module):
         if weight := weight_of(param):
+            weight.team.note_call()
             with compat.plain_ops():
                 return weight.team.window.visit(weight.unit)

@@ -85,7 +85,9 @@ class Recorder:
             event.memory = max(event.memory, self.live + unseen)
             event.traffic += passes * (1 + _TEMPORARIES) * 2 * result.nbytes
             if multiplies and result.ndim and result.numel():
-                event.flops += passes * 2 * weight.shard.layout.numel * (result.numel() // result.shape[-1])
+                flops = passes * 2 * weight.shard.layout.numel * (result.numel() // result.shape[-1])
+                event.flops += flops * (result.itemsize >= 4)
+                event.half_flops += flops * (result.itemsize < 4)
         team.budget.expect(
             len(self._events) - 1, dataclasses.replace(event, backward=backward, memory=self.live + unseen)
         )
@@ -96,7 +98,7 @@ class Recorder:
         for (kind, weights), cost in zip([("start", []), *points], costs, strict=True):
             ids, deferrable = tuple(w.id for w in weights), kind == "reduce" and all(w.deferring for w in weights)
             figures = (self.live + cost.memory, cost.flops, cost.traffic, cost.span)
-            events.append(Event(_KINDS[kind], ids, backward, *figures, deferrable, place))
+            events.append(Event(_KINDS[kind], ids, backward, *figures, deferrable, place, cost.half_flops))
         self._add(events)
         for index, event in enumerate(events, len(self._events) - len(events)):
             self._team.budget.expect(max(index, 0), event)
@@ -135,8 +137,9 @@ class Recorder:
         for event in self._events if len(living) < len(weights) else ():
             event.weights = tuple(number for number in event.weights if weights[number])
         models = {weight.model for weight in living}
-        size, reach = max(model.bucket_bytes for model in models), max(model.reach for model in models)
-        return Trace(list(self._events), {weight.id: _sizes(weight) for weight in living}, size, reach)
+        buckets, sizes = max(model.buckets for model in models), {weight.id: _sizes(weight) for weight in living}
+        reach = max(model.buckets.reach for model in models)
+        return Trace(list(self._events), sizes, buckets.nbytes, reach, ahead=self._team.budget.least_ahead)
 
 
 _KINDS: dict[str, Kind] = {"start": "start", "wait": "use", "reduce": "gradient"}

@@ -15,6 +15,7 @@ from torch import Tensor
 from zcompile import compat
 from zcompile.errors import ShardingError, some
 from zcompile.options import Options
+from zcompile.planning.buckets import Buckets
 from zcompile.planning.trace import least
 from zcompile.runtime import blanks
 from zcompile.runtime.layout import Layout
@@ -46,6 +47,7 @@ class Shard:
     secondary: Secondary | None = None
     _kept: tuple[Tensor, int] | None = None
     _resident: tuple[Tensor, int] | None = None
+    _narrowed: tuple[Tensor, int] | None = None
     owner: weakref.ref[Weight] | None = None
     gradient_of: weakref.ref[Weight] | None = None
     edits: tuple[Any, ...] = ()  # fingerprints of what was written outside a step, since the last one
@@ -76,10 +78,17 @@ class Shard:
 
     def resident(self, dtype: torch.dtype) -> Tensor | None:
         """The rows, if they are on the device, and as exact as `dtype`."""
-        if not self.on_host:
-            return self.local
-        rows, version = self._resident or (None, 0)
-        return rows if rows is not None and rows.dtype == dtype and version == compat.version(self.local) else None
+        return self._current(self._resident, dtype) if self.on_host else self.local
+
+    def keep_narrowed(self, rows: Tensor) -> None:
+        self._narrowed = (rows, compat.version(self.local))
+
+    def narrowed(self, dtype: torch.dtype) -> Tensor | None:
+        """A host copy of offloaded rows in `dtype`."""
+        return self._current(self._narrowed, dtype)
+
+    def _current(self, copy: tuple[Tensor, int] | None, dtype: torch.dtype) -> Tensor | None:
+        return copy[0] if copy and copy[0].dtype == dtype and copy[1] == compat.version(self.local) else None
 
     def keep(self, whole: Tensor | None) -> None:
         self._kept = None if whole is None else (whole, compat.version(self.local))
@@ -92,7 +101,7 @@ class Shard:
 
     def note_write(self, versioned: bool) -> None:
         self.version += versioned
-        self._kept = self._resident = self.secondary = None
+        self._kept = self._resident = self._narrowed = self.secondary = None
         self.written = True
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Shard:
@@ -130,8 +139,7 @@ class Model:
 
     team: Team
     options: Options
-    bucket_bytes: int
-    reach: int  # a weight stays gathered for a later use that is at most this many bytes away
+    buckets: Buckets
     anchor: Shard  # keeps the team running while the model lives
     routes: Routes
     shares_memory: bool = False

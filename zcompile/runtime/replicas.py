@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
 
@@ -30,7 +31,7 @@ def add_pushed(team: Team, pushed: Mapping[int, Tensor], numbers: Iterable[int])
             if number in pushed:
                 total.copy_(pushed[number])
     if flats := [total for total in sums.values() if total.numel()]:
-        team.complete(lambda timeout: all_reduce(flats, twins, twins, timeout), "the other replicas' gradients")
+        team.complete(functools.partial(all_reduce, flats, twins, twins, team.lane), "the other replicas' gradients")
     return sums
 
 

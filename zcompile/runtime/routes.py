@@ -48,10 +48,10 @@ class Routes:
         ):
             wire, compiled = options.wire_dtype(dtype), options.compiler == "inductor"
             if options.quantize_weights and not team.solo:
-                self._gatherers[wire] = QuantisedGather(team.scheduler.transport, Codec(8, wire, team.device, compiled))
+                self._gatherers[wire] = QuantisedGather(team.scheduler.transport, Codec(8, wire, team.lane, compiled))
             if options.quantize_gradients and team.topology.size > 1:
                 sent = options.reduce_dtype or wire
-                self._reducers[sent] = self._reducer(Codec(4, sent, team.device, compiled))
+                self._reducers[sent] = self._reducer(Codec(4, sent, team.lane, compiled))
 
     def _among(self, places: Sequence[int]) -> Transport:
         return self._team.everyone.among([self._team.topology.own[place] for place in places])
@@ -69,7 +69,7 @@ class Routes:
             size = size % team.world or 1  # on one host, every link counts as slow
             near = self._among(topology.neighbours(team.rank, size))
             far = QuantisedReduce(self._among(topology.counterparts(team.rank, size, team.world)), codec)
-            within = HostFirst(None if replicated else lane, near, far)
+            within = HostFirst(lane, near, far, nested=replicated)
         if not replicated:
             return within
         twins = team.everyone.among(shape.twins)

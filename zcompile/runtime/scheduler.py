@@ -2,7 +2,8 @@
 
 Every buffer is allocated on the compute stream and held until that stream has waited for the side stream's last
 use. The allocator then reuses memory in stream order, so there is no `record_stream`, no host synchronisation,
-and a host that runs ahead allocates no more than one that does not.
+and a host that runs ahead allocates no more than one that does not. All of a transfer's work is queued when it
+starts, so waiting for it never waits for a later one.
 """
 
 from __future__ import annotations
@@ -14,9 +15,9 @@ import torch
 from torch import Tensor
 
 from zcompile.runtime.backlog import Backlog
+from zcompile.runtime.lane import Lane
 from zcompile.runtime.layout import Layout
 from zcompile.runtime.log import logged
-from zcompile.runtime.streams import Streams
 from zcompile.runtime.transport import Finish, Transport
 
 # Smaller tensors are packed into one message. Larger ones are sent from, and received into, where they lie.
@@ -59,11 +60,8 @@ class Transfer:
 
 
 class Scheduler:
-    def __init__(
-        self, transport: Transport, streams: Streams, device: torch.device,
-        complete: Callable[[Finish, str], None],
-    ) -> None:  # fmt: skip
-        self.transport, self._streams, self._device = transport, streams, device
+    def __init__(self, transport: Transport, lane: Lane, complete: Callable[[Finish, str], None]) -> None:
+        self.transport, self._lane, self._streams, self._device = transport, lane, lane.streams, lane.device
         self._complete = complete
         self.reductions = Backlog()
 
@@ -125,22 +123,29 @@ class Scheduler:
         self, stream: str, kind: str, parts: Sequence[Part], what: str,
         send: Callable[[], Finish], collect: Callable[[], list[Tensor]],
     ) -> Transfer:  # fmt: skip
-        streams = self._streams
-        # This event follows the writes to the inputs, and the last use of the memory that the buffers now have.
-        ready = streams.record()
-        with logged(kind, sum(part.nbytes for part in parts)), streams.on(stream):
-            streams.wait(ready)
-            arrived = send()
+        streams, nbytes, what = self._streams, sum(part.nbytes for part in parts), f"the {kind} of {what}"
+        if not streams.has_queues:
+            with logged(kind, nbytes):
+                arrived = send()
 
-        def finish(held: object = send) -> list[Tensor]:
-            with logged(kind, count=0), streams.on(stream):
-                self._complete(arrived, f"the {kind} of {what}")
-                result = collect()
-                done = streams.record()
-            streams.wait(done)
+            def finish(held: object = send) -> list[Tensor]:
+                with logged(kind, count=0):
+                    self._complete(arrived, what)
+                    return collect()
+
+            return Transfer(finish)
+
+        # The side stream follows the writes to the inputs, and the last use of the memory that the buffers now have.
+        with logged(kind, nbytes), self._lane.queue(stream) as queued:
+            self._complete(send(), what)
+            result = collect()
+
+        def join(held: object = (send, collect)) -> list[Tensor]:
+            for event in queued.events:
+                streams.wait(event)
             return result
 
-        return Transfer(finish)
+        return Transfer(join)
 
     def _routes(self, parts: Sequence[Part], messages: list[list[int]]) -> Iterable[tuple[Any, list[int]]]:
         routes: dict[Any, list[int]] = {}

@@ -22,7 +22,7 @@ from zcompile.errors import ShardingError
 from zcompile.runtime import parameter, pieces
 from zcompile.runtime.norms import combine
 from zcompile.runtime.operators import UNSCALE, Operator, describe, is_tensor_list, replace
-from zcompile.runtime.tensor import ShardedTensor, holds_rows, shard_of, weight_of
+from zcompile.runtime.tensor import ShardedTensor, holds_rows, no_address, shard_of, weight_of
 
 
 class SplitTensor(DTensor):
@@ -72,6 +72,13 @@ class SplitTensor(DTensor):
         handle = super().register_post_accumulate_grad_hook(hook)
         compat.run_last_after_accumulation(self, take_gradient_now)
         return handle
+
+    def data_ptr(self) -> int:
+        if compat.caller_only_compares_pointers():
+            return 0
+        raise no_address(self)
+
+    const_data_ptr = data_ptr
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"SplitTensor(size={tuple(self.shape)}, dtype={self.dtype}, placements={self.placements})"

@@ -13,17 +13,18 @@ import socket
 import sys
 import threading
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from zcompile.errors import RankMismatchError, ShardingError
 from zcompile.options import Options
-from zcompile.runtime import streams, transport
+from zcompile.runtime import groups as process_groups
+from zcompile.runtime import launchers, streams, transport
+from zcompile.runtime.control.address import own_address
 from zcompile.runtime.control.holdings import Holdings
 from zcompile.runtime.control.link import Link
-from zcompile.runtime.control.wire import own_address
+from zcompile.runtime.groups import is_fake
 from zcompile.runtime.meeting import Meeting
 from zcompile.runtime.team import Team
 from zcompile.runtime.topology import Groups, Topology, shard_groups, split_ranks
@@ -35,37 +36,11 @@ _joining = threading.Lock()
 
 def process_group(options: Options) -> dist.ProcessGroup:
     if not dist.is_initialized():
-        start_process_group()
+        process_groups.start_process_group(patience=options.timeout)
     mesh = options.mesh
     if mesh is not None and mesh.ndim == 1 and not split_ranks(mesh):
         return mesh.get_group()
-    return transport.group_of(tuple(sorted(sum(shard_groups(mesh), ())) if mesh else range(dist.get_world_size())))
-
-
-def is_fake(group: dist.ProcessGroup) -> bool:
-    return dist.get_backend(group) == "fake"
-
-
-def start_process_group(backend: str | None = None, **arguments: Any) -> None:
-    backend = backend or ("nccl" if torch.cuda.is_available() else "gloo")
-    if backend == "nccl":
-        torch.cuda.set_device(_own_gpu())
-    if max(int(os.environ.get("WORLD_SIZE", 1)), arguments.get("world_size", 1)) == 1:
-        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-    else:
-        dist.init_process_group(backend, **arguments)
-    group, pid = dist.group.WORLD, os.getpid()
-    atexit.register(lambda: os.getpid() == pid and dist.group.WORLD is group and dist.destroy_process_group())
-
-
-def _own_gpu() -> torch.device:
-    """The GPU that the script has chosen, or else the one of its local rank."""
-    count, local = torch.cuda.device_count(), int(os.environ.get("LOCAL_RANK", 0))
-    if torch.cuda.current_device() or count == 1:
-        return torch.device("cuda", torch.cuda.current_device())
-    if local >= count:
-        raise ShardingError(f"Local rank {local} has no GPU: this host has {count}. Start at most {count} ranks on it.")
-    return torch.device("cuda", local)
+    return process_groups.group_of(tuple(sorted(sum(shard_groups(mesh), ())) if mesh else range(dist.get_world_size())))
 
 
 def device_for(group: dist.ProcessGroup, options: Options, devices: set[torch.device]) -> torch.device:
@@ -81,8 +56,9 @@ def device_for(group: dist.ProcessGroup, options: Options, devices: set[torch.de
     on_cpu = options.mesh is not None and options.mesh.device_type == "cpu"
     if on_cpu or "nccl" not in dist.get_backend_config(group) or not torch.cuda.is_available():
         return torch.device("cpu")
-    torch.cuda.set_device(_own_gpu())
-    return _own_gpu()
+    device = launchers.own_gpu(dist.get_rank())
+    torch.cuda.set_device(device)
+    return device
 
 
 @contextlib.contextmanager
@@ -114,7 +90,8 @@ def _build(group: dist.ProcessGroup, device: torch.device, meeting: Meeting, top
     token = meeting.share("token", secrets.token_hex(16))[0]
     device_streams = streams.streams_for(device)
     holdings = Holdings(device_streams)
-    link = Link(meeting.rank, meeting.members, holdings, own_address(one_host), token, meeting.timeout)
+    address = own_address(one_host, on_gpu=device.type == "cuda")
+    link = Link(meeting.rank, meeting.members, holdings, address, token, meeting.timeout)
     addresses = [tuple(address) for address in meeting.share("address", link.address)]
     if is_fake(group):
         carrier: transport.Transport = transport.FakeTransport(group.rank(), group.size())
@@ -147,9 +124,12 @@ def _build(group: dist.ProcessGroup, device: torch.device, meeting: Meeting, top
             return
         error = getattr(sys, "last_value", None)
         if error is None:
-            link.leave()
+            failed = not link.leave() and bool(holdings.shards)  # with none left, the first rank may just have closed
         else:
+            failed = True
             link.abort(f"rank {meeting.members[meeting.rank]} raised {type(error).__name__}: {str(error)[:200]}")
+        if failed:
+            process_groups.abort()
         with _joining:
             close()
 

@@ -21,9 +21,12 @@ class Streams:
     has_memory = False  # of its own, which nothing else needs
     has_queues = False  # work is queued, and runs beside the host, which can hold what the device cannot
 
-    def on(self, name: str) -> AbstractContextManager[Any]:
-        """Queue work on the side stream `name`."""
+    def on(self, stream: Any) -> AbstractContextManager[Any]:
+        """Queue work on a side stream, given by name, or on a stream that `current` returned."""
         return contextlib.nullcontext()
+
+    def current(self) -> Any:
+        return None
 
     def claim_thread(self) -> None:
         """Make this the device of the calling thread, which would otherwise start a context on the first GPU."""
@@ -54,12 +57,14 @@ class CudaStreams(Streams):
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._side = {
-            name: torch.cuda.Stream(device, priority=-1) for name in ("gather", "reduce", "serve", "upload", "download")
-        }
+        names = ("gather", "reduce", "across", "serve", "upload", "download")
+        self._side = {name: torch.cuda.Stream(device, priority=-1) for name in names}
 
-    def on(self, name: str) -> AbstractContextManager[Any]:
-        return torch.cuda.stream(self._side[name])
+    def on(self, stream: Any) -> AbstractContextManager[Any]:
+        return torch.cuda.stream(self._side[stream] if isinstance(stream, str) else stream)
+
+    def current(self) -> Any:
+        return torch.cuda.current_stream(self._device)
 
     def claim_thread(self) -> None:
         torch.cuda.set_device(self._device)

@@ -30,6 +30,7 @@ from zcompile.runtime.control.holdings import Holdings
 from zcompile.runtime.control.link import Link
 from zcompile.runtime.fallbacks import Fallbacks
 from zcompile.runtime.inbox import Inbox
+from zcompile.runtime.lane import Lane
 from zcompile.runtime.layout import Layout
 from zcompile.runtime.log import logged
 from zcompile.runtime.offload import Offload
@@ -37,7 +38,6 @@ from zcompile.runtime.on_demand import OnDemand
 from zcompile.runtime.recorder import Recorder
 from zcompile.runtime.records import Shard, Weight, names
 from zcompile.runtime.scheduler import Part, Scheduler, Transfer
-from zcompile.runtime.stages import Lane
 from zcompile.runtime.streams import Streams
 from zcompile.runtime.topology import Topology
 from zcompile.runtime.transport import Finish, Reducer, SoloTransport, Transport
@@ -45,6 +45,8 @@ from zcompile.runtime.window import Window
 
 # A rank waits for silent peers about as long as going alone would cost it.
 MIN_PATIENCE = 1.0
+# Or this long, for work that they are expected to join: they are probably just waiting for data.
+STRAGGLER_PATIENCE = 30.0
 _ON_DEMAND_BYTES_PER_SECOND = 200e6
 VOTE_BITS = 128
 
@@ -76,14 +78,16 @@ class Team:
         self.everyone, self.twins = transport, transport.among(topology.twins)
         within = transport if len(topology.groups) == 1 else transport.among(topology.own)
         self.solo = isinstance(within, SoloTransport)
-        self.scheduler = Scheduler(within, streams, device, self.complete)
-        self.lane = Lane(not streams.has_queues, lambda: link.timeout)
-        self.on_demand = OnDemand(link, holdings, device, topology.own if len(link.names) > 1 else (0,))
+        self.lane = Lane(streams, device, lambda: link.timeout)
+        self.scheduler = Scheduler(within, self.lane, self.complete)
+        self.on_demand = OnDemand(link, holdings, self.lane, topology.own if len(link.names) > 1 else (0,))
         self.inbox, self.window, self.fallbacks = Inbox(self), Window(self), Fallbacks()
         self.recorder, self.budget, self.offload = Recorder(self), Budget(self), Offload(self)
         self.outbox: Reducer | None = None  # for the gradients of models in shared memory
         self.weights: weakref.WeakValueDictionary[int, Weight] = weakref.WeakValueDictionary()
         self.unfinished: Callable[[], None] | None = None  # starts what an interrupted graph still owes its peers
+        self._grad_enabled = False  # when a model was last called
+        self._shared_work: set[str] = set()  # what the ranks last did together, outside training
         self._version = self._awaited = self.weight_count = 0
         self._section: Section | None = None
         self._thread = threading.get_ident()
@@ -95,16 +99,32 @@ class Team:
         """Whether this is a thread beside the one that trains. It has no place in the order of collectives."""
         return threading.get_ident() != self._thread and compat.backward_id() is None
 
-    def agree(self, key: object, what: str, nbytes: int = 0, flags: int = 0) -> Verdict:
-        """Ask whether all ranks are about to run the collectives that `key` stands for."""
+    def note_call(self) -> None:
+        """The user's code calls a module or a graph. Our own code runs with gradients off, and so cannot tell later."""
+        if not self.bystander:
+            self._grad_enabled = torch.is_grad_enabled()
+
+    @property
+    def training(self) -> bool:
+        return self._grad_enabled or compat.backward_id() is not None
+
+    def agree(self, key: object, what: str, nbytes: int = 0, flags: int = 0, training: bool = False) -> Verdict:
+        """Ask whether all ranks are about to run the collectives that `key` stands for.
+
+        Silent peers are expected to come if this is part of `training`, or if they came the last time.
+        """
         if self.section:
             return self.meet(key, what, flags=flags)
         if self.bystander or not self.everyone.usable():
             return Verdict(False)
         patience = min(MIN_PATIENCE + nbytes / _ON_DEMAND_BYTES_PER_SECOND, self.link.timeout / 2)
-        verdict = self._propose(Proposal(_digest(key), what, "try", patience, flags))
+        straggling = STRAGGLER_PATIENCE if training or what in self._shared_work else 0
+        verdict = self._propose(Proposal(_digest(key), what, "try", patience, flags, straggling=straggling))
         if not verdict.together:
+            self._shared_work.discard(what)
             self.fallbacks.note(what, verdict.reason)
+        elif not training:
+            self._shared_work.add(what)
         return verdict
 
     def meet(self, key: object, what: str, need: Literal["must", "ask"] = "must", flags: int = 0) -> Verdict:
@@ -115,6 +135,13 @@ class Team:
         if cleared:
             what += f", after clearing {len(cleared)} gradients"
         verdict = self._propose(Proposal(_digest((key, sorted(cleared))), what, need, flags=flags))
+        if verdict.error == "order":
+            raise RankMismatchError(
+                f"The ranks start collectives in different orders: {verdict.reason} before a collective that other "
+                "ranks have started already, which would hang on NCCL. Reading .grad after a backward pass, writing "
+                "a parameter and stepping all wait for every rank, so do those at the same point on all of them, "
+                "either before your own collective or after it."
+            )
         if verdict.error:
             raise RankMismatchError(
                 f"The ranks are at different operations ({verdict.reason}). All ranks must write parameters, "
@@ -135,6 +162,8 @@ class Team:
         if len(self.link.names) == 1:
             return Verdict(True, proposal.flags)
         with logged("agreement"):
+            if self.device.type == "cuda":
+                proposal.started = compat.collectives_started("cuda:nccl")
             return self.link.propose(proposal)
 
     def complete(self, finish: Finish, what: str) -> None:
@@ -154,7 +183,8 @@ class Team:
         ids, what, self.link.active = [shard.id for shard in shards], names(shards), True
         if together is None:
             key = ("gather", [shard.source for shard in shards], dtypes, working)
-            together = self.agree(key, f"reading {what}", sum(part.nbytes for part in parts)).together
+            nbytes = sum(part.nbytes for part in parts)
+            together = self.agree(key, f"reading {what}", nbytes, training=working and self.training).together
         if together:
             return routes.gather(self, shards, dtypes, working, what)
         return self.on_demand.fetch(ids, parts, self._version, what)

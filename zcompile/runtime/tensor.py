@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from zcompile import compat, compiler
 from zcompile.errors import ShardingError
+from zcompile.planning.buckets import Buckets
 from zcompile.runtime import blanks
 from zcompile.runtime.records import Cast, Shard, Traced, Weight
 
@@ -21,8 +22,7 @@ class Facts(NamedTuple):
 
     wire_dtype: torch.dtype
     reduce_dtype: torch.dtype
-    bucket_bytes: int
-    reach: int
+    buckets: Buckets
 
 
 class ShardedTensor(Tensor):
@@ -134,6 +134,14 @@ class ShardedTensor(Tensor):
             "In place of Trainer, use zcompile.integrations.transformers.Trainer."
         )
 
+    def data_ptr(self) -> int:
+        """Triton and ctypes kernels ask for this, without the dispatcher. On a GPU a null pointer ends the process."""
+        if isinstance(self._source, Traced) or compat.caller_only_compares_pointers():
+            return 0
+        raise no_address(self)
+
+    const_data_ptr = data_ptr
+
     # torch.distributed.checkpoint
 
     def __create_write_items__(self, key: str, _: object) -> list[Any]:
@@ -162,7 +170,7 @@ class ShardedTensor(Tensor):
             return ["_local"], self._source.facts
         if (weight := self._weight) is None:
             return ["_local"], None
-        return ["_local"], Facts(weight.wire_dtype, weight.reduce_dtype, weight.model.bucket_bytes, weight.model.reach)
+        return ["_local"], Facts(weight.wire_dtype, weight.reduce_dtype, weight.model.buckets)
 
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Tensor], facts: Facts | None, size: Any, stride: Any) -> ShardedTensor:
@@ -172,6 +180,14 @@ class ShardedTensor(Tensor):
         tensor = compat.make_wrapper(ShardedTensor, size, stride, 0, local.dtype, local.device)
         tensor._source, tensor._local = Traced(facts), local
         return tensor
+
+
+def no_address(tensor: Tensor) -> ShardingError:
+    return ShardingError(
+        f"{shard_of(tensor).name} is sharded, so it has no address for a kernel to read. Pass the kernel its "
+        "full_tensor(), through which gradients flow, or register the kernel as an operator with torch.library. "
+        "To test whether two parameters are tied, use `is`."
+    )
 
 
 @functools.cache

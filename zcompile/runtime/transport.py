@@ -5,9 +5,8 @@ from __future__ import annotations
 import abc
 import contextlib
 import copy
-import functools
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -16,13 +15,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from zcompile import compat
-from zcompile.runtime.meeting import Meeting
+from zcompile.runtime import groups
 
 Finish = Callable[[float], None]
 """Orders the current stream (on CPU, the host) after a collective. It takes a timeout in seconds."""
 
 _CHANNELS = 2**12
-_MEETING_SECONDS = 600
 
 
 class Gatherer(abc.ABC):
@@ -48,6 +46,7 @@ class Transport(Gatherer, Reducer):
     """All ranks must start the same collectives in the same order."""
 
     world: int
+    launches = False  # each collective costs a kernel launch and a ring's latency, so few and large ones are best
 
     @abc.abstractmethod
     def all_to_all(self, sent: Tensor, received: Tensor) -> Finish:
@@ -65,56 +64,54 @@ class Transport(Gatherer, Reducer):
 
 
 class NativeTransport(Transport):
-    """The process group's own collectives: the fastest on NCCL, and all that gloo has for CUDA tensors."""
+    """The process group's own collectives: the fastest on NCCL, and all that gloo has for CUDA tensors.
+
+    The buffers of one dtype go in one launch. NCCL queues it on the caller's stream, and so at that stream's priority.
+    """
+
+    launches = True
 
     def __init__(self, group: dist.ProcessGroup) -> None:
         self._group, self.rank, self.world = group, group.rank(), group.size()
-        self._starting = contextlib.nullcontext if "nccl" in dist.get_backend_config(group) else compat.unprofiled
+        self._nccl = compat.is_nccl(group)
+        self._starting = contextlib.nullcontext if self._nccl else compat.unprofiled
 
     def _among(self, ranks: Sequence[int]) -> Transport:
-        return NativeTransport(group_of(tuple(dist.get_global_rank(self._group, rank) for rank in ranks)))
+        members = tuple(dist.get_global_rank(self._group, rank) for rank in ranks)
+        return NativeTransport(groups.group_of(members) if self._nccl else groups.private_group(members, "gloo"))
 
     def all_to_all(self, sent: Tensor, received: Tensor) -> Finish:
-        return self._start(dist.all_to_all_single, [(received, sent)])
+        with self._starting():
+            return _waiting_for([compat.start_all_to_all(self._group, received, sent)])
 
     def all_gather(self, buffers: Sequence[Tensor]) -> Finish:
         raw = [buffer.view(torch.uint8) for buffer in buffers]
-        return self._start(compat.all_gather_single, [(rows.view(-1), rows[self.rank]) for rows in raw])
+        results, sources = [rows.view(-1) for rows in raw], [rows[self.rank] for rows in raw]
+        with self._starting():
+            return _waiting_for(compat.start_all_gathers(self._group, results, sources))
 
     def reduce_scatter(self, buffers: Sequence[Tensor], sums: Sequence[Tensor]) -> Finish:
-        return self._start(compat.reduce_scatter_single, zip(map(_real, sums), map(_real, buffers)))
+        by_dtype: dict[torch.dtype, tuple[list[Tensor], list[Tensor]]] = {}
+        for rows, total in zip(map(_real, buffers), map(_real, sums)):
+            results, sources = by_dtype.setdefault(rows.dtype, ([], []))
+            results.append(total)
+            sources.append(rows)
+        with self._starting():
+            started = [compat.start_reduce_scatters(self._group, *lists) for lists in by_dtype.values()]
+        return _waiting_for(list(itertools.chain(*started)))
 
     def usable(self) -> bool:
         return dist.is_initialized()
 
-    def _start(self, collective: Callable[..., Any], pairs: Iterable[tuple[Tensor, Tensor]]) -> Finish:
-        with self._starting():
-            works = [collective(result, source, group=self._group, async_op=True) for result, source in pairs]
 
-        def finish(timeout: float) -> None:
-            # With a timeout NCCL would block the host. Its watchdog and our next exchange see a lost peer.
-            for work in works:
+def _waiting_for(works: list[dist.Work | None]) -> Finish:
+    def finish(timeout: float) -> None:
+        # With a timeout NCCL would block the host. Its watchdog and our next agreement see a lost peer.
+        for work in works:
+            if work is not None:
                 work.wait()
 
-        return finish
-
-
-def group_of(ranks: tuple[int, ...]) -> dist.ProcessGroup:
-    """A process group of global ranks, which only they need to ask for."""
-    world = dist.group.WORLD
-    assert world is not None
-    return world if len(ranks) == world.size() else _new_group(world, ranks)
-
-
-@functools.cache
-def _new_group(world: dist.ProcessGroup, ranks: tuple[int, ...]) -> Any:
-    if dist.get_backend() != "fake":  # the members would wait for ever under different names
-        number = max(
-            Meeting(ranks, ranks.index(dist.get_rank()), _MEETING_SECONDS).share("groups", compat.group_number())
-        )
-        while compat.group_number() < number:
-            dist.new_group([dist.get_rank()], backend="gloo", use_local_synchronization=True)
-    return dist.new_group(list(ranks), use_local_synchronization=True)
+    return finish
 
 
 def _real(tensor: Tensor) -> Tensor:
@@ -189,6 +186,8 @@ class PairwiseTransport(Transport):
 class FakeTransport(Transport):
     """For torch's fake process group, where the other ranks do not exist. They seem to have this rank's rows."""
 
+    launches = True  # it stands for a job on GPUs
+
     def __init__(self, rank: int = 0, world: int = 1) -> None:
         self.rank, self.world = rank, world
 
@@ -213,10 +212,15 @@ class FakeTransport(Transport):
 class SoloTransport(FakeTransport):
     """A world of one rank."""
 
+    launches = False
+
 
 def transport_for(group: dist.ProcessGroup, store: dist.Store, device: torch.device, timeout: float) -> Transport:
     if group.size() == 1:
         return SoloTransport()
     if device.type == "cpu":
         return PairwiseTransport(store, group.rank(), group.size(), timeout)
-    return NativeTransport(group)
+    if compat.is_nccl(group):
+        return NativeTransport(group)
+    # gloo needs no order between groups, so on one of our own the user's collectives cannot cross ours.
+    return NativeTransport(groups.private_group(tuple(dist.get_process_group_ranks(group)), "gloo"))

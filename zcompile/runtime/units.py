@@ -9,18 +9,17 @@ from zcompile.runtime.records import Unit
 from zcompile.runtime.selection import holds_experts, matches, tiled
 from zcompile.runtime.tiled_loss import is_language_model
 
-_BUCKETS_KEPT = 4
-
 
 def wire_bytes(module: nn.Module, options: Options) -> int:
     return sum(param.numel() * options.wire_dtype(param.dtype).itemsize for param in module.parameters())
 
 
-def reach(root: nn.Module, options: Options, bucket_bytes: int) -> int:
-    """A few buckets, or the largest repeated block, so that its recomputation and its backward pass share a gather."""
+def block_bytes(root: nn.Module, options: Options) -> int:
+    """Of the largest repeated block."""
     stacks = (module for module in root.modules() if isinstance(module, nn.ModuleList | nn.Sequential))
-    blocks = (wire_bytes(block, options) for stack in stacks if len(stack) > 1 for block in stack.children())
-    return max([_BUCKETS_KEPT * bucket_bytes, *blocks])
+    return max(
+        (wire_bytes(block, options) for stack in stacks if len(stack) > 1 for block in stack.children()), default=0
+    )
 
 
 def assign_units(root: nn.Module, prefix: str, options: Options, size: int) -> dict[Tensor, Unit]:

@@ -106,7 +106,7 @@ class Window:
                 self.after_use(weight, whole, here.backward, soon=True)
         later = self._predict(model, here.backward)
         self._drop_all_but([weights, self._travelling(before), *later])
-        self._prefetch([self._travelling(here), *later], model.bucket_bytes)
+        self._prefetch([self._travelling(here), *later], model.buckets.nbytes)
 
     def _prefetch(self, groups: list[list[Weight]], size: int) -> None:
         """Gather the first group, and open buckets for the others while they are near enough."""
@@ -166,13 +166,13 @@ class Window:
 
     def _predict(self, model: Model, backward: bool) -> list[list[Weight]]:
         """A backward pass looks a block ahead, so that recomputation and differentiation share a gather."""
-        horizon = max(self._team.budget.ahead * model.bucket_bytes, model.reach * backward)
+        horizon = max(self._team.budget.ahead * model.buckets.nbytes, model.buckets.reach * backward)
         groups, seen = [], set[Weight]()
         for use in self._forecast.upcoming():
             group = self._travelling(use)
             if horizon <= 0 and not seen.issuperset(group):
                 break
-            horizon -= min(sum(weight.nbytes for weight in group if weight not in seen), model.bucket_bytes)
+            horizon -= min(sum(weight.nbytes for weight in group if weight not in seen), model.buckets.nbytes)
             seen.update(group)
             groups.append(group)
         return groups

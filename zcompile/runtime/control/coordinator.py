@@ -27,6 +27,9 @@ class Proposal:
     - "ask": it goes on alone once all of them wait for something else.
     - "must": all of them get an error.
     - "exit": it keeps waiting, and serving.
+
+    NCCL pairs collectives by their order alone, across groups too, and its calls do not hold the host. So ranks are
+    about to do the same only if they have also `started` equally many on each group that they share.
     """
 
     key: str
@@ -34,6 +37,8 @@ class Proposal:
     need: Literal["try", "ask", "must", "exit"]
     patience: float = 0.0
     flags: int = 0
+    started: dict[str, int] = field(default_factory=dict)  # collectives so far, by NCCL group
+    straggling: float = 0.0  # the patience with a silent rank that is not held up in a collective, if that is longer
 
 
 @dataclass
@@ -41,7 +46,7 @@ class Verdict:
     together: bool
     flags: int = 0  # if together, the union of all ranks' flags
     reason: str = ""
-    error: Literal["", "mismatch", "peer"] = ""
+    error: Literal["", "mismatch", "order", "peer"] = ""
 
 
 @dataclass
@@ -53,6 +58,7 @@ class _Member:
     compiling: bool = False
     absent: bool = False  # it kept a peer waiting in vain, and gets little patience until it speaks again
     passed: deque[str] = field(default_factory=lambda: deque(maxlen=_HISTORY))  # keys it did alone, latest first
+    started: dict[str, int] = field(default_factory=dict)  # at its last heartbeat, on groups of any backend
     verdict: Verdict | None = None
     freed: list[int] = field(default_factory=list)
 
@@ -87,17 +93,28 @@ class Coordinator:
                     continue
                 if any(member.compiling for member in missing):
                     patient_since = now
-                if proposal.need == "try" and now - patient_since >= patience:
+                if proposal.need == "try" and now - patient_since >= (
+                    patience if hasty else self._patience(rank, missing)
+                ):
                     self._give_up_on(missing, start)
                 elif proposal.need != "try":
                     self._time_out(rank, missing, start)
             me.answered = time.monotonic()
             return me.verdict or Verdict(False, reason=self.failure, error="peer")
 
-    def beat(self, rank: int, active: bool, compiling: bool) -> None:
+    def _patience(self, rank: int, missing: list[_Member]) -> float:
+        """Going alone costs every rank that waits, so the more of them there are, the longer they wait."""
+        proposal, mine = self._pending[rank], self._members[rank].started
+        # A rank in a collective that this one has yet to start is waiting for this one.
+        if any(_lacks(mine, member.started) for member in missing):
+            return proposal.patience
+        waiting = len(self._members) - len(missing)
+        return min(max(proposal.patience, proposal.straggling) * waiting, self.timeout / 2)
+
+    def beat(self, rank: int, active: bool, compiling: bool, started: dict[str, int]) -> None:
         with self._changed:
             me, now = self._members[rank], time.monotonic()
-            me.heard, me.compiling = now, compiling
+            me.heard, me.compiling, me.started = now, compiling, started
             if active or compiling:
                 me.active = now
             silent = [member.name for member in self._members if now - member.heard > self.timeout] if not rank else []
@@ -126,22 +143,37 @@ class Coordinator:
         complete = len(pending) == len(self._members)
         differ = len({proposal.key for proposal in pending.values()}) > 1
         trying = [rank for rank, proposal in pending.items() if proposal.need == "try"]
-        if complete and not differ:
+        late = self._late() if complete or differ else []
+        if complete and not differ and not late:
             flags = 0
             for proposal in pending.values():
                 flags |= proposal.flags
             for member in self._members:
                 member.passed.clear()
             self._answer(list(pending), Verdict(True, flags))
-        elif trying and differ:
-            behind = self._behind() if len(trying) == len(pending) else []
+        elif trying and (differ or late):
+            behind = (late or self._behind()) if len(trying) == len(pending) else []
             self._answer(behind or trying, Verdict(False, 0, self._doing()))
             self._decide()
         elif complete:
             insisted = {proposal.key for proposal in pending.values() if proposal.need == "must"}
             asking = [rank for rank, asked in pending.items() if asked.need == "ask" and asked.key not in insisted]
             staying = [rank for rank, proposal in pending.items() if proposal.need != "exit"]
-            self._answer(asking or staying, Verdict(False, 0, self._doing(), "" if asking else "mismatch"))
+            if asking:
+                self._answer(asking, Verdict(False, 0, self._doing()))
+            elif differ:
+                self._answer(staying, Verdict(False, 0, self._doing(), "mismatch"))
+            else:
+                reason = f"{ranks(self._members[rank].name for rank in late)} came to {pending[late[0]].what}"
+                self._answer(staying, Verdict(False, 0, reason, "order"))
+
+    def _late(self) -> list[int]:
+        """The ranks that have yet to start a collective that another has. That one's GPU is waiting for them."""
+        most: dict[str, int] = {}
+        for proposal in self._pending.values():
+            for group, count in proposal.started.items():
+                most[group] = max(count, most.get(group, 0))
+        return sorted(rank for rank, proposal in self._pending.items() if _lacks(proposal.started, most))
 
     def _behind(self) -> list[int]:
         """The ranks at the point that another has passed most recently. If only they go on, they catch up."""
@@ -182,6 +214,10 @@ class Coordinator:
         for rank, proposal in sorted(self._pending.items()):
             groups.setdefault((proposal.key, proposal.what), []).append(self._members[rank].name)
         return "; ".join(f"{ranks(names)}: {what}" for (_, what), names in groups.items())
+
+
+def _lacks(mine: dict[str, int], theirs: dict[str, int]) -> bool:
+    return any(count < theirs.get(group, 0) for group, count in mine.items())
 
 
 def ranks(names: Iterable[int]) -> str:

@@ -13,6 +13,8 @@ from torch import Tensor
 from zcompile.runtime.control.wire import Connection, Message
 from zcompile.runtime.streams import Streams
 
+_STAGING_BYTES = 2**23
+
 
 class Holdings:
     """A shard stays here until every rank has dropped it, so a rank may read alone what its peers have deleted."""
@@ -21,6 +23,8 @@ class Holdings:
         self.shards: dict[int, Tensor] = {}
         self.dropped: deque[int] = deque()  # finalizers append here, on any thread and under any lock
         self._streams = streams
+        self._staging = streams.pinned([_STAGING_BYTES * streams.has_queues], torch.uint8)
+        self._staging_lock = threading.Lock()
         self._pushed: dict[int, dict[int, Tensor]] = {}
         self._version = 0
         self._written: Any = None
@@ -65,29 +69,31 @@ class Holdings:
         rows = [local for local in held if local is not None]
         if len(rows) < len(held) or not self._open:
             return connection.send({"missing": True})
-        self._streams.claim_thread()
-        with self._streams.on("serve"):
-            self._streams.wait(self._written)
-            staged = [to_host(local, dtype_named(name)) for local, (_, name) in zip(rows, request["items"])]
+        staged = [self._on_host(local).to(dtype_named(name)) for local, (_, name) in zip(rows, request["items"])]
         connection.send({"sizes": [tensor.nbytes for tensor in staged]}, staged)
+
+    def _on_host(self, local: Tensor) -> Tensor:
+        """This rank may be in an NCCL kernel that waits for the asker. So this only copies bytes, to memory that is
+        pinned already: pinning more, allocating on the device or launching a kernel could wait for that kernel.
+        """
+        if local.is_cpu:
+            return local
+        streams, copy = self._streams, torch.empty(local.numel(), dtype=local.dtype, device="cpu")
+        pieces = (flat.view(torch.uint8).split(_STAGING_BYTES) for flat in (local.view(-1), copy))
+        streams.claim_thread()
+        with self._staging_lock, streams.on("serve"):
+            streams.wait(self._written)
+            for source, target in zip(*pieces) if local.numel() else ():
+                staged = self._staging[: len(source)].copy_(source, non_blocking=True)
+                streams.hold_host(streams.record())
+                target.copy_(staged)
+        return copy
 
     def serve_push(self, connection: Connection, request: Message) -> None:
         rows = [torch.empty(count, dtype=dtype_named(name), device="cpu") for _, count, name in request["items"]]
         connection.receive_into(rows)
         self.add_pushed(request["fence"], zip((item[0] for item in request["items"]), rows))
         connection.send({})
-
-
-def host_buffer(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Host memory to stage a tensor of `device` in."""
-    return torch.empty(count, dtype=dtype, device="cpu", pin_memory=device.type == "cuda")
-
-
-def to_host(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """A flat copy or view of `tensor` on the host, complete on return."""
-    if tensor.is_cpu:
-        return tensor.to(dtype).contiguous().view(-1)
-    return host_buffer(tensor.numel(), dtype, tensor.device).copy_(tensor.reshape(-1))
 
 
 def dtype_named(name: str) -> torch.dtype:

@@ -42,7 +42,7 @@ class Link:
                 self._listener.close()
                 raise PeerError(
                     f"Rank {self.names[self.rank]} cannot reach rank {self.names[0]} at {addresses[0]}. "
-                    "Set GLOO_SOCKET_IFNAME to the network interface that joins the hosts."
+                    "Set GLOO_SOCKET_IFNAME, or on GPUs NCCL_SOCKET_IFNAME, to the interface that joins the hosts."
                 ) from error
         self._heart = start_thread("heartbeat", self._beat, on_beat)
 
@@ -91,13 +91,16 @@ class Link:
                 reason += f", and rank {self.names[0]} is gone too"
             self._fail(reason)
 
-    def leave(self) -> None:
-        """Keep serving until the peers are done too, or have long been idle."""
-        if not self._stopped.is_set():
-            try:
-                self._ask("propose", _encode(Proposal("exit", "the end of the script", "exit")))
-            except OSError:
-                self._fail(f"rank {self.names[0]} has exited")
+    def leave(self) -> bool:
+        """Keep serving until the peers are done too, or have long been idle. False if the job has failed instead."""
+        if self._stopped.is_set():
+            return False
+        try:
+            reply = self._ask("propose", _encode(Proposal("exit", "the end of the script", "exit")))
+        except OSError:
+            self._fail(f"rank {self.names[0]} has exited")
+            return False
+        return not reply["verdict"]["error"]
 
     def close(self) -> None:
         self._fail(f"rank {self.names[self.rank]} has exited")
@@ -124,8 +127,14 @@ class Link:
     def _beat(self, on_beat: Callable[[], None]) -> None:
         while not self._stopped.wait(_BEAT_SECONDS):
             active, self.active = self.active, False
+            started = {
+                f"{group} {backend}": count
+                for backend in ("cuda:nccl", "cpu:gloo")
+                for group, count in compat.collectives_started(backend).items()
+            }
             try:
-                failure = self._ask("beat", {"active": active, "compiling": compat.compiler_is_busy()})["failure"]
+                news = {"active": active, "compiling": compat.compiler_is_busy(), "started": started}
+                failure = self._ask("beat", news)["failure"]
             except TimeoutError:
                 failure = f"rank {self.names[0]} stopped answering for {self.timeout:g} s"
             except OSError:

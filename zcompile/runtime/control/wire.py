@@ -7,14 +7,12 @@ import contextlib
 import ctypes
 import hmac
 import json
-import os
 import socket
 import struct
 import threading
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import psutil
 from torch import Tensor
 
 Message = dict[str, Any]
@@ -124,24 +122,6 @@ def _join_threads() -> None:
     for thread in threading.enumerate():
         if thread.name.startswith("zcompile-"):
             thread.join(5)
-
-
-def own_address(one_host: bool) -> str:
-    """Where peers can reach this process."""
-    interface = os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0]
-    if interface:
-        for family in (socket.AF_INET, socket.AF_INET6):
-            for address in psutil.net_if_addrs().get(interface, ()):
-                if address.family == family:
-                    return address.address
-        raise ValueError(f"GLOO_SOCKET_IFNAME names the interface {interface!r}, which has no address on this host.")
-    if one_host:
-        return "127.0.0.1"
-    target = os.environ.get("MASTER_ADDR") or socket.gethostname()
-    family, kind, _, _, destination = socket.getaddrinfo(target, 9, type=socket.SOCK_DGRAM)[0]
-    with socket.socket(family, kind) as probe:
-        probe.connect(destination)  # picks the route and sends nothing
-        return probe.getsockname()[0]
 
 
 def _close(sock: socket.socket) -> None:

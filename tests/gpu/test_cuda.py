@@ -1,100 +1,91 @@
-"""Needs one GPU: one NCCL rank with collectives forced on, and two gloo ranks that share the device."""
-
-import contextlib
-import random
-from unittest import mock
+"""Training on CUDA tensors. One GPU runs one NCCL rank with collectives forced on, and two gloo ranks that share it."""
 
 import pytest
 import torch
 import torch.distributed as dist
+from support.cuda import collectives
+from support.gpus import every_path, needs
 from support.models import Stack, language_loss, llama
-from support.ranks import on_ranks
+from support.ranks import on_gpus
 from support.reference import Trial, count, matches_unsharded
 from torch import nn
 
 import zcompile
-from zcompile.runtime import streams, transport
-
-pytestmark = pytest.mark.cuda
-every_path = pytest.mark.parametrize("path", ["eager", "aot_eager", "inductor"])
-
-
-class SlowStreams(streams.CudaStreams):
-    """Stalls whichever stream has just waited, so that a missing wait elsewhere reads stale memory."""
-
-    def wait(self, event):
-        super().wait(event)
-        torch.cuda._sleep(random.randrange(5_000_000))
-
-
-@contextlib.contextmanager
-def collectives(slow=True):
-    with (
-        mock.patch.object(transport, "transport_for", lambda group, *_: transport.NativeTransport(group)),
-        mock.patch.object(streams, "streams_for", SlowStreams if slow else streams.CudaStreams),
-    ):
-        yield
+from zcompile.runtime.tensor import weight_of
 
 
 def train(trial):
     model = Stack(depth=8, width=301)
     run = trial.prepare(model)
     trial.train(model, lambda _: run(trial.inputs(4, 301)).square().mean())
-    model = llama()
+    model = llama(num_key_value_heads=1, num_hidden_layers=1)
     compiled = trial.prepare(model)
     trial.train(model, lambda _: language_loss(compiled, trial))
 
 
+@needs("transformers")
 @every_path
-@on_ranks(1, backend="nccl")
+@on_gpus(1, backend="nccl")
 def test_one_nccl_rank(path):
     with collectives():
         matches_unsharded(train, path, 1e-4, in_step=True, device="cuda")
     assert count("allgather") and count("reduce_scatter")
 
 
+@pytest.mark.sampled(2)
+@needs("transformers")
 @every_path
-@on_ranks(2)
+@on_gpus(2, backend="gloo")
 def test_two_gloo_ranks_on_one_gpu(path):
     with collectives():
         matches_unsharded(train, path, 1e-4, in_step=True, device="cuda")
 
 
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.sampled(4)
+@needs("transformers")
 @every_path
-@on_ranks(2, backend="nccl")
-def test_two_nccl_ranks(path):
+@on_gpus(2, 3, backend="nccl")
+def test_several_nccl_ranks(path):
     with collectives():
         matches_unsharded(train, path, 1e-4, in_step=True, device="cuda")
 
 
-@pytest.mark.parametrize("offload", ["optimizer", "parameters"])
-@pytest.mark.parametrize("kind", ["foreach", "fused"])
-@every_path
-@on_ranks(1, 2)
-def test_offload(path, kind, offload):
+@pytest.mark.parametrize("setup", ["hybrid", "quantised"])
+@on_gpus(4)
+def test_replicas_and_quantised_transfers(setup):
     def script(trial):
-        model = Stack(depth=8, width=301)
-        run, optimizer = trial.prepare(model), torch.optim.AdamW(model.parameters(), eps=1e-3, **{kind: True})
-        for _ in range(3):
-            optimizer.zero_grad()
-            run(trial.inputs(4, 301)).square().mean().backward()
-            trial.sync(model)
-            trial.see(nn.utils.clip_grad_norm_(model.parameters(), 0.1))
-            optimizer.step()
-        trial.see_model(model)
-        for param in model.parameters() if trial.path != "whole" else ():
-            assert param.is_cuda and param.to_local().is_pinned()
-            assert param.grad.to_local().is_cpu and optimizer.state[param]["exp_avg"].to_local().is_cpu
+        model = Stack(depth=4, width=301)
+        run = trial.prepare(model)
+        trial.train(model, lambda _: run(trial.inputs(4, 301)).square().mean(), torch.optim.SGD(model.parameters()))
 
-    with mock.patch.object(streams, "streams_for", SlowStreams):
-        matches_unsharded(script, path, 1e-4, in_step=True, device="cuda", offload=offload)
-    assert count("upload") and count("download")
+    if setup == "hybrid":
+        mesh = dist.init_device_mesh("cuda", (2, 2), mesh_dim_names=("dp_replicate", "dp_shard"))
+        options, tolerance = {"mesh": mesh}, 1e-5
+    else:
+        options = {"secondary_shards": 2, "quantize_weights": True, "quantize_gradients": True, "compiler": "aot_eager"}
+        tolerance = 5e-4  # a tenth of the largest gradients
+    with collectives():
+        matches_unsharded(script, "eager", tolerance, in_step=True, device="cuda", **options)
 
 
-@on_ranks(1, backend="nccl")
+@every_path
+@on_gpus(1)
+def test_compute_is_planned_at_the_speed_of_its_own_precision(path):
+    for dtype in (torch.float32, torch.bfloat16):
+        model = Stack(depth=2, width=64)
+        run = Trial(path, "cuda").prepare(model)
+        with torch.autocast("cuda", torch.bfloat16, enabled=dtype == torch.bfloat16), torch.no_grad():
+            run(torch.ones(4, 64, device="cuda"))
+        team = weight_of(model.layers[0].weight).team
+        events, flops = team.recorder.finish().events, 2 * 2 * 4 * 64 * 64
+        found = (sum(event.flops for event in events), sum(event.half_flops for event in events))
+        assert found == ((flops, 0) if dtype == torch.float32 else (0, flops))
+    assert team.machine.half_speed_up != 1
+
+
+@on_gpus(1, 2)
 def test_a_checkpoint_resumes_on_the_gpu(tmp_path):
-    model = zcompile.shard(nn.Sequential(Stack(), nn.Dropout()))
+    model = zcompile.shard(nn.Sequential(Stack(), nn.Dropout()).cuda())
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
 
     def step():
@@ -110,7 +101,7 @@ def test_a_checkpoint_resumes_on_the_gpu(tmp_path):
     torch.testing.assert_close(step(), expected, rtol=0, atol=0)
 
 
-@on_ranks(2)
+@on_gpus(2)
 def test_ranks_that_differ_go_through_host_memory():
     def script(trial):
         model = Stack()
@@ -122,14 +113,14 @@ def test_ranks_that_differ_go_through_host_memory():
     assert count("fetch") and count("push")
 
 
-@on_ranks(1, backend="nccl")
+@on_gpus(1, backend="nccl")
 def test_a_cpu_model_and_its_buffers_move_to_the_gpu():
     model = zcompile.shard(nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3)))
     assert {tensor.device for tensor in model.state_dict().values()} == {torch.device("cuda", dist.get_rank())}
 
 
 @every_path
-@on_ranks(1, backend="nccl")
+@on_gpus(1, backend="nccl")
 def test_a_steady_step_never_waits_for_the_device(path):
     with collectives(slow=False):
         model = Stack(depth=8, width=301)

@@ -1,0 +1,172 @@
+"""Process groups, their collectives, and DTensor."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import sys
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch._C._distributed_c10d import AllgatherOptions, AllToAllOptions, ReduceScatterOptions
+
+_CUDA = torch.device("cuda")
+
+all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+
+
+def _method(*names: str) -> Any:
+    """Of ProcessGroup, which has renamed its collectives."""
+    return next(getattr(dist.ProcessGroup, name) for name in names if hasattr(dist.ProcessGroup, name))
+
+
+_GATHER = _method("all_gather_single", "_allgather_base")
+_GATHERS = _method("all_gather_single_coalesced", "allgather_into_tensor_coalesced")
+_REDUCE = _method("reduce_scatter_single", "_reduce_scatter_base")
+_REDUCES = _method("reduce_scatter_single_coalesced", "reduce_scatter_tensor_coalesced")
+_ALL_TO_ALL = _method("all_to_all_single", "alltoall_base")
+
+
+def _on_callers_stream(options: Any) -> Any:
+    """NCCL then uses the current stream, and returns no work. gloo returns work that is still running."""
+    options.asyncOp = False
+    return options
+
+
+def start_all_gathers(group: dist.ProcessGroup, results: list[Tensor], sources: list[Tensor]) -> list[Any]:
+    return _start(_GATHER, _GATHERS, group, results, sources, _on_callers_stream(AllgatherOptions()))
+
+
+def start_reduce_scatters(group: dist.ProcessGroup, results: list[Tensor], sources: list[Tensor]) -> list[Any]:
+    return _start(_REDUCE, _REDUCES, group, results, sources, _on_callers_stream(ReduceScatterOptions()))
+
+
+def start_all_to_all(group: dist.ProcessGroup, result: Tensor, source: Tensor) -> Any:
+    return _ALL_TO_ALL(group, result, source, [], [], _on_callers_stream(AllToAllOptions()))
+
+
+def _start(one: Any, several: Any, group: Any, results: list[Tensor], sources: list[Tensor], options: Any) -> list[Any]:
+    # gloo cannot coalesce CUDA tensors. Nor, in torch 2.11, can the wrapper that TORCH_DISTRIBUTED_DEBUG=DETAIL adds.
+    unable = dist.get_debug_level() == dist.DebugLevel.DETAIL or (results[0].is_cuda and _has(group, "cuda:gloo"))
+    if unable or len(results) == 1:
+        return [one(group, result, source, options) for result, source in zip(results, sources)]
+    return [several(group, results, sources, options)]
+
+
+def _has(group: dist.ProcessGroup, backend: str) -> bool:
+    """By prefix: torch 2.16 has variants of NCCL, such as nccl2."""
+    return backend in dist.distributed_c10d._world.pg_backend_config.get(group, "")
+
+
+def is_nccl(group: dist.ProcessGroup) -> bool:
+    return _has(group, "cuda:nccl")
+
+
+def nccl_groups() -> list[dist.ProcessGroup]:
+    return list(filter(is_nccl, list(dist.distributed_c10d._world.pg_backend_config)))
+
+
+def collectives_started(backend: str) -> dict[str, int]:
+    """For each group that has `backend`, such as "cuda:nccl", by name: how many collectives this rank has started.
+
+    NCCL's count leaves out sends and receives. gloo's does not, so it may differ between ranks for good.
+    """
+    device = torch.device(backend.partition(":")[0])
+    groups: list[Any] = list(dist.distributed_c10d._world.pg_backend_config)
+    return {
+        group.group_name: group._get_backend(device)._get_sequence_number_for_group()
+        for group in groups
+        if _has(group, backend)
+    }
+
+
+def abort_process_groups() -> None:
+    dist.distributed_c10d._abort_process_group()
+
+
+def default_timeout(backend: str) -> timedelta:
+    return dist.distributed_c10d._get_default_timeout(dist.Backend(backend))
+
+
+def timeout_of(group: Any) -> timedelta | None:
+    """None for a backend that does not say."""
+    options = getattr(group._get_backend(_CUDA if is_nccl(group) else group._device_types[0]), "options", None)
+    return options and options._timeout
+
+
+def extend_timeout(group: Any, timeout: timedelta) -> None:
+    if group in dist.distributed_c10d._world.pg_map and timeout > (timeout_of(group) or timeout):
+        group.set_timeout(timeout)
+
+
+@contextlib.contextmanager
+def unprofiled() -> Iterator[None]:
+    """For starting work on gloo. Work that ends after torch's profiler has stopped writes to its freed records."""
+    torch.autograd._enable_record_function(False)
+    try:
+        yield
+    finally:
+        torch.autograd._enable_record_function(True)
+
+
+def default_store() -> dist.Store:
+    return dist.distributed_c10d._get_default_store()
+
+
+def group_number() -> int:
+    """What torch names a locally made group by, beside its ranks. Each group that this rank joins adds one."""
+    c10d = dist.distributed_c10d
+    return (
+        len(c10d._world.pg_names)
+        if "pg_names" in c10d._hash_ranks_to_str.__code__.co_names
+        else c10d._world.group_count
+    )
+
+
+# Earlier versions send every subclass of DTensor down their own path in C++.
+DTENSOR_SUBCLASSES = torch.__version__ >= (2, 13)  # type: ignore[operator]
+
+
+def is_dtensor(tensor: Any) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def local_of(tensor: Any) -> Any:
+    """A DTensor's local part, or any other value itself."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def set_local(tensor: Any, local: Tensor) -> None:
+    tensor._local_tensor = local
+
+
+def dtensor_like(cls: Any, model: Any, local: Tensor) -> Tensor:
+    spec = model._spec
+    if local.dtype != model.dtype:
+        spec = spec.shallow_copy_with_tensor_meta(spec.tensor_meta._replace(dtype=local.dtype))
+    return cls(local, spec, requires_grad=False)
+
+
+def resolved(tensor: Any) -> Tensor:
+    """The result of one of DTensor's collectives, once it has arrived."""
+    return tensor.wait() if hasattr(tensor, "trigger_wait") else tensor
+
+
+def root_mesh(mesh: Any) -> Any:
+    return mesh._get_root_mesh()
+
+
+def register_fake_backend() -> None:
+    importlib.import_module("torch.testing._internal.distributed.fake_pg")
+
+
+def wait_for_c10d(result: Any) -> None:
+    """Wait for the work object among the results of a `c10d` operator."""
+    for item in result if isinstance(result, tuple) else (result,):
+        if isinstance(item, torch.ScriptObject) and (work := dist.Work.unbox(item)) is not None:
+            work.wait()
