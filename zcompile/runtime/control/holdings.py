@@ -23,7 +23,7 @@ class Holdings:
         self.shards: dict[int, Tensor] = {}
         self.dropped: deque[int] = deque()  # finalizers append here, on any thread and under any lock
         self._streams = streams
-        self._staging = streams.pinned([_STAGING_BYTES * streams.has_queues], torch.uint8)
+        self._staging = streams.pinned([_STAGING_BYTES], torch.uint8) if streams.has_queues else None
         self._staging_lock = threading.Lock()
         self._pushed: dict[int, dict[int, Tensor]] = {}
         self._version = 0
@@ -76,7 +76,7 @@ class Holdings:
         """This rank may be in an NCCL kernel that waits for the asker. So this only copies bytes, to memory that is
         pinned already: pinning more, allocating on the device or launching a kernel could wait for that kernel.
         """
-        if local.is_cpu:
+        if local.is_cpu or self._staging is None:
             return local
         streams, copy = self._streams, torch.empty(local.numel(), dtype=local.dtype, device="cpu")
         pieces = (flat.view(torch.uint8).split(_STAGING_BYTES) for flat in (local.view(-1), copy))
