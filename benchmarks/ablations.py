@@ -31,35 +31,35 @@ def bucketing() -> None:
 
 def prefetch() -> None:
     """Each gather starts just before its wait."""
-    from zcompile.runtime import program
+    from zcompile.planning import schedule
 
     def no_prefetch(graph, plan):
         return graph
 
     _replace_pass("prefetch", no_prefetch)
-    _patch("runtime.graph_run.gathers_due", lambda steps, costs, window: program.gathers_due(steps, costs, 0))
+    _patch("runtime.executor.gathers_due", lambda steps, costs, window: schedule.gathers_due(steps, costs, 0))
 
 
 def look_ahead() -> None:
     """Nothing is kept or gathered for what follows a graph."""
-    _patch("runtime.window.Window._predict", lambda *_: [])
+    _patch("runtime.prefetcher.Window._predict", lambda *_: [])
 
 
 def reduce_overlap() -> None:
     """Each reduction is waited for at once."""
-    from zcompile.runtime.scheduler import Scheduler
+    from zcompile.comm.collectives import Scheduler
 
     reduce = Scheduler.reduce
-    _patch("runtime.scheduler.Scheduler.reduce", lambda self, *args: (reduce(self, *args), self.reductions.finish()))
+    _patch("comm.collectives.Scheduler.reduce", lambda self, *args: (reduce(self, *args), self.reductions.finish()))
 
 
 def release() -> None:
     """Weights are released only at the end of their graph."""
+    from zcompile.ops import library
     from zcompile.passes import nodes, release
-    from zcompile.runtime import graph_ops
 
     def late_releases(graph, plan):
-        for node in nodes.calls(release.place_releases(graph, plan), graph_ops.release):
+        for node in nodes.calls(release.place_releases(graph, plan), library.release):
             graph.output_node().prepend(node)
         return graph
 

@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM  # 
 from workload import Workload
 
 from zcompile import compat
-from zcompile.runtime import transport
+from zcompile.comm import transport
 
 # Hidden size, MLP, layers, heads, heads of keys and values, vocabulary, tokens in a step.
 SIZES = {False: (2048, 8192, 16, 32, 8, 32000, 2048), True: (32, 64, 1, 2, 1, 256, 8)}

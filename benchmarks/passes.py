@@ -6,7 +6,7 @@ from unittest import mock
 import torch
 from torch import nn
 
-from zcompile import backend, passes
+from zcompile import passes
 
 
 def seconds(layers: int) -> float:

@@ -108,7 +108,7 @@ class _OurReduceScatter:
 
     def __init__(self) -> None:
         from zcompile import compat
-        from zcompile.runtime.transport import PairwiseTransport
+        from zcompile.comm.transport import PairwiseTransport
 
         self._transport = PairwiseTransport(compat.default_store(), dist.get_rank(), dist.get_world_size(), 600)
 

@@ -15,8 +15,9 @@ from support.reference import Trial, both_paths, count, matches_unsharded, patie
 from support.simulator import Simulator
 
 import zcompile
+from zcompile.comm import streams
 from zcompile.errors import BudgetError
-from zcompile.runtime import startup, streams
+from zcompile.runtime import startup
 
 WIDTH, DEPTH = 257, 24
 MODEL = DEPTH * (WIDTH + 1) * WIDTH * 4

@@ -22,7 +22,7 @@ from zcompile.checkpoint import saving
 from zcompile.compat import storage
 from zcompile.errors import CheckpointError
 from zcompile.runtime import startup
-from zcompile.runtime.tensor import ShardedTensor
+from zcompile.tensor.subclass import ShardedTensor
 
 FORMAT_1 = Path(__file__).parent / "fixtures" / "format-1"
 

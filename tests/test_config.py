@@ -10,12 +10,12 @@ import torch
 from support.models import Stack
 
 from zcompile.cli import main
-from zcompile.config import optimizers, schedules
-from zcompile.config.keys import KEYS
-from zcompile.config.reading import read_config
-from zcompile.config.review import Review
-from zcompile.config.scaling import LossScale
-from zcompile.config.settings import Settings
+from zcompile.deepspeed import optimizers, schedules
+from zcompile.deepspeed.keys import KEYS
+from zcompile.deepspeed.reading import read_config
+from zcompile.deepspeed.review import Review
+from zcompile.deepspeed.scaling import LossScale
+from zcompile.deepspeed.settings import Settings
 from zcompile.errors import ConfigError
 
 BASE = {"train_micro_batch_size_per_gpu": 2}

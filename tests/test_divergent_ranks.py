@@ -20,7 +20,8 @@ from support.strict import StrictTransport
 from torch import nn
 
 import zcompile
-from zcompile.runtime import dispatch, team
+from zcompile.runtime import context
+from zcompile.tensor import dispatch
 
 SEEDS = int(os.environ.get("ZCOMPILE_TEST_SEEDS", 6))
 
@@ -228,7 +229,7 @@ def test_evaluation_waits_for_a_slow_rank_that_came_last_time_but_not_for_one_in
 
     with patient():
         evaluate(), evaluate()
-    with mock.patch.multiple(team, MIN_PATIENCE=0.05, STRAGGLER_PATIENCE=10_000):
+    with mock.patch.multiple(context, MIN_PATIENCE=0.05, STRAGGLER_PATIENCE=10_000):
         time.sleep(0.7 * dist.get_rank())
         evaluate()
         assert not count("fetch")

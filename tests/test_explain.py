@@ -19,7 +19,7 @@ from torch.profiler import profile
 
 import zcompile
 from zcompile.cli import main
-from zcompile.runtime import transport
+from zcompile.comm import transport
 
 
 @on_ranks(2)

@@ -18,7 +18,7 @@ from support.reference import Trial, count
 
 import zcompile
 from zcompile import passes
-from zcompile.runtime import transport
+from zcompile.comm import transport
 
 TIMEOUT = 2
 

@@ -12,8 +12,8 @@ from support.reference import Trial, matches_unsharded
 from torch._dynamo.utils import counters
 
 import zcompile
-from zcompile import backend
-from zcompile.runtime import membership, order
+from zcompile.backend import compile as backend
+from zcompile.sharding import module_state, record_order
 
 
 def script(name, checkpointed, steps):
@@ -38,7 +38,7 @@ def breaks():
 
 def compile_counts(run):
     counters.clear()
-    with mock.patch.object(backend, "mark_parameters", wraps=backend.mark_parameters) as scheduled:
+    with mock.patch.object(backend, "mark_parameters", wraps=compile.mark_parameters) as scheduled:
         matches_unsharded(run, "aot_eager", tolerance=1e-4, in_step=True)
     graphs, frames = counters["stats"]["unique_graphs"], counters["frames"]["total"]
     return f"breaks={breaks()} {graphs=} scheduled={scheduled.call_count} {frames=}"
@@ -61,11 +61,11 @@ def test_one_graph_and_no_recompile_in_12_steps(name, checkpointed):
 @pytest.mark.parametrize("name", ["mlp", "llama", "gpt2"])
 @on_ranks(2)
 def test_with_the_gate_shut_there_are_breaks_and_equal_results(name):
-    spec = importlib.util.find_spec(order.__name__)
+    spec = importlib.util.find_spec(record_order.__name__)
     shut = importlib.util.module_from_spec(spec)
     with mock.patch.object(torch, "__version__", "2.6.0"):
         spec.loader.exec_module(shut)
-    with mock.patch.object(membership, "record_module", shut.record_module):
+    with mock.patch.object(module_state, "record_module", shut.record_module):
         counters.clear()
         matches_unsharded(script(name, False, steps=3), "aot_eager", tolerance=1e-4)
     assert breaks() > 0

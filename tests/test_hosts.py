@@ -17,11 +17,11 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 import zcompile
-from zcompile.runtime import quantised, transport
-from zcompile.runtime.lane import Lane
-from zcompile.runtime.layout import Layout
-from zcompile.runtime.streams import Streams
-from zcompile.runtime.topology import Topology, counterparts, neighbours, run_size
+from zcompile.comm import quantized, transport
+from zcompile.comm.layout import Layout
+from zcompile.comm.side_streams import Lane
+from zcompile.comm.streams import Streams
+from zcompile.comm.topology import Topology, counterparts, neighbours, run_size
 
 QUANTISED = {"quantize_weights": True, "quantize_gradients": True, "compiler": "aot_eager"}
 _meshes = {}
@@ -156,11 +156,11 @@ def test_quantised_training_is_close_and_reads_stay_exact(setup):
 @pytest.mark.parametrize(("bits", "compiled"), [(8, False), (4, False), (8, True), (4, True)])
 def test_the_error_is_at_most_half_a_step_and_an_overflow_shows(bits, compiled):
     lane = Lane(Streams(), torch.device("cpu"), lambda: 60)
-    codec, block = quantised.Codec(bits, torch.float32, lane, compiled), quantised.BLOCKS[bits]
+    codec, block = quantized.Codec(bits, torch.float32, lane, compiled), quantized.BLOCKS[bits]
     generator = torch.Generator().manual_seed(0)
     buffers = [torch.randn(2, width, generator=generator) * 10.0**n for n, width in enumerate((1, 777, 4096, 9))]
     buffers[2][1, :block], buffers[3][1, 4] = 0, torch.inf
-    coder, results = quantised.Coder(codec, buffers), [torch.empty_like(buffer) for buffer in buffers]
+    coder, results = quantized.Coder(codec, buffers), [torch.empty_like(buffer) for buffer in buffers]
     for buffer, part, result in zip(buffers, coder.message()[1], results):
         coder.encode(buffer, part)
         coder.decode(part, result)

@@ -9,9 +9,9 @@ import psutil
 import pytest
 import torch
 
+from zcompile.comm import launchers
+from zcompile.control import address
 from zcompile.errors import ShardingError
-from zcompile.runtime import launchers
-from zcompile.runtime.control import address
 
 SRUN = {"SLURM_STEP_NUM_TASKS": "16", "SLURM_PROCID": "9", "SLURM_LOCALID": "2"}
 MASTER = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}

@@ -13,9 +13,9 @@ from workload import llama
 
 import zcompile
 from zcompile import compat
-from zcompile.runtime import quantised, transport
-from zcompile.runtime.lane import Lane
-from zcompile.runtime.streams import Streams
+from zcompile.comm import quantized, transport
+from zcompile.comm.side_streams import Lane
+from zcompile.comm.streams import Streams
 
 LLAMA_8B = {
     **{"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "vocab_size": 128256},
@@ -92,15 +92,15 @@ class Kernels(TorchDispatchMode):
 @pytest.mark.parametrize("side", [1024, 1001])
 @pytest.mark.parametrize("bits", [8, 4])
 def test_quantised_coding_takes_as_many_operators_at_any_world_size(bits, side):
-    codec = quantised.Codec(bits, torch.float32, Lane(Streams(), torch.device("cpu"), lambda: 60), compiled=False)
+    codec = quantized.Codec(bits, torch.float32, Lane(Streams(), torch.device("cpu"), lambda: 60), compiled=False)
 
     def operators(world):
         rows, carrier = torch.ones(world, -(-side // world) * side), transport.FakeTransport(3, world)
         with Kernels() as kernels:
             if bits == 8:
-                quantised.QuantisedGather(carrier, codec).all_gather([rows])(60)
+                quantized.QuantisedGather(carrier, codec).all_gather([rows])(60)
             else:
-                quantised.QuantisedReduce(carrier, codec).reduce_scatter([rows], [torch.empty(rows.shape[1])])(60)
+                quantized.QuantisedReduce(carrier, codec).reduce_scatter([rows], [torch.empty(rows.shape[1])])(60)
         return kernels.count
 
     assert operators(8) == operators(64) == operators(1024) < 100

@@ -2,7 +2,7 @@ import random
 
 import torch
 
-from zcompile.runtime.layout import Layout
+from zcompile.comm.layout import Layout
 
 
 def test_the_ranks_rows_cover_every_element_once():

@@ -13,7 +13,7 @@ from support.models import Stack
 from support.ranks import Pool
 from support.reference import Trial
 
-from zcompile.runtime import transport
+from zcompile.comm import transport
 
 
 def census():

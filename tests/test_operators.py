@@ -10,7 +10,7 @@ from support.reference import count, patient, whole
 from torch import nn
 
 import zcompile
-from zcompile.runtime.tensor import ShardedTensor
+from zcompile.tensor.subclass import ShardedTensor
 
 SHAPES = [(), (1,), (2,), (7,), (1, 5), (4, 4), (5, 3), (2, 7), (0, 3), (3, 0), (4, 1, 3), (5, 2, 3, 2)]
 

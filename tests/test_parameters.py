@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 
 import zcompile
-from zcompile.runtime.tensor import ShardedTensor
+from zcompile.tensor.subclass import ShardedTensor
 
 
 @both_paths

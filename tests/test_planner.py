@@ -9,7 +9,7 @@ from zcompile.planning.buckets import bucket_bytes
 from zcompile.planning.choose import choose, floor, smallest_budget
 from zcompile.planning.simulate import Simulation
 from zcompile.planning.trace import Decisions, Event, Keep, Machine, Sizes, Trace
-from zcompile.runtime.forecast import Forecast, Use
+from zcompile.runtime.execution_order import Forecast, Use
 
 MIB = 2**20
 MACHINE = Machine(latency=0, bandwidth=1000 * MIB, flops=1e9, memory_bandwidth=1e12)

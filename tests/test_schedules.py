@@ -11,11 +11,11 @@ from support.models import Stack
 from support.ranks import on_ranks
 
 from zcompile import passes
+from zcompile.ops import library
 from zcompile.passes.nodes import calls
 from zcompile.passes.plan import Plan
 from zcompile.passes.verify import ScheduleError, verify
-from zcompile.runtime import graph_ops
-from zcompile.runtime.program import parse_program
+from zcompile.planning.schedule import parse_program
 
 WIDTH = 256  # one weight fills a bucket
 
@@ -42,7 +42,7 @@ def outline(graph):
     lines = []
     for node in graph.nodes:
         name = str(node.target).rpartition(".")[0].rpartition(".")[2]
-        if node.target is graph_ops.release:
+        if node.target is library.release:
             lines.append(f"release {' '.join(f'w{weight.args[1]}' for weight in node.args[1])}")
         elif name in ("allgather", "wait", "reduce_scatter"):
             step = parse_program(node.args[0].args[1])[node.args[1]]
@@ -126,7 +126,7 @@ wait w1
 release w0 w1""",
     )
     (far,) = scheduled(depth=7, order=[*range(7), 0], train=False)
-    assert calls(far, graph_ops.begin)[0].args[1].count("gather 0") == 2
+    assert calls(far, library.begin)[0].args[1].count("gather 0") == 2
 
 
 @pytest.mark.parametrize("ahead", [1, 3])
@@ -135,8 +135,8 @@ def test_gathers_in_flight_are_bounded(ahead):
     (graph,) = scheduled(depth=8, ahead=ahead, train=False)
     in_flight, at_waits = 0, []
     for node in graph.nodes:
-        in_flight += (node.target is graph_ops.allgather) - (node.target is graph_ops.wait)
-        at_waits += [in_flight] if node.target is graph_ops.wait else []
+        in_flight += (node.target is library.allgather) - (node.target is library.wait)
+        at_waits += [in_flight] if node.target is library.wait else []
     assert at_waits == [min(ahead, left) for left in reversed(range(8))]
 
 
@@ -148,22 +148,22 @@ def test_the_verifier_refuses_broken_schedules():
         return calls(graph, target)[0]
 
     def reduce_twice(graph):
-        begin, last = first(graph, graph_ops.begin), calls(graph, graph_ops.reduce_scatter)[-1]
+        begin, last = first(graph, library.begin), calls(graph, library.reduce_scatter)[-1]
         begin.update_arg(1, begin.args[1] + "; reduce 0")
         with graph.inserting_after(last):
             graph.call_function(last.target, (begin, last.args[1] + 1, last.args[2]))
 
     def never_reduce(graph):
-        begin = first(graph, graph_ops.begin)
+        begin = first(graph, library.begin)
         begin.update_arg(1, begin.args[1].rpartition(";")[0])
-        graph.erase_node(calls(graph, graph_ops.reduce_scatter)[-1])
+        graph.erase_node(calls(graph, library.reduce_scatter)[-1])
 
     faults = {
-        "used before its wait": lambda graph: first(graph, graph_ops.wait).prepend(first(graph, graph_ops.take)),
-        "does not follow its allgather": lambda g: first(g, graph_ops.begin).append(first(g, graph_ops.wait)),
-        "after its release": lambda graph: first(graph, graph_ops.take).append(first(graph, graph_ops.release)),
-        "never released": lambda graph: graph.erase_node(first(graph, graph_ops.release)),
-        "is not step": lambda graph: graph.erase_node(first(graph, graph_ops.reduce_scatter)),
+        "used before its wait": lambda graph: first(graph, library.wait).prepend(first(graph, library.take)),
+        "does not follow its allgather": lambda g: first(g, library.begin).append(first(g, library.wait)),
+        "after its release": lambda graph: first(graph, library.take).append(first(graph, library.release)),
+        "never released": lambda graph: graph.erase_node(first(graph, library.release)),
+        "is not step": lambda graph: graph.erase_node(first(graph, library.reduce_scatter)),
         "reduced 2 times": reduce_twice,
         "reduced 0 times": never_reduce,
     }

@@ -16,8 +16,8 @@ from support.ranks import on_ranks
 from support.reference import Trial, both_paths, count, matches_unsharded
 
 import zcompile
+from zcompile.comm import shared_memory
 from zcompile.errors import ShardingError
-from zcompile.runtime import shared_memory
 
 
 @pytest.mark.sampled(3)

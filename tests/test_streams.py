@@ -10,8 +10,8 @@ from support.simulator import Simulator
 from torch import nn
 
 import zcompile
-from zcompile.runtime.scheduler import Part
-from zcompile.runtime.tensor import shard_of, weight_of
+from zcompile.comm.collectives import Part
+from zcompile.tensor.subclass import shard_of, weight_of
 
 
 def train(trial):

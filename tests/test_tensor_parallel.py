@@ -17,7 +17,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import zcompile
 from zcompile import compat
-from zcompile.runtime import groups
+from zcompile.comm import process_group
 
 pytestmark = pytest.mark.skipif(not compat.DTENSOR_SUBCLASSES, reason="needs torch 2.13")
 
@@ -184,4 +184,8 @@ def test_what_is_refused_or_left_exact():
 @on_ranks(4)
 def test_ranks_that_belong_to_different_numbers_of_groups_can_make_one():
     dist.new_group([0, 3])
-    assert groups.group_of((0, 1, 2)).size() == 3 if dist.get_rank() < 3 else groups.group_of((3,)).size() == 1
+    assert (
+        process_group.group_of((0, 1, 2)).size() == 3
+        if dist.get_rank() < 3
+        else process_group.group_of((3,)).size() == 1
+    )

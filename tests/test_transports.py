@@ -8,11 +8,11 @@ from support.ranks import on_ranks
 from support.strict import OrderError, StrictTransport
 
 from zcompile import compat
-from zcompile.runtime.lane import Lane
-from zcompile.runtime.layout import Layout
-from zcompile.runtime.scheduler import Part, Scheduler
-from zcompile.runtime.streams import Streams
-from zcompile.runtime.transport import NativeTransport, PairwiseTransport, SoloTransport
+from zcompile.comm.collectives import Part, Scheduler
+from zcompile.comm.layout import Layout
+from zcompile.comm.side_streams import Lane
+from zcompile.comm.streams import Streams
+from zcompile.comm.transport import NativeTransport, PairwiseTransport, SoloTransport
 
 
 def store(name):

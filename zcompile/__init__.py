@@ -5,12 +5,12 @@ from zcompile import compiler
 from zcompile.checkpoint.exporting import full_state_dict
 from zcompile.checkpoint.loading import load_checkpoint
 from zcompile.checkpoint.saving import save_checkpoint
-from zcompile.config.initializing import add_config_arguments, init_distributed, initialize
+from zcompile.deepspeed.initializing import add_config_arguments, init_distributed, initialize
 from zcompile.explanation import explain
 from zcompile.pretrained import export, from_pretrained
-from zcompile.runtime.blocks import gathered, no_sync
-from zcompile.runtime.log import comm_log
-from zcompile.runtime.model import shard
+from zcompile.profiling import comm_log
+from zcompile.sharding.contexts import gathered, no_sync
+from zcompile.sharding.shard import shard
 
 __all__ = [
     "add_config_arguments",

@@ -11,8 +11,8 @@ from pathlib import Path
 import torch
 
 from zcompile.checkpoint.exporting import export_checkpoint
-from zcompile.config.reading import read_config
-from zcompile.config.review import Review, printable
+from zcompile.deepspeed.reading import read_config
+from zcompile.deepspeed.review import Review, printable
 from zcompile.errors import CheckpointError, ConfigError
 from zcompile.options import parse_dtype
 from zcompile.planning.choose import choose, smallest_budget
@@ -84,17 +84,17 @@ def _export(args: argparse.Namespace) -> int:
 
 def _plan(args: argparse.Namespace) -> int:
     try:
-        from zcompile.integrations import rehearsal
+        from zcompile.integrations.hf import dry_run
     except ModuleNotFoundError as error:
         args.refuse(f"it needs {error.name}: pip install 'zcompile[hf]'")
     try:
-        config = rehearsal.load_config(args.model)
+        config = dry_run.load_config(args.model)
     except Exception as error:  # transformers has no one kind for a bad config
         args.refuse(f"cannot read a model's config from {args.model}: {error}")
     most = getattr(config, "max_position_embeddings", None) or math.inf
     batch = (args.batch, args.length or int(min(2048, most)))
     try:
-        trace = rehearsal.rehearse(
+        trace = dry_run.rehearse(
             config, args.ranks, batch, args.micro_batches, getattr(torch, args.dtype), args.checkpointing, args.stage
         )
     except (ValueError, RuntimeError, TypeError) as error:

@@ -11,7 +11,7 @@ from zcompile.errors import ShardingError
 from zcompile.planning.picture import draw
 from zcompile.planning.report import Explanation, describe
 from zcompile.planning.simulate import Simulation
-from zcompile.runtime.blocks import sharded_weights
+from zcompile.sharding.contexts import sharded_weights
 
 
 def explain(model: nn.Module, picture: str | os.PathLike[str] | None = "zcompile_plan.svg") -> Explanation:

@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 from zcompile import compiler
-from zcompile.checkpoint.crew import Crew, crew_team
-from zcompile.integrations import adapters
+from zcompile.checkpoint.group import Crew, crew_team
+from zcompile.integrations.hf import adapters
 from zcompile.options import parse_dtype
 
 
@@ -27,7 +27,7 @@ def from_pretrained(
     """
     if not importlib.util.find_spec("transformers"):
         raise ModuleNotFoundError("zcompile.from_pretrained needs transformers: pip install 'zcompile[hf]'")
-    from zcompile.integrations import pretrained
+    from zcompile.integrations.hf import pretrained
 
     return pretrained.load(os.fspath(name), model_class, config, dtype, revision, options)
 

@@ -11,7 +11,7 @@ from support.reference import Trial, count, matches_unsharded
 from torch import nn
 
 import zcompile
-from zcompile.runtime.tensor import weight_of
+from zcompile.tensor.subclass import weight_of
 
 
 def train(trial):

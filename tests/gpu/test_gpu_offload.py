@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import zcompile
-from zcompile.runtime import streams
+from zcompile.comm import streams
 
 
 @pytest.mark.sampled(5)

@@ -19,9 +19,9 @@ from torch.utils._pytree import tree_leaves
 
 import zcompile
 from zcompile import compat
+from zcompile.comm import streams
+from zcompile.control import shard_server
 from zcompile.errors import RankMismatchError
-from zcompile.runtime import streams
-from zcompile.runtime.control import holdings
 
 
 def evaluating_alone(group_ranks):
@@ -138,7 +138,7 @@ class DeviceWork(TorchDispatchMode):
 @on_gpus(2)
 def test_a_rank_in_a_barrier_serves_with_plain_copies_alone():
     """On NCCL with real GPUs, this also shows that they do not wait for the barrier's kernel."""
-    seen, serve = set(), holdings.Holdings.serve_fetch
+    seen, serve = set(), shard_server.Holdings.serve_fetch
 
     def watched(*arguments):
         with DeviceWork(seen):
@@ -148,8 +148,8 @@ def test_a_rank_in_a_barrier_serves_with_plain_copies_alone():
     with torch.autocast("cuda", torch.bfloat16):
         expected = whole(x)
     with (
-        mock.patch.object(holdings, "_STAGING_BYTES", 50_002),
-        mock.patch.object(holdings.Holdings, "serve_fetch", watched),
+        mock.patch.object(shard_server, "_STAGING_BYTES", 50_002),
+        mock.patch.object(shard_server.Holdings, "serve_fetch", watched),
     ):
         model = zcompile.shard(whole, param_dtype="bfloat16")
         dist.barrier()

@@ -7,7 +7,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
-from zcompile.runtime import streams, transport
+from zcompile.comm import streams, transport
 
 
 class SlowStreams(streams.CudaStreams):

@@ -9,7 +9,7 @@ from unittest import mock
 import torch
 from torch.profiler import profile, record_function
 
-from zcompile.runtime.control.holdings import Holdings
+from zcompile.control.shard_server import Holdings
 
 
 @contextlib.contextmanager

@@ -8,8 +8,8 @@ import torch.distributed as dist
 
 import zcompile
 from support.models import WIDTH
-from zcompile.runtime import team
-from zcompile.runtime.tensor import ShardedTensor
+from zcompile.runtime import context
+from zcompile.tensor.subclass import ShardedTensor
 
 both_paths = pytest.mark.parametrize("path", ["eager", "aot_eager"])
 
@@ -104,7 +104,7 @@ def matches_unsharded(script, path, tolerance=2e-5, in_step=False, device="cpu",
 
 def patient(seconds=60):
     """Set how long ranks wait for a silent peer: long, so that a loaded machine keeps them in step, or short."""
-    return mock.patch.multiple(team, MIN_PATIENCE=seconds, STRAGGLER_PATIENCE=seconds)
+    return mock.patch.multiple(context, MIN_PATIENCE=seconds, STRAGGLER_PATIENCE=seconds)
 
 
 def count(kind, field="count"):

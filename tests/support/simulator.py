@@ -18,9 +18,9 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from zcompile.runtime import streams, transport
-from zcompile.runtime.operators import describe
-from zcompile.runtime.tensor import ShardedTensor
+from zcompile.comm import streams, transport
+from zcompile.ops.traits import describe
+from zcompile.tensor.subclass import ShardedTensor
 
 
 class Simulator(TorchDispatchMode, streams.Streams):

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from zcompile import compat
-from zcompile.runtime import transport
+from zcompile.comm import transport
 
 _MOST_GROUPS = 32
 

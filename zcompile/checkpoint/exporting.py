@@ -11,12 +11,12 @@ from torch import Tensor, nn
 
 from zcompile import compat, compiler
 from zcompile.checkpoint import names, safetensors
-from zcompile.checkpoint.crew import Crew, team_of
+from zcompile.checkpoint.group import Crew, team_of
 from zcompile.checkpoint.index import open_newest
 from zcompile.checkpoint.safetensors import Spec
 from zcompile.errors import CheckpointError
-from zcompile.runtime.reading import read_alone
-from zcompile.runtime.tensor import ShardedTensor, tensor_parallel
+from zcompile.tensor.read import read_alone
+from zcompile.tensor.subclass import ShardedTensor, tensor_parallel
 
 
 @compiler.disable

@@ -14,13 +14,13 @@ import torch
 from torch import Tensor
 
 from zcompile.checkpoint import folder, objects
-from zcompile.checkpoint.crew import Crew
+from zcompile.checkpoint.group import Crew
+from zcompile.comm.layout import Layout
 from zcompile.compat import storage
 from zcompile.compat.storage import Chunk, Stored
 from zcompile.errors import CheckpointError
-from zcompile.runtime.layout import Layout
-from zcompile.runtime.pieces import piece_of
-from zcompile.runtime.team import Team
+from zcompile.runtime.context import Team
+from zcompile.tensor.dcp import piece_of
 
 
 def encode(entries: Mapping[str, Stored]) -> dict[str, Any]:

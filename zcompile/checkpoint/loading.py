@@ -13,13 +13,13 @@ from torch import Tensor, nn
 
 from zcompile import compat, compiler
 from zcompile.checkpoint import names, optimizers, randomness
-from zcompile.checkpoint.crew import crew_team, team_of
+from zcompile.checkpoint.group import crew_team, team_of
 from zcompile.checkpoint.index import Checkpoint, open_newest
 from zcompile.checkpoint.optimizers import Optimizers
 from zcompile.checkpoint.saving import join
 from zcompile.errors import CheckpointError, some
-from zcompile.runtime.pieces import note_loaded
-from zcompile.runtime.tensor import holds_rows, shard_of
+from zcompile.tensor.dcp import note_loaded
+from zcompile.tensor.subclass import holds_rows, shard_of
 
 
 @compiler.disable

@@ -8,8 +8,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from zcompile import compat
-from zcompile.runtime import blanks
-from zcompile.runtime.tensor import weight_of
+from zcompile.runtime import meta_init
+from zcompile.tensor.subclass import weight_of
 
 
 def model_state(model: nn.Module) -> dict[str, Any]:
@@ -19,7 +19,7 @@ def model_state(model: nn.Module) -> dict[str, Any]:
 
 def require_filled(model: nn.Module) -> None:
     for sharded in dict.fromkeys(weight.model for param in model.parameters() if (weight := weight_of(param))):
-        blanks.check(sharded)
+        meta_init.check(sharded)
 
 
 def ties(state: dict[str, Any]) -> dict[str, str]:

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from zcompile import compat
 from zcompile.checkpoint.index import Checkpoint
 from zcompile.errors import CheckpointError
-from zcompile.runtime.tensor import holds_rows, shard_of, tensor_parallel, wrap
+from zcompile.tensor.subclass import holds_rows, shard_of, tensor_parallel, wrap
 
 Optimizers = Optimizer | Sequence[Optimizer] | None
 

@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 
 from zcompile.checkpoint import folder as folders
+from zcompile.control.wire import raw_bytes
 from zcompile.errors import CheckpointError
-from zcompile.runtime.control.wire import raw_bytes
 
 Spec = tuple[torch.dtype, Sequence[int]]
 FILE_BYTES = 5 * 10**9

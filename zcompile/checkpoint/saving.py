@@ -20,15 +20,15 @@ from torch import Tensor, nn
 from zcompile import compat, compiler
 from zcompile.checkpoint import folder as folders
 from zcompile.checkpoint import index, names, objects, optimizers, randomness
-from zcompile.checkpoint.crew import Crew, crew_team, team_of
+from zcompile.checkpoint.group import Crew, crew_team, team_of
 from zcompile.checkpoint.optimizers import Optimizers
 from zcompile.compat import storage
 from zcompile.compat.storage import Piece
+from zcompile.control.wire import raw_bytes
 from zcompile.errors import CheckpointError, ShardingError
-from zcompile.runtime.control.wire import raw_bytes
-from zcompile.runtime.pieces import is_first_copy, piece_of
-from zcompile.runtime.team import Team
-from zcompile.runtime.tensor import holds_rows
+from zcompile.runtime.context import Team
+from zcompile.tensor.dcp import is_first_copy, piece_of
+from zcompile.tensor.subclass import holds_rows
 
 _log = logging.getLogger("zcompile")
 _FILE_BYTES = 2**30  # torch's writer holds host copies of a file's device tensors until the file is done

@@ -16,16 +16,16 @@ from accelerate.utils import DistributedType, DynamoBackend, TorchDynamoPlugin
 from torch import nn
 
 from zcompile import compat
-from zcompile.backend import compile_with
+from zcompile.backend.compile import compile_with
 from zcompile.checkpoint.exporting import full_state_dict
 from zcompile.checkpoint.loading import load_checkpoint
 from zcompile.checkpoint.saving import save_checkpoint
-from zcompile.config.initializing import init_distributed
+from zcompile.deepspeed.initializing import init_distributed
 from zcompile.errors import ShardingError
-from zcompile.integrations.recipe import Recipe, is_config
-from zcompile.runtime import precision
-from zcompile.runtime.blocks import no_sync, sharded_weights
-from zcompile.runtime.membership import model_of
+from zcompile.integrations.hf.recipe import Recipe, is_config
+from zcompile.sharding.contexts import no_sync, sharded_weights
+from zcompile.sharding.module_state import model_of
+from zcompile.transforms import precision
 
 __all__ = ["Accelerator"]
 

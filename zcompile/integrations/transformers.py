@@ -16,16 +16,16 @@ from torch import nn
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME, TRAINING_ARGS_NAME
 
 from zcompile import compat
-from zcompile.checkpoint.crew import Crew
+from zcompile.checkpoint.group import Crew
 from zcompile.checkpoint.loading import load_checkpoint
 from zcompile.checkpoint.saving import save_checkpoint
 from zcompile.errors import CheckpointError
-from zcompile.integrations import adapters
 from zcompile.integrations.accelerate import SUBFOLDER, Accelerator, unwrapped
-from zcompile.integrations.arguments import ConfigRecipe
-from zcompile.integrations.recipe import Given, Recipe, is_config
-from zcompile.runtime import forwards
-from zcompile.runtime.blocks import gathered
+from zcompile.integrations.hf import adapters
+from zcompile.integrations.hf.arguments import ConfigRecipe
+from zcompile.integrations.hf.recipe import Given, Recipe, is_config
+from zcompile.sharding.contexts import gathered
+from zcompile.transforms import wrap
 
 __all__ = ["Seq2SeqTrainer", "Trainer", "TrainerMixin"]
 
@@ -81,7 +81,7 @@ class TrainerMixin(_Base):
         if getattr(self.args, "ds3_gather_for_generation", False):  # TRL's switch
             for name in ("generate", "generate_batch"):
                 if hasattr(model, name):
-                    forwards.wrap(model, f"_{name}_inside_gathered", _gathered, name)
+                    wrap.wrap(model, f"_{name}_inside_gathered", _gathered, name)
         return model
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:

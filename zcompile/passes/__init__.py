@@ -8,9 +8,9 @@ from torch import fx
 
 from zcompile.passes.costs import write_costs
 from zcompile.passes.gathers import place_gathers
+from zcompile.passes.numbering import write_program
 from zcompile.passes.plan import Plan
 from zcompile.passes.prefetch import prefetch
-from zcompile.passes.program import write_program
 from zcompile.passes.reductions import place_reductions
 from zcompile.passes.release import place_releases
 from zcompile.passes.verify import verify

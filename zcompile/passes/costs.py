@@ -16,20 +16,20 @@ import torch
 from torch import Tensor, fx
 
 from zcompile import compat
+from zcompile.ops import library
 from zcompile.passes.nodes import base, calls, viewed
 from zcompile.passes.plan import Plan
 from zcompile.planning.profile import Polynomial, format_profile
-from zcompile.runtime import graph_ops
 
 _log = logging.getLogger("zcompile")
 
-_EDGES = (graph_ops.begin, graph_ops.wait, graph_ops.reduce_scatter)
+_EDGES = (library.begin, library.wait, library.reduce_scatter)
 _REDUCTIONS = {"sum", "mean", "amax", "amin", "var_mean", "prepare_softmax_online"}
 _CHEAP = {"convert_element_type", "clone", "full", "iota", "cat", "slice_scatter", "constant_pad_nd", "gather"}
 
 
 def write_costs(graph: fx.Graph, plan: Plan) -> fx.Graph:
-    for begin in calls(graph, graph_ops.begin):
+    for begin in calls(graph, library.begin):
         try:
             sizes = _Sizes(graph)
             rows, inputs = _rows(graph, _storage(graph, plan.fuses), sizes), list(sizes.inputs.values())
@@ -143,21 +143,21 @@ def _rows(graph: fx.Graph, stored: dict[fx.Node, set[fx.Node]], sizes: _Sizes) -
 
     def counts(node: fx.Node) -> bool:
         """A backward graph frees its inputs. Weights are the planner's to count."""
-        return backward if node.op == "placeholder" else node.target is not graph_ops.take
+        return backward if node.op == "placeholder" else node.target is not library.take
 
     for node in graph.nodes:
         if compat.is_tangent(node):
             _add(live, _bytes(node, sizes))
         if node.op != "call_function":
             continue
-        if node.target is graph_ops.reduce_scatter:  # so are gradients, once they are sent
+        if node.target is library.reduce_scatter:  # so are gradients, once they are sent
             for owner in filter(counts, ends.pop(node, ())):
                 _add(live, _bytes(owner, sizes), -1)
         if node.target in _EDGES:
             rows.append(_Row(dict(live)))
-        elif node.target is graph_ops.take:
+        elif node.target is library.take:
             arrived[node] = len(rows) - 1
-        elif node.target is graph_ops.release:
+        elif node.target is library.release:
             for weight in node.all_input_nodes[1:]:
                 rows[arrived[weight]].span = len(rows) - 1 - arrived[weight]
         elif node in stored[node]:

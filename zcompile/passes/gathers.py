@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 
 from torch import fx
 
+from zcompile.ops import library
 from zcompile.passes import markers
 from zcompile.passes.nodes import add_call, add_copy, base, calls, nbytes, positions, readers, run_node, viewed
 from zcompile.passes.plan import Plan
-from zcompile.runtime import graph_ops
 
 
 @dataclass
@@ -58,9 +58,9 @@ def _gather(graph: fx.Graph, bucket: _Bucket) -> None:
     examples = [uses[0][0] for uses in bucket.uses.values()]
     run = run_node(graph, examples[0].all_input_nodes[0])
     with graph.inserting_before(bucket.first_use):
-        start = add_call(graph, graph_ops.allgather, (run, -1))
-        wait = add_call(graph, graph_ops.wait, (run, -1))
-        weights = [add_call(graph, graph_ops.take, (run, *marker.args[1:]), marker.meta["val"]) for marker in examples]
+        start = add_call(graph, library.allgather, (run, -1))
+        wait = add_call(graph, library.wait, (run, -1))
+        weights = [add_call(graph, library.take, (run, *marker.args[1:]), marker.meta["val"]) for marker in examples]
     start.meta.update(zcompile_indices=tuple(bucket.uses), zcompile_bytes=bucket.nbytes)
     wait.meta["zcompile_indices"] = tuple(bucket.uses)
     for weight, uses in zip(weights, bucket.uses.values()):

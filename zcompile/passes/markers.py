@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, fx
 
 from zcompile import compat
-from zcompile.runtime.graph_ops import define, fake_weight, library
-from zcompile.runtime.tensor import Facts, tensor_parallel
+from zcompile.ops.library import define, fake_weight, library
+from zcompile.tensor.subclass import Facts, tensor_parallel
 
 
 def _unscheduled(*args: Any) -> Tensor:

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, fx
 
 from zcompile import compat
-from zcompile.runtime import graph_ops
-from zcompile.runtime.operators import describe
+from zcompile.ops import library
+from zcompile.ops.traits import describe
 
 
 def calls(graph: fx.Graph, target: Any) -> list[fx.Node]:
@@ -74,9 +74,9 @@ def readers(node: fx.Node) -> list[fx.Node]:
 
 def run_node(graph: fx.Graph, ticket: fx.Node) -> fx.Node:
     """The graph's one `begin` node, made if there is none yet."""
-    for node in calls(graph, graph_ops.begin):
+    for node in calls(graph, library.begin):
         return node
     with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
         with compat.fake_mode_of(ticket.meta["val"]):
             value = ticket.meta["val"].new_empty(1)
-        return add_call(graph, graph_ops.begin, (ticket, "", "", []), value)
+        return add_call(graph, library.begin, (ticket, "", "", []), value)

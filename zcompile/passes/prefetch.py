@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from torch import fx
 
+from zcompile.ops import library
 from zcompile.passes.nodes import calls
 from zcompile.passes.plan import Plan
-from zcompile.runtime import graph_ops
 
 
 def prefetch(graph: fx.Graph, plan: Plan) -> fx.Graph:
-    starts, waits = calls(graph, graph_ops.allgather), calls(graph, graph_ops.wait)
+    starts, waits = calls(graph, library.allgather), calls(graph, library.wait)
     if not starts:
         return graph
     ahead = plan.buckets_ahead * plan.bucket_bytes

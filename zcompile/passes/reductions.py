@@ -7,10 +7,10 @@ from collections import Counter
 import torch
 from torch import fx
 
+from zcompile.ops import library
 from zcompile.passes import markers
 from zcompile.passes.nodes import add_call, add_copy, base, calls, nbytes, positions, readers, run_node, viewed
 from zcompile.passes.plan import Plan
-from zcompile.runtime import graph_ops
 
 
 def place_reductions(graph: fx.Graph, plan: Plan) -> fx.Graph:
@@ -25,7 +25,7 @@ def place_reductions(graph: fx.Graph, plan: Plan) -> fx.Graph:
     for bucket in _buckets(calls(graph, markers.gradient), plan):
         with graph.inserting_before(bucket[-1]):
             grads = [_unshared(graph, marker) for marker in bucket]
-            node = add_call(graph, graph_ops.reduce_scatter, (run, -1, grads))
+            node = add_call(graph, library.reduce_scatter, (run, -1, grads))
         node.meta["zcompile_indices"] = tuple(marker.args[2] for marker in bucket)
     _drop_markers(graph, found)
     return graph

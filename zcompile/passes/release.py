@@ -6,20 +6,20 @@ import bisect
 
 from torch import fx
 
+from zcompile.ops import library
 from zcompile.passes.nodes import add_call, calls, positions, readers
 from zcompile.passes.plan import Plan
-from zcompile.runtime import graph_ops
 
 
 def place_releases(graph: fx.Graph, plan: Plan) -> fx.Graph:
     """Weights that are last used between the same two waits share a node, which leaves the compiler free to fuse."""
-    position, waits = positions(graph), calls(graph, graph_ops.wait)
+    position, waits = positions(graph), calls(graph, library.wait)
     edges = [position[wait] for wait in waits]
     groups: dict[int, list[tuple[fx.Node, fx.Node]]] = {}
-    for weight in calls(graph, graph_ops.take):
+    for weight in calls(graph, library.take):
         last = max(readers(weight), key=position.__getitem__)
         groups.setdefault(bisect.bisect(edges, position[last]), []).append((weight, last))
     for group in groups.values():
         with graph.inserting_after(max((last for _, last in group), key=position.__getitem__)):
-            add_call(graph, graph_ops.release, (waits[0].args[0], [weight for weight, _ in group]))
+            add_call(graph, library.release, (waits[0].args[0], [weight for weight, _ in group]))
     return graph

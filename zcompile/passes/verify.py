@@ -7,12 +7,12 @@ from typing import Any
 
 from torch import fx
 
+from zcompile.ops import library
 from zcompile.passes import markers
 from zcompile.passes.nodes import calls, positions, readers
+from zcompile.passes.numbering import KINDS
 from zcompile.passes.plan import Plan
-from zcompile.passes.program import KINDS
-from zcompile.runtime import graph_ops
-from zcompile.runtime.program import parse_program
+from zcompile.planning.schedule import parse_program
 
 
 class ScheduleError(RuntimeError):
@@ -25,13 +25,13 @@ def verify(graph: fx.Graph, plan: Plan) -> fx.Graph:
         _require(node.target not in (markers.weight, markers.gradient), f"{node} was not scheduled")
         for source in node.all_input_nodes:
             _require(position[source] < position[node], f"{node} uses {source} before it is there")
-    for begin in calls(graph, graph_ops.begin):
+    for begin in calls(graph, library.begin):
         _check_program(begin, position)
-    for weight in calls(graph, graph_ops.take):
+    for weight in calls(graph, library.take):
         *earlier, last = sorted([weight, *readers(weight)], key=position.__getitem__)
-        early = any(node.target is graph_ops.release for node in earlier)
+        early = any(node.target is library.release for node in earlier)
         _require(not early, f"{last} uses {weight} after its release")
-        _require(last.target is graph_ops.release, f"{weight} is never released")
+        _require(last.target is library.release, f"{weight} is never released")
     return graph
 
 
@@ -39,10 +39,10 @@ def _check_program(begin: Any, position: dict[fx.Node, int]) -> None:
     steps = parse_program(begin.args[1])
     started, in_flight, arrived, reduced = 0, deque[tuple[int, ...]](), set[int](), Counter[int]()
     for node in sorted(begin.users, key=position.__getitem__):
-        if node.target is graph_ops.take:
+        if node.target is library.take:
             _require(node.args[1] in arrived, f"weight {node.args[1]} is used before its wait")
             arrived.remove(node.args[1])
-        elif node.target is not graph_ops.release:
+        elif node.target is not library.release:
             kind = KINDS[node.target]
             _require(kind != "wait" or bool(in_flight), f"{node} does not follow its allgather")
             in_order = started < len(steps) and (node.args[1], kind) == (started, steps[started].kind)

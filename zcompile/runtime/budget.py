@@ -16,11 +16,11 @@ from zcompile.planning.buckets import least_ahead
 from zcompile.planning.choose import MARGIN, choose, floor, smallest_budget
 from zcompile.planning.simulate import Simulation
 from zcompile.planning.trace import Decisions, Event, Keep, Trace, least
-from zcompile.runtime.records import Model, Weight
+from zcompile.runtime.state import Model, Weight
 from zcompile.sizes import format_bytes
 
 if TYPE_CHECKING:
-    from zcompile.runtime.team import Team
+    from zcompile.runtime.context import Team
 
 _DEVICE_SHARE = 0.9  # of the device's memory, for "auto": the allocator loses some to fragmentation
 _DEPTH_BITS = 32

@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 
 from zcompile import compat
-from zcompile.runtime.backlog import Backlog
-from zcompile.runtime.log import logged
-from zcompile.runtime.records import Shard
+from zcompile.comm.work import Backlog
+from zcompile.profiling import logged
+from zcompile.runtime.state import Shard
 
 if TYPE_CHECKING:
-    from zcompile.runtime.team import Team
+    from zcompile.runtime.context import Team
 
 Deliver = Callable[[list[Tensor]], None]
 

@@ -16,13 +16,13 @@ import torch
 from torch import Tensor
 
 from zcompile import compat
+from zcompile.comm.collectives import PACK_BELOW_BYTES
 from zcompile.planning.profile import Cost
 from zcompile.planning.trace import Event, Kind, Place, Sizes, Trace
-from zcompile.runtime.records import Weight
-from zcompile.runtime.scheduler import PACK_BELOW_BYTES
+from zcompile.runtime.state import Weight
 
 if TYPE_CHECKING:
-    from zcompile.runtime.team import Team
+    from zcompile.runtime.context import Team
 
 _MAX_EVENTS = 50_000  # a loop that never steps must not grow without end
 _TEMPORARIES = 3  # tensors as large as an eager result that live unseen beside it: a loss over logits makes as many

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from zcompile.runtime.records import Shard
-from zcompile.runtime.stages import all_reduce
+from zcompile.comm.hierarchical import all_reduce
+from zcompile.runtime.state import Shard
 
 if TYPE_CHECKING:
-    from zcompile.runtime.team import Team
+    from zcompile.runtime.context import Team
 
 
 def add_pushed(team: Team, pushed: Mapping[int, Tensor], numbers: Iterable[int]) -> Mapping[int, Tensor]:

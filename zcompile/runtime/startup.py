@@ -17,17 +17,17 @@ from collections.abc import Iterator, Sequence
 import torch
 import torch.distributed as dist
 
+from zcompile.comm import launchers, streams, transport
+from zcompile.comm import process_group as process_groups
+from zcompile.comm.process_group import is_fake
+from zcompile.comm.rendezvous import Meeting
+from zcompile.comm.topology import Groups, Topology, shard_groups, split_ranks
+from zcompile.control.address import own_address
+from zcompile.control.client import Link
+from zcompile.control.shard_server import Holdings
 from zcompile.errors import RankMismatchError, ShardingError
 from zcompile.options import Options
-from zcompile.runtime import groups as process_groups
-from zcompile.runtime import launchers, streams, transport
-from zcompile.runtime.control.address import own_address
-from zcompile.runtime.control.holdings import Holdings
-from zcompile.runtime.control.link import Link
-from zcompile.runtime.groups import is_fake
-from zcompile.runtime.meeting import Meeting
-from zcompile.runtime.team import Team
-from zcompile.runtime.topology import Groups, Topology, shard_groups, split_ranks
+from zcompile.runtime.context import Team
 
 # One team for each set of ranks and device, so that all models' collectives fall into one order.
 _teams: dict[tuple[tuple[int, ...], Groups, torch.device], Team] = {}

@@ -1,0 +1,1 @@
+from zcompile.backend.compile import zero3 as zero3

@@ -1,0 +1,55 @@
+"""Measures the link and the device at start-up, so that no rank communicates while it compiles."""
+
+from __future__ import annotations
+
+import functools
+import math
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import torch
+
+from zcompile.planning.trace import Machine
+
+if TYPE_CHECKING:
+    from zcompile.runtime.context import Team
+
+_REPEATS = 3
+
+
+def measure(team: Team, model_bytes: int) -> Machine:
+    """The slowest rank's figures. The probes are never much larger than the model."""
+    device, gpu = team.device, team.device.type == "cuda"
+    if device.type == "meta":
+        return Machine(0.0, math.inf, math.inf, math.inf)
+    nbytes = min(max(model_bytes // 4, 2**18), 2**26 if gpu else 2**23)
+
+    def gather(buffer: torch.Tensor) -> None:
+        team.complete(team.scheduler.transport.all_gather([buffer]), "the measurement of the link")
+
+    def fastest(work: Callable[[], object]) -> float:
+        seconds = []
+        for _ in range(_REPEATS):
+            team.streams.synchronize()
+            start = time.perf_counter()
+            work()
+            team.streams.synchronize()
+            seconds.append(time.perf_counter() - start)
+        return min(seconds)
+
+    small, large = (
+        torch.zeros(team.world, width, dtype=torch.uint8, device=device) for width in (8, nbytes // team.world)
+    )
+    side = min(int((nbytes / 8) ** 0.5) // 64 * 64, 2048 if gpu else 384)
+    # A GPU multiplies many times faster in 16 bits. Most CPUs take too long over that to measure it.
+    squares = [
+        torch.ones(side, side, dtype=dtype, device=device) for dtype in (torch.float32, torch.float16)[: 1 + gpu]
+    ]
+    works: list[Callable[[], object]] = [lambda: gather(small), lambda: gather(large), large.clone]
+    works += [functools.partial(torch.mm, square, square) for square in squares]
+    figures = torch.tensor([fastest(work) for work in works], dtype=torch.float64, device=device)
+    slowest = team.exchange(figures, "the figures of the link", replicas=True).amax(0)
+    latency, transfer, copy, *products = slowest.tolist()
+    bandwidth = nbytes / max(transfer - latency, transfer / 2)
+    return Machine(latency, bandwidth, 2 * side**3 / products[0], 2 * nbytes / copy, products[0] / products[-1])

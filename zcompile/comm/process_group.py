@@ -1,0 +1,88 @@
+"""torch's process groups: those that zcompile starts itself, their timeouts, and their end."""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import os
+import sys
+import weakref
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from zcompile import compat
+from zcompile.comm import launchers
+from zcompile.comm.rendezvous import Meeting
+
+_MEETING_SECONDS = 600
+_own: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()
+
+
+def is_fake(group: dist.ProcessGroup) -> bool:
+    return dist.get_backend(group) == "fake"
+
+
+def start_process_group(backend: str | None = None, patience: float = 0, **arguments: Any) -> None:
+    """The default group. Unless the `arguments` give a timeout, it is torch's, or `patience` if that is longer."""
+    backend = backend or ("nccl" if torch.cuda.is_available() else "gloo")
+    rank, world = arguments.pop("rank", -1), arguments.pop("world_size", -1)
+    if world < 0:
+        found, world = launchers.rank_and_world(needs_address=not arguments.get("init_method"))
+        rank = found if rank < 0 else rank
+    if backend == "nccl":
+        torch.cuda.set_device(launchers.own_gpu(max(rank, 0)))
+    timeout = arguments.pop("timeout", None) or max(compat.default_timeout(backend), timedelta(seconds=patience))
+    if world == 1:
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, timeout=timeout)
+    else:
+        dist.init_process_group(backend, rank=rank, world_size=world, timeout=timeout, **arguments)
+    group, pid = dist.group.WORLD, os.getpid()
+    assert group is not None
+    _own.add(group)
+
+    @atexit.register
+    def end() -> None:
+        if os.getpid() == pid and hasattr(sys, "last_value"):
+            abort()
+        if os.getpid() == pid and dist.group.WORLD is group:
+            dist.destroy_process_group()
+
+
+def abort() -> None:
+    """At the exit of a rank that failed. Destroying an NCCL group would wait for kernels that no peer will join."""
+    if compat.nccl_groups():
+        compat.abort_process_groups()
+
+
+def extend_timeouts(seconds: float) -> None:
+    """NCCL's watchdog must not end a wait that the `timeout` option allows. The user's own groups are left alone."""
+    for group in list(_own):
+        compat.extend_timeout(group, timedelta(seconds=seconds))
+
+
+def group_of(ranks: tuple[int, ...]) -> dist.ProcessGroup:
+    """A process group of global ranks, which only they need to ask for."""
+    world = dist.group.WORLD
+    assert world is not None
+    return world if len(ranks) == world.size() else private_group(ranks)
+
+
+def private_group(ranks: tuple[int, ...], backend: str | None = None) -> dist.ProcessGroup:
+    """One that the user's own collectives never run on."""
+    return _new_group(dist.group.WORLD, ranks, backend)
+
+
+@functools.cache
+def _new_group(world: dist.ProcessGroup, ranks: tuple[int, ...], backend: str | None) -> Any:
+    if is_fake(world):
+        return dist.new_group(list(ranks), use_local_synchronization=True)
+    # The members would wait for ever under different names.
+    number = max(Meeting(ranks, ranks.index(dist.get_rank()), _MEETING_SECONDS).share("groups", compat.group_number()))
+    while compat.group_number() < number:
+        dist.new_group([dist.get_rank()], backend="gloo", use_local_synchronization=True)
+    group = dist.new_group(list(ranks), compat.timeout_of(world), backend, use_local_synchronization=True)
+    _own.add(group)
+    return group

@@ -1,0 +1,182 @@
+"""Weights in 8 bits and gradients in 4, in blocks that each have a scale.
+
+A value is off by at most half a step: its block's largest magnitude over 254, or over 14. A block with an infinity or
+a NaN comes out as NaN, so an overflow is still seen.
+
+All ranks' rows of a buffer are coded in one call, so the number of kernels does not grow with the ranks. The kernels
+write into memory that they are given, because they run on side streams, which must not allocate. Only Inductor's
+encoder has a temporary, of one number for each block.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from zcompile import compat
+from zcompile.comm.side_streams import Lane
+from zcompile.comm.transport import Finish, Gatherer, Reducer, Transport
+
+BLOCKS = {8: 256, 4: 64}
+# The most values in one call. Compiled kernels index in 32 bits, and the others need a float32 copy.
+_SLAB = {True: 2**30, False: 2**24}
+
+
+def _encode(bits: int, blocks: Tensor, codes: Tensor, scales: Tensor, work: Tensor) -> None:
+    most = 2 ** (bits - 1) - 1
+    torch.amax(work.copy_(blocks).abs_(), 1, keepdim=True, out=scales)
+    work.copy_(blocks).div_(scales.div_(most)).nan_to_num_(0, 0, 0).round_().clamp_(-most, most).add_(most)
+    if bits == 4:
+        low, high = work.chunk(2, 1)
+        work = low.add_(high, alpha=16)
+    codes.copy_(work)
+
+
+def _decode(bits: int, blocks: Tensor, codes: Tensor, scales: Tensor, work: Tensor) -> None:
+    if bits == 4:
+        low, high = work.chunk(2, 1)
+        high.copy_(codes).div_(16).floor_()
+        low.copy_(codes).sub_(high, alpha=16)
+    else:
+        work.copy_(codes)
+    blocks.copy_(work.sub_(2 ** (bits - 1) - 1).mul_(scales))
+
+
+@functools.cache
+def _compiled(kernel: Callable[..., None], bits: int, dtype: torch.dtype, device: torch.device) -> Callable[..., None]:
+    def fused(blocks: Tensor, codes: Tensor, scales: Tensor) -> tuple[()]:
+        kernel(bits, blocks, codes, scales, torch.empty_like(blocks, dtype=torch.float32))
+        return ()
+
+    compat.require_toolchain(device)
+    kinds = ((BLOCKS[bits], dtype), (BLOCKS[bits] * bits // 8, torch.uint8), (1, torch.float32))
+    return compat.compile_kernel(fused, [torch.empty(4099, width, dtype=kind, device=device) for width, kind in kinds])
+
+
+class Codec:
+    def __init__(self, bits: int, dtype: torch.dtype, lane: Lane, compiled: bool) -> None:
+        self.bits, self.block, self.lane, self.compiled = bits, BLOCKS[bits], lane, compiled
+        self.encode, self.decode = (
+            _compiled(kernel, bits, dtype, lane.device) if compiled else functools.partial(kernel, bits)
+            for kernel in (_encode, _decode)
+        )
+
+
+class Coder:
+    """Codes the buffers of one bucket, in scratch memory that they take turns to use.
+
+    A message has a row for each rank. In it each buffer has a part: its scales, and then its codes.
+    """
+
+    def __init__(self, codec: Codec, buffers: Sequence[Tensor]) -> None:
+        self._codec, self._dtype, self._world = codec, buffers[0].dtype, len(buffers[0])
+        counts, code_bytes = [-(-buffer.shape[1] // codec.block) for buffer in buffers], codec.block * codec.bits // 8
+        self._widths = [count * (torch.float32.itemsize + code_bytes) for count in counts]
+        most, self._slab = self._world * max(counts), _SLAB[codec.compiled] // codec.block
+        self._codes = codec.lane.empty((most, code_bytes), torch.uint8)
+        self._scales = codec.lane.empty((most, 1), torch.float32)
+        self._work = [] if codec.compiled else [codec.lane.empty((min(most, self._slab), codec.block), torch.float32)]
+
+    def message(self) -> tuple[Tensor, Sequence[Tensor]]:
+        """An empty message, and its parts."""
+        message = self._codec.lane.empty((self._world, sum(self._widths)), torch.uint8)
+        return message, message.split(self._widths, 1)
+
+    def encode(self, rows: Tensor, part: Tensor) -> None:
+        if not self._fits(rows):
+            padded, width = self._padded(rows), rows.shape[1]
+            padded[:, :width].copy_(rows)
+            padded[:, width:].zero_()
+            rows = padded
+        self._run(self._codec.encode, rows)
+        for sent, scratch in self._fields(part, rows):
+            sent.copy_(scratch)
+
+    def decode(self, part: Tensor, rows: Tensor) -> None:
+        if self._fits(rows):
+            self._decode(part, rows)
+        else:
+            rows.copy_(self.decoded(part, rows))
+
+    def decoded(self, part: Tensor, like: Tensor) -> Tensor:
+        """The rows in scratch memory, which the next call overwrites."""
+        padded = self._padded(like)
+        self._decode(part, padded)
+        return padded[:, : like.shape[1]]
+
+    def _decode(self, part: Tensor, rows: Tensor) -> None:
+        for received, scratch in self._fields(part, rows):
+            scratch.copy_(received)
+        self._run(self._codec.decode, rows)
+
+    def _fits(self, rows: Tensor) -> bool:
+        return not (rows.shape[1] % self._codec.block or rows.data_ptr() % 16)  # kernels may assume aligned inputs
+
+    @functools.cached_property
+    def _blocks(self) -> Tensor:
+        return self._codec.lane.empty((len(self._codes), self._codec.block), self._dtype)
+
+    def _padded(self, rows: Tensor) -> Tensor:
+        return self._blocks[: len(rows) * -(-rows.shape[1] // self._codec.block)].view(len(rows), -1)
+
+    def _fields(self, part: Tensor, rows: Tensor) -> list[tuple[Tensor, Tensor]]:
+        """The scales and the codes, each as it lies in `part` and in scratch memory."""
+        count = rows.numel() // self._codec.block
+        scratch = [whole[:count].view(len(rows), -1).view(torch.uint8) for whole in (self._scales, self._codes)]
+        return list(zip(part.split([field.shape[1] for field in scratch], 1), scratch))
+
+    def _run(self, kernel: Callable[..., None], rows: Tensor) -> None:
+        blocks = rows.view(-1, self._codec.block)
+        for slab in zip(*(whole[: len(blocks)].split(self._slab) for whole in (blocks, self._codes, self._scales))):
+            kernel(*slab, *(work[: len(slab[0])] for work in self._work))
+
+
+class QuantisedGather(Gatherer):
+    """A rank's own rows are rounded too, so all ranks compute with the same weights."""
+
+    packs = False  # a block must not span two tensors
+
+    def __init__(self, inner: Transport, codec: Codec) -> None:
+        self._inner, self._codec, self.rank = inner, codec, inner.rank
+
+    def all_gather(self, buffers: Sequence[Tensor]) -> Finish:
+        coder, mine = Coder(self._codec, buffers), slice(self.rank, self.rank + 1)
+        message, parts = coder.message()
+        for rows, part in zip(buffers, parts):
+            coder.encode(rows[mine], part[mine])
+        arrived = self._inner.all_gather([message])
+
+        def finish(timeout: float) -> None:
+            arrived(timeout)
+            for rows, part in zip(buffers, parts):
+                coder.decode(part, rows)
+
+        return finish
+
+
+class QuantisedReduce(Reducer):
+    """Each part is rounded once, and its owner adds up."""
+
+    packs = False
+
+    def __init__(self, inner: Transport, codec: Codec) -> None:
+        self._inner, self._codec = inner, codec
+
+    def reduce_scatter(self, buffers: Sequence[Tensor], sums: Sequence[Tensor]) -> Finish:
+        coder, mine = Coder(self._codec, buffers), self._inner.rank
+        (sent, outgoing), (received, incoming) = coder.message(), coder.message()
+        for rows, part in zip(buffers, outgoing):
+            coder.encode(rows, part)
+        arrived = self._inner.all_to_all(sent, received)
+
+        def finish(timeout: float, held: Tensor = sent) -> None:
+            arrived(timeout)
+            for rows, part, total in zip(buffers, incoming, sums):
+                terms = coder.decoded(part, rows)
+                terms[mine].copy_(rows[mine])
+                torch.sum(terms, 0, out=total)
+
+        return finish

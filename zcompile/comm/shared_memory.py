@@ -1,0 +1,209 @@
+"""CPU ranks on one host: weights lie side by side in shared memory, so reading one whole moves nothing.
+
+The memory has no name in any file system. Only its owner's processes can open it, and it goes with the last of them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import logging
+import math
+import mmap
+import os
+import secrets
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from zcompile import compat
+from zcompile.comm.layout import Layout
+from zcompile.comm.transport import Finish, Reducer
+from zcompile.errors import ShardingError
+from zcompile.options import Options
+from zcompile.profiling import logged
+from zcompile.runtime.state import Model
+
+if TYPE_CHECKING:
+    from zcompile.runtime.context import Team
+
+_log = logging.getLogger("zcompile")
+
+ALIGNMENT = 64
+SLOT_BYTES = 2**22
+_DEPTH = 4
+_Piece = tuple[Tensor, Tensor, int]  # columns of a buffer and of its sum, and their offset in a slot
+
+
+def _aligned(nbytes: int) -> int:
+    return -(-nbytes // ALIGNMENT) * ALIGNMENT
+
+
+def is_wanted(team: Team, options: Options) -> bool:
+    possible = team.device.type == "cpu" and not team.streams.has_queues
+    if options.transport == "shared_memory" and not possible:
+        raise ValueError(f"transport='shared_memory' is for ranks on the CPU, and this model is on {team.device}.")
+    shape = team.topology
+    if len(shape.groups) > 1 or options.secondary_shards or options.quantize_weights or options.quantize_gradients:
+        if options.transport == "shared_memory":
+            raise ValueError("transport='shared_memory' has no replicas, secondary shards or quantisation. Use 'auto'.")
+        return False
+    near = len(set(shape.hosts)) == 1 or options.transport == "shared_memory"
+    return possible and near and options.transport != "collective" and len(team.link.names) > 1
+
+
+def regions(model: Model, params: Sequence[Tensor]) -> dict[Tensor, Region]:
+    """In a section: a home for each parameter, or for none if the model cannot share memory."""
+    team = model.team
+    if not model.shares_memory:
+        return {}
+    *offsets, total = itertools.accumulate((_aligned(param.nbytes) for param in params), initial=0)
+    try:
+        with compat.plain_ops():
+            team.outbox = team.outbox or SharedTransport(team)
+            memory = _allocate(team, total)
+    except OSError as error:
+        if model.options.transport == "shared_memory":
+            raise ShardingError(f"transport='shared_memory' cannot be used: {error}. Use 'auto'.") from error
+        _log.info("Using the process group, because %s.", error)
+        model.shares_memory = False
+        return {}
+    return {
+        p: Region(memory, offset, Layout(tuple(p.shape), team.world), p.dtype) for p, offset in zip(params, offsets)
+    }
+
+
+def _allocate(team: Team, nbytes: int) -> mmap.mmap:
+    """Memory that all ranks map. If any of them cannot, all raise OSError."""
+    token, descriptor, memory, fault = secrets.randbits(62), -1, None, None
+    try:
+        if team.rank == 0:
+            descriptor = _create(token, max(nbytes, 1))
+    except OSError as error:
+        fault = error
+    try:
+        where = torch.tensor([os.getpid(), descriptor, token], device="cpu")
+        pid, number, token = team.exchange(where, "the place of the shared memory")[0].tolist()
+        try:
+            memory = _open(f"/proc/{pid}/fd/{number}", token, max(nbytes, 1))
+        except OSError as error:
+            fault = fault or error
+        failed = team.meet("shared memory", "mapping shared memory", flags=int(fault is not None)).flags
+    finally:
+        if descriptor >= 0:
+            os.close(descriptor)
+    if failed or memory is None:
+        raise OSError(f"{nbytes} bytes of shared memory cannot be had on all ranks: {fault or 'another rank failed'}")
+    return memory
+
+
+def _create(token: int, nbytes: int) -> int:
+    if not hasattr(os, "memfd_create"):
+        raise OSError("it needs Linux")
+    descriptor = os.memfd_create(f"zcompile-{token}")
+    try:
+        os.fchmod(descriptor, 0o600)
+        os.posix_fallocate(descriptor, 0, nbytes)  # a shortage found on first touch would be a bus error
+    except OSError:
+        os.close(descriptor)
+        raise
+    return descriptor
+
+
+def _open(path: str, token: int, nbytes: int) -> mmap.mmap:
+    if f"zcompile-{token}" not in os.readlink(path):
+        raise OSError("the first rank is on another host, or in another container")
+    with open(path, "r+b") as file:
+        return mmap.mmap(file.fileno(), nbytes)
+
+
+def _tensor(memory: mmap.mmap, offset: int, count: int, dtype: torch.dtype) -> Tensor:
+    if not count:
+        return torch.empty(0, dtype=dtype, device="cpu")
+    return torch.frombuffer(memory, dtype=dtype, count=count, offset=offset)
+
+
+@dataclass(frozen=True)
+class Region:
+    """Where one whole weight lies. Each rank writes only its own rows."""
+
+    memory: mmap.mmap
+    offset: int
+    layout: Layout
+    dtype: torch.dtype
+
+    def rows(self, rank: int) -> Tensor:
+        span = self.layout.elements(rank)
+        offset = self.offset + span.start * self.dtype.itemsize
+        return _tensor(self.memory, offset, span.stop - span.start, self.dtype).view(self.layout.local_shape(rank))
+
+    def whole(self, counted: bool) -> Tensor:
+        with logged("shared_read", self.layout.numel * self.dtype.itemsize) if counted else contextlib.nullcontext():
+            return _tensor(self.memory, self.offset, self.layout.numel, self.dtype).view(self.layout.shape)
+
+
+class SharedTransport(Reducer):
+    """Each rank pushes its peers' rows of a gradient into its outbox, and they add them up from there.
+
+    Owners add in a fixed order, so the result is the same on every run. A byte on the inner transport says that a slot
+    is full. A rank that says so has emptied the slot `_DEPTH` before it, so twice as many slots need no reply.
+    """
+
+    averages = True
+
+    def __init__(self, team: Team) -> None:
+        self._team, self._inner = team, team.scheduler.transport
+        self._rank, self._world = team.rank, team.world
+        self._cell = max(SLOT_BYTES // (team.world - 1) // ALIGNMENT, 1) * ALIGNMENT
+        shape = (team.world, 2 * _DEPTH, team.world - 1, self._cell)
+        nbytes = math.prod(shape)
+        self._outboxes = _tensor(_allocate(team, nbytes), 0, nbytes, torch.uint8).view(shape)
+        self._pending: deque[tuple[int, list[_Piece], Finish]] = deque()
+        self._count = 0
+
+    def reduce_scatter(self, buffers: Sequence[Tensor], sums: Sequence[Tensor]) -> Finish:
+        for pieces in self._cut(buffers, sums):
+            self._team.complete(functools.partial(self._add_up, self._count - _DEPTH + 1), "gradients in shared memory")
+            for rows, _, offset in pieces:
+                for step in range(1, self._world):
+                    theirs = rows[(self._rank + step) % self._world]
+                    torch.mul(theirs, 1 / self._world, out=self._place(self._rank, self._count, step, offset, theirs))
+            signal = torch.zeros(self._world, 1, dtype=torch.uint8, device="cpu")
+            self._pending.append((self._count, pieces, self._inner.all_gather([signal])))
+            self._count += 1
+        return functools.partial(self._add_up, self._count)
+
+    def _add_up(self, count: int, timeout: float) -> None:
+        """Finish the first `count` slots."""
+        while self._pending and self._pending[0][0] < count:
+            slot, pieces, filled = self._pending.popleft()
+            filled(timeout)
+            for rows, total, offset in pieces:
+                for step in range(1, self._world):
+                    theirs = self._place((self._rank - step) % self._world, slot, step, offset, total)
+                    known, scale = (rows[self._rank], 1 / self._world) if step == 1 else (total, 1)
+                    torch.add(theirs, known, alpha=scale, out=total)
+
+    def _place(self, sender: int, slot: int, step: int, offset: int, like: Tensor) -> Tensor:
+        return self._outboxes[sender, slot % (2 * _DEPTH), step - 1, offset : offset + like.nbytes].view(like.dtype)
+
+    def _cut(self, buffers: Sequence[Tensor], sums: Sequence[Tensor]) -> Iterator[list[_Piece]]:
+        """The columns that go into each slot."""
+        pieces: list[_Piece] = []
+        offset = 0
+        for rows, total in zip(buffers, sums):
+            done = 0
+            while done < len(total):
+                if offset == self._cell:
+                    yield pieces
+                    pieces, offset = [], 0
+                columns = slice(done, done + (self._cell - offset) // total.itemsize)
+                pieces.append((rows[:, columns], total[columns], offset))
+                done, offset = columns.stop, offset + _aligned(total[columns].nbytes)
+        if pieces:
+            yield pieces

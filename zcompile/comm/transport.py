@@ -1,0 +1,228 @@
+"""Asynchronous collectives on a process group. Every buffer has one row for each rank."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import copy
+import itertools
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from zcompile import compat
+from zcompile.comm import process_group
+
+Finish = Callable[[float], None]
+"""Orders the current stream (on CPU, the host) after a collective. It takes a timeout in seconds."""
+
+_CHANNELS = 2**12
+
+
+class Gatherer(abc.ABC):
+    rank: int
+    packs = True  # whether small tensors may share a buffer
+
+    @abc.abstractmethod
+    def all_gather(self, buffers: Sequence[Tensor]) -> Finish:
+        """Fill the other ranks' rows of each buffer."""
+
+
+class Reducer(abc.ABC):
+    packs = True
+    averages = False  # it divides by the ranks as it goes, which spares a pass over the result
+    landings = 0  # temporaries of the size of its sum, that a reduction holds
+
+    @abc.abstractmethod
+    def reduce_scatter(self, buffers: Sequence[Tensor], sums: Sequence[Tensor]) -> Finish:
+        """Add up this rank's row of each buffer over all ranks, into `sums`."""
+
+
+class Transport(Gatherer, Reducer):
+    """All ranks must start the same collectives in the same order."""
+
+    world: int
+    launches = False  # each collective costs a kernel launch and a ring's latency, so few and large ones are best
+
+    @abc.abstractmethod
+    def all_to_all(self, sent: Tensor, received: Tensor) -> Finish:
+        """Each rank gets its row of every other's `sent`."""
+
+    def among(self, ranks: Sequence[int]) -> Transport:
+        """A transport for some of the ranks, with an order of its own. All ranks make theirs at the same point."""
+        return self._among(ranks) if len(ranks) > 1 else SoloTransport()
+
+    @abc.abstractmethod
+    def _among(self, ranks: Sequence[int]) -> Transport: ...
+
+    def usable(self) -> bool:
+        return True
+
+
+class NativeTransport(Transport):
+    """The process group's own collectives: the fastest on NCCL, and all that gloo has for CUDA tensors.
+
+    The buffers of one dtype go in one launch. NCCL queues it on the caller's stream, and so at that stream's priority.
+    """
+
+    launches = True
+
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self._group, self.rank, self.world = group, group.rank(), group.size()
+        self._nccl = compat.is_nccl(group)
+        self._starting = contextlib.nullcontext if self._nccl else compat.unprofiled
+
+    def _among(self, ranks: Sequence[int]) -> Transport:
+        members = tuple(dist.get_global_rank(self._group, rank) for rank in ranks)
+        return NativeTransport(
+            process_group.group_of(members) if self._nccl else process_group.private_group(members, "gloo")
+        )
+
+    def all_to_all(self, sent: Tensor, received: Tensor) -> Finish:
+        with self._starting():
+            return _waiting_for([compat.start_all_to_all(self._group, received, sent)])
+
+    def all_gather(self, buffers: Sequence[Tensor]) -> Finish:
+        raw = [buffer.view(torch.uint8) for buffer in buffers]
+        results, sources = [rows.view(-1) for rows in raw], [rows[self.rank] for rows in raw]
+        with self._starting():
+            return _waiting_for(compat.start_all_gathers(self._group, results, sources))
+
+    def reduce_scatter(self, buffers: Sequence[Tensor], sums: Sequence[Tensor]) -> Finish:
+        by_dtype: dict[torch.dtype, tuple[list[Tensor], list[Tensor]]] = {}
+        for rows, total in zip(map(_real, buffers), map(_real, sums)):
+            results, sources = by_dtype.setdefault(rows.dtype, ([], []))
+            results.append(total)
+            sources.append(rows)
+        with self._starting():
+            started = [compat.start_reduce_scatters(self._group, *lists) for lists in by_dtype.values()]
+        return _waiting_for(list(itertools.chain(*started)))
+
+    def usable(self) -> bool:
+        return dist.is_initialized()
+
+
+def _waiting_for(works: list[dist.Work | None]) -> Finish:
+    def finish(timeout: float) -> None:
+        # With a timeout NCCL would block the host. Its watchdog and our next agreement see a lost peer.
+        for work in works:
+            if work is not None:
+                work.wait()
+
+    return finish
+
+
+def _real(tensor: Tensor) -> Tensor:
+    return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).view(-1)
+
+
+class PairwiseTransport(Transport):
+    """Sends and receives straight into place, on a gloo group of our own.
+
+    gloo's all-gather copies through a temporary and its reduce-scatter is an all-reduce, so this takes under
+    half their time.
+    """
+
+    def __init__(self, store: dist.Store, rank: int, world: int, timeout: float) -> None:
+        self._group: Any = dist.ProcessGroupGloo(store, rank, world, timedelta(seconds=max(timeout, 60)))  # type: ignore[call-arg]
+        self._channels = itertools.count()
+        self._join(range(world), rank)
+
+    def _join(self, members: Sequence[int], rank: int) -> None:
+        self._members, self.rank, self.world = members, rank, len(members)
+        self._peers = [(rank + step) % self.world for step in range(1, self.world)]
+        self._channel, self._tag, self.landings = next(self._channels) % _CHANNELS, 0, self.world - 2
+
+    def _among(self, ranks: Sequence[int]) -> Transport:
+        """It shares the connections, and has its own tags."""
+        part = copy.copy(self)
+        part._join([self._members[rank] for rank in ranks], list(ranks).index(self.rank))
+        return part
+
+    def all_to_all(self, sent: Tensor, received: Tensor) -> Finish:
+        return self._exchange([(peer, sent[peer], received[peer]) for peer in self._peers])
+
+    def all_gather(self, buffers: Sequence[Tensor]) -> Finish:
+        return self._exchange([(peer, rows[self.rank], rows[peer]) for rows in buffers for peer in self._peers])
+
+    def reduce_scatter(self, buffers: Sequence[Tensor], sums: Sequence[Tensor]) -> Finish:
+        parts = [[total, *(torch.empty_like(total) for _ in self._peers[1:])] for total in sums]
+        arrived = self._exchange(
+            [
+                (peer, rows[peer], part)
+                for rows, landing in zip(buffers, parts)
+                for peer, part in zip(self._peers, landing)
+            ]
+        )
+
+        def finish(timeout: float) -> None:
+            arrived(timeout)
+            for rows, (total, *others) in zip(buffers, parts):
+                for part in (rows[self.rank], *others):
+                    total.add_(part)
+
+        return finish
+
+    def _exchange(self, pairs: list[tuple[int, Tensor, Tensor]]) -> Finish:
+        # Messages between two ranks pair up by tag. gloo sends only once the receive is posted, so post those first.
+        tags = [
+            (self._tag + index // len(self._peers)) % 2**18 * _CHANNELS + self._channel for index in range(len(pairs))
+        ]
+        pairs = [(self._members[peer], data, into) for peer, data, into in pairs]
+        self._tag += len(pairs)
+        with compat.unprofiled():
+            works = [self._group.recv([into.view(torch.uint8)], to, tag) for (to, _, into), tag in zip(pairs, tags)]
+            works += [self._group.send([data.view(torch.uint8)], to, tag) for (to, data, _), tag in zip(pairs, tags)]
+
+        def finish(timeout: float) -> None:
+            for work in works:
+                work.wait(timedelta(seconds=timeout))
+
+        return finish
+
+
+class FakeTransport(Transport):
+    """For torch's fake process group, where the other ranks do not exist. They seem to have this rank's rows."""
+
+    launches = True  # it stands for a job on GPUs
+
+    def __init__(self, rank: int = 0, world: int = 1) -> None:
+        self.rank, self.world = rank, world
+
+    def _among(self, ranks: Sequence[int]) -> Transport:
+        return FakeTransport(list(ranks).index(self.rank), len(ranks))
+
+    def all_to_all(self, sent: Tensor, received: Tensor) -> Finish:
+        received.zero_()
+        return lambda timeout: None
+
+    def all_gather(self, buffers: Sequence[Tensor]) -> Finish:
+        for rows in buffers if self.world > 1 else ():
+            rows.copy_(rows[self.rank].clone())
+        return lambda timeout: None
+
+    def reduce_scatter(self, buffers: Sequence[Tensor], sums: Sequence[Tensor]) -> Finish:
+        for rows, total in zip(buffers, sums):
+            total.copy_(rows[0])
+        return lambda timeout: None
+
+
+class SoloTransport(FakeTransport):
+    """A world of one rank."""
+
+    launches = False
+
+
+def transport_for(group: dist.ProcessGroup, store: dist.Store, device: torch.device, timeout: float) -> Transport:
+    if group.size() == 1:
+        return SoloTransport()
+    if device.type == "cpu":
+        return PairwiseTransport(store, group.rank(), group.size(), timeout)
+    if compat.is_nccl(group):
+        return NativeTransport(group)
+    # gloo needs no order between groups, so on one of our own the user's collectives cannot cross ours.
+    return NativeTransport(process_group.private_group(tuple(dist.get_process_group_ranks(group)), "gloo"))

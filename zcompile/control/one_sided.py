@@ -1,0 +1,104 @@
+"""Gathers and reductions for a rank that is on its own: it fetches rows from their owners, and pushes to them.
+
+Its GPU may be in an NCCL kernel that waits for a peer, while that peer waits for this rank's serving threads. So this
+pins no memory, and waits for the GPU on an event before it copies: either could hold up those threads' copies.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+from torch import Tensor
+
+from zcompile.comm.collectives import Part, Transfer
+from zcompile.comm.side_streams import Lane
+from zcompile.comm.work import Backlog
+from zcompile.control.client import Link
+from zcompile.control.shard_server import Holdings
+from zcompile.control.wire import Message
+from zcompile.profiling import logged
+
+_WORKERS = 8
+
+
+class OnDemand:
+    def __init__(self, link: Link, holdings: Holdings, lane: Lane, group: Sequence[int]) -> None:
+        """`group` is the ranks of this replica."""
+        self._device, self._streams = lane.device, lane.streams
+        self._link, self._holdings, self._group = link, holdings, group
+        self._rank, world = group.index(link.rank), len(group)
+        self._peers = [(self._rank + step) % world for step in range(1, world)]
+        self._workers = ThreadPoolExecutor(min(_WORKERS, world), "zcompile-request")
+        self.pushes = Backlog()
+
+    def fetch(self, ids: Sequence[int], parts: Sequence[Part], version: int, what: str) -> Transfer:
+        locals_ = [part.tensor for part in parts if part.tensor is not None]
+        flats = [torch.empty(part.layout.numel, dtype=part.dtype, device="cpu") for part in parts]
+        header = {"version": version, "items": [(shard, str(part.dtype)) for shard, part in zip(ids, parts)]}
+        with logged("fetch", sum(part.nbytes for part in parts)):
+            arrived = self._ask_all(lambda peer: (header, [], _rows(parts, flats, peer)), f"the rows of {what}")
+            self._await_device()
+            for mine, local in zip(_rows(parts, flats, self._rank), locals_):
+                mine.copy_(local.view(-1))
+
+        def finish() -> list[Tensor]:
+            with logged("fetch", count=0):
+                arrived()
+                self._await_device()
+            wholes = (flat.view(part.layout.shape) for flat, part in zip(flats, parts))
+            return [whole.to(self._device) for whole in wholes]
+
+        return Transfer(finish)
+
+    def await_version(self, version: int) -> None:
+        """Wait until every peer has made the writes of `version`."""
+        self._ask_all(lambda peer: ({"version": version, "items": []}, [], []), "the others to finish writing")()
+
+    def push(self, ids: Sequence[int], parts: Sequence[Part], fence: int, what: str) -> None:
+        """Every owner gets a message, also one with no rows, so that all ranks know that the gradient exists."""
+        flats = [part.tensor.to(part.dtype).contiguous().view(-1) for part in parts if part.tensor is not None]
+        self._await_device()
+        flats = [flat.cpu() for flat in flats]
+
+        def request(peer: int) -> tuple[Message, list[Tensor], list[Tensor]]:
+            rows = _rows(parts, flats, peer)
+            items = [(weight, row.numel(), str(row.dtype)) for weight, row in zip(ids, rows)]
+            return {"fence": fence, "items": items}, rows, []
+
+        with logged("push", sum(part.nbytes for part in parts)):
+            taken = self._ask_all(request, f"the owners to take the gradients of {what}")
+            self._holdings.add_pushed(fence, zip(ids, [row.clone() for row in _rows(parts, flats, self._rank)]))
+
+        def finish() -> None:
+            with logged("push", count=0):
+                taken()
+
+        self.pushes.append(finish)
+
+    def close(self) -> None:
+        self._workers.shutdown()
+
+    def _await_device(self) -> None:
+        self._streams.hold_host(self._streams.record())
+
+    def _ask_all(
+        self, request: Callable[[int], tuple[Message, list[Tensor], list[Tensor]]], what: str
+    ) -> Callable[[], None]:
+        futures = {
+            peer: self._workers.submit(self._link.request, self._group[peer], *request(peer)) for peer in self._peers
+        }
+
+        def finish() -> None:
+            for peer, future in futures.items():
+                try:
+                    future.result()
+                except OSError as error:
+                    raise self._link.blame(what, self._group[peer]) from error
+
+        return finish
+
+
+def _rows(parts: Sequence[Part], flats: Sequence[Tensor], rank: int) -> list[Tensor]:
+    return [flat[part.layout.elements(rank)] for part, flat in zip(parts, flats)]

@@ -1,0 +1,100 @@
+"""What this rank keeps for its peers: the shards that they may fetch, and the gradients that they have pushed."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from zcompile.comm.streams import Streams
+from zcompile.control.wire import Connection, Message
+
+_STAGING_BYTES = 2**23
+
+
+class Holdings:
+    """A shard stays here until every rank has dropped it, so a rank may read alone what its peers have deleted."""
+
+    def __init__(self, streams: Streams) -> None:
+        self.shards: dict[int, Tensor] = {}
+        self.dropped: deque[int] = deque()  # finalizers append here, on any thread and under any lock
+        self._streams = streams
+        self._staging = streams.pinned([_STAGING_BYTES], torch.uint8) if streams.has_queues else None
+        self._staging_lock = threading.Lock()
+        self._pushed: dict[int, dict[int, Tensor]] = {}
+        self._version = 0
+        self._written: Any = None
+        self._open = True
+        self._changed = threading.Condition()
+
+    def publish(self, version: int) -> None:
+        """Say that the writes of `version` are done."""
+        with self._changed:
+            self._version, self._written = version, self._streams.record()
+            self._changed.notify_all()
+
+    def take_dropped(self) -> list[int]:
+        with self._changed:
+            return [self.dropped.popleft() for _ in range(len(self.dropped))]
+
+    def free(self, shards: Iterable[int]) -> None:
+        for shard in shards:
+            self.shards.pop(shard, None)
+
+    def add_pushed(self, fence: int, rows: Iterable[tuple[int, Tensor]]) -> None:
+        with self._changed:
+            sums = self._pushed.setdefault(fence, {})
+            for weight, part in rows:
+                wide = torch.promote_types(part.dtype, torch.float32)
+                sums[weight] = sums[weight].add_(part) if weight in sums else part.to(wide)
+
+    def take_pushed(self, fence: int) -> dict[int, Tensor]:
+        with self._changed:
+            return self._pushed.pop(fence, {})
+
+    def close(self) -> None:
+        with self._changed:
+            self._open = False
+            self._changed.notify_all()
+
+    def serve_fetch(self, connection: Connection, request: Message) -> None:
+        with self._changed:
+            # The asker has made a write that this rank is still making. It cannot be a write behind: writes are fences.
+            self._changed.wait_for(lambda: self._version >= request["version"] or not self._open)
+            held = [self.shards.get(shard) for shard, _ in request["items"]]
+        rows = [local for local in held if local is not None]
+        if len(rows) < len(held) or not self._open:
+            return connection.send({"missing": True})
+        staged = [self._on_host(local).to(dtype_named(name)) for local, (_, name) in zip(rows, request["items"])]
+        connection.send({"sizes": [tensor.nbytes for tensor in staged]}, staged)
+
+    def _on_host(self, local: Tensor) -> Tensor:
+        """This rank may be in an NCCL kernel that waits for the asker. So this only copies bytes, to memory that is
+        pinned already: pinning more, allocating on the device or launching a kernel could wait for that kernel.
+        """
+        if local.is_cpu or self._staging is None:
+            return local
+        streams, copy = self._streams, torch.empty(local.numel(), dtype=local.dtype, device="cpu")
+        pieces = (flat.view(torch.uint8).split(_STAGING_BYTES) for flat in (local.view(-1), copy))
+        streams.claim_thread()
+        with self._staging_lock, streams.on("serve"):
+            streams.wait(self._written)
+            for source, target in zip(*pieces) if local.numel() else ():
+                staged = self._staging[: len(source)].copy_(source, non_blocking=True)
+                streams.hold_host(streams.record())
+                target.copy_(staged)
+        return copy
+
+    def serve_push(self, connection: Connection, request: Message) -> None:
+        rows = [torch.empty(count, dtype=dtype_named(name), device="cpu") for _, count, name in request["items"]]
+        connection.receive_into(rows)
+        self.add_pushed(request["fence"], zip((item[0] for item in request["items"]), rows))
+        connection.send({})
+
+
+def dtype_named(name: str) -> torch.dtype:
+    return getattr(torch, name.removeprefix("torch."))

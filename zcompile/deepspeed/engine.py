@@ -1,0 +1,304 @@
+"""The object that `zcompile.initialize` returns, with the methods of DeepSpeed's engine that training loops use."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from zcompile import compat
+from zcompile.backend.compile import compile_with
+from zcompile.checkpoint import folder as folders
+from zcompile.checkpoint.exporting import export_model, full_state_dict
+from zcompile.checkpoint.group import Crew, crew_team
+from zcompile.checkpoint.loading import load_checkpoint
+from zcompile.checkpoint.safetensors import SINGLE
+from zcompile.checkpoint.saving import save_checkpoint
+from zcompile.deepspeed.scaling import LossScale
+from zcompile.deepspeed.settings import Settings
+from zcompile.errors import CheckpointError, ConfigError
+from zcompile.profiling import comm_log
+from zcompile.sharding.contexts import no_sync, sharded_weights
+from zcompile.sizes import format_bytes
+
+_log = logging.getLogger("zcompile")
+_COUNTERS = ("global_steps", "global_samples", "micro_steps", "skipped_steps")
+_BY_BACKWARD, _BY_SCALE = 1, 2
+_Folder = str | os.PathLike[str]
+
+
+class Engine(nn.Module):
+    def __init__(self, module: nn.Module, optimizer: Optimizer | None, scheduler: Any, settings: Settings) -> None:
+        super().__init__()
+        self.module, self.optimizer, self.lr_scheduler, self._settings = module, optimizer, scheduler, settings
+        self.training = module.training
+        sharded = sharded_weights(module)[0].model
+        self._options, self.device, self.world_size = sharded.options, sharded.team.device, dist.get_world_size()
+        self.global_rank, self.local_rank = dist.get_rank(), int(os.environ.get("LOCAL_RANK", 0))
+        self._team = sharded.team
+        self._batch, self._micro_batch, self._accumulation = settings.batch_sizes(sharded.team.topology.size)
+        self.global_steps = self.global_samples = self.micro_steps = self.skipped_steps = 0
+        self._scale = LossScale.from_section(settings.under("fp16.")) if self.fp16_enabled() else LossScale()
+        self._boundary: bool | None = None
+        self._norm: Tensor | None = None
+        self._applied = self._accumulating = False
+        self._ways = 0  # by which this accumulation's losses came
+        # In a tuple, or it would count as a second child with the same parameters.
+        self._run: tuple[Any] = (module,)
+        if settings.compiles:
+            self.compile()
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name == "module" or not hasattr(self.module, name):
+                raise
+            return getattr(self.module, name)
+
+    def compile(self, backend: str | None = None, compile_kwargs: dict[str, Any] | None = None) -> None:  # type: ignore[override]
+        """The config has already selected the mode. This changes only the compiler and torch.compile's arguments."""
+        if not self._settings.compiles:
+            return _log.warning("The config's compile section selects the eager runtime, so compile() does nothing.")
+        name = backend or self._settings.options(self.module).get("compiler", self._options.compiler)
+        self._run = (compile_with(self.module, "aot_eager" if name == "eager" else name, compile_kwargs or {}),)
+
+    @property
+    def is_compiled(self) -> bool:
+        return self._run[0] is not self.module
+
+    # A step
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if self._settings.get("fp16.enabled") and self._settings.get("fp16.auto_cast"):
+            args = compat.map_tensors(lambda x: x.half() if x.is_floating_point() else x, args)
+        return self._run[0](*args, **kwargs)
+
+    def backward(self, loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True) -> Tensor:
+        """It returns the loss divided by the accumulation steps."""
+        self._require_optimizer()
+        share = loss / self._accumulation if scale_wrt_gas else loss
+        with contextlib.nullcontext() if self.is_gradient_accumulation_boundary() else self.no_sync():
+            (share.float() * self._scale.scale).backward(retain_graph=retain_graph)
+        self._ways |= _BY_BACKWARD
+        return share
+
+    def scale(self, loss: Tensor) -> Tensor:
+        """For a loop that calls `backward()` on the loss itself."""
+        self._ways |= _BY_SCALE
+        return loss.float() * self._scale.scale
+
+    def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
+        """At an accumulation boundary: clip, update, clear the gradients and advance the scheduler."""
+        optimizer, self._applied = self._require_optimizer(), False
+        if self.is_gradient_accumulation_boundary():
+            self._applied = self._unscale_and_clip(optimizer)
+            if self._applied:
+                optimizer.step()
+                if self.lr_scheduler is not None:
+                    self.lr_scheduler.step(**lr_kwargs or {})
+            optimizer.zero_grad()
+            self.module.zero_grad()
+            self._scale.update(overflow=not self._applied)
+            self.skipped_steps += not self._applied
+            self.global_steps += 1
+            self.global_samples += self._batch
+            self._report()
+        self._accumulating = not self.is_gradient_accumulation_boundary()
+        self.micro_steps += 1
+
+    def _unscale_and_clip(self, optimizer: Optimizer) -> bool:
+        """Whether the gradients are fit for a step."""
+        grads = [param.grad for group in optimizer.param_groups for param in group["params"] if param.grad is not None]
+        excess = self._excess() if grads else 1
+        self._norm = norm = nn.utils.get_total_norm(grads) / excess
+        checks = self.fp16_enabled() or (
+            self.bfloat16_enabled() and self._settings.get("bf16.check_grad_overflow", True)
+        )
+        if checks and not norm.isfinite():
+            return False
+        limit = self.gradient_clipping()
+        if grads and (limit or excess != 1):
+            factor = (limit / (norm + 1e-6)).clamp(max=1) if limit else torch.ones_like(norm)
+            with torch.no_grad():
+                compat.foreach_mul_(grads, factor / excess)
+        return True
+
+    def _excess(self) -> float:
+        """How many times too large the gradients are. A rank that ran no backward pass learns it from the others."""
+        ways, self._ways = self._ways, 0
+        if self._accumulation == 1 and self._scale.scale == 1:
+            return 1
+        ways = self._team.meet("losses", "ending an accumulation", flags=ways).flags
+        if not ways and self._scale.scale != 1:
+            raise ConfigError("fp16 needs a scaled loss. Call engine.backward(loss), or engine.scale(loss).backward().")
+        if ways == _BY_BACKWARD | _BY_SCALE:
+            raise ConfigError("One accumulation cannot have both engine.backward(loss) and engine.scale(loss).")
+        return self._scale.scale * (1 if ways == _BY_BACKWARD else self._accumulation)
+
+    def _require_optimizer(self) -> Optimizer:
+        if self.optimizer is None:
+            raise ConfigError("Training needs an optimizer. Name one in the config, or pass optimizer= to initialize.")
+        return self.optimizer
+
+    def _report(self) -> None:
+        every, logger = self._settings.get("steps_per_print", 0), self._settings.under("comms_logger.")
+        due = bool(every) and self.global_steps % every == 0
+        if due and not self.global_rank:
+            print(f"step={self.global_steps}, skipped={self.skipped_steps}, lr={self.get_lr()}", flush=True)
+        if logger.get("enabled") and (due or logger.get("verbose") or not every) and not self.global_rank:
+            asked = [name.replace("_", "") for name in logger.get("prof_ops", ())]
+            for kind, totals in comm_log.summary().items():
+                if logger.get("prof_all", True) or any(kind.replace("_", "") in name for name in asked):
+                    figures = f"{totals['count']:.0f} calls, {format_bytes(totals['bytes'])}, {totals['seconds']:.3f} s"
+                    print(f"{kind} by step {self.global_steps}: {figures}", flush=True)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """From stage 2 on, DeepSpeed keeps the sums of an accumulation out of its reach."""
+        if not (self._accumulating and self.zero_optimization_stage() >= 2):
+            self.module.zero_grad(set_to_none)
+
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        with no_sync(self.module):
+            yield
+
+    def is_gradient_accumulation_boundary(self) -> bool:
+        return (self.micro_steps + 1) % self._accumulation == 0 if self._boundary is None else self._boundary
+
+    def set_gradient_accumulation_boundary(self, is_boundary: bool) -> None:
+        self._boundary = is_boundary
+
+    # What it can be asked
+
+    def was_step_applied(self) -> bool:
+        return self._applied
+
+    def get_global_grad_norm(self) -> float | None:
+        """Of the last update's gradients, before clipping."""
+        return None if self._norm is None else self._norm.item()
+
+    def get_lr(self) -> list[float]:
+        return [group["lr"] for group in self.optimizer.param_groups] if self.optimizer else []
+
+    def loss_scale(self) -> float:
+        return self._scale.scale
+
+    def gradient_clipping(self) -> float:
+        return self._settings.get("gradient_clipping", 1.0)
+
+    def train_batch_size(self) -> int:
+        return self._batch
+
+    def train_micro_batch_size_per_gpu(self) -> int:
+        return self._micro_batch
+
+    def gradient_accumulation_steps(self) -> int:
+        return self._accumulation
+
+    def zero_optimization_stage(self) -> int:
+        return self._settings.get("zero_optimization.stage", 0)
+
+    def fp16_enabled(self) -> bool:
+        return self._options.param_dtype == torch.float16
+
+    def bfloat16_enabled(self) -> bool:
+        return self._options.param_dtype == torch.bfloat16
+
+    # Files
+
+    def save_checkpoint(
+        self,
+        save_dir: _Folder,
+        tag: object = None,
+        client_state: Any = None,
+        save_latest: bool = True,
+        exclude_frozen_parameters: bool = False,
+    ) -> bool:
+        """Into `save_dir/tag`. Gradients of an unfinished accumulation are not saved, so it starts again."""
+        if exclude_frozen_parameters:
+            _log.warning("A checkpoint always holds frozen weights too, whatever exclude_frozen_parameters says.")
+        tag = f"global_step{self.global_steps}" if tag is None else str(tag)
+        counters = {name: getattr(self, name) for name in _COUNTERS}
+        counters["micro_steps"] -= self.micro_steps % self._accumulation
+        state = {
+            "counters": counters,
+            "scale": {name: getattr(self._scale, name) for name in ("scale", "overflows", "calm")},
+            "scheduler": self.lr_scheduler and self.lr_scheduler.state_dict(),
+            "client": client_state or {},
+        }
+        save_checkpoint(Path(save_dir, tag), self.module, self.optimizer, state, keep=1)
+
+        def point() -> None:
+            folders.write(Path(save_dir, ".latest"), tag.encode())
+            Path(save_dir, ".latest").replace(Path(save_dir, "latest"))
+
+        if save_latest:
+            Crew(crew_team(self.module), "saving a checkpoint").first(point)
+        return True
+
+    def load_checkpoint(
+        self, load_dir: _Folder, tag: object = None, load_module_strict: bool = True,
+        load_optimizer_states: bool = True,
+        load_lr_scheduler_states: bool = True, load_module_only: bool = False,
+    ) -> tuple[str | None, Any]:  # fmt: skip
+        """Its path and `client_state`; or two Nones if nothing has been saved in `load_dir`."""
+        if not load_module_strict:
+            _log.warning("A checkpoint must have the model's own keys, whatever load_module_strict says.")
+        latest = Path(load_dir, "latest")
+        if tag is None and not latest.is_file():
+            _log.warning("There is no %s, so no checkpoint was loaded. Pass a tag to name one.", latest)
+            return None, None
+        place = Path(load_dir, latest.read_text(encoding="utf-8").strip() if tag is None else str(tag))
+        if any(place.glob("*_states.pt")):
+            raise CheckpointError(
+                f"{place} is DeepSpeed's own. Convert it with its zero_to_fp32.py, and load the weights."
+            )
+        optimizer = self.optimizer if load_optimizer_states and not load_module_only else None
+        state = load_checkpoint(place, self.module, optimizer)
+        if not (isinstance(state, dict) and state.keys() >= {"counters", "scale", "scheduler", "client"}):
+            return str(place), state  # `zcompile.save_checkpoint` wrote it
+        if not load_module_only:
+            vars(self).update(state["counters"])
+            if self._scale.window:
+                vars(self._scale).update(state["scale"])
+            if load_lr_scheduler_states and self.lr_scheduler is not None and state["scheduler"] is not None:
+                self.lr_scheduler.load_state_dict(state["scheduler"])
+        return str(place), state["counters"] | state["client"]
+
+    def save_16bit_model(
+        self, save_dir: _Folder, save_filename: str | None = None, exclude_frozen_parameters: bool = False
+    ) -> bool:
+        """As safetensors, in the dtype that the model computes in; or by `torch.save`, under another file name."""
+        if save_filename and save_filename != SINGLE:
+            self._save_named(Path(save_dir, save_filename), exclude_frozen_parameters)
+            return True
+        crew = Crew(crew_team(self.module), "exporting a model")
+        export_model(crew, self.module, Path(save_dir), self._options.param_dtype, exclude_frozen_parameters)
+        return True
+
+    def _save_named(self, path: Path, trainable_only: bool) -> None:
+        if path.suffix == ".safetensors":
+            raise ConfigError(f"Safetensors are written as {SINGLE}, not as {path.name}. Leave save_filename out.")
+        if crew_team(self.module) is not self._team:
+            raise ConfigError("A model split by tensor parallelism is saved as safetensors. Leave save_filename out.")
+
+        def write() -> None:
+            dtype = self._options.param_dtype
+            frozen = {
+                name for name, param in self.module.named_parameters(remove_duplicate=False) if not param.requires_grad
+            }
+            state = {k: v for k, v in full_state_dict(self.module).items() if not (trainable_only and k in frozen)}
+            narrow = compat.map_tensors(lambda x: x.to(dtype) if x.is_floating_point() else x, state)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            torch.save(narrow, path)
+
+        Crew(self._team, "saving the model").first(write)

@@ -1,0 +1,137 @@
+"""`zcompile.initialize`, and the two helpers that DeepSpeed scripts call before it."""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import logging
+import os
+from collections.abc import Callable, Mapping
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+
+from zcompile import compat
+from zcompile.comm import process_group
+from zcompile.deepspeed import optimizers, schedules
+from zcompile.deepspeed.engine import Engine
+from zcompile.deepspeed.reading import read_config
+from zcompile.deepspeed.settings import Settings
+from zcompile.errors import ConfigError
+from zcompile.options import Options, parse_dtype
+from zcompile.runtime import startup
+from zcompile.sharding.shard import shard
+from zcompile.tensor.parameter import convert
+from zcompile.tensor.subclass import weight_of
+
+
+def initialize(
+    args: Any = None, model: nn.Module | None = None, optimizer: Any = None, model_parameters: Any = None,
+    training_data: Any = None, lr_scheduler: Any = None, *, collate_fn: Callable[..., Any] | None = None,
+    config: str | os.PathLike[str] | Mapping[str, Any] | None = None, config_params: Any = None,
+    dist_init_required: bool | None = None, mpu: None = None, distributed_port: int | None = None,
+) -> tuple[Engine, Optimizer | None, DataLoader[Any] | None, Any]:  # fmt: skip
+    """Shard `model` as a DeepSpeed config says. Returns the engine, the optimizer, the data loader and the scheduler.
+
+    `optimizer` and `lr_scheduler` replace the config's, and each may be a function that builds it.
+    """
+    sources = [
+        source for source in (config, config_params, getattr(args, "deepspeed_config", None)) if source is not None
+    ]
+    if len(sources) != 1:
+        raise ConfigError(f"initialize needs one config, as config= or args.deepspeed_config, and got {len(sources)}.")
+    if not isinstance(model, nn.Module) or next(model.parameters(), None) is None:
+        raise TypeError(f"initialize needs a torch.nn.Module with parameters as model=, not {type(model).__name__}.")
+    if dist_init_required is False and not dist.is_initialized():
+        raise ConfigError("dist_init_required is False, but no process group has been started.")
+    if mpu is not None:
+        raise ConfigError("mpu is not supported. Give the ranks to shard over as the zcompile section's mesh.")
+    init_distributed(distributed_port=distributed_port)
+    model = compat.unwrap_compiled(model)
+    replaced = tuple(key for key, own in (("optimizer", optimizer), ("scheduler", lr_scheduler)) if own is not None)
+    settings = Settings(read_config(sources[0]), model, {}, replaced)
+    options = settings.options(model)
+    group = startup.process_group(Options.parse(options))
+    _, micro_batch, _ = settings.batch_sizes(group.size())
+    if not dist.get_rank():
+        settings.report()
+    shard_as(settings, model, options | settings.mesh_option())
+
+    if not isinstance(optimizer, Optimizer):
+        params = [p for p in model.parameters() if p.requires_grad] if model_parameters is None else model_parameters
+        if optimizer is not None:
+            optimizer = optimizer(params)
+        elif name := settings.get("optimizer.type"):
+            optimizer = optimizers.build(name, settings.under("optimizer.params."), params)
+    if optimizer and not all(weight_of(param) for own in optimizer.param_groups for param in own["params"]):
+        raise ConfigError("The optimizer has a parameter that the model does not, which would train unsynchronised.")
+    if optimizer is not None and callable(lr_scheduler):
+        lr_scheduler = lr_scheduler(optimizer)
+    elif optimizer is not None and (name := settings.get("scheduler.type")):
+        lr_scheduler = schedules.build(name, settings.under("scheduler.params."), optimizer)
+    engine, loader = Engine(model, optimizer, lr_scheduler, settings), None
+    if training_data is not None:
+        streamed = isinstance(training_data, IterableDataset)  # it deals out its own samples
+        loader = DataLoader(
+            training_data,
+            micro_batch,
+            sampler=None if streamed else DistributedSampler(training_data, group.size(), group.rank()),
+            collate_fn=collate_fn,
+            pin_memory=engine.device.type == "cuda",
+            drop_last=settings.get("dataloader_drop_last", False),
+        )
+        loader.data_sampler = loader.sampler  # type: ignore[attr-defined]  # DeepSpeed's name for it
+    return engine, optimizer, loader, lr_scheduler
+
+
+def shard_as(settings: Settings, model: nn.Module, options: Mapping[str, Any]) -> None:
+    """Master weights are widened after sharding, so that no rank holds a wide copy of the whole model."""
+    shard(model, **options)
+    master, buffers = (
+        settings.master_dtype,
+        parse_dtype("data_types.buffer_dtype", settings.get("data_types.buffer_dtype")),
+    )
+    for name, param in model.named_parameters():
+        if param.is_floating_point() and (weight := weight_of(param)):
+            weight.exact |= settings.keeps_in_fp32(name)
+            if master and (param.requires_grad or weight.exact):
+                change = functools.partial(Tensor.to, dtype=torch.float32 if weight.exact else master)
+                convert(compat.local_of(param), change, fixed=compat.is_dtensor(param))
+    for name, buffer in model.named_buffers() if buffers else ():
+        if buffer.is_floating_point() and not settings.keeps_in_fp32(name):
+            buffer.data = buffer.data.to(buffers)
+
+
+def init_distributed(
+    dist_backend: str | None = None, auto_mpi_discovery: bool = True, distributed_port: int | None = None,
+    verbose: bool = True, timeout: timedelta | None = None, init_method: str | None = None,
+    dist_init_required: bool | None = None, rank: int = -1, world_size: int = -1,
+) -> None:  # fmt: skip
+    """Start the process group, unless there is one. By default it is NCCL where there is a GPU, and else gloo."""
+    if dist.is_initialized() or dist_init_required is False:
+        return
+    if (
+        auto_mpi_discovery
+        and "OMPI_COMM_WORLD_SIZE" in os.environ
+        and "WORLD_SIZE" not in os.environ
+        and world_size < 0
+    ):
+        raise ConfigError("Ranks are not discovered through MPI. Launch with torchrun.")
+    if distributed_port is not None:
+        os.environ.setdefault("MASTER_PORT", str(distributed_port))
+    process_group.start_process_group(
+        dist_backend, timeout=timeout, init_method=init_method, rank=rank, world_size=world_size
+    )
+    if verbose:
+        logging.getLogger("zcompile").info("Started %s on %d ranks.", dist.get_backend(), dist.get_world_size())
+
+
+def add_config_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+    parser.add_argument("--deepspeed", action="store_true", help="for the script to read")
+    parser.add_argument("--deepspeed_config", help="a DeepSpeed config file")
+    return parser

@@ -1,0 +1,174 @@
+"""A config that can run, with every "auto" worked out, and what it asks of the sharding."""
+
+from __future__ import annotations
+
+import glob
+import logging
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from zcompile.deepspeed.keys import NOT_WRITTEN
+from zcompile.deepspeed.reading import AUTO, as_pattern
+from zcompile.deepspeed.review import BATCH_KEYS, UNKNOWN, Review
+from zcompile.errors import ConfigError
+from zcompile.options import REPLICATE, SHARD, parse_dtype
+from zcompile.transforms import selection
+from zcompile.transforms.precision import listed_as_fp32
+
+_log = logging.getLogger("zcompile")
+_LR, _PEAK = "optimizer.params.lr", "scheduler.params.warmup_max_lr"
+# DeepSpeed's defaults for these suit no particular job.
+_NEEDED = (
+    _LR,
+    _PEAK,
+    "scheduler.params.warmup_num_steps",
+    "scheduler.params.total_num_steps",
+    "zero_optimization.stage",
+)
+
+
+class Settings:
+    def __init__(
+        self, config: Mapping[str, Any], model: nn.Module, supplied: Mapping[str, Any], replaced: tuple[str, ...] = ()
+    ) -> None:
+        """`supplied` has values for "auto" keys. The `replaced` sections give way to the caller's own objects."""
+        self._review = review = Review({key: value for key, value in config.items() if key not in replaced})
+        review.require_runnable()
+        self.get, self.under = review.values.get, review.under
+        self.notes = [f"{key} is replaced by the one that was passed in" for key in replaced if config.get(key)]
+        self.notes += [f"ignoring {f}" for f in review.findings if f.note.startswith((UNKNOWN, NOT_WRITTEN))]
+        self._resolve(model, supplied)
+        self._fp32_patterns = self.get("data_types.keep_in_fp32_modules", listed_as_fp32(model, self.precision))
+
+    def _resolve(self, model: nn.Module, supplied: Mapping[str, Any]) -> None:
+        values, dtypes = self._review.values, {param.dtype for param in model.parameters()}
+        autos = [key for key, value in values.items() if value == AUTO and not key.startswith("zcompile.")]
+        known = {key: value for key, value in values.items() if key not in autos}
+        bf16 = torch.bfloat16 in dtypes and not known.get("fp16.enabled")
+        implied = {
+            "bf16.enabled": bf16,
+            "fp16.enabled": torch.float16 in dtypes and not known.get("bf16.enabled", bf16),
+            _LR: known.get(_PEAK),
+            _PEAK: known.get(_LR, supplied.get(_PEAK)),
+            **supplied,
+        }
+        for key in autos:
+            if implied.get(key) is not None:
+                values[key] = implied[key]
+            else:
+                del values[key]
+        needed = [key for key in autos if key in _NEEDED and key not in values]
+        needed += [f"{BATCH_KEYS[1]} (or {BATCH_KEYS[0]})"] * (not any(key in values for key in BATCH_KEYS[:2]))
+        if needed:
+            raise ConfigError(f'The config has "auto" where nothing here can supply a value. Set {", ".join(needed)}.')
+        matter = ("gradient_", "optimizer.", "scheduler.", "bf16.", "fp16.")
+        for key in (key for key in autos if key.startswith(matter) and key not in supplied):
+            self.notes.append(f'{key} was "auto", and is {values.get(key, "left to its default")}')
+
+    def report(self) -> None:
+        for note in self.notes:
+            _log.warning("zcompile config: %s.", note.rstrip("."))
+
+    def batch_sizes(self, world: int) -> tuple[int, int, int]:
+        total, micro, steps = (self.get(key, 0) for key in BATCH_KEYS)
+        steps = steps or (total // (micro * world) if total and micro else 1)
+        micro = micro or total // (steps * world)
+        if total not in (0, micro * steps * world):
+            given = ", ".join(f"{key}={self.get(key)}" for key in BATCH_KEYS if self.get(key))
+            raise ConfigError(
+                f"{given} cannot hold on {world} ranks: {BATCH_KEYS[0]} must be the other two times the ranks."
+            )
+        return micro * steps * world, micro, steps
+
+    @property
+    def precision(self) -> torch.dtype | None:
+        if self.get("bf16.enabled") or self.get("fp16.enabled"):
+            return torch.bfloat16 if self.get("bf16.enabled") else torch.float16
+        if self.get("torch_autocast.enabled"):
+            return parse_dtype("torch_autocast.dtype", self.get("torch_autocast.dtype", "fp16"))
+        return None
+
+    @property
+    def master_dtype(self) -> torch.dtype | None:
+        """None leaves each parameter's own."""
+        if self.get("bf16.enabled") and self.get("bf16.bf16_master_weights_and_grads"):
+            return torch.bfloat16
+        return torch.float32 if self.get("bf16.enabled") or self.get("fp16.enabled") else None
+
+    @property
+    def compiles(self) -> bool:
+        return self.get("compile.deepcompile", True) and not self.get("compile.disable")
+
+    def options(self, model: nn.Module) -> dict[str, Any]:
+        """Those that the config decides. Its `zcompile` section has the last word."""
+        get, zero = self.get, self.under("zero_optimization.")
+        parameters = (
+            zero.get("offload_param.device") == "cpu" or zero.get("cpu_offload_param") or zero.get("cpu_offload_params")
+        )
+        state = (
+            zero.get("offload_optimizer.device") == "cpu"
+            or zero.get("cpu_offload")
+            or get("compile.offload_opt_states")
+        )
+        options = {
+            "stage": max(zero.get("stage", 0), 1),
+            "compiler": {"eager": "aot_eager"}.get(get("compile.backend", ""), get("compile.backend")),
+            "memory_budget": "min" if 0 in (zero.get("max_live_parameters"), zero.get("max_reuse_distance")) else None,
+            "offload": "parameters"
+            if parameters or get("compile.offload_parameters")
+            else "optimizer"
+            if state
+            else None,
+            "secondary_shards": size if (size := zero.get("zero_hpz_partition_size", 1)) > 1 else None,
+            "quantize_weights": zero.get("zero_quantized_weights") or None,
+            "quantize_gradients": zero.get("zero_quantized_gradients") or None,
+            "param_dtype": self.precision,
+            "reduce_dtype": get("communication_data_type"),
+            "leaf_modules": self._leaves(model),
+            "fp32_modules": list(self._fp32_layers(model)) or None,
+        }
+        return {name: value for name, value in options.items() if value is not None} | self.under("zcompile.")
+
+    def mesh_option(self) -> dict[str, DeviceMesh]:
+        """All ranks ask together, once there is a process group."""
+        size, world = self.get("zero_optimization.mics_shard_size", 0), dist.get_world_size()
+        if not 0 < size < world or self.get("zcompile.mesh"):
+            return {}
+        if world % size:
+            raise ConfigError(f"zero_optimization.mics_shard_size={size} does not divide the {world} ranks.")
+        device = "cuda" if "nccl" in dist.get_backend_config() else "cpu"
+        return {"mesh": init_device_mesh(device, (world // size, size), mesh_dim_names=(REPLICATE, SHARD))}
+
+    def _leaves(self, model: nn.Module) -> list[str] | None:
+        """As under DeepSpeed, these add to the expert blocks that are found anyway, and need not match."""
+        keys = ("leaf_module.classes", "leaf_module.names", "leaf_module.name_suffixes", "leaf_module_names")
+        wanted = [item for key in keys for item in self.get(f"zero_optimization.{key}", ())]
+        wanted += self.get("leaf_module_names", ())
+        suffixes, leaves = self.get("zero_optimization.leaf_module.name_suffixes", ()), []
+        for item in wanted:
+            found = [
+                name
+                for name, module in model.named_modules()
+                if selection.matches(item, name, module)
+                or (item in suffixes and name.endswith(item))
+                or any(item in (cls.__name__, f"{cls.__module__}.{cls.__qualname__}") for cls in type(module).__mro__)
+            ]
+            self.notes += [f"the leaf module {item!r} matches nothing"] * (not found)
+            leaves += found
+        experts = [name for name, module in model.named_modules() if selection.holds_experts(name, module)]
+        return [glob.escape(name) for name in dict.fromkeys(leaves + experts)] if leaves else None
+
+    def keeps_in_fp32(self, name: str) -> bool:
+        return self.precision is not None and any(as_pattern(pattern).search(name) for pattern in self._fp32_patterns)
+
+    def _fp32_layers(self, model: nn.Module) -> Iterator[str]:
+        """Those with nothing but such parameters also compute in float32."""
+        for name, module in model.named_modules():
+            kept = [self.keeps_in_fp32(key) for key, _ in module.named_parameters(name)]
+            if kept and all(kept) and next(module.children(), None) is None:
+                yield glob.escape(name)

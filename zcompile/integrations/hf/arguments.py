@@ -1,0 +1,90 @@
+"""A DeepSpeed config beside Hugging Face's training arguments, which supply its "auto" values."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from zcompile.deepspeed import optimizers, schedules
+from zcompile.deepspeed.initializing import shard_as
+from zcompile.deepspeed.reading import read_config
+from zcompile.deepspeed.settings import Settings
+from zcompile.errors import ConfigError
+from zcompile.integrations.hf.recipe import Recipe
+
+_SCALING = ("loss_scale", "initial_scale_power", "loss_scale_window", "hysteresis", "min_loss_scale")
+_STEPS, _WARM_UP = "scheduler.params.total_num_steps", "scheduler.params.warmup_num_steps"
+
+
+class ConfigRecipe(Recipe):
+    def __init__(
+        self, config: Mapping[str, Any] | str | os.PathLike[str], args: Any, model: nn.Module, replaced: tuple[str, ...]
+    ) -> None:
+        """The `replaced` sections give way to the trainer's own objects."""
+        self._config, self._args, self._model, self._replaced = read_config(config), args, model, replaced
+        self._settings = settings = self._resolve(steps=None)
+        super().__init__(settings.options(model) | settings.mesh_option())
+        self.compiles = settings.compiles
+        if settings.get("fp16.enabled") and (keys := [key for key in _SCALING if key in settings.under("fp16.")]):
+            settings.notes.append(f"torch's GradScaler scales the loss, so fp16's {', '.join(keys)} have no effect")
+        if args.process_index == 0:
+            settings.report()
+
+    def _shard_trained(self, model: nn.Module, options: Mapping[str, Any]) -> None:
+        shard_as(self._settings, model, options)
+
+    def optimizer(self, model: nn.Module) -> torch.optim.Optimizer | None:
+        name, params = self._settings.get("optimizer.type"), [p for p in model.parameters() if p.requires_grad]
+        return name and optimizers.build(name, self._settings.under("optimizer.params."), params)
+
+    def scheduler(self, optimizer: torch.optim.Optimizer, steps: int) -> Any:
+        name = self._settings.get("scheduler.type")
+        return name and schedules.build(name, self._resolve(steps).under("scheduler.params."), optimizer)
+
+    def _resolve(self, steps: int | None) -> Settings:
+        """Until the trainer has counted its `steps`, any number stands in for them."""
+        args, supplied = self._args, _from_arguments(self._args)
+        counted = {
+            _STEPS: (steps or 1, "the number of steps"),
+            _WARM_UP: (max(1, args.get_warmup_steps(steps or 1)), "warmup_steps"),
+        }
+        values = {key: value for key, (value, _) in (supplied | counted).items()}
+        settings = Settings(self._config, self._model, values | {"scheduler.params.warmup_min_lr": 0}, self._replaced)
+        clashes = [
+            f"{key} is {settings.get(key)}, but {source} is {value}"
+            for key, (value, source) in (supplied | (counted if steps else {})).items()
+            if settings.get(key) is not None and not _agree(settings.get(key), value)
+        ]
+        if clashes:
+            raise ConfigError(f'The config and the training arguments differ: {"; ".join(clashes)}. Use "auto".')
+        return settings
+
+
+def _from_arguments(args: Any) -> dict[str, tuple[Any, str]]:
+    """For each key, its value and the arguments that give it."""
+    micro, accumulation = args.per_device_train_batch_size, args.gradient_accumulation_steps
+    return {
+        "train_micro_batch_size_per_gpu": (micro, "per_device_train_batch_size"),
+        "gradient_accumulation_steps": (accumulation, "gradient_accumulation_steps"),
+        "train_batch_size": (micro * accumulation * args.world_size, "the batch of all ranks"),
+        "gradient_clipping": (args.max_grad_norm, "max_grad_norm"),
+        "optimizer.params.lr": (args.learning_rate, "learning_rate"),
+        "optimizer.params.betas": ([args.adam_beta1, args.adam_beta2], "[adam_beta1, adam_beta2]"),
+        "optimizer.params.eps": (args.adam_epsilon, "adam_epsilon"),
+        "optimizer.params.weight_decay": (args.weight_decay, "weight_decay"),
+        "scheduler.params.warmup_max_lr": (args.learning_rate, "learning_rate"),
+        "bf16.enabled": (args.bf16, "bf16"),
+        "fp16.enabled": (args.fp16, "fp16"),
+    }
+
+
+def _agree(first: Any, second: Any) -> bool:
+    if isinstance(first, list | tuple):
+        others = second if isinstance(second, list) else [second] * len(first)
+        return len(first) == len(others) and all(map(_agree, first, others))
+    return math.isclose(first, second)

@@ -1,0 +1,209 @@
+"""Builds a Hugging Face model with no weights, shards it, and reads each rank's rows from its safetensors files."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import json
+import re
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors import SafetensorError, safe_open
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from transformers import core_model_loading
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.utils import cached_file
+
+from zcompile import compat
+from zcompile.checkpoint import names
+from zcompile.checkpoint.group import Crew, team_of
+from zcompile.checkpoint.safetensors import INDEX, SINGLE
+from zcompile.deepspeed.reading import as_pattern
+from zcompile.errors import CheckpointError, some
+from zcompile.options import Options, parse_dtype
+from zcompile.sharding.shard import shard
+from zcompile.tensor.dcp import note_loaded, piece_of
+from zcompile.tensor.subclass import is_whole, shard_of
+from zcompile.transforms.precision import listed_as_fp32
+
+
+def load(name: str, model_class: Any, config: Any, dtype: Any, revision: str | None, options: dict[str, Any]) -> Any:
+    parsed = Options.parse(options)
+    config = copy.deepcopy(config) or transformers.AutoConfig.from_pretrained(
+        name, revision=revision, trust_remote_code=False
+    )
+    if getattr(config, "quantization_config", None):
+        raise CheckpointError(f"{name} is quantised, and only dense weights can be sharded.")
+    dtype = parse_dtype("dtype", dtype) or (None if parsed.param_dtype else config.dtype) or torch.float32
+    paths = _weight_files(name, revision)
+    with _parameters_on_meta():
+        model = _builder(name, model_class, config)(config, dtype=dtype)
+    model.config.name_or_path = model.name_or_path = name
+    if model.can_generate() and _find(name, "generation_config.json", revision):
+        model.generation_config = transformers.GenerationConfig.from_pretrained(name, revision=revision or "main")
+    _widen(model, dtype)
+    with contextlib.ExitStack() as stack:
+        slices = _open_slices(paths, stack)
+        sources, unused = _match(model, slices)
+        _untie_what_differs(model, sources)
+        team = team_of(shard(model.eval(), **options))
+        assert team is not None
+        crew, filled = Crew(team, "loading pretrained weights"), set[int]()
+        with team.writing("load", "loading pretrained weights"), compat.plain_ops():
+            crew.each(lambda: _fill(model, sources, filled))
+    missing = _initialise_the_rest(model, filled)
+    if missing and crew.rank == 0:
+        warnings.warn(
+            f"{name} has no {some(missing)}, which {type(model).__name__} has initialised anew.", stacklevel=3
+        )
+    if unused and crew.rank == 0:
+        warnings.warn(f"{type(model).__name__} does not use {some(unused)} of {name}.", stacklevel=3)
+    return model
+
+
+def _initialise_the_rest(model: Any, filled: set[int]) -> list[str]:
+    """transformers' initialisers pass over the tensors and modules that carry its flag."""
+    missing = []
+    for key, value in model.state_dict(keep_vars=True).items():
+        if id(value) in filled:
+            value._is_hf_initialized = True
+        elif isinstance(value, Tensor):
+            value._is_hf_initialized = False  # type: ignore[attr-defined]
+            missing.append(key)
+            owner = key
+            while owner:  # a parent may be the one that initialises it
+                owner = owner.rpartition(".")[0]
+                model.get_submodule(owner)._is_hf_initialized = False
+    if missing:
+        model.initialize_weights()
+    return [key for key in missing if not key.endswith("num_batches_tracked")]
+
+
+def _find(name: str, file: str, revision: str | None) -> str | None:
+    return cached_file(name, file, revision=revision, _raise_exceptions_for_missing_entries=False)
+
+
+def _weight_files(name: str, revision: str | None) -> list[str]:
+    if single := _find(name, SINGLE, revision):
+        return [single]
+    if not (index := _find(name, INDEX, revision)):
+        raise FileNotFoundError(f"{name} has no {SINGLE} or {INDEX}. Only safetensors can be read by rows.")
+    try:
+        files = sorted(set(json.loads(Path(index).read_bytes())["weight_map"].values()))
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise CheckpointError(f"{index} is not an index of safetensors files: {error!r}") from error
+    paths = {file: _find(name, file, revision) for file in files}
+    if lost := [file for file, path in paths.items() if not path]:
+        raise FileNotFoundError(f"{name} lacks {some(lost)}, which its {INDEX} lists.")
+    return list(filter(None, paths.values()))
+
+
+def _builder(name: str, model_class: Any, config: Any) -> Callable[..., Any]:
+    known = (getattr(transformers, architecture, None) for architecture in config.architectures or ())
+    chosen: Any = model_class or next(filter(None, known), None)
+    if chosen is None:
+        raise ValueError(f"The config of {name} names no class that transformers has. Pass model_class.")
+    return getattr(chosen, "from_config", None) or chosen._from_config
+
+
+@contextlib.contextmanager
+def _parameters_on_meta() -> Iterator[None]:
+    """Buffers are built for real, so those that no file holds have their values."""
+    thread = threading.get_ident()
+
+    def to_meta(module: nn.Module, name: str, param: nn.Parameter) -> nn.Parameter | None:
+        if param.is_meta or threading.get_ident() != thread:
+            return None
+        return nn.Parameter(param.detach().to("meta"), param.requires_grad)
+
+    with register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
+        yield
+
+
+def _widen(model: Any, dtype: torch.dtype) -> None:
+    """Some architectures keep parts in float32."""
+    patterns = [as_pattern(text) for text in listed_as_fp32(model, dtype)]
+    for key, value in model.state_dict(keep_vars=True).items():
+        if value.is_floating_point() and any(pattern.search(key) for pattern in patterns):
+            value.data = value.data.float()
+
+
+def _open_slices(paths: list[str], stack: contextlib.ExitStack) -> dict[str, Any]:
+    slices: dict[str, Any] = {}
+    for path in paths:
+        try:
+            file = stack.enter_context(safe_open(path, "pt"))
+        except SafetensorError as error:
+            raise CheckpointError(f"{path} is damaged: {error}") from error
+        slices |= {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
+    return slices
+
+
+def _match(model: Any, slices: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """For each of the model's keys a slice, or a converter of several, by transformers' own rules. And the rest."""
+    state, rules = model.state_dict(), get_model_conversion_mapping(model)
+    renamings = [rule for rule in rules if isinstance(rule, core_model_loading.WeightRenaming)]
+    converters = [rule for rule in rules if isinstance(rule, core_model_loading.WeightConverter)]
+    sources: dict[str, Any] = {}
+    unused = []
+    for stored in sorted(slices, key=core_model_loading.dot_natural_key):
+        key, pattern = core_model_loading.rename_source_key(
+            stored, renamings, converters, model.base_model_prefix, state
+        )
+        if key not in state and stored in state:
+            key, pattern = stored, None
+        if key not in state:
+            unused.append(stored)
+        elif pattern is None:
+            sources[key] = slices[stored]
+        else:
+            rule = next(rule for rule in converters if pattern in rule.source_patterns)
+            read: Any = functools.partial(slices[stored].__getitem__, ...)
+            sources.setdefault(key, copy.deepcopy(rule)).add_tensor(key, stored, pattern, read)
+    ignored = model._keys_to_ignore_on_load_unexpected or ()
+    buffers = {key.removeprefix(f"{model.base_model_prefix}.") for key, _ in model.named_buffers()}
+    unused = [key for key in unused if key.removeprefix(f"{model.base_model_prefix}.") not in buffers]
+    return sources, [key for key in unused if not any(re.search(pattern, key) for pattern in ignored)]
+
+
+def _untie_what_differs(model: Any, sources: dict[str, Any]) -> None:
+    """As transformers does, if the files hold two values for weights that the config ties."""
+    for key, first in names.ties(model.state_dict(keep_vars=True)).items():
+        both = [sources.get(key), sources.get(first)]
+        if all(hasattr(source, "get_shape") for source in both) and not torch.equal(*(s[...] for s in both)):  # type: ignore[index]
+            owner, _, attribute = key.rpartition(".")
+            setattr(model.get_submodule(owner), attribute, copy.deepcopy(model.get_parameter(key)))
+            model.all_tied_weights_keys.pop(key, None)
+
+
+def _fill(model: Any, sources: dict[str, Any], filled: set[int]) -> None:
+    state = model.state_dict(keep_vars=True)
+    while sources:
+        first, source = sources.popitem()
+        values = (
+            {first: source} if hasattr(source, "get_shape") else source.convert(first, model=model, config=model.config)
+        )
+        while values:
+            key, value = values.popitem()
+            _copy_rows(key, value[0] if isinstance(value, list) else value, state[key])
+            filled.add(id(state[key]))
+            del value
+
+
+def _copy_rows(key: str, value: Any, target: Tensor) -> None:
+    shape = list(value.shape if isinstance(value, Tensor) else value.get_shape())
+    if shape != list(target.shape):
+        raise CheckpointError(f"{key} has shape {shape} in the files, and {list(target.shape)} in the model")
+    if is_whole(target):
+        note_loaded(shard_of(target))
+    data, offsets, _ = piece_of(target)
+    if data is not None and data.numel():
+        data.copy_(value[tuple(slice(start, start + size) for start, size in zip(offsets, data.shape)) or ...])

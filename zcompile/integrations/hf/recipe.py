@@ -1,0 +1,57 @@
+"""What the `zcompile=` argument of a trainer or an accelerator asks for."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from zcompile.deepspeed.keys import BUILT, KEYS
+from zcompile.options import checked
+from zcompile.sharding.module_state import model_of
+from zcompile.sharding.shard import shard
+from zcompile.transforms import selection
+
+Given = Mapping[str, Any] | str | os.PathLike[str] | None
+
+
+def is_config(given: Given) -> bool:
+    """Whether it is a DeepSpeed config, and not our own options."""
+    if given is not None and not isinstance(given, Mapping | str | os.PathLike):
+        raise TypeError(f"zcompile= takes a dict of options or a DeepSpeed config, not {type(given).__name__}.")
+    if isinstance(given, Mapping):
+        return any(key in KEYS or key in BUILT for key in given)
+    return given is not None
+
+
+class Recipe:
+    """Our own options, where `compiler=None` selects the eager runtime."""
+
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        self.compiles = options.get("compiler", "") is not None
+        self.options = checked({key: value for key, value in options.items() if key != "compiler" or self.compiles})
+
+    def shard(self, model: nn.Module, precision: torch.dtype | None, trains: bool) -> None:
+        """`precision` is the library's mixed precision. A model that is sharded already keeps its own."""
+        if model_of(model):
+            options = self.options if trains else {}
+        else:
+            options = {"param_dtype": precision} | (self.options if trains else self._for_helper(model))
+        if trains:
+            self._shard_trained(model, options)
+        else:
+            shard(model, **options)
+
+    def _shard_trained(self, model: nn.Module, options: Mapping[str, Any]) -> None:
+        shard(model, **options)
+
+    def _for_helper(self, model: nn.Module) -> dict[str, Any]:
+        """A reference or reward model may be of another architecture, and has no backward pass to tile."""
+        options = {key: value for key, value in self.options.items() if not key.startswith("tile_")}
+        for key in ("leaf_modules", "fp32_modules"):
+            if options.get(key):
+                options[key] = [pattern for pattern in options[key] if selection.matches_any(pattern, model)] or None
+        return options

@@ -1,0 +1,109 @@
+"""What kind of operator each one is, as far as sharding cares."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from zcompile import compat
+from zcompile.tensor.subclass import ShardedTensor
+
+_CONSTANT_LIKE = {"empty_like", "zeros_like", "ones_like", "full_like"}
+_GEOMETRY_ONLY = _CONSTANT_LIKE | {"rand_like", "randn_like", "randint_like", "is_same_size", "is_pinned"}
+_UNTAGGED_POINTWISE = _CONSTANT_LIKE | {"copy", "fill", "zero", "clone", "_to_copy", "masked_fill", "floor_divide"}
+_FUSED = {"_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_"}
+UNSCALE = "_amp_foreach_non_finite_check_and_unscale_"
+
+
+@dataclass(frozen=True)
+class Operator:
+    op: compat.OpOverload
+    name: str
+    arguments: tuple[str, ...]
+    written: frozenset[str]
+    view: bool
+    pointwise: bool  # each element of the result follows from the same element of each argument
+    listwise: bool  # it is applied to the n-th tensor of each list, for every n
+    simple: bool  # pointwise, with one result or none, and if it writes, then to its first argument
+    geometry_only: bool  # it does not look at the values of its first argument
+
+    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        return dict(zip(self.arguments, args)) | kwargs
+
+    def call(self, bound: dict[str, Any], positional: int) -> Any:
+        """Undo `bind`, for a call that had that many positional arguments."""
+        items = list(bound.items())
+        return self.op(*(value for _, value in items[:positional]), **dict(items[positional:]))
+
+    def call_through(
+        self, bound: dict[str, Any], positional: int, stand_in: Callable[[Any], Any], kind: type = ShardedTensor
+    ) -> Any:
+        """Call it on a stand-in for each tensor of `kind`. A stand-in that it returns becomes its original again."""
+        originals: dict[int, Any] = {}
+
+        def noted(tensor: Any) -> Any:
+            originals[id(plain := stand_in(tensor))] = tensor
+            return plain
+
+        arguments = {name: replace(value, noted, kind) for name, value in bound.items()}
+        return replace(self.call(arguments, positional), lambda item: originals.get(id(item), item), torch.Tensor)
+
+
+@functools.cache
+def describe(op: compat.OpOverload) -> Operator:
+    schema, name = compat.schema(op), op.overloadpacket.__name__
+    written = {arg.name for arg in schema.arguments if arg.alias_info is not None and arg.alias_info.is_write}
+    if op.namespace == "c10d" and name.endswith("_"):  # these schemas do not say so
+        written.add(schema.arguments[0].name)
+    aten = op.namespace == "aten"
+    listwise = aten and (name.startswith("_foreach_") or name in _FUSED or name == UNSCALE)
+    pointwise = aten and _is_pointwise(op, name, listwise)
+    return Operator(
+        op=op,
+        name=name,
+        arguments=tuple(arg.name for arg in schema.arguments),
+        written=frozenset(written),
+        view=not written and any(result.alias_info is not None for result in schema.returns),
+        pointwise=pointwise,
+        simple=pointwise and len(schema.returns) <= 1 and (not written or schema.arguments[0].name in written),
+        listwise=listwise,
+        geometry_only=aten and not written and (name in _GEOMETRY_ONLY or name.startswith("new_")),
+    )
+
+
+def _is_pointwise(op: compat.OpOverload, name: str, listwise: bool) -> bool:
+    if torch.Tag.nondeterministic_seeded in op.tags:  # on the shards, all ranks would draw the same rows
+        return False
+    if any(str(result.type) not in ("Tensor", "List[Tensor]") for result in compat.schema(op).returns):
+        return False  # `equal` has the tag too
+    stem = name.removeprefix("_foreach_").removesuffix("_")
+    if torch.Tag.pointwise in op.tags or stem in _UNTAGGED_POINTWISE or name in _FUSED or name == UNSCALE:
+        return True
+    # In-place and list forms often lack the tag that the plain form has. `max` names a reduction too.
+    plain = getattr(torch.ops.aten, stem, None) if (listwise or name.endswith("_")) and stem != "max" else None
+    return plain is not None and any(torch.Tag.pointwise in getattr(plain, form).tags for form in plain.overloads())
+
+
+def sharded_in(value: Any) -> Iterator[ShardedTensor]:
+    if isinstance(value, ShardedTensor):
+        yield value
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from sharded_in(item)
+
+
+def is_tensor_list(value: Any) -> bool:
+    return isinstance(value, list | tuple) and bool(value) and isinstance(value[0], torch.Tensor)
+
+
+def replace(value: Any, change: Callable[[Any], Any], kind: type = ShardedTensor) -> Any:
+    """`value`, with `change` applied to each tensor of `kind` in it."""
+    if isinstance(value, kind):
+        return change(value)
+    if isinstance(value, list | tuple):
+        return type(value)([replace(item, change, kind) for item in value])
+    return value

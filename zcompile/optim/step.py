@@ -1,0 +1,159 @@
+"""Makes every optimizer's step one section of writes, in which its arithmetic and state stay sharded."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from zcompile import compat, compiler
+from zcompile.errors import ShardingError
+from zcompile.runtime import meta_init
+from zcompile.runtime.context import Team
+from zcompile.runtime.state import Weight, names
+from zcompile.tensor import checks
+from zcompile.tensor.parameter import shard_from, take_gradient_now
+from zcompile.tensor.subclass import ShardedTensor, tensor_parallel, weight_of, wrap
+
+_Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+_vetted: weakref.WeakKeyDictionary[Optimizer, set[int]] = weakref.WeakKeyDictionary()
+
+
+@functools.cache
+def watch_optimizers() -> None:
+    register_optimizer_step_pre_hook(_before_step)  # type: ignore[arg-type]
+    register_optimizer_step_post_hook(_after_step)
+
+
+def _parameters(optimizer: Optimizer) -> list[Tensor]:
+    return [param for group in optimizer.param_groups for param in group["params"]]
+
+
+def _is_ours(optimizer: Optimizer) -> bool:
+    """Dynamo can trace this, so that a compiled step of an unsharded model keeps its one graph."""
+    return not compiler.is_compiling() or any(
+        type(compat.local_of(param)) is ShardedTensor for param in _parameters(optimizer)
+    )
+
+
+def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Arguments | None:
+    return _enter(optimizer, args, kwargs) if _is_ours(optimizer) else None
+
+
+def _after_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    if _is_ours(optimizer):
+        _leave(optimizer)
+
+
+def _by_team(optimizer: Optimizer) -> dict[Team, dict[Tensor, Weight]]:
+    teams: dict[Team, dict[Tensor, Weight]] = {}
+    for param in _parameters(optimizer):
+        if weight := weight_of(param):
+            teams.setdefault(weight.team, {})[param] = weight
+    return teams
+
+
+@compiler.disable
+def _enter(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Arguments:
+    _refuse_half_sharded(optimizer)
+    frame = compat.optimizer_step_frame()
+    # An optimizer that another one calls is already inside the step.
+    teams = {team: weights for team, weights in _by_team(optimizer).items() if not team.section}
+
+    def begin() -> None:
+        for team, weights in teams.items():
+            _begin(team, weights, optimizer, frame)
+
+    def outside_step(closure: Callable[[], Any]) -> Callable[[], Any]:
+        """A closure runs the model, where ranks may differ."""
+
+        def run() -> Any:
+            for team in teams:
+                team.end_section()
+            loss = closure()
+            begin()
+            return loss
+
+        return run
+
+    begin()
+    if callable(kwargs.get("closure")):
+        kwargs = kwargs | {"closure": outside_step(kwargs["closure"])}
+    elif len(args) > 1 and callable(args[1]):
+        args = (args[0], outside_step(args[1]), *args[2:])
+    return args, kwargs
+
+
+@compiler.disable
+def _begin(team: Team, weights: dict[Tensor, Weight], optimizer: Optimizer, frame: FrameType | None) -> None:
+    what = f"stepping {type(optimizer).__name__} on {names(weights.values())}"
+    checks.check_aliases(weights.values())
+    for model in {weight.model for weight in weights.values()}:
+        meta_init.check(model)
+    for param in weights:
+        # There is one if the user assigned it, or steps inside a post-accumulate hook.
+        (take_gradient_now if type(param) is ShardedTensor else tensor_parallel().take_gradient_now)(param)
+    if team.inbox.dirty or not team.inbox.settled:
+        team.inbox.settle(f"{what}, with new gradients" if team.inbox.dirty else what)
+    with compat.plain_ops():
+        team.detach_casts(weight.shard for weight in weights.values())
+    # State that was loaded or made before the step is whole. Keep only the rows of it from here on.
+    whole = {
+        value: weight
+        for param, weight in weights.items()
+        for value in optimizer.state.get(param, {}).values()
+        if type(value) is Tensor and value.shape == param.shape and value.ndim and not compat.is_view(value)
+        if type(param) is ShardedTensor
+    }
+    team.meet(("step", [weight.id for weight in weights.values()], len(whole)), what)
+    team.begin_section(frame)
+    team.inbox.settled = False
+    for weight in weights.values():
+        if weight.grad:
+            weight.shard.keep(None)  # it is about to be stale, and the step may need the memory
+    for value, weight in whole.items():  # in place: the optimizer may hold it elsewhere too
+        compat.become(
+            value, wrap(shard_from(team, f"optimizer state for {weight.name}", value, on_host=weight.shard.on_host))
+        )
+    if compat.backward_id() is None:
+        team.recorder.begin_update(weights.values())
+
+
+@compiler.disable
+def _leave(optimizer: Optimizer) -> None:
+    frame = compat.optimizer_step_frame()
+    for team, weights in _by_team(optimizer).items():
+        if team.section and team.section.frame is frame:
+            team.end_section()
+        if not team.section:
+            team.inbox.restart_sweep()
+            team.fallbacks.next_step()
+            team.budget.end_step(weights.values())
+
+
+def _refuse_half_sharded(optimizer: Optimizer) -> None:
+    """Catch a model of which only some blocks were sharded: the rest would train unsynchronised.
+
+    Modules do not know their parents, so this searches all live objects, once for each unsharded parameter.
+    """
+    vetted = _vetted.setdefault(optimizer, set())
+    plain = {id(p) for p in _parameters(optimizer) if p.requires_grad and not compat.is_wrapper(p)} - vetted
+    if not plain:
+        return
+    modules = compat.live_modules()
+    synced = (module for module in modules if isinstance(module, nn.parallel.DistributedDataParallel))
+    suspects = plain - {id(param) for module in synced for param in module.parameters()}
+    for params in sorted((dict(nn.Module.named_parameters(module)) for module in modules), key=len, reverse=True):
+        left = [name for name, param in params.items() if id(param) in suspects]
+        if left and any(weight_of(param) for param in params.values()):
+            raise ShardingError(
+                f"{left[0]} is not sharded, though other parts of its model are, so it would train unsynchronised. "
+                "Call zcompile.shard on the whole model: before compiling parts of it, and again after an insert()."
+            )
+    vetted |= plain

@@ -1,0 +1,91 @@
+"""Tensors that were on the meta device get memory full of a marker, so that any part never filled can be found."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from torch import Tensor
+
+from zcompile import compat
+from zcompile.errors import ShardingError, some
+
+if TYPE_CHECKING:
+    from zcompile.runtime.state import Model, Weight
+
+_MARKER = 0xA5  # each byte, where the dtype has no NaN
+
+
+class BlankWeight(NamedTuple):
+    name: str
+    weight: weakref.ref[Weight]
+
+    def is_filled(self) -> bool:
+        weight = self.weight()
+        if weight is None:
+            return True
+        shard = weight.shard
+        if not shard.local.numel():  # so that a rank with no rows raises when the others do
+            return bool(shard.written or compat.version(shard.local) or not shard.layout.numel)
+        return not _is_marked(shard.local)
+
+
+class BlankBuffer(NamedTuple):
+    name: str
+    module: weakref.ref[torch.nn.Module]
+    key: str
+
+    @property
+    def buffer(self) -> Tensor | None:
+        module = self.module()
+        return None if module is None else compat.own_buffers(module).get(self.key)
+
+    def is_filled(self) -> bool:
+        return self.buffer is None or not self.buffer.numel() or not _is_marked(self.buffer)
+
+
+def mark(tensor: Tensor) -> Tensor:
+    if tensor.numel() and _has_nan(tensor):
+        tensor.fill_(torch.nan)
+    elif tensor.numel():
+        _bytes(tensor).fill_(_MARKER)
+    return tensor
+
+
+def check(model: Model) -> None:
+    """Called before the model runs or is saved."""
+    if not model.blanks:
+        return
+    with compat.plain_ops():
+        model.blanks = [blank for blank in model.blanks if not blank.is_filled()]
+    if missing := [blank.name for blank in model.blanks]:
+        raise ShardingError(
+            f"{some(missing)} {'was' if len(missing) == 1 else 'were'} built on the meta device and never filled. "
+            "On all ranks, initialise or load every parameter and buffer, also the buffers that no state dict holds."
+        )
+
+
+def unfilled_buffers(model: Model, module: torch.nn.Module) -> Iterator[BlankBuffer]:
+    buffers = (blank for blank in model.blanks if isinstance(blank, BlankBuffer))
+    return (blank for blank in buffers if blank.module() is module and not blank.is_filled())
+
+
+def _is_marked(tensor: Tensor) -> bool:
+    """Any NaN counts, so arithmetic on a blank does not hide it, nor does filling a part.
+
+    A narrow integer may well equal the marker, so there only all of them count.
+    """
+    if _has_nan(tensor):
+        return bool(tensor.isnan().any())
+    marked = _bytes(tensor).view(-1, tensor.itemsize).eq(_MARKER).all(1)
+    return bool(marked.all() if tensor.dtype in (torch.uint8, torch.int8, torch.int16) else marked.any())
+
+
+def _has_nan(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)

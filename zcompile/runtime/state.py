@@ -1,0 +1,244 @@
+"""The state behind sharded tensors."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+import weakref
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from zcompile import compat
+from zcompile.comm.layout import Layout
+from zcompile.errors import ShardingError, some
+from zcompile.options import Options
+from zcompile.planning.buckets import Buckets
+from zcompile.planning.trace import least
+from zcompile.runtime import meta_init
+
+if TYPE_CHECKING:
+    from zcompile.comm.routes import Routes, Secondary
+    from zcompile.comm.shared_memory import Region
+    from zcompile.runtime.context import Team
+    from zcompile.runtime.meta_init import BlankBuffer, BlankWeight
+
+_serials = itertools.count()
+live_weights: weakref.WeakValueDictionary[int, Weight] = weakref.WeakValueDictionary()
+
+
+@dataclasses.dataclass(eq=False)
+class Shard:
+    """This rank's rows of one tensor, contiguous. It plays the part of a storage: views share it."""
+
+    team: Team
+    id: int  # the same on every rank
+    name: str
+    local: Tensor
+    layout: Layout
+    stride: tuple[int, ...]  # of the whole tensor
+    version: int = 0  # counts the writes that autograd would count
+    written: bool = False  # at all, since it was made
+    shared: Region | None = None  # where the whole value lies, if `local` is a part of that
+    on_host: bool = False  # `local` is offloaded
+    secondary: Secondary | None = None
+    _kept: tuple[Tensor, int] | None = None
+    _resident: tuple[Tensor, int] | None = None
+    _narrowed: tuple[Tensor, int] | None = None
+    owner: weakref.ref[Weight] | None = None
+    gradient_of: weakref.ref[Weight] | None = None
+    edits: tuple[Any, ...] = ()  # fingerprints of what was written outside a step, since the last one
+    casts: weakref.WeakSet[Cast] | None = None
+
+    @property
+    def weight(self) -> Weight | None:
+        """The parameter whose current value this is."""
+        weight = self.owner() if self.owner else None
+        return weight if weight is not None and weight.shard is self else None
+
+    @property
+    def in_place(self) -> bool:
+        """Whether the whole value can be read without gathering it."""
+        return (self.team.solo and not self.on_host) or self.shared is not None
+
+    @property
+    def valid_secondary(self) -> Secondary | None:
+        return self.secondary if self.secondary and self.secondary.version == compat.version(self.local) else None
+
+    @property
+    def source(self) -> tuple[int, bool]:
+        """Ranks can gather it together only if this is the same on all."""
+        return self.id, self.valid_secondary is not None
+
+    def reside(self, rows: Tensor) -> None:
+        self._resident = (rows, compat.version(self.local))
+
+    def resident(self, dtype: torch.dtype) -> Tensor | None:
+        """The rows, if they are on the device, and as exact as `dtype`."""
+        return self._current(self._resident, dtype) if self.on_host else self.local
+
+    def keep_narrowed(self, rows: Tensor) -> None:
+        self._narrowed = (rows, compat.version(self.local))
+
+    def narrowed(self, dtype: torch.dtype) -> Tensor | None:
+        """A host copy of offloaded rows in `dtype`."""
+        return self._current(self._narrowed, dtype)
+
+    def _current(self, copy: tuple[Tensor, int] | None, dtype: torch.dtype) -> Tensor | None:
+        return copy[0] if copy and copy[0].dtype == dtype and copy[1] == compat.version(self.local) else None
+
+    def keep(self, whole: Tensor | None) -> None:
+        self._kept = None if whole is None else (whole, compat.version(self.local))
+
+    def whole(self, dtype: torch.dtype) -> Tensor | None:
+        """The kept value, if it is as exact as `dtype`, and the rows were not written through `to_local` since."""
+        if self._kept and self._kept[1] != compat.version(self.local):
+            self._kept = None
+        return self._kept[0] if self._kept and self._kept[0].dtype in (dtype, self.local.dtype) else None
+
+    def note_write(self, versioned: bool) -> None:
+        self.version += versioned
+        self._kept = self._resident = self._narrowed = self.secondary = None
+        self.written = True
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Shard:
+        """Only code that copies a tensor's attributes and leaves out its values gets here."""
+        raise ShardingError(
+            f"{self.name} is sharded, and cannot be staged as dcp.async_save does it. "
+            "Use zcompile.save_checkpoint(..., background=True), or dcp.save."
+        )
+
+
+@dataclasses.dataclass(eq=False)
+class Cast:
+    """A copy of a shard in another dtype that is not made until it is read, so autocast keeps no whole weights.
+
+    It gets a `value` of its own before either it or the shard is written.
+    """
+
+    shard: Shard
+    dtype: torch.dtype
+    version: int
+    value: Tensor | None = None
+
+
+@dataclasses.dataclass(eq=False)
+class Traced:
+    """Stands for a shard while Dynamo traces."""
+
+    facts: Any
+    written: bool = False
+
+
+@dataclasses.dataclass(eq=False)
+class Model:
+    """What the parameters of one sharded model have in common."""
+
+    team: Team
+    options: Options
+    buckets: Buckets
+    anchor: Shard  # keeps the team running while the model lives
+    routes: Routes
+    shares_memory: bool = False
+    everyone: Shard | None = None  # under tensor parallelism, the anchor of a team of the whole mesh
+    live_gradients: int = 0
+    first_used: float = math.inf  # the lowest id of a weight that the eager path has used
+    blanks: list[BlankWeight | BlankBuffer] = dataclasses.field(default_factory=list)
+
+    @property
+    def budget(self) -> str | int:
+        """The option, with "auto" left only where the device can say what is free."""
+        budget = self.options.memory_budget
+        return "min" if budget == "auto" and not self.team.streams.has_memory else budget
+
+    @property
+    def offloads(self) -> bool:
+        return self.options.offload is not None and self.team.streams.has_queues
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Model:
+        meta_init.check(self)
+        return dataclasses.replace(self, live_gradients=0, first_used=math.inf, blanks=[])
+
+
+@dataclasses.dataclass(eq=False)
+class Unit:
+    """Parameters that the eager path moves together. A leaf is moved whole even if a rank uses only part of it."""
+
+    leaf: bool = False
+    serials: list[int] = dataclasses.field(default_factory=list)
+
+    @property
+    def weights(self) -> list[Weight]:
+        return [weight for serial in self.serials if (weight := live_weights.get(serial)) and weight.unit is self]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(weight.nbytes for weight in self.weights)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Unit:
+        return Unit(self.leaf)
+
+
+class Weight:
+    """A sharded parameter's state, which outlives any one value of it."""
+
+    def __init__(self, model: Model, unit: Unit, shard: Shard) -> None:
+        self.model, self.team, self.unit, self.name = model, model.team, unit, shard.name
+        self.id = self.team.add_weight(self)  # the same on every rank
+        self.serial = next(_serials)  # unique in this process
+        self.grad: Shard | None = None
+        self.grad_tensor: Tensor | None = None  # so that `.grad` is the same object each time
+        self.cleared_at = -1  # the fence after which the gradient was last dropped or zeroed
+        self.live = False  # it counts in `model.live_gradients`
+        self.pins = self.deferring = 0  # the `gathered` and `no_sync` blocks that it is in
+        self.keep, self.hold = least(model.options.stage)  # the plan's decisions
+        self.exact = False  # it is never rounded: it is in `fp32_modules`, or the model writes it as it runs
+        self.cut = False  # under tensor parallelism, the other parts of the model hold other values of it
+        self.showing_local_gradient = False  # to a post-accumulate hook
+        self.twin: weakref.ref[Weight] | None = None
+        self.assign(shard)
+        live_weights[self.serial] = self
+        unit.serials.append(self.serial)
+
+    def assign(self, shard: Shard) -> None:
+        self.shard, shard.owner = shard, weakref.ref(self)
+
+    def set_live(self, live: bool) -> None:
+        self.model.live_gradients += live - self.live
+        self.live, self.cleared_at = live, -1 if live else self.team.inbox.fence
+        if not live:
+            self.team.inbox.settled = False
+
+    @property
+    def in_place(self) -> bool:
+        return self.shard.in_place
+
+    @property
+    def deferred(self) -> bool:
+        return self.hold and self.deferring > 0
+
+    @property
+    def wire_dtype(self) -> torch.dtype:
+        """What the model computes with."""
+        return self.shard.local.dtype if self.exact else self.model.options.wire_dtype(self.shard.local.dtype)
+
+    @property
+    def quantised(self) -> bool:
+        """Whether its working copies are. Every other read then needs a gather of its own."""
+        return self.model.routes.quantiser(self) is not None
+
+    @property
+    def reduce_dtype(self) -> torch.dtype:
+        asked = self.model.options.reduce_dtype
+        return asked if asked and self.shard.local.is_floating_point() else self.wire_dtype
+
+    @property
+    def nbytes(self) -> int:
+        return self.shard.layout.numel * self.wire_dtype.itemsize
+
+
+def names(items: Iterable[Shard | Weight]) -> str:
+    return some(item.name for item in items)

@@ -1,0 +1,43 @@
+"""Which parameters move together."""
+
+from __future__ import annotations
+
+from torch import Tensor, nn
+
+from zcompile.options import Options
+from zcompile.runtime.state import Unit
+from zcompile.transforms.selection import holds_experts, matches, tiled
+from zcompile.transforms.tiled_loss import is_language_model
+
+
+def wire_bytes(module: nn.Module, options: Options) -> int:
+    return sum(param.numel() * options.wire_dtype(param.dtype).itemsize for param in module.parameters())
+
+
+def block_bytes(root: nn.Module, options: Options) -> int:
+    """Of the largest repeated block."""
+    stacks = (module for module in root.modules() if isinstance(module, nn.ModuleList | nn.Sequential))
+    return max(
+        (wire_bytes(block, options) for stack in stacks if len(stack) > 1 for block in stack.children()), default=0
+    )
+
+
+def assign_units(root: nn.Module, prefix: str, options: Options, size: int) -> dict[Tensor, Unit]:
+    """A unit is a leaf module's parameters, or up to a bucket of one module's own."""
+    units: dict[Tensor, Unit] = {}
+    read_at_once = {module for module in tiled(root, options, prefix) if not is_language_model(module)}
+    for name, module in root.named_modules(prefix=prefix):
+        leaf = _is_leaf(name, module, options) or module in read_at_once
+        unit, filled = Unit(leaf), 0
+        for param in module.parameters(recurse=leaf):
+            if not leaf and filled >= size and param.nbytes >= size // 16:
+                unit, filled = Unit(), 0
+            units.setdefault(param, unit)
+            filled += param.nbytes
+    return units
+
+
+def _is_leaf(name: str, module: nn.Module, options: Options) -> bool:
+    if options.leaf_modules is not None:
+        return any(matches(leaf, name, module) for leaf in options.leaf_modules)
+    return holds_experts(name, module)

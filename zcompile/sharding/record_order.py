@@ -1,0 +1,33 @@
+"""Records the order in which modules use their parameters, so that the eager path can prefetch."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+
+from zcompile import compat, compiler
+from zcompile.tensor.subclass import weight_of
+
+
+@compiler.enable(min_version="2.7.0")
+def iter_params(module: nn.Module) -> Iterator[nn.Parameter]:
+    return module.parameters(recurse=False)
+
+
+@compiler.enable(min_version="2.7.0")
+def record_module(module: nn.Module, args: Any = ()) -> None:
+    """A forward pre-hook. Traced, it must change no Python state: the graph's own schedule does the prefetching."""
+    if not compiler.is_compiling():
+        _record(module)
+
+
+@compiler.disable
+def _record(module: nn.Module) -> None:
+    # A module with several units is too large to gather on entry: its later ones are gathered as they are read.
+    for param in iter_params(module):
+        if weight := weight_of(param):
+            weight.team.note_call()
+            with compat.plain_ops():
+                return weight.team.window.visit(weight.unit)

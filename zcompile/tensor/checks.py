@@ -1,0 +1,83 @@
+"""Refuses the few things that would quietly give another result on shards than on whole tensors."""
+
+from __future__ import annotations
+
+import gc
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from zcompile.errors import ShardingError
+from zcompile.runtime.context import Team
+from zcompile.runtime.state import Shard, Weight, names
+
+_EDITS_KEPT = 8
+
+
+def check_write(name: str, shards: list[Shard]) -> None:
+    if name == "embedding_renorm_":
+        raise ShardingError(
+            f"{names(shards)} is an embedding with max_norm, which rewrites different rows on each rank. "
+            "Drop max_norm, and call weight.data.renorm_(2, 0, max_norm) after each step."
+        )
+    for weight in (shard.weight for shard in shards):
+        if weight and weight.showing_local_gradient:
+            raise ShardingError(
+                f"{weight.name} is written in its post-accumulate hook, where .grad is this rank's alone. "
+                "Step a torch.optim.Optimizer there instead: it gets the average."
+            )
+
+
+def fingerprint(value: Any) -> Any:
+    """Small, and almost surely different where plain values are. It does not wait for the device."""
+    if isinstance(value, list | tuple):
+        return [fingerprint(item) for item in value]
+    if type(value) not in (Tensor, torch.nn.Parameter):
+        return value if isinstance(value, int | float | complex) else None
+    flat = value.detach().to_dense().flatten()
+    return torch.stack([flat.sum(), flat[1::3].sum(), flat[: len(flat) // 2].sum()])
+
+
+def note_edit(shards: Iterable[Shard], operands: Any) -> None:
+    """Each rank keeps only its rows of an edit, which loses something if the operands differ by rank."""
+    edit = fingerprint(operands)
+    for shard in shards:
+        shard.edits = (*shard.edits[1 - _EDITS_KEPT :], edit)
+
+
+def same_on_all_ranks(team: Team, marks: Any, what: str) -> bool:
+    def listed(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return [listed(item) for item in value]
+        return value.tolist() if isinstance(value, Tensor) else value
+
+    return team.compare(listed(marks), what)
+
+
+def check_collective(team: Team, name: str, shards: list[Shard]) -> None:
+    if not same_on_all_ranks(team, [shard.edits for shard in shards], f"applying {name} to {names(shards)}"):
+        raise ShardingError(
+            f"The ranks wrote different values to {names(shards)}, and each kept only its own rows, so {name} cannot "
+            "combine them. Combine the values first, and then write the result."
+        )
+
+
+def note_alias(weight: Weight, source: Weight | None) -> None:
+    """`weight` was made from a view of `source`, and has its own copy of the values."""
+    if source is not None and source is not weight:
+        weight.twin, source.twin = weakref.ref(source), weakref.ref(weight)
+
+
+def check_aliases(weights: Iterable[Weight]) -> None:
+    """That copy is harmless if only one of the two is left, as after a parametrization."""
+    for weight in weights:
+        if weight.twin and weight.twin():
+            gc.collect()
+            if twin := weight.twin():
+                raise ShardingError(
+                    f"{weight.name} and {twin.name} are different parameters over the same memory, which sharding "
+                    "parts. To tie them, assign the same Parameter to both; otherwise, clone the value."
+                )

@@ -1,0 +1,72 @@
+"""Turns a sharded tensor, or a view of one, into a plain tensor."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from zcompile import compat
+from zcompile.errors import ShardingError
+from zcompile.runtime.state import Cast, Shard
+from zcompile.tensor.subclass import ShardedTensor, shard_of
+
+
+def read(tensor: ShardedTensor, private: bool = False, computing: bool = False, working: bool = False) -> Tensor:
+    """The value of `tensor`. Unless `private`, others may share its memory.
+
+    When the model is `computing`, a parameter has the precision of `param_dtype`; its `.data` never has.
+    That, or a `working` read, may also be quantised.
+    """
+    source, shard = tensor._source, shard_of(tensor)
+    shard.team.inbox.before_use(shard)
+    if isinstance(source, Cast):
+        flat = cast_value(source)
+    elif private and not shard.in_place and not (shard.weight and shard.weight.pins):
+        return view_onto(private_copy(shard), tensor)
+    else:
+        dtype = shard.weight.wire_dtype if computing and tensor._versioned and shard.weight else shard.local.dtype
+        flat = shard.team.window.read(shard, dtype, (computing or working) and tensor._versioned).to(shard.local.dtype)
+    return view_onto(restride(flat.clone() if private else flat, shard), tensor)
+
+
+def cast_value(cast: Cast) -> Tensor:
+    if cast.value is not None:
+        return cast.value
+    if cast.version != cast.shard.version:
+        raise ShardingError(f"{cast.shard.name} was changed in place while autocast's copy of it was still needed.")
+    return cast.shard.team.window.read(cast.shard, cast.dtype)
+
+
+def private_copy(shard: Shard) -> Tensor:
+    """The whole value with its true strides, for the caller to keep or change."""
+    return restride(shard.team.gather([shard], [shard.local.dtype]).wait()[0], shard)
+
+
+def read_alone(tensor: ShardedTensor) -> Tensor:
+    """A copy fetched from its owners, which are known not to want one."""
+    shard = shard_of(tensor)
+    with compat.plain_ops():
+        whole = shard.team.gather([shard], [shard.local.dtype], together=False).wait()[0]
+        return view_onto(restride(whole, shard), tensor)
+
+
+def restride(whole: Tensor, shard: Shard) -> Tensor:
+    if whole.stride() == shard.stride:
+        return whole
+    return torch.empty_strided(whole.shape, shard.stride, dtype=whole.dtype, device=whole.device).copy_(whole)
+
+
+def view_onto(whole: Tensor, tensor: ShardedTensor) -> Tensor:
+    """The view of `whole` that `tensor` is of its shard."""
+    if whole.dtype != tensor.dtype:
+        usable = whole.nbytes // tensor.itemsize * tensor.itemsize
+        whole = whole.as_strided((whole.numel(),), (1,)).view(torch.uint8)[:usable].view(tensor.dtype)
+    view = whole.as_strided(tensor.shape, tensor.stride(), whole.storage_offset() + tensor.storage_offset())
+    return compat.with_sign_bits(view, tensor)
+
+
+def geometry(tensor: ShardedTensor) -> Tensor:
+    """A plain tensor laid out as `tensor` is, with no values."""
+    shard = shard_of(tensor)
+    dtype = tensor._source.dtype if isinstance(tensor._source, Cast) else shard.local.dtype
+    return view_onto(torch.empty(shard.layout.numel, dtype=dtype, device="meta"), tensor)

@@ -1,0 +1,267 @@
+"""The sharded tensor: an ordinary tensor's shape, dtype and strides, over this rank's rows."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from zcompile import compat, compiler
+from zcompile.errors import ShardingError
+from zcompile.planning.buckets import Buckets
+from zcompile.runtime import meta_init
+from zcompile.runtime.state import Cast, Shard, Traced, Weight
+
+
+class Facts(NamedTuple):
+    """All that a compiled graph assumes of a parameter, beside its geometry. Equal blocks share one graph."""
+
+    wire_dtype: torch.dtype
+    reduce_dtype: torch.dtype
+    buckets: Buckets
+
+
+class ShardedTensor(Tensor):
+    """A parameter, a gradient or optimizer state, or a view of one. Only a parameter has a `_weight`.
+
+    The modules that give it behaviour depend on this one, so they are imported where they are used.
+    """
+
+    _source: Shard | Cast | Traced
+    _local: Tensor  # for Dynamo, which takes the device from it
+    _weight: Weight | None = None
+    _covers: Shard | None = None  # its shard, if it is known to be whole
+    _versioned = True  # False for `.data` and its views, whose writes autograd does not count
+
+    __torch_function__ = compat.no_torch_function  # type: ignore[assignment]
+
+    @classmethod
+    @compiler.disable
+    def __torch_dispatch__(cls, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return _dispatcher()(op, args, kwargs or {})
+
+    @compiler.disable
+    def full_tensor(self) -> Tensor:
+        """The whole value, as a plain tensor of its own. Any rank may call this alone, and gradients flow through."""
+        return _Whole.apply(self)
+
+    @compiler.disable
+    def to_local(self) -> Tensor:
+        """This rank's rows, not a copy of them. A scalar counts as one row."""
+        if not is_whole(self):
+            raise ShardingError("A view of a sharded tensor has no rows of its own. Use full_tensor() on it.")
+        shard_of(self).team.inbox.before_use(shard_of(self))
+        return shard_of(self).local.detach()
+
+    @compiler.disable
+    def _get_grad(self) -> Tensor | None:
+        from zcompile.tensor.parameter import get_grad
+
+        return get_grad(self)
+
+    @compiler.disable
+    def _set_grad(self, value: Tensor | None = None) -> None:
+        from zcompile.tensor.parameter import set_grad
+
+        set_grad(self, value)
+
+    grad = _grad = property(_get_grad, _set_grad, _set_grad)  # type: ignore[assignment]
+
+    @property  # type: ignore[override]
+    @compiler.disable
+    def data(self) -> Tensor:
+        alias = compat.engine_data(self)
+        alias._versioned = False
+        return alias
+
+    @data.setter
+    @compiler.disable
+    def data(self, value: Tensor) -> None:
+        from zcompile.tensor.parameter import set_data
+
+        set_data(self, value)
+
+    @compiler.disable
+    def register_post_accumulate_grad_hook(self, hook: Callable[[Tensor], None]) -> Any:
+        from zcompile.tensor.parameter import take_gradients
+
+        handle = super().register_post_accumulate_grad_hook(hook)
+        if self._weight:
+            take_gradients(self)
+        return handle
+
+    @compiler.disable
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        from zcompile.tensor.parameter import copy_parameter
+
+        return copy_parameter(self, memo) if self._weight else self._plain()
+
+    @compiler.disable
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Pickle the whole value, so the file loads without zcompile. On the host, where a whole model can fit."""
+        if weight := shard_of(self).weight:
+            meta_init.check(weight.model)
+        return self._plain("cpu").__reduce_ex__(protocol)
+
+    @compiler.disable
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        if isinstance(self._source, Traced) or compat.inside_dynamo():
+            return f"ShardedTensor(size={tuple(self.shape)}, dtype={self.dtype})"
+        return repr(self._plain())
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if self.ndim == 0 else object.__format__(self, spec)
+
+    @compiler.disable
+    def tolist(self) -> Any:
+        return self.detach().full_tensor().tolist()  # type: ignore[attr-defined]
+
+    @compiler.disable
+    def numpy(self, *, force: bool = False) -> Any:
+        array = self.full_tensor().numpy(force=force)
+        array.flags.writeable = False  # it is a copy, so a write would be lost
+        return array
+
+    def storage(self) -> Any:
+        """Where safetensors ends up when it looks for the bytes."""
+        raise ShardingError(
+            f"{shard_of(self).name} is sharded, so it has no storage. Use its full_tensor(). In place of "
+            "save_pretrained, call zcompile.export(model, folder), or pass state_dict=zcompile.full_state_dict(model). "
+            "In place of Trainer, use zcompile.integrations.transformers.Trainer."
+        )
+
+    def data_ptr(self) -> int:
+        """Triton and ctypes kernels ask for this, without the dispatcher. On a GPU a null pointer ends the process."""
+        if isinstance(self._source, Traced) or compat.caller_only_compares_pointers():
+            return 0
+        raise no_address(self)
+
+    const_data_ptr = data_ptr
+
+    # torch.distributed.checkpoint
+
+    def __create_write_items__(self, key: str, _: object) -> list[Any]:
+        from zcompile.tensor.dcp import write_items
+
+        return write_items(self, key)
+
+    def __create_chunk_list__(self) -> list[Any]:
+        from zcompile.tensor.dcp import chunk_list
+
+        return chunk_list(self)
+
+    def __get_tensor_shard__(self, index: object) -> Tensor | None:
+        from zcompile.tensor.dcp import piece_of
+
+        return piece_of(self).data
+
+    def _plain(self, device: str | None = None) -> Tensor:
+        value = self.detach().full_tensor().to(device)  # type: ignore[attr-defined]
+        if isinstance(self, nn.Parameter):
+            return nn.Parameter(value, self.requires_grad)
+        return value.requires_grad_(self.requires_grad)
+
+    def __tensor_flatten__(self) -> tuple[list[str], Facts | None]:
+        if isinstance(self._source, Traced):
+            return ["_local"], self._source.facts
+        if (weight := self._weight) is None:
+            return ["_local"], None
+        return ["_local"], Facts(weight.wire_dtype, weight.reduce_dtype, weight.model.buckets)
+
+    @staticmethod
+    def __tensor_unflatten__(inner: dict[str, Tensor], facts: Facts | None, size: Any, stride: Any) -> ShardedTensor:
+        local = inner["_local"]
+        if compat.is_functionalized(local):
+            raise ShardingError('A sharded model can only be compiled with backend="zero3".')
+        tensor = compat.make_wrapper(ShardedTensor, size, stride, 0, local.dtype, local.device)
+        tensor._source, tensor._local = Traced(facts), local
+        return tensor
+
+
+def no_address(tensor: Tensor) -> ShardingError:
+    return ShardingError(
+        f"{shard_of(tensor).name} is sharded, so it has no address for a kernel to read. Pass the kernel its "
+        "full_tensor(), through which gradients flow, or register the kernel as an operator with torch.library. "
+        "To test whether two parameters are tied, use `is`."
+    )
+
+
+@functools.cache
+def _dispatcher() -> Callable[..., Any]:
+    from zcompile.tensor.dispatch import dispatch
+
+    return dispatch
+
+
+def tensor_parallel() -> Any:
+    return importlib.import_module("zcompile.parallel.tensor_parallel")
+
+
+class _Whole(torch.autograd.Function):
+    @staticmethod
+    def forward(tensor: ShardedTensor) -> Tensor:
+        from zcompile.tensor.read import read
+
+        with compat.plain_ops():
+            return read(tensor, private=True)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        """The gradient needs nothing saved."""
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:  # type: ignore[override]
+        return grad
+
+
+compat.allow_foreach(ShardedTensor)
+
+
+def wrap(shard: Shard) -> ShardedTensor:
+    local = shard.local.new_empty(0, device=shard.team.device) if shard.on_host else shard.local
+    tensor = compat.make_wrapper(ShardedTensor, shard.layout.shape, shard.stride, 0, local.dtype, local.device)
+    tensor._source, tensor._local, tensor._covers = shard, local, shard
+    return tensor
+
+
+def view_of(base: ShardedTensor, like: Tensor, source: Cast | None = None) -> ShardedTensor:
+    """A lazy view with the geometry of `like`. It costs nothing until it is read."""
+    with torch.inference_mode(base.is_inference()):
+        view = compat.make_wrapper(
+            ShardedTensor, like.shape, like.stride(), like.storage_offset(), like.dtype, base.device
+        )
+    view._source, view._local, view._versioned = source or base._source, base._local, base._versioned
+    view._covers = base._covers if like is base else None
+    compat.with_sign_bits(view, like)
+    return view
+
+
+def is_whole(tensor: Any) -> bool:
+    """Whether `tensor` is sharded, and covers its shard just as the shard is laid out."""
+    if not isinstance(tensor, ShardedTensor) or not isinstance(shard := tensor._source, Shard):
+        return False
+    return (
+        tensor.shape == shard.layout.shape
+        and tensor.stride() == shard.stride
+        and tensor.dtype == shard.local.dtype
+        and not (tensor.storage_offset() or tensor.is_conj() or tensor.is_neg())
+    )
+
+
+def holds_rows(tensor: Any) -> bool:
+    """Whether `tensor`, or its local part under tensor parallelism, is whole."""
+    return is_whole(compat.local_of(tensor))
+
+
+def shard_of(tensor: Any) -> Shard:
+    source = compat.local_of(tensor)._source
+    return source.shard if isinstance(source, Cast) else source
+
+
+def weight_of(tensor: Any) -> Weight | None:
+    local = compat.local_of(tensor)
+    return local._weight if isinstance(local, ShardedTensor) else None

@@ -1,0 +1,82 @@
+"""The loss of a Hugging Face causal language model, known by its attributes, without its logits ever existing."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from zcompile.errors import ShardingError
+from zcompile.transforms import tiling, wrap
+
+
+def is_language_model(module: nn.Module) -> bool:
+    causal = type(module).__name__.endswith(("ForCausalLM", "LMHeadModel"))
+    return causal and hasattr(type(module), "loss_function") and isinstance(getattr(module, "lm_head", None), nn.Module)
+
+
+def install(model: Any, tokens: int) -> None:
+    tiling.install(model.lm_head, tokens, _project)
+    model.loss_function = functools.partial(_loss, model.loss_function)
+    parameters = list(inspect.signature(type(model).forward).parameters)[1:]
+    wrap.wrap(model, "_forward_inside_tiled_loss", functools.partial(_without_logits, parameters.index("labels")))
+
+
+class _Logits:
+    """What the head returns in their place. A model that computes with them gets an error, not another loss."""
+
+    def __init__(self, head: nn.Module, hidden: Tensor) -> None:
+        self.head, self.hidden, self.autocast = head, hidden, tiling.autocast_dtype(hidden)
+
+    def float(self) -> _Logits:
+        return self
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise ShardingError(
+            "This model changes its logits before its loss, so the loss cannot be tiled. "
+            "Name only the MLPs in tile_modules."
+        )
+
+    __mul__ = __rmul__ = __truediv__ = __add__ = __getitem__ = to = view = contiguous = _refuse
+
+
+def _without_logits(place: int, model: Any, inner: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """Evaluation and generation need the logits, and get them."""
+    labels = args[place] if len(args) > place else kwargs.get("labels")
+    if labels is None or not torch.is_grad_enabled():
+        return inner(*args, **kwargs)
+    if not hasattr(model.lm_head, "_tiling"):
+        raise ShardingError("lm_head has been replaced since it was tiled. Shard the model after replacing it.")
+    state = model.lm_head._tiling
+    state.deferring = True
+    try:
+        output = inner(*args, **kwargs)
+    finally:
+        state.deferring = False
+    if isinstance(output, tuple):
+        return tuple(None if isinstance(item, _Logits) else item for item in output)
+    return type(output)(**{name: item for name, item in output.items() if not isinstance(item, _Logits)})
+
+
+def _project(head: Any, inner: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    return _Logits(head, args[0]) if head._tiling.deferring else inner(*args, **kwargs)
+
+
+def _loss(plain: Callable[..., Tensor], logits: Any, labels: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    if not isinstance(logits, _Logits):
+        return plain(logits, labels, *args, **kwargs)
+    ignored, targets, count = (
+        kwargs.get("ignore_index", -100),
+        kwargs.get("shift_labels"),
+        kwargs.get("num_items_in_batch"),
+    )
+    if targets is None:
+        targets = nn.functional.pad(labels[..., 1:], (0, 1), value=ignored)
+    hidden = logits.hidden
+    targets = targets.reshape(-1).to(hidden.device)
+    losses = tiling.run(logits.head, hidden.reshape(-1, hidden.shape[-1]), logits.autocast, targets, ignored)
+    return losses.sum() / (targets.ne(ignored).sum() if count is None else count)
