@@ -7,13 +7,16 @@ BIN = $(VENV)/bin
 # Few of the installed modules are ever imported, so Python compiles them on first use, and must keep the result.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: train test test-cuda gpu-check lint benchmark
+.PHONY: train test test-fast test-cuda gpu-check lint benchmark
 
 train: $(VENV)/ready
 	$(BIN)/torchrun --standalone --local-addr=127.0.0.1 --nproc-per-node=$(RANKS) examples/train.py $(ARGS)
 
 test: $(VENV)/ready
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest $(addprefix tests/,$(TIER)) $(ARGS)
+
+test-fast: $(VENV)/ready
+	$(BIN)/pytest tests/unit $(ARGS)
 
 test-cuda: $(VENV)/ready
 	$(BIN)/pytest tests/gpu $(ARGS)

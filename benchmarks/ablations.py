@@ -42,15 +42,15 @@ def prefetch() -> None:
 
 def look_ahead() -> None:
     """Nothing is kept or gathered for what follows a graph."""
-    _patch("runtime.prefetcher.Window._predict", lambda *_: [])
+    _patch("runtime.prefetcher.Prefetcher._predict", lambda *_: [])
 
 
 def reduce_overlap() -> None:
     """Each reduction is waited for at once."""
-    from zcompile.comm.collectives import Scheduler
+    from zcompile.comm.collectives import Collectives
 
-    reduce = Scheduler.reduce
-    _patch("comm.collectives.Scheduler.reduce", lambda self, *args: (reduce(self, *args), self.reductions.finish()))
+    reduce = Collectives.reduce
+    _patch("comm.collectives.Collectives.reduce", lambda self, *args: (reduce(self, *args), self.reductions.finish()))
 
 
 def release() -> None:

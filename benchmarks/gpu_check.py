@@ -111,7 +111,7 @@ def measure(arrangement: str, system: str, gpus: int, folder: Path, tiny: bool, 
         multiprocessing.get_context("forkserver"),
         {"nccl": min(gpus, 2) if tiny else gpus, "gloo": 2}.get(arrangement, 1),
     )
-    context.set_forkserver_preload(["gpu_rank", "torch._inductor.compile_fx", "torch.distributed.fsdp"])
+    context.set_forkserver_preload(["gpu_rank", "torch.distributed.fsdp"])  # not Inductor, which may start CUDA
     job = Path(tempfile.mkdtemp(dir=folder))
     arguments = (world, arrangement, system, tiny, job, folder / f"cache of {system}")
     ranks = [context.Process(target=gpu_rank.main, args=(rank, *arguments)) for rank in range(world)]
@@ -164,6 +164,7 @@ def main() -> None:
     os.environ["PYTHONPATH"] = os.pathsep.join(
         filter(None, [str(ROOT), str(ROOT / "benchmarks"), os.getenv("PYTHONPATH")])
     )
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # so that a library that looks for a GPU can still be forked
     import torch
 
     if not torch.cuda.is_available():

@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM  # 
 from workload import Workload
 
 from zcompile import compat
-from zcompile.comm import transport
+from zcompile.comm import choice, transport
 
 # Hidden size, MLP, layers, heads, heads of keys and values, vocabulary, tokens in a step.
 SIZES = {False: (2048, 8192, 16, 32, 8, 32000, 2048), True: (32, 64, 1, 2, 1, 256, 8)}
@@ -53,7 +53,7 @@ def join(rank: int, world: int, arrangement: str, job: Path) -> None:
         backend = "gloo" if arrangement == "gloo" else "nccl"
         dist.init_process_group(backend, (job / "store").as_uri(), rank=rank, world_size=world)
     if arrangement == "forced":
-        transport.transport_for = lambda group, *_: transport.NativeTransport(group)
+        choice.transport_for = lambda group, *_: transport.NativeTransport(group)
 
 
 def run(rank: int, arrangement: str, system: str, tiny: bool) -> dict:

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from zcompile import passes
+from zcompile.backend import compile as backend
 
 
 def seconds(layers: int) -> float:

@@ -10,13 +10,17 @@ from support import ranks
 
 
 def pytest_addoption(parser):
-    parser.addoption("--exhaustive", action="store_true", help="run every case of the tests marked `sampled`")
+    parser.addoption(
+        "--exhaustive", action="store_true", help="run every case of `sampled` tests, and those marked `exhaustive`"
+    )
 
 
 def pytest_collection_modifyitems(config, items):
     seen, left_out = Counter(), []
-    for item in items:
-        if (marker := item.get_closest_marker("sampled")) and not config.getoption("--exhaustive"):
+    for item in () if config.getoption("--exhaustive") else items:
+        if item.get_closest_marker("exhaustive"):
+            left_out.append(item)
+        elif marker := item.get_closest_marker("sampled"):
             left_out += [item] * (seen[item.function] % marker.args[0] != 0)
             seen[item.function] += 1
     config.hook.pytest_deselected(items=left_out)

@@ -1,7 +1,6 @@
 """ZeRO-3 sharded training as a torch.compile backend: `torch.compile(model, backend="zero3")`."""
 
-from zcompile import backend as _backend  # noqa: F401  (registers it)
-from zcompile import compiler
+from zcompile import _moved, backend, compiler  # noqa: F401  (the first two register themselves)
 from zcompile.checkpoint.exporting import full_state_dict
 from zcompile.checkpoint.loading import load_checkpoint
 from zcompile.checkpoint.saving import save_checkpoint
@@ -12,6 +11,7 @@ from zcompile.profiling import comm_log
 from zcompile.sharding.contexts import gathered, no_sync
 from zcompile.sharding.shard import shard
 
+__version__ = "0.2.0"
 __all__ = [
     "add_config_arguments",
     "comm_log",
@@ -28,3 +28,8 @@ __all__ = [
     "save_checkpoint",
     "shard",
 ]
+
+# So that help(), and a pickle that holds one of them, name no inner file.
+for _name in __all__:
+    if callable(_public := globals()[_name]):
+        _public.__module__ = __name__

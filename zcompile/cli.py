@@ -19,7 +19,7 @@ from zcompile.planning.choose import choose, smallest_budget
 from zcompile.planning.picture import draw
 from zcompile.planning.report import describe
 from zcompile.planning.simulate import Simulation
-from zcompile.planning.trace import Machine
+from zcompile.planning.trace import HardwareProfile
 from zcompile.sizes import format_bytes, parse_bytes
 
 _HOP_SECONDS = 5e-6  # a collective is taken to be a tree of such hops, up and down
@@ -94,22 +94,22 @@ def _plan(args: argparse.Namespace) -> int:
     most = getattr(config, "max_position_embeddings", None) or math.inf
     batch = (args.batch, args.length or int(min(2048, most)))
     try:
-        trace = dry_run.rehearse(
+        trace = dry_run.dry_run(
             config, args.ranks, batch, args.micro_batches, getattr(torch, args.dtype), args.checkpointing, args.stage
         )
     except (ValueError, RuntimeError, TypeError) as error:
         args.refuse(f"cannot run {args.model} as a causal language model without values: {str(error)[:400]}")
     share = (args.ranks - 1) / args.ranks  # of a bucket, that crosses a rank's link
     latency = 2 * _HOP_SECONDS * math.log2(args.ranks)
-    machine = Machine(
+    hardware = HardwareProfile(
         latency, args.bandwidth / share if share else _MEMORY_BANDWIDTH, args.tflops * 1e12, _MEMORY_BANDWIDTH
     )
-    needed, decisions = smallest_budget(trace, machine), choose(trace, machine, args.memory)
-    timeline, fits = Simulation(trace, machine).run(decisions), needed <= args.memory
+    needed, decisions = smallest_budget(trace, hardware), choose(trace, hardware, args.memory)
+    timeline, fits = Simulation(trace, hardware).run(decisions), needed <= args.memory
     job = f"{args.model} on {args.ranks:,} ranks, each with {args.micro_batches} x {batch[0]} x {batch[1]:,} tokens"
     print(job)
     print("These are predictions, not measurements: for float32 shards, AdamW, and the link and device below.\n")
-    print(describe(trace, decisions, timeline, machine, args.memory, args.buckets))
+    print(describe(trace, decisions, timeline, hardware, args.memory, args.buckets))
     print(f"\nIt is predicted {'to fit' if fits else 'NOT to fit'}. The smallest budget is {format_bytes(needed)}.")
     if args.picture:
         draw(args.picture, trace, timeline, args.memory)

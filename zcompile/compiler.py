@@ -21,9 +21,13 @@ def enable(min_version: _Function) -> _Function: ...
 @overload
 def enable(min_version: str | None = None) -> Callable[[_Function], _Function]: ...
 def enable(min_version: Any = None) -> Any:
-    """Let Dynamo trace the decorated function on torch `min_version` or later, and exclude it before that.
+    """A decorator that lets Dynamo trace a function only on recent enough torch. Use it bare or called, on any rank.
 
-    Use it bare or called. Local, dev and rc builds count as their release.
+    Args:
+        min_version: The oldest torch that may trace it. Local, dev and rc builds count as their release.
+
+    Raises:
+        ValueError: `min_version` is not a version.
     """
     if callable(min_version):
         return min_version

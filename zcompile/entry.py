@@ -12,6 +12,6 @@ def __getattr__(name: str) -> Any:
     if compat.inside_disabled_compile():  # it would return the model as it is, and no code of ours would run again
         raise ShardingError(
             "torch.compile is disabled (by disable=True or TORCHDYNAMO_DISABLE), so the zero3 backend cannot shard "
-            "the model and it would train unsynchronised. Use zcompile.shard(model) to shard without compiling."
+            "the model and it would train unsynchronized. Use zcompile.shard(model) to shard without compiling."
         )
     return backend.zero3

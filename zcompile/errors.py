@@ -12,6 +12,11 @@ def some(items: Iterable[str], most: int = 4, between: str = ", ") -> str:
     return between.join(listed)
 
 
+def ranks(names: Iterable[int]) -> str:
+    listed = [str(name) for name in names]
+    return f"rank{'s' * (len(listed) != 1)} {some(listed, most=8)}"
+
+
 def nearest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str:
     """A suggestion to append to a message, or nothing."""
     lowered = {name.lower(): name for name in known}

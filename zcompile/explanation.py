@@ -11,26 +11,36 @@ from zcompile.errors import ShardingError
 from zcompile.planning.picture import draw
 from zcompile.planning.report import Explanation, describe
 from zcompile.planning.simulate import Simulation
+from zcompile.runtime.context import runtime_of
 from zcompile.sharding.contexts import sharded_weights
 
 
 def explain(model: nn.Module, picture: str | os.PathLike[str] | None = "zcompile_plan.svg") -> Explanation:
-    """Print the plan for a step like the last one, with its predicted cost, and draw it in the SVG file `picture`.
+    """Print the plan for a step like the last one, with its predicted cost. Any rank may call this alone.
 
-    Any rank may call this alone. The plan covers all the models that are sharded over the same ranks.
+    Args:
+        model: A sharded model. The plan covers all the models that are sharded over the same ranks.
+        picture: An SVG file to draw the plan in, or None.
+
+    Returns:
+        The predicted `peak_bytes`, `step_seconds` and `exposed_seconds`. Its `str` is the printed text.
+
+    Raises:
+        ValueError: The name of `picture` does not end in .svg.
+        ShardingError: `model` is not sharded, or has not run yet.
     """
     if picture is not None and Path(picture).suffix.lower() != ".svg":
         raise ValueError(f"The picture is an SVG file, so its name must end in .svg, unlike {os.fspath(picture)!r}.")
     weights = sharded_weights(model)
-    team = weights[0].team if weights else None
-    traces = (team.recorder.last, team.recorder.so_far()) if team else ()
+    runtime = runtime_of(weights[0]) if weights else None
+    traces = (runtime.recorder.last, runtime.recorder.so_far()) if runtime else ()
     trace = next((trace for trace in traces if trace and any(weight.id in trace.sizes for weight in weights)), None)
-    if team is None or trace is None:
+    if runtime is None or trace is None:
         raise ShardingError(f"{type(model).__name__} has not run yet, so there is no plan. Run a training step first.")
-    decisions, limit = team.budget.decisions(), team.budget.limit
-    timeline = Simulation(trace, team.machine).run(decisions)
-    plan = describe(trace, decisions, timeline, team.machine, limit, with_buckets=True)
-    text = f"zcompile's plan for rank {team.rank} of {team.world}\n\n{plan}"
+    decisions, limit = runtime.budget.decisions(), runtime.budget.limit
+    timeline = Simulation(trace, runtime.comm.hardware).run(decisions)
+    plan = describe(trace, decisions, timeline, runtime.comm.hardware, limit, with_buckets=True)
+    text = f"zcompile's plan for rank {runtime.comm.shard_rank} of {runtime.comm.world}\n\n{plan}"
     print(text, flush=True)
     if picture is not None:
         draw(picture, trace, timeline, limit)

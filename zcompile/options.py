@@ -14,7 +14,7 @@ from zcompile import compat
 from zcompile.errors import nearest
 from zcompile.sizes import parse_bytes
 
-REPLICATE, SHARD, SPLIT = "dp_replicate", "dp_shard", "tp"
+REPLICATE, SHARD, TP = "dp_replicate", "dp_shard", "tp"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Options:
     def require_same(self, given: Mapping[str, Any]) -> None:
         """Refuse options that come too late to do what they say."""
         wanted = {name: value for name, value in checked(given).items() if name != "compiler"}
-        if wanted.get("mesh") not in (None, self.mesh) and SPLIT in (getattr(self.mesh, "mesh_dim_names", None) or ()):
+        if wanted.get("mesh") not in (None, self.mesh) and TP in (getattr(self.mesh, "mesh_dim_names", None) or ()):
             wanted["mesh"] = compat.root_mesh(wanted["mesh"])  # a split model is sharded over the whole of its mesh
         if differing := [name for name, value in wanted.items() if value != getattr(self, name)]:
             held, asked = (", ".join(f"{name}={of[name]!r}" for name in differing) for of in (vars(self), wanted))
@@ -108,7 +108,7 @@ def parse_dtype(name: str, value: Any) -> torch.dtype | None:
 def _mesh(name: str, value: Any) -> DeviceMesh | None:
     if value is not None and not isinstance(value, DeviceMesh):
         raise ValueError(f"{name} must be a DeviceMesh, not {value!r}.")
-    if value is not None and value.ndim > 1 and not set(value.mesh_dim_names or [""]) <= {REPLICATE, SHARD, SPLIT}:
+    if value is not None and value.ndim > 1 and not set(value.mesh_dim_names or [""]) <= {REPLICATE, SHARD, TP}:
         raise ValueError(
             f"{name} must have one dimension, or several named 'dp_replicate', 'dp_shard' or 'tp', "
             f"not {value.mesh_dim_names}."

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from zcompile import compiler
-from zcompile.checkpoint.group import Crew, crew_team
+from zcompile.checkpoint.group import CheckpointGroup, checkpoint_runtime
 from zcompile.integrations.hf import adapters
 from zcompile.options import parse_dtype
 
@@ -20,10 +20,23 @@ def from_pretrained(
     name: str | os.PathLike[str], *, model_class: Any = None, config: Any = None,
     dtype: torch.dtype | str | None = None, revision: str | None = None, **options: Any,
 ) -> Any:  # fmt: skip
-    """A sharded Hugging Face model, in evaluation mode, of which each rank has read only its own rows.
+    """Load a Hugging Face model sharded, so that each rank reads only its own shards. All ranks call this together.
 
-    `name` is a model on the Hub or a folder. `model_class` and `config` replace the stored ones. `dtype` is by default
-    the stored one, or float32 under `param_dtype`. The other options are those of `zcompile.shard`.
+    Args:
+        name: A model on the Hub, or a folder.
+        model_class: Replaces the stored class, as `AutoModelForCausalLM` would.
+        config: Replaces the stored config.
+        dtype: By default the stored one, or float32 under `param_dtype`.
+        revision: A branch, tag or commit on the Hub.
+        **options: Those of `zcompile.shard`.
+
+    Returns:
+        The sharded model, in evaluation mode.
+
+    Raises:
+        ModuleNotFoundError: transformers is not installed.
+        OSError: There is no such model.
+        CheckpointError: Its weights are damaged or quantized, or do not suit the model.
     """
     if not importlib.util.find_spec("transformers"):
         raise ModuleNotFoundError("zcompile.from_pretrained needs transformers: pip install 'zcompile[hf]'")
@@ -37,10 +50,20 @@ def export(
     model: nn.Module, folder: str | os.PathLike[str], *, dtype: torch.dtype | str | None = None,
     trainable_only: bool = False,
 ) -> Path:  # fmt: skip
-    """Write whole weights to `folder` as safetensors, one at a time, with a Hugging Face model's config.
+    """Write unsharded weights as safetensors, one at a time. All ranks call this together, and the first one writes.
 
-    Of a PEFT model it writes the adapters alone. All ranks call this together, and the first one writes.
-    `dtype` is what floating-point tensors are cast to.
+    Args:
+        model: A Hugging Face model's config is written too. Of a PEFT model, only the adapters are.
+        folder: Where to write.
+        dtype: What floating-point tensors are cast to.
+        trainable_only: Leave out frozen parameters and buffers.
+
+    Returns:
+        The folder.
+
+    Raises:
+        CheckpointError: On all ranks, if the files cannot be written or there is nothing to write.
+        RankMismatchError: Other ranks are doing something else.
     """
-    cast, crew = parse_dtype("dtype", dtype), Crew(crew_team(model), "exporting a model")
-    return adapters.export(crew, model, Path(folder), cast, trainable_only)
+    cast, group = parse_dtype("dtype", dtype), CheckpointGroup(checkpoint_runtime(model), "exporting a model")
+    return adapters.export(group, model, Path(folder), cast, trainable_only)

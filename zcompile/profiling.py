@@ -10,7 +10,10 @@ import torch
 
 
 class CommLog:
-    """Counts, bytes and host time for each kind of communication. It never synchronises the device."""
+    """Counts, bytes and host time for each kind of communication. It never synchronizes the device.
+
+    Any rank may read or reset its own alone.
+    """
 
     def __init__(self) -> None:
         self._kinds: dict[str, dict[str, float]] = {}

@@ -3,14 +3,15 @@
 import pytest
 import torch
 import torch.distributed as dist
-from support.cuda import collectives
-from support.gpus import every_path, needs
+from support.gpus import REAL, every_path, needs
 from support.models import Stack, language_loss, llama
 from support.ranks import on_gpus
 from support.reference import Trial, count, matches_unsharded
+from support.stress import collectives
 from torch import nn
 
 import zcompile
+from zcompile.runtime.context import runtime_of
 from zcompile.tensor.subclass import weight_of
 
 
@@ -28,17 +29,17 @@ def train(trial):
 @on_gpus(1, backend="nccl")
 def test_one_nccl_rank(path):
     with collectives():
-        matches_unsharded(train, path, 1e-4, in_step=True, device="cuda")
+        matches_unsharded(train, path, 1e-4, lockstep=True, device="cuda")
     assert count("allgather") and count("reduce_scatter")
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(2 if REAL else 3)  # the stand-in interprets Inductor's kernels, slowly
 @needs("transformers")
 @every_path
 @on_gpus(2, backend="gloo")
 def test_two_gloo_ranks_on_one_gpu(path):
     with collectives():
-        matches_unsharded(train, path, 1e-4, in_step=True, device="cuda")
+        matches_unsharded(train, path, 1e-4, lockstep=True, device="cuda")
 
 
 @pytest.mark.sampled(4)
@@ -47,12 +48,12 @@ def test_two_gloo_ranks_on_one_gpu(path):
 @on_gpus(2, 3, backend="nccl")
 def test_several_nccl_ranks(path):
     with collectives():
-        matches_unsharded(train, path, 1e-4, in_step=True, device="cuda")
+        matches_unsharded(train, path, 1e-4, lockstep=True, device="cuda")
 
 
-@pytest.mark.parametrize("setup", ["hybrid", "quantised"])
+@pytest.mark.parametrize("setup", ["hybrid", "quantized"])
 @on_gpus(4)
-def test_replicas_and_quantised_transfers(setup):
+def test_replicas_and_quantized_transfers(setup):
     def script(trial):
         model = Stack(depth=4, width=301)
         run = trial.prepare(model)
@@ -65,7 +66,7 @@ def test_replicas_and_quantised_transfers(setup):
         options = {"secondary_shards": 2, "quantize_weights": True, "quantize_gradients": True, "compiler": "aot_eager"}
         tolerance = 5e-4  # a tenth of the largest gradients
     with collectives():
-        matches_unsharded(script, "eager", tolerance, in_step=True, device="cuda", **options)
+        matches_unsharded(script, "eager", tolerance, lockstep=True, device="cuda", **options)
 
 
 @every_path
@@ -76,11 +77,11 @@ def test_compute_is_planned_at_the_speed_of_its_own_precision(path):
         run = Trial(path, "cuda").prepare(model)
         with torch.autocast("cuda", torch.bfloat16, enabled=dtype == torch.bfloat16), torch.no_grad():
             run(torch.ones(4, 64, device="cuda"))
-        team = weight_of(model.layers[0].weight).team
-        events, flops = team.recorder.finish().events, 2 * 2 * 4 * 64 * 64
+        runtime = runtime_of(weight_of(model.layers[0].weight))
+        events, flops = runtime.recorder.finish().events, 2 * 2 * 4 * 64 * 64
         found = (sum(event.flops for event in events), sum(event.half_flops for event in events))
         assert found == ((flops, 0) if dtype == torch.float32 else (0, flops))
-    assert team.machine.half_speed_up != 1
+    assert runtime.comm.hardware.half_speed_up != 1
 
 
 @on_gpus(1, 2)

@@ -1,8 +1,10 @@
 """Whole jobs on CUDA tensors: the main job, Trainer, the engine, and ranks that srun starts."""
 
+import os
 import runpy
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -40,7 +42,8 @@ def test_trainer_matches_its_stock_self(tmp_path):
     from zcompile.integrations.transformers import Trainer
 
     def train(kind, **options):
-        with launched():
+        # Accelerate would give DDP the local rank as its device, also where ranks share a GPU.
+        with launched(), mock.patch.dict(os.environ, ACCELERATE_BYPASS_DEVICE_MAP="true"):
             torch.manual_seed(0)
             args = arguments(
                 tmp_path, use_cpu=False, ddp_backend=dist.get_backend(), eval_strategy="steps", eval_steps=2
@@ -82,7 +85,7 @@ def test_the_engine_matches_the_unsharded_model():
             assert engine.device.type == "cuda" and model.layers[0].weight.to_local().is_cpu
         trial.see_model(model)
 
-    matches_unsharded(script, "eager", 1e-4, in_step=True, device="cuda")
+    matches_unsharded(script, "eager", 1e-4, lockstep=True, device="cuda")
 
 
 UNDER_SRUN = """

@@ -4,11 +4,11 @@ from unittest import mock
 
 import pytest
 import torch
-from support.cuda import SlowStreams
 from support.gpus import every_path
 from support.models import Stack
 from support.ranks import on_gpus
 from support.reference import count, matches_unsharded
+from support.stress import SlowStreams
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -37,7 +37,7 @@ def test_offload(path, kind, offload):
             assert param.grad.to_local().is_cpu and optimizer.state[param]["exp_avg"].to_local().is_cpu
 
     with mock.patch.object(streams, "streams_for", SlowStreams):
-        matches_unsharded(script, path, 1e-4, in_step=True, device="cuda", offload=offload)
+        matches_unsharded(script, path, 1e-4, lockstep=True, device="cuda", offload=offload)
     assert count("upload") and count("download")
 
 

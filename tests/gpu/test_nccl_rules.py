@@ -9,11 +9,11 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from support.cuda import collectives
 from support.gpus import needs_gpus
 from support.models import WIDTH, Stack
 from support.ranks import Pool, on_gpus, run_script
 from support.reference import Trial, both_paths, count, matches_unsharded, patient
+from support.stress import collectives
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -138,7 +138,7 @@ class DeviceWork(TorchDispatchMode):
 @on_gpus(2)
 def test_a_rank_in_a_barrier_serves_with_plain_copies_alone():
     """On NCCL with real GPUs, this also shows that they do not wait for the barrier's kernel."""
-    seen, serve = set(), shard_server.Holdings.serve_fetch
+    seen, serve = set(), shard_server.ShardServer.serve_fetch
 
     def watched(*arguments):
         with DeviceWork(seen):
@@ -149,7 +149,7 @@ def test_a_rank_in_a_barrier_serves_with_plain_copies_alone():
         expected = whole(x)
     with (
         mock.patch.object(shard_server, "_STAGING_BYTES", 50_002),
-        mock.patch.object(shard_server.Holdings, "serve_fetch", watched),
+        mock.patch.object(shard_server.ShardServer, "serve_fetch", watched),
     ):
         model = zcompile.shard(whole, param_dtype="bfloat16")
         dist.barrier()
@@ -170,8 +170,9 @@ def test_a_slow_rank_is_waited_for(where):
     model(torch.ones(WIDTH, device="cuda")).sum().backward()
     assert model.layers[0].weight.grad is not None
     time.sleep(2 * dist.get_rank() * (where == "before clipping"))
+    gathers = count("allgather")
     torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-    assert not count("fetch")
+    assert not count("fetch") and count("allgather") == gathers + 1  # of the norms, and of no gradient
 
 
 ENDING = """

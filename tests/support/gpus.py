@@ -12,8 +12,8 @@ COUNT = torch.cuda.device_count() if REAL else standin.DEVICES * standin.is_poss
 
 
 def environment():
-    """For a process that is to have the devices."""
-    return {} if REAL else standin.environment()
+    """For a process that is to have the devices. Asking NVML whether there is a GPU leaves it able to fork."""
+    return {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"} if REAL else standin.environment()
 
 
 def needs_gpus(count=1):

@@ -9,7 +9,7 @@ from unittest import mock
 import torch
 from torch.profiler import profile, record_function
 
-from zcompile.control.shard_server import Holdings
+from zcompile.control.shard_server import ShardServer
 
 
 @contextlib.contextmanager
@@ -31,14 +31,14 @@ def peak_bytes(prepare, measured):
     The profiler reports a free only if it saw the allocation, and both were on this thread. So it watches `prepare`
     too, and the shards that the heartbeat would free wait for this thread.
     """
-    thread, free, waiting = threading.current_thread(), Holdings.free, []
+    thread, free, waiting = threading.current_thread(), ShardServer.free, []
 
-    def free_here(holdings, shards):
-        waiting.append((holdings, shards))
+    def free_here(server, shards):
+        waiting.append((server, shards))
         while waiting and threading.current_thread() is thread:
             free(*waiting.pop())
 
-    with mock.patch.object(Holdings, "free", free_here), profile(profile_memory=True) as profiler:
+    with mock.patch.object(ShardServer, "free", free_here), profile(profile_memory=True) as profiler:
         before = _held()
         prepared = prepare()
         resident = _held() - before

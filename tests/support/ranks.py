@@ -27,7 +27,12 @@ from zcompile.runtime import startup
 
 TESTS = Path(__file__).parent.parent
 SECONDS = 400
-_TRAINERS = ["support.trainers", *(f"trl.trainer.{name}_trainer" for name in ("sft", "dpo", "grpo"))]  # slow to import
+_SLOW = [
+    *(f"transformers.models.{name}.modeling_{name}" for name in ("llama", "gpt2")),
+    *(f"trl.trainer.{name}_trainer" for name in ("sft", "dpo", "grpo")),
+]
+# The gloo groups that tests leave behind keep polling. So old pools are replaced, and few are left idle.
+_MOST_RUNS, _MOST_POOLS = 50, 4
 _pools = {}
 
 
@@ -59,7 +64,12 @@ def run_on(world, body, backend="gloo", device="cpu", /, **arguments):
     key = (world, backend or ("nccl" if world <= gpus.COUNT else "gloo"), device)
     pool = _pools.pop(key, None) or Pool(*key)
     pool.run(body, **arguments)
+    pool.runs += 1
+    if pool.runs == _MOST_RUNS:
+        return pool.close()
     _pools[key] = pool
+    if len(_pools) > _MOST_POOLS:
+        _pools.pop(next(iter(_pools))).close()
 
 
 def close_pools():
@@ -70,8 +80,18 @@ def close_pools():
 @functools.cache
 def _fork_server(device):
     """One for each device, because a process has the stand-in from its start or not at all."""
+
+    def wanted(module):
+        """Each rank would import it again. The tests that were collected show whether any needs it."""
+        library = module.partition(".")[0]
+        return library == "transformers" if device == "cuda" else library in sys.modules
+
+    # On torch 2.11 importing Inductor starts CUDA, which a forked process then cannot use.
+    compilers = (
+        [] if device == "cuda" and gpus.REAL else ["torch._functorch.aot_autograd", "torch._inductor.compile_fx"]
+    )
     server = multiprocessing.forkserver.ForkServer()
-    server.set_forkserver_preload(["support.preload", *_TRAINERS * (device == "cpu")])
+    server.set_forkserver_preload(["zcompile", "torch.distributed.checkpoint", *compilers, *filter(wanted, _SLOW)])
     with mock.patch.dict(os.environ, environment_for(device)):
         server.ensure_running()
     return server
@@ -87,7 +107,7 @@ class Pool:
     def __init__(self, world, backend="gloo", device="cpu"):
         context, connect = multiprocessing.get_context("forkserver"), _fork_server(device).connect_to_new_process
         self._folder = tempfile.TemporaryDirectory()
-        self._pipes, self.processes = [], []
+        self._pipes, self.processes, self.runs = [], [], 0
         for rank in range(world):
             ours, theirs = context.Pipe()
             arguments = (rank, world, backend, f"{self._folder.name}/store", theirs)
@@ -149,7 +169,7 @@ def _serve(rank, world, backend, store, pipe):
             dist.barrier()
             torch._dynamo.reset()
             gc.collect()
-            startup._teams.clear()  # the next test gets a new team, and this one's ends by itself
+            startup._runtimes_by_ranks.clear()  # the next test gets a new runtime, and this one's ends by itself
             pipe.send(None)
         except BaseException:
             pipe.send(traceback.format_exc())

@@ -8,10 +8,12 @@ import torch.distributed as dist
 
 import zcompile
 from support.models import WIDTH
-from zcompile.runtime import context
+from zcompile.control import agreement
 from zcompile.tensor.subclass import ShardedTensor
 
-both_paths = pytest.mark.parametrize("path", ["eager", "aot_eager"])
+both_paths = pytest.mark.parametrize(
+    "path", ["eager", "aot_eager", pytest.param("inductor", marks=pytest.mark.exhaustive)]
+)
 
 
 class Trial:
@@ -88,23 +90,23 @@ def whole(value):
     return value.detach().clone() if isinstance(value, torch.Tensor) else value
 
 
-def matches_unsharded(script, path, tolerance=2e-5, in_step=False, device="cpu", patience=0.3, **options):
-    """With `in_step`, also require that the ranks never fell back to transfers on demand."""
+def matches_unsharded(script, path, tolerance=2e-5, lockstep=False, device="cpu", patience=0.3, **options):
+    """With `lockstep`, also require that the ranks never fell back to one-sided transfers."""
     expected = Trial("whole", device)
     script(expected)
     zcompile.comm_log.reset()
     actual = Trial(path, device, **options)
-    with patient(60 if in_step else patience):
+    with patient(60 if lockstep else patience):
         script(actual)
     assert expected.seen
     torch.testing.assert_close(actual.seen, expected.seen, rtol=tolerance, atol=tolerance)
-    if in_step:
+    if lockstep:
         assert not {"fetch", "push"} & set(zcompile.comm_log.summary())
 
 
 def patient(seconds=60):
     """Set how long ranks wait for a silent peer: long, so that a loaded machine keeps them in step, or short."""
-    return mock.patch.multiple(context, MIN_PATIENCE=seconds, STRAGGLER_PATIENCE=seconds)
+    return mock.patch.multiple(agreement, MIN_PATIENCE=seconds, STRAGGLER_PATIENCE=seconds)
 
 
 def count(kind, field="count"):

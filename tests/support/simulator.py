@@ -18,7 +18,7 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from zcompile.comm import streams, transport
+from zcompile.comm import choice, streams, transport
 from zcompile.ops.traits import describe
 from zcompile.tensor.subclass import ShardedTensor
 
@@ -42,7 +42,7 @@ class Simulator(TorchDispatchMode, streams.Streams):
         """Shard inside this, and the runtime runs the code that a GPU does: NCCL's collectives on side streams."""
         with (
             mock.patch.object(streams, "streams_for", lambda device: self),
-            mock.patch.object(transport, "transport_for", lambda *_: _Network(self)),
+            mock.patch.object(choice, "transport_for", lambda *_: _Network(self)),
             self,
         ):
             yield self

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from zcompile import compat
-from zcompile.comm import transport
+from zcompile.comm import choice, transport
 
 _MOST_GROUPS = 32
 
@@ -92,7 +92,7 @@ def _nccl_counts():
     return counts + [(0, 0)] * (_MOST_GROUPS - len(counts)) * torch.cuda.is_available()
 
 
-real_transport_for = transport.transport_for
+real_transport_for = choice.transport_for
 
 
 def install():
@@ -100,4 +100,4 @@ def install():
         inner = real_transport_for(group, store, device, timeout)
         return inner if group.size() == 1 else StrictTransport(inner, store, group.rank(), group.size())
 
-    transport.transport_for = transport_for
+    choice.transport_for = transport_for

@@ -11,22 +11,22 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
-from torch.nn.modules.module import register_module_module_registration_hook
 
-from zcompile import compat, compiler, passes
+from zcompile import compat, passes
+from zcompile.backend.anchor import Anchor
 from zcompile.errors import ShardingError
-from zcompile.ops.traits import sharded_in
 from zcompile.options import checked
-from zcompile.passes.markers import mark_parameters
+from zcompile.passes.markers import Param, mark_parameters
 from zcompile.passes.plan import Plan
 from zcompile.passes.recompute import recompute_weights
 from zcompile.planning.buckets import Buckets
-from zcompile.planning.trace import Place
-from zcompile.runtime import meta_init
-from zcompile.runtime.executor import Anchor, make_ticket
-from zcompile.runtime.state import Weight
+from zcompile.planning.trace import GraphInfo
+from zcompile.runtime.context import runtime_of
+from zcompile.runtime.executor import make_handle
+from zcompile.runtime.state import ShardedParam
 from zcompile.sharding.module_state import model_of
-from zcompile.sharding.shard import shard
+from zcompile.tensor.call import sharded_in
+from zcompile.tensor.extension import extension_of, inner_of
 from zcompile.tensor.subclass import ShardedTensor, weight_of
 
 _log = logging.getLogger("zcompile")
@@ -37,15 +37,15 @@ def zero3(
 ) -> Callable[..., Any]:
     """Compile one of Dynamo's graphs. The eager path is always right, so it takes whatever this cannot schedule."""
     placeholders = graph_module.graph.find_nodes(op="placeholder")
-    places = [place for place, value in enumerate(inputs) if isinstance(compat.local_of(value), ShardedTensor)]
+    places = [place for place, value in enumerate(inputs) if isinstance(inner_of(value), ShardedTensor)]
     weights = [weight for place in places if (weight := weight_of(inputs[place]))]
     try:
         _refuse_unsharded(placeholders, inputs)
         for model in dict.fromkeys(weight.model for weight in weights):
             model.options.require_same(options or {})
-        name = _compiler_name(options or {}, weights, mode)
+        name = compiler_name(options or {}, weights, mode)
         if name == "inductor" and weights:
-            compat.require_toolchain(weights[0].team.device)
+            compat.require_toolchain(weights[0].comm.device)
     except (ShardingError, ValueError) as error:
         return functools.partial(_raise, error)  # raised from here, Dynamo could be set to suppress it
     if len(weights) < len(places) or _needs_real_parameters(graph_module):
@@ -53,25 +53,33 @@ def zero3(
         return _with_data_assignments(compat.for_eager(graph_module)).forward
 
     buckets = min((weight.model.buckets for weight in weights), default=Buckets(0, 0, 0, 0))
-    plan = Plan(buckets.nbytes, buckets.reach, buckets.ahead, buckets.gradient_bytes, fuses=name == "inductor")
+    plan = Plan(
+        buckets.nbytes, buckets.reuse_distance, buckets.prefetch_depth, buckets.gradient_bytes, fuses=name == "inductor"
+    )
     others = sorted(set(range(len(inputs))) - set(places))
     if not places:
         return _compile(graph_module, inputs, plan, name, mode)
     params = [inputs[place] for place in places]
     anchor = torch.zeros((), dtype=torch.float32, device=params[0].device)
     anchor.requires_grad_(any(param.requires_grad for param in params) and not torch.is_inference_mode_enabled())
-    examples = [anchor, make_ticket(weights)]
-    described = [(place, param, compat.local_of(param).__tensor_flatten__()[1]) for place, param in zip(places, params)]
+    examples = [anchor, make_handle(weights)]
+    described = [_describe(place, param) for place, param in zip(places, params)]
     marked = mark_parameters(graph_module, described, *map(compat.fake_input, examples))
     compiled = _compile(marked, [*examples, *(inputs[place] for place in others)], plan, name, mode)
     return functools.partial(
         _run,
         compiled,
         compat.for_eager(graph_module).forward,
-        Place(*compat.describe_graph(graph_module)),
+        GraphInfo(*compat.describe_graph(graph_module)),
         places,
         others,
     )
+
+
+def _describe(position: int, param: Tensor) -> Param:
+    inner, extension = inner_of(param), extension_of(param)
+    meta, rebuild = inner.__tensor_flatten__()[1], extension.rebuilder(param) if extension else None
+    return Param(position, inner, meta.wire_dtype, meta.reduce_dtype, param.requires_grad, rebuild)
 
 
 def compile_with(model: nn.Module, name: str | None, arguments: dict[str, Any]) -> Any:
@@ -87,37 +95,43 @@ def compile_with(model: nn.Module, name: str | None, arguments: dict[str, Any]) 
 def _run(
     compiled: Callable[..., Any],
     eager: Callable[..., Any],
-    where: Place,
+    where: GraphInfo,
     places: list[int],
     others: list[int],
     *args: Any,
 ) -> Any:
     params = [args[place] for place in places]
-    weights = [compat.local_of(param)._weight for param in params]
-    team = weights[0].team
-    meta_init.check(weights[0].model)
-    team.note_call()
-    if team.section or any(weight.team is not team for weight in weights) or _is_inside_a_leaf(weights):
+    weights = [inner_of(param)._weight for param in params]
+    runtime = runtime_of(weights[0])
+    weights[0].model.require_initialized()
+    runtime.agreement.note_call()
+    if (
+        runtime.phases.current
+        or any(weight.comm is not runtime.comm for weight in weights)
+        or _is_inside_a_leaf(weights)
+    ):
         return eager(*args)
     inputs = [args[place] for place in others]
-    team.recorder.track_saved(inputs)
+    runtime.recorder.track_saved(inputs)
     with torch.enable_grad():  # the graph may switch it on for itself
         anchor = Anchor.apply(*params)
     try:
-        results = compiled(anchor, make_ticket(weights, where), *inputs)
+        results = compiled(anchor, make_handle(weights, where), *inputs)
     except Exception:
-        if team.unfinished and not team.link.failure and not team.bystander:
-            team.unfinished()
+        if runtime.agreement.unfinished and not runtime.client.failure and not runtime.phases.off_training_thread:
+            runtime.agreement.unfinished()
         raise
-    team.recorder.track_saved(results)
+    runtime.recorder.track_saved(results)
     for result in results:
-        team.recorder.track(result)
+        runtime.recorder.track(result)
     return results
 
 
-def _is_inside_a_leaf(weights: list[Weight]) -> bool:
+def _is_inside_a_leaf(weights: list[ShardedParam]) -> bool:
     """Ranks run such graphs on different experts, or different numbers of times. The eager path moves the leaf once."""
-    members = {weight for unit in {weight.unit for weight in weights if weight.unit.leaf} for weight in unit.weights}
+    members = {
+        weight for group in {weight.group for weight in weights if weight.group.leaf} for weight in group.weights
+    }
     return not members < set(weights)
 
 
@@ -139,7 +153,7 @@ def _compile(
     )
 
 
-def _compiler_name(options: dict[str, Any], weights: list[Weight], mode: str | None) -> str:
+def compiler_name(options: dict[str, Any], weights: list[ShardedParam], mode: str | None) -> str:
     default = weights[0].model.options.compiler if weights else "inductor"
     if compat.uses_cuda_graphs(mode):
         raise ValueError(
@@ -153,7 +167,7 @@ def _refuse_unsharded(placeholders: list[fx.Node], inputs: Sequence[Any]) -> Non
         if isinstance(value, nn.Parameter) and value.requires_grad and not weight_of(value):
             raise ShardingError(
                 f"The zero3 backend met {compat.source_name(node)}, a parameter that is not sharded, so it would "
-                "train unsynchronised. Call zcompile.shard(model) before model.compile() or compiling a function, "
+                "train unsynchronized. Call zcompile.shard(model) before model.compile() or compiling a function, "
                 'or use torch.compile(model, backend="zero3").'
             )
 
@@ -161,8 +175,8 @@ def _refuse_unsharded(placeholders: list[fx.Node], inputs: Sequence[Any]) -> Non
 def _needs_real_parameters(graph_module: fx.GraphModule) -> bool:
     """Whether the graph writes a weight or returns a view of one. Gathered copies would lose the write."""
     graph = graph_module.graph
-    taken = sharded_in([compat.local_of(compat.traced_value(node)) for node in graph.find_nodes(op="placeholder")])
-    returned = sharded_in([compat.local_of(compat.traced_value(node)) for node in graph.output_node().all_input_nodes])
+    taken = sharded_in([inner_of(compat.traced_value(node)) for node in graph.find_nodes(op="placeholder")])
+    returned = sharded_in([inner_of(compat.traced_value(node)) for node in graph.output_node().all_input_nodes])
     return any(tensor._source.written for tensor in taken) or any(True for _ in returned)  # type: ignore[union-attr]
 
 
@@ -190,18 +204,3 @@ def _source_digest() -> str:
     """Compiled code in torch's cache is valid only for the source that scheduled it."""
     files = sorted(Path(__file__).parents[1].rglob("*.py"))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
-
-
-def _shard_on_compile(wrapper: nn.Module, name: str, module: nn.Module | None) -> None:
-    """The backend itself is called too late to shard, but `torch.compile` registers the model in its wrapper."""
-    if compiler.is_compiling() or module is None:
-        return
-    backend, arguments = compat.compile_call(wrapper, name) or (None, {})
-    if backend is zero3:
-        _compiler_name(arguments.get("options") or {}, [], arguments.get("mode"))
-        shard(module, **arguments.get("options") or {})
-        compat.allow_side_effects_in_checkpoints(wrapper)
-
-
-register_module_module_registration_hook(_shard_on_compile)
-compat.register_backend("zero3", zero3)

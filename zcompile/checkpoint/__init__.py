@@ -1,1 +1,6 @@
-"""Saving, loading and exporting. docs/checkpoints.md gives the format."""
+"""Saves, loads and exports.
+
+A *checkpoint group* is the ranks that work on files together. They agree through torch's store, so a save can go on
+beside training. Each step succeeds on all of them or raises on all. A stored format never changes:
+docs/checkpoints.md describes it.
+"""

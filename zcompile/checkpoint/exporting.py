@@ -9,20 +9,31 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from zcompile import compat, compiler
+from zcompile import compiler
 from zcompile.checkpoint import names, safetensors
-from zcompile.checkpoint.group import Crew, team_of
+from zcompile.checkpoint.group import CheckpointGroup, runtime_of_model
 from zcompile.checkpoint.index import open_newest
 from zcompile.checkpoint.safetensors import Spec
 from zcompile.errors import CheckpointError
+from zcompile.tensor.extension import extension_of, inner_of
 from zcompile.tensor.read import read_alone
-from zcompile.tensor.subclass import ShardedTensor, tensor_parallel
+from zcompile.tensor.subclass import ShardedTensor
 
 
 @compiler.disable
 def full_state_dict(model: nn.Module) -> dict[str, Any]:
-    """The plain model's state dict, as whole copies on the CPU. Any rank may call this alone."""
-    team_of(model)
+    """The state dict that the plain model would have. Any rank may call this alone, unless it is tensor-parallel.
+
+    Args:
+        model: A sharded or plain module.
+
+    Returns:
+        Unsharded copies on the CPU. Tied weights share one tensor.
+
+    Raises:
+        ShardingError: A tensor was built on the meta device and never filled.
+    """
+    runtime_of_model(model)
     names.require_filled(model)
     state = names.model_state(model)
     ties = names.ties(state)
@@ -36,37 +47,39 @@ def _on_host(tensor: Tensor) -> Tensor:
     return tensor.full_tensor().cpu() if hasattr(tensor, "full_tensor") else tensor.to("cpu", copy=True)
 
 
-def export_model(crew: Crew, model: nn.Module, folder: Path, dtype: torch.dtype | None, trainable_only: bool) -> Path:
-    """The first of the `crew` writes. Unless the model is split, that may be a crew of this rank alone."""
-    crew.each(lambda: names.require_filled(model))
+def export_model(
+    group: CheckpointGroup, model: nn.Module, folder: Path, dtype: torch.dtype | None, trainable_only: bool
+) -> Path:
+    """The first of the `group` writes. Unless the model is split, that may be a group of this rank alone."""
+    group.each(lambda: names.require_filled(model))
     state = names.model_state(model)
     specs = {key: (value.dtype, value.shape) if isinstance(value, Tensor) else None for key, value in state.items()}
 
     def read(key: str) -> Tensor:
-        local = compat.local_of(state[key])
+        local = inner_of(state[key])
         value = read_alone(local) if isinstance(local, ShardedTensor) else local.detach()
-        return value if local is state[key] else tensor_parallel().joined(state[key], value)
+        return extension.full_tensor(state[key], value) if (extension := extension_of(state[key])) else value
 
-    team = team_of(model)
-    helps = team is not None and team.part > 0 and team.link.rank == 0
+    runtime = runtime_of_model(model)
+    helps = runtime is not None and runtime.comm.tp_rank > 0 and runtime.client.rank == 0
 
-    return write_export(crew, folder, specs, read, names.export_facts(model, state), dtype, trainable_only, helps)
+    return write_export(group, folder, specs, read, names.export_facts(model, state), dtype, trainable_only, helps)
 
 
 def export_checkpoint(source: Path, folder: Path, dtype: torch.dtype | None, trainable_only: bool) -> Path:
     """In one process. It returns the checkpoint that it read."""
-    crew = Crew(None, "exporting a checkpoint")
-    checkpoint = open_newest(crew, source)
+    group = CheckpointGroup(None, "exporting a checkpoint")
+    checkpoint = open_newest(group, source)
     stored = {key: checkpoint.entries[f"model.{key}"] for key in checkpoint.keys("model.")}
     specs = {key: (entry.dtype, entry.shape) if entry.dtype else None for key, entry in stored.items()}
     write_export(
-        crew, folder, specs, lambda key: checkpoint.read(f"model.{key}"), checkpoint.facts, dtype, trainable_only
+        group, folder, specs, lambda key: checkpoint.read(f"model.{key}"), checkpoint.facts, dtype, trainable_only
     )
     return checkpoint.path
 
 
 def write_export(
-    crew: Crew, folder: Path, specs: Mapping[str, Spec | None], read: Callable[[str], Tensor],
+    group: CheckpointGroup, folder: Path, specs: Mapping[str, Spec | None], read: Callable[[str], Tensor],
     facts: Mapping[str, Any], dtype: torch.dtype | None, trainable_only: bool, helps: bool = False,
 ) -> Path:  # fmt: skip
     """A rank that `helps` holds other parts of split weights than the first, and so must read along with it."""
@@ -78,7 +91,7 @@ def write_export(
             )
         if key not in facts["retied"]:
             chosen[key] = (dtype if dtype and spec[0].is_floating_point else spec[0], spec[1])
-    if trainable_only and crew.first((folder / "config.json").exists):
+    if trainable_only and group.first((folder / "config.json").exists):
         raise CheckpointError(f"{folder} holds a whole model, which a part must not replace. Use another folder.")
     if not chosen:
         raise CheckpointError(f"The model has no {'trainable ' * trainable_only}weights to export.")
@@ -91,11 +104,11 @@ def write_export(
 
     def write() -> None:
         try:
-            if crew.rank == 0:
+            if group.rank == 0:
                 safetensors.write_folder(folder, files, values, configs)
         finally:
-            while (helps or crew.rank == 0) and next(values, None) is not None:
+            while (helps or group.rank == 0) and next(values, None) is not None:
                 pass
 
-    crew.each(write)
+    group.each(write)
     return folder

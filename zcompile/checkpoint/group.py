@@ -8,35 +8,40 @@ from typing import Any
 
 from torch import nn
 
-from zcompile.comm.rendezvous import Meeting
+from zcompile.comm.rendezvous import Rendezvous
 from zcompile.errors import CheckpointError, PeerError, ShardingError
-from zcompile.runtime.context import Team
+from zcompile.runtime.context import Runtime, runtime_of
 from zcompile.tensor.subclass import weight_of
 
 
-def team_of(model: nn.Module) -> Team | None:
+def runtime_of_model(model: nn.Module) -> Runtime | None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"Expected a torch.nn.Module, not {type(model).__name__}.")
-    teams = {weight.team for param in model.parameters() if (weight := weight_of(param))}
-    if len(teams) > 1:
+    runtimes = {runtime_of(weight) for param in model.parameters() if (weight := weight_of(param))}
+    if len(runtimes) > 1:
         raise ShardingError(f"Parts of {type(model).__name__} are sharded over different meshes. Pass each by itself.")
-    return teams.pop() if teams else None
+    return runtimes.pop() if runtimes else None
 
 
-def crew_team(model: nn.Module) -> Team | None:
+def checkpoint_runtime(model: nn.Module) -> Runtime | None:
     """All the ranks that hold any of `model`."""
-    anchors = (weight.model.everyone for param in model.parameters() if (weight := weight_of(param)))
-    return next((anchor.team for anchor in anchors if anchor), team_of(model))
+    keepalives = (weight.model.mesh_keepalive for param in model.parameters() if (weight := weight_of(param)))
+    return next((runtime_of(keepalive) for keepalive in keepalives if keepalive), runtime_of_model(model))
 
 
-class Crew:
-    """It talks through torch's store, so it may go on in a thread beside training. With no team, it is one process."""
+class CheckpointGroup:
+    """The ranks of `runtime`. It talks through torch's store, so it may go on in a thread beside training.
 
-    def __init__(self, team: Team | None, what: str, flags: int = 0) -> None:
-        self.team, self._what, self._topics = team, what, itertools.count()
-        self.rank, self.world = (team.link.rank, len(team.link.names)) if team else (0, 1)
-        self.flags = team.meet(what, what, flags=flags).flags if team else flags
-        self._meeting = Meeting(tuple(team.link.names), self.rank, team.link.timeout) if team else None
+    With no runtime, it is this process alone.
+    """
+
+    def __init__(self, runtime: Runtime | None, what: str, flags: int = 0) -> None:
+        self.runtime, self._what, self._topics = runtime, what, itertools.count()
+        self.rank, self.world = (runtime.client.rank, len(runtime.client.names)) if runtime else (0, 1)
+        self.flags = runtime.agreement.barrier(what, what, flags=flags).flags if runtime else flags
+        self._rendezvous = (
+            Rendezvous(tuple(runtime.client.names), self.rank, runtime.client.timeout) if runtime else None
+        )
 
     def each(self, work: Callable[[], Any]) -> list[Any]:
         """Run `work` on every rank, and return all their results, which must suit JSON."""
@@ -44,12 +49,16 @@ class Crew:
             outcome, fault = {"result": work()}, None
         except Exception as error:
             outcome, fault = {"fault": _describe(error)}, error
-        meeting = self._meeting
-        outcomes = meeting.share(str(next(self._topics)), outcome, self._require_peers) if meeting else [outcome]
+        rendezvous = self._rendezvous
+        outcomes = (
+            rendezvous.all_gather_object(str(next(self._topics)), outcome, self._require_peers)
+            if rendezvous
+            else [outcome]
+        )
         for rank, known in enumerate(outcomes):
             if "fault" in known:
-                some = meeting and not all("fault" in other for other in outcomes)
-                where = f" on rank {meeting.members[rank]}" if meeting and some else ""
+                some = rendezvous and not all("fault" in other for other in outcomes)
+                where = f" on rank {rendezvous.members[rank]}" if rendezvous and some else ""
                 raise CheckpointError(f"{self._what.capitalize()} failed{where}: {known['fault']}") from fault
         return [known["result"] for known in outcomes]
 
@@ -58,10 +67,10 @@ class Crew:
 
     def _require_peers(self) -> None:
         """A slow disk is waited for as long as its rank lives."""
-        assert self.team is not None
-        link = self.team.link
-        if link.failure:
-            raise PeerError(f"Rank {link.names[self.rank]} was {self._what}, but {link.failure}.")
+        assert self.runtime is not None
+        client = self.runtime.client
+        if client.failure:
+            raise PeerError(f"Rank {client.names[self.rank]} was {self._what}, but {client.failure}.")
 
 
 def _describe(error: BaseException) -> str:

@@ -14,13 +14,13 @@ import torch
 from torch import Tensor
 
 from zcompile.checkpoint import folder, objects
-from zcompile.checkpoint.group import Crew
+from zcompile.checkpoint.group import CheckpointGroup
+from zcompile.comm.communicator import Communicator
 from zcompile.comm.layout import Layout
 from zcompile.compat import storage
 from zcompile.compat.storage import Chunk, Stored
 from zcompile.errors import CheckpointError
-from zcompile.runtime.context import Team
-from zcompile.tensor.dcp import piece_of
+from zcompile.tensor.dcp import local_chunk
 
 
 def encode(entries: Mapping[str, Stored]) -> dict[str, Any]:
@@ -57,15 +57,15 @@ class Checkpoint:
         return value
 
     def fill(self, targets: Mapping[str, Tensor]) -> None:
-        storage.read_entries(self.path, self.entries, {key: piece_of(value) for key, value in targets.items()})
+        storage.read_entries(self.path, self.entries, {key: local_chunk(value) for key, value in targets.items()})
 
     def keys(self, prefix: str) -> list[str]:
         return [key.removeprefix(prefix) for key in self.entries if key.startswith(prefix)]
 
 
-def open_newest(crew: Crew, place: Path, by_rows: Team | None = None) -> Checkpoint:
+def open_newest(group: CheckpointGroup, place: Path, by_shard: Communicator | None = None) -> Checkpoint:
     """The newest checkpoint whose every byte is as it was written. Each rank checks the files that it will read."""
-    names = crew.first(lambda: [str(path.relative_to(place)) for path in folder.candidates(place)])
+    names = group.first(lambda: [str(path.relative_to(place)) for path in folder.candidates(place)])
     if not names:
         if any(place.glob("*.distcp")):
             raise CheckpointError(f"{place} has no {folder.MANIFEST}. If dcp.save wrote it, read it with dcp.load.")
@@ -79,12 +79,14 @@ def open_newest(crew: Crew, place: Path, by_rows: Team | None = None) -> Checkpo
                 files = folder.read_manifest(path)
                 folder.verify(path, [(folder.INDEX, files[folder.INDEX])])
                 opened.append(_open(path, files))
-                folder.verify(path, ((file, files[file]) for file in _files_to_check(crew, opened[0], files, by_rows)))
+                folder.verify(
+                    path, ((file, files[file]) for file in _files_to_check(group, opened[0], files, by_shard))
+                )
             except folder.Damage as damage:
                 return [str(damage), ""]
             return ["", folder.seal(files)]
 
-        found, seals = zip(*crew.each(inspect))
+        found, seals = zip(*group.each(inspect))
         if any(found):
             faults += filter(None, dict.fromkeys(found))
             folder.damaged.add((place / name).resolve())
@@ -97,20 +99,22 @@ def open_newest(crew: Crew, place: Path, by_rows: Team | None = None) -> Checkpo
     raise CheckpointError(f"No whole checkpoint was found, and nothing was changed: {'; '.join(faults)}.")
 
 
-def _files_to_check(crew: Crew, checkpoint: Checkpoint, files: Mapping[str, Any], by_rows: Team | None) -> list[str]:
+def _files_to_check(
+    group: CheckpointGroup, checkpoint: Checkpoint, files: Mapping[str, Any], by_shard: Communicator | None
+) -> list[str]:
     """Ranks may each have a copy of the folder, so one's check says nothing of another's."""
     mine, anyones = set(), set()
     for key, (_, shape, chunks) in checkpoint.entries.items():
         owner = re.match(r"rank(\d+)\.", key)
-        if owner and int(owner[1]) >= crew.world:
+        if owner and int(owner[1]) >= group.world:
             continue
         anyones |= {chunk.file for chunk in chunks}
-        if by_rows and len(chunks) > 1:
-            rows = Layout(tuple(shape), by_rows.world).rows(by_rows.rank)
+        if by_shard and len(chunks) > 1:
+            rows = Layout(tuple(shape), by_shard.world).rows(by_shard.shard_rank)
             chunks = [c for c in chunks if c.offsets and c.sizes and rows.start - c.sizes[0] < c.offsets[0] < rows.stop]
-        if not owner or int(owner[1]) == crew.rank:
+        if not owner or int(owner[1]) == group.rank:
             mine |= {chunk.file for chunk in chunks}
-    return sorted(mine) + sorted(set(files) - anyones - {folder.INDEX})[crew.rank :: crew.world]
+    return sorted(mine) + sorted(set(files) - anyones - {folder.INDEX})[group.rank :: group.world]
 
 
 def _open(path: Path, files: Mapping[str, Any]) -> Checkpoint:

@@ -13,41 +13,52 @@ from torch import Tensor, nn
 
 from zcompile import compat, compiler
 from zcompile.checkpoint import names, optimizers, randomness
-from zcompile.checkpoint.group import crew_team, team_of
+from zcompile.checkpoint.group import checkpoint_runtime, runtime_of_model
 from zcompile.checkpoint.index import Checkpoint, open_newest
 from zcompile.checkpoint.optimizers import Optimizers
 from zcompile.checkpoint.saving import join
 from zcompile.errors import CheckpointError, some
 from zcompile.tensor.dcp import note_loaded
-from zcompile.tensor.subclass import holds_rows, shard_of
+from zcompile.tensor.subclass import has_local_shard, shard_of
 
 
 @compiler.disable
 def load_checkpoint(folder: str | os.PathLike[str], model: nn.Module, optimizer: Optimizers = None) -> Any:
-    """Load the newest whole checkpoint in `folder`, or the one that it names, and return its `extra`.
+    """Load a checkpoint into `model`. All ranks call this together, and need not be as many as saved it.
 
-    All ranks call this together, in any number. Nothing is changed unless the checkpoint is whole and suits the model.
+    Args:
+        folder: One checkpoint, or a folder of them, of which the newest whole one is taken.
+        model: A sharded model, or in a single process a plain one.
+        optimizer: One optimizer or a list, as it was saved. Without it, only the model is loaded.
+
+    Returns:
+        The `extra` that was saved.
+
+    Raises:
+        FileNotFoundError: There is no checkpoint in `folder`.
+        CheckpointError: On all ranks, if it is damaged or does not suit the model. Nothing is changed then.
+        RankMismatchError: Other ranks are doing something else.
     """
-    team, given = team_of(model), list(optimizers.named(optimizer))
-    crew = join(crew_team(model), "loading a checkpoint")
-    checkpoint = open_newest(crew, Path(folder), team if team is crew.team else None)
-    same_ranks = checkpoint.facts["ranks"] == crew.world
+    runtime, given = runtime_of_model(model), list(optimizers.named(optimizer))
+    group = join(checkpoint_runtime(model), "loading a checkpoint")
+    checkpoint = open_newest(group, Path(folder), runtime.comm if runtime and runtime is group.runtime else None)
+    same_ranks = checkpoint.facts["ranks"] == group.world
 
     def own(key: str, anyway: bool = False) -> str:
         first = checkpoint.facts["ties"].get(key.removeprefix("model."))
-        mine = f"rank{crew.rank}.{f'model.{first}' if first else key}"
+        mine = f"rank{group.rank}.{f'model.{first}' if first else key}"
         return mine if (same_ranks or anyway) and mine in checkpoint.entries else key
 
     state = names.model_state(model)
     ties = names.ties(state)
-    direct = {f"model.{key}": value for key, value in state.items() if key not in ties and holds_rows(value)}
+    direct = {f"model.{key}": value for key, value in state.items() if key not in ties and has_local_shard(value)}
     restorations: list[optimizers.Restoration] = []
     small: dict[str, Any] = {}
 
     def prepare() -> None:
         _check_model(checkpoint, state, ties, own)
         restorations.extend(optimizers.Restoration(prefix, model, opt, checkpoint, own) for prefix, opt in given)
-        state.update({key: checkpoint.read(own(f"model.{key}")) for key in state if not holds_rows(state[key])})
+        state.update({key: checkpoint.read(own(f"model.{key}")) for key in state if not has_local_shard(state[key])})
         small.update(extra=checkpoint.read(own("extra")), random=checkpoint.read(own("random", anyway=True)))
 
     def overwrite() -> None:
@@ -64,16 +75,16 @@ def load_checkpoint(folder: str | os.PathLike[str], model: nn.Module, optimizer:
         for restoration in restorations:
             restoration.apply()
 
-    crew.each(prepare)
+    group.each(prepare)
     shards = map(shard_of, direct.values())
-    with team.writing("load", "loading a checkpoint", shards) if team else contextlib.nullcontext():
+    with runtime.writing("load", "loading a checkpoint", shards) if runtime else contextlib.nullcontext():
         with compat.plain_ops():
-            crew.each(overwrite)
-        crew.each(finish)
-    if crew.rank < checkpoint.facts["ranks"]:  # a new rank must not draw another's numbers
-        randomness.restore(small["random"], team.device if team else torch.device("cpu"))
-    if team and same_ranks and given:
-        team.budget.restore(checkpoint.facts["plan"])
+            group.each(overwrite)
+        group.each(finish)
+    if group.rank < checkpoint.facts["ranks"]:  # a new rank must not draw another's numbers
+        randomness.restore(small["random"], runtime.comm.device if runtime else torch.device("cpu"))
+    if runtime and same_ranks and given:
+        runtime.budget.restore(checkpoint.facts["plan"])
     return small["extra"]
 
 
@@ -85,12 +96,14 @@ def _check_model(
     faults += [f"the model has no {key}" for key in saved if key not in state]
     for key in (key for key in saved if isinstance(state.get(key), Tensor)):
         stored = checkpoint.entries[own(f"model.{key}")]
-        if stored.dtype is None and holds_rows(state[key]):
+        if stored.dtype is None and has_local_shard(state[key]):
             faults.append(f"its {key} is not a dense tensor")
         elif state[key].is_meta:
             faults.append(f"{key} is on the meta device, so shard the model first")
         elif (
-            stored.dtype and tuple(stored.shape) != state[key].shape and (state[key].numel() or holds_rows(state[key]))
+            stored.dtype
+            and tuple(stored.shape) != state[key].shape
+            and (state[key].numel() or has_local_shard(state[key]))
         ):
             # An empty buffer may take its shape as it is loaded.
             faults.append(f"its {key} has shape {list(stored.shape)}, and the model's {list(state[key].shape)}")

@@ -8,7 +8,6 @@ from typing import Any
 from torch import Tensor, nn
 
 from zcompile import compat
-from zcompile.runtime import meta_init
 from zcompile.tensor.subclass import weight_of
 
 
@@ -19,7 +18,7 @@ def model_state(model: nn.Module) -> dict[str, Any]:
 
 def require_filled(model: nn.Module) -> None:
     for sharded in dict.fromkeys(weight.model for param in model.parameters() if (weight := weight_of(param))):
-        meta_init.check(sharded)
+        sharded.require_initialized()
 
 
 def ties(state: dict[str, Any]) -> dict[str, str]:

@@ -12,7 +12,9 @@ from torch.optim import Optimizer
 from zcompile import compat
 from zcompile.checkpoint.index import Checkpoint
 from zcompile.errors import CheckpointError
-from zcompile.tensor.subclass import holds_rows, shard_of, tensor_parallel, wrap
+from zcompile.runtime.context import runtime_of
+from zcompile.tensor.extension import wrap_like
+from zcompile.tensor.subclass import has_local_shard, shard_of, wrap
 
 Optimizers = Optimizer | Sequence[Optimizer] | None
 
@@ -44,7 +46,9 @@ def entries(prefix: str, model: nn.Module, optimizer: Optimizer) -> dict[str, An
     outline = {
         "class": type(optimizer).__name__,
         "param_groups": [group | {"params": list(own)} for group, own in zip(packed["param_groups"], groups)],
-        "sharded": {name: {key: holds_rows(value) for key, value in state.items()} for name, state in states.items()},
+        "sharded": {
+            name: {key: has_local_shard(value) for key, value in state.items()} for name, state in states.items()
+        },
         "other_state": {key: value for key, value in packed["state"].items() if key not in names},
         "other": {key: value for key, value in packed.items() if key not in ("state", "param_groups")},
     }
@@ -82,20 +86,20 @@ class Restoration:
                 entry, param = own(f"{prefix}.state.{name}.{key}"), params[name]
                 stored = checkpoint.entries[entry]
                 alike = stored.dtype and tuple(stored.shape) == param.shape and (param.ndim or was_sharded)
-                if alike and holds_rows(param):
+                if alike and has_local_shard(param):
                     self._sharded[entry] = (name, key, param)
                 else:
                     self._state[name][key] = checkpoint.read(entry)
 
     def targets(self) -> dict[str, Tensor]:
-        """In a section: the sharded tensors to fill. Those that the optimizer has already are used again."""
+        """In a write phase: the sharded tensors to fill. Those that the optimizer has already are used again."""
         targets = {}
         for entry, (name, key, param) in self._sharded.items():
             like, dtype = shard_of(param), self._checkpoint.entries[entry].dtype
             value = self._optimizer.state.get(param, {}).get(key)
-            if not (holds_rows(value) and (value.shape, value.dtype) == (param.shape, dtype)):
-                value = wrap(like.team.state_like(like, torch.empty_like(like.local, dtype=dtype)))
-                value = tensor_parallel().like(param, value) if compat.is_dtensor(param) else value
+            if not (has_local_shard(value) and (value.shape, value.dtype) == (param.shape, dtype)):
+                value = wrap(runtime_of(like).registry.state_like(like, torch.empty_like(like.local, dtype=dtype)))
+                value = wrap_like(param, value)
             self._state[name][key] = targets[entry] = value
         return targets
 

@@ -20,19 +20,19 @@ from torch import Tensor, nn
 from zcompile import compat, compiler
 from zcompile.checkpoint import folder as folders
 from zcompile.checkpoint import index, names, objects, optimizers, randomness
-from zcompile.checkpoint.group import Crew, crew_team, team_of
+from zcompile.checkpoint.group import CheckpointGroup, checkpoint_runtime, runtime_of_model
 from zcompile.checkpoint.optimizers import Optimizers
 from zcompile.compat import storage
-from zcompile.compat.storage import Piece
+from zcompile.compat.storage import LocalChunk
 from zcompile.control.wire import raw_bytes
 from zcompile.errors import CheckpointError, ShardingError
-from zcompile.runtime.context import Team
-from zcompile.tensor.dcp import is_first_copy, piece_of
-from zcompile.tensor.subclass import holds_rows
+from zcompile.runtime.context import Runtime
+from zcompile.tensor.dcp import is_first_copy, local_chunk
+from zcompile.tensor.subclass import has_local_shard
 
 _log = logging.getLogger("zcompile")
 _FILE_BYTES = 2**30  # torch's writer holds host copies of a file's device tensors until the file is done
-_Entries = dict[str, Piece | bytes]
+_Entries = dict[str, LocalChunk | bytes]
 _Folder = str | os.PathLike[str]
 
 
@@ -50,7 +50,7 @@ class _Saving(futures.Future[Path]):
         return error
 
 
-_running: weakref.WeakKeyDictionary[Team, _Saving] = weakref.WeakKeyDictionary()
+_running: weakref.WeakKeyDictionary[Runtime, _Saving] = weakref.WeakKeyDictionary()
 
 
 @overload
@@ -68,107 +68,121 @@ def save_checkpoint(
     folder: _Folder, model: nn.Module, optimizer: Optimizers = None, extra: Any = None, *,
     keep: int | None = None, background: bool = False,
 ) -> Path | futures.Future[Path]:  # fmt: skip
-    """Add a checkpoint to `folder`, and return its path. All ranks call this together, and must share the folder.
+    """Add a checkpoint to `folder`. All ranks call this together, and must share the folder.
 
-    With `keep`, only that many of the newest remain. With `background`, this returns a future of the path as soon as
-    the state is copied to host memory.
+    Args:
+        folder: Where checkpoints are kept, each in a numbered folder of its own.
+        model: A sharded model.
+        optimizer: One optimizer, or several in a list.
+        extra: Anything else to store, such as the step and a scheduler's state dict.
+        keep: How many of the newest checkpoints to leave. By default all stay.
+        background: Return as soon as the state is copied to host memory, and write in a thread.
+
+    Returns:
+        The new checkpoint's path; with `background`, a future of it.
+
+    Raises:
+        ValueError: `keep` is not a positive whole number.
+        ShardingError: `model` is not sharded.
+        CheckpointError: On all ranks, if any could not write. Earlier checkpoints are untouched.
+        RankMismatchError: Other ranks are doing something else.
     """
     if keep is not None and (type(keep) is not int or keep < 1):
         raise ValueError(f"keep must be a positive whole number or None, not {keep!r}.")
-    place, team = Path(folder).absolute(), team_of(model)
-    if team is None:
+    place, runtime = Path(folder).absolute(), runtime_of_model(model)
+    if runtime is None:
         raise ShardingError(f"{type(model).__name__} is not sharded. Call zcompile.shard on it first.")
-    everyone = crew_team(model) or team
-    crew = join(everyone, "saving a checkpoint")
+    everyone = checkpoint_runtime(model) or runtime
+    group = join(everyone, "saving a checkpoint")
     values: dict[str, Any] = {}
-    facts: dict[str, Any] = {"ranks": crew.world}
+    facts: dict[str, Any] = {"ranks": group.world}
 
     def collect() -> None:
         names.require_filled(model)
         state = names.model_state(model)
-        facts.update(names.export_facts(model, state), ties=names.ties(state), plan=team.budget.snapshot())
+        facts.update(names.export_facts(model, state), ties=names.ties(state), plan=runtime.budget.snapshot())
         values.update({f"model.{key}": value for key, value in state.items() if key not in facts["ties"]})
         for prefix, own in optimizers.named(optimizer):
             values.update(optimizers.entries(prefix, model, own))
-        values.update(random=randomness.capture(team.device), extra=extra)
+        values.update(random=randomness.capture(runtime.comm.device), extra=extra)
 
-    crew.each(collect)
-    entries = _own_entries(crew, everyone, values, background)
+    group.each(collect)
+    entries = _own_entries(group, everyone, values, background)
 
     def write(keeps_alive: object = model) -> Path:
-        return _write(crew, place, entries, facts, keep)
+        return _write(group, place, entries, facts, keep)
 
     return _in_background(everyone, write) if background else write()
 
 
-def join(team: Team | None, what: str) -> Crew:
-    """Meet the other ranks once any background save is done. Raise its error, if nobody has seen that."""
-    last = _running.pop(team, None) if team else None
+def join(runtime: Runtime | None, what: str) -> CheckpointGroup:
+    """Join the other ranks once any background save is done. Raise its error, if nobody has seen that."""
+    last = _running.pop(runtime, None) if runtime else None
     if last is not None:
         futures.wait([last])
-    crew = Crew(team, what, flags=int(last is None or last.seen))
-    if last is not None and not crew.flags and (error := last.exception()):
+    group = CheckpointGroup(runtime, what, flags=int(last is None or last.seen))
+    if last is not None and not group.flags and (error := last.exception()):
         raise CheckpointError(f"The last save, in the background, did not finish. {error}") from error
-    return crew
+    return group
 
 
-def _own_entries(crew: Crew, team: Team, values: dict[str, Any], copy: bool) -> _Entries:
+def _own_entries(group: CheckpointGroup, runtime: Runtime, values: dict[str, Any], copy: bool) -> _Entries:
     """This rank's rows. Of everything else, the first rank stores its own, and each other rank what differs."""
     entries: _Entries = {}
-    shared = [key for key, value in values.items() if not holds_rows(value)]
+    shared = [key for key, value in values.items() if not has_local_shard(value)]
     digests: list[int] = []
 
     def prepare() -> str:
         for key, value in values.items():
-            if holds_rows(value) and not is_first_copy(value):
+            if has_local_shard(value) and not is_first_copy(value):
                 continue
-            if compat.is_dtensor(value) and not holds_rows(value):
+            if compat.is_dtensor(value) and not has_local_shard(value):
                 raise CheckpointError(
                     f"{key} is split but not sharded. Build the optimizer after sharding, or take a step."
                 )
             dense = isinstance(value, Tensor) and value.layout == torch.strided and key != "extra"
-            entry = entries[key] = piece_of(value) if dense else objects.to_bytes(key, value)
-            if isinstance(entry, Piece) and entry.data is not None and copy:
+            entry = entries[key] = local_chunk(value) if dense else objects.to_bytes(key, value)
+            if isinstance(entry, LocalChunk) and entry.data is not None and copy:
                 entries[key] = entry._replace(data=entry.data.to("cpu", copy=True))
         digests.extend(_digest(entries[key]) for key in shared)
         return hashlib.sha256(repr((list(values), shared)).encode()).hexdigest()
 
-    if len(set(crew.each(prepare))) > 1:
+    if len(set(group.each(prepare))) > 1:
         raise CheckpointError("The ranks passed different models or optimizers to save_checkpoint.")
     with compat.plain_ops():
-        firsts = team.exchange(torch.tensor(digests, device=team.device), "the digests of buffers", replicas=True)[
-            0
-        ].tolist()
-    for key, mine, first in zip(shared, digests, firsts) if crew.rank else ():
+        firsts = runtime.comm.exchange(
+            torch.tensor(digests, device=runtime.comm.device), "the digests of buffers", replicas=True
+        )[0].tolist()
+    for key, mine, first in zip(shared, digests, firsts) if group.rank else ():
         entry = entries.pop(key)
         if mine != first and values[key] is not None:
-            entries[f"rank{crew.rank}.{key}"] = entry
+            entries[f"rank{group.rank}.{key}"] = entry
     return entries
 
 
-def _digest(entry: Piece | bytes) -> int:
+def _digest(entry: LocalChunk | bytes) -> int:
     data: Any = entry
-    if isinstance(entry, Piece) and entry.data is not None:
+    if isinstance(entry, LocalChunk) and entry.data is not None:
         host = entry.data.to("cpu").contiguous()
         data = raw_bytes(host)
     return int.from_bytes(hashlib.sha256(data).digest()[:7], "big")
 
 
-def _write(crew: Crew, place: Path, entries: _Entries, facts: dict[str, Any], keep: int | None) -> Path:
-    unfinished = place / crew.first(lambda: folders.begin(place))
+def _write(group: CheckpointGroup, place: Path, entries: _Entries, facts: dict[str, Any], keep: int | None) -> Path:
+    unfinished = place / group.first(lambda: folders.begin(place))
 
     def write_own() -> None:
         unfinished.mkdir(parents=True, exist_ok=True)
         stored: dict[str, storage.Stored] = {}
         for number, batch in enumerate(_batches(entries)):
-            stored |= storage.write_file(unfinished, f"__{crew.rank}_{number}_", batch)
+            stored |= storage.write_file(unfinished, f"__{group.rank}_{number}_", batch)
         entries.clear()
         written = {chunk.file for entry in stored.values() for chunk in entry.chunks}
         receipt = {"entries": index.encode(stored), "files": {n: folders.describe(unfinished / n) for n in written}}
-        folders.write(unfinished / f"{crew.rank}.json", json.dumps(receipt).encode())
+        folders.write(unfinished / f"{group.rank}.json", json.dumps(receipt).encode())
 
     def commit() -> str:
-        receipts = [_take_receipt(unfinished, rank) for rank in range(crew.world)]
+        receipts = [_take_receipt(unfinished, rank) for rank in range(group.world)]
         stored = index.decode(receipt["entries"] for receipt in receipts)
         stored |= {f"model.{key}": stored[f"model.{source}"] for key, source in facts["ties"].items()}
         folders.write(unfinished / folders.INDEX, json.dumps(facts | {"entries": index.encode(stored)}).encode())
@@ -177,14 +191,14 @@ def _write(crew: Crew, place: Path, entries: _Entries, facts: dict[str, Any], ke
         return folders.commit(unfinished, files | {n: f for receipt in receipts for n, f in receipt["files"].items()})
 
     try:
-        crew.each(write_own)
-        name = crew.first(commit)
+        group.each(write_own)
+        name = group.first(commit)
     except CheckpointError:
         shutil.rmtree(unfinished, ignore_errors=True)  # the ranks race for it; the next save removes any rest
         raise
     finally:
         entries.clear()
-    crew.first(lambda: folders.prune(place, keep) if keep else None)
+    group.first(lambda: folders.prune(place, keep) if keep else None)
     return place / name
 
 
@@ -214,8 +228,8 @@ def _take_receipt(unfinished: Path, rank: int) -> Any:
     return receipt
 
 
-def _in_background(team: Team, write: Callable[[], Path]) -> _Saving:
-    saving = _running[team] = _Saving()
+def _in_background(runtime: Runtime, write: Callable[[], Path]) -> _Saving:
+    saving = _running[runtime] = _Saving()
     saving.set_running_or_notify_cancel()
 
     def run() -> None:

@@ -6,40 +6,37 @@ import functools
 import math
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 import torch
 
-from zcompile.planning.trace import Machine
-
-if TYPE_CHECKING:
-    from zcompile.runtime.context import Team
+from zcompile.comm.communicator import Communicator
+from zcompile.planning.trace import HardwareProfile
 
 _REPEATS = 3
 
 
-def measure(team: Team, model_bytes: int) -> Machine:
+def measure(comm: Communicator, model_bytes: int) -> HardwareProfile:
     """The slowest rank's figures. The probes are never much larger than the model."""
-    device, gpu = team.device, team.device.type == "cuda"
+    device, gpu = comm.device, comm.device.type == "cuda"
     if device.type == "meta":
-        return Machine(0.0, math.inf, math.inf, math.inf)
+        return HardwareProfile(0.0, math.inf, math.inf, math.inf)
     nbytes = min(max(model_bytes // 4, 2**18), 2**26 if gpu else 2**23)
 
     def gather(buffer: torch.Tensor) -> None:
-        team.complete(team.scheduler.transport.all_gather([buffer]), "the measurement of the link")
+        comm.complete(comm.collectives.transport.all_gather([buffer]), "the measurement of the link")
 
     def fastest(work: Callable[[], object]) -> float:
         seconds = []
         for _ in range(_REPEATS):
-            team.streams.synchronize()
+            comm.streams.synchronize()
             start = time.perf_counter()
             work()
-            team.streams.synchronize()
+            comm.streams.synchronize()
             seconds.append(time.perf_counter() - start)
         return min(seconds)
 
     small, large = (
-        torch.zeros(team.world, width, dtype=torch.uint8, device=device) for width in (8, nbytes // team.world)
+        torch.zeros(comm.world, width, dtype=torch.uint8, device=device) for width in (8, nbytes // comm.world)
     )
     side = min(int((nbytes / 8) ** 0.5) // 64 * 64, 2048 if gpu else 384)
     # A GPU multiplies many times faster in 16 bits. Most CPUs take too long over that to measure it.
@@ -49,7 +46,7 @@ def measure(team: Team, model_bytes: int) -> Machine:
     works: list[Callable[[], object]] = [lambda: gather(small), lambda: gather(large), large.clone]
     works += [functools.partial(torch.mm, square, square) for square in squares]
     figures = torch.tensor([fastest(work) for work in works], dtype=torch.float64, device=device)
-    slowest = team.exchange(figures, "the figures of the link", replicas=True).amax(0)
+    slowest = comm.exchange(figures, "the figures of the link", replicas=True).amax(0)
     latency, transfer, copy, *products = slowest.tolist()
     bandwidth = nbytes / max(transfer - latency, transfer / 2)
-    return Machine(latency, bandwidth, 2 * side**3 / products[0], 2 * nbytes / copy, products[0] / products[-1])
+    return HardwareProfile(latency, bandwidth, 2 * side**3 / products[0], 2 * nbytes / copy, products[0] / products[-1])

@@ -11,22 +11,22 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from zcompile.comm.side_streams import Lane
-from zcompile.comm.transport import Finish, Reducer, Transport
+from zcompile.comm.side_streams import SideStreams
+from zcompile.comm.transport import Finish, ReduceScatter, Transport
 
 
-class Staged(Reducer):
-    """Its transports serve nothing else, so each sees its collectives in the lane's order."""
+class Staged(ReduceScatter):
+    """Its transports serve nothing else, so each sees its collectives in the order of its stages."""
 
-    def __init__(self, lane: Lane, nested: bool, *inner: Reducer) -> None:
-        """One that is `nested` is itself a stage, so it is on the lane already."""
-        self._lane, self._nested, self.packs = lane, nested, all(reducer.packs for reducer in inner)
+    def __init__(self, side: SideStreams, nested: bool, *inner: ReduceScatter) -> None:
+        """One that is `nested` is itself a stage, so it runs beside compute already."""
+        self._side, self._nested, self.packs = side, nested, all(reducer.packs for reducer in inner)
 
     def reduce_scatter(self, buffers: Sequence[Tensor], sums: Sequence[Tensor]) -> Finish:
         def stages(timeout: float) -> None:
             self._reduce(buffers, sums, timeout)
 
-        return stages if self._nested else self._lane.run(stages)
+        return stages if self._nested else self._side.run(stages)
 
     @abc.abstractmethod
     def _reduce(self, buffers: Sequence[Tensor], sums: Sequence[Tensor], timeout: float) -> None: ...
@@ -35,19 +35,19 @@ class Staged(Reducer):
 class HostFirst(Staged):
     """Neighbours add up first, so each sum crosses the slow link once for a whole host."""
 
-    def __init__(self, lane: Lane, near: Transport, far: Reducer, nested: bool) -> None:
-        super().__init__(lane, nested, near, far)
+    def __init__(self, side: SideStreams, near: Transport, far: ReduceScatter, nested: bool) -> None:
+        super().__init__(side, nested, near, far)
         self._near, self._far = near, far
 
     def _reduce(self, buffers: Sequence[Tensor], sums: Sequence[Tensor], timeout: float) -> None:
         partial = self._on_host(buffers, timeout) if self._near.world > 1 else buffers
-        with self._lane.move_to("across"):
+        with self._side.move_to("across"):
             self._far.reduce_scatter([part.view(-1, len(total)) for part, total in zip(partial, sums)], sums)(timeout)
 
     def _on_host(self, buffers: Sequence[Tensor], timeout: float) -> list[Tensor]:
         by_neighbour = (rows.unflatten(0, (-1, self._near.world)).transpose(0, 1) for rows in buffers)
-        dealt = [self._lane.empty(rows.shape, rows.dtype).copy_(rows).flatten(1) for rows in by_neighbour]
-        partial = [self._lane.empty(rows.shape[1:], rows.dtype) for rows in dealt]
+        dealt = [self._side.empty(rows.shape, rows.dtype).copy_(rows).flatten(1) for rows in by_neighbour]
+        partial = [self._side.empty(rows.shape[1:], rows.dtype) for rows in dealt]
         self._near.reduce_scatter(dealt, partial)(timeout)
         return partial
 
@@ -55,31 +55,35 @@ class HostFirst(Staged):
 class Replicated(Staged):
     """Within each replica, and then across them."""
 
-    def __init__(self, lane: Lane, within: Reducer, across: Reducer, twins: Transport) -> None:
-        super().__init__(lane, False, within, across)
-        self._within, self._across, self._twins = within, across, twins
+    def __init__(
+        self, side: SideStreams, within: ReduceScatter, across: ReduceScatter, replicate_group: Transport
+    ) -> None:
+        super().__init__(side, False, within, across)
+        self._within, self._across, self._replicate_group = within, across, replicate_group
 
     def _reduce(self, buffers: Sequence[Tensor], sums: Sequence[Tensor], timeout: float) -> None:
         self._within.reduce_scatter(buffers, sums)(timeout)
-        with self._lane.move_to("across"):
-            all_reduce(sums, self._across, self._twins, self._lane, timeout)
+        with self._side.move_to("across"):
+            all_reduce(sums, self._across, self._replicate_group, self._side, timeout)
 
 
-def all_reduce(flats: Sequence[Tensor], reducer: Reducer, twins: Transport, lane: Lane, timeout: float) -> None:
+def all_reduce(
+    flats: Sequence[Tensor], reducer: ReduceScatter, replicate_group: Transport, side: SideStreams, timeout: float
+) -> None:
     """In place. Each element is summed on one rank only, so all get the same bits."""
-    world = twins.world
+    world = replicate_group.world
     padded = [
-        lane.empty((world, len(flat) // world + 1), flat.dtype) if len(flat) % world else flat.view(world, -1)
+        side.empty((world, len(flat) // world + 1), flat.dtype) if len(flat) % world else flat.view(world, -1)
         for flat in flats
     ]
     copied = [(rows.view(-1), flat) for rows, flat in zip(padded, flats) if len(flat) % world]
     for copy, flat in copied:
         copy[: len(flat)].copy_(flat)
         copy[len(flat) :].zero_()
-    parts = [lane.empty(rows.shape[1:], rows.dtype) for rows in padded]
+    parts = [side.empty(rows.shape[1:], rows.dtype) for rows in padded]
     reducer.reduce_scatter(padded, parts)(timeout)
     for rows, part in zip(padded, parts):
-        rows[twins.rank].copy_(part)
-    twins.all_gather(padded)(timeout)
+        rows[replicate_group.rank].copy_(part)
+    replicate_group.all_gather(padded)(timeout)
     for copy, flat in copied:
         flat.copy_(copy[: len(flat)])

@@ -8,12 +8,7 @@ import torch
 
 from zcompile.errors import ShardingError
 
-# Each launcher's variables for the rank, and for the rank within its host.
-_LOCAL_RANKS = {
-    "SLURM_PROCID": "SLURM_LOCALID",
-    "OMPI_COMM_WORLD_RANK": "OMPI_COMM_WORLD_LOCAL_RANK",
-    "PMI_RANK": "MPI_LOCALRANKID",
-}
+_SCHEDULERS = ("SLURM_LOCALID", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID")  # name the rank within its host
 
 
 def rank_and_world(needs_address: bool) -> tuple[int, int]:
@@ -33,14 +28,14 @@ def rank_and_world(needs_address: bool) -> tuple[int, int]:
     return int(environment["SLURM_PROCID"]), tasks
 
 
-def own_gpu(rank: int) -> torch.device:
+def own_gpu() -> torch.device:
     """The GPU that the script has chosen, or else the one of its local rank. NCCL refuses two ranks on one."""
     count = torch.cuda.device_count()
     if torch.cuda.current_device() or count == 1:
         return torch.device("cuda", torch.cuda.current_device())
-    # Ranks that a launched process spawns inherit its variables, which then describe another rank.
-    names = ["LOCAL_RANK", *(local for name, local in _LOCAL_RANKS.items() if os.environ.get(name) == str(rank))]
-    local = next((int(os.environ[name]) for name in names if name in os.environ), rank % count)
+    # A scheduler may show each task only the GPUs that are its own.
+    scheduled = next((int(os.environ[name]) % count for name in _SCHEDULERS if name in os.environ), 0)
+    local = int(os.environ.get("LOCAL_RANK", scheduled))
     if local >= count:
         raise ShardingError(f"Local rank {local} has no GPU: this host has {count}. Start at most {count} ranks on it.")
     return torch.device("cuda", local)

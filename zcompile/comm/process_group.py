@@ -15,9 +15,9 @@ import torch.distributed as dist
 
 from zcompile import compat
 from zcompile.comm import launchers
-from zcompile.comm.rendezvous import Meeting
+from zcompile.comm.rendezvous import Rendezvous
 
-_MEETING_SECONDS = 600
+_RENDEZVOUS_SECONDS = 600
 _own: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()
 
 
@@ -33,7 +33,7 @@ def start_process_group(backend: str | None = None, patience: float = 0, **argum
         found, world = launchers.rank_and_world(needs_address=not arguments.get("init_method"))
         rank = found if rank < 0 else rank
     if backend == "nccl":
-        torch.cuda.set_device(launchers.own_gpu(max(rank, 0)))
+        torch.cuda.set_device(launchers.own_gpu())
     timeout = arguments.pop("timeout", None) or max(compat.default_timeout(backend), timedelta(seconds=patience))
     if world == 1:
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, timeout=timeout)
@@ -80,7 +80,11 @@ def _new_group(world: dist.ProcessGroup, ranks: tuple[int, ...], backend: str | 
     if is_fake(world):
         return dist.new_group(list(ranks), use_local_synchronization=True)
     # The members would wait for ever under different names.
-    number = max(Meeting(ranks, ranks.index(dist.get_rank()), _MEETING_SECONDS).share("groups", compat.group_number()))
+    number = max(
+        Rendezvous(ranks, ranks.index(dist.get_rank()), _RENDEZVOUS_SECONDS).all_gather_object(
+            "groups", compat.group_number()
+        )
+    )
     while compat.group_number() < number:
         dist.new_group([dist.get_rank()], backend="gloo", use_local_synchronization=True)
     group = dist.new_group(list(ranks), compat.timeout_of(world), backend, use_local_synchronization=True)

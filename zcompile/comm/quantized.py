@@ -17,8 +17,8 @@ import torch
 from torch import Tensor
 
 from zcompile import compat
-from zcompile.comm.side_streams import Lane
-from zcompile.comm.transport import Finish, Gatherer, Reducer, Transport
+from zcompile.comm.side_streams import SideStreams
+from zcompile.comm.transport import AllGather, Finish, ReduceScatter, Transport
 
 BLOCKS = {8: 256, 4: 64}
 # The most values in one call. Compiled kernels index in 32 bits, and the others need a float32 copy.
@@ -57,10 +57,10 @@ def _compiled(kernel: Callable[..., None], bits: int, dtype: torch.dtype, device
 
 
 class Codec:
-    def __init__(self, bits: int, dtype: torch.dtype, lane: Lane, compiled: bool) -> None:
-        self.bits, self.block, self.lane, self.compiled = bits, BLOCKS[bits], lane, compiled
+    def __init__(self, bits: int, dtype: torch.dtype, side: SideStreams, compiled: bool) -> None:
+        self.bits, self.block, self.side, self.compiled = bits, BLOCKS[bits], side, compiled
         self.encode, self.decode = (
-            _compiled(kernel, bits, dtype, lane.device) if compiled else functools.partial(kernel, bits)
+            _compiled(kernel, bits, dtype, side.device) if compiled else functools.partial(kernel, bits)
             for kernel in (_encode, _decode)
         )
 
@@ -76,13 +76,13 @@ class Coder:
         counts, code_bytes = [-(-buffer.shape[1] // codec.block) for buffer in buffers], codec.block * codec.bits // 8
         self._widths = [count * (torch.float32.itemsize + code_bytes) for count in counts]
         most, self._slab = self._world * max(counts), _SLAB[codec.compiled] // codec.block
-        self._codes = codec.lane.empty((most, code_bytes), torch.uint8)
-        self._scales = codec.lane.empty((most, 1), torch.float32)
-        self._work = [] if codec.compiled else [codec.lane.empty((min(most, self._slab), codec.block), torch.float32)]
+        self._codes = codec.side.empty((most, code_bytes), torch.uint8)
+        self._scales = codec.side.empty((most, 1), torch.float32)
+        self._work = [] if codec.compiled else [codec.side.empty((min(most, self._slab), codec.block), torch.float32)]
 
     def message(self) -> tuple[Tensor, Sequence[Tensor]]:
         """An empty message, and its parts."""
-        message = self._codec.lane.empty((self._world, sum(self._widths)), torch.uint8)
+        message = self._codec.side.empty((self._world, sum(self._widths)), torch.uint8)
         return message, message.split(self._widths, 1)
 
     def encode(self, rows: Tensor, part: Tensor) -> None:
@@ -117,7 +117,7 @@ class Coder:
 
     @functools.cached_property
     def _blocks(self) -> Tensor:
-        return self._codec.lane.empty((len(self._codes), self._codec.block), self._dtype)
+        return self._codec.side.empty((len(self._codes), self._codec.block), self._dtype)
 
     def _padded(self, rows: Tensor) -> Tensor:
         return self._blocks[: len(rows) * -(-rows.shape[1] // self._codec.block)].view(len(rows), -1)
@@ -134,7 +134,7 @@ class Coder:
             kernel(*slab, *(work[: len(slab[0])] for work in self._work))
 
 
-class QuantisedGather(Gatherer):
+class QuantizedAllGather(AllGather):
     """A rank's own rows are rounded too, so all ranks compute with the same weights."""
 
     packs = False  # a block must not span two tensors
@@ -157,7 +157,7 @@ class QuantisedGather(Gatherer):
         return finish
 
 
-class QuantisedReduce(Reducer):
+class QuantizedReduceScatter(ReduceScatter):
     """Each part is rounded once, and its owner adds up."""
 
     packs = False

@@ -11,18 +11,17 @@ from typing import Any
 import torch.distributed as dist
 
 from zcompile import compat
-from zcompile.control.coordinator import ranks
-from zcompile.errors import PeerError
+from zcompile.errors import PeerError, ranks
 
 
-class Meeting:
+class Rendezvous:
     def __init__(self, members: tuple[int, ...], rank: int, timeout: float) -> None:
         self.members, self.rank, self.timeout = members, rank, timeout
         name = f"zcompile/{hashlib.sha256(repr(members).encode()).hexdigest()[:16]}"
         number = compat.default_store().add(f"{name}/meetings/{rank}", 1)
         self.store = dist.PrefixStore(f"{name}/{number}", compat.default_store())
 
-    def share(self, topic: str, value: Any, watch: Callable[[], None] | None = None) -> list[Any]:
+    def all_gather_object(self, topic: str, value: Any, watch: Callable[[], None] | None = None) -> list[Any]:
         """Every rank's value. With `watch`, which raises if a rank is lost, there is no deadline."""
         keys = [f"{topic}/{rank}" for rank in range(len(self.members))]
         self.store.set(keys[self.rank], json.dumps(value))

@@ -7,93 +7,49 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
-import logging
 import math
 import mmap
 import os
 import secrets
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from zcompile import compat
+from zcompile.comm.communicator import Communicator
 from zcompile.comm.layout import Layout
-from zcompile.comm.transport import Finish, Reducer
-from zcompile.errors import ShardingError
-from zcompile.options import Options
+from zcompile.comm.transport import Finish, ReduceScatter
 from zcompile.profiling import logged
-from zcompile.runtime.state import Model
-
-if TYPE_CHECKING:
-    from zcompile.runtime.context import Team
-
-_log = logging.getLogger("zcompile")
 
 ALIGNMENT = 64
 SLOT_BYTES = 2**22
 _DEPTH = 4
+AnyFailed = Callable[[bool], bool]  # a barrier that tells whether any rank passed True
 _Piece = tuple[Tensor, Tensor, int]  # columns of a buffer and of its sum, and their offset in a slot
 
 
-def _aligned(nbytes: int) -> int:
+def aligned(nbytes: int) -> int:
     return -(-nbytes // ALIGNMENT) * ALIGNMENT
 
 
-def is_wanted(team: Team, options: Options) -> bool:
-    possible = team.device.type == "cpu" and not team.streams.has_queues
-    if options.transport == "shared_memory" and not possible:
-        raise ValueError(f"transport='shared_memory' is for ranks on the CPU, and this model is on {team.device}.")
-    shape = team.topology
-    if len(shape.groups) > 1 or options.secondary_shards or options.quantize_weights or options.quantize_gradients:
-        if options.transport == "shared_memory":
-            raise ValueError("transport='shared_memory' has no replicas, secondary shards or quantisation. Use 'auto'.")
-        return False
-    near = len(set(shape.hosts)) == 1 or options.transport == "shared_memory"
-    return possible and near and options.transport != "collective" and len(team.link.names) > 1
-
-
-def regions(model: Model, params: Sequence[Tensor]) -> dict[Tensor, Region]:
-    """In a section: a home for each parameter, or for none if the model cannot share memory."""
-    team = model.team
-    if not model.shares_memory:
-        return {}
-    *offsets, total = itertools.accumulate((_aligned(param.nbytes) for param in params), initial=0)
-    try:
-        with compat.plain_ops():
-            team.outbox = team.outbox or SharedTransport(team)
-            memory = _allocate(team, total)
-    except OSError as error:
-        if model.options.transport == "shared_memory":
-            raise ShardingError(f"transport='shared_memory' cannot be used: {error}. Use 'auto'.") from error
-        _log.info("Using the process group, because %s.", error)
-        model.shares_memory = False
-        return {}
-    return {
-        p: Region(memory, offset, Layout(tuple(p.shape), team.world), p.dtype) for p, offset in zip(params, offsets)
-    }
-
-
-def _allocate(team: Team, nbytes: int) -> mmap.mmap:
+def allocate(comm: Communicator, any_failed: AnyFailed, nbytes: int) -> mmap.mmap:
     """Memory that all ranks map. If any of them cannot, all raise OSError."""
     token, descriptor, memory, fault = secrets.randbits(62), -1, None, None
     try:
-        if team.rank == 0:
+        if comm.shard_rank == 0:
             descriptor = _create(token, max(nbytes, 1))
     except OSError as error:
         fault = error
     try:
         where = torch.tensor([os.getpid(), descriptor, token], device="cpu")
-        pid, number, token = team.exchange(where, "the place of the shared memory")[0].tolist()
+        pid, number, token = comm.exchange(where, "the place of the shared memory")[0].tolist()
         try:
             memory = _open(f"/proc/{pid}/fd/{number}", token, max(nbytes, 1))
         except OSError as error:
             fault = fault or error
-        failed = team.meet("shared memory", "mapping shared memory", flags=int(fault is not None)).flags
+        failed = any_failed(fault is not None)
     finally:
         if descriptor >= 0:
             os.close(descriptor)
@@ -147,7 +103,7 @@ class Region:
             return _tensor(self.memory, self.offset, self.layout.numel, self.dtype).view(self.layout.shape)
 
 
-class SharedTransport(Reducer):
+class SharedTransport(ReduceScatter):
     """Each rank pushes its peers' rows of a gradient into its outbox, and they add them up from there.
 
     Owners add in a fixed order, so the result is the same on every run. A byte on the inner transport says that a slot
@@ -156,19 +112,19 @@ class SharedTransport(Reducer):
 
     averages = True
 
-    def __init__(self, team: Team) -> None:
-        self._team, self._inner = team, team.scheduler.transport
-        self._rank, self._world = team.rank, team.world
-        self._cell = max(SLOT_BYTES // (team.world - 1) // ALIGNMENT, 1) * ALIGNMENT
-        shape = (team.world, 2 * _DEPTH, team.world - 1, self._cell)
+    def __init__(self, comm: Communicator, any_failed: AnyFailed) -> None:
+        self._comm, self._inner = comm, comm.collectives.transport
+        self._rank, self._world = comm.shard_rank, comm.world
+        self._cell = max(SLOT_BYTES // (comm.world - 1) // ALIGNMENT, 1) * ALIGNMENT
+        shape = (comm.world, 2 * _DEPTH, comm.world - 1, self._cell)
         nbytes = math.prod(shape)
-        self._outboxes = _tensor(_allocate(team, nbytes), 0, nbytes, torch.uint8).view(shape)
+        self._outboxes = _tensor(allocate(comm, any_failed, nbytes), 0, nbytes, torch.uint8).view(shape)
         self._pending: deque[tuple[int, list[_Piece], Finish]] = deque()
         self._count = 0
 
     def reduce_scatter(self, buffers: Sequence[Tensor], sums: Sequence[Tensor]) -> Finish:
         for pieces in self._cut(buffers, sums):
-            self._team.complete(functools.partial(self._add_up, self._count - _DEPTH + 1), "gradients in shared memory")
+            self._comm.complete(functools.partial(self._add_up, self._count - _DEPTH + 1), "gradients in shared memory")
             for rows, _, offset in pieces:
                 for step in range(1, self._world):
                     theirs = rows[(self._rank + step) % self._world]
@@ -204,6 +160,6 @@ class SharedTransport(Reducer):
                     pieces, offset = [], 0
                 columns = slice(done, done + (self._cell - offset) // total.itemsize)
                 pieces.append((rows[:, columns], total[columns], offset))
-                done, offset = columns.stop, offset + _aligned(total[columns].nbytes)
+                done, offset = columns.stop, offset + aligned(total[columns].nbytes)
         if pieces:
             yield pieces

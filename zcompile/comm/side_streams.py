@@ -24,7 +24,7 @@ class Queued:
     scratch: list[Tensor] = field(default_factory=list)  # held until then
 
 
-class Lane:
+class SideStreams:
     def __init__(self, streams: Streams, device: torch.device, timeout: Callable[[], float]) -> None:
         self.streams, self.device, self._timeout = streams, device, timeout
         self._worker = None if streams.has_queues else ThreadPoolExecutor(1, "zcompile-reduce")

@@ -1,4 +1,4 @@
-"""The little that the scheduler needs of a device: streams, events between them, and its memory."""
+"""The little that collectives need of a device: streams, events between them, and its memory."""
 
 from __future__ import annotations
 

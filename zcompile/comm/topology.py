@@ -8,7 +8,7 @@ from functools import cached_property
 
 from torch.distributed.device_mesh import DeviceMesh
 
-from zcompile.options import REPLICATE, SPLIT
+from zcompile.options import REPLICATE, TP
 
 Groups = tuple[tuple[int, ...], ...]
 
@@ -16,20 +16,20 @@ Groups = tuple[tuple[int, ...], ...]
 def shard_groups(mesh: DeviceMesh) -> Groups:
     """The global ranks of each replica of this rank's part of the model."""
     names, grid = mesh.mesh_dim_names or (), mesh.mesh
-    if SPLIT in names:
-        grid = grid.narrow(names.index(SPLIT), mesh.get_local_rank(SPLIT), 1)
+    if TP in names:
+        grid = grid.narrow(names.index(TP), mesh.get_local_rank(TP), 1)
     grid = grid.movedim(names.index(REPLICATE), 0) if REPLICATE in names else grid[None]
     return tuple(tuple(sorted(row)) for row in grid.reshape(len(grid), -1).tolist())
 
 
-def split_ranks(mesh: DeviceMesh | None) -> list[int]:
+def tp_ranks(mesh: DeviceMesh | None) -> list[int]:
     """The global ranks that split layers with this one."""
-    return sorted(mesh[SPLIT].mesh.tolist()) if mesh is not None and SPLIT in (mesh.mesh_dim_names or ()) else []
+    return sorted(mesh[TP].mesh.tolist()) if mesh is not None and TP in (mesh.mesh_dim_names or ()) else []
 
 
 @dataclass(frozen=True)
 class Topology:
-    """Ranks are numbered within the team. A rank's *place* is its number within its replica."""
+    """Ranks are numbered among all that average gradients. A *shard rank* is a rank's number within its replica."""
 
     groups: Groups
     rank: int
@@ -40,13 +40,13 @@ class Topology:
         return next(group for group in self.groups if self.rank in group)
 
     @cached_property
-    def place(self) -> int:
+    def shard_rank(self) -> int:
         return self.own.index(self.rank)
 
     @property
-    def twins(self) -> tuple[int, ...]:
+    def replicate_group(self) -> tuple[int, ...]:
         """The ranks that hold the same rows, this one among them."""
-        return tuple(group[self.place] for group in self.groups)
+        return tuple(group[self.shard_rank] for group in self.groups)
 
     @property
     def size(self) -> int:
@@ -54,7 +54,7 @@ class Topology:
 
     @property
     def per_host(self) -> int:
-        """The longest runs of places, all of one length, that each lie on one host."""
+        """The longest runs of shard ranks, all of one length, that each lie on one host."""
         world = len(self.own)
         return max(
             size
@@ -74,10 +74,10 @@ def run_size(size: int, world: int) -> int:
     return min(size, world)
 
 
-def neighbours(place: int, size: int) -> range:
-    return range(place - place % size, place - place % size + size)
+def neighbours(rank: int, size: int) -> range:
+    return range(rank - rank % size, rank - rank % size + size)
 
 
-def counterparts(place: int, size: int, world: int) -> range:
-    """The place in each group of neighbours that `place` has in its own."""
-    return range(place % size, world, size)
+def counterparts(rank: int, size: int, world: int) -> range:
+    """The ranks that stand in each group of neighbours where `rank` stands in its own."""
+    return range(rank % size, world, size)

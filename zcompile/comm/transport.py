@@ -23,7 +23,7 @@ Finish = Callable[[float], None]
 _CHANNELS = 2**12
 
 
-class Gatherer(abc.ABC):
+class AllGather(abc.ABC):
     rank: int
     packs = True  # whether small tensors may share a buffer
 
@@ -32,7 +32,7 @@ class Gatherer(abc.ABC):
         """Fill the other ranks' rows of each buffer."""
 
 
-class Reducer(abc.ABC):
+class ReduceScatter(abc.ABC):
     packs = True
     averages = False  # it divides by the ranks as it goes, which spares a pass over the result
     landings = 0  # temporaries of the size of its sum, that a reduction holds
@@ -42,7 +42,7 @@ class Reducer(abc.ABC):
         """Add up this rank's row of each buffer over all ranks, into `sums`."""
 
 
-class Transport(Gatherer, Reducer):
+class Transport(AllGather, ReduceScatter):
     """All ranks must start the same collectives in the same order."""
 
     world: int
@@ -215,14 +215,3 @@ class SoloTransport(FakeTransport):
     """A world of one rank."""
 
     launches = False
-
-
-def transport_for(group: dist.ProcessGroup, store: dist.Store, device: torch.device, timeout: float) -> Transport:
-    if group.size() == 1:
-        return SoloTransport()
-    if device.type == "cpu":
-        return PairwiseTransport(store, group.rank(), group.size(), timeout)
-    if compat.is_nccl(group):
-        return NativeTransport(group)
-    # gloo needs no order between groups, so on one of our own the user's collectives cannot cross ours.
-    return NativeTransport(process_group.private_group(tuple(dist.get_process_group_ranks(group)), "gloo"))

@@ -1,7 +1,113 @@
 """Every use of a private torch API, and every difference between torch versions."""
 
-from zcompile.compat.checks import require_toolchain as require_toolchain
-from zcompile.compat.distributed import *  # noqa: F403
-from zcompile.compat.dynamo import *  # noqa: F403
-from zcompile.compat.eager import *  # noqa: F403
-from zcompile.compat.lowering import *  # noqa: F403
+# First, so that an old torch is refused before its private parts are imported.
+from zcompile.compat.checks import require_toolchain
+
+# isort: split
+from zcompile.compat.autograd import (
+    after_backward,
+    autograd_inside_operator,
+    backward_id,
+    next_autograd_nodes,
+    saved_since,
+    will_accumulate,
+)
+from zcompile.compat.distributed import (
+    DTENSOR_SUBCLASSES,
+    abort_process_groups,
+    all_gather_single,
+    collectives_started,
+    default_store,
+    default_timeout,
+    dtensor_like,
+    extend_timeout,
+    group_number,
+    is_dtensor,
+    is_nccl,
+    local_of,
+    nccl_groups,
+    register_fake_backend,
+    resolved,
+    root_mesh,
+    set_local,
+    start_all_gathers,
+    start_all_to_all,
+    start_reduce_scatters,
+    timeout_of,
+    unprofiled,
+    wait_for_c10d,
+)
+from zcompile.compat.dynamo import (
+    add_input,
+    assigns_data,
+    compiler_is_busy,
+    copy_graph,
+    describe_graph,
+    fake_input,
+    for_eager,
+    inside_dynamo,
+    plain_key,
+    register_backend,
+    side_effects_in_checkpoints,
+    source_name,
+    traced_value,
+    unwrap_compiled,
+)
+from zcompile.compat.frames import (
+    allow_side_effects_in_checkpoints,
+    caller_only_compares_pointers,
+    compile_call,
+    first_line_outside,
+    inside_disabled_compile,
+    is_running,
+    live_modules,
+    optimizer_step_frame,
+    refuse_to_trace_grad,
+)
+from zcompile.compat.lowering import (
+    compile_aot_eager,
+    compile_inductor,
+    compile_kernel,
+    expression,
+    flop_registry,
+    force_recompute,
+    is_tangent,
+    present_value,
+    uses_cuda_graphs,
+    without_guards,
+)
+from zcompile.compat.modules import (
+    APPLY,
+    apply_to_module,
+    forward_hooks,
+    hidden_from_apply,
+    own_buffers,
+    own_parameters,
+    with_parameters,
+)
+from zcompile.compat.tensors import (
+    OpOverload,
+    allow_foreach,
+    become,
+    called_under_autocast,
+    engine_data,
+    engine_grad,
+    fake_mode_of,
+    foreach_mul_,
+    foreach_norm,
+    has_user_hooks,
+    is_composite,
+    is_functionalized,
+    is_view,
+    is_wrapper,
+    make_wrapper,
+    map_tensors,
+    no_torch_function,
+    plain_ops,
+    run_last_after_accumulation,
+    schema,
+    set_engine_grad,
+    storage_of,
+    version,
+    with_sign_bits,
+)

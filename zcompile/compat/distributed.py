@@ -73,15 +73,20 @@ def nccl_groups() -> list[dist.ProcessGroup]:
 def collectives_started(backend: str) -> dict[str, int]:
     """For each group that has `backend`, such as "cuda:nccl", by name: how many collectives this rank has started.
 
-    NCCL's count leaves out sends and receives. gloo's does not, so it may differ between ranks for good.
+    NCCL's count leaves out sends and receives. gloo's does not, so it may differ between ranks for good. A
+    backend that keeps no count is left out.
     """
     device = torch.device(backend.partition(":")[0])
-    groups: list[Any] = list(dist.distributed_c10d._world.pg_backend_config)
-    return {
-        group.group_name: group._get_backend(device)._get_sequence_number_for_group()
-        for group in groups
-        if _has(group, backend)
-    }
+    counts: dict[str, int] = {}
+    group: Any
+    for group in list(dist.distributed_c10d._world.pg_backend_config):
+        try:
+            if _has(group, backend):
+                counts[group.group_name] = group._get_backend(device)._get_sequence_number_for_group()
+        except RuntimeError as error:  # such as nccl-lazy's
+            if "sequence numbers" not in str(error):
+                raise
+    return counts
 
 
 def abort_process_groups() -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import functools
 import os
 from collections.abc import Callable
 from typing import Any
@@ -11,8 +10,6 @@ from typing import Any
 import torch
 import torch._dynamo
 from torch import Tensor, fx, nn
-
-from zcompile.compat.eager import find_frame
 
 
 def compiler_is_busy() -> bool:
@@ -26,52 +23,8 @@ def inside_dynamo() -> bool:
     return torch._guards.CompileContext.try_get() is not None
 
 
-def refuse_to_trace_grad() -> None:
-    """Inside a `grad` getter: break the graph if Dynamo is about to bake what it read into one."""
-    if find_frame(lambda frame: frame.f_code.co_name in ("dynamic_getattr", "map_sources_and_install_guards")):
-        torch._dynamo.exc.unimplemented(
-            gb_type="zcompile: .grad of a sharded parameter",
-            context="",
-            explanation="Reading it waits for the other ranks, which cannot happen inside a graph.",
-            hints=[],
-        )
-
-
-def compile_call(module: nn.Module, name: str) -> tuple[Any, dict[str, Any]] | None:
-    """Inside a module registration hook: the backend and its arguments, if `torch.compile` is wrapping a module."""
-    wrapper = torch._dynamo.eval_frame.OptimizedModule
-    if name != "_orig_mod" or not isinstance(module, wrapper):
-        return None
-    frame = find_frame(lambda frame: frame.f_code is wrapper.__init__.__code__)
-    backend = frame and getattr(frame.f_locals["dynamo_ctx"], "callback", None)
-    while hasattr(backend, "_torchdynamo_orig_backend"):
-        backend = backend._torchdynamo_orig_backend  # type: ignore[union-attr]
-    return getattr(backend, "compiler_fn", None), getattr(backend, "kwargs", {})
-
-
 def side_effects_in_checkpoints() -> Any:
     return torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
-
-
-def allow_side_effects_in_checkpoints(wrapper: nn.Module) -> None:
-    """Inside a module registration hook: let `wrapper` compile checkpointed code that changes Python state.
-
-    Hugging Face's layers do, and would run eagerly. The change then happens once, and not again on recomputation.
-    """
-    frame = find_frame(lambda frame: frame.f_code is type(wrapper).__init__.__code__)
-    assert frame is not None
-
-    def enter() -> Callable[[], Any]:
-        patch = side_effects_in_checkpoints()
-        patch.__enter__()
-        return functools.partial(patch.__exit__, None, None, None)
-
-    frame.f_locals["dynamo_ctx"].enter_exit_hooks.append(enter)
-
-
-def inside_disabled_compile() -> bool:
-    frame = find_frame(lambda frame: frame.f_code is torch.compile.__code__)
-    return frame is not None and (frame.f_locals["disable"] or os.environ.get("TORCHDYNAMO_DISABLE") == "1")
 
 
 def unwrap_compiled(module: nn.Module) -> nn.Module:

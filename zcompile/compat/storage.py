@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 
-class Piece(NamedTuple):
+class LocalChunk(NamedTuple):
     """A block of a tensor of `shape`. `data` is None for a rank that holds none of it."""
 
     data: Tensor | None
@@ -22,7 +22,7 @@ class Piece(NamedTuple):
 
 
 class Chunk(NamedTuple):
-    """Where a piece, or an entry of bytes, is stored."""
+    """Where a chunk, or an entry of bytes, is stored."""
 
     file: str
     start: int
@@ -39,13 +39,13 @@ class Stored(NamedTuple):
     chunks: list[Chunk]
 
 
-def chunk_list(piece: Piece) -> list[Any]:
+def chunk_list(local: LocalChunk) -> list[Any]:
     from torch.distributed.checkpoint import ChunkStorageMetadata
 
-    return [] if piece.data is None else [ChunkStorageMetadata(torch.Size(piece.offsets), piece.data.shape)]
+    return [] if local.data is None else [ChunkStorageMetadata(torch.Size(local.offsets), local.data.shape)]
 
 
-def write_items(key: str, value: Piece | bytes) -> list[Any]:
+def write_items(key: str, value: LocalChunk | bytes) -> list[Any]:
     from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
     from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 
@@ -57,7 +57,7 @@ def write_items(key: str, value: Piece | bytes) -> list[Any]:
     return [WriteItem(MetadataIndex(key, value.offsets), WriteItemType.SHARD, tensor_data=data)]
 
 
-def write_file(folder: Path, prefix: str, entries: Mapping[str, Piece | bytes]) -> dict[str, Stored]:
+def write_file(folder: Path, prefix: str, entries: Mapping[str, LocalChunk | bytes]) -> dict[str, Stored]:
     """Write one file, and sync it."""
     from torch.distributed.checkpoint import FileSystemWriter, SavePlan
     from torch.distributed.checkpoint.filesystem import _StoragePrefix
@@ -88,26 +88,28 @@ def pickled_metadata(index: Mapping[str, Stored]) -> bytes:
     return pickle.dumps(_metadata(index), protocol=4)
 
 
-def read_entries(folder: Path, index: Mapping[str, Stored], targets: Mapping[str, Piece | None]) -> dict[str, bytes]:
-    """Fill each piece, one stored chunk at a time. None asks for an entry of bytes."""
+def read_entries(
+    folder: Path, index: Mapping[str, Stored], targets: Mapping[str, LocalChunk | None]
+) -> dict[str, bytes]:
+    """Fill each target, one stored chunk at a time. None asks for an entry of bytes."""
     from torch.distributed.checkpoint import FileSystemReader, LoadPlan
     from torch.distributed.checkpoint.planner_helpers import _create_read_items, create_read_items_for_chunk_list
 
     metadata, items = _metadata({key: index[key] for key in targets}), []
-    for key, piece in targets.items():
+    for key, local in targets.items():
         known = metadata.state_dict_metadata[key]
-        if piece is None:
+        if local is None:
             items += _create_read_items(key, known, None)
-        elif piece.data is not None and piece.data.numel():
-            found = create_read_items_for_chunk_list(key, known, chunk_list(piece))
-            if sum(item.lengths.numel() for item in found) != piece.data.numel():
+        elif local.data is not None and local.data.numel():
+            found = create_read_items_for_chunk_list(key, known, chunk_list(local))
+            if sum(item.lengths.numel() for item in found) != local.data.numel():
                 raise ValueError(f"the stored chunks of {key} do not cover it")
             items += found
 
     def resolve_tensor(item: Any) -> Tensor:
-        piece = targets[item.dest_index.fqn]
-        assert piece is not None and piece.data is not None
-        return piece.data[tuple(slice(start, start + size) for start, size in zip(item.dest_offsets, item.lengths))]
+        local = targets[item.dest_index.fqn]
+        assert local is not None and local.data is not None
+        return local.data[tuple(slice(start, start + size) for start, size in zip(item.dest_offsets, item.lengths))]
 
     blobs: dict[str, bytes] = {}
     planner: Any = SimpleNamespace(

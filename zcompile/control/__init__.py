@@ -1,1 +1,11 @@
-"""Host-side talk between ranks, on sockets of our own: agreement, liveness, and transfers on demand."""
+"""Host-side talk between ranks, on sockets of our own: agreement, liveness, and one-sided transfers.
+
+- The *coordinator*, on the first rank, hears what each rank is about to do and gives a verdict. Each rank asks it
+  through a `ControlClient`.
+- Ranks are in *lockstep* when all are about to run the same collectives. Only then does any of them start one.
+- Otherwise a rank goes *one-sided*: it fetches shards from their owners' `ShardServer`, and pushes gradients there.
+- A *barrier* is a point that all ranks must reach. If they reach different ones, all get an error.
+- A *write phase* follows a barrier. Shards change only inside one.
+
+Serving never needs the thread that trains, and never waits for the asker.
+"""

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from zcompile import compat
 from zcompile.control.coordinator import TICK, Coordinator, Proposal, Verdict
-from zcompile.control.shard_server import Holdings
+from zcompile.control.shard_server import ShardServer
 from zcompile.control.wire import Connection, Listener, Message, start_thread
 from zcompile.errors import PeerError, ShardingError
 
@@ -18,9 +18,9 @@ _BEAT_SECONDS = 2 * TICK
 _BLAME_SECONDS = 3.0
 
 
-class Link:
-    def __init__(self, rank: int, names: Sequence[int], holdings: Holdings, host: str, token: str, timeout: float):
-        self.rank, self.names, self._holdings, self._token, self.timeout = rank, names, holdings, token, timeout
+class ControlClient:
+    def __init__(self, rank: int, names: Sequence[int], server: ShardServer, host: str, token: str, timeout: float):
+        self.rank, self.names, self._server, self._token, self.timeout = rank, names, server, token, timeout
         self.active = False  # set by work that sends no proposal, so that waiting peers know of it
         self.failure = ""
         self._stopped = threading.Event()
@@ -120,7 +120,7 @@ class Link:
     def _fail(self, reason: str) -> None:
         self.failure = self.failure or reason
         self._stopped.set()
-        self._holdings.close()
+        self._server.close()
         for connection in list(self._connections.values()):
             connection.close()  # wakes whoever waits on it
 
@@ -144,7 +144,7 @@ class Link:
             on_beat()
 
     def _ask(self, role: str, request: Message) -> Message:
-        request["dropped"] = self._holdings.take_dropped()
+        request["dropped"] = self._server.take_dropped()
         if self.rank == 0:
             reply = self._answer(0, role, request)
         else:
@@ -153,7 +153,7 @@ class Link:
                 connection.socket.settimeout(self.timeout if role == "beat" else _BLAME_SECONDS)
             connection.send(request)
             reply = connection.receive()
-        self._holdings.free(reply["freed"])
+        self._server.free(reply["freed"])
         return reply
 
     def _connection(self, peer: int, role: str) -> Connection:
@@ -174,9 +174,9 @@ class Link:
                 if role != "data":
                     connection.send(self._answer(peer, role, request))
                 elif "fence" in request:
-                    self._holdings.serve_push(connection, request)
+                    self._server.serve_push(connection, request)
                 else:
-                    self._holdings.serve_fetch(connection, request)
+                    self._server.serve_fetch(connection, request)
         except OSError:
             if role == "beat" and self._coordinator:
                 self._coordinator.fail(f"rank {self.names[peer]} has exited or was killed")

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from zcompile.errors import some
+from zcompile.errors import ranks
 
 TICK = 0.1
 _HISTORY = 256
@@ -43,8 +43,8 @@ class Proposal:
 
 @dataclass
 class Verdict:
-    together: bool
-    flags: int = 0  # if together, the union of all ranks' flags
+    lockstep: bool
+    flags: int = 0  # in lockstep, the union of all ranks' flags
     reason: str = ""
     error: Literal["", "mismatch", "order", "peer"] = ""
 
@@ -204,7 +204,7 @@ class Coordinator:
     def _answer(self, waiting: list[int], verdict: Verdict) -> None:
         for rank in waiting:
             key = self._pending.pop(rank).key
-            if not verdict.together:
+            if not verdict.lockstep:
                 self._members[rank].passed.appendleft(key)
             self._members[rank].verdict = verdict
         self._changed.notify_all()
@@ -218,8 +218,3 @@ class Coordinator:
 
 def _lacks(mine: dict[str, int], theirs: dict[str, int]) -> bool:
     return any(count < theirs.get(group, 0) for group, count in mine.items())
-
-
-def ranks(names: Iterable[int]) -> str:
-    listed = [str(name) for name in names]
-    return f"rank{'s' * (len(listed) != 1)} {some(listed, most=8)}"

@@ -25,8 +25,7 @@ class Fallbacks:
         often = self._steps_alone >= max(_STEPS, self._steps / 4) or self._reads > _READS
         if often and not self._told:
             self._told = True
-            frame = compat.find_frame(lambda frame: not frame.f_code.co_filename.startswith((*_LIBRARIES, "<")))
-            place = f" at {frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
+            place = f" at {line}" if (line := compat.first_line_outside(_LIBRARIES)) else ""
             warnings.warn(
                 f"zcompile often fetches weights on demand, because the ranks do different things: here, {what}{place} "
                 f"({reason}). The result is the same, but slower. If ranks use different parts of a module, name it "

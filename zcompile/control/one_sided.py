@@ -1,4 +1,4 @@
-"""Gathers and reductions for a rank that is on its own: it fetches rows from their owners, and pushes to them.
+"""Gathers and reductions for a rank that is not in lockstep: it fetches shards from their owners, and pushes to them.
 
 Its GPU may be in an NCCL kernel that waits for a peer, while that peer waits for this rank's serving threads. So this
 pins no memory, and waits for the GPU on an event before it copies: either could hold up those threads' copies.
@@ -12,28 +12,28 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from torch import Tensor
 
-from zcompile.comm.collectives import Part, Transfer
-from zcompile.comm.side_streams import Lane
-from zcompile.comm.work import Backlog
-from zcompile.control.client import Link
-from zcompile.control.shard_server import Holdings
+from zcompile.comm.collectives import BucketItem
+from zcompile.comm.communicator import Communicator
+from zcompile.comm.work import Work, WorkQueue
+from zcompile.control.client import ControlClient
+from zcompile.control.shard_server import ShardServer
 from zcompile.control.wire import Message
 from zcompile.profiling import logged
 
 _WORKERS = 8
 
 
-class OnDemand:
-    def __init__(self, link: Link, holdings: Holdings, lane: Lane, group: Sequence[int]) -> None:
-        """`group` is the ranks of this replica."""
-        self._device, self._streams = lane.device, lane.streams
-        self._link, self._holdings, self._group = link, holdings, group
-        self._rank, world = group.index(link.rank), len(group)
+class OneSided:
+    def __init__(self, client: ControlClient, server: ShardServer, comm: Communicator) -> None:
+        self._device, self._streams = comm.device, comm.streams
+        group = comm.topology.own if len(client.names) > 1 else (0,)  # the ranks of this replica that exist
+        self._client, self._server, self._group = client, server, group
+        self._rank, world = group.index(client.rank), len(group)
         self._peers = [(self._rank + step) % world for step in range(1, world)]
         self._workers = ThreadPoolExecutor(min(_WORKERS, world), "zcompile-request")
-        self.pushes = Backlog()
+        self.pushes = WorkQueue()
 
-    def fetch(self, ids: Sequence[int], parts: Sequence[Part], version: int, what: str) -> Transfer:
+    def fetch(self, ids: Sequence[int], parts: Sequence[BucketItem], version: int, what: str) -> Work:
         locals_ = [part.tensor for part in parts if part.tensor is not None]
         flats = [torch.empty(part.layout.numel, dtype=part.dtype, device="cpu") for part in parts]
         header = {"version": version, "items": [(shard, str(part.dtype)) for shard, part in zip(ids, parts)]}
@@ -50,13 +50,13 @@ class OnDemand:
             wholes = (flat.view(part.layout.shape) for flat, part in zip(flats, parts))
             return [whole.to(self._device) for whole in wholes]
 
-        return Transfer(finish)
+        return Work(finish)
 
     def await_version(self, version: int) -> None:
         """Wait until every peer has made the writes of `version`."""
         self._ask_all(lambda peer: ({"version": version, "items": []}, [], []), "the others to finish writing")()
 
-    def push(self, ids: Sequence[int], parts: Sequence[Part], fence: int, what: str) -> None:
+    def push(self, ids: Sequence[int], parts: Sequence[BucketItem], fence_id: int, what: str) -> None:
         """Every owner gets a message, also one with no rows, so that all ranks know that the gradient exists."""
         flats = [part.tensor.to(part.dtype).contiguous().view(-1) for part in parts if part.tensor is not None]
         self._await_device()
@@ -65,11 +65,11 @@ class OnDemand:
         def request(peer: int) -> tuple[Message, list[Tensor], list[Tensor]]:
             rows = _rows(parts, flats, peer)
             items = [(weight, row.numel(), str(row.dtype)) for weight, row in zip(ids, rows)]
-            return {"fence": fence, "items": items}, rows, []
+            return {"fence": fence_id, "items": items}, rows, []
 
         with logged("push", sum(part.nbytes for part in parts)):
             taken = self._ask_all(request, f"the owners to take the gradients of {what}")
-            self._holdings.add_pushed(fence, zip(ids, [row.clone() for row in _rows(parts, flats, self._rank)]))
+            self._server.add_pushed(fence_id, zip(ids, [row.clone() for row in _rows(parts, flats, self._rank)]))
 
         def finish() -> None:
             with logged("push", count=0):
@@ -87,7 +87,7 @@ class OnDemand:
         self, request: Callable[[int], tuple[Message, list[Tensor], list[Tensor]]], what: str
     ) -> Callable[[], None]:
         futures = {
-            peer: self._workers.submit(self._link.request, self._group[peer], *request(peer)) for peer in self._peers
+            peer: self._workers.submit(self._client.request, self._group[peer], *request(peer)) for peer in self._peers
         }
 
         def finish() -> None:
@@ -95,10 +95,10 @@ class OnDemand:
                 try:
                     future.result()
                 except OSError as error:
-                    raise self._link.blame(what, self._group[peer]) from error
+                    raise self._client.blame(what, self._group[peer]) from error
 
         return finish
 
 
-def _rows(parts: Sequence[Part], flats: Sequence[Tensor], rank: int) -> list[Tensor]:
+def _rows(parts: Sequence[BucketItem], flats: Sequence[Tensor], rank: int) -> list[Tensor]:
     return [flat[part.layout.elements(rank)] for part, flat in zip(parts, flats)]

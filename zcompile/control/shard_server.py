@@ -16,7 +16,7 @@ from zcompile.control.wire import Connection, Message
 _STAGING_BYTES = 2**23
 
 
-class Holdings:
+class ShardServer:
     """A shard stays here until every rank has dropped it, so a rank may read alone what its peers have deleted."""
 
     def __init__(self, streams: Streams) -> None:
@@ -45,16 +45,16 @@ class Holdings:
         for shard in shards:
             self.shards.pop(shard, None)
 
-    def add_pushed(self, fence: int, rows: Iterable[tuple[int, Tensor]]) -> None:
+    def add_pushed(self, fence_id: int, rows: Iterable[tuple[int, Tensor]]) -> None:
         with self._changed:
-            sums = self._pushed.setdefault(fence, {})
+            sums = self._pushed.setdefault(fence_id, {})
             for weight, part in rows:
                 wide = torch.promote_types(part.dtype, torch.float32)
                 sums[weight] = sums[weight].add_(part) if weight in sums else part.to(wide)
 
-    def take_pushed(self, fence: int) -> dict[int, Tensor]:
+    def take_pushed(self, fence_id: int) -> dict[int, Tensor]:
         with self._changed:
-            return self._pushed.pop(fence, {})
+            return self._pushed.pop(fence_id, {})
 
     def close(self) -> None:
         with self._changed:

@@ -118,7 +118,7 @@ def start_thread(name: str, target: Callable[..., None], *args: Any) -> threadin
 
 @atexit.register
 def _join_threads() -> None:
-    """After every team has closed. A thread that frees a tensor while Python shuts down would abort the process."""
+    """After every runtime has closed. A thread that frees a tensor while Python shuts down would abort the process."""
     for thread in threading.enumerate():
         if thread.name.startswith("zcompile-"):
             thread.join(5)

@@ -1,1 +1,1 @@
-"""DeepSpeed's config files and engine, as a thin layer over the rest."""
+"""DeepSpeed's config files and its engine, on top of `zcompile.shard`. DeepSpeed itself is never imported."""

@@ -18,7 +18,7 @@ from zcompile import compat
 from zcompile.backend.compile import compile_with
 from zcompile.checkpoint import folder as folders
 from zcompile.checkpoint.exporting import export_model, full_state_dict
-from zcompile.checkpoint.group import Crew, crew_team
+from zcompile.checkpoint.group import CheckpointGroup, checkpoint_runtime
 from zcompile.checkpoint.loading import load_checkpoint
 from zcompile.checkpoint.safetensors import SINGLE
 from zcompile.checkpoint.saving import save_checkpoint
@@ -26,6 +26,7 @@ from zcompile.deepspeed.scaling import LossScale
 from zcompile.deepspeed.settings import Settings
 from zcompile.errors import CheckpointError, ConfigError
 from zcompile.profiling import comm_log
+from zcompile.runtime.context import runtime_of
 from zcompile.sharding.contexts import no_sync, sharded_weights
 from zcompile.sizes import format_bytes
 
@@ -41,10 +42,10 @@ class Engine(nn.Module):
         self.module, self.optimizer, self.lr_scheduler, self._settings = module, optimizer, scheduler, settings
         self.training = module.training
         sharded = sharded_weights(module)[0].model
-        self._options, self.device, self.world_size = sharded.options, sharded.team.device, dist.get_world_size()
+        self._options, self.device, self.world_size = sharded.options, sharded.comm.device, dist.get_world_size()
         self.global_rank, self.local_rank = dist.get_rank(), int(os.environ.get("LOCAL_RANK", 0))
-        self._team = sharded.team
-        self._batch, self._micro_batch, self._accumulation = settings.batch_sizes(sharded.team.topology.size)
+        self._runtime = runtime_of(sharded)
+        self._batch, self._micro_batch, self._accumulation = settings.batch_sizes(sharded.comm.topology.size)
         self.global_steps = self.global_samples = self.micro_steps = self.skipped_steps = 0
         self._scale = LossScale.from_section(settings.under("fp16.")) if self.fp16_enabled() else LossScale()
         self._boundary: bool | None = None
@@ -137,7 +138,7 @@ class Engine(nn.Module):
         ways, self._ways = self._ways, 0
         if self._accumulation == 1 and self._scale.scale == 1:
             return 1
-        ways = self._team.meet("losses", "ending an accumulation", flags=ways).flags
+        ways = self._runtime.agreement.barrier("losses", "ending an accumulation", flags=ways).flags
         if not ways and self._scale.scale != 1:
             raise ConfigError("fp16 needs a scaled loss. Call engine.backward(loss), or engine.scale(loss).backward().")
         if ways == _BY_BACKWARD | _BY_SCALE:
@@ -242,7 +243,7 @@ class Engine(nn.Module):
             Path(save_dir, ".latest").replace(Path(save_dir, "latest"))
 
         if save_latest:
-            Crew(crew_team(self.module), "saving a checkpoint").first(point)
+            CheckpointGroup(checkpoint_runtime(self.module), "saving a checkpoint").first(point)
         return True
 
     def load_checkpoint(
@@ -281,14 +282,14 @@ class Engine(nn.Module):
         if save_filename and save_filename != SINGLE:
             self._save_named(Path(save_dir, save_filename), exclude_frozen_parameters)
             return True
-        crew = Crew(crew_team(self.module), "exporting a model")
-        export_model(crew, self.module, Path(save_dir), self._options.param_dtype, exclude_frozen_parameters)
+        group = CheckpointGroup(checkpoint_runtime(self.module), "exporting a model")
+        export_model(group, self.module, Path(save_dir), self._options.param_dtype, exclude_frozen_parameters)
         return True
 
     def _save_named(self, path: Path, trainable_only: bool) -> None:
         if path.suffix == ".safetensors":
             raise ConfigError(f"Safetensors are written as {SINGLE}, not as {path.name}. Leave save_filename out.")
-        if crew_team(self.module) is not self._team:
+        if checkpoint_runtime(self.module) is not self._runtime:
             raise ConfigError("A model split by tensor parallelism is saved as safetensors. Leave save_filename out.")
 
         def write() -> None:
@@ -301,4 +302,4 @@ class Engine(nn.Module):
             path.parent.mkdir(parents=True, exist_ok=True)
             torch.save(narrow, path)
 
-        Crew(self._team, "saving the model").first(write)
+        CheckpointGroup(self._runtime, "saving the model").first(write)

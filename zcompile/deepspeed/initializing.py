@@ -36,9 +36,29 @@ def initialize(
     config: str | os.PathLike[str] | Mapping[str, Any] | None = None, config_params: Any = None,
     dist_init_required: bool | None = None, mpu: None = None, distributed_port: int | None = None,
 ) -> tuple[Engine, Optimizer | None, DataLoader[Any] | None, Any]:  # fmt: skip
-    """Shard `model` as a DeepSpeed config says. Returns the engine, the optimizer, the data loader and the scheduler.
+    """Shard `model` as a DeepSpeed config says. All ranks call this together.
 
-    `optimizer` and `lr_scheduler` replace the config's, and each may be a function that builds it.
+    Args:
+        args: An object whose `deepspeed_config` names the config file, if `config` does not.
+        model: The module to train.
+        optimizer: Replaces the config's. It may be a function of the parameters that builds one.
+        model_parameters: The parameters or groups to optimize. By default, all that are trainable.
+        training_data: A dataset to make a data loader for.
+        lr_scheduler: Replaces the config's. It may be a function of the optimizer that builds one.
+        collate_fn: For that data loader.
+        config: A file's path, or a dict.
+        config_params: Another name for `config`.
+        dist_init_required: False to demand that a process group has been started.
+        mpu: Must be None. A mesh goes in the config's `zcompile` section.
+        distributed_port: The port of the first rank's store, unless MASTER_PORT is set.
+
+    Returns:
+        The engine, the optimizer, the data loader and the scheduler. Each but the first may be None.
+
+    Raises:
+        ConfigError: The config cannot be read, or asks for what cannot be done. The message names the key.
+        TypeError: `model` is not a module with parameters.
+        ShardingError: As `zcompile.shard` raises it.
     """
     sources = [
         source for source in (config, config_params, getattr(args, "deepspeed_config", None)) if source is not None
@@ -69,7 +89,7 @@ def initialize(
         elif name := settings.get("optimizer.type"):
             optimizer = optimizers.build(name, settings.under("optimizer.params."), params)
     if optimizer and not all(weight_of(param) for own in optimizer.param_groups for param in own["params"]):
-        raise ConfigError("The optimizer has a parameter that the model does not, which would train unsynchronised.")
+        raise ConfigError("The optimizer has a parameter that the model does not, which would train unsynchronized.")
     if optimizer is not None and callable(lr_scheduler):
         lr_scheduler = lr_scheduler(optimizer)
     elif optimizer is not None and (name := settings.get("scheduler.type")):
@@ -101,7 +121,7 @@ def shard_as(settings: Settings, model: nn.Module, options: Mapping[str, Any]) -
             weight.exact |= settings.keeps_in_fp32(name)
             if master and (param.requires_grad or weight.exact):
                 change = functools.partial(Tensor.to, dtype=torch.float32 if weight.exact else master)
-                convert(compat.local_of(param), change, fixed=compat.is_dtensor(param))
+                convert(param, change)
     for name, buffer in model.named_buffers() if buffers else ():
         if buffer.is_floating_point() and not settings.keeps_in_fp32(name):
             buffer.data = buffer.data.to(buffers)
@@ -112,7 +132,23 @@ def init_distributed(
     verbose: bool = True, timeout: timedelta | None = None, init_method: str | None = None,
     dist_init_required: bool | None = None, rank: int = -1, world_size: int = -1,
 ) -> None:  # fmt: skip
-    """Start the process group, unless there is one. By default it is NCCL where there is a GPU, and else gloo."""
+    """Start the process group, unless there is one. All ranks call this together.
+
+    Args:
+        dist_backend: By default NCCL where there is a GPU, and else gloo.
+        auto_mpi_discovery: Whether to refuse ranks that mpirun started, which would each train alone.
+        distributed_port: The port of the first rank's store, unless MASTER_PORT is set.
+        verbose: Log the backend and the number of ranks.
+        timeout: For the group's collectives.
+        init_method: As `torch.distributed.init_process_group` takes it.
+        dist_init_required: False to do nothing.
+        rank: This rank. By default the launcher's.
+        world_size: The number of ranks. By default the launcher's, or 1.
+
+    Raises:
+        ConfigError: mpirun started the ranks, and no world size is given.
+        ShardingError: srun started them with no address for the first, or this rank has no GPU.
+    """
     if dist.is_initialized() or dist_init_required is False:
         return
     if (
@@ -132,6 +168,17 @@ def init_distributed(
 
 
 def add_config_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+    """Add DeepSpeed's `--deepspeed` and `--deepspeed_config` flags. Any rank may call this alone.
+
+    Args:
+        parser: The script's parser.
+
+    Returns:
+        `parser` itself.
+
+    Raises:
+        argparse.ArgumentError: It has one of those flags already.
+    """
     parser.add_argument("--deepspeed", action="store_true", help="for the script to read")
     parser.add_argument("--deepspeed_config", help="a DeepSpeed config file")
     return parser

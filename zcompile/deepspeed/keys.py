@@ -113,7 +113,7 @@ _ZERO = {
     "zero_hpz_partition_size": honoured(whole()),
     "mics_shard_size": honoured(whole(-1)),
     **_each("zero_quantized_weights zero_quantized_gradients", honoured(flag)),
-    "zero_quantized_nontrainable_weights": refused("weights are quantised only on their way", parse=flag),
+    "zero_quantized_nontrainable_weights": refused("weights are quantized only on their way", parse=flag),
     **_each(
         "zenflow reflow",
         refused("it changes how weights are updated, and zcompile has no such mode", _present_and_not_off),

@@ -34,7 +34,16 @@ _PLAIN = (DistributedType.NO, DistributedType.MULTI_CPU, DistributedType.MULTI_G
 
 
 class Accelerator(accelerate.Accelerator):
-    """`zcompile` takes the options of `zcompile.shard`. With `"compiler": None`, nothing is compiled."""
+    """Accelerate's own, whose `prepare` shards a model. All ranks make it, and prepare and save with it, together.
+
+    Args:
+        zcompile: The options of `zcompile.shard`. With `"compiler": None`, nothing is compiled.
+        *args, **kwargs: Accelerate's own.
+
+    Raises:
+        ValueError: An option is invalid, or Accelerate is set up for DeepSpeed, FSDP or another sharding.
+        ShardingError: From `prepare`, if the model cannot be sharded.
+    """
 
     _recipe: Recipe
 
@@ -64,15 +73,15 @@ class Accelerator(accelerate.Accelerator):
 
     def _shard(self, model: nn.Module, trains: bool) -> None:
         if getattr(model, "quantization_method", None):
-            raise ShardingError(f"{type(model).__name__} is quantised, and only dense weights can be sharded.")
+            raise ShardingError(f"{type(model).__name__} is quantized, and only dense weights can be sharded.")
         if self.device.type == "cuda" and "nccl" not in dist.get_backend_config():
             model.to(self.device)  # without NCCL, sharding would leave it on the CPU
         dtypes = {"bf16": torch.bfloat16, "fp16": torch.float16} if self.native_amp else {}
         self._recipe.shard(model, dtypes.get(self.mixed_precision), trains)
-        team = sharded_weights(model)[0].team
-        if (team.device.type, team.topology.size) != (self.device.type, self.num_processes):
+        comm = sharded_weights(model)[0].comm
+        if (comm.device.type, comm.topology.size) != (self.device.type, self.num_processes):
             raise ShardingError(
-                f"{type(model).__name__} averages gradients over {team.topology.size} ranks on {team.device.type}, but "
+                f"{type(model).__name__} averages gradients over {comm.topology.size} ranks on {comm.device.type}, but "
                 f"Accelerate deals data to {self.num_processes} on {self.device.type}. A mesh cannot have 'tp' here."
             )
 

@@ -16,7 +16,7 @@ from torch import nn
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME, TRAINING_ARGS_NAME
 
 from zcompile import compat
-from zcompile.checkpoint.group import Crew
+from zcompile.checkpoint.group import CheckpointGroup
 from zcompile.checkpoint.loading import load_checkpoint
 from zcompile.checkpoint.saving import save_checkpoint
 from zcompile.errors import CheckpointError
@@ -34,9 +34,17 @@ _Base: Any = transformers.Trainer if TYPE_CHECKING else object
 
 
 class TrainerMixin(_Base):
-    """Put it before a trainer's class: `class Sharded(TrainerMixin, trl.SFTTrainer)`.
+    """Shards a trainer's model. Put it before the trainer's class: `class Sharded(TrainerMixin, trl.SFTTrainer)`.
 
-    `zcompile` takes the options of `zcompile.shard`, or a DeepSpeed config whose "auto" values come from `args`.
+    All ranks make the trainer, and train, evaluate and save with it, together.
+
+    Args:
+        zcompile: The options of `zcompile.shard`, or a DeepSpeed config whose "auto" values come from `args`.
+        *args, **kwargs: The trainer's own.
+
+    Raises:
+        ValueError: An option, the config or one of the trainer's arguments asks for what cannot be done.
+        ShardingError: The model cannot be sharded.
     """
 
     def __init__(self, *args: Any, zcompile: Given = None, **kwargs: Any) -> None:
@@ -102,7 +110,7 @@ class TrainerMixin(_Base):
         if not self.args.should_save:
             return
         folder = Path(output_dir or self.args.output_dir)
-        adapters.export(Crew(None, "saving the model"), self.model, folder, None, False)
+        adapters.export(CheckpointGroup(None, "saving the model"), self.model, folder, None, False)
         if (processor := self.processing_class or getattr(self.data_collator, "tokenizer", None)) is not None:
             processor.save_pretrained(folder)
         torch.save(self.args, folder / TRAINING_ARGS_NAME)

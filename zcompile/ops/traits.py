@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from zcompile import compat
-from zcompile.tensor.subclass import ShardedTensor
 
 _CONSTANT_LIKE = {"empty_like", "zeros_like", "ones_like", "full_like"}
 _GEOMETRY_ONLY = _CONSTANT_LIKE | {"rand_like", "randn_like", "randint_like", "is_same_size", "is_pinned"}
@@ -30,6 +29,7 @@ class Operator:
     listwise: bool  # it is applied to the n-th tensor of each list, for every n
     simple: bool  # pointwise, with one result or none, and if it writes, then to its first argument
     geometry_only: bool  # it does not look at the values of its first argument
+    norm: bool  # a vector norm, or one for each tensor of a list
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         return dict(zip(self.arguments, args)) | kwargs
@@ -39,9 +39,16 @@ class Operator:
         items = list(bound.items())
         return self.op(*(value for _, value in items[:positional]), **dict(items[positional:]))
 
-    def call_through(
-        self, bound: dict[str, Any], positional: int, stand_in: Callable[[Any], Any], kind: type = ShardedTensor
-    ) -> Any:
+    def columns(self, bound: dict[str, Any]) -> tuple[list[str], list[dict[str, Any]]]:
+        """The arguments that are lists, and the *columns* that it combines: the n-th of each list, or all arguments."""
+        lists = [name for name, value in bound.items() if self.listwise and is_tensor_list(value)]
+        return lists, [dict(zip(lists, column)) for column in zip(*(bound[name] for name in lists))] or [bound]
+
+    def from_columns(self, bound: dict[str, Any], lists: list[str], columns: list[dict[str, Any]]) -> dict[str, Any]:
+        """Undo `columns`, with other columns in their place."""
+        return bound | {name: [column[name] for column in columns] for name in lists} if lists else columns[0]
+
+    def call_through(self, bound: dict[str, Any], positional: int, stand_in: Callable[[Any], Any], kind: type) -> Any:
         """Call it on a stand-in for each tensor of `kind`. A stand-in that it returns becomes its original again."""
         originals: dict[int, Any] = {}
 
@@ -72,6 +79,7 @@ def describe(op: compat.OpOverload) -> Operator:
         simple=pointwise and len(schema.returns) <= 1 and (not written or schema.arguments[0].name in written),
         listwise=listwise,
         geometry_only=aten and not written and (name in _GEOMETRY_ONLY or name.startswith("new_")),
+        norm=aten and not written and name in ("linalg_vector_norm", "_foreach_norm"),
     )
 
 
@@ -88,19 +96,11 @@ def _is_pointwise(op: compat.OpOverload, name: str, listwise: bool) -> bool:
     return plain is not None and any(torch.Tag.pointwise in getattr(plain, form).tags for form in plain.overloads())
 
 
-def sharded_in(value: Any) -> Iterator[ShardedTensor]:
-    if isinstance(value, ShardedTensor):
-        yield value
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from sharded_in(item)
-
-
 def is_tensor_list(value: Any) -> bool:
     return isinstance(value, list | tuple) and bool(value) and isinstance(value[0], torch.Tensor)
 
 
-def replace(value: Any, change: Callable[[Any], Any], kind: type = ShardedTensor) -> Any:
+def replace(value: Any, change: Callable[[Any], Any], kind: type) -> Any:
     """`value`, with `change` applied to each tensor of `kind` in it."""
     if isinstance(value, kind):
         return change(value)

@@ -1,4 +1,4 @@
-"""Makes every optimizer's step one section of writes, in which its arithmetic and state stay sharded."""
+"""Makes every optimizer's step one write phase, in which its arithmetic and state stay sharded."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from zcompile import compat, compiler
 from zcompile.errors import ShardingError
-from zcompile.runtime import meta_init
-from zcompile.runtime.context import Team
-from zcompile.runtime.state import Weight, names
+from zcompile.runtime.context import Runtime, runtime_of
+from zcompile.runtime.state import ShardedParam, names
 from zcompile.tensor import checks
+from zcompile.tensor.extension import extension_of, inner_of
 from zcompile.tensor.parameter import shard_from, take_gradient_now
-from zcompile.tensor.subclass import ShardedTensor, tensor_parallel, weight_of, wrap
+from zcompile.tensor.subclass import ShardedTensor, weight_of, wrap
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 _vetted: weakref.WeakKeyDictionary[Optimizer, set[int]] = weakref.WeakKeyDictionary()
@@ -38,7 +38,7 @@ def _parameters(optimizer: Optimizer) -> list[Tensor]:
 def _is_ours(optimizer: Optimizer) -> bool:
     """Dynamo can trace this, so that a compiled step of an unsharded model keeps its one graph."""
     return not compiler.is_compiling() or any(
-        type(compat.local_of(param)) is ShardedTensor for param in _parameters(optimizer)
+        type(inner_of(param)) is ShardedTensor for param in _parameters(optimizer)
     )
 
 
@@ -51,12 +51,12 @@ def _after_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, A
         _leave(optimizer)
 
 
-def _by_team(optimizer: Optimizer) -> dict[Team, dict[Tensor, Weight]]:
-    teams: dict[Team, dict[Tensor, Weight]] = {}
+def _by_runtime(optimizer: Optimizer) -> dict[Runtime, dict[Tensor, ShardedParam]]:
+    runtimes: dict[Runtime, dict[Tensor, ShardedParam]] = {}
     for param in _parameters(optimizer):
         if weight := weight_of(param):
-            teams.setdefault(weight.team, {})[param] = weight
-    return teams
+            runtimes.setdefault(runtime_of(weight), {})[param] = weight
+    return runtimes
 
 
 @compiler.disable
@@ -64,18 +64,18 @@ def _enter(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     _refuse_half_sharded(optimizer)
     frame = compat.optimizer_step_frame()
     # An optimizer that another one calls is already inside the step.
-    teams = {team: weights for team, weights in _by_team(optimizer).items() if not team.section}
+    runtimes = {runtime: weights for runtime, weights in _by_runtime(optimizer).items() if not runtime.phases.current}
 
     def begin() -> None:
-        for team, weights in teams.items():
-            _begin(team, weights, optimizer, frame)
+        for runtime, weights in runtimes.items():
+            _begin(runtime, weights, optimizer, frame)
 
     def outside_step(closure: Callable[[], Any]) -> Callable[[], Any]:
         """A closure runs the model, where ranks may differ."""
 
         def run() -> Any:
-            for team in teams:
-                team.end_section()
+            for runtime in runtimes:
+                runtime.phases.end()
             loss = closure()
             begin()
             return loss
@@ -91,18 +91,21 @@ def _enter(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) 
 
 
 @compiler.disable
-def _begin(team: Team, weights: dict[Tensor, Weight], optimizer: Optimizer, frame: FrameType | None) -> None:
+def _begin(
+    runtime: Runtime, weights: dict[Tensor, ShardedParam], optimizer: Optimizer, frame: FrameType | None
+) -> None:
     what = f"stepping {type(optimizer).__name__} on {names(weights.values())}"
     checks.check_aliases(weights.values())
     for model in {weight.model for weight in weights.values()}:
-        meta_init.check(model)
+        model.require_initialized()
     for param in weights:
         # There is one if the user assigned it, or steps inside a post-accumulate hook.
-        (take_gradient_now if type(param) is ShardedTensor else tensor_parallel().take_gradient_now)(param)
-    if team.inbox.dirty or not team.inbox.settled:
-        team.inbox.settle(f"{what}, with new gradients" if team.inbox.dirty else what)
+        extension = None if type(param) is ShardedTensor else extension_of(param)
+        (extension.take_gradient_now if extension else take_gradient_now)(param)
+    if runtime.reducer.dirty or not runtime.reducer.fenced:
+        runtime.reducer.fence(f"{what}, with new gradients" if runtime.reducer.dirty else what)
     with compat.plain_ops():
-        team.detach_casts(weight.shard for weight in weights.values())
+        runtime.unsharder.detach_casts(weight.shard for weight in weights.values())
     # State that was loaded or made before the step is whole. Keep only the rows of it from here on.
     whole = {
         value: weight
@@ -111,34 +114,34 @@ def _begin(team: Team, weights: dict[Tensor, Weight], optimizer: Optimizer, fram
         if type(value) is Tensor and value.shape == param.shape and value.ndim and not compat.is_view(value)
         if type(param) is ShardedTensor
     }
-    team.meet(("step", [weight.id for weight in weights.values()], len(whole)), what)
-    team.begin_section(frame)
-    team.inbox.settled = False
+    runtime.agreement.barrier(("step", [weight.id for weight in weights.values()], len(whole)), what)
+    runtime.phases.begin(frame)
+    runtime.reducer.fenced = False
     for weight in weights.values():
         if weight.grad:
             weight.shard.keep(None)  # it is about to be stale, and the step may need the memory
     for value, weight in whole.items():  # in place: the optimizer may hold it elsewhere too
         compat.become(
-            value, wrap(shard_from(team, f"optimizer state for {weight.name}", value, on_host=weight.shard.on_host))
+            value, wrap(shard_from(runtime, f"optimizer state for {weight.name}", value, on_host=weight.shard.on_host))
         )
     if compat.backward_id() is None:
-        team.recorder.begin_update(weights.values())
+        runtime.recorder.begin_update(weights.values())
 
 
 @compiler.disable
 def _leave(optimizer: Optimizer) -> None:
     frame = compat.optimizer_step_frame()
-    for team, weights in _by_team(optimizer).items():
-        if team.section and team.section.frame is frame:
-            team.end_section()
-        if not team.section:
-            team.inbox.restart_sweep()
-            team.fallbacks.next_step()
-            team.budget.end_step(weights.values())
+    for runtime, weights in _by_runtime(optimizer).items():
+        if runtime.phases.current and runtime.phases.current.frame is frame:
+            runtime.phases.end()
+        if not runtime.phases.current:
+            runtime.reducer.restart_sweep()
+            runtime.agreement.fallbacks.next_step()
+            runtime.budget.end_step(weights.values())
 
 
 def _refuse_half_sharded(optimizer: Optimizer) -> None:
-    """Catch a model of which only some blocks were sharded: the rest would train unsynchronised.
+    """Catch a model of which only some blocks were sharded: the rest would train unsynchronized.
 
     Modules do not know their parents, so this searches all live objects, once for each unsharded parameter.
     """
@@ -153,7 +156,7 @@ def _refuse_half_sharded(optimizer: Optimizer) -> None:
         left = [name for name, param in params.items() if id(param) in suspects]
         if left and any(weight_of(param) for param in params.values()):
             raise ShardingError(
-                f"{left[0]} is not sharded, though other parts of its model are, so it would train unsynchronised. "
+                f"{left[0]} is not sharded, though other parts of its model are, so it would train unsynchronized. "
                 "Call zcompile.shard on the whole model: before compiling parts of it, and again after an insert()."
             )
     vetted |= plain

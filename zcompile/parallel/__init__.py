@@ -1,0 +1,20 @@
+"""Mesh dimensions beside data parallelism. A rank's *tp rank* is its place along the mesh's "tp" dimension.
+
+Each tp rank shards its own part of the model, with a runtime of its own.
+"""
+
+import functools
+
+from zcompile import compat
+from zcompile.tensor import extension
+
+
+def register_extensions() -> None:
+    extension.register(compat.is_dtensor, compat.local_of, _tensor_parallel)
+
+
+@functools.cache
+def _tensor_parallel() -> extension.Extension:
+    from zcompile.parallel import tensor_parallel  # slow, as it imports DTensor
+
+    return tensor_parallel

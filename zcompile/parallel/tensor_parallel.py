@@ -2,7 +2,9 @@
 
 Each keeps its identity, so an optimizer built earlier stays valid. The model's operators go through DTensor's own
 rules, and reach the local part as reads. An optimizer's arithmetic and norms skip those rules, which would refuse a
-list that also has parameters left whole. This module is slow to import, so it is imported where it is used.
+list that also has parameters left whole.
+
+This module is the `Extension` for DTensors. It is slow to import, so that waits until a model has one.
 """
 
 from __future__ import annotations
@@ -14,18 +16,21 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate
-from torch.distributed.tensor import Shard as Cut
+from torch.distributed.tensor import Shard as ShardPlacement
 
 from zcompile import compat, compiler
-from zcompile.compat.storage import Piece
+from zcompile.comm.topology import tp_ranks
+from zcompile.compat.storage import LocalChunk
 from zcompile.errors import ShardingError
-from zcompile.ops.traits import UNSCALE, Operator, describe, is_tensor_list, replace
+from zcompile.ops.traits import UNSCALE, Operator, describe, replace
+from zcompile.options import Options
+from zcompile.runtime.context import runtime_of
 from zcompile.tensor import dcp, parameter
 from zcompile.tensor.norms import combine
-from zcompile.tensor.subclass import ShardedTensor, holds_rows, no_address, shard_of, weight_of
+from zcompile.tensor.subclass import ShardedTensor, has_local_shard, no_address, shard_of, weight_of
 
 
-class SplitTensor(DTensor):
+class ShardedDTensor(DTensor):
     __slots__ = ()  # so that a DTensor can take this class
 
     @classmethod
@@ -37,10 +42,10 @@ class SplitTensor(DTensor):
     def _get_grad(self) -> Tensor | None:
         if (own := compat.engine_grad(self)) is not None or not weight_of(self):
             return own
-        rows = parameter.get_grad(_rows(self))
+        inner = parameter.get_grad(_inner(self))
         known = vars(self).get("_wrapped_grad")
-        if rows is None or known is None or compat.local_of(known) is not rows:
-            known = vars(self)["_wrapped_grad"] = None if rows is None else like(self, rows)
+        if inner is None or known is None or compat.local_of(known) is not inner:
+            known = vars(self)["_wrapped_grad"] = None if inner is None else like(self, inner)
         return known
 
     @compiler.disable
@@ -48,14 +53,14 @@ class SplitTensor(DTensor):
         if compat.engine_grad(self) is not None or not weight_of(self):
             return compat.set_engine_grad(self, value)
         vars(self).pop("_wrapped_grad", None)
-        parameter.set_grad(_rows(self), None if value is None else own_part(value, self))
+        parameter.set_grad(_inner(self), None if value is None else own_part(value, self))
 
     grad = _grad = property(_get_grad, _set_grad, _set_grad)  # type: ignore[assignment]
 
     @compiler.disable
     def full_tensor(self, *, grad_placements: Any = None) -> Tensor:
         """The ranks that split it call this together."""
-        return _Whole.apply(self, grad_placements or [Replicate()])
+        return _FullTensor.apply(self, grad_placements or [Replicate()])
 
     @property  # type: ignore[override]
     def data(self) -> Tensor:
@@ -63,7 +68,7 @@ class SplitTensor(DTensor):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        if not (holds_rows(value) and shard_of(value) is shard_of(self)):
+        if not (has_local_shard(value) and shard_of(value) is shard_of(self)):
             name = shard_of(self).name
             raise ShardingError(f"{name} is split by tensor parallelism, so its .data cannot be replaced. Use copy_.")
 
@@ -98,17 +103,17 @@ class SplitTensor(DTensor):
         return dcp.chunk_list(self)
 
     def __get_tensor_shard__(self, index: Any) -> Any:
-        return dcp.piece_of(self).data
+        return dcp.local_chunk(self).data
 
 
-compat.allow_foreach(SplitTensor)
+compat.allow_foreach(ShardedDTensor)
 
 
-class _Whole(torch.autograd.Function):
+class _FullTensor(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: SplitTensor, grad_placements: Any) -> Tensor:
+    def forward(ctx: Any, tensor: ShardedDTensor, grad_placements: Any) -> Tensor:
         ctx.like, ctx.placements = tensor, grad_placements
-        return joined(tensor, compat.local_of(tensor).detach().full_tensor())
+        return full_tensor(tensor, compat.local_of(tensor).detach().full_tensor())
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
@@ -116,86 +121,87 @@ class _Whole(torch.autograd.Function):
         return like(ctx.like, own_part(placed, ctx.like).contiguous()), None
 
 
-def check(name: str, param: Any, ranks: Sequence[int]) -> None:
+def check(name: str, wrapper: Any, options: Options) -> None:
+    ranks = tp_ranks(options.mesh)
     if not compat.DTENSOR_SUBCLASSES:
         raise ShardingError(f"{name} is a DTensor. Sharding a tensor-parallel model needs torch 2.13 or later.")
-    plain = all(type(placement) in (Cut, Replicate) for placement in param.placements)
-    if param.device_mesh.ndim != 1 or not plain or sorted(param.device_mesh.mesh.tolist()) != list(ranks):
+    plain = all(type(placement) in (ShardPlacement, Replicate) for placement in wrapper.placements)
+    if wrapper.device_mesh.ndim != 1 or not plain or sorted(wrapper.device_mesh.mesh.tolist()) != list(ranks):
         raise ShardingError(
-            f"{name} is a DTensor with {param.placements} on {param.device_mesh}. It must be a Shard or a Replicate "
-            "on the 'tp' dimension of the mesh that is passed as mesh=, beside 'dp_shard'."
+            f"{name} is a DTensor with {wrapper.placements} on {wrapper.device_mesh}. It must be a Shard or a "
+            "Replicate on the 'tp' dimension of the mesh that is passed as mesh=, beside 'dp_shard'."
         )
 
 
-def local_parameter(param: Tensor) -> nn.Parameter:
-    return nn.Parameter(compat.local_of(param).detach(), param.requires_grad)
+def inner_parameter(wrapper: Tensor) -> nn.Parameter:
+    return nn.Parameter(compat.local_of(wrapper).detach(), wrapper.requires_grad)
 
 
-def adopt(param: Tensor, rows: Any) -> None:
-    """Make `rows`, now sharded, the local part of `param`."""
-    compat.set_local(param, rows)
-    rows._weight.cut = is_cut(param)
-    param.__class__ = SplitTensor
-    compat.run_last_after_accumulation(param, take_gradient_now)
+def adopt(wrapper: Tensor, inner: Any) -> None:
+    """Make `inner`, now sharded, the local part of `wrapper`."""
+    compat.set_local(wrapper, inner)
+    inner._weight.tp_sharded = is_tp_sharded(wrapper)
+    wrapper.__class__ = ShardedDTensor
+    compat.run_last_after_accumulation(wrapper, take_gradient_now)
 
 
 @compiler.disable
-def take_gradient_now(param: Any) -> None:
-    parameter.take_gradient_now(_rows(param))  # one that was assigned, and differs by rank
-    if (grad := compat.engine_grad(param)) is not None:
-        compat.set_engine_grad(param, None)
-        weight = _rows(param)._weight
+def take_gradient_now(wrapper: Any) -> None:
+    parameter.take_gradient_now(_inner(wrapper))  # one that was assigned, and differs by rank
+    if (grad := compat.engine_grad(wrapper)) is not None:
+        compat.set_engine_grad(wrapper, None)
+        weight = _inner(wrapper)._weight
         assert weight is not None
         with compat.plain_ops():
-            weight.team.inbox.collect(weight, own_part(grad, param).detach())
+            runtime_of(weight).reducer.collect(weight, own_part(grad, wrapper).detach())
 
 
-def like(model: Tensor, local: Tensor) -> Tensor:
-    """`local` as this rank's part of a tensor that is split as `model` is."""
-    return compat.dtensor_like(SplitTensor if isinstance(local, ShardedTensor) else DTensor, model, local)
+def like(wrapper: Tensor, inner: Tensor) -> Tensor:
+    """`inner` as this rank's part of a tensor that is split as `wrapper` is."""
+    return compat.dtensor_like(ShardedDTensor if isinstance(inner, ShardedTensor) else DTensor, wrapper, inner)
 
 
-def own_part(value: Tensor, model: Any) -> Tensor:
-    """What lines up with the local part of `model`. A plain `value` is whole."""
+def own_part(value: Tensor, wrapper: Any) -> Tensor:
+    """What lines up with the local part of `wrapper`. A plain `value` is whole."""
     if isinstance(value, DTensor):
-        if value.placements == model.placements and value.shape == model.shape:
+        if value.placements == wrapper.placements and value.shape == wrapper.shape:
             return compat.local_of(value)
-        if value.shape == model.shape:
-            return compat.resolved(_as_dtensor(value).redistribute(placements=model.placements).to_local())
+        if value.shape == wrapper.shape:
+            return compat.resolved(_as_dtensor(value).redistribute(placements=wrapper.placements).to_local())
         value = value.full_tensor()
-    (placement,) = model.placements
-    dim = placement.dim - model.ndim if isinstance(placement, Cut) else None
-    if dim is None or value.ndim < -dim or (value.shape[dim] == 1 and model.shape[dim] != 1):
+    (placement,) = wrapper.placements
+    dim = placement.dim - wrapper.ndim if isinstance(placement, ShardPlacement) else None
+    if dim is None or value.ndim < -dim or (value.shape[dim] == 1 and wrapper.shape[dim] != 1):
         return value
-    return value.narrow(dim, _start(model), compat.local_of(model).shape[dim])
+    return value.narrow(dim, _start(wrapper), compat.local_of(wrapper).shape[dim])
 
 
-def joined(model: Any, local: Tensor) -> Tensor:
+def full_tensor(wrapper: Any, inner: Tensor) -> Tensor:
     with compat.plain_ops():
-        return compat.resolved(like(model, local).full_tensor())  # type: ignore[attr-defined]
+        return compat.resolved(like(wrapper, inner).full_tensor())  # type: ignore[attr-defined]
 
 
-def placed(model: Any, piece: Piece) -> Piece:
-    """A piece of the local part, as a piece of the whole."""
-    (placement,) = model.placements
-    offsets = list(piece.offsets)
-    if piece.data is not None and isinstance(placement, Cut):
-        offsets[placement.dim] += _start(model)
-        if not piece.data.numel() and model.device_mesh.get_local_rank():
-            return Piece(None, (), model.shape)
-    return Piece(piece.data, offsets, model.shape)
+def place_chunk(wrapper: Any, chunk: LocalChunk) -> LocalChunk:
+    """A chunk of the local part, as a chunk of the whole."""
+    (placement,) = wrapper.placements
+    offsets = list(chunk.offsets)
+    if chunk.data is not None and isinstance(placement, ShardPlacement):
+        offsets[placement.dim] += _start(wrapper)
+        if not chunk.data.numel() and wrapper.device_mesh.get_local_rank():
+            return LocalChunk(None, (), wrapper.shape)
+    return LocalChunk(chunk.data, offsets, wrapper.shape)
 
 
-def is_cut(tensor: Any) -> bool:
-    return isinstance(tensor, DTensor) and isinstance(tensor.placements[0], Cut)
+def is_tp_sharded(wrapper: Any) -> bool:
+    return isinstance(wrapper, DTensor) and isinstance(wrapper.placements[0], ShardPlacement)
 
 
-def _start(model: Any) -> int:
-    mesh, size = model.device_mesh, model.shape[model.placements[0].dim]
+def _start(wrapper: Any) -> int:
+    mesh, size = wrapper.device_mesh, wrapper.shape[wrapper.placements[0].dim]
     return min(-(-size // mesh.size()) * mesh.get_local_rank(), size)
 
 
-def _rows(param: Tensor) -> ShardedTensor:
+def _inner(param: Tensor) -> ShardedTensor:
     return compat.local_of(param).requires_grad_(param.requires_grad)
 
 
@@ -208,23 +214,16 @@ def _dispatch(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any])
     first = next(iter(bound.values()))
     if operator.name in ("detach", "alias"):
         return like(first, compat.local_of(first).detach())
-    if operator.name in ("linalg_vector_norm", "_foreach_norm") and not bound.get("dim") and not bound.get("keepdim"):
+    if operator.norm and not bound.get("dim") and not bound.get("keepdim"):
         return _norms(operator, bound, len(args))
     found: list[Tensor] = []
-    replace(list(bound.values()), found.append, SplitTensor)
-    stepping = shard_of(compat.local_of(found[0])).team.section
-    if operator.pointwise and (stepping or operator.written) and _targets_are_sharded(operator, bound):
-        return _on_parts(operator, bound, len(args), found[0])
-    return operator.call_through(bound, len(args), _as_dtensor, SplitTensor)
-
-
-def _targets_are_sharded(operator: Operator, bound: dict[str, Any]) -> bool:
-    """A plain or partial tensor that is written must get the whole result, which only DTensor's rules give."""
-    return not operator.written or operator.listwise or _has_parts(bound[_target(operator, bound)])
-
-
-def _target(operator: Operator, bound: dict[str, Any]) -> str:
-    return next(name for name in bound if name in operator.written)
+    replace(list(bound.values()), found.append, ShardedDTensor)
+    stepping = runtime_of(shard_of(compat.local_of(found[0]))).phases.current
+    target = next((name for name in bound if name in operator.written), None)
+    # A plain or partial tensor that is written must get the whole result, which only DTensor's rules give.
+    if operator.pointwise and ((operator.listwise or _has_parts(bound[target])) if target else stepping):
+        return _on_parts(operator, bound, len(args), target, found[0])
+    return operator.call_through(bound, len(args), _as_dtensor, ShardedDTensor)
 
 
 def _has_parts(tensor: Any) -> bool:
@@ -237,29 +236,28 @@ def _layout_for(operands: Sequence[Any]) -> Tensor | None:
     return next((item for item in operands if _has_parts(item) and item.shape == shape), None)
 
 
-def _on_parts(operator: Operator, bound: dict[str, Any], positional: int, any_split: Any) -> Any:
-    lists = [name for name, value in bound.items() if operator.listwise and is_tensor_list(value)]
-    columns = list(zip(*(bound[name] for name in lists))) or [tuple(bound.values())]
-    target = [(lists or list(bound)).index(_target(operator, bound))] if operator.written else None
-    models = [_layout_for([column[index] for index in target] if target else column) for column in columns]
+def _on_parts(operator: Operator, bound: dict[str, Any], positional: int, target: str | None, any_split: Any) -> Any:
+    """Unwrap each tensor to this `tp` rank's part, leave the work to the sharded tensors, and wrap the results."""
+    lists, columns = operator.columns(bound)
+    wrappers = [_layout_for([column[target]] if target else list(column.values())) for column in columns]
 
-    def part(value: Any, model: Tensor | None) -> Any:
-        if model is None:
+    def part(value: Any, wrapper: Tensor | None) -> Any:
+        if wrapper is None:
             return compat.resolved(value.full_tensor()) if isinstance(value, DTensor) else value
-        return own_part(value, model) if isinstance(value, Tensor) else value
+        return own_part(value, wrapper) if isinstance(value, Tensor) else value
 
-    if lists:
-        parts = bound | {name: list(map(part, bound[name], models)) for name in lists}
-    else:
-        parts = {name: part(value, models[0]) for name, value in bound.items()}
-    result = operator.call(parts, positional)
+    def rewrap(item: Tensor, wrapper: Tensor | None) -> Tensor:
+        return item if wrapper is None else like(wrapper, item)
+
+    parts = [{name: part(value, like) for name, value in column.items()} for column, like in zip(columns, wrappers)]
+    result = operator.call(operator.from_columns(bound, lists, parts), positional)
     if operator.name == UNSCALE:
         dist.all_reduce(bound["found_inf"], dist.ReduceOp.MAX, any_split.device_mesh.get_group())
-    if operator.written:
-        return None if result is None else bound[_target(operator, bound)]
+    if target:
+        return None if result is None else bound[target]
     if lists:
-        return [item if model is None else like(model, item) for item, model in zip(result, models)]
-    return replace(result, lambda item: item if models[0] is None else like(models[0], item), Tensor)
+        return list(map(rewrap, result, wrappers))
+    return replace(result, lambda item: rewrap(item, wrappers[0]), Tensor)
 
 
 def _norms(operator: Operator, bound: dict[str, Any], positional: int) -> Any:
@@ -268,7 +266,7 @@ def _norms(operator: Operator, bound: dict[str, Any], positional: int) -> Any:
     filled = [local if local.numel() else local.new_full((1,), torch.inf if order < 0 else 0) for local in locals_]
     found = operator.call(bound | {"self": filled if operator.listwise else filled[0]}, positional)
     norms = list(found) if operator.listwise else [found]
-    if cut := [index for index, tensor in enumerate(tensors) if is_cut(tensor)]:
+    if cut := [index for index, tensor in enumerate(tensors) if is_tp_sharded(tensor)]:
         group, mine = tensors[cut[0]].device_mesh.get_group(), torch.stack([norms[index] for index in cut])
         parts = mine.new_empty(group.size(), len(cut))
         compat.all_gather_single(parts.view(-1), mine, group)
@@ -277,9 +275,9 @@ def _norms(operator: Operator, bound: dict[str, Any], positional: int) -> Any:
     return norms if operator.listwise else norms[0]
 
 
-def rebuilder(param: Any) -> Any:
+def rebuilder(wrapper: Any) -> Any:
     """For a compiled graph, which reads the local part: the function that makes the DTensor from it."""
-    mesh, placements, shape, stride = param.device_mesh, param.placements, param.shape, param.stride()
+    mesh, placements, shape, stride = wrapper.device_mesh, wrapper.placements, wrapper.shape, wrapper.stride()
 
     def from_local(local: Tensor) -> Tensor:
         return DTensor.from_local(local, mesh, placements, shape=shape, stride=stride)

@@ -1,4 +1,9 @@
-"""Graph in, graph out. Nothing here communicates, and no node's place depends on a rank's shapes or timings."""
+"""Graph in, graph out. Nothing here communicates, and no node's place depends on a rank's shapes or timings.
+
+- A *marker* stands where a graph reads a weight or yields a gradient. The passes replace each with collectives.
+- The *token* is the result of a graph's `begin` node. Every collective writes to it, which fixes their order.
+- The *schedule* is the list of those collectives, which ranks compare before they run the graph.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +13,7 @@ from torch import fx
 
 from zcompile.passes.costs import write_costs
 from zcompile.passes.gathers import place_gathers
-from zcompile.passes.numbering import write_program
+from zcompile.passes.numbering import number_collectives
 from zcompile.passes.plan import Plan
 from zcompile.passes.prefetch import prefetch
 from zcompile.passes.reductions import place_reductions
@@ -22,7 +27,7 @@ PASSES: tuple[Pass, ...] = (
     place_reductions,
     place_releases,
     prefetch,
-    write_program,
+    number_collectives,
     write_costs,
     verify,
 )

@@ -8,8 +8,9 @@ from torch import fx
 
 from zcompile.ops import library
 from zcompile.passes import markers
-from zcompile.passes.nodes import add_call, add_copy, base, calls, nbytes, positions, readers, run_node, viewed
+from zcompile.passes.nodes import add_call, add_copy, base, calls, nbytes, positions, readers, token_node, viewed
 from zcompile.passes.plan import Plan
+from zcompile.planning.buckets import Cutter
 
 
 @dataclass
@@ -33,18 +34,14 @@ def _buckets(graph: fx.Graph, found: list[fx.Node], plan: Plan) -> list[_Bucket]
     uses = [(marker, reader) for marker in found for reader in dict.fromkeys(readers(marker))]
     buckets: list[_Bucket] = []
     held: dict[int, tuple[_Bucket, int]] = {}  # weight -> its bucket, and the bytes gathered up to its last use
-    total = 0
+    cutter, total = Cutter(plan.bucket_bytes, capped=True, riders=True), 0
     for marker, reader in sorted(uses, key=lambda use: (position[use[1]], use[0].args[1])):
         index, size = marker.args[1], nbytes(marker)
         assert isinstance(index, int)
-        if index in held and total - held[index][1] <= plan.reach:
+        if index in held and total - held[index][1] <= plan.reuse_distance:
             bucket = held[index][0]
         else:
-            last = buckets[-1] if buckets else None
-            fits = last and (
-                last.nbytes + size <= plan.bucket_bytes or plan.is_small(size) or plan.is_small(last.nbytes)
-            )
-            if not last or not fits or index in last.uses:
+            if cutter.add(size, apart=bool(buckets) and index in buckets[-1].uses):
                 buckets.append(_Bucket(reader))
             bucket = buckets[-1]
             bucket.nbytes += size
@@ -56,11 +53,11 @@ def _buckets(graph: fx.Graph, found: list[fx.Node], plan: Plan) -> list[_Bucket]
 
 def _gather(graph: fx.Graph, bucket: _Bucket) -> None:
     examples = [uses[0][0] for uses in bucket.uses.values()]
-    run = run_node(graph, examples[0].all_input_nodes[0])
+    token = token_node(graph, examples[0].all_input_nodes[0])
     with graph.inserting_before(bucket.first_use):
-        start = add_call(graph, library.allgather, (run, -1))
-        wait = add_call(graph, library.wait, (run, -1))
-        weights = [add_call(graph, library.take, (run, *marker.args[1:]), marker.meta["val"]) for marker in examples]
+        start = add_call(graph, library.allgather, (token, -1))
+        wait = add_call(graph, library.wait, (token, -1))
+        weights = [add_call(graph, library.take, (token, *marker.args[1:]), marker.meta["val"]) for marker in examples]
     start.meta.update(zcompile_indices=tuple(bucket.uses), zcompile_bytes=bucket.nbytes)
     wait.meta["zcompile_indices"] = tuple(bucket.uses)
     for weight, uses in zip(weights, bucket.uses.values()):

@@ -1,41 +1,40 @@
 """Marks where a graph reads each weight and yields each gradient, in a form that AOTAutograd can split.
 
-The graph gets two new inputs in place of its parameters: a `ticket` that names them, and an `anchor` that autograd
+The graph gets two new inputs in place of its parameters: a `handle` that names them, and an `anchor` that autograd
 links to them. The markers never run: scheduling replaces them.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
 
 from zcompile import compat
 from zcompile.ops.library import define, fake_weight, library
-from zcompile.tensor.subclass import Facts, tensor_parallel
 
 
 def _unscheduled(*args: Any) -> Tensor:
     raise RuntimeError("A zcompile graph was run without being scheduled: its post-grad pass was switched off.")
 
 
-def _fake_gradient(grad: Tensor, ticket: Tensor, index: int) -> Tensor:
+def _fake_gradient(grad: Tensor, handle: Tensor, index: int) -> Tensor:
     return grad.new_empty((), dtype=torch.float32)
 
 
 weight = define(
-    "weight(Tensor ticket, int index, int[] size, ScalarType dtype, Device device) -> Tensor", _unscheduled, fake_weight
+    "weight(Tensor handle, int index, int[] size, ScalarType dtype, Device device) -> Tensor", _unscheduled, fake_weight
 )
-gradient = define("gradient(Tensor grad, Tensor ticket, int index) -> Tensor", _unscheduled, _fake_gradient)
+gradient = define("gradient(Tensor grad, Tensor handle, int index) -> Tensor", _unscheduled, _fake_gradient)
 
 
 class _Tracked(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, anchor: Tensor, ticket: Tensor, index: int, dtype: torch.dtype, *read: Any) -> Tensor:
-        ctx.marker, ctx.dtype = (ticket, index), dtype
-        return _read(ticket, index, anchor.device, *read)
+    def forward(ctx: Any, anchor: Tensor, handle: Tensor, index: int, dtype: torch.dtype, *read: Any) -> Tensor:
+        ctx.marker, ctx.dtype = (handle, index), dtype
+        return _read(handle, index, anchor.device, *read)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
@@ -43,10 +42,10 @@ class _Tracked(torch.autograd.Function):
 
 
 def _read(
-    ticket: Tensor, index: int, device: torch.device, size: list[int], stride: list[int],
+    handle: Tensor, index: int, device: torch.device, size: list[int], stride: list[int],
     dtype: torch.dtype, wire_dtype: torch.dtype,
 ) -> Tensor:  # fmt: skip
-    value = weight(ticket, index, size, wire_dtype, device).to(dtype)
+    value = weight(handle, index, size, wire_dtype, device).to(dtype)
     if list(value.stride()) == list(stride):
         return value
     order = sorted(range(len(size)), key=lambda dim: -stride[dim])
@@ -54,42 +53,52 @@ def _read(
 
 
 def _parameter(
-    anchor: Tensor, ticket: Tensor, index: int, size: list[int], stride: list[int],
+    anchor: Tensor, handle: Tensor, index: int, size: list[int], stride: list[int],
     dtype: torch.dtype, wire_dtype: torch.dtype, reduce_dtype: torch.dtype, trainable: bool,
 ) -> Tensor:  # fmt: skip
     if not trainable:
-        return _read(ticket, index, anchor.device, size, stride, dtype, wire_dtype)
+        return _read(handle, index, anchor.device, size, stride, dtype, wire_dtype)
     with torch.enable_grad():  # a parameter requires grad also where its first use is under no_grad
-        return _Tracked.apply(anchor, ticket, index, reduce_dtype, size, stride, dtype, wire_dtype)
+        return _Tracked.apply(anchor, handle, index, reduce_dtype, size, stride, dtype, wire_dtype)
 
 
 # An operator, not a Python function, because torch's compile cache refuses graphs that call unknown functions.
 library.define(
-    "parameter(Tensor anchor, Tensor ticket, int index, int[] size, int[] stride, ScalarType dtype, "
+    "parameter(Tensor anchor, Tensor handle, int index, int[] size, int[] stride, ScalarType dtype, "
     "ScalarType wire_dtype, ScalarType reduce_dtype, bool trainable) -> Tensor"
 )
 library.impl("parameter", _parameter, "CompositeImplicitAutograd")
 
 
+class Param(NamedTuple):
+    """A sharded parameter among the inputs of Dynamo's graph."""
+
+    position: int
+    like: Tensor  # has its geometry
+    wire_dtype: torch.dtype
+    reduce_dtype: torch.dtype
+    trainable: bool
+    rebuild: Callable[[Tensor], Tensor] | None  # makes the wrapper that the model holds, if it holds one
+
+
 def mark_parameters(
-    graph_module: fx.GraphModule, params: Sequence[tuple[int, Tensor, Facts]], anchor: Tensor, ticket: Tensor
+    graph_module: fx.GraphModule, params: Sequence[Param], anchor: Tensor, handle: Tensor
 ) -> fx.GraphModule:
-    """A copy of Dynamo's graph that takes `anchor` and `ticket`, then its inputs other than the `params` positions."""
+    """A copy of Dynamo's graph that takes `anchor` and `handle`, and then its inputs other than `params`."""
     marked = compat.copy_graph(graph_module)
     graph = marked.graph
     inputs, position = graph.find_nodes(op="placeholder"), {node: index for index, node in enumerate(graph.nodes)}
-    new = [compat.add_input(graph, "ticket", ticket), compat.add_input(graph, "anchor", anchor)][::-1]
-    for index, (place, param, facts) in enumerate(params):
-        old = inputs[place]
+    new = [compat.add_input(graph, "handle", handle), compat.add_input(graph, "anchor", anchor)][::-1]
+    for index, param in enumerate(params):
+        old = inputs[param.position]
         if old.users:
             # Autograd runs nodes in reverse order of creation, so this yields each gradient as early as can be.
             with graph.inserting_before(min(old.users, key=position.__getitem__)):
-                local = compat.local_of(param)
-                geometry = (list(local.shape), list(local.stride()), local.dtype)
-                args: Any = (*new, index, *geometry, facts.wire_dtype, facts.reduce_dtype, param.requires_grad)
+                geometry = (list(param.like.shape), list(param.like.stride()), param.like.dtype)
+                args: Any = (*new, index, *geometry, param.wire_dtype, param.reduce_dtype, param.trainable)
                 read = graph.call_function(torch.ops.zcompile.parameter.default, args)
-                if local is not param:
-                    read = graph.call_function(tensor_parallel().rebuilder(param), (read,))
+                if param.rebuild:
+                    read = graph.call_function(param.rebuild, (read,))
                 old.replace_all_uses_with(read)
         graph.erase_node(old)
     marked.recompile()

@@ -72,11 +72,11 @@ def readers(node: fx.Node) -> list[fx.Node]:
     return [user for alias in aliases(node) for user in alias.users if viewed(user) is not alias]
 
 
-def run_node(graph: fx.Graph, ticket: fx.Node) -> fx.Node:
+def token_node(graph: fx.Graph, handle: fx.Node) -> fx.Node:
     """The graph's one `begin` node, made if there is none yet."""
     for node in calls(graph, library.begin):
         return node
     with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
-        with compat.fake_mode_of(ticket.meta["val"]):
-            value = ticket.meta["val"].new_empty(1)
-        return add_call(graph, library.begin, (ticket, "", "", []), value)
+        with compat.fake_mode_of(handle.meta["val"]):
+            value = handle.meta["val"].new_empty(1)
+        return add_call(graph, library.begin, (handle, "", "", []), value)

@@ -7,15 +7,17 @@ from torch import fx
 from zcompile.ops import library
 from zcompile.passes.nodes import calls
 from zcompile.passes.plan import Plan
-from zcompile.planning.schedule import Step, format_program
+from zcompile.planning.schedule import CommOp, format_schedule
 
 KINDS = {library.allgather: "gather", library.wait: "wait", library.reduce_scatter: "reduce"}
 
 
-def write_program(graph: fx.Graph, plan: Plan) -> fx.Graph:
+def number_collectives(graph: fx.Graph, plan: Plan) -> fx.Graph:
     nodes = [node for node in graph.nodes if node.op == "call_function" and node.target in KINDS]
     for number, node in enumerate(nodes):
         node.update_arg(1, number)
     for begin in calls(graph, library.begin):
-        begin.update_arg(1, format_program([Step(KINDS[node.target], node.meta["zcompile_indices"]) for node in nodes]))
+        begin.update_arg(
+            1, format_schedule([CommOp(KINDS[node.target], node.meta["zcompile_indices"]) for node in nodes])
+        )
     return graph

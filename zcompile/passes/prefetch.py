@@ -7,22 +7,16 @@ from torch import fx
 from zcompile.ops import library
 from zcompile.passes.nodes import calls
 from zcompile.passes.plan import Plan
+from zcompile.planning.schedule import gather_starts, window_bytes, window_cost
 
 
 def prefetch(graph: fx.Graph, plan: Plan) -> fx.Graph:
-    starts, waits = calls(graph, library.allgather), calls(graph, library.wait)
-    if not starts:
-        return graph
-    ahead = plan.buckets_ahead * plan.bucket_bytes
-    begin = starts[0].all_input_nodes[0]
-    begin.append(starts[0])
-    # Before each wait, top up what is in flight beyond it. Oversized buckets count as one, so the link never idles.
-    sizes = [min(start.meta["zcompile_bytes"], plan.bucket_bytes) for start in starts]
-    issued, in_flight = 1, sizes[0]
-    for number, wait in enumerate(waits):
-        in_flight -= sizes[number]
-        while issued < len(starts) and in_flight < ahead:
-            (starts[issued - 1].append if number == 0 else wait.prepend)(starts[issued])
-            in_flight += sizes[issued]
-            issued += 1
+    gathers, waits = calls(graph, library.allgather), calls(graph, library.wait)
+    costs = [window_cost(gather.meta["zcompile_bytes"], plan.bucket_bytes) for gather in gathers]
+    starts = gather_starts(costs, window_bytes(plan.prefetch_depth, plan.bucket_bytes))
+    for number, (gather, start) in enumerate(zip(gathers, starts)):
+        if start > 1:
+            waits[start - 1].prepend(gather)
+        else:  # those that are due by the first wait start with the graph
+            (gathers[number - 1] if number else gather.all_input_nodes[0]).append(gather)
     return graph

@@ -9,50 +9,40 @@ from torch import fx
 
 from zcompile.ops import library
 from zcompile.passes import markers
-from zcompile.passes.nodes import add_call, add_copy, base, calls, nbytes, positions, readers, run_node, viewed
+from zcompile.passes.nodes import add_call, add_copy, base, calls, nbytes, positions, readers, token_node, viewed
 from zcompile.passes.plan import Plan
+from zcompile.planning.buckets import cut
 
 
 def place_reductions(graph: fx.Graph, plan: Plan) -> fx.Graph:
     found = calls(graph, markers.gradient)
     if not found:
         return graph
-    run = run_node(graph, found[0].all_input_nodes[1])
-    run.meta["zcompile_gradients"] = Counter(marker.args[2] for marker in found)
+    token = token_node(graph, found[0].all_input_nodes[1])
+    token.meta["zcompile_gradients"] = Counter(marker.args[2] for marker in found)
     position = positions(graph)
     for marker in found:
-        _hoist(marker, position, run)
-    for bucket in _buckets(calls(graph, markers.gradient), plan):
+        _hoist(marker, position, token)
+    hoisted = calls(graph, markers.gradient)
+    for bucket in cut(hoisted, [nbytes(marker.all_input_nodes[0]) for marker in hoisted], plan.gradient_bytes):
         with graph.inserting_before(bucket[-1]):
             grads = [_unshared(graph, marker) for marker in bucket]
-            node = add_call(graph, library.reduce_scatter, (run, -1, grads))
+            node = add_call(graph, library.reduce_scatter, (token, -1, grads))
         node.meta["zcompile_indices"] = tuple(marker.args[2] for marker in bucket)
     _drop_markers(graph, found)
     return graph
 
 
-def _hoist(marker: fx.Node, position: dict[fx.Node, int], run: fx.Node) -> None:
+def _hoist(marker: fx.Node, position: dict[fx.Node, int], token: fx.Node) -> None:
     """Move a marker, and the views that lead to it, up to where its gradient is computed."""
     chain = [marker.all_input_nodes[0]]
     while source := viewed(chain[-1]):
         chain.append(source)
     after, *views = reversed(chain)
-    if position[after] > position[run] and all(len(view.all_input_nodes) == 1 for view in views):
+    if position[after] > position[token] and all(len(view.all_input_nodes) == 1 for view in views):
         for node in (*views, marker):
             after.append(node)
             after = node
-
-
-def _buckets(found: list[fx.Node], plan: Plan) -> list[list[fx.Node]]:
-    buckets: list[list[fx.Node]] = []
-    filled = plan.gradient_bytes
-    for marker in found:
-        if filled >= plan.gradient_bytes:
-            buckets.append([])
-            filled = 0
-        buckets[-1].append(marker)
-        filled += nbytes(marker.all_input_nodes[0])
-    return buckets
 
 
 def _unshared(graph: fx.Graph, marker: fx.Node) -> fx.Node:

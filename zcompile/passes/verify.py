@@ -1,4 +1,4 @@
-"""Checks a scheduled graph, from its nodes and its program alone."""
+"""Checks a scheduled graph, from its nodes and its schedule alone."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from zcompile.passes import markers
 from zcompile.passes.nodes import calls, positions, readers
 from zcompile.passes.numbering import KINDS
 from zcompile.passes.plan import Plan
-from zcompile.planning.schedule import parse_program
+from zcompile.planning.schedule import parse_schedule
 
 
 class ScheduleError(RuntimeError):
@@ -26,7 +26,7 @@ def verify(graph: fx.Graph, plan: Plan) -> fx.Graph:
         for source in node.all_input_nodes:
             _require(position[source] < position[node], f"{node} uses {source} before it is there")
     for begin in calls(graph, library.begin):
-        _check_program(begin, position)
+        _check_schedule(begin, position)
     for weight in calls(graph, library.take):
         *earlier, last = sorted([weight, *readers(weight)], key=position.__getitem__)
         early = any(node.target is library.release for node in earlier)
@@ -35,8 +35,8 @@ def verify(graph: fx.Graph, plan: Plan) -> fx.Graph:
     return graph
 
 
-def _check_program(begin: Any, position: dict[fx.Node, int]) -> None:
-    steps = parse_program(begin.args[1])
+def _check_schedule(begin: Any, position: dict[fx.Node, int]) -> None:
+    steps = parse_schedule(begin.args[1])
     started, in_flight, arrived, reduced = 0, deque[tuple[int, ...]](), set[int](), Counter[int]()
     for node in sorted(begin.users, key=position.__getitem__):
         if node.target is library.take:
@@ -46,7 +46,7 @@ def _check_program(begin: Any, position: dict[fx.Node, int]) -> None:
             kind = KINDS[node.target]
             _require(kind != "wait" or bool(in_flight), f"{node} does not follow its allgather")
             in_order = started < len(steps) and (node.args[1], kind) == (started, steps[started].kind)
-            _require(in_order, f"{node} is not step {started} of the program")
+            _require(in_order, f"{node} is not entry {started} of the schedule")
             indices = steps[started].indices
             if kind == "gather":
                 in_flight.append(indices)
@@ -57,7 +57,7 @@ def _check_program(begin: Any, position: dict[fx.Node, int]) -> None:
                 _require(len(node.args[2]) == len(indices), f"{node} lacks a gradient")
                 reduced.update(indices)
             started += 1
-    _require(started == len(steps), f"step {started} of the program never starts")
+    _require(started == len(steps), f"entry {started} of the schedule never starts")
     _require(not in_flight, "nothing waits for an allgather")
     for index in reduced | begin.meta.get("zcompile_gradients", Counter()):
         _require(reduced[index] == 1, f"the gradient of weight {index} is reduced {reduced[index]} times")

@@ -1,1 +1,10 @@
-"""From a recorded step and a memory budget to a plan. Pure functions: nothing here communicates or holds a weight."""
+"""Pure decisions, from numbers alone. It knows no sharded tensor and no rank, and never communicates.
+
+- A *trace* is one recorded training step, as a list of events. A *plan* is the `Decisions` made from it: each
+  weight's `ReshardPolicy`, which reductions are deferred, and the prefetch depth.
+- The *prefetch depth* is how many buckets may be in flight each way. The *window* is that depth in bytes.
+- The *reuse distance* is how many bytes of other weights may come between two uses that share one gather.
+- The *floor* is the plan that needs least memory.
+
+`buckets.py` and `schedule.py` hold the rules that the passes, the runtime and the simulation all follow.
+"""

@@ -1,42 +1,84 @@
-"""How large a model's buckets are, and how many are in flight."""
+"""Buckets: how large they are, how many are in flight, and where one ends and the next begins."""
 
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple, TypeVar
 
-from zcompile.planning.trace import MIN_AHEAD, Machine
+from zcompile.planning.trace import MIN_PREFETCH_DEPTH, HardwareProfile
 
+_Item = TypeVar("_Item")
 _MIN_BYTES, _MAX_BYTES, _MAX_BLOCK_BYTES = 2**18, 2**28, 2**30
 
 
 class Buckets(NamedTuple):
     nbytes: int
     gradient_bytes: int  # a compiled graph sends its gradients once it has this many
-    ahead: int  # the fewest in flight beside the one in use
-    reach: int  # a weight stays gathered for a later use that is at most this many bytes away
+    prefetch_depth: int  # the fewest in flight beside the one in use
+    reuse_distance: int  # a weight stays gathered for a later use that is at most this many bytes away
 
 
-def choose_buckets(model_bytes: int, block_bytes: int, machine: Machine, limit: int | None, launches: bool) -> Buckets:
+class Cutter:
+    """Cuts a stream of tensors into buckets, given one size at a time. Everything that makes buckets asks it.
+
+    A bucket ends once it has `nbytes`; or, if it is `capped`, before the tensor that would take it past them. With
+    `riders`, small tensors ride along with their neighbours, so that a bias or a norm never starts a bucket.
+    """
+
+    def __init__(self, nbytes: int, capped: bool = False, riders: bool = False) -> None:
+        self._nbytes, self._capped, self._riders = nbytes, capped, riders
+        self.filled: int | None = None  # None before the first tensor
+
+    @property
+    def full(self) -> bool:
+        return self.filled is not None and self.filled >= self._nbytes
+
+    def add(self, nbytes: int, apart: bool = False) -> bool:
+        """Whether this tensor starts a bucket, as it must if it is to be `apart` from those before it."""
+        filled = self.filled
+        if filled is None or apart:
+            starts = True
+        elif self._riders and min(nbytes, filled) * 16 < self._nbytes:
+            starts = False
+        else:
+            starts = filled + nbytes > self._nbytes if self._capped else self.full
+        self.filled = nbytes + (0 if starts else filled or 0)
+        return starts
+
+
+def cut(items: Sequence[_Item], sizes: Sequence[int], nbytes: int) -> list[list[_Item]]:
+    buckets: list[list[_Item]] = []
+    cutter = Cutter(nbytes)
+    for item, size in zip(items, sizes, strict=True):
+        if cutter.add(size):
+            buckets.append([])
+        buckets[-1].append(item)
+    return buckets
+
+
+def choose_buckets(
+    model_bytes: int, block_bytes: int, hardware: HardwareProfile, limit: int | None, launches: bool
+) -> Buckets:
     """Where each collective `launches` a kernel, a bucket is one repeated block, and fewer of them are in flight.
 
-    The reach covers a block, so that its recomputation and its backward pass share a gather.
+    The reuse distance covers a block, so that its recomputation and its backward pass share a gather.
     """
-    nbytes, ahead = bucket_bytes(model_bytes, machine, limit), MIN_AHEAD
+    nbytes, depth = bucket_bytes(model_bytes, hardware, limit), least_depth(launches)
     if launches:
-        nbytes, ahead = max(nbytes, min(block_bytes, model_bytes // 8, _MAX_BLOCK_BYTES)), least_ahead(launches)
-    return Buckets(nbytes, nbytes if launches else -(-nbytes // 2), ahead, max((ahead + 1) * nbytes, block_bytes))
+        nbytes = max(nbytes, min(block_bytes, model_bytes // 8, _MAX_BLOCK_BYTES))
+    return Buckets(nbytes, nbytes if launches else -(-nbytes // 2), depth, max((depth + 1) * nbytes, block_bytes))
 
 
-def least_ahead(launches: bool) -> int:
-    return MIN_AHEAD - launches
+def least_depth(launches: bool) -> int:
+    return MIN_PREFETCH_DEPTH - launches
 
 
-def bucket_bytes(model_bytes: int, machine: Machine, limit: int | None) -> int:
+def bucket_bytes(model_bytes: int, hardware: HardwareProfile, limit: int | None) -> int:
     """A small part of the model; or larger, if the link's latency calls for it and the budget hardly notices.
 
     The link's figure is rounded far, because a new bucket size means compiling again.
     """
-    efficient = 4 ** round(math.log(max(1, 8 * machine.latency * machine.bandwidth), 4))
+    efficient = 4 ** round(math.log(max(1, 8 * hardware.latency * hardware.bandwidth), 4))
     affordable = 4 ** int(math.log(max((limit or 0) / 800, 1), 4))
     return min(max(model_bytes // 32, min(efficient, affordable), _MIN_BYTES), _MAX_BYTES)

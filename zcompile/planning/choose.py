@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from zcompile.planning.simulate import Simulation, Stretch
-from zcompile.planning.trace import Decisions, Keep, Machine, Trace, least
+from zcompile.planning.trace import Decisions, HardwareProfile, ReshardPolicy, Trace, least
 
 MARGIN = 1.03  # on a predicted peak, for what the profile does not see
 _DEPTHS = (1, 2, 4, 8)  # times the least
@@ -20,30 +20,32 @@ class _Offer(NamedTuple):
     """Memory over some stretches of the step, in return for one transfer less in each."""
 
     weight: int
-    keep: Keep | None  # None to hold its gradient
+    keep: ReshardPolicy | None  # None to hold its gradient
     nbytes: int
     stretches: list[Stretch]
 
 
-def floor(trace: Trace, ahead: int | None = None) -> Decisions:
+def floor(trace: Trace, prefetch_depth: int | None = None) -> Decisions:
     """The plan that needs least memory."""
     floors = {weight: least(sizes.stage) for weight, sizes in trace.sizes.items()}
     keep = {weight: keep for weight, (keep, _) in floors.items()}
-    return Decisions(ahead or trace.ahead, keep, {weight for weight, (_, hold) in floors.items() if hold})
+    return Decisions(
+        prefetch_depth or trace.prefetch_depth, keep, {weight for weight, (_, hold) in floors.items() if hold}
+    )
 
 
-def smallest_budget(trace: Trace, machine: Machine) -> int:
-    return math.ceil(Simulation(trace, machine).run(floor(trace)).peak * MARGIN)
+def smallest_budget(trace: Trace, hardware: HardwareProfile) -> int:
+    return math.ceil(Simulation(trace, hardware).run(floor(trace)).peak * MARGIN)
 
 
-def choose(trace: Trace, machine: Machine, limit: int) -> Decisions:
+def choose(trace: Trace, hardware: HardwareProfile, limit: int) -> Decisions:
     """The fastest plan found within `limit`, or the floor if none fits."""
     # Planning for a slower link leaves room for the jitter of a real one.
-    simulation = Simulation(trace, dataclasses.replace(machine, bandwidth=machine.bandwidth * 0.75))
+    simulation = Simulation(trace, dataclasses.replace(hardware, bandwidth=hardware.bandwidth * 0.75))
     room, offers = int(limit / MARGIN), _offers(simulation)
     best, seconds = floor(trace), math.inf
     for times in _DEPTHS:
-        decisions = _fill(simulation, offers, times * trace.ahead, room)
+        decisions = _fill(simulation, offers, times * trace.prefetch_depth, room)
         timeline = simulation.run(decisions)
         if timeline.peak <= room and timeline.seconds < 0.99 * seconds:
             best, seconds = decisions, timeline.seconds
@@ -57,7 +59,7 @@ def _offers(simulation: Simulation) -> list[_Offer]:
     def for_weights() -> Iterator[_Offer]:
         for weight in simulation.uses:
             covered = set(simulation.kept(weight, least(sizes[weight].stage)[0]))
-            for keep in (Keep.UNTIL_BACKWARD, Keep.UNTIL_WRITTEN):
+            for keep in (ReshardPolicy.AFTER_BACKWARD, ReshardPolicy.ON_WRITE):
                 stretches = sorted(set(simulation.kept(weight, keep)) - covered)
                 if any(stop in simulation.uses[weight] for _, stop in stretches):
                     covered.update(stretches)
@@ -78,22 +80,22 @@ def _offers(simulation: Simulation) -> list[_Offer]:
     return [offer for _, offer in sorted(ranked, key=lambda pair: pair[0])]
 
 
-def _fill(simulation: Simulation, offers: list[_Offer], ahead: int, room: int) -> Decisions:
-    everything = floor(simulation.trace, ahead)
+def _fill(simulation: Simulation, offers: list[_Offer], prefetch_depth: int, room: int) -> Decisions:
+    everything = floor(simulation.trace, prefetch_depth)
     for offer in offers:
         _accept(everything, offer)
     if simulation.run(everything).peak <= room:
         return everything
-    base = torch.tensor(simulation.run(floor(simulation.trace, ahead)).memory, device="cpu")
+    base = torch.tensor(simulation.run(floor(simulation.trace, prefetch_depth)).memory, device="cpu")
     # Keeping weights moves the other gathers, so the true peak can differ from the sum of the offers.
     allowed = room
     for _ in range(4):
-        decisions = _take_greedily(floor(simulation.trace, ahead), offers, allowed - base)
+        decisions = _take_greedily(floor(simulation.trace, prefetch_depth), offers, allowed - base)
         excess = simulation.run(decisions).peak - room
         if excess <= 0:
             return decisions
         allowed -= excess + simulation.trace.bucket_bytes // 4
-    return floor(simulation.trace, ahead)
+    return floor(simulation.trace, prefetch_depth)
 
 
 def _take_greedily(decisions: Decisions, offers: list[_Offer], free: torch.Tensor) -> Decisions:
@@ -113,6 +115,6 @@ def _take_greedily(decisions: Decisions, offers: list[_Offer], free: torch.Tenso
 
 def _accept(decisions: Decisions, offer: _Offer) -> None:
     if offer.keep is None:
-        decisions.hold.add(offer.weight)
+        decisions.defer_reduce.add(offer.weight)
     else:
-        decisions.keep[offer.weight] = offer.keep
+        decisions.reshard[offer.weight] = offer.keep

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from zcompile.errors import some
 from zcompile.planning.simulate import Move, Timeline
-from zcompile.planning.trace import Decisions, Keep, Machine, Trace
+from zcompile.planning.trace import Decisions, HardwareProfile, ReshardPolicy, Trace
 from zcompile.sizes import format_bytes
 
 _SHOWN_BUCKETS = 400
@@ -32,20 +32,27 @@ class Explanation:
 
 
 def describe(
-    trace: Trace, decisions: Decisions, timeline: Timeline, machine: Machine, limit: int | None, with_buckets: bool
+    trace: Trace,
+    decisions: Decisions,
+    timeline: Timeline,
+    hardware: HardwareProfile,
+    limit: int | None,
+    with_buckets: bool,
 ) -> str:
-    sections = [_summary(trace, decisions, timeline, machine, limit), _graphs(trace)]
+    sections = [_summary(trace, decisions, timeline, hardware, limit), _graphs(trace)]
     sections += [_buckets(trace, timeline)] if with_buckets else []
     return "\n\n".join("\n".join(lines) for lines in sections)
 
 
-def _summary(trace: Trace, decisions: Decisions, timeline: Timeline, machine: Machine, limit: int | None) -> list[str]:
+def _summary(
+    trace: Trace, decisions: Decisions, timeline: Timeline, hardware: HardwareProfile, limit: int | None
+) -> list[str]:
     def total(weights: Iterable[int], field: str) -> str:
         sizes = [getattr(trace.sizes[weight], field) for weight in weights if weight in trace.sizes]
         return f"{sum(map(bool, sizes))} ({format_bytes(sum(sizes))})"
 
-    def kept(keep: Keep) -> str:
-        return total((weight for weight, chosen in decisions.keep.items() if chosen is keep), "gathered")
+    def kept(keep: ReshardPolicy) -> str:
+        return total((weight for weight, chosen in decisions.reshard.items() if chosen is keep), "gathered")
 
     moved = {kind: sum(m.nbytes for m in timeline.moves if m.kind == kind) for kind in ("gather", "reduce")}
     rows = {
@@ -54,27 +61,27 @@ def _summary(trace: Trace, decisions: Decisions, timeline: Timeline, machine: Ma
         "Predicted step": _ms(timeline.seconds),
         "Predicted exposed communication": _ms(timeline.exposed),
         "Gathered, and reduced, in a step": f"{format_bytes(moved['gather'])}, {format_bytes(moved['reduce'])}",
-        "Buckets": f"{format_bytes(trace.bucket_bytes)}, up to {decisions.ahead} in flight each way",
-        "Weights kept until backward": kept(Keep.UNTIL_BACKWARD),
-        "Weights kept until written": kept(Keep.UNTIL_WRITTEN),
-        "Gradients held under no_sync": total(decisions.hold, "accumulated"),
-        "Link": f"{format_bytes(machine.bandwidth)}/s, latency {_ms(machine.latency)}",
-        "Device": f"{machine.flops / 1e9:,.0f} GFLOP/s"
-        + f", and {machine.half_speed_up:.1f} times that in 16 bits" * (machine.half_speed_up != 1),
+        "Buckets": f"{format_bytes(trace.bucket_bytes)}, up to {decisions.prefetch_depth} in flight each way",
+        "Weights kept until backward": kept(ReshardPolicy.AFTER_BACKWARD),
+        "Weights kept until written": kept(ReshardPolicy.ON_WRITE),
+        "Gradients held under no_sync": total(decisions.defer_reduce, "accumulated"),
+        "Link": f"{format_bytes(hardware.bandwidth)}/s, latency {_ms(hardware.latency)}",
+        "Device": f"{hardware.flops / 1e9:,.0f} GFLOP/s"
+        + f", and {hardware.half_speed_up:.1f} times that in 16 bits" * (hardware.half_speed_up != 1),
     }
     return [f"{label + ':':34}{value}" for label, value in rows.items()]
 
 
 def _graphs(trace: Trace) -> list[str]:
     forward = [event for event in trace.events if not event.backward]
-    runs = Counter(event.place for event in forward if event.kind == "start" and event.place)
+    runs = Counter(event.graph for event in forward if event.kind == "start" and event.graph)
     breaks = {place.ending for place in runs if place.ending}
     lines = [f"Graphs: {len(runs)}. Graph breaks: {len(breaks)}."]
     for place, count in runs.items():
         lines.append(
             f"  {place.name}, run {count}x" + (f", ends in a graph break: {place.ending}" * bool(place.ending))
         )
-    eager = dict.fromkeys(weight for event in forward if not event.place for weight in event.weights)
+    eager = dict.fromkeys(weight for event in forward if not event.graph for weight in event.weights)
     return [*lines, f"  On the eager path: {_names(trace, list(eager))}"] if eager else lines
 
 

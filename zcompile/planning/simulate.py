@@ -8,7 +8,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from zcompile.planning.trace import Decisions, Keep, Machine, Trace
+from zcompile.planning.buckets import Cutter
+from zcompile.planning.schedule import gather_starts, window_bytes, window_cost
+from zcompile.planning.trace import Decisions, HardwareProfile, ReshardPolicy, Trace
 
 Stretch = tuple[int, int]  # events from one index up to another
 
@@ -47,8 +49,8 @@ class Timeline:
 
 
 class Simulation:
-    def __init__(self, trace: Trace, machine: Machine) -> None:
-        self.trace, self._machine = trace, machine
+    def __init__(self, trace: Trace, hardware: HardwareProfile) -> None:
+        self.trace, self._hardware = trace, hardware
         events = trace.events
         self.uses: dict[int, list[int]] = defaultdict(list)
         self.gradients: dict[int, list[int]] = defaultdict(list)
@@ -59,17 +61,19 @@ class Simulation:
                 elif trace.sizes[weight].gathered:
                     self.uses[weight].append(index)
         self._update = next((index for index, event in enumerate(events) if event.kind == "update"), len(events))
+        all_uses = [index for index, event in enumerate(events) if event.kind == "use"]
+        self._second_use_after = dict(zip(all_uses, all_uses[2:]))
         used = (sum(trace.sizes[w].gathered for w in event.weights) * (event.kind == "use") for event in events)
-        self._distance = [0, *itertools.accumulate(min(nbytes, trace.bucket_bytes) for nbytes in used)]
+        self._distance = [0, *itertools.accumulate(window_cost(nbytes, trace.bucket_bytes) for nbytes in used)]
 
-    def kept(self, weight: int, keep: Keep) -> Iterator[Stretch]:
+    def kept(self, weight: int, keep: ReshardPolicy) -> Iterator[Stretch]:
         """Where `keep` holds a weight whole, between its uses. A weight without a gradient is never written."""
         events, uses = self.trace.events, self.uses[weight]
-        if keep.outlasts(events[uses[-1]].backward) and weight not in self.gradients:
+        if keep.keeps(events[uses[-1]].backward) and weight not in self.gradients:
             yield 0, uses[0]
         end = self._update if weight in self.gradients else len(events)
         for use, following in itertools.pairwise([*uses, end]):
-            if keep.outlasts(events[use].backward):
+            if keep.keeps(events[use].backward):
                 yield min(use + events[use].span + 1, following), following
 
     def held(self, weight: int) -> Iterator[Stretch]:
@@ -91,7 +95,8 @@ class Simulation:
         trace, events = self.trace, self.trace.events
         stays: dict[int, dict[int, int]] = defaultdict(dict)  # a use that gathers -> weight -> the end of its stay
         for weight, uses in self.uses.items():
-            kept = {stop: start for start, stop in self.kept(weight, decisions.keep.get(weight, Keep.NO))}
+            policy = decisions.reshard.get(weight, ReshardPolicy.AFTER_USE)
+            kept = {stop: start for start, stop in self.kept(weight, policy)}
             runs: list[list[int]] = []
             for before, use in itertools.pairwise([-1, *uses]):
                 if not runs or not (use in kept or self._near(before, use, decisions)):
@@ -102,41 +107,58 @@ class Simulation:
                 _add(changes, 0, runs.pop(0)[1], trace.sizes[weight].gathered)
             for use, stop in runs:
                 stays[use][weight] = stop
+        uses = sorted(stays)
+        sizes = [sum(trace.sizes[weight].gathered for weight in stays[use]) for use in uses]
         moves: list[Move] = []
-        flying: deque[tuple[int, int]] = deque()  # the gathers that, with the next one, fill the window
-        total = issued = 0
-        for use in sorted(stays):
-            while total >= decisions.ahead * trace.bucket_bytes:
-                issued, cost = flying.popleft()
-                total -= cost
-            nbytes = sum(trace.sizes[weight].gathered for weight in stays[use])
-            moves.append(Move("gather", tuple(stays[use]), nbytes, issued, use, max(stays[use].values()) - 1))
-            flying.append((use, min(nbytes, trace.bucket_bytes)))
-            total += flying[-1][1]
-            for weight, stop in stays[use].items():
-                _add(changes, issued, stop, trace.sizes[weight].gathered)
+        for number, (issued, opens) in enumerate(self._issue(uses, sizes, decisions.prefetch_depth)):
+            use, stops = uses[number], stays[uses[number]]
+            if not events[use].graph:  # its weights are held until the next module is done too
+                held = min(self._second_use_after.get(use, self._update), self._update)
+                stops = {weight: max(stop, held) for weight, stop in stops.items()}
+            if opens:
+                moves.append(Move("gather", (), 0, issued, use))
+            move = moves[-1]
+            move.weights, move.nbytes = (*move.weights, *stops), move.nbytes + sizes[number]
+            move.released = max(move.released, max(stops.values()) - 1)
+            for weight, stop in stops.items():
+                _add(changes, move.issued, stop, trace.sizes[weight].gathered)
         return moves
+
+    def _issue(self, uses: list[int], sizes: list[int], depth: int) -> Iterator[tuple[int, bool]]:
+        """For each use: the event at which its gather may start, and whether it opens a bucket.
+
+        A graph's uses are buckets already. The eager path cuts its own, from the uses of single modules.
+        """
+        size, events = self.trace.bucket_bytes, self.trace.events
+        compiled = gather_starts([window_cost(nbytes, size) for nbytes in sizes], window_bytes(depth, size))
+        eager, cutter = gather_starts(sizes, window_bytes(depth, size, eager=True)), Cutter(size)
+        for number, use in enumerate(uses):
+            in_graph = events[use].graph is not None
+            start = (compiled if in_graph else eager)[number]
+            apart = in_graph or events[uses[number - 1]].graph is not None
+            yield uses[start - 1] if start else 0, cutter.add(sizes[number], apart)
 
     def _near(self, before: int, use: int, decisions: Decisions) -> bool:
         """Whether the window has a weight from one use to the next. What lies between is passed there and back."""
         first, second = self.trace.events[before], self.trace.events[use]
         starts = (event.kind == "start" for event in map(self.trace.events.__getitem__, range(before, use)))
-        horizon = max(decisions.ahead * self.trace.bucket_bytes, self.trace.reach * first.backward)
+        window = window_bytes(decisions.prefetch_depth, self.trace.bucket_bytes)
+        horizon = max(window, self.trace.reuse_distance * first.backward)
         near = (self._distance[use] - self._distance[before + 1]) / 2 < horizon
-        return near and (not first.place or not second.place or any(starts))
+        return near and (not first.graph or not second.graph or any(starts))
 
     def _reductions(self, decisions: Decisions, changes: list[int]) -> list[Move]:
         trace, moves = self.trace, []
-        for weight in decisions.hold.intersection(self.gradients):
+        for weight in decisions.defer_reduce.intersection(self.gradients):
             for start, stop in self.held(weight):
                 _add(changes, start, stop, trace.sizes[weight].accumulated)
         for index, event in enumerate(trace.events):
             if event.kind == "gradient":
-                sent = tuple(w for w in event.weights if not (event.deferrable and w in decisions.hold))
+                sent = tuple(w for w in event.weights if not (event.deferrable and w in decisions.defer_reduce))
                 if sent:
                     moves.append(Move("reduce", sent, sum(trace.sizes[w].reduced for w in sent), index, self._update))
         summed: set[int] = set()
-        for move, later in itertools.zip_longest(moves, moves[decisions.ahead :]):
+        for move, later in itertools.zip_longest(moves, moves[decisions.prefetch_depth :]):
             move.needed = move.released = later.issued if later else self._update
             sizes = [trace.sizes[weight] for weight in move.weights]
             _add(changes, move.issued, move.needed, move.nbytes + sum(size.landing for size in sizes))
@@ -158,10 +180,10 @@ class Simulation:
             while pending and pending[0].issued == index:
                 move = pending.popleft()
                 move.start = max(now, link)
-                move.end = link = move.start + self._machine.transfer_seconds(move.nbytes)
+                move.end = link = move.start + self._hardware.transfer_seconds(move.nbytes)
                 arrives[move.needed] = max(arrives[move.needed], link)
             now = max(now, arrives[index])
-            compute.append((now, now + self._machine.compute_seconds(event)))
+            compute.append((now, now + self._hardware.compute_seconds(event)))
             now = compute[-1][1]
         return compute
 

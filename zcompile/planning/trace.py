@@ -6,12 +6,12 @@ import enum
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-MIN_AHEAD = 3  # buckets in flight, unless they are as large as blocks
+MIN_PREFETCH_DEPTH = 3  # buckets in flight, unless they are as large as blocks
 Kind = Literal["use", "gradient", "start", "update"]
 
 
 @dataclass(frozen=True)
-class Machine:
+class HardwareProfile:
     latency: float  # seconds that any collective takes
     bandwidth: float  # bytes of the whole tensor, gathered or reduced in a second
     flops: float  # in a second
@@ -27,20 +27,21 @@ class Machine:
         ) / self.flops + event.traffic / self.memory_bandwidth
 
 
-class Keep(enum.IntEnum):
-    """How long a weight stays whole after a use."""
+class ReshardPolicy(enum.IntEnum):
+    """When a weight's unsharded copy is dropped. A later one costs more memory, and saves gathers."""
 
-    NO = 0
-    UNTIL_BACKWARD = 1
-    UNTIL_WRITTEN = 2
+    AFTER_USE = 0
+    AFTER_BACKWARD = 1
+    ON_WRITE = 2
 
-    def outlasts(self, backward: bool) -> bool:
+    def keeps(self, backward: bool) -> bool:
+        """Whether the copy outlasts a use in the forward pass, or in the `backward` pass."""
         return self > backward
 
 
-def least(stage: int) -> tuple[Keep, bool]:
+def least(stage: int) -> tuple[ReshardPolicy, bool]:
     """A ZeRO stage is a floor under the plan: how long a weight is kept, and whether its gradient is held back."""
-    return Keep.UNTIL_WRITTEN if stage < 3 else Keep.NO, stage < 2
+    return ReshardPolicy.ON_WRITE if stage < 3 else ReshardPolicy.AFTER_USE, stage < 2
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ class Sizes:
     landing: int = 0  # what the transport needs beside the sum, to receive into
 
 
-class Place(NamedTuple):
+class GraphInfo(NamedTuple):
     """A compiled graph."""
 
     name: str
@@ -78,7 +79,7 @@ class Event:
     traffic: float = 0.0
     span: int = 0  # further events for which a use needs its weights
     deferrable: bool = False  # a gradient made under `no_sync`
-    place: Place | None = None  # None on the eager path
+    graph: GraphInfo | None = None  # None on the eager path
     half_flops: float = 0.0  # those in 16 bits or fewer, which `flops` leaves out
 
 
@@ -89,9 +90,9 @@ class Trace:
     events: list[Event]
     sizes: dict[int, Sizes]
     bucket_bytes: int
-    reach: int  # a weight stays gathered for a later use that is at most this many bytes away
+    reuse_distance: int  # a weight stays gathered for a later use that is at most this many bytes away
     reserve: int = 0  # live throughout, and in no event's figure
-    ahead: int = MIN_AHEAD  # the fewest buckets in flight
+    prefetch_depth: int = MIN_PREFETCH_DEPTH  # the fewest buckets in flight
 
     def signature(self) -> int:
         """The same in every process, as the hash of a string is not."""
@@ -100,6 +101,6 @@ class Trace:
 
 @dataclass
 class Decisions:
-    ahead: int = MIN_AHEAD  # buckets of gathers in flight, and of reductions
-    keep: dict[int, Keep] = field(default_factory=dict)
-    hold: set[int] = field(default_factory=set)
+    prefetch_depth: int = MIN_PREFETCH_DEPTH  # buckets of gathers in flight, and of reductions
+    reshard: dict[int, ReshardPolicy] = field(default_factory=dict)
+    defer_reduce: set[int] = field(default_factory=set)

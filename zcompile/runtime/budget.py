@@ -6,32 +6,36 @@ import dataclasses
 import hashlib
 import math
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from zcompile import compat
+from zcompile.comm.communicator import Communicator
+from zcompile.control.agreement import Agreement
 from zcompile.errors import BudgetError
-from zcompile.planning.buckets import least_ahead
 from zcompile.planning.choose import MARGIN, choose, floor, smallest_budget
 from zcompile.planning.simulate import Simulation
-from zcompile.planning.trace import Decisions, Event, Keep, Trace, least
-from zcompile.runtime.state import Model, Weight
+from zcompile.planning.trace import Decisions, Event, ReshardPolicy, Trace, least
+from zcompile.runtime.recorder import Recorder
+from zcompile.runtime.reducer import GradReducer
+from zcompile.runtime.registry import ShardRegistry
+from zcompile.runtime.state import ModelState, PrefetchDepth, ShardedParam
 from zcompile.sizes import format_bytes
-
-if TYPE_CHECKING:
-    from zcompile.runtime.context import Team
 
 _DEVICE_SHARE = 0.9  # of the device's memory, for "auto": the allocator loses some to fragmentation
 _DEPTH_BITS = 32
 
 
 class Budget:
-    def __init__(self, team: Team) -> None:
-        self._team = team
-        self.ahead = self.least_ahead = least_ahead(team.everyone.launches)
+    def __init__(
+        self, comm: Communicator, agreement: Agreement, registry: ShardRegistry, recorder: Recorder,
+        reducer: GradReducer, depth: PrefetchDepth,
+    ) -> None:  # fmt: skip
+        self._comm, self._agreement, self._registry, self._params = comm, agreement, registry, registry.params
+        self._recorder, self._reducer, self._depth = recorder, reducer, depth
         self.limit: int | None = None  # of the last plan
-        self._fence = 0
+        self._fence_id = 0
         self._expected: dict[bool, float] | None = None  # the most that the plan allows for, forward and backward
         self._accumulation = 0  # what gradients would add to a forward pass, if the plan saw none that follows one
         self._planned = self._previous = 0  # signatures
@@ -42,18 +46,20 @@ class Budget:
 
     def note_start(self) -> None:
         """What the device held before a model was sharded says nothing about a step."""
-        if memory := self._team.streams.memory():
+        if memory := self._comm.streams.memory():
             self._device_peak = memory.peak
 
-    def limit_for(self, models: Iterable[Model]) -> int | None:
+    def limit_for(self, models: Iterable[ModelState]) -> int | None:
         budgets = {model.budget for model in models} - {"min"}
-        memory = self._team.streams.memory() if "auto" in budgets else None
+        memory = self._comm.streams.memory() if "auto" in budgets else None
         limits = [budget for budget in budgets if isinstance(budget, int)]
         return min([*limits, *([int(memory.capacity * _DEVICE_SHARE)] if memory else [])], default=None)
 
     def decisions(self) -> Decisions:
-        weights = list(self._team.weights.values())
-        return Decisions(self.ahead, {w.id: w.keep for w in weights}, {w.id for w in weights if w.hold})
+        weights = list(self._params.values())
+        return Decisions(
+            self._depth.buckets, {w.id: w.reshard for w in weights}, {w.id for w in weights if w.defer_reduce}
+        )
 
     def snapshot(self) -> dict[str, Any] | None:
         """The plan decides in which order gradients are added up, so an exact resumption needs it."""
@@ -69,18 +75,18 @@ class Budget:
 
     def restore(self, snapshot: dict[str, Any] | None) -> None:
         """On all ranks together. A plan for other models or options, or for more memory than there is, is not used."""
-        team = self._team
-        limit = self.limit_for({weight.model for weight in team.weights.values()})
+        limit = self.limit_for({weight.model for weight in self._params.values()})
         unsuited = snapshot is None or snapshot["for"] != self._purpose() or (limit or 0) * MARGIN < snapshot["limit"]
-        if not team.meet("plan", "restoring the plan", flags=int(unsuited)).flags and snapshot:
-            self._apply(_from_bits(int(snapshot["bits"], 16), team.weights))
+        if not self._agreement.barrier("plan", "restoring the plan", flags=int(unsuited)).flags and snapshot:
+            self._apply(_from_bits(int(snapshot["bits"], 16), self._params))
             forward, backward, self._accumulation, self._planned = snapshot["watched"]
             self.limit, self._expected = snapshot["limit"], {False: forward, True: backward}
 
     def _purpose(self) -> str:
-        weights = [(w.id, w.nbytes, w.model.budget, w.model.options.stage) for w in self._team.weights.values()]
+        weights = [(w.id, w.nbytes, w.model.budget, w.model.options.stage) for w in self._params.values()]
         # A depth counts buckets, so it does not carry over between small ones and those as large as blocks.
-        return hashlib.sha256(f"{weights}{' in blocks' * self._team.everyone.launches}".encode()).hexdigest()[:16]
+        purpose = f"{weights}{' in blocks' * self._comm.dp_group.launches}"
+        return hashlib.sha256(purpose.encode()).hexdigest()[:16]
 
     # During a step
 
@@ -91,39 +97,39 @@ class Budget:
         memory, backward = event.memory, event.backward
         weights, ceiling = self._ceilings[index] if index < len(self._ceilings) else ((), math.inf)
         crowded = weights == event.weights and memory > ceiling
-        if not backward and self._team.inbox.dirty:
+        if not backward and self._reducer.dirty:
             memory += self._accumulation
         if crowded or memory > self._expected[backward]:
             self._expected = None
-            self._apply(Decisions(self.least_ahead))
-            self._team.inbox.push_held()
+            self._apply(Decisions(self._depth.least))
+            self._reducer.push_held()
 
     # Between steps, on all ranks together
 
-    def before_edit(self, weights: Sequence[Weight]) -> None:
+    def before_edit(self, weights: Sequence[ShardedParam]) -> None:
         """The first write after new gradients is the step of a hand-written optimizer."""
-        if weights and self._fence != self._team.inbox.fence:
-            self._team.recorder.begin_update(self._team.weights.values())
-            self.end_step(self._team.weights.values())
+        if weights and self._fence_id != self._reducer.fence_id:
+            self._recorder.begin_update(self._params.values())
+            self.end_step(self._params.values())
 
-    def end_step(self, stepped: Iterable[Weight]) -> None:
-        team, weights = self._team, list(stepped)
-        if self._stepped and self._fence != team.inbox.fence:  # the other gradients were not for this step
+    def end_step(self, stepped: Iterable[ShardedParam]) -> None:
+        weights = list(stepped)
+        if self._stepped and self._fence_id != self._reducer.fence_id:  # the other gradients were not for this step
             self._awaits_optimizers = False
-        self._fence = team.inbox.fence
+        self._fence_id = self._reducer.fence_id
         if compat.backward_id() is not None:  # an optimizer in a hook steps one parameter, and the pass goes on
             return
         self._stepped |= {weight.id for weight in weights}
-        if self._awaits_optimizers and any(w.live and w.id not in self._stepped for w in team.weights.values()):
+        if self._awaits_optimizers and any(w.live and w.id not in self._stepped for w in self._params.values()):
             return
         self._stepped = set()
-        trace, models = team.recorder.finish(), {weight.model for weight in weights}
+        trace, models = self._recorder.finish(), {weight.model for weight in weights}
         if all(model.budget == "min" for model in models):
             return
         stale = trace is not None and self._is_stale(trace)
-        if team.meet("plan", "ending a step", flags=int(stale)).flags:
+        if self._agreement.barrier("plan", "ending a step", flags=int(stale)).flags:
             models |= {
-                weight.model for number in (trace.sizes if trace else ()) if (weight := team.weights.get(number))
+                weight.model for number in (trace.sizes if trace else ()) if (weight := self._params.get(number))
             }
             with compat.plain_ops():
                 self._replan(trace, models)
@@ -132,10 +138,10 @@ class Budget:
         """A step of another shape is planned for once it has come twice running."""
         signature, previous, unseen = trace.signature(), self._previous, self._unseen
         self._previous = signature
-        if memory := self._team.streams.memory():
+        if memory := self._comm.streams.memory():
             fell_back = self._expected is None and self.limit is not None  # the peak may be the dropped plan's
             if memory.peak > self._device_peak and not fell_back:  # so it was reached in this step
-                predicted = Simulation(trace, self._team.machine).run(self.decisions()).peak
+                predicted = Simulation(trace, self._comm.hardware).run(self.decisions()).peak
                 self._unseen = max(self._unseen, memory.peak - predicted)
             self._device_peak = memory.peak
         trace.reserve = self._unseen
@@ -143,31 +149,31 @@ class Budget:
             return True
         return any(e.memory > self._expected[e.backward] for e in trace.events if e.kind != "update")
 
-    def _replan(self, trace: Trace | None, models: set[Model]) -> None:
+    def _replan(self, trace: Trace | None, models: set[ModelState]) -> None:
         """Each rank plans for its own step. What all of them would keep fits on all of them."""
-        team, limit = self._team, self.limit_for(models)
+        limit = self.limit_for(models)
         assert limit is not None
         self.limit, self._expected = limit, None
         stated = min((model.budget for model in models if isinstance(model.budget, int)), default=math.inf)
-        needed = smallest_budget(dataclasses.replace(trace, reserve=0), team.machine) if trace else 0
-        mine = choose(trace, team.machine, limit) if trace else Decisions(self.least_ahead)
-        union = team.meet(
+        needed = smallest_budget(dataclasses.replace(trace, reserve=0), self._comm.hardware) if trace else 0
+        mine = choose(trace, self._comm.hardware, limit) if trace else Decisions(self._depth.least)
+        union = self._agreement.barrier(
             "decisions", "planning", flags=~_as_bits(mine) % self._all_bits() * 2 + (needed > stated)
         ).flags
-        self._apply(_from_bits(~(union // 2) % self._all_bits(), team.weights))
+        self._apply(_from_bits(~(union // 2) % self._all_bits(), self._params))
         if union % 2:
-            needs = team.exchange(
-                torch.tensor([needed], device=team.device), "the memory that each rank needs", replicas=True
+            needs = self._comm.exchange(
+                torch.tensor([needed], device=self._comm.device), "the memory that each rank needs", replicas=True
             )
             raise _too_small(int(stated), int(needs.max()), trace)
         if trace:
             self._watch(trace, limit)
 
     def _all_bits(self) -> int:
-        return 1 << _DEPTH_BITS + 3 * (self._team.weight_count + 1)
+        return 1 << _DEPTH_BITS + 3 * (self._registry.param_count + 1)
 
     def _watch(self, trace: Trace, limit: int) -> None:
-        simulation = Simulation(trace, self._team.machine)
+        simulation = Simulation(trace, self._comm.hardware)
         # Half of the margin is for small differences between steps, and half for what the profile does not see.
         timeline, margin = simulation.run(self.decisions()), limit * (1 - 1 / MARGIN) / 2
         slack = max(0, limit / MARGIN - timeline.peak) + margin
@@ -186,33 +192,31 @@ class Budget:
         self._planned = trace.signature()
 
     def _apply(self, decisions: Decisions) -> None:
-        self.ahead = decisions.ahead
-        for weight in self._team.weights.values():
-            keep, hold = least(weight.model.options.stage)
-            weight.keep, weight.hold = (
-                max(keep, decisions.keep.get(weight.id, keep)),
-                hold or weight.id in decisions.hold,
-            )
-            if weight.keep < Keep.UNTIL_WRITTEN and not weight.pins:
+        self._depth.buckets = decisions.prefetch_depth
+        for weight in self._params.values():
+            reshard, defer = least(weight.model.options.stage)
+            weight.reshard = max(reshard, decisions.reshard.get(weight.id, reshard))
+            weight.defer_reduce = defer or weight.id in decisions.defer_reduce
+            if not weight.reshard.keeps(backward=True) and not weight.pin_count:
                 weight.shard.keep(None)
 
 
 def _as_bits(decisions: Decisions) -> int:
     """A set bit spends memory, so the bits that all ranks set are a plan that all can afford."""
-    weights = sum((1 << keep) - 1 << 3 * weight for weight, keep in decisions.keep.items())
-    weights += sum(4 << 3 * weight for weight in decisions.hold)
-    return weights << _DEPTH_BITS | (1 << decisions.ahead) - 1
+    weights = sum((1 << keep) - 1 << 3 * weight for weight, keep in decisions.reshard.items())
+    weights += sum(4 << 3 * weight for weight in decisions.defer_reduce)
+    return weights << _DEPTH_BITS | (1 << decisions.prefetch_depth) - 1
 
 
 def _from_bits(bits: int, weights: Iterable[int]) -> Decisions:
     fields = {weight: bits >> _DEPTH_BITS + 3 * weight & 7 for weight in weights}
-    keep = {weight: Keep((field & 3).bit_count()) for weight, field in fields.items()}
+    keep = {weight: ReshardPolicy((field & 3).bit_count()) for weight, field in fields.items()}
     return Decisions((bits % 2**_DEPTH_BITS).bit_count(), keep, {weight for weight in fields if fields[weight] & 4})
 
 
 def _too_small(stated: int, needed: int, trace: Trace | None) -> BudgetError:
     needed = math.ceil(needed * 1.01 / 1024) * 1024  # a larger budget may choose larger buckets, for up to 1% of it
-    staged = trace is not None and any(floor(trace).keep.values())
+    staged = trace is not None and any(policy.keeps(backward=False) for policy in floor(trace).reshard.values())
     return BudgetError(
         f"memory_budget={stated} ({format_bytes(stated)}) is too small for the step that has just run. "
         f"The smallest that would do is {needed} bytes ({format_bytes(needed)}). To need less, use "

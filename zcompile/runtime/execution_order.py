@@ -13,7 +13,7 @@ class Use(NamedTuple):
     backward: bool
 
 
-class Forecast:
+class ExecutionOrder:
     """Follows the past for as long as it repeats. None stands for a write, which no copy of a weight outlives."""
 
     def __init__(self) -> None:

@@ -4,23 +4,20 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from zcompile import compat
-from zcompile.errors import ShardingError, some
-
-if TYPE_CHECKING:
-    from zcompile.runtime.state import Model, Weight
+from zcompile.runtime.state import ModelState, ShardedParam
 
 _MARKER = 0xA5  # each byte, where the dtype has no NaN
 
 
-class BlankWeight(NamedTuple):
+class UninitializedParam(NamedTuple):
     name: str
-    weight: weakref.ref[Weight]
+    weight: weakref.ref[ShardedParam]
 
     def is_filled(self) -> bool:
         weight = self.weight()
@@ -32,7 +29,7 @@ class BlankWeight(NamedTuple):
         return not _is_marked(shard.local)
 
 
-class BlankBuffer(NamedTuple):
+class UninitializedBuffer(NamedTuple):
     name: str
     module: weakref.ref[torch.nn.Module]
     key: str
@@ -54,26 +51,13 @@ def mark(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def check(model: Model) -> None:
-    """Called before the model runs or is saved."""
-    if not model.blanks:
-        return
-    with compat.plain_ops():
-        model.blanks = [blank for blank in model.blanks if not blank.is_filled()]
-    if missing := [blank.name for blank in model.blanks]:
-        raise ShardingError(
-            f"{some(missing)} {'was' if len(missing) == 1 else 'were'} built on the meta device and never filled. "
-            "On all ranks, initialise or load every parameter and buffer, also the buffers that no state dict holds."
-        )
-
-
-def unfilled_buffers(model: Model, module: torch.nn.Module) -> Iterator[BlankBuffer]:
-    buffers = (blank for blank in model.blanks if isinstance(blank, BlankBuffer))
-    return (blank for blank in buffers if blank.module() is module and not blank.is_filled())
+def unfilled_buffers(model: ModelState, module: torch.nn.Module) -> Iterator[UninitializedBuffer]:
+    buffers = (tensor for tensor in model.uninitialized if isinstance(tensor, UninitializedBuffer))
+    return (tensor for tensor in buffers if tensor.module() is module and not tensor.is_filled())
 
 
 def _is_marked(tensor: Tensor) -> bool:
-    """Any NaN counts, so arithmetic on a blank does not hide it, nor does filling a part.
+    """Any NaN counts, so arithmetic on a tensor does not hide it, nor does filling a part.
 
     A narrow integer may well equal the marker, so there only all of them count.
     """

@@ -6,34 +6,32 @@ They go up on one stream as part of a gather, so they are prefetched with it. Gr
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from zcompile import compat
-from zcompile.comm.work import Backlog
+from zcompile.comm.communicator import Communicator
+from zcompile.comm.work import WorkQueue
 from zcompile.profiling import logged
 from zcompile.runtime.state import Shard
-
-if TYPE_CHECKING:
-    from zcompile.runtime.context import Team
 
 Deliver = Callable[[list[Tensor]], None]
 
 
 class Offload:
-    def __init__(self, team: Team) -> None:
-        self._team = team
+    def __init__(self, comm: Communicator, track: Callable[[Tensor], None]) -> None:
+        self._comm, self._track = comm, track
         self.uploaded: Any = None  # the event after the last upload
-        self.downloads = Backlog()
+        self.downloads = WorkQueue()
 
     def on_device(self, shards: Sequence[Shard], dtypes: Sequence[torch.dtype]) -> list[Tensor]:
         """Each shard's rows, safe to read after the event `uploaded`."""
-        team, streams = self._team, self._team.streams
+        streams = self._comm.streams
         rows = [shard.resident(dtype) for shard, dtype in zip(shards, dtypes)]
         fresh = {
-            index: torch.empty_like(shard.local, dtype=dtype, device=team.device)
+            index: torch.empty_like(shard.local, dtype=dtype, device=self._comm.device)
             for index, (shard, dtype) in enumerate(zip(shards, dtypes))
             if rows[index] is None
         }
@@ -47,11 +45,11 @@ class Offload:
                 self.uploaded = streams.record()
         for index, copy in fresh.items():
             weight = shards[index].weight
-            if weight is None or weight.keep.outlasts(backward=True):  # then its whole copy lasts as long
+            if weight is None or weight.reshard.keeps(backward=True):  # then its whole copy lasts as long
                 continue
             if weight.model.options.offload == "optimizer" and copy.dtype == weight.wire_dtype:
                 shards[index].reside(copy)
-                team.recorder.track(copy)
+                self._track(copy)
         return [fresh[index] if known is None else known for index, known in enumerate(rows)]
 
     def _on_host(self, shard: Shard, dtype: torch.dtype) -> Tensor:
@@ -59,7 +57,7 @@ class Offload:
         if dtype == shard.local.dtype:
             return shard.local
         if (rows := shard.narrowed(dtype)) is None:
-            rows = self._team.streams.pinned(shard.local.shape, dtype).copy_(shard.local)
+            rows = self._comm.streams.pinned(shard.local.shape, dtype).copy_(shard.local)
             if shard.weight and shard.weight.model.options.offload == "parameters":  # they go up for every gather
                 shard.keep_narrowed(rows)
         return rows
@@ -67,12 +65,12 @@ class Offload:
     def before_writes(self) -> None:
         """The host must not change rows that are still on their way up."""
         if self.uploaded is not None:
-            self._team.streams.hold_host(self.uploaded)
+            self._comm.streams.hold_host(self.uploaded)
             self.uploaded = None
 
     def download(self, rows: list[Tensor], deliver: Deliver) -> None:
         """`deliver` later gets host copies. The host waits only for the bucket before this one."""
-        streams = self._team.streams
+        streams = self._comm.streams
         copies, ready = [streams.pinned(part.shape, part.dtype) for part in rows], streams.record()
         with logged("download", sum(part.nbytes for part in rows)), streams.on("download"):
             streams.wait(ready)

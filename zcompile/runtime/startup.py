@@ -17,20 +17,21 @@ from collections.abc import Iterator, Sequence
 import torch
 import torch.distributed as dist
 
-from zcompile.comm import launchers, streams, transport
+from zcompile.comm import choice, launchers, streams
 from zcompile.comm import process_group as process_groups
+from zcompile.comm.communicator import Communicator
 from zcompile.comm.process_group import is_fake
-from zcompile.comm.rendezvous import Meeting
-from zcompile.comm.topology import Groups, Topology, shard_groups, split_ranks
+from zcompile.comm.rendezvous import Rendezvous
+from zcompile.comm.topology import Groups, Topology, shard_groups, tp_ranks
 from zcompile.control.address import own_address
-from zcompile.control.client import Link
-from zcompile.control.shard_server import Holdings
+from zcompile.control.client import ControlClient
+from zcompile.control.shard_server import ShardServer
 from zcompile.errors import RankMismatchError, ShardingError
 from zcompile.options import Options
-from zcompile.runtime.context import Team
+from zcompile.runtime.context import Runtime
 
-# One team for each set of ranks and device, so that all models' collectives fall into one order.
-_teams: dict[tuple[tuple[int, ...], Groups, torch.device], Team] = {}
+# One runtime for each set of ranks and device, so that all models' collectives fall into one order.
+_runtimes_by_ranks: dict[tuple[tuple[int, ...], Groups, torch.device], Runtime] = {}
 _joining = threading.Lock()
 
 
@@ -38,7 +39,7 @@ def process_group(options: Options) -> dist.ProcessGroup:
     if not dist.is_initialized():
         process_groups.start_process_group(patience=options.timeout)
     mesh = options.mesh
-    if mesh is not None and mesh.ndim == 1 and not split_ranks(mesh):
+    if mesh is not None and mesh.ndim == 1 and not tp_ranks(mesh):
         return mesh.get_group()
     return process_groups.group_of(tuple(sorted(sum(shard_groups(mesh), ())) if mesh else range(dist.get_world_size())))
 
@@ -56,48 +57,46 @@ def device_for(group: dist.ProcessGroup, options: Options, devices: set[torch.de
     on_cpu = options.mesh is not None and options.mesh.device_type == "cpu"
     if on_cpu or "nccl" not in dist.get_backend_config(group) or not torch.cuda.is_available():
         return torch.device("cpu")
-    device = launchers.own_gpu(dist.get_rank())
+    device = launchers.own_gpu()
     torch.cuda.set_device(device)
     return device
 
 
 @contextlib.contextmanager
-def join(group: dist.ProcessGroup, device: torch.device, options: Options, signature: list[str]) -> Iterator[Team]:
-    """Meet the other ranks, check that they bring the same `signature`, and hold a team open for new shards."""
-    fake = is_fake(group)  # the other ranks do not exist, so there is nobody to meet
+def join(group: dist.ProcessGroup, device: torch.device, options: Options, signature: list[str]) -> Iterator[Runtime]:
+    """Join the other ranks, check that they bring the same `signature`, and hold a runtime open for new shards."""
+    fake = is_fake(group)  # the other ranks do not exist, so there is nobody to wait for
     members = (dist.get_rank(),) if fake else tuple(dist.get_process_group_ranks(group))
-    meeting = Meeting(members, 0 if fake else group.rank(), options.timeout)
+    rendezvous = Rendezvous(members, 0 if fake else group.rank(), options.timeout)
     groups: Groups = (tuple(range(group.size())),)
     if options.mesh is not None:
         groups = tuple(tuple(dist.get_group_rank(group, rank) for rank in row) for row in shard_groups(options.mesh))
     signature, key = [f"replicas {groups if len(groups) > 1 else 'none'}", *signature], (members, groups, device)
     host = f"{socket.gethostname()} {os.environ.get('GROUP_RANK')}"  # containers may share a name
     with _joining:
-        team = _teams.get(key)
+        runtime = _runtimes_by_ranks.get(key)
         digest = hashlib.sha256(json.dumps(signature).encode()).hexdigest()
-        running = team is not None and not team.link.failure and team.group is group
-        digests, hosts, states = zip(*meeting.share("hello", [digest, host, running]))
+        running = runtime is not None and not runtime.client.failure and runtime.comm.group is group
+        digests, hosts, states = zip(*rendezvous.all_gather_object("hello", [digest, host, running]))
         if len(set(digests)) > 1:
-            raise RankMismatchError(_first_difference(members, meeting.share("signature", signature)))
-        if team is None or not all(states):
+            raise RankMismatchError(_first_difference(members, rendezvous.all_gather_object("signature", signature)))
+        if runtime is None or not all(states):
             topology = Topology(groups, group.rank(), hosts * group.size() if fake else hosts)
-            team = _teams[key] = _build(group, device, meeting, topology)
-        yield team
+            runtime = _runtimes_by_ranks[key] = _build(group, device, rendezvous, topology)
+        yield runtime
 
 
-def _build(group: dist.ProcessGroup, device: torch.device, meeting: Meeting, topology: Topology) -> Team:
-    one_host, key = len(set(topology.hosts)) == 1, (meeting.members, topology.groups, device)
-    token = meeting.share("token", secrets.token_hex(16))[0]
+def _build(group: dist.ProcessGroup, device: torch.device, rendezvous: Rendezvous, topology: Topology) -> Runtime:
+    one_host, key = len(set(topology.hosts)) == 1, (rendezvous.members, topology.groups, device)
+    token = rendezvous.all_gather_object("token", secrets.token_hex(16))[0]
     device_streams = streams.streams_for(device)
-    holdings = Holdings(device_streams)
+    server = ShardServer(device_streams)
     address = own_address(one_host, on_gpu=device.type == "cuda")
-    link = Link(meeting.rank, meeting.members, holdings, address, token, meeting.timeout)
-    addresses = [tuple(address) for address in meeting.share("address", link.address)]
-    if is_fake(group):
-        carrier: transport.Transport = transport.FakeTransport(group.rank(), group.size())
-    else:
-        carrier = transport.transport_for(group, meeting.store, device, meeting.timeout)
-    team, pid = Team(group, device, link, holdings, carrier, device_streams, topology), os.getpid()
+    client = ControlClient(rendezvous.rank, rendezvous.members, server, address, token, rendezvous.timeout)
+    addresses = [tuple(address) for address in rendezvous.all_gather_object("address", client.address)]
+    carrier = choice.transport_for(group, rendezvous.store, device, rendezvous.timeout)
+    comm = Communicator(group, device, carrier, device_streams, topology, lambda: client.timeout, client.blame)
+    runtime, pid = Runtime(comm, client, server), os.getpid()
 
     closed = threading.Event()
 
@@ -106,15 +105,15 @@ def _build(group: dist.ProcessGroup, device: torch.device, meeting: Meeting, top
             return
         closed.set()
         atexit.unregister(at_exit)
-        if _teams.get(key) is team:
-            del _teams[key]
-        team.close()
+        if _runtimes_by_ranks.get(key) is runtime:
+            del _runtimes_by_ranks[key]
+        runtime.close()
 
     def on_beat() -> None:
-        team.tend()
-        if not holdings.shards and _joining.acquire(blocking=False):
+        runtime.phases.tend()
+        if not server.shards and _joining.acquire(blocking=False):
             try:
-                if not holdings.shards:
+                if not server.shards:
                     close()
             finally:
                 _joining.release()
@@ -124,18 +123,19 @@ def _build(group: dist.ProcessGroup, device: torch.device, meeting: Meeting, top
             return
         error = getattr(sys, "last_value", None)
         if error is None:
-            failed = not link.leave() and bool(holdings.shards)  # with none left, the first rank may just have closed
+            failed = not client.leave() and bool(server.shards)  # with none left, the first rank may just have closed
         else:
             failed = True
-            link.abort(f"rank {meeting.members[meeting.rank]} raised {type(error).__name__}: {str(error)[:200]}")
+            rank = rendezvous.members[rendezvous.rank]
+            client.abort(f"rank {rank} raised {type(error).__name__}: {str(error)[:200]}")
         if failed:
             process_groups.abort()
         with _joining:
             close()
 
-    link.start(addresses, on_beat)
+    client.start(addresses, on_beat)
     atexit.register(at_exit)
-    return team
+    return runtime
 
 
 def _first_difference(members: Sequence[int], signatures: list[list[str]]) -> str:

@@ -1,4 +1,4 @@
-"""The state behind sharded tensors."""
+"""The records behind sharded tensors. They hold state, and leave moving it to the runtime's parts."""
 
 from __future__ import annotations
 
@@ -7,54 +7,80 @@ import itertools
 import math
 import weakref
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from zcompile import compat
+from zcompile.comm.communicator import Communicator
 from zcompile.comm.layout import Layout
+from zcompile.comm.routes import Routes
+from zcompile.comm.shared_memory import Region
+from zcompile.comm.transport import AllGather, ReduceScatter
+from zcompile.comm.work import Work
 from zcompile.errors import ShardingError, some
 from zcompile.options import Options
 from zcompile.planning.buckets import Buckets
 from zcompile.planning.trace import least
-from zcompile.runtime import meta_init
-
-if TYPE_CHECKING:
-    from zcompile.comm.routes import Routes, Secondary
-    from zcompile.comm.shared_memory import Region
-    from zcompile.runtime.context import Team
-    from zcompile.runtime.meta_init import BlankBuffer, BlankWeight
 
 _serials = itertools.count()
-live_weights: weakref.WeakValueDictionary[int, Weight] = weakref.WeakValueDictionary()
+live_weights: weakref.WeakValueDictionary[int, ShardedParam] = weakref.WeakValueDictionary()
+
+
+@dataclasses.dataclass
+class PrefetchDepth:
+    """How many buckets may be in flight each way. Only the budget changes it."""
+
+    least: int
+
+    def __post_init__(self) -> None:
+        self.buckets = self.least
+
+
+@dataclasses.dataclass
+class Secondary:
+    """This rank's part of a gathered weight, among its neighbours. It lasts until the weight is written."""
+
+    local: Tensor
+    version: int
+    pending: Work | None = None  # the gather that will fill it
+
+
+class Uninitialized(Protocol):
+    """A tensor that was built on the meta device."""
+
+    @property
+    def name(self) -> str: ...
+
+    def is_filled(self) -> bool: ...
 
 
 @dataclasses.dataclass(eq=False)
 class Shard:
     """This rank's rows of one tensor, contiguous. It plays the part of a storage: views share it."""
 
-    team: Team
+    comm: Communicator
     id: int  # the same on every rank
     name: str
     local: Tensor
     layout: Layout
     stride: tuple[int, ...]  # of the whole tensor
+    on_host: bool = False  # `local` is offloaded
     version: int = 0  # counts the writes that autograd would count
     written: bool = False  # at all, since it was made
     shared: Region | None = None  # where the whole value lies, if `local` is a part of that
-    on_host: bool = False  # `local` is offloaded
     secondary: Secondary | None = None
     _kept: tuple[Tensor, int] | None = None
     _resident: tuple[Tensor, int] | None = None
     _narrowed: tuple[Tensor, int] | None = None
-    owner: weakref.ref[Weight] | None = None
-    gradient_of: weakref.ref[Weight] | None = None
+    owner: weakref.ref[ShardedParam] | None = None
+    gradient_of: weakref.ref[ShardedParam] | None = None
     edits: tuple[Any, ...] = ()  # fingerprints of what was written outside a step, since the last one
     casts: weakref.WeakSet[Cast] | None = None
 
     @property
-    def weight(self) -> Weight | None:
+    def weight(self) -> ShardedParam | None:
         """The parameter whose current value this is."""
         weight = self.owner() if self.owner else None
         return weight if weight is not None and weight.shard is self else None
@@ -62,7 +88,7 @@ class Shard:
     @property
     def in_place(self) -> bool:
         """Whether the whole value can be read without gathering it."""
-        return (self.team.solo and not self.on_host) or self.shared is not None
+        return (self.comm.solo and not self.on_host) or self.shared is not None
 
     @property
     def valid_secondary(self) -> Secondary | None:
@@ -93,7 +119,7 @@ class Shard:
     def keep(self, whole: Tensor | None) -> None:
         self._kept = None if whole is None else (whole, compat.version(self.local))
 
-    def whole(self, dtype: torch.dtype) -> Tensor | None:
+    def unsharded(self, dtype: torch.dtype) -> Tensor | None:
         """The kept value, if it is as exact as `dtype`, and the rows were not written through `to_local` since."""
         if self._kept and self._kept[1] != compat.version(self.local):
             self._kept = None
@@ -129,88 +155,94 @@ class Cast:
 class Traced:
     """Stands for a shard while Dynamo traces."""
 
-    facts: Any
+    meta: Any
     written: bool = False
 
 
 @dataclasses.dataclass(eq=False)
-class Model:
+class ModelState:
     """What the parameters of one sharded model have in common."""
 
-    team: Team
+    comm: Communicator
     options: Options
     buckets: Buckets
-    anchor: Shard  # keeps the team running while the model lives
+    keepalive: Shard  # keeps the runtime running while the model lives
     routes: Routes
     shares_memory: bool = False
-    everyone: Shard | None = None  # under tensor parallelism, the anchor of a team of the whole mesh
+    mesh_keepalive: Shard | None = None  # under tensor parallelism, the same for the runtime of the whole mesh
     live_gradients: int = 0
     first_used: float = math.inf  # the lowest id of a weight that the eager path has used
-    blanks: list[BlankWeight | BlankBuffer] = dataclasses.field(default_factory=list)
+    uninitialized: list[Uninitialized] = dataclasses.field(default_factory=list)
 
     @property
     def budget(self) -> str | int:
         """The option, with "auto" left only where the device can say what is free."""
         budget = self.options.memory_budget
-        return "min" if budget == "auto" and not self.team.streams.has_memory else budget
+        return "min" if budget == "auto" and not self.comm.streams.has_memory else budget
 
     @property
     def offloads(self) -> bool:
-        return self.options.offload is not None and self.team.streams.has_queues
+        return self.options.offload is not None and self.comm.streams.has_queues
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Model:
-        meta_init.check(self)
-        return dataclasses.replace(self, live_gradients=0, first_used=math.inf, blanks=[])
+    def require_initialized(self) -> None:
+        """Called before the model runs or is saved."""
+        if not self.uninitialized:
+            return
+        with compat.plain_ops():
+            self.uninitialized = [tensor for tensor in self.uninitialized if not tensor.is_filled()]
+        if missing := [tensor.name for tensor in self.uninitialized]:
+            raise ShardingError(
+                f"{some(missing)} {'was' if len(missing) == 1 else 'were'} built on the meta device and never filled. "
+                "On all ranks, initialize or load every parameter and buffer, also those that no state dict holds."
+            )
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> ModelState:
+        self.require_initialized()
+        return dataclasses.replace(self, live_gradients=0, first_used=math.inf, uninitialized=[])
 
 
 @dataclasses.dataclass(eq=False)
-class Unit:
+class ParamGroup:
     """Parameters that the eager path moves together. A leaf is moved whole even if a rank uses only part of it."""
 
     leaf: bool = False
     serials: list[int] = dataclasses.field(default_factory=list)
 
     @property
-    def weights(self) -> list[Weight]:
-        return [weight for serial in self.serials if (weight := live_weights.get(serial)) and weight.unit is self]
+    def weights(self) -> list[ShardedParam]:
+        return [weight for serial in self.serials if (weight := live_weights.get(serial)) and weight.group is self]
 
     @property
     def nbytes(self) -> int:
         return sum(weight.nbytes for weight in self.weights)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Unit:
-        return Unit(self.leaf)
+    def __deepcopy__(self, memo: dict[int, Any]) -> ParamGroup:
+        return ParamGroup(self.leaf)
 
 
-class Weight:
+class ShardedParam:
     """A sharded parameter's state, which outlives any one value of it."""
 
-    def __init__(self, model: Model, unit: Unit, shard: Shard) -> None:
-        self.model, self.team, self.unit, self.name = model, model.team, unit, shard.name
-        self.id = self.team.add_weight(self)  # the same on every rank
+    def __init__(self, id: int, model: ModelState, group: ParamGroup, shard: Shard) -> None:
+        self.model, self.comm, self.group, self.name = model, model.comm, group, shard.name
+        self.id = id  # the same on every rank
         self.serial = next(_serials)  # unique in this process
         self.grad: Shard | None = None
         self.grad_tensor: Tensor | None = None  # so that `.grad` is the same object each time
         self.cleared_at = -1  # the fence after which the gradient was last dropped or zeroed
         self.live = False  # it counts in `model.live_gradients`
-        self.pins = self.deferring = 0  # the `gathered` and `no_sync` blocks that it is in
-        self.keep, self.hold = least(model.options.stage)  # the plan's decisions
+        self.pin_count = self.deferring = 0  # the `gathered` and `no_sync` blocks that it is in
+        self.reshard, self.defer_reduce = least(model.options.stage)  # the plan's decisions
         self.exact = False  # it is never rounded: it is in `fp32_modules`, or the model writes it as it runs
-        self.cut = False  # under tensor parallelism, the other parts of the model hold other values of it
+        self.tp_sharded = False  # under tensor parallelism, the other parts of the model hold other values of it
         self.showing_local_gradient = False  # to a post-accumulate hook
-        self.twin: weakref.ref[Weight] | None = None
+        self.twin: weakref.ref[ShardedParam] | None = None
         self.assign(shard)
         live_weights[self.serial] = self
-        unit.serials.append(self.serial)
+        group.serials.append(self.serial)
 
     def assign(self, shard: Shard) -> None:
         self.shard, shard.owner = shard, weakref.ref(self)
-
-    def set_live(self, live: bool) -> None:
-        self.model.live_gradients += live - self.live
-        self.live, self.cleared_at = live, -1 if live else self.team.inbox.fence
-        if not live:
-            self.team.inbox.settled = False
 
     @property
     def in_place(self) -> bool:
@@ -218,7 +250,7 @@ class Weight:
 
     @property
     def deferred(self) -> bool:
-        return self.hold and self.deferring > 0
+        return self.defer_reduce and self.deferring > 0
 
     @property
     def wire_dtype(self) -> torch.dtype:
@@ -226,9 +258,30 @@ class Weight:
         return self.shard.local.dtype if self.exact else self.model.options.wire_dtype(self.shard.local.dtype)
 
     @property
-    def quantised(self) -> bool:
-        """Whether its working copies are. Every other read then needs a gather of its own."""
-        return self.model.routes.quantiser(self) is not None
+    def quantizer(self) -> AllGather | None:
+        """What its working copies come through, if they are quantized. Every other read then needs its own gather."""
+        gathers = self.model.routes.quantized_gathers
+        return gathers.get(self.wire_dtype) if gathers and self._is_quantizable else None
+
+    @property
+    def reduce_via(self) -> ReduceScatter:
+        routes = self.model.routes
+        if self.model.shares_memory and self.comm.outbox:
+            return self.comm.outbox
+        quantized = routes.quantized_reduces and self._is_quantizable
+        return (
+            routes.quantized_reduces.get(self.reduce_dtype, routes.exact_reduce) if quantized else routes.exact_reduce
+        )
+
+    @property
+    def _is_quantizable(self) -> bool:
+        """Biases and norms are few and sensitive, so they never are.
+
+        Nor is what all `tp` ranks hold alike: one that went one-sided would not round it, and so drift.
+        """
+        return (
+            len(self.shard.layout.shape) > 1 and not self.exact and (self.tp_sharded or not self.model.mesh_keepalive)
+        )
 
     @property
     def reduce_dtype(self) -> torch.dtype:
@@ -240,5 +293,8 @@ class Weight:
         return self.shard.layout.numel * self.wire_dtype.itemsize
 
 
-def names(items: Iterable[Shard | Weight]) -> str:
+Params = weakref.WeakValueDictionary[int, ShardedParam]  # by id
+
+
+def names(items: Iterable[Shard | ShardedParam]) -> str:
     return some(item.name for item in items)

@@ -9,36 +9,51 @@ from torch import nn
 
 from zcompile import compat, compiler
 from zcompile.errors import ShardingError
-from zcompile.runtime.state import Weight, names
+from zcompile.runtime.context import runtime_of
+from zcompile.runtime.state import ShardedParam, names
 from zcompile.tensor.subclass import weight_of
 
 
 @contextlib.contextmanager
 def gathered(model: nn.Module) -> Iterator[None]:
-    """Keep the weights of `model` whole on this rank, so that reading them needs no communication.
+    """A block in which this rank keeps the weights unsharded, so that reading them needs no communication.
 
-    Any rank may do this alone. Edits persist, and like all writes are made by all ranks.
+    Any rank may enter it alone. Edits persist, and like all writes are made by all ranks.
+
+    Args:
+        model: A sharded model, or a module of one.
+
+    Raises:
+        TypeError: `model` is not a module.
+        ShardingError: It is not sharded.
     """
     weights = sharded_weights(model)
     for weight in weights:
-        if weight.quantised and not weight.pins:
+        if weight.quantizer and not weight.pin_count:
             weight.shard.keep(None)
-        weight.pins += 1
+        weight.pin_count += 1
     try:
         _keep_whole(weights)
         yield
     finally:
         for weight in weights:
-            weight.pins -= 1
-            if not weight.pins and not weight.keep.outlasts(backward=True):
+            weight.pin_count -= 1
+            if not weight.pin_count and not weight.reshard.keeps(backward=True):
                 weight.shard.keep(None)
 
 
 @contextlib.contextmanager
 def no_sync(model: nn.Module) -> Iterator[None]:
-    """Let the gradients of backward passes in this block wait for the next one outside it, to be reduced once.
+    """A block whose backward passes let their gradients wait for the next one outside it, to be reduced once.
 
-    As many wait as `memory_budget` and `stage` allow. The result is the same either way.
+    Any rank may enter it alone. As many wait as `memory_budget` and `stage` allow, and the result is the same anyway.
+
+    Args:
+        model: A sharded model, or a module of one.
+
+    Raises:
+        TypeError: `model` is not a module.
+        ShardingError: It is not sharded.
     """
     weights = sharded_weights(model)
     for weight in weights:
@@ -50,7 +65,7 @@ def no_sync(model: nn.Module) -> Iterator[None]:
             weight.deferring -= 1
 
 
-def sharded_weights(model: nn.Module) -> list[Weight]:
+def sharded_weights(model: nn.Module) -> list[ShardedParam]:
     if not isinstance(model, nn.Module):
         raise TypeError(f"Expected a sharded torch.nn.Module, not {type(model).__name__}.")
     weights = [weight for param in model.parameters() if (weight := weight_of(param))]
@@ -60,13 +75,15 @@ def sharded_weights(model: nn.Module) -> list[Weight]:
 
 
 @compiler.disable
-def _keep_whole(weights: list[Weight]) -> None:
-    for team in dict.fromkeys(weight.team for weight in weights):
-        shards = [weight.shard for weight in weights if weight.team is team]
+def _keep_whole(weights: list[ShardedParam]) -> None:
+    for runtime in dict.fromkeys(runtime_of(weight) for weight in weights):
+        shards = [weight.shard for weight in weights if runtime_of(weight) is runtime]
         with compat.plain_ops():
             if any(shard.shared for shard in shards):
-                team.await_writes(names(shards))
-            lacking = [s for s in shards if not s.in_place and s.whole(s.local.dtype) is None]
-            wholes = team.gather(lacking, [shard.local.dtype for shard in lacking]).wait() if lacking else []
+                runtime.unsharder.await_writes(names(shards))
+            lacking = [s for s in shards if not s.in_place and s.unsharded(s.local.dtype) is None]
+            wholes = (
+                runtime.unsharder.gather(lacking, [shard.local.dtype for shard in lacking]).wait() if lacking else []
+            )
         for shard, whole in zip(lacking, wholes):
             shard.keep(whole)

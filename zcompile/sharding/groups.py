@@ -5,13 +5,18 @@ from __future__ import annotations
 from torch import Tensor, nn
 
 from zcompile.options import Options
-from zcompile.runtime.state import Unit
+from zcompile.planning.buckets import Cutter
+from zcompile.runtime.state import ParamGroup
 from zcompile.transforms.selection import holds_experts, matches, tiled
 from zcompile.transforms.tiled_loss import is_language_model
 
 
 def wire_bytes(module: nn.Module, options: Options) -> int:
-    return sum(param.numel() * options.wire_dtype(param.dtype).itemsize for param in module.parameters())
+    return sum(_wire_bytes(param, options) for param in module.parameters())
+
+
+def _wire_bytes(param: Tensor, options: Options) -> int:
+    return param.numel() * options.wire_dtype(param.dtype).itemsize
 
 
 def block_bytes(root: nn.Module, options: Options) -> int:
@@ -22,19 +27,18 @@ def block_bytes(root: nn.Module, options: Options) -> int:
     )
 
 
-def assign_units(root: nn.Module, prefix: str, options: Options, size: int) -> dict[Tensor, Unit]:
-    """A unit is a leaf module's parameters, or up to a bucket of one module's own."""
-    units: dict[Tensor, Unit] = {}
+def assign_groups(root: nn.Module, prefix: str, options: Options, size: int) -> dict[Tensor, ParamGroup]:
+    """A group is a leaf module's parameters, or up to a bucket of one module's own."""
+    groups: dict[Tensor, ParamGroup] = {}
     read_at_once = {module for module in tiled(root, options, prefix) if not is_language_model(module)}
     for name, module in root.named_modules(prefix=prefix):
         leaf = _is_leaf(name, module, options) or module in read_at_once
-        unit, filled = Unit(leaf), 0
+        group, cutter = ParamGroup(leaf), Cutter(size, riders=True)
         for param in module.parameters(recurse=leaf):
-            if not leaf and filled >= size and param.nbytes >= size // 16:
-                unit, filled = Unit(), 0
-            units.setdefault(param, unit)
-            filled += param.nbytes
-    return units
+            if not leaf and cutter.add(_wire_bytes(param, options)):
+                group = ParamGroup()
+            groups.setdefault(param, group)
+    return groups
 
 
 def _is_leaf(name: str, module: nn.Module, options: Options) -> bool:

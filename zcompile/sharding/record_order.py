@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from zcompile import compat, compiler
+from zcompile.runtime.context import runtime_of
 from zcompile.tensor.subclass import weight_of
 
 
@@ -25,9 +26,9 @@ def record_module(module: nn.Module, args: Any = ()) -> None:
 
 @compiler.disable
 def _record(module: nn.Module) -> None:
-    # A module with several units is too large to gather on entry: its later ones are gathered as they are read.
+    # A module with several groups is too large to gather on entry: its later ones are gathered as they are read.
     for param in iter_params(module):
         if weight := weight_of(param):
-            weight.team.note_call()
+            runtime_of(weight).agreement.note_call()
             with compat.plain_ops():
-                return weight.team.window.visit(weight.unit)
+                return runtime_of(weight).prefetcher.visit(weight.group)

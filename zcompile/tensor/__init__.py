@@ -1,0 +1,25 @@
+"""Makes a shard act as the whole tensor would.
+
+- A `ShardedTensor` has the true shape, dtype and strides, and no storage. It *covers* its shard, or is a lazy view.
+- A *read* gathers, and gives a plain tensor. Any rank may read alone.
+- A *write* changes the local shards, inside a write phase. All ranks write together.
+- An *extension* is a kind of tensor that wraps a sharded one, such as DTensor.
+
+`dispatch.py` says which operator is which.
+"""
+
+from zcompile.tensor import dcp, dispatch, parameter, read
+from zcompile.tensor.subclass import Behavior, ShardedTensor
+
+ShardedTensor._behavior = Behavior(
+    dispatch=dispatch.dispatch,
+    read=read.read,
+    get_grad=parameter.get_grad,
+    set_grad=parameter.set_grad,
+    set_data=parameter.set_data,
+    take_gradients=parameter.take_gradients,
+    copy_parameter=parameter.copy_parameter,
+    write_items=dcp.write_items,
+    chunk_list=dcp.chunk_list,
+    local_chunk=dcp.local_chunk,
+)

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from zcompile.control.agreement import Agreement
 from zcompile.errors import ShardingError
-from zcompile.runtime.context import Team
-from zcompile.runtime.state import Shard, Weight, names
+from zcompile.runtime.state import Shard, ShardedParam, names
 
 _EDITS_KEPT = 8
 
@@ -48,30 +48,30 @@ def note_edit(shards: Iterable[Shard], operands: Any) -> None:
         shard.edits = (*shard.edits[1 - _EDITS_KEPT :], edit)
 
 
-def same_on_all_ranks(team: Team, marks: Any, what: str) -> bool:
+def same_on_all_ranks(agreement: Agreement, marks: Any, what: str) -> bool:
     def listed(value: Any) -> Any:
         if isinstance(value, list | tuple):
             return [listed(item) for item in value]
         return value.tolist() if isinstance(value, Tensor) else value
 
-    return team.compare(listed(marks), what)
+    return agreement.all_equal(listed(marks), what)
 
 
-def check_collective(team: Team, name: str, shards: list[Shard]) -> None:
-    if not same_on_all_ranks(team, [shard.edits for shard in shards], f"applying {name} to {names(shards)}"):
+def check_collective(agreement: Agreement, name: str, shards: list[Shard]) -> None:
+    if not same_on_all_ranks(agreement, [shard.edits for shard in shards], f"applying {name} to {names(shards)}"):
         raise ShardingError(
             f"The ranks wrote different values to {names(shards)}, and each kept only its own rows, so {name} cannot "
             "combine them. Combine the values first, and then write the result."
         )
 
 
-def note_alias(weight: Weight, source: Weight | None) -> None:
+def note_alias(weight: ShardedParam, source: ShardedParam | None) -> None:
     """`weight` was made from a view of `source`, and has its own copy of the values."""
     if source is not None and source is not weight:
         weight.twin, source.twin = weakref.ref(source), weakref.ref(weight)
 
 
-def check_aliases(weights: Iterable[Weight]) -> None:
+def check_aliases(weights: Iterable[ShardedParam]) -> None:
     """That copy is harmless if only one of the two is left, as after a parametrization."""
     for weight in weights:
         if weight.twin and weight.twin():

@@ -1,12 +1,13 @@
-"""Decides how each operator runs on sharded tensors.
+"""Decides how each operator runs on sharded tensors, from two tables at the end of this file.
 
-Outside an optimizer step a sharded tensor is only ever viewed, read whole, or written in place. `weight * x` is
-never computed on the shards there: `x` may differ by rank, and the peers would not hold the result.
+Outside a write phase a sharded tensor is only ever viewed, read unsharded, or written in place. `weight * x` is
+never computed on the local shards there: `x` may differ by rank, and the peers would not hold the result.
 """
 
 from __future__ import annotations
 
-import weakref
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,121 +15,143 @@ from torch import Tensor
 
 from zcompile import compat
 from zcompile.errors import ShardingError
-from zcompile.ops.traits import Operator, describe, replace, sharded_in
-from zcompile.runtime.state import Cast, Shard, Traced
-from zcompile.tensor import norms, pointwise, write
-from zcompile.tensor.read import cast_value, geometry, read, restride, view_onto
+from zcompile.ops.traits import Operator, describe, is_tensor_list, replace
+from zcompile.runtime.context import runtime_of
+from zcompile.runtime.state import Traced
+from zcompile.tensor import casts, norms, pointwise, write
+from zcompile.tensor.call import Call, replace_sharded
+from zcompile.tensor.read import geometry, read
 from zcompile.tensor.subclass import ShardedTensor, shard_of, view_of
+
+# Each returns the operator's result, or NotImplemented to pass the call on to the next.
+Shortcut = Callable[[Operator, tuple[Any, ...], dict[str, Any]], Any]
+Handler = Callable[[Call], Any]
 
 _LAYERS = {"convolution", "embedding", "linear", "matmul", "tiled"}
 
 
 def dispatch(op: compat.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    operator, shortcuts, handlers = _rules_for(op)
+    for shortcut in shortcuts:
+        if (result := shortcut(operator, args, kwargs)) is not NotImplemented:
+            return result
+    call = Call(operator, args, kwargs)
+    for handler in handlers:
+        if (result := handler(call)) is not NotImplemented:
+            return result
+    return _read(call)
+
+
+@functools.cache
+def _rules_for(op: compat.OpOverload) -> tuple[Operator, list[Shortcut], list[Handler]]:
     operator = describe(op)
-    if operator.simple and (result := pointwise.on_rows(operator, args, kwargs)) is not NotImplemented:
-        return result
-    if operator.name in ("detach", "alias"):
-        return view_of(args[0], args[0])
-    if operator.view and compat.is_composite(op):  # such as `to` and `reshape`, whole only in inference mode
-        return op.decompose(*args, **kwargs)
-    if operator.name == "detach_":
-        return args[0]
-    bound = operator.bind(args, kwargs)
-    sharded = list(sharded_in(list(bound.values())))
-    targets = list(sharded_in([bound.get(name) for name in operator.written]))
-    if isinstance(sharded[0]._source, Traced):
-        return _trace(operator, bound, len(args), targets)
-    if (torch.Tag.inplace_view in op.tags and targets) or operator.name in ("set_", "shallow_copy_data_"):
-        raise ShardingError(
-            f"{operator.name} cannot be applied to {shard_of(sharded[0]).name}, which is sharded. "
-            "Assign the new value to the parameter's .data instead."
-        )
-    if operator.view and args[0] is sharded[0]:
-        return replace(op(geometry(args[0]), *args[1:], **kwargs), lambda like: view_of(args[0], like), Tensor)
-    for shard in map(shard_of, sharded):
-        shard.team.inbox.before_use(shard)
-    if any(isinstance(target._source, Cast) for target in targets):
-        return _write_casts(operator, bound, len(args), targets)
-    if targets:
-        return write.write(operator, bound, len(args), targets)
-    if operator.pointwise and not operator.written and write.stays_sharded(bound, sharded):
-        return write.compute(operator, bound, len(args))
-    if (result := norms.on_shards(operator, bound)) is not None:
-        return result
-    if operator.listwise and not operator.pointwise and not operator.written and len(args[0]) > 1:
-        # A reduction of each tensor, such as the norms for clipping: only one of them need be whole at a time.
-        return [op([tensor], *args[1:], **kwargs)[0] for tensor in args[0]]
-    if operator.geometry_only:
-        args = (replace(args[0], lambda tensor: _blank(operator, tensor)), *args[1:])
-        return op(*args, **kwargs)
-    autocast = compat.called_under_autocast(sharded[0].device)
-    if autocast and operator.name == "_to_copy" and (cast := _lazy_cast(op, args[0], kwargs)) is not None:
-        return cast
-    computing = autocast or compat.backward_id() is not None
-    multiplies = operator.name.endswith("mm")
-    hidden_view = operator.name.startswith(("unsafe_", "_unsafe_view"))
-
-    def value(tensor: ShardedTensor) -> Tensor:
-        with compat.plain_ops():
-            return read(tensor, hidden_view, computing, multiplies or operator.name in _LAYERS)
-
-    result = operator.call({name: replace(argument, value) for name, argument in bound.items()}, len(args))
-    largest = max(map(shard_of, sharded), key=lambda shard: shard.layout.numel)
-    first = result[0] if isinstance(result, tuple | list) and result else result
-    if largest.weight and isinstance(first, Tensor):
-        largest.team.recorder.note_operator(largest.weight, args, first, multiplies)
-    return result
+    shortcuts = [shortcut for applies, shortcut in SHORTCUTS if applies(operator)]
+    return operator, shortcuts, [handler for applies, handler in HANDLERS if applies(operator)]
 
 
-def _blank(operator: Operator, tensor: ShardedTensor) -> Tensor:
-    if operator.name.startswith("new_"):
-        return torch.empty(0, dtype=tensor.dtype, device=tensor.device)
-    return torch.empty_like(geometry(tensor), device=tensor.device)
-
-
-def _lazy_cast(op: Any, tensor: ShardedTensor, kwargs: dict[str, Any]) -> ShardedTensor | None:
-    shard = tensor._source
-    if not isinstance(shard, Shard) or shard.weight is None or tensor.dtype != shard.local.dtype:
-        return None
-    if kwargs.get("dtype") not in (torch.bfloat16, torch.float16) or kwargs.get("device") not in (None, tensor.device):
-        return None
-    like = op(geometry(tensor), **kwargs | {"device": None})
-    if like.stride() != tensor.stride() or not tensor.is_floating_point() or tensor.is_neg():
-        return None
-    cast = Cast(shard, like.dtype, shard.version)
-    shard.casts = shard.casts or weakref.WeakSet()
-    shard.casts.add(cast)
-    like = torch.empty(shard.layout.numel, dtype=like.dtype, device="meta")
-    return view_of(tensor, like.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()), cast)
-
-
-def _write_casts(operator: Operator, bound: dict[str, Any], positional: int, targets: list[ShardedTensor]) -> Any:
-    """A lazy copy is private to this rank, so once it has a value it is written as a plain tensor is."""
-
-    def own_value(tensor: ShardedTensor) -> Tensor:
-        cast = tensor._source
-        if not isinstance(cast, Cast) or not any(tensor is target for target in targets):
-            return tensor
-        with compat.plain_ops():
-            if cast.value is None:
-                cast.value = cast_value(cast).clone()
-            cast.value = restride(cast.value, cast.shard)
-        return view_onto(cast.value, tensor)
-
-    return operator.call_through(bound, positional, own_value)
-
-
-def _trace(operator: Operator, bound: dict[str, Any], positional: int, targets: list[ShardedTensor]) -> Any:
+def _trace(call: Call) -> Any:
     """Under Dynamo only the geometry of results matters, and whether a weight is written or a view of it kept."""
+    if not isinstance(call.sharded[0]._source, Traced):
+        return NotImplemented
 
     def stand_in(tensor: ShardedTensor) -> Tensor:
         with compat.fake_mode_of(tensor._local):
             return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
 
-    for target in targets:
+    for target in call.targets:
         assert isinstance(target._source, Traced)
         target._source.written = True
-    result, first = operator.call_through(bound, positional, stand_in), next(iter(bound.values()))
-    if operator.view and isinstance(first, ShardedTensor):
+    result, first = call.run_on(stand_in), next(iter(call.bound.values()))
+    if call.operator.view and isinstance(first, ShardedTensor):
         return replace(result, lambda like: view_of(first, like), Tensor)
     return result
+
+
+def _refuse_new_storage(call: Call) -> Any:
+    raise ShardingError(
+        f"{call.operator.name} cannot be applied to {shard_of(call.sharded[0]).name}, which is sharded. "
+        "Assign the new value to the parameter's .data instead."
+    )
+
+
+def _refuse_new_geometry(call: Call) -> Any:
+    return _refuse_new_storage(call) if call.targets else NotImplemented
+
+
+def _view(call: Call) -> Any:
+    """Geometry only. Autograd saves that, and the backward pass gathers again."""
+    base, *others = call.args
+    if base is not call.sharded[0]:
+        return NotImplemented
+    return replace(call.operator.op(geometry(base), *others, **call.kwargs), lambda like: view_of(base, like), Tensor)
+
+
+def _fence_gradients(call: Call) -> Any:
+    """All that follows looks at values, so a `.grad` among them must be complete."""
+    for shard in map(shard_of, call.sharded):
+        if shard.gradient_of:
+            runtime_of(shard).reducer.before_use(shard)
+    return NotImplemented
+
+
+def _one_at_a_time(call: Call) -> Any:
+    """A reduction of each tensor in a list, such as the norms for clipping: only one need be unsharded at a time."""
+    tensors, *others = call.args
+    if len(tensors) < 2 or any(map(is_tensor_list, others)):
+        return NotImplemented
+    return [call.operator.op([tensor], *others, **call.kwargs)[0] for tensor in tensors]
+
+
+def _without_values(call: Call) -> Any:
+    def stand_in(tensor: ShardedTensor) -> Tensor:
+        if call.operator.name.startswith("new_"):
+            return torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+        return torch.empty_like(geometry(tensor), device=tensor.device)
+
+    first, *others = call.args
+    return call.operator.op(replace_sharded(first, stand_in), *others, **call.kwargs)
+
+
+def _read(call: Call) -> Any:
+    """Any other call: gather, compute, and drop. The result is a plain tensor."""
+    name = call.operator.name
+    computing = compat.called_under_autocast(call.sharded[0].device) or compat.backward_id() is not None
+    multiplies, hidden_view = name.endswith("mm"), name.startswith(("unsafe_", "_unsafe_view"))
+
+    def value(tensor: ShardedTensor) -> Tensor:
+        with compat.plain_ops():
+            return read(tensor, hidden_view, computing, multiplies or name in _LAYERS)
+
+    result = call.run({key: replace_sharded(argument, value) for key, argument in call.bound.items()})
+    largest = max(map(shard_of, call.sharded), key=lambda shard: shard.layout.numel)
+    first = result[0] if isinstance(result, tuple | list) and result else result
+    if (weight := largest.weight) and isinstance(first, Tensor):
+        runtime = runtime_of(weight)
+        runtime.recorder.note_operator(weight, call.args, first, multiplies, runtime.reducer.unsent)
+    return result
+
+
+# Both tables pair a test of the operator, made once, with what to try on each call. They are tried in order, and a
+# handler that looks at values must come after `_fence_gradients`.
+# The shortcuts come before the arguments are looked through, because they take most of a step's calls.
+SHORTCUTS: list[tuple[Callable[[Operator], bool], Shortcut]] = [
+    (lambda op: op.simple, pointwise.quickly),
+    (lambda op: op.name in ("detach", "alias"), lambda op, args, kwargs: view_of(args[0], args[0])),
+    # Such as `to` and `reshape`, which arrive undecomposed only in inference mode.
+    (lambda op: op.view and compat.is_composite(op.op), lambda op, args, kwargs: op.op.decompose(*args, **kwargs)),
+    (lambda op: op.name == "detach_", lambda op, args, kwargs: args[0]),
+]
+HANDLERS: list[tuple[Callable[[Operator], bool], Handler]] = [
+    (lambda op: True, _trace),
+    (lambda op: op.name in ("set_", "shallow_copy_data_"), _refuse_new_storage),
+    (lambda op: torch.Tag.inplace_view in op.op.tags, _refuse_new_geometry),
+    (lambda op: op.view, _view),
+    (lambda op: True, _fence_gradients),
+    (lambda op: bool(op.written), casts.write),
+    (lambda op: bool(op.written), write.write),
+    (lambda op: op.pointwise and not op.written, pointwise.in_phase),
+    (lambda op: op.norm, norms.on_shards),
+    (lambda op: op.listwise and not op.pointwise and not op.written, _one_at_a_time),
+    (lambda op: op.geometry_only, _without_values),
+    (lambda op: op.name == "_to_copy", casts.lazily),
+]

@@ -15,18 +15,21 @@ from zcompile.comm.layout import Layout, dense_stride
 from zcompile.comm.shared_memory import Region
 from zcompile.errors import ShardingError
 from zcompile.runtime import meta_init, replicas
-from zcompile.runtime.context import Team
-from zcompile.runtime.state import Model, Shard, Unit, Weight
+from zcompile.runtime.context import Runtime, runtime_of
+from zcompile.runtime.state import ModelState, ParamGroup, Shard, ShardedParam
 from zcompile.tensor import checks
-from zcompile.tensor.subclass import ShardedTensor, is_whole, shard_of, wrap
+from zcompile.tensor.extension import inner_of
+from zcompile.tensor.subclass import ShardedTensor, covers_shard, shard_of, wrap
 
 
-def install(param: Tensor, model: Model, unit: Unit, shard: Shard) -> None:
+def install(param: Tensor, model: ModelState, group: ParamGroup, shard: Shard) -> ShardedParam:
     """Turn `param` into a sharded parameter, in place."""
-    _point_at(param, Weight(model, unit, shard))
+    weight = runtime_of(model).registry.new_param(model, group, shard)
+    _point_at(param, weight)
+    return weight
 
 
-def _point_at(param: Tensor, weight: Weight) -> None:
+def _point_at(param: Tensor, weight: ShardedParam) -> None:
     with compat.plain_ops():
         new = wrap(weight.shard)
     new._weight = weight
@@ -35,34 +38,43 @@ def _point_at(param: Tensor, weight: Weight) -> None:
 
 
 def shard_from(
-    team: Team, name: str, value: Tensor, like: Tensor | None = None, home: Region | None = None, on_host: bool = False
+    runtime: Runtime,
+    name: str,
+    value: Tensor,
+    like: Tensor | None = None,
+    home: Region | None = None,
+    on_host: bool = False,
 ) -> Shard:
-    """In a section: a new shard with this rank's rows of `value`, and the strides of `like` or else its own."""
+    """In a write phase: a new shard with this rank's rows of `value`, and the strides of `like` or else its own."""
     with compat.plain_ops():
-        if is_whole(value) and shard_of(value).team is team:
+        if covers_shard(value) and shard_of(value).comm is runtime.comm:
             rows = shard_of(value).local
         else:
             whole = value.full_tensor() if isinstance(value, ShardedTensor) else value.detach()
-            rows = Layout(tuple(value.shape), team.world).take(whole, team.rank)
-        local = home.rows(team.rank) if home else _empty_rows(team, rows, rows.dtype, on_host)
+            rows = Layout(tuple(value.shape), runtime.comm.world).take(whole, runtime.comm.shard_rank)
+        local = home.rows(runtime.comm.shard_rank) if home else _empty_rows(runtime, rows, rows.dtype, on_host)
         filled = meta_init.mark(local) if rows.is_meta and not local.is_meta else local.copy_(rows)
-        shard = team.new_shard(name, filled, value.shape, dense_stride(value if like is None else like), on_host)
+        shard = runtime.registry.new_shard(
+            name, filled, value.shape, dense_stride(value if like is None else like), on_host
+        )
         shard.shared = home
         return shard
 
 
-def _empty_rows(team: Team, like: Tensor, dtype: torch.dtype, on_host: bool) -> Tensor:
+def _empty_rows(runtime: Runtime, like: Tensor, dtype: torch.dtype, on_host: bool) -> Tensor:
     return (
-        team.streams.pinned(like.shape, dtype) if on_host else torch.empty(like.shape, dtype=dtype, device=team.device)
+        runtime.comm.streams.pinned(like.shape, dtype)
+        if on_host
+        else torch.empty(like.shape, dtype=dtype, device=runtime.comm.device)
     )
 
 
 def _same_or_new_shard(beside: Shard, name: str, value: Tensor) -> Shard:
-    team = beside.team
+    runtime = runtime_of(beside)
     return (
         shard_of(value)
-        if is_whole(value) and shard_of(value).team is team
-        else shard_from(team, name, value, on_host=beside.on_host)
+        if covers_shard(value) and shard_of(value).comm is runtime.comm
+        else shard_from(runtime, name, value, on_host=beside.on_host)
     )
 
 
@@ -81,7 +93,7 @@ def take_gradient_now(param: Any) -> None:
         compat.set_engine_grad(param, None)
         with compat.plain_ops():
             whole = grad.full_tensor() if isinstance(grad, ShardedTensor) else grad.detach().to_dense()
-            param._weight.team.inbox.collect(param._weight, whole)
+            runtime_of(param._weight).reducer.collect(param._weight, whole)
 
 
 def get_grad(param: ShardedTensor) -> Tensor | None:
@@ -94,7 +106,7 @@ def get_grad(param: ShardedTensor) -> Tensor | None:
     if compat.inside_dynamo():
         compat.refuse_to_trace_grad()
         return None
-    weight.team.inbox.before_access(weight, param.requires_grad)
+    runtime_of(weight).reducer.before_access(weight, param.requires_grad)
     if weight.grad is not None and weight.grad_tensor is None:
         with compat.plain_ops():
             weight.grad_tensor = wrap(weight.grad)
@@ -110,26 +122,28 @@ def set_grad(param: ShardedTensor, value: Tensor | None) -> None:
             f"The gradient assigned to {weight.name} is {value.dtype}{list(value.shape)} on {value.device}, "
             f"but the parameter is {param.dtype}{list(param.shape)} on {param.device}."
         )
-    team = weight.team
-    team.inbox.continue_sweep(weight)
-    team.inbox.before_access(weight, param.requires_grad)
+    runtime = runtime_of(weight)
+    runtime.reducer.continue_sweep(weight)
+    runtime.reducer.before_access(weight, param.requires_grad)
     if value is None:
         if weight.grad is not None:
-            team.inbox.cleared.append(weight.grad.id)
+            runtime.agreement.cleared.append(weight.grad.id)
             _hold_gradient(weight, None)
     elif value is not weight.grad_tensor:
         what = f"assigning the gradient of {weight.name}"
-        if not team.section and not checks.same_on_all_ranks(team, checks.fingerprint(value), what):
+        if not runtime.phases.current and not checks.same_on_all_ranks(
+            runtime.agreement, checks.fingerprint(value), what
+        ):
             # It stays whole and local, for the user to all-reduce. The next backward pass or step averages it.
             _hold_gradient(weight, None)
             return compat.set_engine_grad(param, value)
-        with team.writing(("grad", weight.id), what):
+        with runtime.writing(("grad", weight.id), what):
             _hold_gradient(weight, _same_or_new_shard(weight.shard, f"the gradient of {weight.name}", value))
 
 
-def _hold_gradient(weight: Weight, shard: Shard | None) -> None:
+def _hold_gradient(weight: ShardedParam, shard: Shard | None) -> None:
     weight.grad, weight.grad_tensor = shard, None
-    weight.set_live(shard is not None)
+    runtime_of(weight).reducer.set_live(weight, shard is not None)
     if shard is not None:
         shard.gradient_of = weakref.ref(weight)
 
@@ -140,27 +154,27 @@ def _hold_gradient(weight: Weight, shard: Shard | None) -> None:
 def set_data(tensor: ShardedTensor, value: Tensor) -> None:
     """As on a plain tensor, `tensor` gets new storage, and its earlier aliases keep the old values."""
     weight, old = tensor._weight, shard_of(tensor)
-    team = old.team
-    if is_whole(value) and is_whole(tensor) and shard_of(value) is old:
+    runtime = runtime_of(old)
+    if covers_shard(value) and covers_shard(tensor) and shard_of(value) is old:
         return
-    if value.device != team.device:
-        raise _cannot_move(old.name, team, value.device)
+    if value.device != runtime.comm.device:
+        raise _cannot_move(old.name, runtime, value.device)
     reshaped = (value.shape, value.dtype) != (tensor.shape, tensor.dtype)
-    if team.inbox.dirty and (reshaped or old.gradient_of):
-        team.inbox.settle(f"replacing {old.name}")
+    if runtime.reducer.dirty and (reshaped or old.gradient_of):
+        runtime.reducer.fence(f"replacing {old.name}")
     checks.check_write("data", [old])
-    stepping = team.section is not None
+    stepping = runtime.phases.current is not None
     what = f"assigning {value.dtype}{list(value.shape)} to {old.name}"
-    with team.writing(("data", old.id, what), what):
+    with runtime.writing(("data", old.id, what), what):
         shard = _same_or_new_shard(old, old.name, value)
-        if not stepping and not is_whole(value):
-            replicas.follow_first(team, [shard])
+        if not stepping and not covers_shard(value):
+            replicas.follow_first(runtime.comm, [shard])
         if not stepping:
-            team.budget.before_edit([weight] if weight else [])
+            runtime.budget.before_edit([weight] if weight else [])
             checks.note_edit([shard], value)
         if weight is not None:
-            weight.exact |= torch.is_autocast_enabled(team.device.type)
-            if isinstance(value, ShardedTensor) and not is_whole(value):
+            weight.exact |= torch.is_autocast_enabled(runtime.comm.device.type)
+            if isinstance(value, ShardedTensor) and not covers_shard(value):
                 checks.note_alias(weight, shard_of(value).weight)
             if reshaped and weight.grad is not None:
                 _hold_gradient(weight, None)
@@ -174,18 +188,19 @@ def set_data(tensor: ShardedTensor, value: Tensor) -> None:
             owner.grad_tensor = tensor
 
 
-def convert(param: ShardedTensor, change: Callable[[Tensor], Tensor], fixed: bool = False) -> None:
+def convert(outer: Tensor, change: Callable[[Tensor], Tensor]) -> None:
     """Apply one of `Module.to`'s conversions to the rows. One that changes nothing needs no other rank."""
+    param: ShardedTensor = inner_of(outer)
     weight = param._weight
     assert weight is not None
-    team, old = weight.team, weight.shard
+    runtime, old = runtime_of(weight), weight.shard
     with compat.plain_ops():
         # Two elements a side show the strides that the conversion gives.
         small = torch.empty_strided([min(size, 2) for size in param.shape], param.stride(), device="meta")
-        probe = torch.empty_like(small, dtype=param.dtype, device=team.device)
+        probe = torch.empty_like(small, dtype=param.dtype, device=runtime.comm.device)
         changed = change(probe)
-        if changed.device != team.device:
-            raise _cannot_move(weight.name, team, changed.device)
+        if changed.device != runtime.comm.device:
+            raise _cannot_move(weight.name, runtime, changed.device)
         if changed is probe:
             return
         stride = old.stride
@@ -193,12 +208,12 @@ def convert(param: ShardedTensor, change: Callable[[Tensor], Tensor], fixed: boo
             stride = torch.empty_permuted(param.shape, changed.dim_order(), device="meta").stride()
         if (changed.dtype, stride) == (old.local.dtype, old.stride):  # as for `to_empty`
             return
-        if fixed:
+        if param is not outer:
             raise ShardingError(f"{weight.name} is split by tensor parallelism. Convert the model before splitting it.")
-        if team.inbox.dirty:
-            team.inbox.settle(f"converting {weight.name}")
+        if runtime.reducer.dirty:
+            runtime.reducer.fence(f"converting {weight.name}")
         what = f"converting {weight.name} to {changed.dtype}"
-        with team.writing(("convert", old.id, changed.dtype, stride), what):
+        with runtime.writing(("convert", old.id, changed.dtype, stride), what):
             weight.assign(_converted(old, changed.dtype, stride))
             if grad := weight.grad:
                 _hold_gradient(weight, _converted(grad, changed.dtype, stride))
@@ -206,13 +221,13 @@ def convert(param: ShardedTensor, change: Callable[[Tensor], Tensor], fixed: boo
 
 
 def _converted(old: Shard, dtype: torch.dtype, stride: tuple[int, ...]) -> Shard:
-    rows = _empty_rows(old.team, old.local, dtype, old.on_host).copy_(old.local)
-    return old.team.new_shard(old.name, rows, old.layout.shape, stride, old.on_host)
+    rows = _empty_rows(runtime_of(old), old.local, dtype, old.on_host).copy_(old.local)
+    return runtime_of(old).registry.new_shard(old.name, rows, old.layout.shape, stride, old.on_host)
 
 
-def _cannot_move(name: str, team: Team, device: torch.device) -> ShardingError:
+def _cannot_move(name: str, runtime: Runtime, device: torch.device) -> ShardingError:
     return ShardingError(
-        f"{name} is sharded on {team.device} and cannot move to {device}. "
+        f"{name} is sharded on {runtime.comm.device} and cannot move to {device}. "
         "For a whole copy elsewhere, use param.full_tensor().to(device)."
     )
 
@@ -221,8 +236,9 @@ def copy_parameter(param: ShardedTensor, memo: dict[int, Any]) -> Tensor:
     weight = param._weight
     assert weight is not None
     copied = nn.Parameter(torch.empty(0, dtype=param.dtype, device="cpu"), param.requires_grad)
-    with weight.team.writing(("copy", weight.id), f"making a deep copy of {weight.name}", new=True):
-        shard = shard_from(weight.team, f"the copy of {weight.name}", param, on_host=weight.shard.on_host)
-        install(copied, copy.deepcopy(weight.model, memo), copy.deepcopy(weight.unit, memo), shard)
-    copied._weight.exact = weight.exact  # type: ignore[attr-defined]
+    with runtime_of(weight).writing(("copy", weight.id), f"making a deep copy of {weight.name}", new=True):
+        shard = shard_from(runtime_of(weight), f"the copy of {weight.name}", param, on_host=weight.shard.on_host)
+        install(
+            copied, copy.deepcopy(weight.model, memo), copy.deepcopy(weight.group, memo), shard
+        ).exact = weight.exact
     return copied

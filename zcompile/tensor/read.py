@@ -7,6 +7,7 @@ from torch import Tensor
 
 from zcompile import compat
 from zcompile.errors import ShardingError
+from zcompile.runtime.context import runtime_of
 from zcompile.runtime.state import Cast, Shard
 from zcompile.tensor.subclass import ShardedTensor, shard_of
 
@@ -15,17 +16,21 @@ def read(tensor: ShardedTensor, private: bool = False, computing: bool = False, 
     """The value of `tensor`. Unless `private`, others may share its memory.
 
     When the model is `computing`, a parameter has the precision of `param_dtype`; its `.data` never has.
-    That, or a `working` read, may also be quantised.
+    That, or a `working` read, may also be quantized.
     """
     source, shard = tensor._source, shard_of(tensor)
-    shard.team.inbox.before_use(shard)
+    runtime_of(shard).reducer.before_use(shard)
     if isinstance(source, Cast):
         flat = cast_value(source)
-    elif private and not shard.in_place and not (shard.weight and shard.weight.pins):
+    elif private and not shard.in_place and not (shard.weight and shard.weight.pin_count):
         return view_onto(private_copy(shard), tensor)
     else:
         dtype = shard.weight.wire_dtype if computing and tensor._versioned and shard.weight else shard.local.dtype
-        flat = shard.team.window.read(shard, dtype, (computing or working) and tensor._versioned).to(shard.local.dtype)
+        flat = (
+            runtime_of(shard)
+            .prefetcher.read(shard, dtype, (computing or working) and tensor._versioned)
+            .to(shard.local.dtype)
+        )
     return view_onto(restride(flat.clone() if private else flat, shard), tensor)
 
 
@@ -34,19 +39,19 @@ def cast_value(cast: Cast) -> Tensor:
         return cast.value
     if cast.version != cast.shard.version:
         raise ShardingError(f"{cast.shard.name} was changed in place while autocast's copy of it was still needed.")
-    return cast.shard.team.window.read(cast.shard, cast.dtype)
+    return runtime_of(cast.shard).prefetcher.read(cast.shard, cast.dtype)
 
 
 def private_copy(shard: Shard) -> Tensor:
     """The whole value with its true strides, for the caller to keep or change."""
-    return restride(shard.team.gather([shard], [shard.local.dtype]).wait()[0], shard)
+    return restride(runtime_of(shard).unsharder.gather([shard], [shard.local.dtype]).wait()[0], shard)
 
 
 def read_alone(tensor: ShardedTensor) -> Tensor:
     """A copy fetched from its owners, which are known not to want one."""
     shard = shard_of(tensor)
     with compat.plain_ops():
-        whole = shard.team.gather([shard], [shard.local.dtype], together=False).wait()[0]
+        whole = runtime_of(shard).unsharder.gather([shard], [shard.local.dtype], lockstep=False).wait()[0]
         return view_onto(restride(whole, shard), tensor)
 
 

@@ -1,23 +1,24 @@
-"""The sharded tensor: an ordinary tensor's shape, dtype and strides, over this rank's rows."""
+"""The sharded tensor: an ordinary tensor's shape, dtype and strides, over this rank's local shard."""
 
 from __future__ import annotations
 
-import functools
-import importlib
+import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from zcompile import compat, compiler
+from zcompile.compat.storage import LocalChunk
 from zcompile.errors import ShardingError
 from zcompile.planning.buckets import Buckets
-from zcompile.runtime import meta_init
-from zcompile.runtime.state import Cast, Shard, Traced, Weight
+from zcompile.runtime.context import runtime_of
+from zcompile.runtime.state import Cast, Shard, ShardedParam, Traced
+from zcompile.tensor.extension import inner_of
 
 
-class Facts(NamedTuple):
+class ParamMeta(NamedTuple):
     """All that a compiled graph assumes of a parameter, beside its geometry. Equal blocks share one graph."""
 
     wire_dtype: torch.dtype
@@ -25,16 +26,31 @@ class Facts(NamedTuple):
     buckets: Buckets
 
 
+@dataclasses.dataclass(frozen=True)
+class Behavior:
+    dispatch: Callable[[compat.OpOverload, tuple[Any, ...], dict[str, Any]], Any]
+    read: Callable[[ShardedTensor, bool], Tensor]
+    get_grad: Callable[[ShardedTensor], Tensor | None]
+    set_grad: Callable[[ShardedTensor, Tensor | None], None]
+    set_data: Callable[[ShardedTensor, Tensor], None]
+    take_gradients: Callable[[Tensor], None]
+    copy_parameter: Callable[[ShardedTensor, dict[int, Any]], Tensor]
+    write_items: Callable[[Tensor, str], list[Any]]
+    chunk_list: Callable[[Tensor], list[Any]]
+    local_chunk: Callable[[Tensor], LocalChunk]
+
+
 class ShardedTensor(Tensor):
     """A parameter, a gradient or optimizer state, or a view of one. Only a parameter has a `_weight`.
 
-    The modules that give it behaviour depend on this one, so they are imported where they are used.
+    What it does is in the modules that import this one. `tensor/__init__.py` hands it their functions, as `_behavior`.
     """
 
+    _behavior: ClassVar[Behavior]
     _source: Shard | Cast | Traced
     _local: Tensor  # for Dynamo, which takes the device from it
-    _weight: Weight | None = None
-    _covers: Shard | None = None  # its shard, if it is known to be whole
+    _weight: ShardedParam | None = None
+    _covers: Shard | None = None  # its shard, if it is known to cover all of it
     _versioned = True  # False for `.data` and its views, whose writes autograd does not count
 
     __torch_function__ = compat.no_torch_function  # type: ignore[assignment]
@@ -42,32 +58,28 @@ class ShardedTensor(Tensor):
     @classmethod
     @compiler.disable
     def __torch_dispatch__(cls, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        return _dispatcher()(op, args, kwargs or {})
+        return cls._behavior.dispatch(op, args, kwargs or {})
 
     @compiler.disable
     def full_tensor(self) -> Tensor:
         """The whole value, as a plain tensor of its own. Any rank may call this alone, and gradients flow through."""
-        return _Whole.apply(self)
+        return _FullTensor.apply(self)
 
     @compiler.disable
     def to_local(self) -> Tensor:
-        """This rank's rows, not a copy of them. A scalar counts as one row."""
-        if not is_whole(self):
-            raise ShardingError("A view of a sharded tensor has no rows of its own. Use full_tensor() on it.")
-        shard_of(self).team.inbox.before_use(shard_of(self))
+        """This rank's local shard, which is a run of rows, and not a copy. A scalar counts as one row."""
+        if not covers_shard(self):
+            raise ShardingError("A view of a sharded tensor has no local shard of its own. Use full_tensor() on it.")
+        runtime_of(shard_of(self)).reducer.before_use(shard_of(self))
         return shard_of(self).local.detach()
 
     @compiler.disable
     def _get_grad(self) -> Tensor | None:
-        from zcompile.tensor.parameter import get_grad
-
-        return get_grad(self)
+        return self._behavior.get_grad(self)
 
     @compiler.disable
     def _set_grad(self, value: Tensor | None = None) -> None:
-        from zcompile.tensor.parameter import set_grad
-
-        set_grad(self, value)
+        self._behavior.set_grad(self, value)
 
     grad = _grad = property(_get_grad, _set_grad, _set_grad)  # type: ignore[assignment]
 
@@ -81,30 +93,24 @@ class ShardedTensor(Tensor):
     @data.setter
     @compiler.disable
     def data(self, value: Tensor) -> None:
-        from zcompile.tensor.parameter import set_data
-
-        set_data(self, value)
+        self._behavior.set_data(self, value)
 
     @compiler.disable
     def register_post_accumulate_grad_hook(self, hook: Callable[[Tensor], None]) -> Any:
-        from zcompile.tensor.parameter import take_gradients
-
         handle = super().register_post_accumulate_grad_hook(hook)
         if self._weight:
-            take_gradients(self)
+            self._behavior.take_gradients(self)
         return handle
 
     @compiler.disable
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        from zcompile.tensor.parameter import copy_parameter
-
-        return copy_parameter(self, memo) if self._weight else self._plain()
+        return self._behavior.copy_parameter(self, memo) if self._weight else self._plain()
 
     @compiler.disable
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Pickle the whole value, so the file loads without zcompile. On the host, where a whole model can fit."""
         if weight := shard_of(self).weight:
-            meta_init.check(weight.model)
+            weight.model.require_initialized()
         return self._plain("cpu").__reduce_ex__(protocol)
 
     @compiler.disable
@@ -145,19 +151,13 @@ class ShardedTensor(Tensor):
     # torch.distributed.checkpoint
 
     def __create_write_items__(self, key: str, _: object) -> list[Any]:
-        from zcompile.tensor.dcp import write_items
-
-        return write_items(self, key)
+        return self._behavior.write_items(self, key)
 
     def __create_chunk_list__(self) -> list[Any]:
-        from zcompile.tensor.dcp import chunk_list
-
-        return chunk_list(self)
+        return self._behavior.chunk_list(self)
 
     def __get_tensor_shard__(self, index: object) -> Tensor | None:
-        from zcompile.tensor.dcp import piece_of
-
-        return piece_of(self).data
+        return self._behavior.local_chunk(self).data
 
     def _plain(self, device: str | None = None) -> Tensor:
         value = self.detach().full_tensor().to(device)  # type: ignore[attr-defined]
@@ -165,20 +165,20 @@ class ShardedTensor(Tensor):
             return nn.Parameter(value, self.requires_grad)
         return value.requires_grad_(self.requires_grad)
 
-    def __tensor_flatten__(self) -> tuple[list[str], Facts | None]:
+    def __tensor_flatten__(self) -> tuple[list[str], ParamMeta | None]:
         if isinstance(self._source, Traced):
-            return ["_local"], self._source.facts
+            return ["_local"], self._source.meta
         if (weight := self._weight) is None:
             return ["_local"], None
-        return ["_local"], Facts(weight.wire_dtype, weight.reduce_dtype, weight.model.buckets)
+        return ["_local"], ParamMeta(weight.wire_dtype, weight.reduce_dtype, weight.model.buckets)
 
     @staticmethod
-    def __tensor_unflatten__(inner: dict[str, Tensor], facts: Facts | None, size: Any, stride: Any) -> ShardedTensor:
+    def __tensor_unflatten__(inner: dict[str, Tensor], meta: ParamMeta | None, size: Any, stride: Any) -> ShardedTensor:
         local = inner["_local"]
         if compat.is_functionalized(local):
             raise ShardingError('A sharded model can only be compiled with backend="zero3".')
         tensor = compat.make_wrapper(ShardedTensor, size, stride, 0, local.dtype, local.device)
-        tensor._source, tensor._local = Traced(facts), local
+        tensor._source, tensor._local = Traced(meta), local
         return tensor
 
 
@@ -190,24 +190,11 @@ def no_address(tensor: Tensor) -> ShardingError:
     )
 
 
-@functools.cache
-def _dispatcher() -> Callable[..., Any]:
-    from zcompile.tensor.dispatch import dispatch
-
-    return dispatch
-
-
-def tensor_parallel() -> Any:
-    return importlib.import_module("zcompile.parallel.tensor_parallel")
-
-
-class _Whole(torch.autograd.Function):
+class _FullTensor(torch.autograd.Function):
     @staticmethod
     def forward(tensor: ShardedTensor) -> Tensor:
-        from zcompile.tensor.read import read
-
         with compat.plain_ops():
-            return read(tensor, private=True)
+            return tensor._behavior.read(tensor, True)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
@@ -222,7 +209,7 @@ compat.allow_foreach(ShardedTensor)
 
 
 def wrap(shard: Shard) -> ShardedTensor:
-    local = shard.local.new_empty(0, device=shard.team.device) if shard.on_host else shard.local
+    local = shard.local.new_empty(0, device=shard.comm.device) if shard.on_host else shard.local
     tensor = compat.make_wrapper(ShardedTensor, shard.layout.shape, shard.stride, 0, local.dtype, local.device)
     tensor._source, tensor._local, tensor._covers = shard, local, shard
     return tensor
@@ -240,7 +227,7 @@ def view_of(base: ShardedTensor, like: Tensor, source: Cast | None = None) -> Sh
     return view
 
 
-def is_whole(tensor: Any) -> bool:
+def covers_shard(tensor: Any) -> bool:
     """Whether `tensor` is sharded, and covers its shard just as the shard is laid out."""
     if not isinstance(tensor, ShardedTensor) or not isinstance(shard := tensor._source, Shard):
         return False
@@ -252,16 +239,16 @@ def is_whole(tensor: Any) -> bool:
     )
 
 
-def holds_rows(tensor: Any) -> bool:
-    """Whether `tensor`, or its local part under tensor parallelism, is whole."""
-    return is_whole(compat.local_of(tensor))
+def has_local_shard(tensor: Any) -> bool:
+    """Whether `tensor`, or the tensor that it wraps, covers a shard."""
+    return covers_shard(inner_of(tensor))
 
 
 def shard_of(tensor: Any) -> Shard:
-    source = compat.local_of(tensor)._source
+    source: Any = (tensor if type(tensor) is ShardedTensor else inner_of(tensor))._source
     return source.shard if isinstance(source, Cast) else source
 
 
-def weight_of(tensor: Any) -> Weight | None:
-    local = compat.local_of(tensor)
-    return local._weight if isinstance(local, ShardedTensor) else None
+def weight_of(tensor: Any) -> ShardedParam | None:
+    inner = tensor if type(tensor) is ShardedTensor else inner_of(tensor)
+    return inner._weight if isinstance(inner, ShardedTensor) else None

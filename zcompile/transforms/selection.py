@@ -34,7 +34,7 @@ def _why_not_tiled(module: Any) -> str:
     if any(map(compat.is_dtensor, part.parameters())):
         return "tensor parallelism has split it"
     if any(hasattr(layer, "track_running_stats") for layer in part.modules()):
-        return "it normalises over the batch"
+        return "it normalizes over the batch"
     return ""
 
 

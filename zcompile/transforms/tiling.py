@@ -52,7 +52,7 @@ def install(module: nn.Module, tokens: int, around: Callable[..., Any] | None = 
 def _token_by_token(module: nn.Module, inner: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Tensor:
     given = [*args, *kwargs.values()]
     if len(given) != 1 or not isinstance(given[0], Tensor):
-        raise ShardingError(f"{type(module).__name__} is tiled, so it must take one tensor. See tile_modules.")
+        _refuse(module, "does not take exactly one tensor")
     return run(module, given[0].reshape(-1, given[0].shape[-1]), autocast_dtype(given[0])).view(given[0].shape)
 
 
@@ -82,9 +82,7 @@ def _on_tiles(
         if labels is not None:
             return nn.functional.cross_entropy(result.float(), labels, ignore_index=ignored, reduction="none")
         if not isinstance(result, Tensor) or result.shape != rows.shape:
-            raise ShardingError(
-                f"{type(module).__name__} is tiled, so it must keep its input's shape. See tile_modules."
-            )
+            _refuse(module, "does not keep its input's shape")
         return result.to(dtype or rows.dtype)
 
     with compat.autograd_inside_operator(), compat.with_parameters(module, weights):

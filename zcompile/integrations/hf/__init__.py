@@ -1,0 +1,1 @@
+"""What the Trainer and Accelerate integrations share, and Hugging Face's file formats."""

@@ -11,7 +11,7 @@ from torch import nn
 from zcompile import compat
 from zcompile.checkpoint import names
 from zcompile.checkpoint.exporting import export_model
-from zcompile.checkpoint.group import Crew, crew_team, team_of
+from zcompile.checkpoint.group import CheckpointGroup, checkpoint_runtime, runtime_of_model
 from zcompile.errors import CheckpointError
 from zcompile.tensor.read import read_alone
 from zcompile.tensor.subclass import ShardedTensor
@@ -25,13 +25,15 @@ def has_adapters(model: nn.Module) -> bool:
     )
 
 
-def export(crew: Crew, model: nn.Module, folder: Path, dtype: torch.dtype | None, trainable_only: bool) -> Path:
+def export(
+    group: CheckpointGroup, model: nn.Module, folder: Path, dtype: torch.dtype | None, trainable_only: bool
+) -> Path:
     if not has_adapters(model):
-        return export_model(crew, model, folder, dtype, trainable_only)
-    if crew_team(model) is not team_of(model):
+        return export_model(group, model, folder, dtype, trainable_only)
+    if checkpoint_runtime(model) is not runtime_of_model(model):
         raise CheckpointError("Adapters cannot be exported under tensor parallelism. Use zcompile.full_state_dict.")
-    crew.each(lambda: names.require_filled(model))
-    crew.first(lambda: _save(compat.unwrap_compiled(model), folder, dtype))
+    group.each(lambda: names.require_filled(model))
+    group.first(lambda: _save(compat.unwrap_compiled(model), folder, dtype))
     return folder
 
 

@@ -17,6 +17,7 @@ from torch.utils.flop_counter import register_flop_formula
 
 from zcompile import compat
 from zcompile.planning.trace import Event, Trace
+from zcompile.runtime.context import runtime_of
 from zcompile.sharding.contexts import no_sync, sharded_weights
 from zcompile.sharding.shard import shard
 
@@ -31,7 +32,7 @@ def load_config(name: str) -> Any:
     return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
 
 
-def rehearse(
+def dry_run(
     config: Any, ranks: int, batch: tuple[int, int], micro_batches: int, dtype: torch.dtype, checkpointing: bool,
     stage: int,
 ) -> Trace:  # fmt: skip
@@ -55,7 +56,7 @@ def rehearse(
         for left in reversed(range(micro_batches)):
             with no_sync(model) if left else contextlib.nullcontext():
                 model(input_ids=tokens, labels=tokens).loss.backward()
-        trace = sharded_weights(model)[0].team.recorder.so_far()
+        trace = runtime_of(sharded_weights(model)[0]).recorder.so_far()
     assert trace is not None
     return _with_optimizer(trace, _FULL // dtype.itemsize)
 

@@ -24,14 +24,14 @@ from transformers.utils import cached_file
 
 from zcompile import compat
 from zcompile.checkpoint import names
-from zcompile.checkpoint.group import Crew, team_of
+from zcompile.checkpoint.group import CheckpointGroup, runtime_of_model
 from zcompile.checkpoint.safetensors import INDEX, SINGLE
 from zcompile.deepspeed.reading import as_pattern
 from zcompile.errors import CheckpointError, some
 from zcompile.options import Options, parse_dtype
 from zcompile.sharding.shard import shard
-from zcompile.tensor.dcp import note_loaded, piece_of
-from zcompile.tensor.subclass import is_whole, shard_of
+from zcompile.tensor.dcp import local_chunk, note_loaded
+from zcompile.tensor.subclass import covers_shard, shard_of
 from zcompile.transforms.precision import listed_as_fp32
 
 
@@ -41,7 +41,7 @@ def load(name: str, model_class: Any, config: Any, dtype: Any, revision: str | N
         name, revision=revision, trust_remote_code=False
     )
     if getattr(config, "quantization_config", None):
-        raise CheckpointError(f"{name} is quantised, and only dense weights can be sharded.")
+        raise CheckpointError(f"{name} is quantized, and only dense weights can be sharded.")
     dtype = parse_dtype("dtype", dtype) or (None if parsed.param_dtype else config.dtype) or torch.float32
     paths = _weight_files(name, revision)
     with _parameters_on_meta():
@@ -54,23 +54,23 @@ def load(name: str, model_class: Any, config: Any, dtype: Any, revision: str | N
         slices = _open_slices(paths, stack)
         sources, unused = _match(model, slices)
         _untie_what_differs(model, sources)
-        team = team_of(shard(model.eval(), **options))
-        assert team is not None
-        crew, filled = Crew(team, "loading pretrained weights"), set[int]()
-        with team.writing("load", "loading pretrained weights"), compat.plain_ops():
-            crew.each(lambda: _fill(model, sources, filled))
-    missing = _initialise_the_rest(model, filled)
-    if missing and crew.rank == 0:
+        runtime = runtime_of_model(shard(model.eval(), **options))
+        assert runtime is not None
+        group, filled = CheckpointGroup(runtime, "loading pretrained weights"), set[int]()
+        with runtime.writing("load", "loading pretrained weights"), compat.plain_ops():
+            group.each(lambda: _fill(model, sources, filled))
+    missing = _initialize_the_rest(model, filled)
+    if missing and group.rank == 0:
         warnings.warn(
-            f"{name} has no {some(missing)}, which {type(model).__name__} has initialised anew.", stacklevel=3
+            f"{name} has no {some(missing)}, which {type(model).__name__} has initialized anew.", stacklevel=3
         )
-    if unused and crew.rank == 0:
+    if unused and group.rank == 0:
         warnings.warn(f"{type(model).__name__} does not use {some(unused)} of {name}.", stacklevel=3)
     return model
 
 
-def _initialise_the_rest(model: Any, filled: set[int]) -> list[str]:
-    """transformers' initialisers pass over the tensors and modules that carry its flag."""
+def _initialize_the_rest(model: Any, filled: set[int]) -> list[str]:
+    """transformers' initializers pass over the tensors and modules that carry its flag."""
     missing = []
     for key, value in model.state_dict(keep_vars=True).items():
         if id(value) in filled:
@@ -79,7 +79,7 @@ def _initialise_the_rest(model: Any, filled: set[int]) -> list[str]:
             value._is_hf_initialized = False  # type: ignore[attr-defined]
             missing.append(key)
             owner = key
-            while owner:  # a parent may be the one that initialises it
+            while owner:  # a parent may be the one that initializes it
                 owner = owner.rpartition(".")[0]
                 model.get_submodule(owner)._is_hf_initialized = False
     if missing:
@@ -202,8 +202,8 @@ def _copy_rows(key: str, value: Any, target: Tensor) -> None:
     shape = list(value.shape if isinstance(value, Tensor) else value.get_shape())
     if shape != list(target.shape):
         raise CheckpointError(f"{key} has shape {shape} in the files, and {list(target.shape)} in the model")
-    if is_whole(target):
+    if covers_shard(target):
         note_loaded(shard_of(target))
-    data, offsets, _ = piece_of(target)
+    data, offsets, _ = local_chunk(target)
     if data is not None and data.numel():
         data.copy_(value[tuple(slice(start, start + size) for start, size in zip(offsets, data.shape)) or ...])

@@ -1,0 +1,173 @@
+"""A rank that raises, dies or stops gives the others an error that names it, never a hang."""
+
+import contextlib
+import os
+import re
+import signal
+import socket
+import time
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from support import strict
+from support.models import Stack
+from support.ranks import Pool, on_ranks, run_script
+from support.reference import Trial, count
+
+import zcompile
+from zcompile import passes
+from zcompile.comm import choice
+from zcompile.runtime.context import runtime_of
+
+TIMEOUT = 2
+
+
+@torch.library.custom_op("tests::checkpoint", mutates_args=())
+def checkpoint(x: torch.Tensor, place: str) -> torch.Tensor:
+    reach(place)
+    return x.clone()
+
+
+checkpoint.register_fake(lambda x, place: torch.empty_like(x))
+checkpoint.register_autograd(lambda ctx, grad: (checkpoint(grad, "backward"), None))
+armed = {}
+
+
+def reach(place):
+    if place in armed:
+        os.kill(os.getpid(), armed[place])
+
+
+class Tripwire(Stack):
+    def forward(self, x):
+        return super().forward(checkpoint(super().forward(x, range(6)), "forward"), range(6, 12))
+
+
+def shorten_timeout():
+    """Models on the same ranks share the timeout that was given last."""
+    dist.barrier()
+    zcompile.shard(torch.nn.Identity(), timeout=TIMEOUT)
+
+
+def train_until_lost(path, place, number, victim, carrier):
+    choice.transport_for = strict.real_transport_for
+    model = Tripwire(depth=12, width=300)
+    run, optimizer = Trial(path, timeout=60, transport=carrier).prepare(model), torch.optim.SGD(model.parameters())
+    optimizer.register_step_pre_hook(lambda *_: reach("step"))
+    for step in range(4):
+        if step == 1:  # starting up on a loaded machine may take longer than the timeout under test
+            shorten_timeout()
+            armed.update({place: number} if dist.get_rank() == victim else {})
+        run(torch.ones(2, 300)).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+@pytest.mark.sampled(5)
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["SIGKILL", "SIGSTOP"])
+@pytest.mark.parametrize("place", ["forward", "backward", "step"])
+@pytest.mark.parametrize(
+    ("path", "victim", "carrier"),
+    [("eager", 0, "collective"), ("eager", 2, "shared_memory"), ("aot_eager", 1, "collective")],
+)
+def test_a_lost_rank_is_named(path, victim, carrier, place, number):
+    pool = Pool(3)
+    try:
+        pool.start(train_until_lost, path=path, place=place, number=number, victim=victim, carrier=carrier)
+        outcomes = [pool.outcome(rank, 90) for rank in range(3) if rank != victim]
+    finally:
+        pool.close()
+    fate = "has exited or was killed" if number == signal.SIGKILL else "stopped answering"
+    for outcome in outcomes:
+        assert re.search(rf"PeerError: Rank \d was waiting for .*layers\..*, but rank {victim} {fate}", outcome), (
+            outcome
+        )
+
+
+def alone_while_the_peer_idles(action):
+    model = zcompile.shard(Stack(), timeout=60)
+    shorten_timeout()
+    if dist.get_rank() == 1:
+        time.sleep(60)
+    elif action == "shard":
+        zcompile.shard(Stack(), timeout=TIMEOUT)
+    else:
+        model.layers[0].bias.data.zero_()
+
+
+@pytest.mark.parametrize(
+    ("action", "message"),
+    [
+        ("shard", "Rank 0 is sharding a model, but rank 1 did not do so within 2 s"),
+        ("write", "rank 1 did not arrive within 2 s (rank 0: writing to layers.0.bias with zero_"),
+    ],
+)
+def test_a_peer_that_never_comes_is_named(action, message):
+    pool = Pool(2)
+    try:
+        pool.start(alone_while_the_peer_idles, action=action)
+        assert message in pool.outcome(0, 50)
+    finally:
+        pool.close()
+
+
+@on_ranks(2)
+def test_a_rank_that_is_slow_to_compile_is_waited_for():
+    model, schedule = Stack(), passes.schedule
+    run = Trial("aot_eager").prepare(model)
+    shorten_timeout()
+
+    def slow(graph, plan):
+        time.sleep(1.5 * TIMEOUT * dist.get_rank())
+        return schedule(graph, plan)
+
+    dist.barrier()
+    zcompile.comm_log.reset()
+    with mock.patch.object(passes, "schedule", slow):
+        run(torch.ones(11)).sum().backward()
+    assert model.layers[0].weight.grad is not None and not count("fetch")
+
+
+SCRIPT = """
+import os, sys, time, torch, zcompile
+model, rank = zcompile.shard(torch.nn.Linear(3, 3)), int(os.environ["RANK"])
+if sys.argv[1] == "raise":
+    import signal; signal.signal(signal.SIGTERM, signal.SIG_IGN)  # outlive torchrun's own reaction
+    if rank == 1:
+        raise ValueError("a bad batch")
+    model.bias.data.zero_()
+torch.distributed.destroy_process_group()
+if rank == int(sys.argv[1]):
+    time.sleep(1)
+    print("read", len(model.weight.tolist()), "rows")
+"""
+
+
+def test_a_rank_that_raises_tells_the_others_why(tmp_path):
+    (tmp_path / "job.py").write_text(SCRIPT)
+    done = run_script(tmp_path / "job.py", "raise", ranks=2)
+    assert "waiting for writing to bias with zero_, but rank 1 raised ValueError: a bad batch" in done.stderr
+
+
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize("last", ["0", "1"])
+def test_a_rank_that_has_finished_serves_until_all_have(last, tmp_path):
+    (tmp_path / "job.py").write_text(SCRIPT)
+    done = run_script(tmp_path / "job.py", last, ranks=2)
+    assert (done.returncode, done.stdout) == (0, "read 3 rows\n"), done.stderr
+
+
+@on_ranks(2)
+def test_a_rank_that_cannot_accept_connections_ends_the_job_and_says_so():
+    model = Trial("eager").prepare(Stack())
+    link = runtime_of(model.layers[0].weight._weight).client
+    full = mock.patch.object(socket.socket, "accept", side_effect=OSError("Too many open files"))
+    with full if dist.get_rank() == 0 else contextlib.nullcontext():
+        dist.barrier()
+        if dist.get_rank() == 1:
+            socket.create_connection(link._addresses[0]).close()  # ends the accept that began before
+        assert link._stopped.wait(30)
+    with pytest.raises(RuntimeError, match="rank 0 cannot accept connections: Too many open files"):
+        model(torch.ones(11))

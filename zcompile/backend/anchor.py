@@ -1,0 +1,25 @@
+"""Links a compiled graph, which never sees the parameters, to them in autograd's graph."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from zcompile.tensor.extension import wrap_like
+
+
+class Anchor(torch.autograd.Function):
+    """Its result is an input of the graph. The executor leaves in `handed` the gradients that autograd must see."""
+
+    @staticmethod
+    def forward(ctx: Any, *params: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.anchored, ctx.handed = params, {}
+        return torch.zeros((), dtype=torch.float32, device=params[0].device)
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor | None) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        grads = ((param, ctx.handed.pop(index, None)) for index, param in enumerate(ctx.anchored))
+        return tuple(None if grad is None else wrap_like(param, grad) for param, grad in grads)

@@ -1,0 +1,26 @@
+"""Shards a model as `torch.compile` wraps it. The backend itself is called too late for that."""
+
+from __future__ import annotations
+
+from torch import nn
+from torch.nn.modules.module import register_module_module_registration_hook
+
+from zcompile import compat, compiler
+from zcompile.backend.compile import compiler_name, zero3
+from zcompile.sharding.shard import shard
+
+
+def install() -> None:
+    register_module_module_registration_hook(_shard_on_compile)
+    compat.register_backend("zero3", zero3)
+
+
+def _shard_on_compile(wrapper: nn.Module, name: str, module: nn.Module | None) -> None:
+    """`torch.compile` registers the model as a child of its wrapper."""
+    if compiler.is_compiling() or module is None:
+        return
+    backend, arguments = compat.compile_call(wrapper, name) or (None, {})
+    if backend is zero3:
+        compiler_name(arguments.get("options") or {}, [], arguments.get("mode"))
+        shard(module, **arguments.get("options") or {})
+        compat.allow_side_effects_in_checkpoints(wrapper)

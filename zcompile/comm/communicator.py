@@ -1,0 +1,58 @@
+"""The ranks that shard tensors together, and the means to move tensors between them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from zcompile.comm.collectives import BucketItem, Collectives
+from zcompile.comm.layout import Layout
+from zcompile.comm.side_streams import SideStreams
+from zcompile.comm.streams import Streams
+from zcompile.comm.topology import Topology
+from zcompile.comm.transport import Finish, ReduceScatter, SoloTransport, Transport
+from zcompile.planning.trace import HardwareProfile
+
+
+class Communicator:
+    """`blame` makes the error for a wait that failed, given what it was for."""
+
+    hardware: HardwareProfile  # measured when the first model is sharded
+
+    def __init__(
+        self, group: dist.ProcessGroup, device: torch.device, transport: Transport, streams: Streams,
+        topology: Topology, timeout: Callable[[], float], blame: Callable[[str], Exception],
+    ) -> None:  # fmt: skip
+        self.group, self.device, self.streams, self.topology = group, device, streams, topology
+        self._timeout, self._blame = timeout, blame
+        self.shard_rank, self.world = topology.shard_rank, len(topology.own)  # within this replica
+        self.tp_rank = 0
+        # These three are transports. Only `group` is torch's process group.
+        self.dp_group = transport  # all ranks that average gradients
+        self.replicate_group = transport.among(topology.replicate_group)  # those that hold the same shards
+        shard_group = transport if len(topology.groups) == 1 else transport.among(topology.own)
+        self.solo = isinstance(shard_group, SoloTransport)  # each shard is its whole tensor
+        self.side = SideStreams(streams, device, timeout)
+        self.collectives = Collectives(shard_group, self.side, self.complete)
+        self.outbox: ReduceScatter | None = None  # for the gradients of models in shared memory
+
+    def complete(self, finish: Finish, what: str) -> None:
+        try:
+            finish(self._timeout())
+        except torch.OutOfMemoryError:  # of a stage's scratch memory, and no peer's fault
+            raise
+        except RuntimeError as error:
+            raise self._blame(what) from error
+
+    def exchange(self, values: Tensor, what: str, replicas: bool = False) -> Tensor:
+        """The `values` of each rank in this replica, or in all `replicas`, stacked. The ranks must have agreed."""
+        via = self.dp_group if replicas else self.collectives.transport
+        item = BucketItem(values.contiguous(), Layout((via.world, *values.shape), via.world), values.dtype, via)
+        return self.collectives.gather([item], what).wait()[0]
+
+    def close(self) -> None:
+        self.side.close()
+        del self.collectives, self.outbox, self.dp_group, self.replicate_group  # they hold buffers and gloo's threads

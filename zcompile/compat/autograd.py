@@ -1,0 +1,72 @@
+"""The autograd engine and its nodes."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def backward_id() -> int | None:
+    """The number of the backward pass that this thread is in."""
+    task = torch._C._current_graph_task_id()
+    return None if task == -1 else task
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def next_autograd_nodes() -> list[Any]:
+    """The nodes that receive the results of the autograd node now running."""
+    node = torch._C._current_autograd_node()  # type: ignore[attr-defined]
+    return [following for following, _ in node.next_functions]
+
+
+def will_accumulate(node: Any) -> bool | None:
+    """Whether this backward pass runs the AccumulateGrad `node`; None if `autograd.grad` returns its input instead."""
+    try:
+        return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
+    except RuntimeError as error:
+        if "autograd.grad()" not in str(error):
+            raise
+        return None
+
+
+@contextlib.contextmanager
+def autograd_inside_operator() -> Iterator[None]:
+    """An operator's kernel runs below autograd. Inside this, it can differentiate its own code."""
+    keys = torch._C.DispatchKey
+    with contextlib.ExitStack() as stack:
+        for key in (keys.AutogradFunctionality, keys.AutogradOther, keys.AutogradNestedTensor, keys.ADInplaceOrView):  # type: ignore[attr-defined]
+            stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
+        yield
+
+
+def saved_since(tensors: Iterable[Any], newest: int) -> tuple[list[Any], int]:
+    """What the autograd nodes behind `tensors` have saved, if made after node `newest`; and the newest node now."""
+    saved: list[Any] = []
+    pending = [tensor.grad_fn for tensor in tensors if isinstance(tensor, Tensor) and tensor.requires_grad]
+    seen: dict[int, Any] = {}
+    while pending:
+        node: Any = pending.pop()
+        if node is None or not node.next_functions or (number := node._sequence_nr()) <= newest or number in seen:
+            continue
+        seen[number] = node
+        pending += (following for following, _ in node.next_functions)
+        for name in _saved_names(node.__class__):
+            try:
+                slots = getattr(node, name)
+            except RuntimeError:  # a backward pass has freed them already, so they take no memory
+                continue
+            saved += (slot.data for slot in (slots if isinstance(slots, tuple) else (slots,)) if slot is not None)
+    return saved, max(seen, default=newest)
+
+
+@functools.lru_cache(maxsize=512)
+def _saved_names(kind: Any) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]

@@ -1,0 +1,106 @@
+"""All that reads stack frames or searches the heap. docs/architecture.md gives the reason for each."""
+
+from __future__ import annotations
+
+import functools
+import gc
+import os
+import sys
+import threading
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch
+import torch._dynamo
+from torch import nn
+
+from zcompile.compat.dynamo import side_effects_in_checkpoints
+
+
+def _find_frame(wanted: Callable[[FrameType], bool], thread: int | None = None) -> FrameType | None:
+    """The innermost frame that is `wanted` on the stack of `thread`, by default this one."""
+    frame = sys._getframe(1) if thread in (None, threading.get_ident()) else sys._current_frames().get(thread or 0)
+    while frame is not None and not wanted(frame):
+        frame = frame.f_back
+    return frame
+
+
+# These compare `data_ptr()` with 0 or with another tensor's, and never read through it.
+_POINTER_COMPARERS = {
+    "peft.tuners.tuners_utils",
+    "torch._dynamo.utils",
+    "torch.autograd.graph",
+    "torch.distributed.checkpoint._state_dict_stager",
+    "torch.nn.modules.rnn",
+}
+
+
+def caller_only_compares_pointers() -> bool:
+    """For `data_ptr` to call."""
+    return sys._getframe(2).f_globals.get("__name__") in _POINTER_COMPARERS
+
+
+def optimizer_step_frame() -> FrameType | None:
+    """Inside a step hook: the frame that lives exactly as long as the step, also if the step raises."""
+    path = torch.optim.Optimizer.__init__.__code__.co_filename
+    return _find_frame(lambda frame: frame.f_code.co_filename == path and "wrapper" in frame.f_code.co_name)
+
+
+def is_running(frame: FrameType, thread: int) -> bool:
+    return _find_frame(lambda other: other is frame, thread) is not None
+
+
+def first_line_outside(folders: tuple[str, ...]) -> str | None:
+    """The innermost place on this thread's stack that is in a file, and in none of `folders`."""
+    frame = _find_frame(lambda frame: not frame.f_code.co_filename.startswith((*folders, "<")))
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else None
+
+
+def live_modules() -> list[nn.Module]:
+    """All in this process that are fully built."""
+    return [item for item in gc.get_objects() if issubclass(type(item), nn.Module) and "_modules" in vars(item)]
+
+
+def refuse_to_trace_grad() -> None:
+    """Inside a `grad` getter: break the graph if Dynamo is about to bake what it read into one."""
+    if _find_frame(lambda frame: frame.f_code.co_name in ("dynamic_getattr", "map_sources_and_install_guards")):
+        torch._dynamo.exc.unimplemented(
+            gb_type="zcompile: .grad of a sharded parameter",
+            context="",
+            explanation="Reading it waits for the other ranks, which cannot happen inside a graph.",
+            hints=[],
+        )
+
+
+def compile_call(module: nn.Module, name: str) -> tuple[Any, dict[str, Any]] | None:
+    """Inside a module registration hook: the backend and its arguments, if `torch.compile` is wrapping a module."""
+    wrapper = torch._dynamo.eval_frame.OptimizedModule
+    if name != "_orig_mod" or not isinstance(module, wrapper):
+        return None
+    frame = _find_frame(lambda frame: frame.f_code is wrapper.__init__.__code__)
+    backend = frame and getattr(frame.f_locals["dynamo_ctx"], "callback", None)
+    while hasattr(backend, "_torchdynamo_orig_backend"):
+        backend = backend._torchdynamo_orig_backend  # type: ignore[union-attr]
+    return getattr(backend, "compiler_fn", None), getattr(backend, "kwargs", {})
+
+
+def allow_side_effects_in_checkpoints(wrapper: nn.Module) -> None:
+    """Inside a module registration hook: let `wrapper` compile checkpointed code that changes Python state.
+
+    Hugging Face's layers do, and would run eagerly. The change then happens once, and not again on recomputation.
+    """
+    frame = _find_frame(lambda frame: frame.f_code is type(wrapper).__init__.__code__)
+    assert frame is not None
+
+    def enter() -> Callable[[], Any]:
+        patch = side_effects_in_checkpoints()
+        patch.__enter__()
+        return functools.partial(patch.__exit__, None, None, None)
+
+    frame.f_locals["dynamo_ctx"].enter_exit_hooks.append(enter)
+
+
+def inside_disabled_compile() -> bool:
+    frame = _find_frame(lambda frame: frame.f_code is torch.compile.__code__)
+    return frame is not None and (frame.f_locals["disable"] or os.environ.get("TORCHDYNAMO_DISABLE") == "1")

@@ -1,0 +1,52 @@
+"""The insides of `nn.Module`."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def own_buffers(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def forward_hooks(module: nn.Module) -> dict[int, Any]:
+    return module._forward_hooks
+
+
+def with_parameters(module: nn.Module, values: Sequence[Tensor]) -> contextlib.AbstractContextManager[Any]:
+    """`values` stand in for `module.parameters()`."""
+    named = dict(zip((name for name, _ in module.named_parameters()), values, strict=True))
+    return torch.nn.utils.stateless._reparametrize_module(module, named, tie_weights=True)
+
+
+def apply_to_module(module: nn.Module, convert: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> nn.Module:
+    return type(module)._apply(module, convert, *args, **kwargs)
+
+
+@contextlib.contextmanager
+def hidden_from_apply(module: nn.Module, hide: Callable[[Any], bool]) -> Iterator[None]:
+    """`Module._apply` loops over `_parameters.items()`; subclasses still find their parameters by name."""
+
+    class Hiding(dict[str, Any]):
+        def items(self) -> Any:
+            return [(name, param) for name, param in super().items() if not hide(param)]
+
+    own = module._parameters
+    vars(module)["_parameters"] = stand_in = Hiding(own)
+    try:
+        yield
+    finally:
+        own.update(stand_in)
+        vars(module)["_parameters"] = own
+
+
+APPLY = "_apply"

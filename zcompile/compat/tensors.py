@@ -1,0 +1,150 @@
+"""Tensors and operators."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch._dynamo
+from torch import Tensor, nn
+from torch._ops import OpOverload as OpOverload
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.optim.optimizer import _foreach_supported_types as _optimizer_foreach_types
+from torch.utils._foreach_utils import _foreach_supported_types as _utility_foreach_types
+from torch.utils._pytree import tree_map_only
+
+no_torch_function = torch._C._disabled_torch_function_impl
+foreach_norm, foreach_mul_ = torch._foreach_norm, torch._foreach_mul_
+
+
+def make_wrapper(
+    cls: Any, size: Sequence[int], stride: Sequence[int], offset: Any, dtype: torch.dtype, device: torch.device
+) -> Any:
+    """A tensor of class `cls` with no data. A C++ extension that asks for its pointer gets an error, and not null."""
+    tensor = Tensor._make_wrapper_subclass(cls, size, strides=stride, storage_offset=offset, dtype=dtype, device=device)
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
+    return tensor
+
+
+def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
+    return tree_map_only(Tensor, change, value)
+
+
+def is_wrapper(tensor: Tensor) -> bool:
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._base is not None
+
+
+def version(tensor: Tensor) -> int:
+    return tensor._version
+
+
+def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
+    """None for the wrappers of vmap and its kin."""
+    return tensor.untyped_storage() if torch._C._has_storage(tensor) else None
+
+
+def with_sign_bits(tensor: Tensor, like: Tensor) -> Tensor:
+    if like.is_conj():
+        torch._C._set_conj(tensor, True)
+    if like.is_neg():
+        torch._C._set_neg(tensor, True)
+    return tensor
+
+
+def become(param: Tensor, new: Tensor) -> None:
+    """Give `param` the class and contents of `new`, keeping its identity, attributes, hooks and weak references.
+
+    `torch.utils.swap_tensors` does the same swap, but drops the first three and refuses the last.
+    """
+    hooks, late_hooks = param._backward_hooks, param._post_accumulate_grad_hooks
+    new.requires_grad_(param.requires_grad)
+    param.__dict__.update(new.__dict__, _is_param=isinstance(param, nn.Parameter))
+    param.__class__ = type(new)
+    torch._C._swap_tensor_impl(param, new)  # type: ignore[attr-defined]
+    with _trainable(param) as possible:
+        if possible and hooks is not None:
+            param._backward_hooks = hooks
+        if possible and late_hooks is not None:
+            param._post_accumulate_grad_hooks = late_hooks
+
+
+@contextlib.contextmanager
+def _trainable(param: Tensor) -> Iterator[bool]:
+    possible, before = param.is_floating_point() or param.is_complex(), param.requires_grad
+    param.requires_grad_(possible)
+    try:
+        yield possible
+    finally:
+        param.requires_grad_(before)
+
+
+def run_last_after_accumulation(param: Tensor, hook: Callable[[Tensor], None]) -> None:
+    """Make `hook` the last post-accumulate hook of `param`, even if that is frozen for now."""
+    hooks = param._post_accumulate_grad_hooks or {}
+    for key in [key for key, known in hooks.items() if known is hook]:
+        del hooks[key]
+    with _trainable(param) as possible:
+        if possible:
+            Tensor.register_post_accumulate_grad_hook(param, hook)
+
+
+def has_user_hooks(param: Tensor) -> bool:
+    """Whether `param` has any gradient hook beside our own one."""
+    return bool(param._backward_hooks) or len(param._post_accumulate_grad_hooks or ()) > 1
+
+
+def engine_grad(param: Tensor) -> Tensor | None:
+    """The gradient that the autograd engine sees, beneath any `grad` property."""
+    return Tensor.grad.__get__(param)  # type: ignore[union-attr]
+
+
+def set_engine_grad(param: Tensor, grad: Tensor | None) -> None:
+    Tensor.grad.__set__(param, grad)  # type: ignore[union-attr]
+
+
+def engine_data(tensor: Tensor) -> Any:
+    return Tensor.data.__get__(tensor)  # type: ignore[attr-defined]
+
+
+def allow_foreach(cls: type[Tensor]) -> None:
+    _optimizer_foreach_types.append(cls)
+    _utility_foreach_types.append(cls)
+
+
+def fake_mode_of(tensor: Tensor) -> Any:
+    return tensor.fake_mode  # type: ignore[attr-defined]
+
+
+def is_functionalized(tensor: Tensor) -> bool:
+    return isinstance(tensor, FunctionalTensor) or torch._is_functional_tensor(tensor)
+
+
+@contextlib.contextmanager
+def plain_ops() -> Iterator[None]:
+    """Run our own tensor code free of the caller's autograd, autocast, inference and functorch modes."""
+    leave_inference = torch.inference_mode(False) if torch.is_inference_mode_enabled() else contextlib.nullcontext()
+    with leave_inference, torch.no_grad(), torch._C._DisableAutocast(), torch._C._DisableFuncTorch():
+        yield
+
+
+def called_under_autocast(device: torch.device) -> bool:
+    """Inside `__torch_dispatch__`: whether autocast was on where the user called the op."""
+    with torch._C._RestorePythonTLSSnapshot():  # type: ignore[attr-defined]
+        return device.type != "meta" and torch.is_autocast_enabled(device.type)
+
+
+def schema(op: OpOverload) -> torch.FunctionSchema:
+    return op._schema
+
+
+def is_composite(op: OpOverload) -> bool:
+    name = op.name()
+    return torch._C._dispatch_has_kernel(name) and op.has_kernel_for_dispatch_key(
+        torch._C.DispatchKey.CompositeImplicitAutograd
+    )

@@ -1,0 +1,80 @@
+"""Write phases: the stretches, entered by all ranks together, in which shards may change.
+
+No rank can still ask for the values from before a phase, and a rank that has left one asks for the new values by the
+phase's number, its *version*.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from types import FrameType
+
+from zcompile import compat
+from zcompile.control.shard_server import ShardServer
+
+
+@dataclass
+class WritePhase:
+    frame: FrameType | None  # for an optimizer step: the phase lasts as long as this frame runs
+    thread: int = field(default_factory=threading.get_ident)
+
+    @property
+    def abandoned(self) -> bool:
+        """Whether its optimizer step has raised."""
+        return self.frame is not None and not compat.is_running(self.frame, self.thread)
+
+
+class WritePhases:
+    """Knows the thread that trains, the open phase, and the version."""
+
+    def __init__(self, server: ShardServer) -> None:
+        self._server = server
+        self.version = 0
+        self.on_begin: list[Callable[[], None]] = []
+        self.on_end: list[Callable[[], None]] = []  # before peers may read the new values
+        self._open: WritePhase | None = None
+        self._thread = threading.get_ident()
+
+    @property
+    def off_training_thread(self) -> bool:
+        """Such a thread has no place in the order of collectives. Autograd's own threads count as training."""
+        return threading.get_ident() != self._thread and compat.backward_id() is None
+
+    def claim_thread(self) -> None:
+        """A thread that waits for all ranks is the one that trains from then on."""
+        if self.off_training_thread:
+            self._thread = threading.get_ident()
+
+    @property
+    def is_open(self) -> bool:
+        return self._open is not None
+
+    @property
+    def current(self) -> WritePhase | None:
+        """The phase that this thread is in."""
+        if self._open is None or self.off_training_thread:
+            return None
+        if self._open.abandoned:
+            self.end()
+        return self._open
+
+    def begin(self, frame: FrameType | None = None) -> None:
+        """Call this straight after a barrier."""
+        for callback in self.on_begin:
+            callback()
+        self.version += 1
+        self._open = WritePhase(frame)
+
+    def end(self) -> None:
+        self._open = None
+        for callback in self.on_end:
+            callback()
+        self._server.publish(self.version)
+
+    def tend(self) -> None:
+        """On the heartbeat's thread: peers must not wait for the end of a step that raised."""
+        version, phase = self.version, self._open
+        if phase and phase.abandoned and phase is self._open:
+            self._server.publish(version)

@@ -1,0 +1,49 @@
+"""The kernels of the operators in `ops/library.py`. A graph's token carries its `GraphExecutor` between them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from zcompile import compat
+from zcompile.ops import library
+from zcompile.planning.profile import evaluate
+from zcompile.runtime.executor import GraphExecutor
+
+
+def _begin(handle: Tensor, schedule: str, profile: str, sizes: list[int]) -> Tensor:
+    token: Any = library.new_token(handle)
+    with compat.plain_ops():
+        token.executor = GraphExecutor(handle, schedule, evaluate(profile, tuple(sizes)))
+    return token
+
+
+def _allgather(token: Any, number: int) -> None:
+    with compat.plain_ops():
+        token.executor.allgather(number)
+
+
+def _wait(token: Any, number: int) -> None:
+    with compat.plain_ops():
+        token.executor.wait(number)
+
+
+def _take(token: Any, index: int, size: list[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    return token.executor.arrived.pop(index)
+
+
+def _reduce_scatter(token: Any, number: int, grads: list[Tensor]) -> None:
+    """Also the kernel for fake tensors, which have no executor, because torch uses that one for real meta tensors."""
+    if hasattr(token, "executor"):
+        with compat.plain_ops():
+            token.executor.reduce_scatter(number, grads)
+
+
+def install() -> None:
+    library.implement(library.begin, _begin)
+    library.implement(library.allgather, _allgather)
+    library.implement(library.wait, _wait)
+    library.implement(library.take, _take)
+    library.implement(library.reduce_scatter, _reduce_scatter, _reduce_scatter)

@@ -1,0 +1,62 @@
+"""Makes shards, and gives shards and parameters the ids by which all ranks know them."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Sequence
+
+from torch import Tensor
+
+from zcompile.comm.communicator import Communicator
+from zcompile.comm.layout import Layout
+from zcompile.control.shard_server import ShardServer
+from zcompile.control.write_phase import WritePhases
+from zcompile.runtime.state import ModelState, ParamGroup, Params, Shard, ShardedParam
+
+
+class ShardRegistry:
+    """All ranks make the same shards and parameters in the same order, inside a write phase. So counting gives ids."""
+
+    def __init__(
+        self, comm: Communicator, server: ShardServer, phases: WritePhases, params: Params,
+        track: Callable[[Tensor], None],
+    ) -> None:  # fmt: skip
+        self._comm, self._server, self._phases, self._track = comm, server, phases, track
+        self.params, self.param_count = params, 0
+        self._new: weakref.WeakSet[Shard] = weakref.WeakSet()  # made in the open phase
+        self._new_count = 0
+
+    def new_param(self, model: ModelState, group: ParamGroup, shard: Shard) -> ShardedParam:
+        self.param_count += 1
+        weight = self.params[self.param_count] = ShardedParam(self.param_count, model, group, shard)
+        return weight
+
+    def new_shard(
+        self, name: str, local: Tensor, shape: Sequence[int], stride: Sequence[int], on_host: bool = False
+    ) -> Shard:
+        return self._new_shard(name, local, Layout(tuple(shape), self._comm.world), tuple(stride), on_host)
+
+    def state_like(self, like: Shard, local: Tensor) -> Shard:
+        """A shard of optimizer state, laid out as `like` is."""
+        name = like.name if like.name.startswith("optimizer state") else f"optimizer state for {like.name}"
+        return self._new_shard(name, local, like.layout, like.stride, like.on_host)
+
+    def _new_shard(self, name: str, local: Tensor, layout: Layout, stride: tuple[int, ...], on_host: bool) -> Shard:
+        assert self._phases.is_open
+        self._new_count += 1
+        local = local.contiguous() if on_host else local.to(self._comm.device).contiguous()
+        shard = Shard(self._comm, self._phases.version << 32 | self._new_count, name, local, layout, stride, on_host)
+        self._new.add(shard)
+        self._track(local)
+        return shard
+
+    def share_new(self) -> None:
+        """At the end of a write phase. Most of a step's temporaries are gone by then."""
+        for shard in self._new:
+            self.share(shard)
+        self._new, self._new_count = weakref.WeakSet(), 0
+
+    def share(self, shard: Shard) -> None:
+        """Let peers fetch `shard`, for as long as any rank has it."""
+        self._server.shards[shard.id] = shard.local
+        weakref.finalize(shard, self._server.dropped.append, shard.id).atexit = False

@@ -1,0 +1,127 @@
+"""Makes unsharded copies of shards: by an all-gather if the ranks agree, and one-sided if they do not."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from zcompile import compat
+from zcompile.comm.collectives import BucketItem
+from zcompile.comm.communicator import Communicator
+from zcompile.comm.layout import Layout
+from zcompile.comm.transport import Transport
+from zcompile.comm.work import Work
+from zcompile.control.agreement import Agreement
+from zcompile.control.client import ControlClient
+from zcompile.control.one_sided import OneSided
+from zcompile.control.write_phase import WritePhases
+from zcompile.runtime.offload import Offload
+from zcompile.runtime.state import Secondary, Shard, names
+
+
+class Unsharder:
+    def __init__(
+        self, comm: Communicator, client: ControlClient, agreement: Agreement, phases: WritePhases,
+        one_sided: OneSided, offload: Offload, track: Callable[[Tensor], None],
+    ) -> None:  # fmt: skip
+        self._comm, self._client, self._agreement, self._phases = comm, client, agreement, phases
+        self._one_sided, self._offload, self._track = one_sided, offload, track
+        self._awaited = 0  # the version that all peers are known to have written
+
+    def gather(
+        self, shards: Sequence[Shard], dtypes: Sequence[torch.dtype], lockstep: bool | None = None,
+        working: bool = False,
+    ) -> Work:  # fmt: skip
+        """Start making private, unsharded, contiguous copies. `lockstep` is the verdict, if there is one already.
+
+        A `working` copy is for the model to compute with, so it may be quantized, or come from secondary shards.
+        """
+        items = [BucketItem(shard.local, shard.layout, dtype) for shard, dtype in zip(shards, dtypes)]
+        what, self._client.active = names(shards), True
+        if lockstep is None:
+            key, training = (
+                ("gather", [s.source for s in shards], dtypes, working),
+                working and self._agreement.training,
+            )
+            nbytes = sum(item.nbytes for item in items)
+            lockstep = self._agreement.try_agree(key, f"reading {what}", nbytes, training=training).lockstep
+        if lockstep:
+            return self._all_gather(shards, dtypes, working, what)
+        return self._one_sided.fetch([shard.id for shard in shards], items, self._phases.version, what)
+
+    def in_place(self, shard: Shard, in_phase: bool) -> Tensor | None:
+        """The unsharded value, if it can be read where it lies: in a world of one, or in shared memory."""
+        self._client.active = True
+        if self._comm.solo and not shard.on_host:
+            return shard.local.view(shard.layout.shape)
+        if in_phase or not shard.shared or (weight := shard.weight) is None:
+            return None
+        self.await_writes(shard.name)
+        return shard.shared.whole(counted=not weight.pin_count)
+
+    def await_writes(self, what: str) -> None:
+        """Before a read in shared memory: peers may still be in the write phase that this rank has left."""
+        version = self._phases.version
+        if self._awaited < version:
+            if not self._agreement.try_agree("read in place", f"reading {what}").lockstep:
+                self._one_sided.await_version(version)
+            self._awaited = version
+
+    def detach_casts(self, shards: Iterable[Shard]) -> None:
+        """Give lazy copies their own values, before the shards change."""
+        copied = [shard for shard in shards if shard.casts]
+        if copied:
+            torch.clear_autocast_cache()  # it would hold a copy of every weight
+        for shard in copied:
+            for cast in list(shard.casts or ()):
+                if cast.value is None:
+                    cast.value = self.gather([shard], [cast.dtype]).wait()[0]
+            shard.casts = None
+
+    def _all_gather(self, shards: Sequence[Shard], dtypes: Sequence[torch.dtype], working: bool, what: str) -> Work:
+        weights = [shard.weight if working else None for shard in shards]
+        nears = [weight.model.routes.near if weight else None for weight in weights]
+        items = [near and _from_secondary(shard, dtype, near) for shard, dtype, near in zip(shards, dtypes, nears)]
+        primary = [index for index, item in enumerate(items) if item is None]
+        locals_ = self._offload.on_device([shards[index] for index in primary], [dtypes[index] for index in primary])
+        begun: dict[int, tuple[Secondary, Transport]] = {}
+        for index, local in zip(primary, locals_):
+            shard, dtype, weight = shards[index], dtypes[index], weights[index]
+            items[index] = BucketItem(local, shard.layout, dtype, weight and weight.quantizer)
+            if near := nears[index]:
+                begun[index] = (self._begin_secondary(shard, dtype, near), near)
+        work = self._comm.collectives.gather([item for item in items if item], what, after=self._offload.uploaded)
+        if not begun:
+            return work
+
+        def finish() -> list[Tensor]:
+            wholes = work.wait()
+            for index, (secondary, near) in begun.items():
+                secondary.local.copy_(Layout(tuple(wholes[index].shape), near.world).take(wholes[index], near.rank))
+                secondary.pending = None
+            return wholes
+
+        filling = Work(finish)
+        for secondary, _ in begun.values():
+            secondary.pending = filling
+        return filling
+
+    def _begin_secondary(self, shard: Shard, dtype: torch.dtype, near: Transport) -> Secondary:
+        """It exists from the start of the gather, which unlike its end is at the same point on all ranks."""
+        shape = Layout(shard.layout.shape, near.world).local_shape(near.rank)
+        shard.secondary = Secondary(
+            torch.empty(shape, dtype=dtype, device=self._comm.device), compat.version(shard.local)
+        )
+        self._track(shard.secondary.local)
+        return shard.secondary
+
+
+def _from_secondary(shard: Shard, dtype: torch.dtype, near: Transport) -> BucketItem | None:
+    secondary = shard.valid_secondary
+    if secondary is None or secondary.local.dtype != dtype:
+        return None
+    if secondary.pending:
+        secondary.pending.wait()
+    return BucketItem(secondary.local, Layout(shard.layout.shape, near.world), dtype, near)

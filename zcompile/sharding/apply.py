@@ -1,0 +1,124 @@
+"""Brings modules into a sharded model: all of a new one, or those that are added to it later."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from zcompile import compat
+from zcompile.comm.layout import is_dense
+from zcompile.comm.shared_memory import Region
+from zcompile.runtime import meta_init
+from zcompile.runtime.context import Runtime, runtime_of
+from zcompile.runtime.state import ModelState, ParamGroup
+from zcompile.sharding import broadcast, groups, shared
+from zcompile.sharding.module_state import mark_modules, module_state_of
+from zcompile.tensor import checks
+from zcompile.tensor.extension import extension_of
+from zcompile.tensor.parameter import install, shard_from
+from zcompile.tensor.subclass import ShardedTensor, shard_of, weight_of
+from zcompile.transforms import input_gradients, precision, selection, tiled_loss, tiling
+
+
+def apply_all(model: ModelState, root: nn.Module, prefix: str) -> None:
+    """In a write phase. `prefix` is the name of `root` within the model. A new transform gets its line here."""
+    apply_sharding(model, root, prefix)
+    apply_tiling(model, root, prefix)
+    precision.keep_in_fp32(root, prefix, model.options, model.comm.device.type)
+    apply_marks(model, root, prefix)
+
+
+def adopt(model: ModelState, root: nn.Module, prefix: str, wraps: bool = False) -> None:
+    """Shard what has been added to a sharded model. If `root` `wraps` it, its buffers follow too."""
+    added = signature(root, prefix)
+    if not (added if wraps else _new_parameters(root, prefix)):
+        return apply_marks(model, root, prefix)
+    with runtime_of(model).writing(("add", added), f"adding {added[0]}", new=True):
+        apply_all(model, root, prefix)
+
+
+def signature(root: nn.Module, prefix: str) -> list[str]:
+    """The tensors that are not yet part of a sharded model, as text for the ranks to compare."""
+    params = _new_parameters(root, prefix).items()
+    buffers = ((name, buffer) for name, _, _, buffer in _new_buffers(root, prefix))
+    return [
+        f"{kind} {name} {tensor.dtype}{list(tensor.shape)}"
+        for kind, tensors in (("parameter", params), ("buffer", buffers))
+        for name, tensor in tensors
+    ]
+
+
+def apply_sharding(model: ModelState, root: nn.Module, prefix: str) -> None:
+    """One tensor at a time, so that the device never holds more than one unsharded."""
+    runtime, params, buffers = runtime_of(model), _new_parameters(root, prefix), list(_new_buffers(root, prefix))
+    assigned = groups.assign_groups(root, prefix, model.options, model.buckets.nbytes)
+    broadcast.from_first_tp_rank(model, [*params.values(), *(buffer for *_, buffer in buffers)])
+    wrappers = {name: (param, found) for name, param in params.items() if (found := extension_of(param))}
+    for name, (wrapper, extension) in wrappers.items():
+        params[name] = extension.inner_parameter(wrapper)
+        assigned[params[name]] = assigned[wrapper]
+    homes = shared.regions(model, list(params.values()))
+    meta = broadcast.without_values(runtime, [*params.values(), *(buffer for *_, buffer in buffers)])
+    for name, param in params.items():
+        shard_parameter(model, assigned[param], name, param, param in meta, homes.get(param))
+    for name, (wrapper, extension) in wrappers.items():
+        extension.adopt(wrapper, params[name])
+    moved: dict[Tensor, Tensor] = {}
+    for name, module, key, buffer in buffers:
+        if buffer not in moved:
+            moved[buffer] = _move_buffer(runtime, buffer, buffer in meta)
+        compat.own_buffers(module)[key] = moved[buffer]
+        if buffer in meta:
+            model.uninitialized.append(meta_init.UninitializedBuffer(name, weakref.ref(module), key))
+
+
+def apply_tiling(model: ModelState, root: nn.Module, prefix: str) -> None:
+    for module in selection.tiled(root, model.options, prefix):
+        tile = tiled_loss.install if tiled_loss.is_language_model(module) else tiling.install
+        if not module_state_of(module) and model.options.tile_tokens:
+            tile(module, model.options.tile_tokens)
+
+
+def apply_marks(model: ModelState, root: nn.Module, prefix: str) -> None:
+    for module in mark_modules(model, root, prefix):
+        input_gradients.make_traceable(module)
+
+
+def shard_parameter(
+    model: ModelState, group: ParamGroup, name: str, param: Tensor, meta: bool, home: Region | None = None
+) -> None:
+    """If it is `meta` on the first rank, it gets memory and no values."""
+    runtime, grad = runtime_of(model), compat.engine_grad(param)
+    source = shard_of(param).weight if isinstance(param, ShardedTensor) else None
+    with compat.plain_ops():
+        value = torch.empty_like(param, device="meta") if meta else broadcast.from_first_rank(runtime, param)
+        weight = install(param, model, group, shard_from(runtime, name, value, param, home, model.offloads))
+        if meta:
+            model.uninitialized.append(meta_init.UninitializedParam(name, weakref.ref(weight)))
+        checks.note_alias(weight, source)
+        if grad is not None:
+            runtime.reducer.send([weight], [grad.detach().to_dense().to(runtime.comm.device)], lockstep=False)
+
+
+def _move_buffer(runtime: Runtime, buffer: Tensor, meta: bool) -> Tensor:
+    with compat.plain_ops():
+        if meta:
+            return meta_init.mark(torch.empty_like(buffer, device=runtime.comm.device))
+        value = broadcast.from_first_rank(runtime, buffer)
+        in_place = buffer.device == value.device and is_dense(buffer) and not buffer.is_inference()
+        return buffer.copy_(value) if in_place else value
+
+
+def _new_parameters(root: nn.Module, prefix: str) -> dict[str, nn.Parameter]:
+    return {name: p for name, p in root.named_parameters(prefix) if not weight_of(p) and not is_lazy(p)}
+
+
+def _new_buffers(root: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module, str, Tensor]]:
+    for name, module in root.named_modules(prefix=prefix):
+        for key, buffer in compat.own_buffers(module).items():
+            if buffer is not None and not module_state_of(module) and not is_lazy(buffer):
+                yield f"{name}.{key}".lstrip("."), module, key, buffer

@@ -1,0 +1,48 @@
+"""A model starts from the first rank's values, as under DDP. All ranks call these together."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from zcompile import compat
+from zcompile.comm.process_group import group_of
+from zcompile.comm.topology import tp_ranks
+from zcompile.runtime.context import Runtime
+from zcompile.runtime.state import ModelState
+from zcompile.tensor.subclass import ShardedTensor
+
+
+def from_first_rank(runtime: Runtime, tensor: Tensor) -> Tensor:
+    comm, whole = runtime.comm, tensor.full_tensor() if isinstance(tensor, ShardedTensor) else tensor.detach()
+    if len(runtime.client.names) == 1 or whole.layout != torch.strided:
+        return whole.to(comm.device)
+    value = torch.empty(whole.shape, dtype=whole.dtype, device=comm.device)
+    if not runtime.client.rank:
+        value.copy_(whole)
+    if value.numel():
+        dist.broadcast(value.view(-1).view(torch.uint8), group=comm.group, group_src=0)
+    return value
+
+
+def from_first_tp_rank(model: ModelState, tensors: Iterable[Tensor]) -> None:
+    """In place, for the tensors that tensor parallelism has not split."""
+    ranks = tp_ranks(model.options.mesh)
+    for tensor in tensors if len(ranks) > 1 else ():
+        if not compat.is_wrapper(tensor) and tensor.numel() and not tensor.is_meta:
+            with compat.plain_ops():
+                value = tensor.to(model.comm.device, copy=True, memory_format=torch.contiguous_format)
+                dist.broadcast(value.view(-1).view(torch.uint8), ranks[0], group_of(tuple(ranks)))
+                tensor.copy_(value)
+
+
+def without_values(runtime: Runtime, tensors: list[Tensor]) -> set[Tensor]:
+    """Those that the first rank has on the meta device. In a dry run, all stay there."""
+    if runtime.comm.device.type == "meta":
+        return set()
+    mine = sum(1 << bit for bit, tensor in enumerate(tensors) if tensor.is_meta and not runtime.client.rank)
+    flags = runtime.agreement.barrier("meta", "sharding a model", flags=mine).flags
+    return {tensor for bit, tensor in enumerate(tensors) if flags >> bit & 1}
