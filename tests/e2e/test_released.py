@@ -83,6 +83,7 @@ def test_an_old_pickle_of_an_optimizer_loads_in_a_process_that_has_imported_noth
 
 @on_ranks(2, 3)
 def test_an_old_checkpoint_resumes_and_on_as_many_ranks_with_its_plan():
+    _beside = released.to_pickle()
     model, optimizer = released.planned_job()
     assert zcompile.load_checkpoint(STORED, model, optimizer) == {"steps": 2}
     planned = runtime_of(weight_of(model.mix.weight)).budget.snapshot() is not None

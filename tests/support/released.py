@@ -56,7 +56,8 @@ def planned_job():
     return model, torch.optim.AdamW(model.parameters(), lr=0.1)
 
 
-def store(folder):
+def to_pickle():
+    """A plan covers all the models on its ranks, so the stored one is for these and `planned_job` together."""
     pickles = {
         "eager": zcompile.shard(TinyForCausalLM()),
         "compiled": torch.compile(TinyForCausalLM(), backend="zero3", options={"compiler": "aot_eager"}),
@@ -64,10 +65,14 @@ def store(folder):
         "input-gradients": zcompile.shard(TinyForCausalLM()),
     }
     pickles["input-gradients"].enable_input_require_grads()
-    config = {"train_batch_size": 2, "optimizer": {"type": "Lion"}}
+    config = {"train_batch_size": dist.get_world_size(), "optimizer": {"type": "Lion"}}
     engine, optimizer, *_ = zcompile.initialize(model=TinyForCausalLM(), config=config)
     train(engine.module, optimizer, 1)
-    pickles["lion"] = optimizer
+    return pickles | {"lion": optimizer}
+
+
+def store(folder):
+    pickles = to_pickle()
     model, optimizer = planned_job()
     train(model, optimizer, 2)
     zcompile.save_checkpoint(folder, model, optimizer, {"steps": 2})
