@@ -19,11 +19,14 @@ def bucketing() -> None:
 
     from zcompile.passes import gathers, reductions
 
+    def emptied(plan):
+        return dataclasses.replace(plan, buckets=plan.buckets._replace(nbytes=0, gradient_bytes=0))
+
     def single_gathers(graph, plan):
-        return gathers.place_gathers(graph, dataclasses.replace(plan, bucket_bytes=0))
+        return gathers.place_gathers(graph, emptied(plan))
 
     def single_reductions(graph, plan):
-        return reductions.place_reductions(graph, dataclasses.replace(plan, gradient_bytes=0))
+        return reductions.place_reductions(graph, emptied(plan))
 
     _replace_pass("place_gathers", single_gathers)
     _replace_pass("place_reductions", single_reductions)

@@ -15,6 +15,7 @@ from zcompile.ops import library
 from zcompile.passes.nodes import calls
 from zcompile.passes.plan import Plan
 from zcompile.passes.verify import ScheduleError, verify
+from zcompile.planning.buckets import Buckets
 from zcompile.planning.schedule import parse_schedule
 
 WIDTH = 256  # one weight fills a bucket
@@ -24,7 +25,8 @@ def scheduled(depth, order=None, ahead=1, train=True, checkpointed=False):
     graphs, schedule = [], passes.schedule
 
     def keep(graph, plan):
-        graphs.append(copy.deepcopy(schedule(graph, dataclasses.replace(plan, prefetch_depth=ahead))))
+        buckets = plan.buckets._replace(prefetch_depth=ahead)
+        graphs.append(copy.deepcopy(schedule(graph, dataclasses.replace(plan, buckets=buckets))))
 
     model = Stack(depth, WIDTH, checkpointed)
     for layer in model.layers:
@@ -167,9 +169,9 @@ def test_the_verifier_refuses_broken_schedules():
         "reduced 2 times": reduce_twice,
         "reduced 0 times": never_reduce,
     }
-    verify(good, Plan(1, 1, 1, 1))
+    verify(good, Plan(Buckets(1, 1, 1, 1)))
     for message, spoil in faults.items():
         graph = copy.deepcopy(good)
         spoil(graph)
         with pytest.raises(ScheduleError, match=message):
-            verify(graph, Plan(1, 1, 1, 1))
+            verify(graph, Plan(Buckets(1, 1, 1, 1)))

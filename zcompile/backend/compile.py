@@ -53,9 +53,7 @@ def zero3(
         return _with_data_assignments(compat.for_eager(graph_module)).forward
 
     buckets = min((weight.model.buckets for weight in weights), default=Buckets(0, 0, 0, 0))
-    plan = Plan(
-        buckets.nbytes, buckets.reuse_distance, buckets.prefetch_depth, buckets.gradient_bytes, fuses=name == "inductor"
-    )
+    plan = Plan(buckets, fuses=name == "inductor")
     others = sorted(set(range(len(inputs))) - set(places))
     if not places:
         return _compile(graph_module, inputs, plan, name, mode)

@@ -24,10 +24,9 @@ def own_address(one_host: bool, on_gpu: bool) -> str:
             raise ValueError(f"NCCL_SOCKET_IFNAME={patterns} matches no interface that has an address on this host.")
         # A pattern such as "^docker" leaves several, of which some lead nowhere.
         remote = [address for address in addresses if not ipaddress.ip_address(address).is_loopback]
-        routed = _routed() if len(remote) > 1 else None
-        return next(
-            address for address in (routed, *remote, *addresses) if address and address in (remote or addresses)
-        )
+        if len(remote) > 1 and (routed := _routed()) in remote:
+            return routed
+        return (remote or addresses)[0]
     return _routed()
 
 

@@ -12,8 +12,8 @@ from zcompile.planning.schedule import gather_starts, window_bytes, window_cost
 
 def prefetch(graph: fx.Graph, plan: Plan) -> fx.Graph:
     gathers, waits = calls(graph, library.allgather), calls(graph, library.wait)
-    costs = [window_cost(gather.meta["zcompile_bytes"], plan.bucket_bytes) for gather in gathers]
-    starts = gather_starts(costs, window_bytes(plan.prefetch_depth, plan.bucket_bytes))
+    costs = [window_cost(gather.meta["zcompile_bytes"], plan.buckets.nbytes) for gather in gathers]
+    starts = gather_starts(costs, window_bytes(plan.buckets.prefetch_depth, plan.buckets.nbytes))
     for number, (gather, start) in enumerate(zip(gathers, starts)):
         if start > 1:
             waits[start - 1].prepend(gather)

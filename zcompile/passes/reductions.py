@@ -24,7 +24,7 @@ def place_reductions(graph: fx.Graph, plan: Plan) -> fx.Graph:
     for marker in found:
         _hoist(marker, position, token)
     hoisted = calls(graph, markers.gradient)
-    for bucket in cut(hoisted, [nbytes(marker.all_input_nodes[0]) for marker in hoisted], plan.gradient_bytes):
+    for bucket in cut(hoisted, [nbytes(marker.all_input_nodes[0]) for marker in hoisted], plan.buckets.gradient_bytes):
         with graph.inserting_before(bucket[-1]):
             grads = [_unshared(graph, marker) for marker in bucket]
             node = add_call(graph, library.reduce_scatter, (token, -1, grads))

@@ -38,17 +38,15 @@ class Unsharder:
 
         A `working` copy is for the model to compute with, so it may be quantized, or come from secondary shards.
         """
-        items = [BucketItem(shard.local, shard.layout, dtype) for shard, dtype in zip(shards, dtypes)]
         what, self._client.active = names(shards), True
         if lockstep is None:
-            key, training = (
-                ("gather", [s.source for s in shards], dtypes, working),
-                working and self._agreement.training,
-            )
-            nbytes = sum(item.nbytes for item in items)
+            key = ("gather", [shard.source for shard in shards], dtypes, working)
+            nbytes = sum(shard.layout.numel * dtype.itemsize for shard, dtype in zip(shards, dtypes))
+            training = working and self._agreement.training
             lockstep = self._agreement.try_agree(key, f"reading {what}", nbytes, training=training).lockstep
         if lockstep:
             return self._all_gather(shards, dtypes, working, what)
+        items = [BucketItem(shard.local, shard.layout, dtype) for shard, dtype in zip(shards, dtypes)]
         return self._one_sided.fetch([shard.id for shard in shards], items, self._phases.version, what)
 
     def in_place(self, shard: Shard, in_phase: bool) -> Tensor | None:

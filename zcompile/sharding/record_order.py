@@ -29,6 +29,7 @@ def _record(module: nn.Module) -> None:
     # A module with several groups is too large to gather on entry: its later ones are gathered as they are read.
     for param in iter_params(module):
         if weight := weight_of(param):
-            runtime_of(weight).agreement.note_call()
+            runtime = runtime_of(weight)
+            runtime.agreement.note_call()
             with compat.plain_ops():
-                return runtime_of(weight).prefetcher.visit(weight.group)
+                return runtime.prefetcher.visit(weight.group)

@@ -19,18 +19,15 @@ def read(tensor: ShardedTensor, private: bool = False, computing: bool = False, 
     That, or a `working` read, may also be quantized.
     """
     source, shard = tensor._source, shard_of(tensor)
-    runtime_of(shard).reducer.before_use(shard)
+    runtime = runtime_of(shard)
+    runtime.reducer.before_use(shard)
     if isinstance(source, Cast):
         flat = cast_value(source)
     elif private and not shard.in_place and not (shard.weight and shard.weight.pin_count):
         return view_onto(private_copy(shard), tensor)
     else:
         dtype = shard.weight.wire_dtype if computing and tensor._versioned and shard.weight else shard.local.dtype
-        flat = (
-            runtime_of(shard)
-            .prefetcher.read(shard, dtype, (computing or working) and tensor._versioned)
-            .to(shard.local.dtype)
-        )
+        flat = runtime.prefetcher.read(shard, dtype, (computing or working) and tensor._versioned).to(shard.local.dtype)
     return view_onto(restride(flat.clone() if private else flat, shard), tensor)
 
 
