@@ -85,9 +85,13 @@ def ddp(model: torch.nn.Module, workload: Workload) -> Step:
     return plain_loop(wrapped, workload, wrapped.no_sync)
 
 
-def fsdp2(
-    model: torch.nn.Module, workload: Workload, compiler: str | None = None, our_reduce: bool = False, **options: bool
-) -> Step:
+def fsdp2(model: torch.nn.Module, workload: Workload, **options: object) -> Step:
+    return plain_loop(apply_fsdp2(model, **options), workload)
+
+
+def apply_fsdp2(
+    model: torch.nn.Module, compiler: str | None = None, our_reduce: bool = False, **options: bool
+) -> torch.nn.Module:
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
@@ -100,7 +104,7 @@ def fsdp2(
         fully_shard(module, mesh=mesh, **options)
         if reduce_scatter:
             module.set_custom_reduce_scatter(reduce_scatter)
-    return plain_loop(model, workload)
+    return model
 
 
 class _OurReduceScatter:

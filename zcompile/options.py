@@ -35,6 +35,7 @@ class Options:
     quantize_gradients: bool = False
     tile_tokens: int | None = None
     tile_modules: tuple[type | str, ...] | None = None
+    regions: bool = True
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Options:
@@ -47,12 +48,12 @@ class Options:
 
     def describe(self) -> list[str]:
         """The options that ranks must share, as text that is equal where they are."""
-        shared = (field.name for field in dataclasses.fields(self) if field.name != "mesh")
+        shared = (field.name for field in dataclasses.fields(self) if field.name not in ("mesh", "regions"))
         return [f"option {name}={getattr(self, name)!r}" for name in shared]
 
     def require_same(self, given: Mapping[str, Any]) -> None:
         """Refuse options that come too late to do what they say."""
-        wanted = {name: value for name, value in checked(given).items() if name != "compiler"}
+        wanted = {name: value for name, value in checked(given).items() if name not in ("compiler", "regions")}
         if wanted.get("mesh") not in (None, self.mesh) and TP in (getattr(self.mesh, "mesh_dim_names", None) or ()):
             wanted["mesh"] = compat.root_mesh(wanted["mesh"])  # a split model is sharded over the whole of its mesh
         if differing := [name for name, value in wanted.items() if value != getattr(self, name)]:
@@ -140,6 +141,7 @@ def _modules(name: str, value: Any) -> tuple[type | str, ...] | None:
 
 _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "compiler": _one_of("inductor", "aot_eager"),
+    "regions": _one_of(True, False),
     "stage": _stage,
     "memory_budget": _budget,
     "transport": _one_of("auto", "collective", "shared_memory"),

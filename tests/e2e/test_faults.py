@@ -167,7 +167,7 @@ def test_a_rank_that_cannot_accept_connections_ends_the_job_and_says_so():
     with full if dist.get_rank() == 0 else contextlib.nullcontext():
         dist.barrier()
         if dist.get_rank() == 1:
-            socket.create_connection(link._addresses[0]).close()  # ends the accept that began before
+            socket.create_connection(link._address_of(0)).close()  # ends the accept that began before
         assert link._stopped.wait(30)
     with pytest.raises(RuntimeError, match="rank 0 cannot accept connections: Too many open files"):
         model(torch.ones(11))

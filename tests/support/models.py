@@ -46,12 +46,12 @@ def llama(**config):
     return LlamaForCausalLM(LlamaConfig(vocab_size=VOCABULARY, use_cache=False, eos_token_id=None, **sizes | config))
 
 
-def gpt2():
+def gpt2(**config):
     from transformers import GPT2Config, GPT2LMHeadModel
 
     sizes = {"n_embd": 16, "n_layer": 2, "n_head": 2, "n_positions": 29, "vocab_size": VOCABULARY}
     quiet = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0, "bos_token_id": 0, "eos_token_id": 0}
-    model = GPT2LMHeadModel(GPT2Config(use_cache=False, **sizes, **quiet))
+    model = GPT2LMHeadModel(GPT2Config(use_cache=False, **sizes | config, **quiet))
     model.loss_type = "ForCausalLM"  # or transformers logs a warning, which breaks the graph under any backend
     return model
 
@@ -59,3 +59,25 @@ def gpt2():
 def language_loss(model, data, length=7):
     tokens = torch.randint(VOCABULARY, (2, length), generator=data.generator).to(data.device)
     return model(input_ids=tokens, labels=tokens).loss
+
+
+class Block(nn.Module):
+    def __init__(self, width=WIDTH, dropout=0.0):
+        super().__init__()
+        self.linear, self.norm, self.drop = nn.Linear(width, width), nn.LayerNorm(width), nn.Dropout(dropout)
+
+    def forward(self, x):
+        return x + self.drop(self.linear(self.norm(x))).tanh()
+
+
+class Blocks(nn.Module):
+    """Equal blocks, which `torch.compile` makes regions of. `call` runs each: it takes its number, it, and its input."""
+
+    def __init__(self, depth=3, width=WIDTH, dropout=0.0):
+        super().__init__()
+        self.blocks = nn.ModuleList(Block(width, dropout) for _ in range(depth))
+
+    def forward(self, x, call=lambda number, block, x: block(x)):
+        for number, block in enumerate(self.blocks):
+            x = call(number, block, x)
+        return x

@@ -105,8 +105,12 @@ def matches_unsharded(script, path, tolerance=2e-5, lockstep=False, device="cpu"
 
 
 def patient(seconds=60):
-    """Set how long ranks wait for a silent peer: long, so that a loaded machine keeps them in step, or short."""
-    return mock.patch.multiple(agreement, MIN_PATIENCE=seconds, STRAGGLER_PATIENCE=seconds)
+    """Set how long ranks wait for a silent peer: long, so that a loaded machine keeps them in step, or short.
+
+    A pair gives the wait for a peer that is in a collective of the user's, and for one that is expected.
+    """
+    least, straggler = seconds if isinstance(seconds, tuple) else (seconds, seconds)
+    return mock.patch.multiple(agreement, MIN_PATIENCE=least, STRAGGLER_PATIENCE=straggler)
 
 
 def count(kind, field="count"):

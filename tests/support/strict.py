@@ -24,7 +24,8 @@ class StrictTransport(transport.Transport):
     """Checks that all ranks start the same collectives in the same order, and from one thread.
 
     NCCL's calls do not hold the host, so the order takes in the user's own collectives, on any NCCL group: ranks that
-    share a group must have started equally many on it. A CUDA backward pass has a thread of its own, which is allowed.
+    share a group must have started equally many on it. Two other threads act for the one that trains, and are
+    allowed: that of a CUDA backward pass, and the one that settles a lease.
     """
 
     max_delay = 0.0
@@ -55,7 +56,8 @@ class StrictTransport(transport.Transport):
         return self._checked("reduce_scatter", buffers, lambda: self.inner.reduce_scatter(buffers, sums))
 
     def _checked(self, kind, buffers, start):
-        if not (buffers[0].is_cuda and compat.backward_id() is not None):
+        settling = threading.current_thread().name == "zcompile-settle"
+        if not settling and not (buffers[0].is_cuda and compat.backward_id() is not None):
             self._thread = self._thread or threading.current_thread()
             if threading.current_thread() is not self._thread:
                 raise OrderError(f"{kind} was started by a second thread")

@@ -13,7 +13,7 @@ from zcompile.comm.streams import Streams
 from zcompile.comm.topology import Topology
 from zcompile.comm.transport import FakeTransport
 from zcompile.control.agreement import Agreement
-from zcompile.control.coordinator import Coordinator, Proposal, Verdict
+from zcompile.control.ballots import Verdict
 from zcompile.control.shard_server import ShardServer
 from zcompile.control.write_phase import WritePhases
 from zcompile.errors import PeerError, RankMismatchError
@@ -25,7 +25,7 @@ from zcompile.runtime.unshard import Unsharder
 @pytest.fixture
 def comm():
     """The second of 3 ranks, whose peers seem to hold the same rows."""
-    topology = Topology(((0, 1, 2),), 1, "aaa")
+    topology = Topology(((0, 1, 2),), 1, 3, True)
     return Communicator(None, torch.device("cpu"), FakeTransport(1, 3), Streams(), topology, lambda: 5, PeerError)
 
 
@@ -35,7 +35,7 @@ def server():
 
 
 def client_that_says(verdict):
-    return SimpleNamespace(names=(0, 1, 2), timeout=600, propose=mock.Mock(return_value=verdict))
+    return SimpleNamespace(rank=1, names=(0, 1, 2), failure="", timeout=600, propose=mock.Mock(return_value=verdict))
 
 
 def test_the_communicator_exchanges_and_blames_peers_for_all_but_its_own_memory(comm):
@@ -63,7 +63,7 @@ def test_a_write_phase_belongs_to_the_thread_that_trains_and_is_published_at_its
 def test_the_agreement_is_a_barrier_inside_a_write_phase_and_first_pays_what_a_graph_owes(comm, server):
     phases, client = WritePhases(server), client_that_says(Verdict(True))
     agreement = Agreement(client, phases, comm)
-    agreement.unfinished = owed = mock.Mock()
+    agreement.lease.unfinished = owed = mock.Mock()
     agreement.try_agree("key", "reading")
     phases.begin()
     agreement.try_agree("key", "reading")
@@ -98,15 +98,3 @@ def test_the_unsharder_gathers_in_lockstep_and_else_fetches(lockstep, comm, serv
         assert work.wait()[0].tolist() == [1, 2, 1, 2, 1] and not one_sided.fetch.called
     else:
         assert work is one_sided.fetch.return_value and one_sided.fetch.call_args.args[::2] == ([shard.id], 1)
-
-
-def test_the_coordinator_holds_back_a_rank_that_is_past_a_collective_of_the_users():
-    coordinator = Coordinator([0, 1], timeout=600)
-
-    def gather(rank, started):
-        return coordinator.propose(rank, Proposal("key", "reading", "try", 60, started={"world": started}))
-
-    with ThreadPoolExecutor() as pool:
-        ahead = pool.submit(gather, 1, 8)
-        assert not gather(0, 7).lockstep and not ahead.done()
-        assert gather(0, 8).lockstep and ahead.result().lockstep

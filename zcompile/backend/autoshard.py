@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
+from typing import Any
+
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from zcompile import compat, compiler
+from zcompile.backend import regions
 from zcompile.backend.compile import compiler_name, zero3
+from zcompile.sharding.module_state import model_of
 from zcompile.sharding.shard import shard
 
 
@@ -23,4 +29,11 @@ def _shard_on_compile(wrapper: nn.Module, name: str, module: nn.Module | None) -
     if backend is zero3:
         compiler_name(arguments.get("options") or {}, [], arguments.get("mode"))
         shard(module, **arguments.get("options") or {})
-        compat.allow_side_effects_in_checkpoints(wrapper)
+        context, model = compat.compile_context(wrapper), model_of(compat.unwrap_compiled(module))
+        compat.allow_side_effects_in_checkpoints(context)
+        if model and model.options.regions and not compat.asks_for_one_graph(context):
+            compat.replace_forward(wrapper, _by_regions)
+
+
+def _by_regions(model: nn.Module, context: Any) -> Callable[..., Any] | None:
+    return regions.split(model, functools.partial(compat.compile_shared, context))

@@ -54,6 +54,9 @@ def zero3(
 
     buckets = min((weight.model.buckets for weight in weights), default=Buckets(0, 0, 0, 0))
     plan = Plan(buckets, fuses=name == "inductor")
+    where = GraphInfo(*compat.describe_graph(graph_module))
+    if weights and weights[0].comm.topology.rank == 0:
+        _announce(where.name)
     others = sorted(set(range(len(inputs))) - set(places))
     if not places:
         return _compile(graph_module, inputs, plan, name, mode)
@@ -68,10 +71,15 @@ def zero3(
         _run,
         compiled,
         compat.for_eager(graph_module).forward,
-        GraphInfo(*compat.describe_graph(graph_module)),
+        where,
         places,
         others,
     )
+
+
+@functools.cache
+def _announce(name: str) -> None:
+    _log.warning("zcompile is compiling %s. With an empty cache that can take a minute.", name)
 
 
 def _describe(position: int, param: Tensor) -> Param:
@@ -116,8 +124,8 @@ def _run(
     try:
         results = compiled(anchor, make_handle(weights, where), *inputs)
     except Exception:
-        if runtime.agreement.unfinished and not runtime.client.failure and not runtime.phases.off_training_thread:
-            runtime.agreement.unfinished()
+        if not runtime.phases.off_training_thread:
+            runtime.agreement.end_pass()
         raise
     runtime.recorder.track_saved(results)
     for result in results:

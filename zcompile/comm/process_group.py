@@ -80,11 +80,8 @@ def _new_group(world: dist.ProcessGroup, ranks: tuple[int, ...], backend: str | 
     if is_fake(world):
         return dist.new_group(list(ranks), use_local_synchronization=True)
     # The members would wait for ever under different names.
-    number = max(
-        Rendezvous(ranks, ranks.index(dist.get_rank()), _RENDEZVOUS_SECONDS).all_gather_object(
-            "groups", compat.group_number()
-        )
-    )
+    rendezvous = Rendezvous(ranks, ranks.index(dist.get_rank()), _RENDEZVOUS_SECONDS)
+    number = rendezvous.reduce("groups", compat.group_number(), max)
     while compat.group_number() < number:
         dist.new_group([dist.get_rank()], backend="gloo", use_local_synchronization=True)
     group = dist.new_group(list(ranks), compat.timeout_of(world), backend, use_local_synchronization=True)

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import json
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch.distributed as dist
 
 from zcompile import compat
 from zcompile.errors import PeerError, ranks
+
+_PAGE, _POLLS_PER_SECOND = 32, 5000
 
 
 class Rendezvous:
@@ -20,28 +23,73 @@ class Rendezvous:
         name = f"zcompile/{hashlib.sha256(repr(members).encode()).hexdigest()[:16]}"
         number = compat.default_store().add(f"{name}/meetings/{rank}", 1)
         self.store = dist.PrefixStore(f"{name}/{number}", compat.default_store())
+        self._addresses: dict[int, tuple[str, int]] = {}
 
     def all_gather_object(self, topic: str, value: Any, watch: Callable[[], None] | None = None) -> list[Any]:
-        """Every rank's value. With `watch`, which raises if a rank is lost, there is no deadline."""
-        keys = [f"{topic}/{rank}" for rank in range(len(self.members))]
-        self.store.set(keys[self.rank], json.dumps(value))
-        start = time.monotonic()
-        while not self.store.check(keys):
+        """Every rank's value. Equal neighbours travel once."""
+
+        def runs(values: list[Any]) -> list[Any]:
+            return [(value, len(list(run))) for value, run in itertools.groupby(values)]
+
+        return [value for value, count in self.reduce(topic, value, runs, watch) for _ in range(count)]
+
+    def reduce(
+        self, topic: str, value: Any, combine: Callable[[list[Any]], Any], watch: Callable[[], None] | None = None
+    ) -> Any:
+        """What the first rank makes of every rank's value. Each of the others polls and reads a single key.
+
+        With `watch`, which raises if a rank is lost, there is no deadline.
+        """
+        store, world, joined = self.store, len(self.members), f"{topic}/joined"
+        store.set(f"{topic}/{self.rank}", json.dumps(value))
+        store.add(f"{topic}/arrived", 1)
+        if not self.rank:
+            keys = [f"{topic}/{rank}" for rank in range(world)]
+            self._poll(lambda: store.add(f"{topic}/arrived", 0) == world, watch, self.timeout)
+            if store.check(keys):
+                store.set(joined, json.dumps({"value": combine([*map(json.loads, store.multi_get(keys))])}))
+            else:
+                store.set(joined, json.dumps({"late": [n for n, k in zip(self.members, keys) if not store.check([k])]}))
+        elif not self._poll(lambda: store.check([joined]), watch, self.timeout) and not (
+            store.check([f"{topic}/0"]) and self._poll(lambda: store.check([joined]), watch, self.timeout)
+        ):
+            raise self._late(self.members[:1])
+        outcome = json.loads(store.get(joined))
+        # The first rank may host the store, and must not leave, as it does on an error, before all have read it.
+        store.add(f"{topic}/read", 1)
+        if not self.rank:
+            readers = world - len(outcome.get("late", ()))
+            self._poll(lambda: store.add(f"{topic}/read", 0) >= readers, None, min(self.timeout, 10))
+        if "late" in outcome:
+            raise self._late(outcome["late"])
+        return outcome["value"]
+
+    def publish(self, address: tuple[str, int]) -> None:
+        """Returns once every rank's address can be looked up."""
+        self.reduce("address", address, len)
+
+    def address_of(self, rank: int) -> tuple[str, int]:
+        """They are read a page at a time, as needed: in a large job most ranks only ever need their parent's."""
+        if rank not in self._addresses:
+            page = range(len(self.members))[rank - rank % _PAGE :][:_PAGE]
+            found = self.store.multi_get([f"address/{peer}" for peer in page])
+            self._addresses.update((peer, tuple(json.loads(text))) for peer, text in zip(page, found))
+        return self._addresses[rank]
+
+    def _poll(self, ready: Callable[[], bool], watch: Callable[[], None] | None, seconds: float) -> bool:
+        """A blocking wait would hold the store's connection, which other threads share."""
+        start, longest = time.monotonic(), max(0.2, len(self.members) / _POLLS_PER_SECOND)
+        while not ready():
             waited = time.monotonic() - start
             if watch:
                 watch()
-            elif waited > self.timeout and (
-                late := [n for n, key in zip(self.members, keys) if not self.store.check([key])]
-            ):
-                raise PeerError(
-                    f"Rank {self.members[self.rank]} is sharding a model, but {ranks(late)} did not do so within "
-                    f"{self.timeout:g} s. All ranks must shard the same models in the same order."
-                )
-            time.sleep(min(0.001 + waited / 10, 0.2))
-        values = [json.loads(value) for value in self.store.multi_get(keys)]
-        # The first rank may host the store, and must not leave, as it does on an error, before all have read it.
-        self.store.add(f"{topic}/read", 1)
-        deadline = time.monotonic() + min(self.timeout, 10)
-        while not self.rank and self.store.add(f"{topic}/read", 0) < len(keys) and time.monotonic() < deadline:
-            time.sleep(0.001)
-        return values
+            elif waited > seconds:
+                return False
+            time.sleep(min(longest / 200 + waited / 10, longest))
+        return True
+
+    def _late(self, late: Sequence[int]) -> PeerError:
+        return PeerError(
+            f"Rank {self.members[self.rank]} is sharding a model, but {ranks(late)} did not do so within "
+            f"{self.timeout:g} s. All ranks must shard the same models in the same order."
+        )

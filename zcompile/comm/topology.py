@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -33,7 +34,8 @@ class Topology:
 
     groups: Groups
     rank: int
-    hosts: Sequence[Hashable]
+    per_host: int  # see the function
+    one_host: bool
 
     @cached_property
     def own(self) -> tuple[int, ...]:
@@ -52,16 +54,11 @@ class Topology:
     def size(self) -> int:
         return len(self.groups) * len(self.own)
 
-    @property
-    def per_host(self) -> int:
-        """The longest runs of shard ranks, all of one length, that each lie on one host."""
-        world = len(self.own)
-        return max(
-            size
-            for size in range(1, world + 1)
-            if world % size == 0
-            and all(self.hosts[g[n]] == self.hosts[g[n - n % size]] for g in self.groups for n in range(world))
-        )
+
+def per_host(groups: Groups, hosts: Sequence[Hashable]) -> int:
+    """The longest runs of shard ranks, all of one length, that each lie on one host."""
+    world = len(groups[0])
+    return math.gcd(world, *(n for group in groups for n in range(1, world) if hosts[group[n]] != hosts[group[n - 1]]))
 
 
 def run_size(size: int, world: int) -> int:

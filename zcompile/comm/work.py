@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections import deque
 from collections.abc import Callable
 
@@ -17,12 +18,14 @@ class Work:
     def __init__(self, finish: Callable[[], list[Tensor]]) -> None:
         self._finish: Callable[[], list[Tensor]] | None = finish
         self._result: list[Tensor] = []
+        self._lock = threading.Lock()  # the thread that settles a lease may wait for it too
 
     def wait(self) -> list[Tensor]:
         """Its tensors, safe to use on the current stream."""
-        finish, self._finish = self._finish, None
-        if finish is not None:
-            self._result = finish()
+        with self._lock:
+            finish, self._finish = self._finish, None
+            if finish is not None:
+                self._result = finish()
         return self._result
 
     def take(self, index: int) -> Tensor:

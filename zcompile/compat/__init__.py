@@ -9,9 +9,12 @@ from zcompile.compat.autograd import (
     autograd_inside_operator,
     backward_id,
     next_autograd_nodes,
+    next_node_number,
+    running_node_number,
     saved_since,
     will_accumulate,
 )
+from zcompile.compat.collective_hook import before_each_collective
 from zcompile.compat.distributed import (
     DTENSOR_SUBCLASSES,
     abort_process_groups,
@@ -46,6 +49,10 @@ from zcompile.compat.dynamo import (
     fake_input,
     for_eager,
     inside_dynamo,
+    is_compiled,
+    never_starts_a_graph,
+    only_inlined,
+    own_copy,
     plain_key,
     register_backend,
     side_effects_in_checkpoints,
@@ -54,9 +61,9 @@ from zcompile.compat.dynamo import (
     unwrap_compiled,
 )
 from zcompile.compat.frames import (
-    allow_side_effects_in_checkpoints,
     caller_only_compares_pointers,
     compile_call,
+    compile_context,
     first_line_outside,
     inside_disabled_compile,
     is_running,
@@ -79,10 +86,13 @@ from zcompile.compat.lowering import (
 from zcompile.compat.modules import (
     APPLY,
     apply_to_module,
+    call_module,
     forward_hooks,
     hidden_from_apply,
     own_buffers,
     own_parameters,
+    replace_call,
+    replaced_call,
     with_parameters,
 )
 from zcompile.compat.tensors import (
@@ -110,4 +120,10 @@ from zcompile.compat.tensors import (
     storage_of,
     version,
     with_sign_bits,
+)
+from zcompile.compat.wrapper import (
+    allow_side_effects_in_checkpoints,
+    asks_for_one_graph,
+    compile_shared,
+    replace_forward,
 )

@@ -27,6 +27,17 @@ def next_autograd_nodes() -> list[Any]:
     return [following for following, _ in node.next_functions]
 
 
+def running_node_number() -> int | None:
+    """Of the autograd node whose backward this thread is in."""
+    node = torch._C._current_autograd_node()  # type: ignore[attr-defined]
+    return None if node is None else node._sequence_nr()
+
+
+def next_node_number() -> int:
+    """What the next autograd node that this thread makes will have."""
+    return torch.autograd._get_sequence_nr()
+
+
 def will_accumulate(node: Any) -> bool | None:
     """Whether this backward pass runs the AccumulateGrad `node`; None if `autograd.grad` returns its input instead."""
     try:

@@ -14,6 +14,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import AllgatherOptions, AllToAllOptions, ReduceScatterOptions
 
+from zcompile.compat.collective_hook import own_collectives
+
 _CUDA = torch.device("cuda")
 
 all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
@@ -46,15 +48,17 @@ def start_reduce_scatters(group: dist.ProcessGroup, results: list[Tensor], sourc
 
 
 def start_all_to_all(group: dist.ProcessGroup, result: Tensor, source: Tensor) -> Any:
-    return _ALL_TO_ALL(group, result, source, [], [], _on_callers_stream(AllToAllOptions()))
+    with own_collectives:
+        return _ALL_TO_ALL(group, result, source, [], [], _on_callers_stream(AllToAllOptions()))
 
 
 def _start(one: Any, several: Any, group: Any, results: list[Tensor], sources: list[Tensor], options: Any) -> list[Any]:
     # gloo cannot coalesce CUDA tensors. Nor, in torch 2.11, can the wrapper that TORCH_DISTRIBUTED_DEBUG=DETAIL adds.
     unable = dist.get_debug_level() == dist.DebugLevel.DETAIL or (results[0].is_cuda and _has(group, "cuda:gloo"))
-    if unable or len(results) == 1:
-        return [one(group, result, source, options) for result, source in zip(results, sources)]
-    return [several(group, results, sources, options)]
+    with own_collectives:
+        if unable or len(results) == 1:
+            return [one(group, result, source, options) for result, source in zip(results, sources)]
+        return [several(group, results, sources, options)]
 
 
 def _has(group: dist.ProcessGroup, backend: str) -> bool:

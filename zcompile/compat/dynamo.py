@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import os
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -31,6 +32,28 @@ def unwrap_compiled(module: nn.Module) -> nn.Module:
     return module._orig_mod if isinstance(module, torch._dynamo.eval_frame.OptimizedModule) else module
 
 
+def is_compiled(module: nn.Module) -> bool:
+    """Whether the user has compiled `module` by itself."""
+    return unwrap_compiled(module) is not module or hasattr(module._compiled_call_impl, "_torchdynamo_orig_callable")
+
+
+def own_copy(function: Any, name: str, number: int = 0) -> Callable[..., Any]:
+    """`function` with another code object, which Dynamo tells apart by its name and its first line."""
+    code = function.__code__.replace(co_name=name, co_firstlineno=function.__code__.co_firstlineno + number)
+    return types.FunctionType(code, function.__globals__, name, function.__defaults__, function.__closure__)
+
+
+def only_inlined(code: types.CodeType) -> types.CodeType:
+    """Dynamo traces this code within a caller's graph, but starts none in it, and so none again after a break."""
+    torch._dynamo.eval_frame.skip_code(code)
+    return code
+
+
+def never_starts_a_graph(function: Callable[..., Any]) -> bool:
+    """True of the forward of torch's own modules."""
+    return torch._dynamo.trace_rules.check(function)
+
+
 def plain_key(key: str) -> str:
     """A parameter's name without the wrappers of `torch.compile` and of activation checkpointing."""
     return ".".join(part for part in key.split(".") if part not in ("_orig_mod", "_checkpoint_wrapped_module"))
@@ -51,7 +74,9 @@ def source_name(placeholder: fx.Node) -> str:
 def describe_graph(graph_module: fx.GraphModule) -> tuple[str, str]:
     """The function that Dynamo is tracing, and the graph break that ends this graph of it, if any."""
     code = (torch._guards.TracingContext.get_traced_code() or [describe_graph.__code__])[0]
-    name = f"{code.co_name} ({os.path.basename(code.co_filename)}:{code.co_firstlineno})"
+    name = code.co_name
+    if os.path.dirname(code.co_filename) != os.path.dirname(__file__):  # else a region, named for its class
+        name += f" ({os.path.basename(code.co_filename)}:{code.co_firstlineno})"
     cause = getattr(graph_module, "compile_subgraph_reason", None)
     if cause is None or not cause.graph_break:
         return name, ""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import gc
 import os
 import sys
@@ -14,8 +13,6 @@ from typing import Any
 import torch
 import torch._dynamo
 from torch import nn
-
-from zcompile.compat.dynamo import side_effects_in_checkpoints
 
 
 def _find_frame(wanted: Callable[[FrameType], bool], thread: int | None = None) -> FrameType | None:
@@ -85,20 +82,11 @@ def compile_call(module: nn.Module, name: str) -> tuple[Any, dict[str, Any]] | N
     return getattr(backend, "compiler_fn", None), getattr(backend, "kwargs", {})
 
 
-def allow_side_effects_in_checkpoints(wrapper: nn.Module) -> None:
-    """Inside a module registration hook: let `wrapper` compile checkpointed code that changes Python state.
-
-    Hugging Face's layers do, and would run eagerly. The change then happens once, and not again on recomputation.
-    """
+def compile_context(wrapper: nn.Module) -> Any:
+    """Inside a module registration hook: Dynamo's object for the call of `torch.compile` that is making `wrapper`."""
     frame = _find_frame(lambda frame: frame.f_code is type(wrapper).__init__.__code__)
     assert frame is not None
-
-    def enter() -> Callable[[], Any]:
-        patch = side_effects_in_checkpoints()
-        patch.__enter__()
-        return functools.partial(patch.__exit__, None, None, None)
-
-    frame.f_locals["dynamo_ctx"].enter_exit_hooks.append(enter)
+    return frame.f_locals["dynamo_ctx"]
 
 
 def inside_disabled_compile() -> bool:

@@ -49,4 +49,18 @@ def hidden_from_apply(module: nn.Module, hide: Callable[[Any], bool]) -> Iterato
         vars(module)["_parameters"] = own
 
 
+def call_module(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The module's own call, with its hooks."""
+    return module._call_impl(*args, **kwargs)
+
+
+def replace_call(module: Any, call: Callable[..., Any]) -> None:
+    """In the place that `Module.compile` uses."""
+    module._compiled_call_impl = call
+
+
+def replaced_call(module: nn.Module) -> Any:
+    return module._compiled_call_impl
+
+
 APPLY = "_apply"

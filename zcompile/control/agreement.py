@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-import hashlib
-from collections.abc import Callable
+import threading
+import weakref
+from collections.abc import Hashable
 from typing import Literal
 
 import torch
 
 from zcompile import compat
 from zcompile.comm.communicator import Communicator
+from zcompile.control.ballots import Ballot, Verdict
 from zcompile.control.client import ControlClient
-from zcompile.control.coordinator import Proposal, Verdict
 from zcompile.control.fallbacks import Fallbacks
+from zcompile.control.lease import Lease
+from zcompile.control.votes import VOTE_BITS, digest, unanimous, vote
+from zcompile.control.wire import start_thread
 from zcompile.control.write_phase import WritePhases
 from zcompile.errors import RankMismatchError
 from zcompile.profiling import logged
@@ -22,19 +26,23 @@ MIN_PATIENCE = 1.0
 # Or this long, for work that they are expected to join: they are probably just waiting for data.
 STRAGGLER_PATIENCE = 30.0
 _ONE_SIDED_BYTES_PER_SECOND = 200e6
-VOTE_BITS = 128
 
 
 class Agreement:
     """A `key` stands for what a rank is about to do, and `what` says it in words. Ranks' `flags` are or-ed together."""
 
+    # The order of collectives is the whole process's, so only the runtime that agreed last may have a pass open.
+    _latest: weakref.ref[Agreement] | None = None
+
     def __init__(self, client: ControlClient, phases: WritePhases, comm: Communicator) -> None:
         self._client, self._phases, self._comm = client, phases, comm
-        self.fallbacks = Fallbacks()
-        self.unfinished: Callable[[], None] | None = None  # starts what an interrupted graph still owes its peers
+        self.fallbacks, self.lease = Fallbacks(), Lease(comm.streams)
         self.cleared: list[int] = []  # the gradients dropped since the last barrier
         self._grad_enabled = False  # when a model was last called
         self._shared_work: set[str] = set()  # what last ran in lockstep, outside training
+        self._settling: threading.Thread | None = None
+        if len(client.names) > 1:
+            compat.before_each_collective(leave_any_pass)
 
     def note_call(self) -> None:
         """The user's code calls a module or a graph. Our own code runs with gradients off, and so cannot tell later."""
@@ -45,18 +53,40 @@ class Agreement:
     def training(self) -> bool:
         return self._grad_enabled or compat.backward_id() is not None
 
-    def try_agree(self, key: object, what: str, nbytes: int = 0, flags: int = 0, training: bool = False) -> Verdict:
+    def leased(self, key: Hashable, flags: int = 0) -> Verdict | None:
+        """The verdict on a step of a pass, if the lease has it. If not, call `try_agree` with `in_pass`."""
+        if self._phases.current or self._phases.off_training_thread or not self._can_communicate():
+            return None
+        self._claim()
+        self._client.active = True
+        union = self.lease.take(key, flags)
+        return None if union is None else Verdict(True, union)
+
+    def try_agree(
+        self, key: Hashable, what: str, nbytes: int = 0, flags: int = 0, training: bool = False, in_pass: bool = False
+    ) -> Verdict:
         """Ask whether all ranks are about to run the collectives that `key` stands for. If not, go one-sided.
 
-        Silent peers are expected to come if this is part of `training`, or if they came the last time.
+        Silent peers are expected to come if this is part of `training`, or if they came the last time. The caller
+        tells the lease of each collective that it starts `in_pass`.
         """
         if self._phases.current:
             return self.barrier(key, what, flags=flags)
-        if self._phases.off_training_thread or not self._comm.dp_group.usable():
+        if self._client.failure:
+            raise self._client.blame(what)
+        if self._phases.off_training_thread or not self._can_communicate():
             return Verdict(False)
+        if in_pass:
+            flags = flags << VOTE_BITS | self.lease.offer(key)
+        else:
+            self.end_pass()
         patience = min(MIN_PATIENCE + nbytes / _ONE_SIDED_BYTES_PER_SECOND, self._client.timeout / 2)
-        straggling = STRAGGLER_PATIENCE if training or what in self._shared_work else 0
-        verdict = self._propose(Proposal(_digest(key), what, "try", patience, flags, straggling=straggling))
+        ballot = Ballot([self._client.rank], digest(key), what, "try", patience, flags, behind=self.lease.behind)
+        ballot.straggling = STRAGGLER_PATIENCE if training or what in self._shared_work else 0
+        verdict = self._propose(ballot)
+        if in_pass:
+            alike, verdict.flags = unanimous(verdict.flags), verdict.flags >> VOTE_BITS
+            self.lease.note(key, verdict.flags if verdict.lockstep else None, alike)
         if not verdict.lockstep:
             self._shared_work.discard(what)
             self.fallbacks.note(what, verdict.reason)
@@ -67,9 +97,10 @@ class Agreement:
     def barrier(self, key: object, what: str, need: Literal["must", "ask"] = "must", flags: int = 0) -> Verdict:
         """Wait for all ranks to arrive at `key`, having cleared the same gradients."""
         self._phases.claim_thread()
+        self.end_pass(barrier=True)
         if self.cleared:
             what += f", after clearing {len(self.cleared)} gradients"
-        verdict = self._propose(Proposal(_digest((key, sorted(self.cleared))), what, need, flags=flags))
+        verdict = self._propose(Ballot([self._client.rank], digest((key, sorted(self.cleared))), what, need, 0, flags))
         if verdict.error == "order":
             raise RankMismatchError(
                 f"The ranks start collectives in different orders: {verdict.reason} before a collective that other "
@@ -91,26 +122,55 @@ class Agreement:
         """Whether `value` is the same on all ranks. This is a barrier too."""
         return unanimous(self.barrier(("compare", what), what, flags=vote(value)).flags)
 
-    def _propose(self, proposal: Proposal) -> Verdict:
-        if self.unfinished:
-            self.unfinished()
-        if len(self._client.names) == 1:
-            return Verdict(True, proposal.flags)
+    def _propose(self, ballot: Ballot) -> Verdict:
+        if self._comm.topology.size == 1:
+            return Verdict(True, ballot.flags)
         with logged("agreement"):
+            if len(self._client.names) == 1:  # on torch's fake group
+                return Verdict(True, ballot.flags)
             if self._comm.device.type == "cuda":
-                proposal.started = compat.collectives_started("cuda:nccl")
-            return self._client.propose(proposal)
+                started = compat.collectives_started("cuda:nccl")
+                ballot.started = {f"{count} {group}": [self._client.rank] for group, count in started.items()}
+            return self._client.propose(ballot)
+
+    # Keeping the lease's promise
+
+    def end_pass(self, barrier: bool = False) -> None:
+        self._claim()
+        if self._can_communicate():
+            self.lease.end_pass(barrier)
+
+    def _claim(self) -> None:
+        if not Agreement._latest or Agreement._latest() is not self:
+            leave_any_pass()
+            Agreement._latest = weakref.ref(self)
+
+    def _can_communicate(self) -> bool:
+        if self._client.failure:
+            return False
+        if not (usable := self._comm.dp_group.usable()) and self.lease.owes:
+            self._client.abort(f"rank {self._client.names[self._client.rank]} destroyed its process group in mid-pass")
+        return usable
+
+    def tend(self) -> None:
+        """On the heartbeat's thread: this rank may be blocked, unseen, on peers that are waiting for it."""
+        patience = min(STRAGGLER_PATIENCE, self._client.timeout / 2)
+        if self.lease.overdue(patience) and not (self._settling and self._settling.is_alive()):
+            self._settling = start_thread("settle", self._settle, patience)
+
+    def _settle(self, patience: float) -> None:
+        try:
+            if self._can_communicate():
+                self.lease.settle_if_idle(patience)
+        except Exception as error:  # the thread that trains raises it, at its next agreement
+            self._client.abort(f"rank {self._client.names[self._client.rank]} could not finish a pass: {error}")
+
+    def before_foreign_collective(self) -> None:
+        if not self._phases.off_training_thread and self._can_communicate():
+            self.lease.before_foreign_collective()
 
 
-def vote(value: object) -> int:
-    """Flags whose union over the ranks is `unanimous` if all gave the same value: no bit is both set and clear."""
-    bits = int(_digest(value), 16) % 2**64
-    return bits << 64 | ~bits % 2**64
-
-
-def unanimous(union: int) -> bool:
-    return not union >> 64 & union % 2**64
-
-
-def _digest(key: object) -> str:
-    return hashlib.blake2b(repr(key).encode(), digest_size=12).hexdigest()
+def leave_any_pass() -> None:
+    """Before this rank starts a collective, or waits for peers, outside the runtime that may hold a lease."""
+    if Agreement._latest and (agreement := Agreement._latest()) and not compat.inside_dynamo():
+        agreement.before_foreign_collective()

@@ -2,81 +2,163 @@
 
 from __future__ import annotations
 
+import asyncio
+import contextlib
+import queue
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 from torch import Tensor
 
 from zcompile import compat
-from zcompile.control.coordinator import TICK, Coordinator, Proposal, Verdict
+from zcompile.control.ballots import Ballot, Report, Verdict
+from zcompile.control.coordinator import TICK
+from zcompile.control.relay import Relay, parent_of
 from zcompile.control.shard_server import ShardServer
-from zcompile.control.wire import Connection, Listener, Message, start_thread
+from zcompile.control.wire import MOST_SERVED, Connection, Listener, Message, start_thread
 from zcompile.errors import PeerError, ShardingError
 
 _BEAT_SECONDS = 2 * TICK
 _BLAME_SECONDS = 3.0
+_GRACE = 0.05  # the share of its time that a rank on its own spends waiting for absent ones
 
 
 class ControlClient:
     def __init__(self, rank: int, names: Sequence[int], server: ShardServer, host: str, token: str, timeout: float):
         self.rank, self.names, self._server, self._token, self.timeout = rank, names, server, token, timeout
-        self.active = False  # set by work that sends no proposal, so that waiting peers know of it
+        self.active = False  # set by work that sends no ballot, so that waiting peers know of it
         self.failure = ""
         self._stopped = threading.Event()
-        self._coordinator = Coordinator(names, timeout) if rank == 0 else None
-        self._connections: dict[tuple[int, str], Connection] = {}
-        self._locks = [threading.Lock() for _ in names]
-        self._listening: set[int] = set()
+        self._verdicts: queue.SimpleQueue[Verdict] = queue.SimpleQueue()
+        self._freed: deque[list[int]] = deque()
+        self._answered = time.monotonic()
+        self._idle: dict[int, Connection] = {}
+        self._connections: set[Connection] = set()
+        self._loop = asyncio.SelectorEventLoop()
+        self._loop.set_exception_handler(self._on_crash)
+        self._relay = Relay(self, self._loop)
+        self._closing = threading.Lock()  # nothing is given to a loop that has closed
         self._listener = Listener(
             host, token, self._serve, lambda error: self.abort(f"rank {names[rank]} cannot accept connections: {error}")
         )
         self.address = self._listener.address
 
-    def start(self, addresses: Sequence[tuple[str, int]], on_beat: Callable[[], None]) -> None:
-        self._addresses = addresses
-        for role in ("beat", "propose") if self.rank else ():
+    def start(self, address_of: Callable[[int], tuple[str, int]], on_beat: Callable[[], None]) -> None:
+        self._address_of = address_of
+        above = parent_of(self.rank) if self.rank else 0
+        address = address_of(above)
+        if self.rank:
             try:
-                self._connection(0, role)
+                connection = Connection.open(address, self._greeting("child"), self.timeout)
             except OSError as error:
                 self._listener.close()
                 raise PeerError(
-                    f"Rank {self.names[self.rank]} cannot reach rank {self.names[0]} at {addresses[0]}. "
+                    f"Rank {self.names[self.rank]} cannot reach rank {self.names[above]} at {address}. "
                     "Set GLOO_SOCKET_IFNAME, or on GPUs NCCL_SOCKET_IFNAME, to the interface that joins the hosts."
                 ) from error
+            self._attach(above, connection)
+        self._thread = start_thread("relay", self._loop.run_forever)
         self._heart = start_thread("heartbeat", self._beat, on_beat)
 
-    def set_timeout(self, timeout: float) -> None:
-        self.timeout = timeout
-        if self._coordinator:
-            self._coordinator.timeout = timeout
+    # Agreeing
 
-    def propose(self, proposal: Proposal) -> Verdict:
+    def propose(self, ballot: Ballot) -> Verdict:
+        verdict = self._ask(ballot)
+        if verdict.error == "peer":
+            raise self.blame(ballot.what)
+        return verdict
+
+    def leave(self) -> bool:
+        """Keep serving until the peers are done too, or have long been idle. False if the job has failed instead."""
+        return not self._ask(Ballot([self.rank], "exit", "the end of the script", "exit")).error
+
+    def _ask(self, ballot: Ballot) -> Verdict:
+        if self.failure:
+            return Verdict(False, error="peer")
+        ballot.grace = _GRACE * (time.monotonic() - self._answered)
         try:
-            verdict = Verdict(**_decode(self._ask("propose", _encode(proposal))["verdict"]))
-        except OSError as error:
-            raise self.blame(proposal.what, 0) from error
+            self._soon(self._relay.submit, [ballot], self._server.take_dropped())
+            verdict = self._verdicts.get()
         except KeyboardInterrupt:
             self.abort(f"rank {self.names[self.rank]} was interrupted")  # its verdict would answer the next question
             raise
-        if verdict.error == "peer":
-            self._fail(verdict.reason)
-            raise self.blame(proposal.what)
+        self._answered = time.monotonic()
+        self._free()
         return verdict
 
+    def on_verdict(self, verdict: Verdict) -> None:
+        self._verdicts.put(verdict)
+
+    def on_freed(self, shards: list[int]) -> None:
+        if shards:
+            self._freed.append(shards)
+
+    def _free(self) -> None:
+        with self._closing:
+            shards = [shard for _ in range(len(self._freed)) for shard in self._freed.popleft()]
+        self._server.free(shards)
+
+    # One-sided transfers
+
     def request(self, peer: int, header: Message, send: Iterable[Tensor], receive: Sequence[Tensor]) -> None:
-        """Fetch from `peer`, or push to it. Raises OSError if it is lost."""
-        with self._locks[peer]:
-            connection = self._connection(peer, "data")
+        """Fetch from `peer`, or push to it. Raises OSError if it is lost.
+
+        A connection is kept only in a job so small that every rank can serve all the others at once.
+        """
+        connection, kept = self._idle.pop(peer, None) or self._connect(peer), False
+        try:
+            if self.failure:
+                raise ConnectionError(self.failure)
             connection.send(header, send)
             reply = connection.receive()
             if reply.get("missing") or reply.get("sizes", []) != [tensor.nbytes for tensor in receive]:
-                self._connections.pop((peer, "data")).close()
                 raise ShardingError(f"Rank {self.names[peer]} does not hold its rows of a tensor that was read here.")
             connection.receive_into(receive)
+            kept = len(self.names) <= MOST_SERVED // 2 and self._idle.setdefault(peer, connection) is connection
+        finally:
+            if not kept:
+                self._connections.discard(connection)
+                connection.close()
+
+    def _connect(self, peer: int) -> Connection:
+        if self.failure:
+            raise ConnectionError(self.failure)
+        connection = Connection.open(self._address_of(peer), self._greeting("data"), self.timeout)
+        self._connections.add(connection)
+        return connection
+
+    def _greeting(self, role: str) -> Message:
+        return {"token": self._token, "rank": self.rank, "role": role}
+
+    def _serve(self, connection: Connection, greeting: Message) -> None:
+        if greeting["role"] == "child":
+            return self._attach(greeting["rank"], connection)
+        with contextlib.suppress(OSError):  # how a connection ends. A peer that is lost is named by its neighbours
+            while True:
+                request = connection.receive()
+                (self._server.serve_push if "fence" in request else self._server.serve_fetch)(connection, request)
+
+    # Liveness
+
+    def _beat(self, on_beat: Callable[[], None]) -> None:
+        active_at, told = time.monotonic(), None
+        while not self._stopped.wait(_BEAT_SECONDS):
+            compiling, active, self.active, reports = compat.compiler_is_busy(), self.active, False, []
+            if active or compiling:
+                active_at = time.monotonic()
+            if self._relay.inquiring and (news := (active_at, compiling, _collectives_started())) != told:
+                told, reports = news, [Report(self.rank, time.monotonic() - active_at, *news[1:])]
+            self._soon(self._relay.beat, self._server.take_dropped(), reports)
+            self._free()
+            on_beat()
+        self._free()  # the first rank to lose its last shard closes, and the others have then lost theirs
+        on_beat()
 
     def blame(self, what: str, peer: int | None = None) -> PeerError:
-        """The error for a failed wait, once the coordinator has had time to say whose fault it is."""
+        """The error for a failed wait, once the rank's neighbours have had time to say whose fault it is."""
         self._stopped.wait(_BLAME_SECONDS)
         culprit = "a peer" if peer is None else f"rank {self.names[peer]}"
         self.abort(f"{culprit} did not answer rank {self.names[self.rank]}")
@@ -85,120 +167,41 @@ class ControlClient:
     def abort(self, reason: str) -> None:
         """End the job for all ranks."""
         if not self.failure:
-            try:
-                self._ask("abort", {"reason": reason})
-            except OSError:
-                reason += f", and rank {self.names[0]} is gone too"
-            self._fail(reason)
+            self._soon(self._relay.fail, reason)
+            self._stopped.wait(_BLAME_SECONDS)
+            self.on_failure(reason)
 
-    def leave(self) -> bool:
-        """Keep serving until the peers are done too, or have long been idle. False if the job has failed instead."""
-        if self._stopped.is_set():
-            return False
-        try:
-            reply = self._ask("propose", _encode(Proposal("exit", "the end of the script", "exit")))
-        except OSError:
-            self._fail(f"rank {self.names[0]} has exited")
-            return False
-        return not reply["verdict"]["error"]
+    def on_failure(self, reason: str) -> None:
+        self.failure = self.failure or reason
+        self._stopped.set()
+        self._verdicts.put(Verdict(False, error="peer"))
+        self._server.close()
+        for connection in list(self._connections):
+            connection.close()  # wakes whoever waits on it
+
+    def _on_crash(self, loop: object, context: dict[str, Any]) -> None:
+        self._relay.fail(f"rank {self.names[self.rank]} could not relay a message: {context.get('exception')!r}")
 
     def close(self) -> None:
-        self._fail(f"rank {self.names[self.rank]} has exited")
-        if self._coordinator:
-            self._coordinator.fail(self.failure)
-            self._linger()
+        closing = self._relay.close(f"rank {self.names[self.rank]} has exited", 3 * _BEAT_SECONDS)
+        asyncio.run_coroutine_threadsafe(closing, self._loop).result()
         self._listener.close()
+        self._soon(self._loop.stop)
+        self._thread.join()
+        with self._closing:
+            self._loop.close()
         if threading.current_thread() is not self._heart:
             self._heart.join(5)
 
-    def _linger(self) -> None:
-        """Let the other ranks hear the last verdict and the true reason, before they see this one vanish."""
-        deadline = time.monotonic() + 3 * _BEAT_SECONDS
-        while self._listening and time.monotonic() < deadline:
-            time.sleep(0.005)
+    def _attach(self, peer: int, connection: Connection) -> None:
+        self._soon(self._relay.attach, peer, connection.detach())
 
-    def _fail(self, reason: str) -> None:
-        self.failure = self.failure or reason
-        self._stopped.set()
-        self._server.close()
-        for connection in list(self._connections.values()):
-            connection.close()  # wakes whoever waits on it
-
-    def _beat(self, on_beat: Callable[[], None]) -> None:
-        while not self._stopped.wait(_BEAT_SECONDS):
-            active, self.active = self.active, False
-            started = {
-                f"{group} {backend}": count
-                for backend in ("cuda:nccl", "cpu:gloo")
-                for group, count in compat.collectives_started(backend).items()
-            }
-            try:
-                news = {"active": active, "compiling": compat.compiler_is_busy(), "started": started}
-                failure = self._ask("beat", news)["failure"]
-            except TimeoutError:
-                failure = f"rank {self.names[0]} stopped answering for {self.timeout:g} s"
-            except OSError:
-                failure = f"rank {self.names[0]} has exited or was killed"
-            if failure:
-                self._fail(failure)
-            on_beat()
-
-    def _ask(self, role: str, request: Message) -> Message:
-        request["dropped"] = self._server.take_dropped()
-        if self.rank == 0:
-            reply = self._answer(0, role, request)
-        else:
-            connection = self._connection(0, role)
-            if role != "propose":
-                connection.socket.settimeout(self.timeout if role == "beat" else _BLAME_SECONDS)
-            connection.send(request)
-            reply = connection.receive()
-        self._server.free(reply["freed"])
-        return reply
-
-    def _connection(self, peer: int, role: str) -> Connection:
-        if (peer, role) not in self._connections and not self.failure:
-            greeting = {"token": self._token, "rank": self.rank, "role": role}
-            self._connections[peer, role] = Connection.open(self._addresses[peer], greeting, self.timeout)
-        if self.failure:
-            raise ConnectionError(self.failure)
-        return self._connections[peer, role]
-
-    def _serve(self, connection: Connection, greeting: Message) -> None:
-        peer, role = greeting["rank"], greeting["role"]
-        if role == "beat":
-            self._listening.add(peer)
-        try:
-            while True:
-                request = connection.receive()
-                if role != "data":
-                    connection.send(self._answer(peer, role, request))
-                elif "fence" in request:
-                    self._server.serve_push(connection, request)
-                else:
-                    self._server.serve_fetch(connection, request)
-        except OSError:
-            if role == "beat" and self._coordinator:
-                self._coordinator.fail(f"rank {self.names[peer]} has exited or was killed")
-                self._listening.discard(peer)
-
-    def _answer(self, peer: int, role: str, request: Message) -> Message:
-        coordinator = self._coordinator
-        assert coordinator is not None
-        freed, reply = coordinator.drop(peer, request.pop("dropped")), {}
-        if role == "propose":
-            reply["verdict"] = _encode(coordinator.propose(peer, Proposal(**_decode(request))))
-        elif role == "beat":
-            coordinator.beat(peer, **request)
-        else:
-            coordinator.fail(request["reason"])
-        return reply | {"freed": freed + coordinator.drop(peer, ()), "failure": coordinator.failure}
+    def _soon(self, call: Callable[..., None], *args: Any) -> None:
+        with self._closing:
+            if not self._loop.is_closed():
+                self._loop.call_soon_threadsafe(call, *args)
 
 
-def _encode(record: Proposal | Verdict) -> Message:
-    """Flags can have a bit for each weight, which is more digits than Python writes in decimal."""
-    return vars(record) | {"flags": hex(record.flags)}
-
-
-def _decode(message: Message) -> Message:
-    return message | {"flags": int(message["flags"], 16)}
+def _collectives_started() -> dict[str, int]:
+    backends = ("cuda:nccl", "cpu:gloo")
+    return {f"{group} {name}": n for name in backends for group, n in compat.collectives_started(name).items()}

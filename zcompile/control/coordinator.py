@@ -1,220 +1,195 @@
 """The one place, on the first rank, that decides whether ranks act together.
 
-With one decider, a rank can never give up on its peers just as they start a collective with it.
+With one decider, a rank can never give up on its peers just as they start a collective with it. It never blocks, and
+its work on an agreement is linear in the ranks.
 """
 
 from __future__ import annotations
 
-import threading
 import time
-from collections import Counter, deque
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
-from typing import Literal
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass
 
+from zcompile.control.ballots import Ballot, Report, Verdict
 from zcompile.errors import ranks
 
 TICK = 0.1
-_HISTORY = 256
-_GRACE = 0.05  # the share of its time that a rank on its own spends waiting for absent ones
+_HISTORY = 1024
+_INQUIRE_AFTER = 0.4
 
 
 @dataclass
-class Proposal:
-    """What a rank is about to do. Its `need` says what happens if the others are not about to do the same.
-
-    - "try": it goes on alone, at once if they do something else, and after `patience` if they stay silent.
-    - "ask": it goes on alone once all of them wait for something else.
-    - "must": all of them get an error.
-    - "exit": it keeps waiting, and serving.
-
-    NCCL pairs collectives by their order alone, across groups too, and its calls do not hold the host. So ranks are
-    about to do the same only if they have also `started` equally many on each group that they share.
-    """
-
-    key: str
-    what: str
-    need: Literal["try", "ask", "must", "exit"]
-    patience: float = 0.0
-    flags: int = 0
-    started: dict[str, int] = field(default_factory=dict)  # collectives so far, by NCCL group
-    straggling: float = 0.0  # the patience with a silent rank that is not held up in a collective, if that is longer
-
-
-@dataclass
-class Verdict:
-    lockstep: bool
-    flags: int = 0  # in lockstep, the union of all ranks' flags
-    reason: str = ""
-    error: Literal["", "mismatch", "order", "peer"] = ""
-
-
-@dataclass
-class _Member:
-    name: int
-    heard: float
-    active: float
-    answered: float
-    compiling: bool = False
-    absent: bool = False  # it kept a peer waiting in vain, and gets little patience until it speaks again
-    passed: deque[str] = field(default_factory=lambda: deque(maxlen=_HISTORY))  # keys it did alone, latest first
-    started: dict[str, int] = field(default_factory=dict)  # at its last heartbeat, on groups of any backend
-    verdict: Verdict | None = None
-    freed: list[int] = field(default_factory=list)
+class _Waiting:
+    ballot: Ballot
+    since: float
+    patient_since: float  # later, if it has been waiting for a rank that compiles
 
 
 class Coordinator:
-    def __init__(self, names: Sequence[int], timeout: float) -> None:
+    """`answer` gives some ranks their verdict, and `fail` ends the job."""
+
+    def __init__(
+        self, names: Sequence[int], timeout: Callable[[], float], answer: Callable[[Collection[int], Verdict], None],
+        fail: Callable[[str], None],
+    ) -> None:  # fmt: skip
+        self._names, self._timeout, self._send, self._fail = names, timeout, answer, fail
+        self._waiting: dict[object, _Waiting] = {}
+        self._absent: set[int] = set()  # they kept peers waiting in vain, and get little patience until they speak
+        self._passed: deque[tuple[str, set[int]]] = deque(maxlen=_HISTORY)  # keys that ranks did alone, latest first
+        self._active: dict[int, float] = {}
+        self._compiling: set[int] = set()
+        self._started: dict[int, dict[str, int]] = {}
+        self.inquiring = False  # ranks should send reports
+
+    def propose(self, ballots: Iterable[Ballot]) -> None:
         now = time.monotonic()
-        self.timeout = timeout
-        self.failure = ""
-        self._members = [_Member(name, now, now, now) for name in names]
-        self._pending: dict[int, Proposal] = {}
-        self._dropped: Counter[int] = Counter()
-        self._changed = threading.Condition()
+        for ballot in ballots:
+            self._absent.difference_update(ballot.ranks)
+            if known := self._waiting.get(ballot.kind):
+                known.ballot.absorb(ballot)
+            else:
+                self._waiting[ballot.kind] = _Waiting(ballot, now, now)
+        self._decide()
 
-    def propose(self, rank: int, proposal: Proposal) -> Verdict:
-        """Block until there is a verdict for `rank`."""
-        me = self._members[rank]
-        with self._changed:
-            start = patient_since = me.active = time.monotonic()
-            grace = _GRACE * (start - me.answered)
-            me.absent, me.verdict = False, None
-            self._pending[rank] = proposal
-            self._decide()
-            while me.verdict is None and not self.failure:
-                hasty = proposal.need == "try" and any(member.absent for member in self._members)
-                patience = min(grace, proposal.patience) if hasty else proposal.patience
-                if self._changed.wait(min(TICK, patience) if hasty else TICK) or me.verdict is not None:
-                    continue
-                now = time.monotonic()
-                missing = [member for index, member in enumerate(self._members) if index not in self._pending]
-                if hasty and not any(member.absent for member in missing):
-                    continue
-                if any(member.compiling for member in missing):
-                    patient_since = now
-                if proposal.need == "try" and now - patient_since >= (
-                    patience if hasty else self._patience(rank, missing)
-                ):
-                    self._give_up_on(missing, start)
-                elif proposal.need != "try":
-                    self._time_out(rank, missing, start)
-            me.answered = time.monotonic()
-            return me.verdict or Verdict(False, reason=self.failure, error="peer")
+    def hear(self, reports: Iterable[Report]) -> None:
+        now = time.monotonic()
+        for rank, idle, compiling, started in reports:
+            self._active[rank], self._started[rank] = max(now - idle, self._active.get(rank, 0)), started
+            (self._compiling.add if compiling else self._compiling.discard)(rank)
 
-    def _patience(self, rank: int, missing: list[_Member]) -> float:
+    @property
+    def next_check(self) -> float | None:
+        """In how many seconds `check` is due."""
+        hasty = (waiting.ballot.grace for waiting in self._waiting.values() if self._is_hasty(waiting.ballot))
+        return min([TICK, *hasty]) if self._waiting else None
+
+    def check(self) -> None:
+        """Stop waiting for ranks that have been silent for too long."""
+        now, missing = time.monotonic(), set(range(len(self._names))).difference(self._ranks())
+        self.inquiring = bool(self._absent)
+        for waiting in list(self._waiting.values()) if missing else ():
+            ballot = waiting.ballot
+            soon = min(_INQUIRE_AFTER, ballot.patience / 3) if ballot.need == "try" else self._timeout() / 3
+            self.inquiring |= now - waiting.since >= soon
+            if self._compiling & missing:
+                waiting.patient_since = now
+            if ballot.need != "try":
+                self._time_out(waiting, missing, now)
+            elif self._is_impatient(ballot, missing, now - waiting.patient_since):
+                self._absent |= {rank for rank in missing if self._active.get(rank, 0) < waiting.since}
+                return self._answer(self._ranks("try"), Verdict(False, reason=f"{self._named(missing)} stayed silent"))
+
+    def _is_hasty(self, ballot: Ballot) -> bool:
+        return ballot.need == "try" and bool(self._absent) and not self._absent & self._compiling
+
+    def _is_impatient(self, ballot: Ballot, missing: set[int], waited: float) -> bool:
         """Going alone costs every rank that waits, so the more of them there are, the longer they wait."""
-        proposal, mine = self._pending[rank], self._members[rank].started
-        # A rank in a collective that this one has yet to start is waiting for this one.
-        if any(_lacks(mine, member.started) for member in missing):
-            return proposal.patience
-        waiting = len(self._members) - len(missing)
-        return min(max(proposal.patience, proposal.straggling) * waiting, self.timeout / 2)
+        if self._is_hasty(ballot):
+            return waited >= min(ballot.grace, ballot.patience)
+        if waited < ballot.patience:
+            return False
+        # A rank in a collective that these have yet to start is waiting for them.
+        most = _most(item for rank in missing for item in self._started.get(rank, {}).items())
+        if any(count < most.get(g, 0) for rank in ballot.ranks for g, count in self._started.get(rank, {}).items()):
+            return True
+        patience = max(ballot.patience, ballot.straggling) * (len(self._names) - len(missing))
+        return waited >= min(patience, self._timeout() / 2)
 
-    def beat(self, rank: int, active: bool, compiling: bool, started: dict[str, int]) -> None:
-        with self._changed:
-            me, now = self._members[rank], time.monotonic()
-            me.heard, me.compiling, me.started = now, compiling, started
-            if active or compiling:
-                me.active = now
-            silent = [member.name for member in self._members if now - member.heard > self.timeout] if not rank else []
-            if silent:
-                self.fail(f"{ranks(silent)} stopped answering for {self.timeout:g} s")
-
-    def drop(self, rank: int, dropped: Iterable[int]) -> list[int]:
-        """Note the shards that `rank` no longer uses, and return those that no rank does."""
-        with self._changed:
-            for shard in dropped:
-                self._dropped[shard] += 1
-                if self._dropped[shard] == len(self._members):
-                    del self._dropped[shard]
-                    for member in self._members:
-                        member.freed.append(shard)
-            freed, self._members[rank].freed = self._members[rank].freed, []
-            return freed
-
-    def fail(self, reason: str) -> None:
-        with self._changed:
-            self.failure = self.failure or reason
-            self._changed.notify_all()
+    def _time_out(self, waiting: _Waiting, missing: set[int], now: float) -> None:
+        timeout = self._timeout()
+        if now - waiting.since < timeout or any(now - self._active.get(rank, 0) < timeout for rank in missing):
+            return
+        if waiting.ballot.need == "exit":
+            return self._answer(list(waiting.ballot.ranks), Verdict(False))
+        self._fail(
+            f"{self._named(missing)} did not arrive within {timeout:g} s ({self._doing()}, which all ranks must do "
+            "together)"
+        )
 
     def _decide(self) -> None:
-        pending = self._pending
-        complete = len(pending) == len(self._members)
-        differ = len({proposal.key for proposal in pending.values()}) > 1
-        trying = [rank for rank, proposal in pending.items() if proposal.need == "try"]
-        late = self._late() if complete or differ else []
-        if complete and not differ and not late:
+        ballots = [waiting.ballot for waiting in self._waiting.values()]
+        complete = sum(len(ballot.ranks) for ballot in ballots) == len(self._names)
+        differ = len({ballot.key for ballot in ballots}) > 1
+        if not (complete or differ):
+            return
+        late = _late(ballots)
+        if not differ and not late:
             flags = 0
-            for proposal in pending.values():
-                flags |= proposal.flags
-            for member in self._members:
-                member.passed.clear()
-            self._answer(list(pending), Verdict(True, flags))
-        elif trying and (differ or late):
-            behind = (late or self._behind()) if len(trying) == len(pending) else []
+            for ballot in ballots:
+                flags |= ballot.flags
+            self._waiting.clear()
+            self._passed.clear()
+            self.inquiring = False
+            self._send(range(len(self._names)), Verdict(True, flags))
+        elif trying := self._ranks("try"):
+            behind = (late or self._behind(ballots)) if all(ballot.need == "try" for ballot in ballots) else []
             self._answer(behind or trying, Verdict(False, 0, self._doing()))
             self._decide()
         elif complete:
-            insisted = {proposal.key for proposal in pending.values() if proposal.need == "must"}
-            asking = [rank for rank, asked in pending.items() if asked.need == "ask" and asked.key not in insisted]
-            staying = [rank for rank, proposal in pending.items() if proposal.need != "exit"]
+            insisted = {ballot.key for ballot in ballots if ballot.need == "must"}
+            asking = [rank for b in ballots if b.need == "ask" and b.key not in insisted for rank in b.ranks]
             if asking:
                 self._answer(asking, Verdict(False, 0, self._doing()))
             elif differ:
-                self._answer(staying, Verdict(False, 0, self._doing(), "mismatch"))
+                self._answer(self._ranks("ask", "must"), Verdict(False, 0, self._doing(), "mismatch"))
             else:
-                reason = f"{ranks(self._members[rank].name for rank in late)} came to {pending[late[0]].what}"
-                self._answer(staying, Verdict(False, 0, reason, "order"))
+                reason = f"{self._named(late)} came to {ballots[0].what}"
+                self._answer(self._ranks("ask", "must"), Verdict(False, 0, reason, "order"))
 
-    def _late(self) -> list[int]:
-        """The ranks that have yet to start a collective that another has. That one's GPU is waiting for them."""
-        most: dict[str, int] = {}
-        for proposal in self._pending.values():
-            for group, count in proposal.started.items():
-                most[group] = max(count, most.get(group, 0))
-        return sorted(rank for rank, proposal in self._pending.items() if _lacks(proposal.started, most))
-
-    def _behind(self) -> list[int]:
+    def _behind(self, ballots: list[Ballot]) -> list[int]:
         """The ranks at the point that another has passed most recently. If only they go on, they catch up."""
-        sides = {proposal.key: self._members[rank].passed for rank, proposal in self._pending.items()}
+        if not all(ballot.behind for ballot in ballots) and any(ballot.behind for ballot in ballots):
+            return [rank for ballot in ballots if ballot.behind for rank in ballot.ranks]
+        sides = {ballot.key: ballot.ranks[0] for ballot in ballots}
         lags = [
-            (passed.index(key), key) for key in sides for own, passed in sides.items() if own != key and key in passed
+            (lag, key)
+            for own, rank in sides.items()
+            for lag, key in enumerate(key for key, passers in self._passed if rank in passers)
+            if key != own and key in sides
         ]
-        return [rank for rank, proposal in self._pending.items() if lags and proposal.key == min(lags)[1]]
+        nearest = min(lags)[1] if lags else None
+        return [rank for ballot in ballots if ballot.key == nearest for rank in ballot.ranks]
 
-    def _give_up_on(self, missing: list[_Member], since: float) -> None:
-        for member in missing:
-            member.absent = member.active < since
-        trying = [rank for rank, proposal in self._pending.items() if proposal.need == "try"]
-        self._answer(trying, Verdict(False, reason=f"{ranks(member.name for member in missing)} stayed silent"))
+    def _answer(self, some: list[int], verdict: Verdict) -> None:
+        """With a verdict that is not lockstep."""
+        answered = set(some)
+        self._active.update(dict.fromkeys(some, time.monotonic()))
+        for kind, waiting in list(self._waiting.items()):
+            ballot = waiting.ballot
+            if passers := answered.intersection(ballot.ranks):
+                self._passed.appendleft((ballot.key, passers))
+                ballot.ranks = [rank for rank in ballot.ranks if rank not in passers]
+                counts = ((count, [r for r in had if r not in passers]) for count, had in ballot.started.items())
+                ballot.started = {count: had for count, had in counts if had}
+            if not ballot.ranks:
+                del self._waiting[kind]
+        self._send(some, verdict)
 
-    def _time_out(self, rank: int, missing: list[_Member], since: float) -> None:
-        proposal, now = self._pending[rank], time.monotonic()
-        if now - max([since, *(member.active for member in missing)]) < self.timeout or not missing:
-            return
-        if proposal.need == "exit":
-            self._answer([rank], Verdict(False))
-        else:
-            late = ranks(member.name for member in missing)
-            self.fail(
-                f"{late} did not arrive within {self.timeout:g} s ({self._doing()}, which all ranks must do together)"
-            )
+    def _ranks(self, *needs: str) -> list[int]:
+        """Those that wait, with one of `needs` if any is given."""
+        ballots = (waiting.ballot for waiting in self._waiting.values())
+        return [rank for ballot in ballots if not needs or ballot.need in needs for rank in ballot.ranks]
 
-    def _answer(self, waiting: list[int], verdict: Verdict) -> None:
-        for rank in waiting:
-            key = self._pending.pop(rank).key
-            if not verdict.lockstep:
-                self._members[rank].passed.appendleft(key)
-            self._members[rank].verdict = verdict
-        self._changed.notify_all()
+    def _named(self, some: Iterable[int]) -> str:
+        return ranks(self._names[rank] for rank in sorted(some))
 
     def _doing(self) -> str:
         groups: dict[tuple[str, str], list[int]] = {}
-        for rank, proposal in sorted(self._pending.items()):
-            groups.setdefault((proposal.key, proposal.what), []).append(self._members[rank].name)
-        return "; ".join(f"{ranks(names)}: {what}" for (_, what), names in groups.items())
+        for ballot in sorted((waiting.ballot for waiting in self._waiting.values()), key=lambda b: min(b.ranks)):
+            groups.setdefault((ballot.key, ballot.what), []).extend(ballot.ranks)
+        return "; ".join(f"{self._named(some)}: {what}" for (_, what), some in groups.items())
 
 
-def _lacks(mine: dict[str, int], theirs: dict[str, int]) -> bool:
-    return any(count < theirs.get(group, 0) for group, count in mine.items())
+def _late(ballots: list[Ballot]) -> list[int]:
+    """The ranks that have yet to start a collective that another has. That one's GPU is waiting for them."""
+    counts = [(text.split(" ", 1), had) for ballot in ballots for text, had in ballot.started.items()]
+    most = _most((group, int(count)) for (count, group), _ in counts)
+    return list({rank for (count, group), had in counts if int(count) < most[group] for rank in had})
+
+
+def _most(counts: Iterable[tuple[str, int]]) -> dict[str, int]:
+    most: dict[str, int] = {}
+    for group, count in counts:
+        most[group] = max(count, most.get(group, 0))
+    return most

@@ -17,6 +17,7 @@ from torch import Tensor
 
 Message = dict[str, Any]
 
+MOST_SERVED = 64  # connections at once. Further ones wait in the socket's backlog
 _LENGTH = struct.Struct("!I")
 _GREETING_BYTES, _GREETING_SECONDS = 256, 60
 
@@ -51,6 +52,10 @@ class Connection:
         for tensor in tensors:
             self._fill(raw_bytes(tensor))
 
+    def detach(self) -> socket.socket:
+        """Give the socket away, so that `close` leaves it open."""
+        return socket.socket(fileno=self.socket.detach())
+
     def close(self) -> None:
         _close(self.socket)
 
@@ -65,7 +70,7 @@ class Connection:
 
 
 class Listener:
-    """Runs `serve(connection, greeting)` on a thread for each peer that presents the job's token."""
+    """Runs `serve(connection, greeting)` on a thread for each connection that presents the job's token."""
 
     def __init__(
         self, host: str, token: str, serve: Callable[[Connection, Message], None], broken: Callable[[OSError], None]
@@ -76,11 +81,13 @@ class Listener:
         self.address: tuple[str, int] = (host, self._socket.getsockname()[1])
         self._token, self._serve, self._broken, self._closed = token, serve, broken, False
         self._threads: dict[Connection, threading.Thread] = {}
+        self._slots = threading.Semaphore(MOST_SERVED)
         self._acceptor = start_thread("accept", self._accept)
 
     def close(self) -> None:
         self._closed = True
         _close(self._socket)
+        self._slots.release()
         self._acceptor.join(5)
         for connection, thread in list(self._threads.items()):
             connection.close()
@@ -94,10 +101,15 @@ class Listener:
                 continue
             except OSError as error:
                 return None if self._closed else self._broken(error)
-            self._threads[connection] = start_thread("serve", self._greet, connection)
+            self._slots.acquire()
+            start_thread("serve", self._greet, connection)
 
     def _greet(self, connection: Connection) -> None:
-        with contextlib.closing(connection):
+        self._threads[connection] = threading.current_thread()
+        with contextlib.ExitStack() as ending:
+            ending.callback(self._threads.pop, connection, None)
+            ending.callback(self._slots.release)
+            ending.callback(connection.close)
             try:
                 connection.socket.settimeout(_GREETING_SECONDS)
                 greeting = connection.receive(_GREETING_BYTES)
@@ -105,9 +117,8 @@ class Listener:
                 known = hmac.compare_digest(greeting["token"], self._token)
             except (OSError, ValueError, KeyError, TypeError):
                 known = False
-            if known:
+            if known and not self._closed:
                 self._serve(connection, greeting)
-        self._threads.pop(connection, None)
 
 
 def start_thread(name: str, target: Callable[..., None], *args: Any) -> threading.Thread:

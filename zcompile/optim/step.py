@@ -114,7 +114,8 @@ def _begin(
         if type(value) is Tensor and value.shape == param.shape and value.ndim and not compat.is_view(value)
         if type(param) is ShardedTensor
     }
-    runtime.agreement.barrier(("step", [weight.id for weight in weights.values()], len(whole)), what)
+    key, doubts = ("step", [weight.id for weight in weights.values()], len(whole)), runtime.budget.doubts_plan()
+    runtime.budget.settled = not runtime.agreement.barrier(key, what, flags=int(doubts)).flags
     runtime.phases.begin(frame)
     runtime.reducer.fenced = False
     for weight in weights.values():

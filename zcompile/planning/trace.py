@@ -94,9 +94,10 @@ class Trace:
     reserve: int = 0  # live throughout, and in no event's figure
     prefetch_depth: int = MIN_PREFETCH_DEPTH  # the fewest buckets in flight
 
-    def signature(self) -> int:
-        """The same in every process, as the hash of a string is not."""
-        return hash(tuple((event.kind == "use", event.weights, event.deferrable) for event in self.events))
+
+def signature(events: list[Event]) -> int:
+    """The shape of a step. It is the same in every process, as the hash of a string is not."""
+    return hash(tuple((event.kind == "use", event.weights, event.deferrable) for event in events))
 
 
 @dataclass

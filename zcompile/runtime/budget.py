@@ -16,7 +16,7 @@ from zcompile.control.agreement import Agreement
 from zcompile.errors import BudgetError
 from zcompile.planning.choose import MARGIN, choose, floor, smallest_budget
 from zcompile.planning.simulate import Simulation
-from zcompile.planning.trace import Decisions, Event, ReshardPolicy, Trace, least
+from zcompile.planning.trace import Decisions, Event, ReshardPolicy, Trace, least, signature
 from zcompile.runtime.recorder import Recorder
 from zcompile.runtime.reducer import GradReducer
 from zcompile.runtime.registry import ShardRegistry
@@ -43,6 +43,8 @@ class Budget:
         self._ceilings: list[tuple[tuple[int, ...], float]] = []  # for each planned event: its weights, and its room
         self._stepped: set[int] = set()  # the weights of optimizers that have stepped, while others have yet to
         self._awaits_optimizers = True
+        self._stale = False
+        self.settled = False  # no rank doubted the plan, as the optimizer step now running began
 
     def note_start(self) -> None:
         """What the device held before a model was sharded says nothing about a step."""
@@ -112,8 +114,17 @@ class Budget:
             self._recorder.begin_update(self._params.values())
             self.end_step(self._params.values())
 
+    def doubts_plan(self) -> bool:
+        """Before an update: whether this step may call for a new plan. If no rank says so, it ends with no barrier."""
+        if self._expected is None or self._stale:
+            return True
+        events = self._recorder.events
+        crowded = any(event.memory > self._expected[event.backward] for event in events if event.kind != "update")
+        updating = events and events[-1].kind == "update"  # another optimizer has stepped
+        return crowded or signature(events if updating else [*events, Event("update")]) != self._planned
+
     def end_step(self, stepped: Iterable[ShardedParam]) -> None:
-        weights = list(stepped)
+        weights, settled, self.settled = list(stepped), self.settled, False
         if self._stepped and self._fence_id != self._reducer.fence_id:  # the other gradients were not for this step
             self._awaits_optimizers = False
         self._fence_id = self._reducer.fence_id
@@ -127,7 +138,10 @@ class Budget:
         if all(model.budget == "min" for model in models):
             return
         stale = trace is not None and self._is_stale(trace)
-        if self._agreement.barrier("plan", "ending a step", flags=int(stale)).flags:
+        if settled:  # what only the update has shown, such as a new peak, waits for the next step
+            self._stale = stale
+        elif self._agreement.barrier("plan", "ending a step", flags=int(stale or self._stale)).flags:
+            self._stale = False
             models |= {
                 weight.model for number in (trace.sizes if trace else ()) if (weight := self._params.get(number))
             }
@@ -136,8 +150,8 @@ class Budget:
 
     def _is_stale(self, trace: Trace) -> bool:
         """A step of another shape is planned for once it has come twice running."""
-        signature, previous, unseen = trace.signature(), self._previous, self._unseen
-        self._previous = signature
+        shape, previous, unseen = signature(trace.events), self._previous, self._unseen
+        self._previous = shape
         if memory := self._comm.streams.memory():
             fell_back = self._expected is None and self.limit is not None  # the peak may be the dropped plan's
             if memory.peak > self._device_peak and not fell_back:  # so it was reached in this step
@@ -145,7 +159,7 @@ class Budget:
                 self._unseen = max(self._unseen, memory.peak - predicted)
             self._device_peak = memory.peak
         trace.reserve = self._unseen
-        if self._expected is None or self._unseen > unseen or signature == previous != self._planned:
+        if self._expected is None or self._unseen > unseen or shape == previous != self._planned:
             return True
         return any(e.memory > self._expected[e.backward] for e in trace.events if e.kind != "update")
 
@@ -189,16 +203,18 @@ class Budget:
         first = next((index for index, event in enumerate(passes) if event.kind == "gradient"), len(passes))
         accumulates = any(not event.backward for event in passes[first:])
         self._accumulation = 0 if accumulates else sum(trace.sizes[weight].rows for weight in simulation.gradients)
-        self._planned = trace.signature()
+        self._planned = signature(trace.events)
 
     def _apply(self, decisions: Decisions) -> None:
-        self._depth.buckets = decisions.prefetch_depth
+        before, self._depth.buckets = self.decisions(), decisions.prefetch_depth
         for weight in self._params.values():
             reshard, defer = least(weight.model.options.stage)
             weight.reshard = max(reshard, decisions.reshard.get(weight.id, reshard))
             weight.defer_reduce = defer or weight.id in decisions.defer_reduce
             if not weight.reshard.keeps(backward=True) and not weight.pin_count:
                 weight.shard.keep(None)
+        if self.decisions() != before:
+            self._agreement.lease.forget()
 
 
 def _as_bits(decisions: Decisions) -> int:

@@ -40,7 +40,7 @@ class Runtime:
         self.registry = registry = ShardRegistry(comm, server, phases, params, recorder.track)
         self.offload = offload = Offload(comm, recorder.track)
         self.unsharder = unsharder = Unsharder(comm, client, agreement, phases, one_sided, offload, recorder.track)
-        self.prefetcher = Prefetcher(unsharder, phases, recorder, params, depth)
+        self.prefetcher = Prefetcher(unsharder, agreement, phases, recorder, params, depth)
         self.reducer = GradReducer(comm, agreement, phases, one_sided, server, registry, offload, recorder, depth)
         self.budget = Budget(comm, agreement, registry, recorder, self.reducer, depth)
         # The calls that go the other way.
@@ -72,6 +72,7 @@ class Runtime:
         # With these links cut, the parts and the buffers that they hold go without a garbage collection.
         self.phases.on_begin.clear()
         self.phases.on_end.clear()
+        self.agreement.lease.forget()
         del _runtimes[self.comm], self.recorder.on_event, self.prefetcher, self.reducer, self.budget
 
 

@@ -26,6 +26,11 @@ class ExecutionOrder:
     def latest(self) -> Use | None:
         return self._past[-1]
 
+    @property
+    def is_new(self) -> bool:
+        """Whether it has no guess at what follows."""
+        return self._cursor is None
+
     def note(self, use: Use | None) -> None:
         past, cursor, context = self._past, self._cursor, (self.latest, use)
         if context == (None, None):

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from zcompile import compat
 from zcompile.comm.work import Work
-from zcompile.control.agreement import VOTE_BITS, unanimous, vote
+from zcompile.control.votes import VOTE_BITS, unanimous, vote
 from zcompile.errors import ShardingError
 from zcompile.planning.profile import Cost
 from zcompile.planning.schedule import gathers_due, parse_schedule, window_bytes, window_cost
@@ -94,7 +94,7 @@ class GraphExecutor:
         moving = [*(weights[index] for _, index in sorted(mine)), *(w for extra in self._beyond for w in extra)]
         self._lockstep = False
         if moving:
-            key = (self._ops, [weight.shard.source for weight in weights], sorted(self._reduced))
+            key = (self._ops, tuple(weight.shard.source for weight in weights), tuple(sorted(self._reduced)))
             what = f"running a {'backward' if self._backward else 'forward'} graph on {names(moving)}"
             # What this rank would do beyond the graph's own nodes. That happens only if all would do the same.
             guess = (
@@ -104,8 +104,9 @@ class GraphExecutor:
                 window,
             )
             nbytes = sum(weight.nbytes for weight in moving)
-            verdict = runtime.agreement.try_agree(
-                key, what, nbytes, flags << VOTE_BITS | vote(guess), runtime.agreement.training
+            agreement, asked = runtime.agreement, flags << VOTE_BITS | vote(guess)
+            verdict = agreement.leased(key, asked) or agreement.try_agree(
+                key, what, nbytes, asked, agreement.training, True
             )
             self._lockstep, flags = verdict.lockstep, flags | verdict.flags >> VOTE_BITS
             if not (verdict.lockstep and unanimous(verdict.flags)):
@@ -115,7 +116,7 @@ class GraphExecutor:
         self._sent = {index for number, index in agreed if number < 0}
         self._due = gathers_due(self._ops, costs, window)
         if self._lockstep:
-            runtime.agreement.unfinished = self._finish_for_peers
+            runtime.agreement.lease.unfinished = self._finish_for_peers
 
     def _find_weights(self) -> tuple[set[tuple[int, int]], list[int]]:
         """Which weights this rank lacks at which use, and how much of the window each use takes."""
@@ -211,7 +212,7 @@ class GraphExecutor:
 
     def _check_done(self) -> None:
         if self._lockstep and self._reached == len(self._ops):
-            self._runtime.agreement.unfinished = None
+            self._runtime.agreement.lease.unfinished = None
 
     def _pick(self, indices: Sequence[int]) -> list[ShardedParam]:
         return [self._weights[index] for index in indices]
@@ -219,7 +220,7 @@ class GraphExecutor:
     def _finish_for_peers(self) -> None:
         """The graph was interrupted, but the peers still run its collectives. If it does go on, it goes alone."""
         runtime, reached, started, mine = self._runtime, self._reached, self._started, set(self._gathers)
-        runtime.agreement.unfinished = None
+        runtime.agreement.lease.unfinished = None
         with compat.plain_ops():
             for number in range(reached, len(self._ops)):
                 self._reach(number)

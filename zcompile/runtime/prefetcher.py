@@ -9,6 +9,7 @@ from torch import Tensor
 
 from zcompile import compat
 from zcompile.comm.work import Work
+from zcompile.control.agreement import Agreement
 from zcompile.control.write_phase import WritePhases
 from zcompile.planning.buckets import Cutter
 from zcompile.planning.schedule import gather_starts, window_bytes, window_cost
@@ -37,9 +38,10 @@ class Copy:
 
 class Prefetcher:
     def __init__(
-        self, unsharder: Unsharder, phases: WritePhases, recorder: Recorder, params: Params, depth: PrefetchDepth
-    ) -> None:
-        self._unsharder, self._phases, self._recorder = unsharder, phases, recorder
+        self, unsharder: Unsharder, agreement: Agreement, phases: WritePhases, recorder: Recorder, params: Params,
+        depth: PrefetchDepth,
+    ) -> None:  # fmt: skip
+        self._unsharder, self._agreement, self._phases, self._recorder = unsharder, agreement, phases, recorder
         self._params, self._depth = params, depth
         self._order = ExecutionOrder()
         self._copies: dict[int, Copy] = {}
@@ -100,6 +102,8 @@ class Prefetcher:
             return
         model = weights[0].model
         model.first_used = min(model.first_used, weights[0].id)
+        if model.first_used == weights[0].id and not self._agreement.training:
+            self._agreement.end_pass()  # the next may never come, so no lease spans the two
         for weight in weights:
             if (whole := weight.shard.unsharded(weight.wire_dtype)) is not None:
                 self.after_use(weight, whole, here.backward, soon=True)
@@ -167,6 +171,8 @@ class Prefetcher:
 
     def _predict(self, model: ModelState, backward: bool) -> list[list[ShardedParam]]:
         """A backward pass looks a block ahead, so that recomputation and differentiation share a gather."""
+        if self._order.is_new:  # next time it will prefetch, in other buckets
+            self._agreement.lease.spoil()
         size = model.buckets.nbytes
         horizon = max(window_bytes(self._depth.buckets, size), model.buckets.reuse_distance * backward)
         groups, seen = [], set[ShardedParam]()

@@ -34,7 +34,7 @@ class Recorder:
         self._comm, self._phases, self._params, self._depth = comm, phases, params, depth
         self.live = 0
         self.last: Trace | None = None
-        self._events: list[Event] = []
+        self.events: list[Event] = []
         self._tracked: dict[int, weakref.ref[Any]] = {}
         self._walked = -1
         self._recomputed = 0
@@ -51,7 +51,7 @@ class Recorder:
             self._tracked[id(storage)] = weakref.ref(storage, forget)
             self.live += storage.nbytes()
             if self._before_update is not None:
-                self._events[-1].memory = max(self._events[-1].memory, self.live)
+                self.events[-1].memory = max(self.events[-1].memory, self.live)
 
     def _forget(self, key: int, nbytes: int, _: object) -> None:
         del self._tracked[key]
@@ -79,7 +79,7 @@ class Recorder:
         if (
             self._phases.off_training_thread
             or self._phases.current
-            or not self._events
+            or not self.events
             or result.layout != torch.strided
         ):
             return
@@ -88,7 +88,7 @@ class Recorder:
         if backward and torch.is_grad_enabled():  # a checkpoint hides what it recomputes
             self._recomputed += result.nbytes
         unseen = _TEMPORARIES * result.nbytes + self._recomputed + (unsent + weight.nbytes) * backward
-        event, passes = self._events[-1], 1 + backward
+        event, passes = self.events[-1], 1 + backward
         if not event.graph:
             event.memory = max(event.memory, self.live + unseen)
             event.traffic += passes * (1 + _TEMPORARIES) * 2 * result.nbytes
@@ -96,7 +96,7 @@ class Recorder:
                 flops = passes * 2 * weight.shard.layout.numel * (result.numel() // result.shape[-1])
                 event.flops += flops * (result.itemsize >= 4)
                 event.half_flops += flops * (result.itemsize < 4)
-        self.on_event(len(self._events) - 1, dataclasses.replace(event, backward=backward, memory=self.live + unseen))
+        self.on_event(len(self.events) - 1, dataclasses.replace(event, backward=backward, memory=self.live + unseen))
 
     def note_graph(
         self, graph: GraphInfo, points: Sequence[tuple[str, list[ShardedParam]]], costs: Sequence[Cost]
@@ -108,46 +108,46 @@ class Recorder:
             figures = (self.live + cost.memory, cost.flops, cost.traffic, cost.span)
             events.append(Event(_KINDS[kind], ids, backward, *figures, deferrable, graph, cost.half_flops))
         self._add(events)
-        for index, event in enumerate(events, len(self._events) - len(events)):
+        for index, event in enumerate(events, len(self.events) - len(events)):
             self.on_event(max(index, 0), event)
 
     def _add(self, events: list[Event]) -> None:
         if self._before_update is not None:  # the step before was waiting for an optimizer that never came
-            self._events, self._before_update = [], None
-        if len(self._events) < _MAX_EVENTS:
-            self._events += events
+            self.events, self._before_update = [], None
+        if len(self.events) < _MAX_EVENTS:
+            self.events += events
 
     # The end of a step
 
     def begin_update(self, weights: Iterable[ShardedParam]) -> None:
         traffic = 8 * sum(weight.shard.local.nbytes for weight in weights if weight.grad)
         if self._before_update is None:  # several optimizers make one update
-            self._events.append(Event("update", memory=self.live))
+            self.events.append(Event("update", memory=self.live))
             self._before_update = self.live
-        self._events[-1].traffic += traffic
+        self.events[-1].traffic += traffic
 
     def finish(self) -> Trace | None:
         """The step that has just ended, if it used any weight."""
         # State that the update made will be there all through the next step.
         grown = 0 if self._before_update is None else max(0, self.live - self._before_update)
-        for event in self._events[:-1] if grown else ():
+        for event in self.events[:-1] if grown else ():
             event.memory += grown
         trace = self.so_far()
-        self._events, self._before_update, self.last = [], None, trace or self.last
+        self.events, self._before_update, self.last = [], None, trace or self.last
         return trace
 
     def so_far(self) -> Trace | None:
         known = self._params
-        weights = {number: known.get(number) for event in self._events for number in event.weights}
+        weights = {number: known.get(number) for event in self.events for number in event.weights}
         living = [weight for weight in weights.values() if weight]
         if not living:
             return None
-        for event in self._events if len(living) < len(weights) else ():
+        for event in self.events if len(living) < len(weights) else ():
             event.weights = tuple(number for number in event.weights if weights[number])
         models = {weight.model for weight in living}
         buckets, sizes = max(model.buckets for model in models), {weight.id: _sizes(weight) for weight in living}
         reuse_distance = max(model.buckets.reuse_distance for model in models)
-        return Trace(list(self._events), sizes, buckets.nbytes, reuse_distance, prefetch_depth=self._depth.least)
+        return Trace(list(self.events), sizes, buckets.nbytes, reuse_distance, prefetch_depth=self._depth.least)
 
 
 _KINDS: dict[str, Kind] = {"start": "start", "wait": "use", "reduce": "gradient"}

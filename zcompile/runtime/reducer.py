@@ -17,6 +17,7 @@ from zcompile.comm.communicator import Communicator
 from zcompile.control.agreement import Agreement
 from zcompile.control.one_sided import OneSided
 from zcompile.control.shard_server import ShardServer
+from zcompile.control.votes import as_flags, set_in
 from zcompile.control.write_phase import WritePhases
 from zcompile.planning.buckets import Cutter, cut
 from zcompile.runtime import replicas
@@ -38,7 +39,8 @@ class GradReducer:
         self.fence_id = 0
         self._sums: dict[int, Tensor] = {}
         self._sent: set[int] = set()
-        self._pushed = 0  # a bit for each weight whose gradient went one-sided
+        self._computed: set[int] = set()  # of those, the ones for which this rank has more than zeros
+        self._pushed: set[int] = set()  # and the ones that went one-sided
         self._groups: dict[ParamGroup, None] = {}
         self._cutter = Cutter(0)  # for the bucket of those groups
         self._waiting: dict[ShardedParam, Tensor] = {}
@@ -50,6 +52,11 @@ class GradReducer:
     def dirty(self) -> bool:
         """Whether this rank has computed gradients since the last fence."""
         return bool(self._sent)
+
+    @property
+    def pending(self) -> bool:
+        """Whether it has also just taken part in reductions, for its peers' sake."""
+        return bool(self._sent or self._sums or self._comm.collectives.reductions or self._offload.downloads)
 
     @property
     def unsent(self) -> int:
@@ -108,12 +115,12 @@ class GradReducer:
         """Send a bucket that ranks may have filled differently."""
         if not weights:
             return
-        mine = sum(1 << index for index, weight in enumerate(weights) if weight in grads or weight in self._held)
-        key, nbytes = ("reduce", [weight.id for weight in weights]), sum(weight.nbytes for weight in weights)
-        verdict = self._agreement.try_agree(
-            key, f"reducing the gradients of {names(weights)}", nbytes, mine, training=True
-        )
-        used = [weight for index, weight in enumerate(weights) if (verdict.flags | mine) >> index & 1]
+        mine = as_flags(index for index, weight in enumerate(weights) if weight in grads or weight in self._held)
+        key = ("reduce", tuple(weight.id for weight in weights))
+        if not (verdict := self._agreement.leased(key, mine)):
+            what, nbytes = f"reducing the gradients of {names(weights)}", sum(weight.nbytes for weight in weights)
+            verdict = self._agreement.try_agree(key, what, nbytes, mine, training=True, in_pass=True)
+        used = [weights[index] for index in set_in(verdict.flags | mine)]
         with compat.plain_ops():
             self.send(used, [grads.get(weight) for weight in used], verdict.lockstep)
 
@@ -132,16 +139,18 @@ class GradReducer:
             return
         self._sent.update(ids)
         grads = [self._with_held(weight, grad) for weight, grad in zip(weights, grads)]
-        (self._comm.collectives.reductions if lockstep else self._one_sided.pushes).finish(
-            max(self._depth.buckets - 1, 0)
-        )
-        parts = [
-            BucketItem(grad, weight.shard.layout, weight.reduce_dtype, weight.reduce_via)
-            for weight, grad in zip(weights, grads)
-        ]
-        if not lockstep:
-            self._pushed |= sum(1 << number for number in set(ids))
-            return self._one_sided.push(ids, parts, self.fence_id, names(weights))
+        self._computed.update(number for number, grad in zip(ids, grads) if grad is not None)
+        if lockstep:
+            self._reduce_scatter(weights, grads)
+            return self._agreement.lease.started(self._reduce_scatter, weights)
+        self._one_sided.pushes.finish(max(self._depth.buckets - 1, 0))
+        self._pushed.update(ids)
+        self._one_sided.push(ids, _items(weights, grads), self.fence_id, names(weights))
+
+    def _reduce_scatter(self, weights: Sequence[ShardedParam], grads: Sequence[Tensor | None] = ()) -> None:
+        """With no `grads` it adds zeros, for the peers' sake. It may then run on another thread."""
+        self._comm.collectives.reductions.finish(max(self._depth.buckets - 1, 0))
+        ids, parts = [weight.id for weight in weights], _items(weights, grads or [None] * len(weights))
         # A sum can overflow float16 where the mean does not.
         early = [part.dtype == torch.float16 and not part.via.averages for part in parts]
         parts = [
@@ -209,16 +218,18 @@ class GradReducer:
         """Wait for all ranks, and add what they sent to each `.grad`."""
         with compat.plain_ops():
             self.flush()
-            if self._agreement.unfinished:
-                self._agreement.unfinished()
+            self._agreement.end_pass()
             self._flush_held()
+            self._agreement.end_pass()
             self._comm.collectives.reductions.finish()
             self._offload.downloads.finish()
             self._one_sided.pushes.finish()
-            verdict = self._agreement.barrier(
-                "gradients", what, "must" if self.dirty else "ask", self.dirty | self._pushed
-            )
+            # Bit 0 asks for a delivery. Each weight then has two: it was computed, and it was pushed.
+            mine = as_flags([*(2 * number for number in self._computed), *(2 * number + 1 for number in self._pushed)])
+            verdict = self._agreement.barrier("gradients", what, "must" if self.dirty else "ask", self.dirty | mine)
             if not verdict.flags:
+                if verdict.lockstep:
+                    self._sums = {}
                 return
             nested = self._phases.current is not None
             if not nested:
@@ -229,16 +240,18 @@ class GradReducer:
                 if not nested:
                     self._phases.end()
 
-    def _deliver(self, pushed: int) -> None:
-        numbers = (number for number in range(1, pushed.bit_length()) if pushed >> number & 1)
+    def _deliver(self, flags: int) -> None:
+        bits = set_in(flags)
+        computed, numbers = {bit // 2 for bit in bits if not bit % 2}, [bit // 2 for bit in bits if bit % 2]
         for number, rows in replicas.add_pushed(
             self._comm, self._registry.params, self._server.take_pushed(self.fence_id), numbers
         ).items():
             weight = self._registry.params.get(number)
             self._add(number, rows, weight.shard.local.dtype if weight else rows.dtype, 1 / self._comm.topology.size)
-        sums, self._sums = self._sums, {}
+        # A lease also reduces weights that no rank turned out to use. Their `.grad` must stay None.
+        sums, self._sums = {number: rows for number, rows in self._sums.items() if number in computed}, {}
         self.fence_id += 1
-        self._sent, self._pushed, self.fenced = set(), 0, True
+        self._sent, self._computed, self._pushed, self.fenced = set(), set(), set(), True
         for number, rows in sums.items():
             weight, shard_id = self._registry.params.get(number), -(self.fence_id << 32 | number)
             if weight is None:
@@ -255,3 +268,10 @@ class GradReducer:
             else:
                 weight.grad.local.add_(rows.view(like.local.shape).to(weight.grad.local.device))
             self.set_live(weight, True)
+
+
+def _items(weights: Sequence[ShardedParam], grads: Sequence[Tensor | None]) -> list[BucketItem]:
+    return [
+        BucketItem(grad, weight.shard.layout, weight.reduce_dtype, weight.reduce_via)
+        for weight, grad in zip(weights, grads)
+    ]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import functools
 import hashlib
 import itertools
 import json
@@ -13,6 +14,7 @@ import socket
 import sys
 import threading
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -22,8 +24,9 @@ from zcompile.comm import process_group as process_groups
 from zcompile.comm.communicator import Communicator
 from zcompile.comm.process_group import is_fake
 from zcompile.comm.rendezvous import Rendezvous
-from zcompile.comm.topology import Groups, Topology, shard_groups, tp_ranks
+from zcompile.comm.topology import Groups, Topology, per_host, shard_groups, tp_ranks
 from zcompile.control.address import own_address
+from zcompile.control.agreement import leave_any_pass
 from zcompile.control.client import ControlClient
 from zcompile.control.shard_server import ShardServer
 from zcompile.errors import RankMismatchError, ShardingError
@@ -65,6 +68,7 @@ def device_for(group: dist.ProcessGroup, options: Options, devices: set[torch.de
 @contextlib.contextmanager
 def join(group: dist.ProcessGroup, device: torch.device, options: Options, signature: list[str]) -> Iterator[Runtime]:
     """Join the other ranks, check that they bring the same `signature`, and hold a runtime open for new shards."""
+    leave_any_pass()
     fake = is_fake(group)  # the other ranks do not exist, so there is nobody to wait for
     members = (dist.get_rank(),) if fake else tuple(dist.get_process_group_ranks(group))
     rendezvous = Rendezvous(members, 0 if fake else group.rank(), options.timeout)
@@ -73,27 +77,35 @@ def join(group: dist.ProcessGroup, device: torch.device, options: Options, signa
         groups = tuple(tuple(dist.get_group_rank(group, rank) for rank in row) for row in shard_groups(options.mesh))
     signature, key = [f"replicas {groups if len(groups) > 1 else 'none'}", *signature], (members, groups, device)
     host = f"{socket.gethostname()} {os.environ.get('GROUP_RANK')}"  # containers may share a name
+
+    def combine(hellos: list[Any]) -> Any:
+        digests, hosts, states = zip(*hellos * (group.size() if fake else 1))
+        places = (per_host(groups, hosts), len(set(hosts)) == 1)
+        return len(set(digests)) == 1, all(states), places, secrets.token_hex(16)
+
     with _joining:
         runtime = _runtimes_by_ranks.get(key)
         digest = hashlib.sha256(json.dumps(signature).encode()).hexdigest()
         running = runtime is not None and not runtime.client.failure and runtime.comm.group is group
-        digests, hosts, states = zip(*rendezvous.all_gather_object("hello", [digest, host, running]))
-        if len(set(digests)) > 1:
-            raise RankMismatchError(_first_difference(members, rendezvous.all_gather_object("signature", signature)))
-        if runtime is None or not all(states):
-            topology = Topology(groups, group.rank(), hosts * group.size() if fake else hosts)
-            runtime = _runtimes_by_ranks[key] = _build(group, device, rendezvous, topology)
+        same, running, places, token = rendezvous.reduce("hello", [digest, host, running], combine)
+        if not same:
+            difference = rendezvous.reduce("signature", signature, functools.partial(_first_difference, members))
+            raise RankMismatchError(difference)
+        if runtime is None or not running:
+            topology = Topology(groups, group.rank(), *places)
+            runtime = _runtimes_by_ranks[key] = _build(group, device, rendezvous, topology, token)
         yield runtime
 
 
-def _build(group: dist.ProcessGroup, device: torch.device, rendezvous: Rendezvous, topology: Topology) -> Runtime:
-    one_host, key = len(set(topology.hosts)) == 1, (rendezvous.members, topology.groups, device)
-    token = rendezvous.all_gather_object("token", secrets.token_hex(16))[0]
+def _build(
+    group: dist.ProcessGroup, device: torch.device, rendezvous: Rendezvous, topology: Topology, token: str
+) -> Runtime:
+    key = (rendezvous.members, topology.groups, device)
     device_streams = streams.streams_for(device)
     server = ShardServer(device_streams)
-    address = own_address(one_host, on_gpu=device.type == "cuda")
+    address = own_address(topology.one_host, on_gpu=device.type == "cuda")
     client = ControlClient(rendezvous.rank, rendezvous.members, server, address, token, rendezvous.timeout)
-    addresses = [tuple(address) for address in rendezvous.all_gather_object("address", client.address)]
+    rendezvous.publish(client.address)
     carrier = choice.transport_for(group, rendezvous.store, device, rendezvous.timeout)
     comm = Communicator(group, device, carrier, device_streams, topology, lambda: client.timeout, client.blame)
     runtime, pid = Runtime(comm, client, server), os.getpid()
@@ -111,6 +123,7 @@ def _build(group: dist.ProcessGroup, device: torch.device, rendezvous: Rendezvou
 
     def on_beat() -> None:
         runtime.phases.tend()
+        runtime.agreement.tend()
         if not server.shards and _joining.acquire(blocking=False):
             try:
                 if not server.shards:
@@ -123,6 +136,7 @@ def _build(group: dist.ProcessGroup, device: torch.device, rendezvous: Rendezvou
             return
         error = getattr(sys, "last_value", None)
         if error is None:
+            runtime.agreement.end_pass()
             failed = not client.leave() and bool(server.shards)  # with none left, the first rank may just have closed
         else:
             failed = True
@@ -133,7 +147,7 @@ def _build(group: dist.ProcessGroup, device: torch.device, rendezvous: Rendezvou
         with _joining:
             close()
 
-    client.start(addresses, on_beat)
+    client.start(rendezvous.address_of, on_beat)
     atexit.register(at_exit)
     return runtime
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 
 import torch
@@ -18,7 +19,7 @@ from zcompile.control.client import ControlClient
 from zcompile.control.one_sided import OneSided
 from zcompile.control.write_phase import WritePhases
 from zcompile.runtime.offload import Offload
-from zcompile.runtime.state import Secondary, Shard, names
+from zcompile.runtime.state import Secondary, Shard, ShardedParam, names
 
 
 class Unsharder:
@@ -39,13 +40,18 @@ class Unsharder:
         A `working` copy is for the model to compute with, so it may be quantized, or come from secondary shards.
         """
         what, self._client.active = names(shards), True
+        sources, weights = tuple(shard.source for shard in shards), [shard.weight for shard in shards]
         if lockstep is None:
-            key = ("gather", [shard.source for shard in shards], dtypes, working)
-            nbytes = sum(shard.layout.numel * dtype.itemsize for shard, dtype in zip(shards, dtypes))
-            training = working and self._agreement.training
-            lockstep = self._agreement.try_agree(key, f"reading {what}", nbytes, training=training).lockstep
+            key, in_pass = ("gather", sources, tuple(dtypes), working), working and None not in weights
+            if not (verdict := in_pass and self._agreement.leased(key)):
+                nbytes = sum(shard.layout.numel * dtype.itemsize for shard, dtype in zip(shards, dtypes))
+                training = working and self._agreement.training
+                verdict = self._agreement.try_agree(key, f"reading {what}", nbytes, 0, training, in_pass)
+            lockstep = verdict.lockstep
         if lockstep:
-            return self._all_gather(shards, dtypes, working, what)
+            work = self._all_gather(shards, dtypes, working, what)
+            self._agreement.lease.started(functools.partial(self._lend, sources, dtypes, working), weights)
+            return work
         items = [BucketItem(shard.local, shard.layout, dtype) for shard, dtype in zip(shards, dtypes)]
         return self._one_sided.fetch([shard.id for shard in shards], items, self._phases.version, what)
 
@@ -77,6 +83,27 @@ class Unsharder:
                 if cast.value is None:
                     cast.value = self.gather([shard], [cast.dtype]).wait()[0]
             shard.casts = None
+
+    def _lend(
+        self, sources: Sequence[tuple[int, bool]], dtypes: Sequence[torch.dtype], working: bool,
+        weights: list[ShardedParam],
+    ) -> None:  # fmt: skip
+        """Take part in a gather for the peers' sake, by the routes that it took when it was recorded.
+
+        Peers read the result only if they still have those secondary shards, and then so has this rank.
+        """
+        shards, borrowed = [weight.shard for weight in weights], []
+        for weight, shard, dtype, (_, had_secondary) in zip(weights, shards, dtypes, sources):
+            if not had_secondary:
+                shard.secondary = None
+            elif not shard.valid_secondary and (near := weight.model.routes.near):
+                shard.secondary = shard.secondary or self._begin_secondary(shard, dtype, near)
+                shard.secondary.version = compat.version(shard.local)
+                borrowed.append(shard)
+        self._client.active = True
+        self._all_gather(shards, dtypes, working, names(shards)).wait()
+        for shard in borrowed:
+            shard.secondary = None
 
     def _all_gather(self, shards: Sequence[Shard], dtypes: Sequence[torch.dtype], working: bool, what: str) -> Work:
         weights = [shard.weight if working else None for shard in shards]

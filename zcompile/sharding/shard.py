@@ -42,7 +42,7 @@ def shard(model: _Module, **options: Any) -> _Module:
             Memory: `memory_budget`, `stage`, `offload`, `tile_tokens`, `tile_modules`.
             Precision: `param_dtype`, `reduce_dtype`, `fp32_modules`, `quantize_weights`, `quantize_gradients`.
             Ranks: `mesh`, `secondary_shards`, `transport`, `timeout`, `leaf_modules`.
-            For a later `torch.compile`: `compiler`.
+            For a later `torch.compile`: `compiler`, `regions`.
 
     Returns:
         `model` itself.
@@ -69,7 +69,7 @@ def shard(model: _Module, **options: Any) -> _Module:
     mesh_keepalive = _join_whole_mesh(parsed, device, signature)
     with startup.join(group, device, parsed, signature) as runtime, runtime.writing("shard", "sharding a model"):
         if "timeout" in options:  # models on the same ranks share one
-            runtime.client.set_timeout(parsed.timeout)
+            runtime.client.timeout = parsed.timeout
         if mesh_keepalive:
             runtime.comm.tp_rank = tp_ranks(parsed.mesh).index(dist.get_rank())
         with compat.plain_ops():
@@ -86,6 +86,8 @@ def shard(model: _Module, **options: Any) -> _Module:
 def _extend(model: ModelState, root: nn.Module, options: dict[str, Any]) -> None:
     """`root` is part of a sharded model already, or wraps one."""
     model.options.require_same(options)
+    if "regions" in options:  # it changes nothing until the next `torch.compile`
+        model.options = dataclasses.replace(model.options, regions=options["regions"])
     state = module_state_of(root)
     apply.adopt(model, root, state.name if state else "", wraps=not state)
     if not state and "param_dtype" in options:

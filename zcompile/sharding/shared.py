@@ -29,7 +29,7 @@ def is_wanted(runtime: Runtime, options: Options) -> bool:
         if options.transport == "shared_memory":
             raise ValueError("transport='shared_memory' has no replicas, secondary shards or quantization. Use 'auto'.")
         return False
-    near = len(set(shape.hosts)) == 1 or options.transport == "shared_memory"
+    near = shape.one_host or options.transport == "shared_memory"
     return possible and near and options.transport != "collective" and len(runtime.client.names) > 1
 
 

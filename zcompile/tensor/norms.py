@@ -27,7 +27,7 @@ def on_shards(call: Call) -> Any:
     runtime = runtime_of(shards[0])
     if any(shard.comm is not runtime.comm or (shard.weight and shard.weight.pin_count) for shard in shards):
         return NotImplemented
-    key = ("norm", [shard.id for shard in shards], order, dtype)
+    key = ("norm", tuple(shard.id for shard in shards), order, dtype)
     nbytes = sum(shard.layout.numel * shard.local.itemsize for shard in shards)
     if not runtime.agreement.try_agree(
         key, f"taking the norm of {names(shards)}", nbytes, training=bool(shards[0].gradient_of)

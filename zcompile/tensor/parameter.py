@@ -160,7 +160,7 @@ def set_data(tensor: ShardedTensor, value: Tensor) -> None:
     if value.device != runtime.comm.device:
         raise _cannot_move(old.name, runtime, value.device)
     reshaped = (value.shape, value.dtype) != (tensor.shape, tensor.dtype)
-    if runtime.reducer.dirty and (reshaped or old.gradient_of):
+    if (runtime.reducer.pending and reshaped) or (runtime.reducer.dirty and old.gradient_of):
         runtime.reducer.fence(f"replacing {old.name}")
     checks.check_write("data", [old])
     stepping = runtime.phases.current is not None
@@ -210,7 +210,7 @@ def convert(outer: Tensor, change: Callable[[Tensor], Tensor]) -> None:
             return
         if param is not outer:
             raise ShardingError(f"{weight.name} is split by tensor parallelism. Convert the model before splitting it.")
-        if runtime.reducer.dirty:
+        if runtime.reducer.pending:
             runtime.reducer.fence(f"converting {weight.name}")
         what = f"converting {weight.name} to {changed.dtype}"
         with runtime.writing(("convert", old.id, changed.dtype, stride), what):

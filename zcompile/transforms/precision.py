@@ -21,6 +21,7 @@ def run_under_autocast(root: nn.Module, device_type: str, dtype: torch.dtype | N
         with torch.autocast(device_type, dtype):
             return inner(*args, **kwargs)
 
+    compat.only_inlined(forward.__code__)
     if dtype in _LOW:
         wrap.wrap(root, "_forward_inside_autocast", forward)
 
@@ -39,6 +40,7 @@ def keep_in_fp32(root: nn.Module, prefix: str, options: Options, device_type: st
         with torch.autocast(device_type, enabled=False):
             return inner(*args, **kwargs)
 
+    compat.only_inlined(forward.__code__)
     for name, module in root.named_modules(prefix=prefix):
         if any(selection.matches(pattern, name, module) for pattern in options.fp32_modules or ()):
             for weight in filter(None, map(weight_of, module.parameters())):

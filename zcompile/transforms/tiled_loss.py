@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
+from zcompile import compat
 from zcompile.errors import ShardingError
 from zcompile.transforms import tiling, wrap
 
@@ -23,6 +24,7 @@ def install(model: Any, tokens: int) -> None:
     tiling.install(model.lm_head, tokens, _project)
     model.loss_function = functools.partial(_loss, model.loss_function)
     parameters = list(inspect.signature(type(model).forward).parameters)[1:]
+    compat.only_inlined(_without_logits.__code__)
     wrap.wrap(model, "_forward_inside_tiled_loss", functools.partial(_without_logits, parameters.index("labels")))
 
 

@@ -39,7 +39,7 @@ def breaks():
 def compile_counts(run):
     counters.clear()
     with mock.patch.object(backend, "mark_parameters", wraps=backend.mark_parameters) as scheduled:
-        matches_unsharded(run, "aot_eager", tolerance=1e-4, lockstep=True)
+        matches_unsharded(run, "aot_eager", tolerance=1e-4, lockstep=True, regions=False)
     graphs, frames = counters["stats"]["unique_graphs"], counters["frames"]["total"]
     return f"breaks={breaks()} {graphs=} scheduled={scheduled.call_count} {frames=}"
 

@@ -18,7 +18,7 @@ from torch.distributed.device_mesh import DeviceMesh
 import zcompile
 from zcompile.comm import transport
 from zcompile.comm.layout import Layout
-from zcompile.comm.topology import Topology, counterparts, neighbours, run_size
+from zcompile.comm.topology import counterparts, neighbours, per_host, run_size
 
 QUANTIZED = {"quantize_weights": True, "quantize_gradients": True, "compiler": "aot_eager"}
 _meshes = {}
@@ -203,11 +203,9 @@ def test_primary_and_secondary_shards_cover_every_element_once(seed):
 
 
 def test_hosts_are_found_in_equal_runs():
-    def per_host(hosts, groups=None):
-        return Topology(groups or (tuple(range(len(hosts))),), 0, hosts).per_host
-
-    assert [per_host(hosts) for hosts in ("aaaa", "aabb", "abab", "aaaabb")] == [4, 2, 1, 2]
-    assert per_host("aabb", ((0, 2), (1, 3))) == 1
+    whole = [per_host((tuple(range(len(hosts))),), hosts) for hosts in ("aaaa", "aabb", "abab", "aaaabb")]
+    assert whole == [4, 2, 1, 2]
+    assert per_host(((0, 2), (1, 3)), "aabb") == 1
 
 
 @on_ranks(4)

@@ -1,0 +1,58 @@
+"""Finds the regions of a model: the modules that are compiled by themselves, so that equal ones share a graph."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Hashable
+
+from torch import nn
+
+from zcompile import compat
+from zcompile.transforms.selection import holds_experts
+
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+
+
+def find_regions(root: nn.Module) -> dict[nn.Module, Hashable]:
+    """Each with its kind. They are the outermost repeated blocks, and the largest modules beside those.
+
+    Single layers are left out, as is the code that calls the blocks. With no repeated block there are no regions.
+    """
+    regions: dict[nn.Module, Hashable] = {}
+    _collect("", root, regions)
+    return regions
+
+
+def _collect(name: str, module: nn.Module, regions: dict[nn.Module, Hashable]) -> bool:
+    """Whether `module` holds repeated blocks. If it does, this adds its regions."""
+    if holds_experts(name, module) or compat.is_compiled(module):
+        return False
+    children = dict(module.named_children())
+    kinds = {child: _kind(child) for child in children.values() if isinstance(module, _CONTAINERS) and _is_block(child)}
+    counts = Counter(kinds.values())
+    repeated = {child: kind for child, kind in kinds.items() if counts[kind] > 1}
+    beside = [c for key, c in children.items() if c not in repeated and not _collect(key, c, regions)]
+    if len(beside) == len(children):
+        return False
+    regions |= repeated
+    while beside:
+        if not _is_called(child := beside.pop()):
+            beside += child.children()
+        elif _is_block(child) and next(child.children(), None) is not None:
+            regions[child] = _kind(child)
+    return True
+
+
+def _is_called(module: nn.Module) -> bool:
+    return type(module).forward is not nn.Module.forward
+
+
+def _is_block(module: nn.Module) -> bool:
+    """One of torch's own layers is a single operator, which gains nothing."""
+    own = next(module.children(), None) is not None or not type(module).__module__.startswith("torch.")
+    return own and _is_called(module) and next(module.parameters(), None) is not None and not compat.is_compiled(module)
+
+
+def _kind(module: nn.Module) -> Hashable:
+    shapes = tuple((name, param.shape) for name, param in module.named_parameters())
+    return tuple(type(part).__qualname__ for part in module.modules()), shapes

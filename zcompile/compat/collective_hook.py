@@ -1,0 +1,48 @@
+"""Hears of every collective before it starts. torch has no hook for that, but all pass through its dispatcher."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+# The first is on for every call, and the second outside inference mode. Each operator gets one that is free.
+_KEYS = (torch._C.DispatchKey.BackendSelect, torch._C.DispatchKey.ADInplaceOrView)
+
+
+class _Own(threading.local):
+    """Inside this, collectives are zcompile's own."""
+
+    inside = False
+
+    def __enter__(self) -> None:
+        self.inside = True
+
+    def __exit__(self, *error: object) -> None:
+        self.inside = False
+
+
+own_collectives = _Own()
+
+
+@functools.cache
+def before_each_collective(callback: Callable[[], None]) -> torch.library.Library:
+    """The cache holds the library, and so its kernels."""
+    library = torch.library.Library("c10d", "IMPL")
+
+    def kernel(op: Any, key: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
+        if not own_collectives.inside:
+            callback()
+        return op.redispatch(keys.remove(key), *args, **kwargs)
+
+    for name in torch._C._dispatch_get_all_op_names():
+        namespace, _, short = name.partition("::")
+        if namespace == "c10d" and "." not in short:
+            op = getattr(torch.ops.c10d, short).default
+            if any("ProcessGroup" in str(argument.type) for argument in op._schema.arguments):
+                key = next(key for key in _KEYS if not op.has_kernel_for_dispatch_key(key))
+                library.impl(op, functools.partial(kernel, op, key), key.name, with_keyset=True)
+    return library

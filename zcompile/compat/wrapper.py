@@ -1,0 +1,52 @@
+"""The module that `torch.compile` returns, and the Dynamo *context* that holds the arguments of that call."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch._dynamo
+from torch import nn
+
+
+def asks_for_one_graph(context: Any) -> bool:
+    return context.fullgraph
+
+
+def allow_side_effects_in_checkpoints(context: Any) -> None:
+    """Compile checkpointed code that changes Python state, as Hugging Face's layers do. They would run eagerly.
+
+    The change then happens once, and not again on recomputation.
+    """
+    context.enter_exit_hooks.append(functools.partial(_patch, skip_fwd_side_effects_in_bwd_under_checkpoint=True))
+
+
+def _patch(**config: Any) -> Callable[[], Any]:
+    patch = torch._dynamo.config.patch(**config)
+    patch.__enter__()
+    return functools.partial(patch.__exit__, None, None, None)
+
+
+def compile_shared(context: Any, function: Callable[..., Any], modules: int) -> Callable[..., Any]:
+    """Compile a function that many `modules` run through.
+
+    By default Dynamo does not check that a module without hooks still has none, and would skip one block's own hooks.
+    Blocks that turn out to differ each get a graph, before the limit on recompiling applies.
+    """
+    own, limit = object.__new__(type(context)), 2 * torch._dynamo.config.recompile_limit + modules
+    vars(own).update(vars(context))  # `copy.copy` would lose some of the arguments
+    patch = functools.partial(_patch, skip_nnmodule_hook_guards=False, recompile_limit=limit)
+    own.enter_exit_hooks = [*context.enter_exit_hooks, patch]
+    return own(function)
+
+
+def replace_forward(wrapper: nn.Module, make: Callable[[nn.Module, Any], Callable[..., Any] | None]) -> None:
+    """While `wrapper` is being made. `make` takes the model and the context, and may decline. Copies call it again."""
+    vars(wrapper)["_initialize"] = functools.partial(_initialize, wrapper, make)
+
+
+def _initialize(wrapper: Any, make: Callable[[nn.Module, Any], Callable[..., Any] | None]) -> None:
+    type(wrapper)._initialize(wrapper)
+    wrapper.forward = make(wrapper._orig_mod, wrapper.dynamo_ctx) or wrapper.forward

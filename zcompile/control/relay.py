@@ -1,0 +1,258 @@
+"""One rank's place in the tree that joins all ranks to the coordinator.
+
+Ballots go up, merged, and verdicts come down. Each rank watches its neighbours' heartbeats, and news of a failure goes
+along every link. A rank has at most 7 children for each level, so 31 among 16,384 ranks, and the lowest level stays on
+a host of 8 ranks. All methods run on the thread of one event loop.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import socket
+import time
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any, Protocol
+
+from zcompile.control.ballots import Ballot, Report, Verdict, decode, encode
+from zcompile.control.coordinator import Coordinator
+from zcompile.control.wire import Message
+
+FAN_OUT = 8
+_LINGER = 0.01  # how long ballots wait for the rest of their subtree's
+
+
+def subtree(rank: int, world: int) -> range:
+    """A rank, and all below it."""
+    size = 1
+    while size < world and rank % (size * FAN_OUT) == 0:
+        size *= FAN_OUT
+    return range(rank, min(rank + size, world))
+
+
+def parent_of(rank: int) -> int:
+    size = FAN_OUT
+    while rank % size == 0:
+        size *= FAN_OUT
+    return rank - rank % size
+
+
+def children_of(rank: int, world: int) -> list[int]:
+    below, children, child = subtree(rank, world), [], rank + 1
+    while child in below:
+        children.append(child)
+        child = subtree(child, world).stop
+    return children
+
+
+class Owner(Protocol):
+    """The rank that a relay serves."""
+
+    rank: int
+    names: Sequence[int]
+    timeout: float
+
+    def on_verdict(self, verdict: Verdict) -> None: ...
+    def on_freed(self, shards: list[int]) -> None: ...
+    def on_failure(self, reason: str) -> None: ...
+
+
+class _Link(asyncio.Protocol):
+    """Lines of JSON, to and from one neighbour."""
+
+    def __init__(self, receive: Callable[[Message], None], lose: Callable[[], None]) -> None:
+        self._receive, self._lose = receive, lose
+        self.transport: Any = None
+        self.opening: Any = None  # the task that makes it, which the loop holds only weakly
+        self.heard, self.closed = time.monotonic(), False
+        self._unread, self._unsent = bytearray(), list[bytes]()
+
+    def connection_made(self, transport: Any) -> None:
+        self.transport = transport
+        self.send(b"".join(self._unsent))
+
+    def data_received(self, data: bytes) -> None:
+        self.heard = time.monotonic()
+        self._unread += data
+        if b"\n" in data:
+            *lines, self._unread = self._unread.split(b"\n")
+            for line in lines:
+                self._receive(json.loads(line))
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.closed = True
+        self._lose()
+
+    def send(self, line: bytes) -> None:
+        if self.transport is None:
+            self._unsent.append(line)
+        elif not self.transport.is_closing():
+            self.transport.write(line)
+
+
+class Relay:
+    def __init__(self, owner: Owner, loop: asyncio.AbstractEventLoop) -> None:
+        self._owner, self._loop = owner, loop
+        rank, world = owner.rank, len(owner.names)
+        self._size = len(subtree(rank, world))
+        self._below = {child: subtree(child, world) for child in children_of(rank, world)}
+        self._links = {child: self._link(child, self._from_below) for child in self._below}
+        self._coordinator = None if rank else Coordinator(owner.names, lambda: owner.timeout, self._answer, self.fail)
+        if rank:
+            self._links[parent_of(rank)] = self._up = self._link(parent_of(rank), self._from_above)
+        self.inquiring = False  # the coordinator wants reports
+        self._failed = False
+        self._unanswered = 0  # ranks of the subtree that wait for a verdict
+        self._drops: Counter[int] = Counter()  # by this rank, and by whole subtrees below it
+        self._ballots: dict[object, Ballot] = {}
+        self._reports: list[Report] = []
+        self._dropped: list[int] = []  # by all of the subtree
+        self._timer: asyncio.TimerHandle | None = None
+
+    def _link(self, peer: int, receive: Callable[[Message], None]) -> _Link:
+        return _Link(receive, lambda: self.fail(f"rank {self._owner.names[peer]} has exited or was killed"))
+
+    def attach(self, peer: int, sock: socket.socket) -> None:
+        link = self._links[peer]
+        link.opening = self._loop.create_task(self._loop.connect_accepted_socket(lambda: link, sock))
+
+    # Up
+
+    def submit(self, ballots: Sequence[Ballot] = (), dropped: Iterable[int] = (), reports: Sequence[Any] = ()) -> None:
+        """From this rank, or from a child for its subtree. A shard is dropped once by each of those."""
+        self._drops.update(dropped := list(dropped))
+        for shard in dropped:
+            if self._drops[shard] > len(self._below):
+                self._dropped.append(shard)
+                del self._drops[shard]
+        if self._coordinator:
+            self._coordinator.hear(reports)
+            if ballots:
+                self._coordinator.propose(ballots)
+                self._check_later()
+            return
+        self._reports += reports
+        for ballot in ballots:
+            self._unanswered += len(ballot.ranks)
+            if (known := self._ballots.setdefault(ballot.kind, ballot)) is not ballot:
+                known.absorb(ballot)
+        if ballots and self._unanswered == self._size:
+            self._flush()
+        elif self._timer is None and (self._ballots or self._reports):
+            self._timer = self._loop.call_later(_LINGER, self._flush)
+
+    def _from_below(self, message: Message) -> None:
+        if "failure" in message:
+            return self.fail(message["failure"])
+        self.submit([Ballot(**decode(item)) for item in message["ballots"]], message["dropped"], message["reports"])
+
+    def _flush(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        message = {
+            "ballots": [*map(encode, self._ballots.values())],
+            "dropped": self._dropped,
+            "reports": self._reports,
+        }
+        self._ballots, self._dropped, self._reports, self._timer = {}, [], [], None
+        self._send([self._up], message)
+
+    # At the root
+
+    def _check_later(self) -> None:
+        assert self._coordinator is not None
+        delay = self._coordinator.next_check
+        if delay is not None and (self._timer is None or self._timer.when() > self._loop.time() + delay):
+            if self._timer:
+                self._timer.cancel()
+            self._timer = self._loop.call_later(delay, self._check)
+
+    def _check(self) -> None:
+        assert self._coordinator is not None
+        self._timer = None
+        self._coordinator.check()
+        if self._coordinator.inquiring != self.inquiring:
+            self._tell_all({})
+        if not self._failed:
+            self._check_later()
+
+    def _answer(self, ranks: Collection[int], verdict: Verdict) -> None:
+        if len(ranks) == self._size:
+            self._tell_all({"verdict": encode(verdict)})
+        else:
+            self._from_above({"verdict": encode(verdict), "ranks": list(ranks)})
+
+    def _tell_all(self, message: Message) -> None:
+        assert self._coordinator is not None
+        freed, self._dropped = self._dropped, []
+        self._from_above(message | {"freed": freed, "inquiring": self._coordinator.inquiring})
+
+    # Down
+
+    def _from_above(self, message: Message) -> None:
+        """A verdict with no `ranks` is for all. It is passed on first: a rank that has its own may exit at once."""
+        if "failure" in message:
+            return self.fail(message["failure"])
+        some = message.get("ranks")
+        if some is None:
+            if message:  # an empty one is the parent's heartbeat
+                self._send([self._links[child] for child in self._below], message)
+        else:
+            for child, below in self._below.items():
+                if theirs := [rank for rank in some if rank in below]:
+                    self._send([self._links[child]], message | {"ranks": theirs})
+        self.inquiring = message.get("inquiring", self.inquiring)
+        self._owner.on_freed(message.get("freed", []))
+        if "verdict" in message:
+            self._unanswered -= self._size if some is None else len(some)
+            if some is None or self._owner.rank in some:
+                self._owner.on_verdict(Verdict(**decode(message["verdict"])))
+
+    # Liveness
+
+    def beat(self, dropped: list[int], reports: list[Report]) -> None:
+        self.submit((), dropped, reports)
+        if self._coordinator and (self._dropped or self._coordinator.inquiring != self.inquiring):
+            self._tell_all({})
+        self._send([self._links[child] for child in self._below], {})
+        if not self._coordinator:
+            self._flush()
+        timeout, now = self._owner.timeout, time.monotonic()
+        for peer, link in self._links.items():
+            if now - link.heard > timeout:
+                self.fail(f"rank {self._owner.names[peer]} stopped answering for {timeout:g} s")
+
+    def fail(self, reason: str) -> None:
+        if not self._failed:
+            self._send(self._links.values(), {"failure": reason})
+            self._failed = True
+            for link in self._links.values():
+                if link.transport and not link.transport.is_closing():
+                    self._loop.call_soon(_end_writing, link.transport)
+            self._owner.on_failure(reason)
+
+    async def close(self, reason: str, seconds: float) -> None:
+        """Give the neighbours time to hear the last verdict and the true reason, before they see this rank vanish."""
+        self.fail(reason)
+        deadline, links = time.monotonic() + seconds, [link for link in self._links.values() if link.opening]
+        await asyncio.gather(*(link.opening for link in links))
+        while not all(link.closed for link in links) and time.monotonic() < deadline:
+            await asyncio.sleep(0.002)
+        for link in links:
+            if not link.closed:
+                link.transport.abort()
+        await asyncio.sleep(0)
+
+    def _send(self, links: Collection[_Link], message: Message) -> None:
+        if links and not self._failed:
+            line = json.dumps(message).encode() + b"\n"
+            for link in links:
+                link.send(line)
+
+
+def _end_writing(transport: Any) -> None:
+    try:
+        transport.write_eof()
+    except OSError:  # the neighbour has gone already
+        transport.abort()
