@@ -1,7 +1,7 @@
 """The errors that zcompile raises at run time, and parts of their messages."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 
 def some(items: Iterable[str], most: int = 4, between: str = ", ") -> str:
@@ -10,6 +10,16 @@ def some(items: Iterable[str], most: int = 4, between: str = ", ") -> str:
     if len(listed) > most:
         listed[most - 1 : -1] = [f"{len(listed) - most} more"]
     return between.join(listed)
+
+
+class Text:
+    """A part of a message, which is put together only if it is ever shown."""
+
+    def __init__(self, make: Callable[..., str], *parts: object) -> None:
+        self._make, self._parts = make, parts
+
+    def __str__(self) -> str:
+        return self._make(*self._parts)
 
 
 def ranks(names: Iterable[int]) -> str:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import time
-from collections.abc import Iterator
+from typing import Any
 
 import torch
+
+from zcompile import compat
 
 
 class CommLog:
@@ -29,12 +30,23 @@ class CommLog:
 comm_log = CommLog()
 
 
-@contextlib.contextmanager
-def logged(kind: str, nbytes: int = 0, count: int = 1) -> Iterator[None]:
-    start = time.perf_counter()
-    with torch.profiler.record_function(f"zcompile {kind}"):
-        yield
-    totals = comm_log._kinds.setdefault(kind, {"count": 0, "bytes": 0, "seconds": 0.0})
-    totals["count"] += count
-    totals["bytes"] += nbytes
-    totals["seconds"] += time.perf_counter() - start
+class logged:
+    """A context that adds to `comm_log`, and is a range in torch's profiler if that is running."""
+
+    def __init__(self, kind: str, nbytes: int = 0, count: int = 1) -> None:
+        self._kind, self._nbytes, self._count = kind, nbytes, count
+
+    def __enter__(self) -> None:
+        self._range = torch.profiler.record_function(f"zcompile {self._kind}") if compat.is_profiling() else None
+        if self._range:
+            self._range.__enter__()
+        self._start = time.perf_counter()
+
+    def __exit__(self, *error: Any) -> None:
+        if self._range:
+            self._range.__exit__(*error)
+        if error[0] is None:
+            totals = comm_log._kinds.setdefault(self._kind, {"count": 0, "bytes": 0, "seconds": 0.0})
+            totals["count"] += self._count
+            totals["bytes"] += self._nbytes
+            totals["seconds"] += time.perf_counter() - self._start

@@ -71,7 +71,7 @@ class Block(nn.Module):
 
 
 class Blocks(nn.Module):
-    """Equal blocks, which `torch.compile` makes regions of. `call` runs each: it takes its number, it, and its input."""
+    """Equal blocks, which `torch.compile` makes regions of. `call` runs each, given its number, it and its input."""
 
     def __init__(self, depth=3, width=WIDTH, dropout=0.0):
         super().__init__()

@@ -9,7 +9,7 @@ from zcompile.planning.buckets import bucket_bytes
 from zcompile.planning.choose import choose, floor, smallest_budget
 from zcompile.planning.simulate import Simulation
 from zcompile.planning.trace import Decisions, Event, GraphInfo, HardwareProfile, ReshardPolicy, Sizes, Trace
-from zcompile.runtime.execution_order import ExecutionOrder, Use
+from zcompile.runtime.execution_order import WRITE, ExecutionOrder, Use
 
 MIB = 2**20
 HARDWARE = HardwareProfile(latency=0, bandwidth=1000 * MIB, flops=1e9, memory_bandwidth=1e12)
@@ -98,8 +98,9 @@ def test_buckets_grow_for_a_slow_starting_link_only_if_the_budget_has_room():
 
 def test_the_forecast_tells_the_last_micro_batch_from_the_others():
     one_pass = [Use((n,), backward) for backward, order in ((False, range(3)), (True, (2, 1))) for n in order]
-    order, uses = ExecutionOrder(), one_pass * 3
-    for use in itertools.chain([Use((9,), False), None], uses, [None]):
+    order = ExecutionOrder()
+    uses = [order.number(use) for use in one_pass * 3]
+    for use in itertools.chain([order.number(Use((9,), False)), WRITE], uses, [WRITE]):
         order.note(use)
     for done, use in enumerate(uses, 1):
         order.note(use)

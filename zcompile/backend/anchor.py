@@ -21,5 +21,7 @@ class Anchor(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, _: Tensor | None) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        if not ctx.handed:
+            return (None,) * len(ctx.anchored)
         grads = ((param, ctx.handed.pop(index, None)) for index, param in enumerate(ctx.anchored))
         return tuple(None if grad is None else wrap_like(param, grad) for param, grad in grads)

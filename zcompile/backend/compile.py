@@ -107,7 +107,7 @@ def _run(
     *args: Any,
 ) -> Any:
     params = [args[place] for place in places]
-    weights = [inner_of(param)._weight for param in params]
+    weights: list[Any] = [(param if type(param) is ShardedTensor else inner_of(param))._weight for param in params]
     runtime = runtime_of(weights[0])
     weights[0].model.require_initialized()
     runtime.agreement.note_call()
@@ -135,10 +135,8 @@ def _run(
 
 def _is_inside_a_leaf(weights: list[ShardedParam]) -> bool:
     """Ranks run such graphs on different experts, or different numbers of times. The eager path moves the leaf once."""
-    members = {
-        weight for group in {weight.group for weight in weights if weight.group.leaf} for weight in group.weights
-    }
-    return not members < set(weights)
+    leaves = {weight.group for weight in weights if weight.group.leaf}
+    return bool(leaves) and not {weight for group in leaves for weight in group.weights} < set(weights)
 
 
 def _compile(
@@ -183,7 +181,7 @@ def _needs_real_parameters(graph_module: fx.GraphModule) -> bool:
     graph = graph_module.graph
     taken = sharded_in([inner_of(compat.traced_value(node)) for node in graph.find_nodes(op="placeholder")])
     returned = sharded_in([inner_of(compat.traced_value(node)) for node in graph.output_node().all_input_nodes])
-    return any(tensor._source.written for tensor in taken) or any(True for _ in returned)  # type: ignore[union-attr]
+    return any(tensor._source.written for tensor in taken) or bool(returned)  # type: ignore[union-attr]
 
 
 def _with_data_assignments(graph_module: fx.GraphModule) -> fx.GraphModule:

@@ -8,100 +8,101 @@ starts, so waiting for it never waits for a later one.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from zcompile.comm.layout import Layout
+from zcompile import compat
+from zcompile.comm.packing import BucketItem, Packing
 from zcompile.comm.side_streams import SideStreams
 from zcompile.comm.transport import Finish, Transport
 from zcompile.comm.work import Work, WorkQueue
+from zcompile.errors import Text
 from zcompile.profiling import logged
 
-# Smaller tensors are packed into one message. Larger ones are sent from, and received into, where they lie.
-PACK_BELOW_BYTES = 256 * 1024
-
-
-class BucketItem(NamedTuple):
-    """One tensor of a bucket: this rank's rows to gather, or a whole gradient (None for zeros) to reduce."""
-
-    tensor: Tensor | None
-    layout: Layout
-    dtype: torch.dtype
-    via: Any = None  # an `AllGather` or a `ReduceScatter`, in place of the shard group's transport
-
-    @property
-    def nbytes(self) -> int:
-        return self.layout.numel * self.dtype.itemsize
+_MOST_PACKINGS = 1024
 
 
 class Collectives:
-    def __init__(self, transport: Transport, side: SideStreams, complete: Callable[[Finish, str], None]) -> None:
+    def __init__(self, transport: Transport, side: SideStreams, complete: Callable[[Finish, object], None]) -> None:
         self.transport, self._side, self._streams, self._device = transport, side, side.streams, side.device
         self._complete = complete
         self.reductions = WorkQueue()
+        self._packings: dict[object, Packing] = {}
 
-    def gather(self, items: Sequence[BucketItem], what: str, after: object = None) -> Work:
+    def gather(self, items: Sequence[BucketItem], what: object, after: object = None) -> Work:
         """Start making each item whole and contiguous, once the event `after` has passed."""
-        messages = _messages(items)
-        buffers = [self._buffer(items, message) for message in messages]
-        padded = {message[0]: buffer for message, buffer in zip(messages, buffers) if len(message) == 1}
-        padded |= {index: self._buffer(items, [index]) for index in range(len(items)) if index not in padded}
+        packing = self._packing(items)
+        buffers = [message.empty() for message in packing.messages]
+        landings = [message.landings(buffer) for message, buffer in zip(packing.messages, buffers)]
+        wholes: list[Any] = [None] * len(items)
+        for index in packing.empty:
+            wholes[index] = torch.empty(items[index].layout.shape, dtype=items[index].dtype, device=self._device)
 
         def send() -> Finish:
             if after is not None:
                 self._streams.wait(after)
-            for message, buffer in zip(messages, buffers):
-                for index, columns in _columns(items, message, buffer):
-                    local = items[index].tensor
-                    assert local is not None
-                    mine = columns[(items[index].via or self.transport).rank]
-                    mine[: local.numel()].copy_(local.view(-1))
-                    if local.numel() < len(mine):  # padding would count in a quantized block's scale
-                        mine[local.numel() :].zero_()
-            return _all([via.all_gather([buffers[n] for n in own]) for via, own in self._routes(items, messages)])
+            targets: list[Tensor] = []
+            sources: list[Tensor] = []
+            for message, buffer in zip(packing.messages, buffers):
+                message.own_row(buffer, items, targets, sources)
+            if packing.fuses and len(targets) > 1:
+                compat.foreach_copy_(targets, sources)
+            else:
+                for target, source in zip(targets, sources):
+                    target.copy_(source)
+            return _all([via.all_gather([buffers[n] for n in own]) for via, own in packing.routes.items()])
 
         def unpack() -> list[Tensor]:
-            for message, buffer in zip(messages, buffers):
-                for index, columns in _columns(items, message, buffer) if len(message) > 1 else ():
-                    padded[index].copy_(columns)
-            return [padded[i].view(-1)[: item.layout.numel].view(item.layout.shape) for i, item in enumerate(items)]
+            for message, buffer, places in zip(packing.messages, buffers, landings):
+                for index, whole in zip(message.indices, message.unpack(buffer, places)):
+                    wholes[index] = whole
+            return wholes
 
-        return self._start("gather", "allgather", items, what, send, unpack)
+        return self._start("gather", "allgather", packing.nbytes, what, send, unpack)
 
-    def reduce(self, items: Sequence[BucketItem], what: str, deliver: Callable[[list[Tensor]], None]) -> None:
-        """Start summing each item over the ranks. `deliver` later gets this rank's rows, flat, and may keep them.
+    def reduce(self, items: Sequence[BucketItem], what: object, deliver: Callable[[list[Tensor]], None]) -> None:
+        """Start summing each item over the ranks. `deliver` later gets this rank's rows, and may keep them.
 
         A gradient may be sent from where it lies, so the caller must not write to it again.
         """
-        messages = _messages(items)
+        packing, rank = self._packing(items), self.transport.rank
         # Packed on the compute stream, so that a gradient that is copied can be freed at once.
-        buffers = [self._packed(items, message) for message in messages]
+        buffers = [message.pack(items) for message in packing.messages]
         sums = [buffer.new_empty(buffer.shape[1]) for buffer in buffers]
-        items = [item._replace(tensor=None) for item in items]
+        rows: list[Any] = [None] * len(items)
+        for index in packing.empty:
+            _, layout, dtype, _ = items[index]
+            rows[index] = torch.empty(layout.local_shape(rank), dtype=dtype, device=self._device)
 
         def send() -> Finish:
-            routes = self._routes(items, messages)
+            routes = packing.routes.items()
             return _all([via.reduce_scatter([buffers[n] for n in own], [sums[n] for n in own]) for via, own in routes])
 
         def split() -> list[Tensor]:
-            rows = {i: row for message, total in zip(messages, sums) for i, row in _columns(items, message, total)}
-            spans = (item.layout.elements(self.transport.rank) for item in items)
-            return [
-                rows[index][: span.stop - span.start] if index in rows else self._buffer(items, [index]).view(-1)
-                for index, span in enumerate(spans)
-            ]
+            for message, total in zip(packing.messages, sums):
+                for index, part in zip(message.indices, message.split(total, rank)):
+                    rows[index] = part
+            return rows
 
-        transfer = self._start("reduce", "reduce_scatter", items, what, send, split)
+        transfer = self._start("reduce", "reduce_scatter", packing.nbytes, what, send, split)
         self.reductions.append(lambda: deliver(transfer.wait()))
 
+    def _packing(self, items: Sequence[BucketItem]) -> Packing:
+        key = tuple([(layout.shape, layout.world, dtype, via) for _, layout, dtype, via in items])
+        if (packing := self._packings.get(key)) is None:
+            if len(self._packings) == _MOST_PACKINGS:
+                self._packings.clear()
+            packing = self._packings[key] = Packing(items, self.transport, self._device)
+        return packing
+
     def _start(
-        self, stream: str, kind: str, items: Sequence[BucketItem], what: str,
+        self, stream: str, kind: str, nbytes: int, what: object,
         send: Callable[[], Finish], collect: Callable[[], list[Tensor]],
     ) -> Work:  # fmt: skip
-        streams, nbytes, what = self._streams, sum(item.nbytes for item in items), f"the {kind} of {what}"
+        streams, what = self._streams, Text("the {} of {}".format, kind, what)
         if not streams.has_queues:
             with logged(kind, nbytes):
                 arrived = send()
@@ -125,55 +126,13 @@ class Collectives:
 
         return Work(join)
 
-    def _routes(self, items: Sequence[BucketItem], messages: list[list[int]]) -> Iterable[tuple[Any, list[int]]]:
-        routes: dict[Any, list[int]] = {}
-        for number, message in enumerate(messages):
-            routes.setdefault(items[message[0]].via or self.transport, []).append(number)
-        return routes.items()
-
-    def _buffer(self, items: Sequence[BucketItem], message: list[int]) -> Tensor:
-        width = sum(items[index].layout.chunk for index in message)
-        first = items[message[0]]
-        return torch.empty(first.layout.world, width, dtype=first.dtype, device=self._device)
-
-    def _packed(self, items: Sequence[BucketItem], message: list[int]) -> Tensor:
-        if len(message) > 1:
-            return torch.cat([self._packed(items, [index]) for index in message], dim=1)
-        tensor, layout, dtype, _ = items[message[0]]
-        divides = layout.numel == layout.chunk * layout.world
-        if tensor is not None and tensor.dtype == dtype and divides and tensor.is_contiguous():
-            return tensor.view(layout.world, layout.chunk)
-        buffer = self._buffer(items, message)
-        _fill(buffer, items[message[0]])
-        return buffer
-
 
 def _all(finishes: list[Finish]) -> Finish:
+    if len(finishes) == 1:
+        return finishes[0]
+
     def finish(timeout: float) -> None:
         for one in finishes:
             one(timeout)
 
     return finish
-
-
-def _messages(items: Sequence[BucketItem]) -> list[list[int]]:
-    """The items that travel together, by index. Empty ones do not travel."""
-    messages: dict[object, list[int]] = {}
-    for index, item in enumerate(items):
-        if item.nbytes:
-            packed = item.nbytes < PACK_BELOW_BYTES and (item.via is None or item.via.packs)
-            messages.setdefault((item.dtype, item.via) if packed else index, []).append(index)
-    return list(messages.values())
-
-
-def _columns(items: Sequence[BucketItem], message: list[int], buffer: Tensor) -> list[tuple[int, Tensor]]:
-    return list(zip(message, buffer.split([items[index].layout.chunk for index in message], dim=-1)))
-
-
-def _fill(buffer: Tensor, item: BucketItem) -> None:
-    """Copy a whole gradient in. The padding after it is summed too, and then dropped."""
-    if item.tensor is None:
-        buffer.zero_()
-    else:
-        buffer.view(-1)[: item.layout.numel].view(item.layout.shape).copy_(item.tensor)
-        buffer.view(-1)[item.layout.numel :].zero_()

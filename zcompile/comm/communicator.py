@@ -8,8 +8,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from zcompile.comm.collectives import BucketItem, Collectives
+from zcompile.comm.collectives import Collectives
 from zcompile.comm.layout import Layout
+from zcompile.comm.packing import BucketItem
 from zcompile.comm.side_streams import SideStreams
 from zcompile.comm.streams import Streams
 from zcompile.comm.topology import Topology
@@ -39,15 +40,15 @@ class Communicator:
         self.collectives = Collectives(shard_group, self.side, self.complete)
         self.outbox: ReduceScatter | None = None  # for the gradients of models in shared memory
 
-    def complete(self, finish: Finish, what: str) -> None:
+    def complete(self, finish: Finish, what: object) -> None:
         try:
             finish(self._timeout())
         except torch.OutOfMemoryError:  # of a stage's scratch memory, and no peer's fault
             raise
         except RuntimeError as error:
-            raise self._blame(what) from error
+            raise self._blame(str(what)) from error
 
-    def exchange(self, values: Tensor, what: str, replicas: bool = False) -> Tensor:
+    def exchange(self, values: Tensor, what: object, replicas: bool = False) -> Tensor:
         """The `values` of each rank in this replica, or in all `replicas`, stacked. The ranks must have agreed."""
         via = self.dp_group if replicas else self.collectives.transport
         item = BucketItem(values.contiguous(), Layout((via.world, *values.shape), via.world), values.dtype, via)

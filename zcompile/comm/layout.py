@@ -25,6 +25,11 @@ class Layout:
         return math.prod(self.shape)
 
     @cached_property
+    def stride(self) -> tuple[int, ...]:
+        """Of a contiguous tensor of this shape."""
+        return tuple(math.prod(max(size, 1) for size in self.shape[dim + 1 :]) for dim in range(len(self.shape)))
+
+    @cached_property
     def chunk(self) -> int:
         """Elements in a full run: what every rank sends, padding included."""
         return self._run * self._row_size
@@ -50,8 +55,14 @@ class Layout:
         return slice(rows.start * self._row_size, rows.stop * self._row_size)
 
     def local_shape(self, rank: int) -> tuple[int, ...]:
-        rows = self.rows(rank)
-        return (rows.stop - rows.start, *self.shape[1:])
+        if (shape := self._local_shapes.get(rank)) is None:
+            rows = self.rows(rank)
+            shape = self._local_shapes[rank] = (rows.stop - rows.start, *self.shape[1:])
+        return shape
+
+    @cached_property
+    def _local_shapes(self) -> dict[int, tuple[int, ...]]:
+        return {}
 
     def take(self, whole: Tensor, rank: int) -> Tensor:
         """A view of the rank's rows."""

@@ -50,7 +50,7 @@ class Topology:
         """The ranks that hold the same rows, this one among them."""
         return tuple(group[self.shard_rank] for group in self.groups)
 
-    @property
+    @cached_property
     def size(self) -> int:
         return len(self.groups) * len(self.own)
 

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+_LEAF = 2**64 - 1  # the number of every AccumulateGrad
+
 
 def backward_id() -> int | None:
     """The number of the backward pass that this thread is in."""
@@ -61,20 +63,23 @@ def autograd_inside_operator() -> Iterator[None]:
 def saved_since(tensors: Iterable[Any], newest: int) -> tuple[list[Any], int]:
     """What the autograd nodes behind `tensors` have saved, if made after node `newest`; and the newest node now."""
     saved: list[Any] = []
-    pending = [tensor.grad_fn for tensor in tensors if isinstance(tensor, Tensor) and tensor.requires_grad]
-    seen: dict[int, Any] = {}
+    pending: list[Any] = [tensor.grad_fn for tensor in tensors if isinstance(tensor, Tensor)]
+    seen: set[int] = set()
     while pending:
-        node: Any = pending.pop()
-        if node is None or not node.next_functions or (number := node._sequence_nr()) <= newest or number in seen:
+        node = pending.pop()
+        if node is None or not newest < (number := node._sequence_nr()) < _LEAF or number in seen:
             continue
-        seen[number] = node
-        pending += (following for following, _ in node.next_functions)
+        seen.add(number)
+        for following, _ in node.next_functions:
+            pending.append(following)
         for name in _saved_names(node.__class__):
             try:
                 slots = getattr(node, name)
             except RuntimeError:  # a backward pass has freed them already, so they take no memory
                 continue
-            saved += (slot.data for slot in (slots if isinstance(slots, tuple) else (slots,)) if slot is not None)
+            for slot in slots if type(slots) is tuple else (slots,):
+                if slot is not None:
+                    saved.append(slot.data)
     return saved, max(seen, default=newest)
 
 

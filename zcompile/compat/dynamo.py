@@ -12,6 +12,8 @@ import torch
 import torch._dynamo
 from torch import Tensor, fx, nn
 
+_compile_context = torch._guards.CompileContext.try_get
+
 
 def compiler_is_busy() -> bool:
     """Whether any thread of this process is compiling."""
@@ -21,7 +23,7 @@ def compiler_is_busy() -> bool:
 
 def inside_dynamo() -> bool:
     """Whether this thread is running the compiler itself."""
-    return torch._guards.CompileContext.try_get() is not None
+    return _compile_context() is not None
 
 
 def side_effects_in_checkpoints() -> Any:

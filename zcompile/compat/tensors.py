@@ -16,7 +16,10 @@ from torch.utils._foreach_utils import _foreach_supported_types as _utility_fore
 from torch.utils._pytree import tree_map_only
 
 no_torch_function = torch._C._disabled_torch_function_impl
-foreach_norm, foreach_mul_ = torch._foreach_norm, torch._foreach_mul_
+foreach_norm, foreach_mul_, foreach_copy_ = torch._foreach_norm, torch._foreach_mul_, torch._foreach_copy_
+chunk_cat = torch._chunk_cat
+is_profiling = torch.autograd._profiler_enabled
+engine_grad: Callable[[Tensor], Tensor | None] = Tensor.grad.__get__  # type: ignore[union-attr]  # beneath our property
 
 
 def make_wrapper(
@@ -45,7 +48,7 @@ def version(tensor: Tensor) -> int:
 
 
 def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
-    """None for the wrappers of vmap and its kin."""
+    """None for sparse tensors, and for the wrappers of vmap and its kin."""
     return tensor.untyped_storage() if torch._C._has_storage(tensor) else None
 
 
@@ -99,11 +102,6 @@ def has_user_hooks(param: Tensor) -> bool:
     return bool(param._backward_hooks) or len(param._post_accumulate_grad_hooks or ()) > 1
 
 
-def engine_grad(param: Tensor) -> Tensor | None:
-    """The gradient that the autograd engine sees, beneath any `grad` property."""
-    return Tensor.grad.__get__(param)  # type: ignore[union-attr]
-
-
 def set_engine_grad(param: Tensor, grad: Tensor | None) -> None:
     Tensor.grad.__set__(param, grad)  # type: ignore[union-attr]
 
@@ -125,18 +123,44 @@ def is_functionalized(tensor: Tensor) -> bool:
     return isinstance(tensor, FunctionalTensor) or torch._is_functional_tensor(tensor)
 
 
-@contextlib.contextmanager
-def plain_ops() -> Iterator[None]:
-    """Run our own tensor code free of the caller's autograd, autocast, inference and functorch modes."""
-    leave_inference = torch.inference_mode(False) if torch.is_inference_mode_enabled() else contextlib.nullcontext()
-    with leave_inference, torch.no_grad(), torch._C._DisableAutocast(), torch._C._DisableFuncTorch():
-        yield
+class plain_ops:
+    """A context for our own tensor code, free of the caller's autograd, autocast, inference and functorch modes."""
+
+    def __enter__(self) -> None:
+        self._inference = torch.inference_mode(False) if torch.is_inference_mode_enabled() else None
+        if self._inference:
+            self._inference.__enter__()
+        self._grad = torch.is_grad_enabled()
+        torch._C._set_grad_enabled(False)
+        self._autocast, self._functorch = torch._C._DisableAutocast(), torch._C._DisableFuncTorch()
+        self._autocast.__enter__()
+        self._functorch.__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        self._functorch.__exit__(*error)
+        self._autocast.__exit__(*error)
+        torch._C._set_grad_enabled(self._grad)
+        if self._inference:
+            self._inference.__exit__(*error)
 
 
 def called_under_autocast(device: torch.device) -> bool:
     """Inside `__torch_dispatch__`: whether autocast was on where the user called the op."""
     with torch._C._RestorePythonTLSSnapshot():  # type: ignore[attr-defined]
         return device.type != "meta" and torch.is_autocast_enabled(device.type)
+
+
+def call_directly(op: Any, kernel: Callable[..., Any], applies: Callable[[Any], bool]) -> None:
+    """For an operator of ours: skip the dispatcher if `applies` to its first argument, and no profiler would miss it.
+
+    The dispatcher would only convert each argument to C++ and back, which takes longer than most of our kernels.
+    """
+    dispatched = op._op
+
+    def call(first: Any, *args: Any, **kwargs: Any) -> Any:
+        return (kernel if applies(first) and not is_profiling() else dispatched)(first, *args, **kwargs)
+
+    op._op = call
 
 
 def schema(op: OpOverload) -> torch.FunctionSchema:

@@ -46,6 +46,7 @@ class Agreement:
 
     def note_call(self) -> None:
         """The user's code calls a module or a graph. Our own code runs with gradients off, and so cannot tell later."""
+        self._client.active = True
         if not self._phases.off_training_thread:
             self._grad_enabled = torch.is_grad_enabled()
 

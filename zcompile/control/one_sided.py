@@ -12,8 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from torch import Tensor
 
-from zcompile.comm.collectives import BucketItem
 from zcompile.comm.communicator import Communicator
+from zcompile.comm.packing import BucketItem
 from zcompile.comm.work import Work, WorkQueue
 from zcompile.control.client import ControlClient
 from zcompile.control.shard_server import ShardServer

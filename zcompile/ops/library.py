@@ -40,12 +40,12 @@ def fake_weight(source: Tensor, index: int, size: list[int], dtype: torch.dtype,
 
 
 def _nothing(*args: Any) -> None:
-    """`release` is the last use of its weights, so the graph's own code drops them right after it."""
+    """The fake kernel of an operator with no result."""
 
 
 begin = define("begin(Tensor handle, str schedule, str profile, SymInt[] sizes) -> Tensor", None, new_token)
 allgather = define("allgather(Tensor(a!) token, int number) -> ()", None, _nothing)
 wait = define("wait(Tensor(a!) token, int number) -> ()", None, _nothing)
 take = define("take(Tensor token, int index, int[] size, ScalarType dtype, Device device) -> Tensor", None, fake_weight)
-release = define("release(Tensor(a!) token, Tensor(b!)[] weights) -> ()", _nothing, _nothing)
+release = define("release(Tensor(a!) token, Tensor(b!)[] weights) -> ()", None, _nothing)
 reduce_scatter = define("reduce_scatter(Tensor(a!) token, int number, Tensor[] grads) -> ()", None, None)

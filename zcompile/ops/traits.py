@@ -29,6 +29,7 @@ class Operator:
     listwise: bool  # it is applied to the n-th tensor of each list, for every n
     simple: bool  # pointwise, with one result or none, and if it writes, then to its first argument
     geometry_only: bool  # it does not look at the values of its first argument
+    flat: bool  # no argument is a list of tensors
     norm: bool  # a vector norm, or one for each tensor of a list
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -79,6 +80,7 @@ def describe(op: compat.OpOverload) -> Operator:
         simple=pointwise and len(schema.returns) <= 1 and (not written or schema.arguments[0].name in written),
         listwise=listwise,
         geometry_only=aten and not written and (name in _GEOMETRY_ONLY or name.startswith("new_")),
+        flat=not any("List" in str(arg.type) and "Tensor" in str(arg.type) for arg in schema.arguments),
         norm=aten and not written and name in ("linalg_vector_norm", "_foreach_norm"),
     )
 

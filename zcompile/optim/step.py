@@ -22,6 +22,7 @@ from zcompile.tensor.parameter import shard_from, take_gradient_now
 from zcompile.tensor.subclass import ShardedTensor, weight_of, wrap
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+_Pairs = list[tuple[Tensor, ShardedParam]]
 _vetted: weakref.WeakKeyDictionary[Optimizer, set[int]] = weakref.WeakKeyDictionary()
 
 
@@ -51,12 +52,10 @@ def _after_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, A
         _leave(optimizer)
 
 
-def _by_runtime(optimizer: Optimizer) -> dict[Runtime, dict[Tensor, ShardedParam]]:
-    runtimes: dict[Runtime, dict[Tensor, ShardedParam]] = {}
-    for param in _parameters(optimizer):
-        if weight := weight_of(param):
-            runtimes.setdefault(runtime_of(weight), {})[param] = weight
-    return runtimes
+def _by_runtime(optimizer: Optimizer) -> dict[Runtime, _Pairs]:
+    pairs = [(param, weight) for param in _parameters(optimizer) if (weight := weight_of(param))]
+    some_of_each = {weight.comm: weight for _, weight in pairs}
+    return {runtime_of(one): [pair for pair in pairs if pair[1].comm is comm] for comm, one in some_of_each.items()}
 
 
 @compiler.disable
@@ -91,54 +90,53 @@ def _enter(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) 
 
 
 @compiler.disable
-def _begin(
-    runtime: Runtime, weights: dict[Tensor, ShardedParam], optimizer: Optimizer, frame: FrameType | None
-) -> None:
-    what = f"stepping {type(optimizer).__name__} on {names(weights.values())}"
-    checks.check_aliases(weights.values())
-    for model in {weight.model for weight in weights.values()}:
+def _begin(runtime: Runtime, pairs: _Pairs, optimizer: Optimizer, frame: FrameType | None) -> None:
+    weights = [weight for _, weight in pairs]
+    what = f"stepping {type(optimizer).__name__} on {names(weights)}"
+    checks.check_aliases(weights)
+    for model in {weight.model for weight in weights}:
         model.require_initialized()
-    for param in weights:
+    for param, _ in pairs:
         # There is one if the user assigned it, or steps inside a post-accumulate hook.
         extension = None if type(param) is ShardedTensor else extension_of(param)
         (extension.take_gradient_now if extension else take_gradient_now)(param)
     if runtime.reducer.dirty or not runtime.reducer.fenced:
         runtime.reducer.fence(f"{what}, with new gradients" if runtime.reducer.dirty else what)
     with compat.plain_ops():
-        runtime.unsharder.detach_casts(weight.shard for weight in weights.values())
+        runtime.unsharder.detach_casts(weight.shard for weight in weights)
     # State that was loaded or made before the step is whole. Keep only the rows of it from here on.
     whole = {
         value: weight
-        for param, weight in weights.items()
+        for param, weight in pairs
         for value in optimizer.state.get(param, {}).values()
-        if type(value) is Tensor and value.shape == param.shape and value.ndim and not compat.is_view(value)
+        if type(value) is Tensor and value.ndim and value.shape == param.shape and not compat.is_view(value)
         if type(param) is ShardedTensor
     }
-    key, doubts = ("step", [weight.id for weight in weights.values()], len(whole)), runtime.budget.doubts_plan()
+    key, doubts = ("step", [weight.id for weight in weights], len(whole)), runtime.budget.doubts_plan()
     runtime.budget.settled = not runtime.agreement.barrier(key, what, flags=int(doubts)).flags
     runtime.phases.begin(frame)
     runtime.reducer.fenced = False
-    for weight in weights.values():
-        if weight.grad:
+    for weight in weights:
+        if weight.grad and weight.may_be_at_hand:
             weight.shard.keep(None)  # it is about to be stale, and the step may need the memory
     for value, weight in whole.items():  # in place: the optimizer may hold it elsewhere too
         compat.become(
             value, wrap(shard_from(runtime, f"optimizer state for {weight.name}", value, on_host=weight.shard.on_host))
         )
     if compat.backward_id() is None:
-        runtime.recorder.begin_update(weights.values())
+        runtime.recorder.begin_update(weights)
 
 
 @compiler.disable
 def _leave(optimizer: Optimizer) -> None:
     frame = compat.optimizer_step_frame()
-    for runtime, weights in _by_runtime(optimizer).items():
+    for runtime, pairs in _by_runtime(optimizer).items():
         if runtime.phases.current and runtime.phases.current.frame is frame:
             runtime.phases.end()
         if not runtime.phases.current:
             runtime.reducer.restart_sweep()
             runtime.agreement.fallbacks.next_step()
-            runtime.budget.end_step(weights.values())
+            runtime.budget.end_step(weight for _, weight in pairs)
 
 
 def _refuse_half_sharded(optimizer: Optimizer) -> None:
@@ -147,7 +145,7 @@ def _refuse_half_sharded(optimizer: Optimizer) -> None:
     Modules do not know their parents, so this searches all live objects, once for each unsharded parameter.
     """
     vetted = _vetted.setdefault(optimizer, set())
-    plain = {id(p) for p in _parameters(optimizer) if p.requires_grad and not compat.is_wrapper(p)} - vetted
+    plain = {id(p) for p in _parameters(optimizer) if not compat.is_wrapper(p) and p.requires_grad} - vetted
     if not plain:
         return
     modules = compat.live_modules()

@@ -20,7 +20,7 @@ from zcompile.planning.trace import Decisions, Event, ReshardPolicy, Trace, leas
 from zcompile.runtime.recorder import Recorder
 from zcompile.runtime.reducer import GradReducer
 from zcompile.runtime.registry import ShardRegistry
-from zcompile.runtime.state import ModelState, PrefetchDepth, ShardedParam
+from zcompile.runtime.state import ModelState, PrefetchDepth, ShardedParam, residency
 from zcompile.sizes import format_bytes
 
 _DEVICE_SHARE = 0.9  # of the device's memory, for "auto": the allocator loses some to fragmentation
@@ -92,13 +92,12 @@ class Budget:
 
     # During a step
 
-    def expect(self, index: int, event: Event) -> None:
+    def expect(self, index: int, used: tuple[int, ...], backward: bool, memory: int) -> None:
         """Fall back to the floor for the rest of the step, if its n-th event needs more than the plan leaves it."""
         if self._expected is None:
             return
-        memory, backward = event.memory, event.backward
         weights, ceiling = self._ceilings[index] if index < len(self._ceilings) else ((), math.inf)
-        crowded = weights == event.weights and memory > ceiling
+        crowded = weights == used and memory > ceiling
         if not backward and self._reducer.dirty:
             memory += self._accumulation
         if crowded or memory > self._expected[backward]:
@@ -215,6 +214,7 @@ class Budget:
                 weight.shard.keep(None)
         if self.decisions() != before:
             self._agreement.lease.forget()
+            residency.change()
 
 
 def _as_bits(decisions: Decisions) -> int:

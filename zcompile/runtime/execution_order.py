@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
+WRITE = 0
 _WRITES_REMEMBERED, _USES_REMEMBERED, _LOOKAHEAD = 4, 2**14, 64
 
 
@@ -14,34 +14,42 @@ class Use(NamedTuple):
 
 
 class ExecutionOrder:
-    """Follows the past for as long as it repeats. None stands for a write, which no copy of a weight outlives."""
+    """Follows the past for as long as it repeats. It knows a use by its `number`.
+
+    `WRITE` stands for a write, which no copy of a weight outlives.
+    """
 
     def __init__(self) -> None:
-        self._past: list[Use | None] = [None]
+        self._numbers: dict[Use, int] = {}
+        self.uses = [Use((), False)]  # by number
+        self._past = [WRITE]
+        self.latest = WRITE
         # Two uses of context tell the uses of a shared weight apart, and recomputation from the backward pass.
-        self._after: dict[tuple[Use | None, Use | None], int] = {}
+        self._after: dict[tuple[int, int], int] = {}
         self._cursor: int | None = None
 
-    @property
-    def latest(self) -> Use | None:
-        return self._past[-1]
+    def number(self, use: Use) -> int:
+        if (number := self._numbers.get(use)) is None:
+            number = self._numbers[use] = len(self.uses)
+            self.uses.append(use)
+        return number
 
     @property
     def is_new(self) -> bool:
         """Whether it has no guess at what follows."""
         return self._cursor is None
 
-    def note(self, use: Use | None) -> None:
+    def note(self, use: int) -> None:
         past, cursor, context = self._past, self._cursor, (self.latest, use)
-        if context == (None, None):
+        if context == (WRITE, WRITE):
             return
         # After a write, start from the latest like step, so that ranks with different pasts soon guess alike.
-        on_track = cursor is not None and self.latest is not None and past[cursor] == use
+        on_track = cursor and self.latest != WRITE and past[cursor] == use
         self._cursor = cursor + 1 if on_track and cursor else self._after.get(context)
         past.append(use)
-        self._after[context] = len(past)
-        if use is None:
-            writes = [index for index, known in enumerate(past) if known is None]
+        self._after[context], self.latest = len(past), use
+        if use == WRITE:
+            writes = [index for index, known in enumerate(past) if known == WRITE]
             self._drop(writes[-_WRITES_REMEMBERED - 1 :][0])
         elif len(past) > 2 * _USES_REMEMBERED:  # a loop that never writes
             self._drop(_USES_REMEMBERED)
@@ -51,8 +59,7 @@ class ExecutionOrder:
         self._after = {context: index - count for context, index in self._after.items() if index > count}
         self._cursor = None
 
-    def upcoming(self) -> Iterator[Use]:
-        for use in self._past[self._cursor : self._cursor + _LOOKAHEAD] if self._cursor else ():
-            if use is None:
-                return
-            yield use
+    def upcoming(self) -> tuple[int, ...]:
+        """Up to the next write."""
+        uses = self._past[self._cursor : self._cursor + _LOOKAHEAD] if self._cursor else []
+        return tuple(uses[: uses.index(WRITE)] if WRITE in uses else uses)

@@ -41,9 +41,23 @@ def _reduce_scatter(token: Any, number: int, grads: list[Tensor]) -> None:
             token.executor.reduce_scatter(number, grads)
 
 
+def _release(token: Any, weights: list[Tensor]) -> None:
+    """It is the last use of its weights, so the graph's own code drops them right after it."""
+
+
+def _is_running(token: Any) -> bool:
+    return type(token) is Tensor and "executor" in token.__dict__
+
+
 def install() -> None:
     library.implement(library.begin, _begin)
-    library.implement(library.allgather, _allgather)
-    library.implement(library.wait, _wait)
-    library.implement(library.take, _take)
-    library.implement(library.reduce_scatter, _reduce_scatter, _reduce_scatter)
+    kernels: dict[Any, Any] = {
+        library.allgather: _allgather,
+        library.wait: _wait,
+        library.take: _take,
+        library.release: _release,
+        library.reduce_scatter: _reduce_scatter,
+    }
+    for op, kernel in kernels.items():
+        library.implement(op, kernel, kernel if op is library.reduce_scatter else None)
+        compat.call_directly(op, kernel, _is_running)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,27 +14,33 @@ from zcompile.control.agreement import Agreement
 from zcompile.control.write_phase import WritePhases
 from zcompile.planning.buckets import Cutter
 from zcompile.planning.schedule import gather_starts, window_bytes, window_cost
-from zcompile.runtime.execution_order import ExecutionOrder, Use
+from zcompile.runtime.execution_order import WRITE, ExecutionOrder, Use
 from zcompile.runtime.recorder import Recorder
-from zcompile.runtime.state import ModelState, ParamGroup, Params, PrefetchDepth, Shard, ShardedParam
+from zcompile.runtime.state import ModelState, ParamGroup, Params, PrefetchDepth, Shard, ShardedParam, residency
 from zcompile.runtime.unshard import Unsharder
+
+Ids = tuple[int, ...]  # of weights
+_Value = TypeVar("_Value")
 
 
 class Copy:
     """One weight of a bucket. Taking it out lets it be freed apart from the others."""
 
-    def __init__(self, work: Work, index: int = 0) -> None:
-        self._work: Work | None = work
-        self._index = index
-
-    @classmethod
-    def of(cls, whole: Tensor) -> Copy:
-        return cls(Work(lambda: [whole]))
+    def __init__(self, source: Work | Tensor, index: int = 0) -> None:
+        self._source, self._index = source, index
 
     def wait(self) -> Tensor:
-        if self._work is not None:
-            self._value, self._work = self._work.take(self._index), None
-        return self._value
+        if isinstance(self._source, Work):
+            self._source = self._source.take(self._index)
+        return self._source
+
+
+class Forecast(NamedTuple):
+    """The groups of weights that should come next, and must travel."""
+
+    groups: tuple[Ids, ...]
+    wanted: frozenset[int]
+    key: int  # stands for the groups
 
 
 class Prefetcher:
@@ -43,8 +50,9 @@ class Prefetcher:
     ) -> None:  # fmt: skip
         self._unsharder, self._agreement, self._phases, self._recorder = unsharder, agreement, phases, recorder
         self._params, self._depth = params, depth
-        self._order = ExecutionOrder()
-        self._copies: dict[int, Copy] = {}
+        self.order = ExecutionOrder()
+        self.copies: dict[int, Copy] = {}  # by the weight's id
+        self._known: dict[int, Any] = {}
 
     def read(self, shard: Shard, dtype: torch.dtype, working: bool = True) -> Tensor:
         """The whole value, contiguous. It may be shared, so the caller must not write to it."""
@@ -56,16 +64,17 @@ class Prefetcher:
         backward = compat.backward_id() is not None
         # No hook announces a backward pass, a leaf whose hook Dynamo has traced away, or a layer that is not called.
         if weight and (weight.group.leaf or backward or working):
-            self.visit(weight.group)
-        if (held := self.at_hand(shard, dtype)) is not None:
-            return held.to(dtype)
-        if weight is None or weight.wire_dtype not in (dtype, shard.local.dtype):
-            return self._unsharder.gather([shard], [dtype]).wait()[0]
-        copy = self._copies.get(shard.id)
-        whole = copy.wait() if copy else self._unsharder.gather([shard], [weight.wire_dtype], working=True).wait()[0]
-        if weight.reshard.keeps(backward):
-            shard.keep(whole)
-        return whole.to(dtype)
+            self._visit(weight.group, backward)
+        if (whole := self.at_hand(shard, dtype)) is None:
+            if weight is None or weight.wire_dtype not in (dtype, shard.local.dtype):
+                return self._unsharder.gather([shard], [dtype]).wait()[0]
+            copy = self.copies.get(weight.id)
+            whole = (
+                copy.wait() if copy else self._unsharder.gather([shard], [weight.wire_dtype], working=True).wait()[0]
+            )
+            if weight.reshard.keeps(backward):
+                shard.keep(whole)
+        return whole if whole.dtype == dtype else whole.to(dtype)
 
     def at_hand(self, shard: Shard, dtype: torch.dtype) -> Tensor | None:
         """The whole value, if this rank keeps it or can read it in place."""
@@ -80,116 +89,152 @@ class Prefetcher:
 
     def forget(self) -> None:
         """Drop every copy but the kept ones: weights may be about to change."""
-        self._order.note(None)
-        self._drop_all_but(())
+        self.order.note(WRITE)
+        self._drop(list(self.copies))
+
+    def recall(self, key: tuple[object, ...], work_out: Callable[..., _Value], *args: Any) -> _Value:
+        """`work_out(*args)`, which depends only on `key`, the plan, and which weights are kept. It holds no weight."""
+        hashed = hash((key, residency.signature, self._depth.buckets))
+        if (known := self._known.get(hashed)) is None:
+            if len(self._known) > 1024 + 16 * len(self.order.uses):
+                self._known.clear()
+            known = self._known[hashed] = work_out(*args)
+        return known
 
     # The eager path
 
     def visit(self, group: ParamGroup) -> None:
         """Note that `group` is used now. Gather it if it is not here, and whatever should come next."""
-        weights = group.weights
-        if not weights or self._phases.current:
+        if not self._phases.current and not self._phases.off_training_thread:
+            self._visit(group, compat.backward_id() is not None)
+        elif not self._phases.current and (weights := group.weights):
+            weights[0].model.require_initialized()
+
+    def _visit(self, group: ParamGroup, backward: bool) -> None:
+        order = self.order
+        if group.uses and group.uses[backward] == order.latest:
             return
-        weights[0].model.require_initialized()
-        if weights[0].pin_count or self._phases.off_training_thread:
+        if not (weights := group.weights):
             return
-        here, before = _use(weights), self._order.latest
+        first, model = weights[0], weights[0].model
+        model.require_initialized()
+        if first.pin_count:
+            return
+        if group.uses is None:
+            ids = tuple(weight.id for weight in weights)
+            group.uses = (order.number(Use(ids, False)), order.number(Use(ids, True)))
+        here, before = group.uses[backward], order.latest
         if here == before:
             return
-        self._order.note(here)
-        self._recorder.note("use", here.weights)
-        if all(weight.in_place for weight in weights):
+        self._note(here)
+        self._recorder.note("use", order.uses[here].weights)
+        if first.in_place and all(weight.in_place for weight in weights):
             return
-        model = weights[0].model
-        model.first_used = min(model.first_used, weights[0].id)
-        if model.first_used == weights[0].id and not self._agreement.training:
+        if first.id < model.first_used:
+            model.first_used = first.id
+            residency.change()
+        if model.first_used == first.id and not self._agreement.training:
             self._agreement.end_pass()  # the next may never come, so no lease spans the two
         for weight in weights:
             if (whole := weight.shard.unsharded(weight.wire_dtype)) is not None:
-                self.after_use(weight, whole, here.backward, soon=True)
-        later = self._predict(model, here.backward)
-        self._drop_all_but([weights, self._travelling(before), *later])
-        self._prefetch([self._travelling(here), *later], model.buckets.nbytes)
+                self.after_use(weight, whole, backward, soon=True)
+        upcoming = self._upcoming()
+        key = (here, before, upcoming, tuple(self.copies))
+        stale, buckets = self.recall(key, self._decide, model, here, before, upcoming)
+        self._drop(stale)
+        for bucket in buckets:
+            self.start(self.weights(bucket))
 
-    def _prefetch(self, groups: list[list[ShardedParam]], size: int) -> None:
-        """Gather the first group, which is in use, and open buckets for those that the window allows."""
+    def _decide(self, model: ModelState, here: int, before: int, upcoming: Ids) -> tuple[list[int], list[Ids]]:
+        """The copies to drop, and the buckets to open: for the group in use, and those that the window allows."""
+        use, size = self.order.uses[here], model.buckets.nbytes
+        later = self._predict(model, use.backward, upcoming)
+        wanted = {*use.weights, *(weight.id for weight in self._travelling(before)), *later.wanted}
+        groups, present = [self._travelling(here), *map(self.weights, later.groups)], wanted.intersection(self.copies)
         costs = [sum(weight.nbytes for weight in group) for group in groups]
-        starts = gather_starts(costs, window_bytes(self._depth.buckets, size, eager=True))
-        bucket: dict[ShardedParam, None] = {}
-        cutter = Cutter(size)
-        for group, start in zip(groups, starts):
+        buckets: list[list[int]] = []
+        cutter = None  # of the open bucket
+        for group, start in zip(groups, gather_starts(costs, window_bytes(self._depth.buckets, size, eager=True))):
             # Each pass starts a new bucket, so ranks whose buckets have drifted apart cut them alike again.
-            if bucket and (cutter.full or (group and group[0].id == group[0].model.first_used)):
-                self.start(list(bucket))
-                bucket, cutter = {}, Cutter(size)
-            if not bucket and start > 1:
+            if cutter and (cutter.full or (group and group[0].id == group[0].model.first_used)):
+                cutter = None
+            if not cutter and start > 1:
                 break
-            lacking = [weight for weight in group if weight not in bucket and not self.copy_of(weight)]
-            bucket |= dict.fromkeys(lacking)
-            cutter.add(sum(weight.nbytes for weight in lacking))
-        if bucket:
-            self.start(list(bucket))
+            if lacking := [weight for weight in group if weight.id not in present]:
+                if not cutter:
+                    cutter = Cutter(size)
+                    buckets.append([])
+                buckets[-1] += [weight.id for weight in lacking]
+                present.update(weight.id for weight in lacking)
+                cutter.add(sum(weight.nbytes for weight in lacking))
+        return [number for number in self.copies if number not in wanted], [tuple(bucket) for bucket in buckets]
 
     # Compiled graphs
 
-    def announce(
-        self, uses: Sequence[Sequence[ShardedParam]], model: ModelState, backward: bool
-    ) -> list[list[ShardedParam]]:
+    def announce(self, uses: Sequence[Ids], model: ModelState, backward: bool) -> Forecast:
         """Note a graph's uses, and return those that should follow it."""
-        for weights in uses:
-            self._order.note(_use(weights))
-        later = self._predict(model, backward)
-        self._drop_all_but([*uses, *later])
+        for ids in uses:
+            self._note(self.order.number(Use(ids, backward)))
+        upcoming = self._upcoming()
+        later = self.recall((upcoming, backward, model.buckets), self._predict, model, backward, upcoming)
+        self._drop(list(self.copies.keys() - later.wanted.union(*uses)))
         return later
 
-    def copy_of(self, weight: ShardedParam) -> Copy | None:
-        return self._copies.get(weight.shard.id)
-
     def start(self, weights: list[ShardedParam], lockstep: bool | None = None) -> None:
-        shards = [weight.shard for weight in weights]
-        work = self._unsharder.gather(shards, [weight.wire_dtype for weight in weights], lockstep, working=True)
-        self._copies |= {shard.id: Copy(work, index) for index, shard in enumerate(shards)}
+        if weights:
+            shards = [weight.shard for weight in weights]
+            work = self._unsharder.gather(shards, [weight.wire_dtype for weight in weights], lockstep, working=True)
+            for index, weight in enumerate(weights):
+                self.copies[weight.id] = Copy(work, index)
 
     def after_use(self, weight: ShardedParam, whole: Tensor, backward: bool, soon: bool) -> None:
         """Keep `whole` if the plan says so, or else leave it in the window if it is needed again `soon`."""
-        shard = weight.shard
-        if copy := self._copies.pop(shard.id, None):
+        if copy := self.copies.pop(weight.id, None):
             copy.wait()
         if weight.in_place or weight.pin_count:
             return
         keep = weight.reshard.keeps(backward)
-        shard.keep(whole if keep else None)
+        weight.shard.keep(whole if keep else None)
         if soon and not keep:
-            self._copies[shard.id] = Copy.of(whole)
+            self.copies[weight.id] = Copy(whole)
 
     # Both
 
-    def _travelling(self, use: Use | None) -> list[ShardedParam]:
+    def weights(self, ids: Iterable[int]) -> list[ShardedParam]:
+        """Those that still exist."""
+        return [weight for weight in map(self._params.get, ids) if weight]
+
+    def _note(self, use: int) -> None:
+        if self.order.latest == WRITE:  # a kept copy learns that it was written through `to_local` only when asked
+            for weight in self._params.values():
+                weight.shard.unsharded(weight.wire_dtype)
+        self.order.note(use)
+
+    def _upcoming(self) -> Ids:
+        if self.order.is_new:  # next time it will prefetch, in other buckets
+            self._agreement.lease.spoil()
+        return self.order.upcoming()
+
+    def _travelling(self, use: int) -> list[ShardedParam]:
         """The weights of `use` that take a place in the window."""
-        weights = filter(None, map(self._params.get, use.weights if use else ()))
+        weights = self.weights(self.order.uses[use].weights)
         return [w for w in weights if not (w.in_place or w.pin_count or w.shard.unsharded(w.wire_dtype) is not None)]
 
-    def _predict(self, model: ModelState, backward: bool) -> list[list[ShardedParam]]:
+    def _predict(self, model: ModelState, backward: bool, upcoming: Ids) -> Forecast:
         """A backward pass looks a block ahead, so that recomputation and differentiation share a gather."""
-        if self._order.is_new:  # next time it will prefetch, in other buckets
-            self._agreement.lease.spoil()
         size = model.buckets.nbytes
         horizon = max(window_bytes(self._depth.buckets, size), model.buckets.reuse_distance * backward)
-        groups, seen = [], set[ShardedParam]()
-        for use in self._order.upcoming():
+        groups, seen = [], set[int]()
+        for use in upcoming:
             group = self._travelling(use)
-            if horizon <= 0 and not seen.issuperset(group):
+            new = [weight for weight in group if weight.id not in seen]
+            if horizon <= 0 and new:
                 break
-            horizon -= window_cost(sum(weight.nbytes for weight in group if weight not in seen), size)
-            seen.update(group)
-            groups.append(group)
-        return groups
+            horizon -= window_cost(sum(weight.nbytes for weight in new), size)
+            seen.update(weight.id for weight in new)
+            groups.append(tuple(weight.id for weight in group))
+        return Forecast(tuple(groups), frozenset(seen), hash(tuple(groups)))
 
-    def _drop_all_but(self, groups: Iterable[Sequence[ShardedParam]]) -> None:
-        wanted = {weight.shard.id for group in groups for weight in group}
-        for stale in [shard for shard in self._copies if shard not in wanted]:
-            self._copies.pop(stale).wait()
-
-
-def _use(weights: Sequence[ShardedParam]) -> Use:
-    return Use(tuple(weight.id for weight in weights), compat.backward_id() is not None)
+    def _drop(self, ids: Iterable[int]) -> None:
+        for number in ids:
+            self.copies.pop(number).wait()

@@ -6,7 +6,6 @@ shards, what autograd has saved, and the results of graphs and of operators that
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import weakref
 from collections.abc import Callable, Iterable, Sequence
@@ -16,8 +15,8 @@ import torch
 from torch import Tensor
 
 from zcompile import compat
-from zcompile.comm.collectives import PACK_BELOW_BYTES
 from zcompile.comm.communicator import Communicator
+from zcompile.comm.packing import PACK_BELOW_BYTES
 from zcompile.control.write_phase import WritePhases
 from zcompile.planning.profile import Cost
 from zcompile.planning.trace import Event, GraphInfo, Kind, Sizes, Trace
@@ -28,7 +27,7 @@ _TEMPORARIES = 3  # tensors as large as an eager result that live unseen beside 
 
 
 class Recorder:
-    on_event: Callable[[int, Event], None]  # hears of each event that is about to run, and its index
+    on_event: Callable[[int, tuple[int, ...], bool, int], None]  # before each: its index, weights, direction and memory
 
     def __init__(self, comm: Communicator, phases: WritePhases, params: Params, depth: PrefetchDepth) -> None:
         self._comm, self._phases, self._params, self._depth = comm, phases, params, depth
@@ -43,15 +42,14 @@ class Recorder:
     # Memory
 
     def track(self, tensor: Any) -> None:
-        if type(tensor) is not Tensor or tensor.layout != torch.strided or tensor.device != self._comm.device:
+        if type(tensor) is not Tensor or (storage := compat.storage_of(tensor)) is None:
             return
-        storage = compat.storage_of(tensor)
-        if storage is not None and id(storage) not in self._tracked:
-            forget = functools.partial(self._forget, id(storage), storage.nbytes())
-            self._tracked[id(storage)] = weakref.ref(storage, forget)
-            self.live += storage.nbytes()
-            if self._before_update is not None:
-                self.events[-1].memory = max(self.events[-1].memory, self.live)
+        if (key := id(storage)) not in self._tracked and tensor.device == self._comm.device:
+            nbytes = storage.nbytes()
+            self._tracked[key] = weakref.ref(storage, functools.partial(self._forget, key, nbytes))
+            self.live += nbytes
+            if self._before_update is not None and self.live > self.events[-1].memory:
+                self.events[-1].memory = self.live
 
     def _forget(self, key: int, nbytes: int, _: object) -> None:
         del self._tracked[key]
@@ -96,20 +94,20 @@ class Recorder:
                 flops = passes * 2 * weight.shard.layout.numel * (result.numel() // result.shape[-1])
                 event.flops += flops * (result.itemsize >= 4)
                 event.half_flops += flops * (result.itemsize < 4)
-        self.on_event(len(self.events) - 1, dataclasses.replace(event, backward=backward, memory=self.live + unseen))
+        self.on_event(len(self.events) - 1, event.weights, backward, self.live + unseen)
 
     def note_graph(
-        self, graph: GraphInfo, points: Sequence[tuple[str, list[ShardedParam]]], costs: Sequence[Cost]
-    ) -> None:
-        """A graph is about to run. Its `points` are its waits and reductions."""
+        self, graph: GraphInfo, points: Sequence[tuple[str, tuple[int, ...]]], costs: Sequence[Cost],
+        deferring: set[int],
+    ) -> None:  # fmt: skip
+        """A graph is about to run. Its `points` are its start, waits and reductions."""
         backward, events = compat.backward_id() is not None, []
-        for (kind, weights), cost in zip([("start", []), *points], costs, strict=True):
-            ids, deferrable = tuple(w.id for w in weights), kind == "reduce" and all(w.deferring for w in weights)
-            figures = (self.live + cost.memory, cost.flops, cost.traffic, cost.span)
-            events.append(Event(_KINDS[kind], ids, backward, *figures, deferrable, graph, cost.half_flops))
+        for (kind, ids), (memory, flops, half_flops, traffic, span) in zip(points, costs, strict=True):
+            figures = (self.live + memory, flops, traffic, span, kind == "reduce" and deferring.issuperset(ids))
+            events.append(Event(_KINDS[kind], ids, backward, *figures, graph, half_flops))
         self._add(events)
         for index, event in enumerate(events, len(self.events) - len(events)):
-            self.on_event(max(index, 0), event)
+            self.on_event(max(index, 0), event.weights, backward, event.memory)
 
     def _add(self, events: list[Event]) -> None:
         if self._before_update is not None:  # the step before was waiting for an optimizer that never came
@@ -138,14 +136,14 @@ class Recorder:
 
     def so_far(self) -> Trace | None:
         known = self._params
-        weights = {number: known.get(number) for event in self.events for number in event.weights}
+        weights = {n: known.get(n) for n in dict.fromkeys([n for event in self.events for n in event.weights])}
         living = [weight for weight in weights.values() if weight]
         if not living:
             return None
         for event in self.events if len(living) < len(weights) else ():
             event.weights = tuple(number for number in event.weights if weights[number])
         models = {weight.model for weight in living}
-        buckets, sizes = max(model.buckets for model in models), {weight.id: _sizes(weight) for weight in living}
+        buckets, sizes = max(model.buckets for model in models), {w.id: w.sizes or _sizes(w) for w in living}
         reuse_distance = max(model.buckets.reuse_distance for model in models)
         return Trace(list(self.events), sizes, buckets.nbytes, reuse_distance, prefetch_depth=self._depth.least)
 
@@ -158,7 +156,7 @@ def _sizes(weight: ShardedParam) -> Sizes:
     padded = layout.chunk * layout.world
     reduced = padded * weight.reduce_dtype.itemsize
     uploaded = layout.chunk * (weight.shard.on_host and model.options.offload == "parameters")
-    return Sizes(
+    weight.sizes = Sizes(
         weight.name,
         gathered=0 if weight.in_place else (padded + uploaded) * weight.wire_dtype.itemsize,
         reduced=reduced,
@@ -170,3 +168,4 @@ def _sizes(weight: ShardedParam) -> Sizes:
         copied=reduced * (padded > layout.numel or reduced < PACK_BELOW_BYTES),
         landing=reduced // layout.world * weight.comm.collectives.transport.landings * (not model.shares_memory),
     )
+    return weight.sizes

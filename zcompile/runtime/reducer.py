@@ -6,19 +6,21 @@ import functools
 import itertools
 import math
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from zcompile import compat
-from zcompile.comm.collectives import BucketItem
 from zcompile.comm.communicator import Communicator
+from zcompile.comm.packing import BucketItem
 from zcompile.control.agreement import Agreement
 from zcompile.control.one_sided import OneSided
 from zcompile.control.shard_server import ShardServer
 from zcompile.control.votes import as_flags, set_in
 from zcompile.control.write_phase import WritePhases
+from zcompile.errors import Text, some
 from zcompile.planning.buckets import Cutter, cut
 from zcompile.runtime import replicas
 from zcompile.runtime.offload import Offload
@@ -28,6 +30,8 @@ from zcompile.runtime.state import ParamGroup, PrefetchDepth, Shard, ShardedPara
 
 
 class GradReducer:
+    wrap: ClassVar[Callable[[Shard], Tensor]]  # makes the tensor that `.grad` returns. `tensor/__init__.py` gives it
+
     def __init__(
         self, comm: Communicator, agreement: Agreement, phases: WritePhases, one_sided: OneSided, server: ShardServer,
         registry: ShardRegistry, offload: Offload, recorder: Recorder, depth: PrefetchDepth,
@@ -44,30 +48,27 @@ class GradReducer:
         self._groups: dict[ParamGroup, None] = {}
         self._cutter = Cutter(0)  # for the bucket of those groups
         self._waiting: dict[ShardedParam, Tensor] = {}
+        self.unsent = 0  # the bytes of those
         self._held: dict[ShardedParam, Tensor] = {}
         self._backward: int | None = None
-        self._last_access = math.inf
+        self._access = registry.access
 
     @property
     def dirty(self) -> bool:
         """Whether this rank has computed gradients since the last fence."""
-        return bool(self._sent)
+        return self._access.dirty
 
     @property
     def pending(self) -> bool:
         """Whether it has also just taken part in reductions, for its peers' sake."""
         return bool(self._sent or self._sums or self._comm.collectives.reductions or self._offload.downloads)
 
-    @property
-    def unsent(self) -> int:
-        """The bytes of the eager path's bucket that is not yet full."""
-        return sum(grad.nbytes for grad in self._waiting.values())
-
     # Sending
 
     def hold(self, weight: ShardedParam, grad: Tensor) -> None:
         """Add a whole gradient to those that wait for a later one, or for the fence. This may write to `grad`."""
         self._sent.add(weight.id)
+        self._access.dirty = True
         held = self._held.get(weight)
         self._held[weight] = grad.to(weight.shard.local.dtype).contiguous() if held is None else held.add_(grad)
 
@@ -80,6 +81,7 @@ class GradReducer:
     def collect(self, weight: ShardedParam, grad: Tensor) -> None:
         """Take one whole gradient from the eager path, and send a bucket when one is full."""
         self._sent.add(weight.id)
+        self._access.dirty = True
         backward = compat.backward_id()
         if backward not in (None, self._backward):
             self._backward = backward
@@ -91,7 +93,9 @@ class GradReducer:
                 self._cutter = Cutter(weight.model.buckets.nbytes)
             self._cutter.add(weight.group.nbytes)
             self._groups[weight.group] = None
-        self._waiting[weight] = self._waiting[weight] + grad if weight in self._waiting else grad
+        known = self._waiting.get(weight)
+        self._waiting[weight] = grad if known is None else known + grad
+        self.unsent += grad.nbytes if known is None else 0
         # Ranks fill a leaf differently, so only what follows it can close its bucket at the same point on all.
         if not weight.group.leaf and self._cutter.full and all(w in self._waiting for w in weight.group.weights):
             self.flush()
@@ -99,7 +103,7 @@ class GradReducer:
     @torch.compiler.disable
     def flush(self) -> None:
         weights = [weight for group in self._groups for weight in group.weights]
-        waiting, self._waiting, self._groups = self._waiting, {}, {}
+        waiting, self._waiting, self._groups, self.unsent = self._waiting, {}, {}, 0
         if not waiting:
             return
         if compat.backward_id() is not None:
@@ -138,8 +142,10 @@ class GradReducer:
         if not ids:
             return
         self._sent.update(ids)
-        grads = [self._with_held(weight, grad) for weight, grad in zip(weights, grads)]
-        self._computed.update(number for number, grad in zip(ids, grads) if grad is not None)
+        self._access.dirty = True
+        if self._held:
+            grads = [self._with_held(weight, grad) for weight, grad in zip(weights, grads)]
+        self._computed.update([number for number, grad in zip(ids, grads) if grad is not None])
         if lockstep:
             self._reduce_scatter(weights, grads)
             return self._agreement.lease.started(self._reduce_scatter, weights)
@@ -153,30 +159,36 @@ class GradReducer:
         ids, parts = [weight.id for weight in weights], _items(weights, grads or [None] * len(weights))
         # A sum can overflow float16 where the mean does not.
         early = [part.dtype == torch.float16 and not part.via.averages for part in parts]
+        size = self._comm.topology.size
         parts = [
-            part._replace(tensor=part.tensor / self._comm.topology.size) if divide and part.tensor is not None else part
+            part._replace(tensor=part.tensor / size) if divide and part.tensor is not None else part
             for part, divide in zip(parts, early)
         ]
         dtypes = [weight.shard.local.dtype for weight in weights]
-        scales = [1 if done or part.via.averages else 1 / self._comm.topology.size for part, done in zip(parts, early)]
+        scales = [1 if done or part.via.averages else 1 / size for part, done in zip(parts, early)]
 
         def add(rows: list[Tensor]) -> None:
-            for weight, part, dtype, scale in zip(ids, rows, dtypes, scales):
-                self._add(weight, part, dtype, scale)
+            self._add(ids, rows, dtypes, scales)
 
         on_host = all(weight.shard.on_host for weight in weights)
         deliver = functools.partial(self._offload.download, deliver=add) if on_host else add
-        self._comm.collectives.reduce(parts, names(weights), deliver)
+        self._comm.collectives.reduce(parts, Text(some, [weight.name for weight in weights]), deliver)
 
     def _with_held(self, weight: ShardedParam, grad: Tensor | None) -> Tensor | None:
         held = self._held.pop(weight, None)
         return grad if held is None else held if grad is None else held.add_(grad)
 
-    def _add(self, weight: int, rows: Tensor, dtype: torch.dtype, scale: float) -> None:
-        if weight in self._sums:
-            self._sums[weight].add_(rows.to(self._sums[weight].device), alpha=scale)
-        else:
-            self._sums[weight] = rows.to(dtype) if scale == 1 else rows.to(dtype).mul_(scale)
+    def _add(self, ids: list[int], rows: list[Tensor], dtypes: list[torch.dtype], scales: list[float]) -> None:
+        scaled: dict[float, list[Tensor]] = {}
+        for weight, part, dtype, scale in zip(ids, rows, dtypes, scales):
+            if (total := self._sums.get(weight)) is not None:
+                total.add_(part.to(total.device), alpha=scale)
+                continue
+            total = self._sums[weight] = part if part.dtype == dtype else part.to(dtype)
+            if scale != 1:
+                scaled.setdefault(scale, []).append(total)
+        for scale, totals in scaled.items():
+            compat.foreach_mul_(totals, scale)
 
     # The fence
 
@@ -188,7 +200,7 @@ class GradReducer:
         """
         if not trainable and weight.grad is None and weight.id not in self._sent:
             return
-        starts_sweep, self._last_access = weight.id <= self._last_access, weight.id
+        starts_sweep, self._access.last = weight.id <= self._access.last, weight.id
         expects = weight.cleared_at == self.fence_id or not weight.model.live_gradients
         if self.dirty or (starts_sweep and expects and not self._phases.current):
             self.fence(f"reading or clearing the gradient of {weight.name}")
@@ -208,11 +220,11 @@ class GradReducer:
 
     def continue_sweep(self, weight: ShardedParam) -> None:
         """Clearing a gradient that was just read is the same sweep."""
-        if self._last_access == weight.id:
-            self._last_access -= 1
+        if self._access.last == weight.id:
+            self._access.last -= 1
 
     def restart_sweep(self) -> None:
-        self._last_access = math.inf
+        self._access.last = math.inf
 
     def fence(self, what: str) -> None:
         """Wait for all ranks, and add what they sent to each `.grad`."""
@@ -247,26 +259,31 @@ class GradReducer:
             self._comm, self._registry.params, self._server.take_pushed(self.fence_id), numbers
         ).items():
             weight = self._registry.params.get(number)
-            self._add(number, rows, weight.shard.local.dtype if weight else rows.dtype, 1 / self._comm.topology.size)
+            local = weight.shard.local if weight else rows
+            if weight or number not in self._sums:
+                self._add([number], [rows.view(local.shape)], [local.dtype], [1 / self._comm.topology.size])
         # A lease also reduces weights that no rank turned out to use. Their `.grad` must stay None.
         sums, self._sums = {number: rows for number, rows in self._sums.items() if number in computed}, {}
         self.fence_id += 1
         self._sent, self._computed, self._pushed, self.fenced = set(), set(), set(), True
+        self._access.dirty = False
         for number, rows in sums.items():
             weight, shard_id = self._registry.params.get(number), -(self.fence_id << 32 | number)
             if weight is None:
                 self._server.dropped.append(shard_id)
                 continue
             like = weight.shard
-            rows = rows.to(like.local.device)
+            if rows.device != like.local.device:
+                rows = rows.to(like.local.device)
             if weight.grad is None:
                 name = f"the gradient of {weight.name}"
-                weight.grad = Shard(self._comm, shard_id, name, rows.view(like.local.shape), like.layout, like.stride)
+                weight.grad = Shard(self._comm, shard_id, name, rows, like.layout, like.stride)
                 weight.grad.gradient_of, weight.grad.on_host = weakref.ref(weight), like.on_host
                 self._registry.share(weight.grad)
                 self._recorder.track(rows)
+                weight.grad_tensor = GradReducer.wrap(weight.grad)
             else:
-                weight.grad.local.add_(rows.view(like.local.shape).to(weight.grad.local.device))
+                weight.grad.local.add_(rows.to(weight.grad.local.device))
             self.set_live(weight, True)
 
 

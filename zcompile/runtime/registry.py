@@ -11,7 +11,7 @@ from zcompile.comm.communicator import Communicator
 from zcompile.comm.layout import Layout
 from zcompile.control.shard_server import ShardServer
 from zcompile.control.write_phase import WritePhases
-from zcompile.runtime.state import ModelState, ParamGroup, Params, Shard, ShardedParam
+from zcompile.runtime.state import GradAccess, ModelState, ParamGroup, Params, Shard, ShardedParam
 
 
 class ShardRegistry:
@@ -22,13 +22,13 @@ class ShardRegistry:
         track: Callable[[Tensor], None],
     ) -> None:  # fmt: skip
         self._comm, self._server, self._phases, self._track = comm, server, phases, track
-        self.params, self.param_count = params, 0
+        self.params, self.param_count, self.access = params, 0, GradAccess()
         self._new: weakref.WeakSet[Shard] = weakref.WeakSet()  # made in the open phase
         self._new_count = 0
 
     def new_param(self, model: ModelState, group: ParamGroup, shard: Shard) -> ShardedParam:
         self.param_count += 1
-        weight = self.params[self.param_count] = ShardedParam(self.param_count, model, group, shard)
+        weight = self.params[self.param_count] = ShardedParam(self.param_count, model, group, shard, self.access)
         return weight
 
     def new_shard(
@@ -59,4 +59,4 @@ class ShardRegistry:
     def share(self, shard: Shard) -> None:
         """Let peers fetch `shard`, for as long as any rank has it."""
         self._server.shards[shard.id] = shard.local
-        weakref.finalize(shard, self._server.dropped.append, shard.id).atexit = False
+        shard.on_drop = self._server.dropped.append

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 import math
+import random
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
 import torch
@@ -22,10 +24,31 @@ from zcompile.comm.work import Work
 from zcompile.errors import ShardingError, some
 from zcompile.options import Options
 from zcompile.planning.buckets import Buckets
-from zcompile.planning.trace import least
+from zcompile.planning.trace import Sizes, least
 
 _serials = itertools.count()
 live_weights: weakref.WeakValueDictionary[int, ShardedParam] = weakref.WeakValueDictionary()
+
+
+class _Residency:
+    """A number that is the same whenever the same weights are kept whole, under the same plan and in the same dtypes.
+
+    What is decided from those can then be looked up, in place of being worked out again.
+    """
+
+    signature = 0
+
+    def toggle(self, token: int) -> None:
+        self.signature ^= token
+
+    def change(self) -> None:
+        """For good."""
+        self.signature ^= self.new_token()
+
+    new_token = staticmethod(functools.partial(random.Random(0).getrandbits, 60))
+
+
+residency = _Residency()
 
 
 @dataclasses.dataclass
@@ -36,6 +59,14 @@ class PrefetchDepth:
 
     def __post_init__(self) -> None:
         self.buckets = self.least
+
+
+@dataclasses.dataclass
+class GradAccess:
+    """What reading a `.grad` must know of the reducer, and tell it."""
+
+    dirty: bool = False  # this rank has computed gradients since the last fence
+    last: float = math.inf  # the id of the weight whose gradient was last read or cleared
 
 
 @dataclasses.dataclass
@@ -78,6 +109,12 @@ class Shard:
     gradient_of: weakref.ref[ShardedParam] | None = None
     edits: tuple[Any, ...] = ()  # fingerprints of what was written outside a step, since the last one
     casts: weakref.WeakSet[Cast] | None = None
+    on_drop: Callable[[int], None] | None = None  # hears its id once this rank no longer has it
+    _token: int = 0  # of the kept copy, in `residency`
+
+    def __del__(self) -> None:
+        if self.on_drop:
+            self.on_drop(self.id)
 
     @property
     def weight(self) -> ShardedParam | None:
@@ -97,7 +134,7 @@ class Shard:
     @property
     def source(self) -> tuple[int, bool]:
         """Ranks can gather it together only if this is the same on all."""
-        return self.id, self.valid_secondary is not None
+        return self.id, self.secondary is not None and self.valid_secondary is not None
 
     def reside(self, rows: Tensor) -> None:
         self._resident = (rows, compat.version(self.local))
@@ -117,17 +154,29 @@ class Shard:
         return copy[0] if copy and copy[0].dtype == dtype and copy[1] == compat.version(self.local) else None
 
     def keep(self, whole: Tensor | None) -> None:
+        if self._kept is not None:
+            self._toggle()
         self._kept = None if whole is None else (whole, compat.version(self.local))
+        if whole is not None:
+            self._toggle()
+
+    def _toggle(self) -> None:
+        self._token = self._token or residency.new_token()
+        residency.toggle(self._token)
 
     def unsharded(self, dtype: torch.dtype) -> Tensor | None:
         """The kept value, if it is as exact as `dtype`, and the rows were not written through `to_local` since."""
-        if self._kept and self._kept[1] != compat.version(self.local):
-            self._kept = None
+        if self._kept is None:
+            return None
+        if self._kept[1] != compat.version(self.local):
+            self.keep(None)
         return self._kept[0] if self._kept and self._kept[0].dtype in (dtype, self.local.dtype) else None
 
     def note_write(self, versioned: bool) -> None:
         self.version += versioned
-        self._kept = self._resident = self._narrowed = self.secondary = None
+        if self._kept is not None:
+            self.keep(None)
+        self._resident = self._narrowed = self.secondary = None
         self.written = True
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Shard:
@@ -206,15 +255,16 @@ class ParamGroup:
     """Parameters that the eager path moves together. A leaf is moved whole even if a rank uses only part of it."""
 
     leaf: bool = False
-    serials: list[int] = dataclasses.field(default_factory=list)
+    members: list[weakref.ref[ShardedParam]] = dataclasses.field(default_factory=list)
+    uses: tuple[int, int] | None = None  # its numbers in the order of execution, forward and backward
 
     @property
     def weights(self) -> list[ShardedParam]:
-        return [weight for serial in self.serials if (weight := live_weights.get(serial)) and weight.group is self]
+        return [weight for member in self.members if (weight := member())]
 
     @property
     def nbytes(self) -> int:
-        return sum(weight.nbytes for weight in self.weights)
+        return sum([weight.nbytes for weight in self.weights])
 
     def __deepcopy__(self, memo: dict[int, Any]) -> ParamGroup:
         return ParamGroup(self.leaf)
@@ -223,7 +273,8 @@ class ParamGroup:
 class ShardedParam:
     """A sharded parameter's state, which outlives any one value of it."""
 
-    def __init__(self, id: int, model: ModelState, group: ParamGroup, shard: Shard) -> None:
+    def __init__(self, id: int, model: ModelState, group: ParamGroup, shard: Shard, access: GradAccess) -> None:
+        self.access = access
         self.model, self.comm, self.group, self.name = model, model.comm, group, shard.name
         self.id = id  # the same on every rank
         self.serial = next(_serials)  # unique in this process
@@ -233,45 +284,73 @@ class ShardedParam:
         self.live = False  # it counts in `model.live_gradients`
         self.pin_count = self.deferring = 0  # the `gathered` and `no_sync` blocks that it is in
         self.reshard, self.defer_reduce = least(model.options.stage)  # the plan's decisions
-        self.exact = False  # it is never rounded: it is in `fp32_modules`, or the model writes it as it runs
-        self.tp_sharded = False  # under tensor parallelism, the other parts of the model hold other values of it
+        self._exact = self._tp_sharded = False
         self.showing_local_gradient = False  # to a post-accumulate hook
+        self._pin_token = residency.new_token()
         self.twin: weakref.ref[ShardedParam] | None = None
         self.assign(shard)
         live_weights[self.serial] = self
-        group.serials.append(self.serial)
+        group.members.append(weakref.ref(self))
+        group.uses = None
 
     def assign(self, shard: Shard) -> None:
         self.shard, shard.owner = shard, weakref.ref(self)
+        self._derive()
+
+    def _derive(self) -> None:
+        """A step reads these many times."""
+        own, routes, asked = self.shard.local.dtype, self.model.routes, self.model.options.reduce_dtype
+        self.in_place = self.shard.in_place
+        self.wire_dtype = own if self._exact else self.model.options.wire_dtype(own)  # what the model computes with
+        self.reduce_dtype = asked if asked and own.is_floating_point else self.wire_dtype
+        self.nbytes = self.shard.layout.numel * self.wire_dtype.itemsize
+        # What its working copies come through, if they are quantized. Every other read then needs its own gather.
+        self.quantizer: AllGather | None = (
+            routes.quantized_gathers.get(self.wire_dtype) if self._is_quantizable else None
+        )
+        quantized = routes.quantized_reduces.get(self.reduce_dtype) if self._is_quantizable else None
+        self._reduce_via = quantized or routes.exact_reduce
+        self.sizes: Sizes | None = None  # the recorder's
+        residency.change()
 
     @property
-    def in_place(self) -> bool:
-        return self.shard.in_place
+    def exact(self) -> bool:
+        """It is never rounded: it is in `fp32_modules`, or the model writes it as it runs."""
+        return self._exact
+
+    @exact.setter
+    def exact(self, value: bool) -> None:
+        if value != self._exact:
+            self._exact = value
+            self._derive()
+
+    @property
+    def tp_sharded(self) -> bool:
+        """Under tensor parallelism, the other parts of the model hold other values of it."""
+        return self._tp_sharded
+
+    @tp_sharded.setter
+    def tp_sharded(self, value: bool) -> None:
+        self._tp_sharded = value
+        self._derive()
+
+    def pin(self, blocks: int) -> None:
+        """Enter a `gathered` block, or with -1 leave one."""
+        was, self.pin_count = self.pin_count, self.pin_count + blocks
+        if not (was and self.pin_count):
+            residency.toggle(self._pin_token)
+
+    @property
+    def may_be_at_hand(self) -> bool:
+        return self.in_place or self.pin_count > 0 or self.shard._kept is not None
 
     @property
     def deferred(self) -> bool:
         return self.defer_reduce and self.deferring > 0
 
     @property
-    def wire_dtype(self) -> torch.dtype:
-        """What the model computes with."""
-        return self.shard.local.dtype if self.exact else self.model.options.wire_dtype(self.shard.local.dtype)
-
-    @property
-    def quantizer(self) -> AllGather | None:
-        """What its working copies come through, if they are quantized. Every other read then needs its own gather."""
-        gathers = self.model.routes.quantized_gathers
-        return gathers.get(self.wire_dtype) if gathers and self._is_quantizable else None
-
-    @property
     def reduce_via(self) -> ReduceScatter:
-        routes = self.model.routes
-        if self.model.shares_memory and self.comm.outbox:
-            return self.comm.outbox
-        quantized = routes.quantized_reduces and self._is_quantizable
-        return (
-            routes.quantized_reduces.get(self.reduce_dtype, routes.exact_reduce) if quantized else routes.exact_reduce
-        )
+        return (self.model.shares_memory and self.comm.outbox) or self._reduce_via
 
     @property
     def _is_quantizable(self) -> bool:
@@ -283,18 +362,9 @@ class ShardedParam:
             len(self.shard.layout.shape) > 1 and not self.exact and (self.tp_sharded or not self.model.mesh_keepalive)
         )
 
-    @property
-    def reduce_dtype(self) -> torch.dtype:
-        asked = self.model.options.reduce_dtype
-        return asked if asked and self.shard.local.is_floating_point() else self.wire_dtype
-
-    @property
-    def nbytes(self) -> int:
-        return self.shard.layout.numel * self.wire_dtype.itemsize
-
 
 Params = weakref.WeakValueDictionary[int, ShardedParam]  # by id
 
 
 def names(items: Iterable[Shard | ShardedParam]) -> str:
-    return some(item.name for item in items)
+    return some([item.name for item in items])

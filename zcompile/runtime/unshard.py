@@ -9,15 +9,16 @@ import torch
 from torch import Tensor
 
 from zcompile import compat
-from zcompile.comm.collectives import BucketItem
 from zcompile.comm.communicator import Communicator
 from zcompile.comm.layout import Layout
+from zcompile.comm.packing import BucketItem
 from zcompile.comm.transport import Transport
 from zcompile.comm.work import Work
 from zcompile.control.agreement import Agreement
 from zcompile.control.client import ControlClient
 from zcompile.control.one_sided import OneSided
 from zcompile.control.write_phase import WritePhases
+from zcompile.errors import Text
 from zcompile.runtime.offload import Offload
 from zcompile.runtime.state import Secondary, Shard, ShardedParam, names
 
@@ -39,8 +40,8 @@ class Unsharder:
 
         A `working` copy is for the model to compute with, so it may be quantized, or come from secondary shards.
         """
-        what, self._client.active = names(shards), True
-        sources, weights = tuple(shard.source for shard in shards), [shard.weight for shard in shards]
+        what, self._client.active = Text(names, shards), True
+        sources, weights = tuple([shard.source for shard in shards]), [shard.weight for shard in shards]
         if lockstep is None:
             key, in_pass = ("gather", sources, tuple(dtypes), working), working and None not in weights
             if not (verdict := in_pass and self._agreement.leased(key)):
@@ -53,7 +54,7 @@ class Unsharder:
             self._agreement.lease.started(functools.partial(self._lend, sources, dtypes, working), weights)
             return work
         items = [BucketItem(shard.local, shard.layout, dtype) for shard, dtype in zip(shards, dtypes)]
-        return self._one_sided.fetch([shard.id for shard in shards], items, self._phases.version, what)
+        return self._one_sided.fetch([shard.id for shard in shards], items, self._phases.version, str(what))
 
     def in_place(self, shard: Shard, in_phase: bool) -> Tensor | None:
         """The unsharded value, if it can be read where it lies: in a world of one, or in shared memory."""
@@ -105,8 +106,13 @@ class Unsharder:
         for shard in borrowed:
             shard.secondary = None
 
-    def _all_gather(self, shards: Sequence[Shard], dtypes: Sequence[torch.dtype], working: bool, what: str) -> Work:
+    def _all_gather(self, shards: Sequence[Shard], dtypes: Sequence[torch.dtype], working: bool, what: object) -> Work:
         weights = [shard.weight if working else None for shard in shards]
+        if not any([shard.on_host or (weight and weight.model.routes.near) for shard, weight in zip(shards, weights)]):
+            plain = [
+                BucketItem(s.local, s.layout, dtype, w and w.quantizer) for s, dtype, w in zip(shards, dtypes, weights)
+            ]
+            return self._comm.collectives.gather(plain, what)
         nears = [weight.model.routes.near if weight else None for weight in weights]
         items = [near and _from_secondary(shard, dtype, near) for shard, dtype, near in zip(shards, dtypes, nears)]
         primary = [index for index, item in enumerate(items) if item is None]

@@ -31,13 +31,13 @@ def gathered(model: nn.Module) -> Iterator[None]:
     for weight in weights:
         if weight.quantizer and not weight.pin_count:
             weight.shard.keep(None)
-        weight.pin_count += 1
+        weight.pin(1)
     try:
         _keep_whole(weights)
         yield
     finally:
         for weight in weights:
-            weight.pin_count -= 1
+            weight.pin(-1)
             if not weight.pin_count and not weight.reshard.keeps(backward=True):
                 weight.shard.keep(None)
 

@@ -14,7 +14,7 @@ from zcompile.tensor.subclass import weight_of
 
 @compiler.enable(min_version="2.7.0")
 def iter_params(module: nn.Module) -> Iterator[nn.Parameter]:
-    return module.parameters(recurse=False)
+    return (param for param in compat.own_parameters(module).values() if param is not None)
 
 
 @compiler.enable(min_version="2.7.0")

@@ -8,9 +8,11 @@
 `dispatch.py` says which operator is which.
 """
 
+from zcompile.runtime.reducer import GradReducer
 from zcompile.tensor import dcp, dispatch, parameter, read
-from zcompile.tensor.subclass import Behavior, ShardedTensor
+from zcompile.tensor.subclass import Behavior, ShardedTensor, wrap
 
+GradReducer.wrap = wrap
 ShardedTensor._behavior = Behavior(
     dispatch=dispatch.dispatch,
     read=read.read,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from zcompile.ops.traits import Operator, replace
@@ -13,8 +13,8 @@ class Call:
     def __init__(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.operator, self.args, self.kwargs = operator, args, kwargs
         self.bound = operator.bind(args, kwargs)  # all arguments, by name
-        self.sharded = list(sharded_in(list(self.bound.values())))
-        self.targets = list(sharded_in([self.bound.get(name) for name in operator.written]))  # those that it writes
+        self.sharded = sharded_in(self.bound.values())
+        self.targets = sharded_in([self.bound.get(name) for name in operator.written])  # those that it writes
 
     def run(self, bound: dict[str, Any]) -> Any:
         """Call the operator with other arguments in the same places."""
@@ -25,12 +25,14 @@ class Call:
         return self.operator.call_through(self.bound, len(self.args), stand_in, ShardedTensor)
 
 
-def sharded_in(value: Any) -> Iterator[ShardedTensor]:
-    if isinstance(value, ShardedTensor):
-        yield value
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from sharded_in(item)
+def sharded_in(values: Iterable[Any]) -> list[ShardedTensor]:
+    found = []
+    for value in values:
+        if isinstance(value, ShardedTensor):
+            found.append(value)
+        elif isinstance(value, (list, tuple)):
+            found += sharded_in(value)
+    return found
 
 
 def replace_sharded(value: Any, change: Callable[[Any], Any]) -> Any:

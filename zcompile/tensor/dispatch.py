@@ -28,6 +28,7 @@ Shortcut = Callable[[Operator, tuple[Any, ...], dict[str, Any]], Any]
 Handler = Callable[[Call], Any]
 
 _LAYERS = {"convolution", "embedding", "linear", "matmul", "tiled"}
+_SIMPLE_VIEWS = {"t", "transpose", "permute", "unsqueeze", "expand"}
 
 
 def dispatch(op: compat.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -86,6 +87,20 @@ def _view(call: Call) -> Any:
     return replace(call.operator.op(geometry(base), *others, **call.kwargs), lambda like: view_of(base, like), Tensor)
 
 
+def _view_again(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The same, for the views that layers take in every step."""
+    base, *others = args
+    if kwargs or type(base._source) is Traced or base.is_conj() or base.is_neg():
+        return NotImplemented
+    numbers = [tuple(other) if type(other) is list else other for other in others]
+    return view_of(base, _viewed(operator.op, base.dtype, base.shape, base.stride(), base.storage_offset(), *numbers))
+
+
+@functools.lru_cache(maxsize=4096, typed=True)
+def _viewed(op: Any, dtype: torch.dtype, shape: Any, stride: Any, offset: int, *others: Any) -> Tensor:
+    return op(torch.empty(0, dtype=dtype, device="meta").as_strided(shape, stride, offset), *others)
+
+
 def _fence_gradients(call: Call) -> Any:
     """All that follows looks at values, so a `.grad` among them must be complete."""
     for shard in map(shard_of, call.sharded):
@@ -114,21 +129,48 @@ def _without_values(call: Call) -> Any:
 
 def _read(call: Call) -> Any:
     """Any other call: gather, compute, and drop. The result is a plain tensor."""
-    name = call.operator.name
-    computing = compat.called_under_autocast(call.sharded[0].device) or compat.backward_id() is not None
-    multiplies, hidden_view = name.endswith("mm"), name.startswith(("unsafe_", "_unsafe_view"))
+    operator, value = call.operator, _reader(call.operator, call.sharded[0])
+    with compat.plain_ops():
+        plain = {key: replace_sharded(argument, value) for key, argument in call.bound.items()}
+    return _noted(operator, call.args, call.sharded, call.run(plain))
 
-    def value(tensor: ShardedTensor) -> Tensor:
-        with compat.plain_ops():
-            return read(tensor, hidden_view, computing, multiplies or name in _LAYERS)
 
-    result = call.run({key: replace_sharded(argument, value) for key, argument in call.bound.items()})
-    largest = max(map(shard_of, call.sharded), key=lambda shard: shard.layout.numel)
-    first = result[0] if isinstance(result, tuple | list) and result else result
+def _read_directly(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The same, for a layer's operator on weights, which no handler would take."""
+    sharded = [arg for arg in args if type(arg) is ShardedTensor]
+    if not sharded or kwargs or type(sharded[0]._source) is Traced:
+        return NotImplemented
+    if operator.pointwise and runtime_of(shard_of(sharded[0])).phases.is_open:
+        return NotImplemented
+    for tensor in sharded:
+        if shard_of(tensor).gradient_of:
+            return NotImplemented
+    value = _reader(operator, sharded[0])
+    with compat.plain_ops():
+        plain = [value(arg) if type(arg) is ShardedTensor else arg for arg in args]
+    return _noted(operator, args, sharded, operator.op(*plain))
+
+
+def _reader(operator: Operator, first: ShardedTensor) -> Callable[[ShardedTensor], Tensor]:
+    name = operator.name
+    computing = compat.backward_id() is not None or compat.called_under_autocast(first.device)
+    hidden_view, working = name.startswith(("unsafe_", "_unsafe_view")), name.endswith("mm") or name in _LAYERS
+    return lambda tensor: read(tensor, hidden_view, computing, working)
+
+
+def _noted(operator: Operator, args: tuple[Any, ...], sharded: list[ShardedTensor], result: Any) -> Any:
+    largest = shard_of(sharded[0]) if len(sharded) == 1 else max(map(shard_of, sharded), key=lambda s: s.layout.numel)
+    first = result[0] if isinstance(result, (tuple, list)) and result else result
     if (weight := largest.weight) and isinstance(first, Tensor):
         runtime = runtime_of(weight)
-        runtime.recorder.note_operator(weight, call.args, first, multiplies, runtime.reducer.unsent)
+        runtime.recorder.note_operator(weight, args, first, operator.name.endswith("mm"), runtime.reducer.unsent)
     return result
+
+
+def _only_reads(op: Operator) -> bool:
+    """Whether no handler applies to it, but those that `_read_directly` looks out for."""
+    watched = (_trace, _fence_gradients, pointwise.in_phase)
+    return op.flat and not any(applies(op) for applies, handler in HANDLERS if handler not in watched)
 
 
 # Both tables pair a test of the operator, made once, with what to try on each call. They are tried in order, and a
@@ -140,6 +182,8 @@ SHORTCUTS: list[tuple[Callable[[Operator], bool], Shortcut]] = [
     # Such as `to` and `reshape`, which arrive undecomposed only in inference mode.
     (lambda op: op.view and compat.is_composite(op.op), lambda op, args, kwargs: op.op.decompose(*args, **kwargs)),
     (lambda op: op.name == "detach_", lambda op, args, kwargs: args[0]),
+    (lambda op: op.name in _SIMPLE_VIEWS, _view_again),
+    (_only_reads, _read_directly),
 ]
 HANDLERS: list[tuple[Callable[[Operator], bool], Handler]] = [
     (lambda op: True, _trace),

@@ -86,14 +86,24 @@ def take_gradients(param: Tensor) -> None:
     compat.run_last_after_accumulation(param, take_gradient_now)
 
 
-@compiler.disable
 def take_gradient_now(param: Any) -> None:
-    grad, param._weight.showing_local_gradient = compat.engine_grad(param), False
-    if grad is not None:
-        compat.set_engine_grad(param, None)
-        with compat.plain_ops():
-            whole = grad.full_tensor() if isinstance(grad, ShardedTensor) else grad.detach().to_dense()
-            runtime_of(param._weight).reducer.collect(param._weight, whole)
+    """Autograd calls it also for the parameters of a compiled graph, which has sent their gradients itself."""
+    param._weight.showing_local_gradient = False
+    if compat.engine_grad(param) is not None:
+        _collect(param)
+
+
+compat.only_inlined(take_gradient_now.__code__)
+
+
+@compiler.disable
+def _collect(param: Any) -> None:
+    grad: Any = compat.engine_grad(param)
+    compat.set_engine_grad(param, None)
+    with compat.plain_ops():
+        if type(grad) is not Tensor or grad.requires_grad or grad.layout != torch.strided:
+            grad = grad.full_tensor() if isinstance(grad, ShardedTensor) else grad.detach().to_dense()
+        runtime_of(param._weight).reducer.collect(param._weight, grad)
 
 
 def get_grad(param: ShardedTensor) -> Tensor | None:
@@ -117,6 +127,11 @@ def set_grad(param: ShardedTensor, value: Tensor | None) -> None:
     weight = param._weight
     if weight is None or compat.engine_grad(param) is not None:
         return compat.set_engine_grad(param, value)
+    if value is None and weight.live and weight.grad and not weight.access.dirty:  # as `zero_grad` does to each
+        runtime, weight.access.last = runtime_of(weight), weight.id
+        runtime.agreement.cleared.append(weight.grad.id)
+        weight.grad = weight.grad_tensor = None
+        return runtime.reducer.set_live(weight, False)
     if value is not None and (value.shape, value.dtype, value.device) != (param.shape, param.dtype, param.device):
         raise ShardingError(
             f"The gradient assigned to {weight.name} is {value.dtype}{list(value.shape)} on {value.device}, "

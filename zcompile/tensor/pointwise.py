@@ -55,7 +55,7 @@ def quickly(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -
 
 def _is_plain_step(like: Shard, operator: Operator, kwargs: dict[str, Any]) -> bool:
     runtime = runtime_of(like)
-    if runtime.reducer.dirty or not (phase := runtime.phases.current) or not phase.frame:
+    if not runtime.phases.is_open or runtime.reducer.dirty or not (phase := runtime.phases.current) or not phase.frame:
         return False
     if compat.backward_id() is not None or torch.is_inference_mode_enabled():
         return False
@@ -81,7 +81,16 @@ def _local_like(value: Any, like: Shard, scalars_only: bool = False) -> Any:
 def _locals_like(values: list[Any], likes: list[Any]) -> list[Any]:
     if len(values) not in (0, len(likes)) or likes[0].comm is not likes[-1].comm:
         raise _Unlike
-    return [_local_like(value, like) for value, like in zip(values, likes)]
+    # A parameter's gradient and state share its layout.
+    return [
+        shard.local
+        if (shard := getattr(value, "_covers", None))
+        and shard.layout is like.layout
+        and like.layout.shape
+        and not (shard.on_host or like.on_host)
+        else _local_like(value, like)
+        for value, like in zip(values, likes)
+    ]
 
 
 # The general case
@@ -99,6 +108,9 @@ def in_phase(call: Call) -> Any:
 
 def compute(call: Call) -> Any:
     operator, bound, operands = call.operator, call.bound, _Operands(call.operator)
+    if _scales_a_list(call):
+        with compat.plain_ops():
+            return operator.op([tensor._source.local for tensor in call.args[0]], *call.args[1:])
     with compat.plain_ops():
         lists, columns = operator.columns(bound)
         plain = operator.from_columns(bound, lists, [operands.column(column) for column in columns])
@@ -121,6 +133,15 @@ def compute(call: Call) -> Any:
         _sharded_like(like, item, order) if like else item.to(source.device)
         for like, item, source in zip(operands.likes, result, bound[lists[0]])
     ]
+
+
+def _scales_a_list(call: Call) -> bool:
+    """As clipping does: each tensor is changed in place, by the same scalar."""
+    operator, (tensors, *others) = call.operator, call.args
+    if not (operator.listwise and operator.simple and operator.written and all(map(_is_scalar, others))) or call.kwargs:
+        return False
+    shards: list[Any] = [getattr(tensor, "_covers", None) for tensor in tensors]
+    return all([shard and shard.layout.shape and not shard.on_host for shard in shards])
 
 
 class _Operands:

@@ -20,14 +20,17 @@ def read(tensor: ShardedTensor, private: bool = False, computing: bool = False, 
     """
     source, shard = tensor._source, shard_of(tensor)
     runtime = runtime_of(shard)
-    runtime.reducer.before_use(shard)
+    if shard.gradient_of:
+        runtime.reducer.before_use(shard)
     if isinstance(source, Cast):
         flat = cast_value(source)
     elif private and not shard.in_place and not (shard.weight and shard.weight.pin_count):
         return view_onto(private_copy(shard), tensor)
     else:
-        dtype = shard.weight.wire_dtype if computing and tensor._versioned and shard.weight else shard.local.dtype
-        flat = runtime.prefetcher.read(shard, dtype, (computing or working) and tensor._versioned).to(shard.local.dtype)
+        own = shard.local.dtype
+        dtype = weight.wire_dtype if computing and tensor._versioned and (weight := shard.weight) else own
+        flat = runtime.prefetcher.read(shard, dtype, (computing or working) and tensor._versioned)
+        flat = flat if dtype == own else flat.to(own)
     return view_onto(restride(flat.clone() if private else flat, shard), tensor)
 
 

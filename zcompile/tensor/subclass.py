@@ -73,14 +73,24 @@ class ShardedTensor(Tensor):
         runtime_of(shard_of(self)).reducer.before_use(shard_of(self))
         return shard_of(self).local.detach()
 
-    @compiler.disable
     def _get_grad(self) -> Tensor | None:
+        """Clipping and the optimizer read each gradient many times, so one that is in place takes the short way."""
+        weight = self._weight
+        held = weight.grad_tensor if weight and weight.live and not weight.access.dirty else None
+        if weight and held is not None and compat.engine_grad(self) is None and not compat.inside_dynamo():
+            weight.access.last = weight.id
+            return held
+        return self._find_grad()
+
+    @compiler.disable
+    def _find_grad(self) -> Tensor | None:
         return self._behavior.get_grad(self)
 
     @compiler.disable
     def _set_grad(self, value: Tensor | None = None) -> None:
         self._behavior.set_grad(self, value)
 
+    compat.only_inlined(_get_grad.__code__)
     grad = _grad = property(_get_grad, _set_grad, _set_grad)  # type: ignore[assignment]
 
     @property  # type: ignore[override]
@@ -217,10 +227,12 @@ def wrap(shard: Shard) -> ShardedTensor:
 
 def view_of(base: ShardedTensor, like: Tensor, source: Cast | None = None) -> ShardedTensor:
     """A lazy view with the geometry of `like`. It costs nothing until it is read."""
-    with torch.inference_mode(base.is_inference()):
-        view = compat.make_wrapper(
-            ShardedTensor, like.shape, like.stride(), like.storage_offset(), like.dtype, base.device
-        )
+    geometry = (like.shape, like.stride(), like.storage_offset(), like.dtype, base.device)
+    if base.is_inference() == torch.is_inference_mode_enabled():
+        view = compat.make_wrapper(ShardedTensor, *geometry)
+    else:
+        with torch.inference_mode(base.is_inference()):
+            view = compat.make_wrapper(ShardedTensor, *geometry)
     view._source, view._local, view._versioned = source or base._source, base._local, base._versioned
     view._covers = base._covers if like is base else None
     compat.with_sign_bits(view, like)
@@ -231,7 +243,7 @@ def covers_shard(tensor: Any) -> bool:
     """Whether `tensor` is sharded, and covers its shard just as the shard is laid out."""
     if not isinstance(tensor, ShardedTensor) or not isinstance(shard := tensor._source, Shard):
         return False
-    return (
+    return tensor._covers is shard or (
         tensor.shape == shard.layout.shape
         and tensor.stride() == shard.stride
         and tensor.dtype == shard.local.dtype

@@ -36,10 +36,13 @@ def write(call: Call) -> Any:
         return _in_phase(call, shards, runtime)
     if operator.op.namespace == "c10d":
         checks.check_collective(runtime.agreement, operator.name, shards)
-    places = [(shard.id, tuple(t.shape), t.stride(), t.storage_offset()) for shard, t in zip(shards, targets)]
+    places = [
+        shard.id if covers_shard(t) else (shard.id, tuple(t.shape), t.stride(), t.storage_offset())
+        for shard, t in zip(shards, targets)
+    ]
     part = "" if all(map(covers_shard, targets)) else f"a view at offset {targets[0].storage_offset()} of "
     with runtime.writing((operator.name, places), f"writing to {part}{names(shards)} with {operator.name}", shards):
-        runtime.budget.before_edit([shard.weight for shard in shards if shard.weight])
+        runtime.budget.before_edit([shard.weight for shard in shards if shard.owner and shard.weight])
         checks.note_edit(shards, [value for name, value in call.bound.items() if name not in operator.written])
         return _in_phase(call, shards, runtime)
 
@@ -49,9 +52,10 @@ def _in_phase(call: Call, shards: list[Shard], runtime: Runtime) -> Any:
     if torch.Tag.nondeterministic_seeded in operator.op.tags or (phase and not phase.frame and _has_plain(call.bound)):
         with compat.plain_ops():
             replicas.follow_first(runtime.comm, shards)
+    zeroes = operator.name in ("zero_", "_foreach_zero_")
     for shard, target in zip(shards, call.targets):
         shard.note_write(target._versioned)
-        if operator.name in ("zero_", "_foreach_zero_") and shard.gradient_of and covers_shard(target):
+        if zeroes and shard.gradient_of and covers_shard(target):
             weight = shard.gradient_of()
             if weight and weight.grad is shard:
                 runtime.reducer.set_live(weight, False)
@@ -63,5 +67,6 @@ def _in_phase(call: Call, shards: list[Shard], runtime: Runtime) -> Any:
 
 
 def _has_plain(bound: dict[str, Any]) -> bool:
-    items = (item for value in bound.values() for item in (value if is_tensor_list(value) else [value]))
-    return any(type(item) in (Tensor, torch.nn.Parameter) and item.ndim for item in items)
+    items = [item for value in bound.values() for item in (value if is_tensor_list(value) else [value])]
+    plain = (Tensor, torch.nn.Parameter)
+    return any([type(item) in plain and item.ndim for item in items])

@@ -10,7 +10,7 @@ from support.simulator import Simulator
 from torch import nn
 
 import zcompile
-from zcompile.comm.collectives import BucketItem
+from zcompile.comm.packing import BucketItem
 from zcompile.runtime.context import runtime_of
 from zcompile.tensor.subclass import shard_of, weight_of
 

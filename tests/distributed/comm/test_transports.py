@@ -8,8 +8,9 @@ from support.ranks import on_ranks
 from support.strict import OrderError, StrictTransport
 
 from zcompile import compat
-from zcompile.comm.collectives import BucketItem, Collectives
+from zcompile.comm.collectives import Collectives
 from zcompile.comm.layout import Layout
+from zcompile.comm.packing import BucketItem
 from zcompile.comm.side_streams import SideStreams
 from zcompile.comm.streams import Streams
 from zcompile.comm.transport import NativeTransport, PairwiseTransport, SoloTransport

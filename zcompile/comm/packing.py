@@ -1,0 +1,112 @@
+"""How a bucket's tensors lie in the buffers that travel. A steady step sends the same buckets, so this is kept."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from zcompile import compat
+from zcompile.comm.layout import Layout
+
+# Smaller tensors are packed into one message. Larger ones are sent from, and received into, where they lie.
+PACK_BELOW_BYTES = 256 * 1024
+_FUSED = (torch.float32, torch.bfloat16, torch.float16)  # every device has one kernel for a list of these
+
+
+class BucketItem(NamedTuple):
+    """One tensor of a bucket: this rank's rows to gather, or a whole gradient (None for zeros) to reduce."""
+
+    tensor: Tensor | None
+    layout: Layout
+    dtype: torch.dtype
+    via: Any = None  # an `AllGather` or a `ReduceScatter`, in place of the shard group's transport
+
+    @property
+    def nbytes(self) -> int:
+        return self.layout.numel * self.dtype.itemsize
+
+
+class Message:
+    """One buffer, with a row for each rank. A row has that rank's padded run of each item, side by side."""
+
+    def __init__(self, items: Sequence[BucketItem], indices: list[int], via: Any, device: torch.device) -> None:
+        self.indices, self.via, self._device = indices, via, device
+        self._layouts, self._dtype = [items[index].layout for index in indices], items[indices[0]].dtype
+        self._world, self._widths = self._layouts[0].world, [layout.chunk for layout in self._layouts]
+        *self._offsets, self._width = itertools.accumulate(self._widths, initial=0)
+
+    def empty(self, width: int | None = None) -> Tensor:
+        return torch.empty(self._world, width or self._width, dtype=self._dtype, device=self._device)
+
+    # Gathers
+
+    def landings(self, buffer: Tensor) -> list[Tensor]:
+        """Where each item will lie, padded. Packed ones get memory of their own, so that they can be freed apart."""
+        return [buffer] if len(self.indices) == 1 else [self.empty(width) for width in self._widths]
+
+    def own_row(self, buffer: Tensor, items: Sequence[BucketItem], targets: list[Tensor], sources: list[Any]) -> None:
+        """List the copies that fill this rank's row."""
+        row = self.via.rank * self._width
+        for index, offset, width in zip(self.indices, self._offsets, self._widths):
+            local: Any = items[index].tensor
+            if count := local.numel():
+                targets.append(buffer.as_strided(local.shape, local.stride(), row + offset))
+                sources.append(local)
+            if count < width:  # padding would count in a quantized block's scale
+                buffer.as_strided((width - count,), (1,), row + offset + count).zero_()
+
+    def unpack(self, buffer: Tensor, landings: list[Tensor]) -> list[Tensor]:
+        if len(landings) > 1:
+            torch.split_with_sizes_copy(buffer, self._widths, 1, out=landings)
+        return [rows.as_strided(layout.shape, layout.stride) for rows, layout in zip(landings, self._layouts)]
+
+    # Reductions
+
+    def pack(self, items: Sequence[BucketItem]) -> Tensor:
+        """The whole gradients. The padding after each is summed too, and then dropped."""
+        grads: list[Any] = [items[index].tensor for index in self.indices]
+        dtypes = {None if grad is None or not grad.ndim else grad.dtype for grad in grads}
+        if len(grads) == 1:
+            divides = self._layouts[0].numel == self._width * self._world
+            if dtypes == {self._dtype} and divides and grads[0].is_contiguous():
+                return grads[0].view(self._world, self._width)
+        elif len(dtypes) == 1 and dtypes <= set(_FUSED):
+            return compat.chunk_cat(grads, 0, self._world, out=self.empty())
+        parts = [self._padded(grad, layout) for grad, layout in zip(grads, self._layouts)]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
+
+    def _padded(self, grad: Tensor | None, layout: Layout) -> Tensor:
+        buffer = self.empty(layout.chunk)
+        if grad is not None:
+            buffer.as_strided(layout.shape, layout.stride).copy_(grad)
+        buffer.view(-1)[0 if grad is None else layout.numel :].zero_()
+        return buffer
+
+    def split(self, total: Tensor, rank: int) -> list[Tensor]:
+        """This rank's rows of each sum, in the shape of its local shard."""
+        return [
+            total.as_strided(layout.local_shape(rank), layout.stride or (1,), offset)
+            for layout, offset in zip(self._layouts, self._offsets)
+        ]
+
+
+class Packing:
+    """A bucket's messages. Empty items do not travel."""
+
+    def __init__(self, items: Sequence[BucketItem], transport: Any, device: torch.device) -> None:
+        together: dict[object, list[int]] = {}
+        for index, item in enumerate(items):
+            if item.nbytes:
+                packed = item.nbytes < PACK_BELOW_BYTES and (item.via is None or item.via.packs)
+                together.setdefault((item.dtype, item.via) if packed else index, []).append(index)
+        self.messages = [Message(items, own, items[own[0]].via or transport, device) for own in together.values()]
+        self.routes: dict[Any, list[int]] = {}  # the messages that each transport carries
+        for number, message in enumerate(self.messages):
+            self.routes.setdefault(message.via, []).append(number)
+        self.empty = [index for index, item in enumerate(items) if not item.nbytes]
+        self.nbytes = sum(item.nbytes for item in items)
+        self.fuses = all(item.dtype in _FUSED for item in items)
