@@ -157,10 +157,15 @@ def call_directly(op: Any, kernel: Callable[..., Any], applies: Callable[[Any], 
     """
     dispatched = op._op
 
-    def call(first: Any, *args: Any, **kwargs: Any) -> Any:
-        return (kernel if applies(first) and not is_profiling() else dispatched)(first, *args, **kwargs)
+    class Direct:
+        def __call__(self, first: Any, *args: Any, **kwargs: Any) -> Any:
+            return (kernel if applies(first) and not is_profiling() else dispatched)(first, *args, **kwargs)
 
-    op._op = call
+        def __hash__(self) -> int:
+            """The operator's own hash is this one."""
+            return hash(dispatched)
+
+    op._op = Direct()
 
 
 def schema(op: OpOverload) -> torch.FunctionSchema:

@@ -109,10 +109,7 @@ class GraphExecutor:
             key = (self._schedule.text, tuple([weight.shard.source for weight in weights]), tuple(self._reduced))
             # What this rank would do beyond the graph's own nodes. That happens only if all would do the same.
             extras = tuple([tuple([weight.shard.source for weight in extra]) for extra in self._beyond])
-            asked, agreement = (
-                flags << VOTE_BITS | _vote(extras, plan.soon, tuple(plan.costs), window),
-                runtime.agreement,
-            )
+            asked = flags << VOTE_BITS | _vote(extras, plan.soon, tuple(plan.costs), window)
             if not (verdict := agreement.leased(key, asked)):
                 moving = [*self._pick(plan.moving), *(weight for extra in self._beyond for weight in extra)]
                 what = f"running a {'backward' if self._backward else 'forward'} graph on {names(moving)}"

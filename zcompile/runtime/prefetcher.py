@@ -68,10 +68,9 @@ class Prefetcher:
         if (whole := self.at_hand(shard, dtype)) is None:
             if weight is None or weight.wire_dtype not in (dtype, shard.local.dtype):
                 return self._unsharder.gather([shard], [dtype]).wait()[0]
-            copy = self.copies.get(weight.id)
-            whole = (
-                copy.wait() if copy else self._unsharder.gather([shard], [weight.wire_dtype], working=True).wait()[0]
-            )
+            if (copy := self.copies.get(weight.id)) is None:
+                copy = Copy(self._unsharder.gather([shard], [weight.wire_dtype], working=True))
+            whole = copy.wait()
             if weight.reshard.keeps(backward):
                 shard.keep(whole)
         return whole if whole.dtype == dtype else whole.to(dtype)

@@ -44,7 +44,7 @@ def test_random_buckets_are_gathered_and_reduced(kind):
         collectives.reduce(grads, "a bucket", sums.extend)
         collectives.reductions.finish()
         torch.testing.assert_close(gather.wait(), wholes, rtol=0, atol=0)
-        torch.testing.assert_close(sums, [part.flatten() * sum(range(world)) for part in rows], rtol=0, atol=0)
+        torch.testing.assert_close(sums, [part * sum(range(world)) for part in rows], rtol=0, atol=0)
 
 
 @on_ranks(2)
