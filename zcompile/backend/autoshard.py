@@ -31,6 +31,8 @@ def _shard_on_compile(wrapper: nn.Module, name: str, module: nn.Module | None) -
         shard(module, **arguments.get("options") or {})
         context, model = compat.compile_context(wrapper), model_of(compat.unwrap_compiled(module))
         compat.allow_side_effects_in_checkpoints(context)
+        if model:  # a graph with no weights, such as the loss's, could not tell
+            arguments["options"] = {"compiler": model.options.compiler} | (arguments.get("options") or {})
         if model and model.options.regions and not compat.asks_for_one_graph(context):
             compat.replace_forward(wrapper, _by_regions)
 

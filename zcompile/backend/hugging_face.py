@@ -48,27 +48,30 @@ def _is_cache(kind: type) -> bool:
 
 
 def calls(root: nn.Module, regions: Collection[nn.Module], compile: Any) -> dict[nn.Module, Callable[..., Any]]:
-    """For the models inside `root`: those that loop over blocks make no cache, and the others compile their loss."""
+    """For the library's models inside `root`: they make no cache by default, and compile their loss."""
     found: dict[nn.Module, Callable[..., Any]] = {}
     for module in root.modules():
         if module in regions or not hasattr(type(module), "loss_function") or compat.is_compiled(module):
             continue
-        names = list(inspect.signature(type(module).forward).parameters)[1:]
+        names, call = list(inspect.signature(module.forward).parameters), compat.call_module
         if "labels" in names:
-            found[module] = functools.partial(_with_compiled_loss, functools.cache(compile))
-        elif "use_cache" in names and any(block in regions for part in module.children() for block in part.children()):
-            found[module] = functools.partial(_without_default_cache, names)
+            call = functools.partial(_with_compiled_loss, functools.cache(compile))
+        # Another's model might use the cache of the one inside it, and must then find a `NoCache` there.
+        loops = any(block in regions for part in module.children() for block in part.children())
+        if "use_cache" in names and (loops or type(module).forward.__module__.startswith("transformers.")):
+            call = functools.partial(_without_default_cache, names, call)
+        found[module] = call
     return found
 
 
-def _without_default_cache(names: list[str], model: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _without_default_cache(names: list[str], call: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
     given = dict(zip(names, args)) | kwargs
     asked = any(given.get(name) is not None for name in ("use_cache", *_CACHE_NAMES))
-    default = getattr(model.config, "use_cache", False) and not getattr(model, "gradient_checkpointing", False)
-    plain = given.get("return_dict", getattr(model.config, "return_dict", True)) is not False
-    if asked or not (default and plain and torch.is_grad_enabled()) or "use_cache" in names[: len(args)]:
-        return compat.call_module(model, *args, **kwargs)
-    output = compat.call_module(model, *args, **kwargs | {"use_cache": False})
+    default = getattr(model.config, "use_cache", False) and torch.is_grad_enabled()
+    as_tuple = given.get("return_dict", getattr(model.config, "return_dict", True)) is False
+    if asked or as_tuple or not default or "use_cache" in names[: len(args)]:
+        return call(model, *args, **kwargs)
+    output = call(model, *args, **kwargs | {"use_cache": False})
     fields = getattr(output, "__dataclass_fields__", {})
     if name := next((name for name in _CACHE_NAMES if name in fields), None):
         return type(output)(**dict(output) | {name: NoCache()})

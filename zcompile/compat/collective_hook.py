@@ -33,6 +33,7 @@ def before_each_collective(callback: Callable[[], None]) -> torch.library.Librar
     """The cache holds the library, and so its kernels."""
     library = torch.library.Library("c10d", "IMPL")
 
+    @torch.compiler.disable
     def kernel(op: Any, key: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
         if not own_collectives.inside:
             callback()

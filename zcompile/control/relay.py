@@ -20,7 +20,6 @@ from zcompile.control.coordinator import Coordinator
 from zcompile.control.wire import Message
 
 FAN_OUT = 8
-_LINGER = 0.01  # how long ballots wait for the rest of their subtree's
 
 
 def subtree(rank: int, world: int) -> range:
@@ -102,13 +101,13 @@ class Relay:
         if rank:
             self._links[parent_of(rank)] = self._up = self._link(parent_of(rank), self._from_above)
         self.inquiring = False  # the coordinator wants reports
-        self._failed = False
+        self._failed, self._in_lockstep = False, True
         self._unanswered = 0  # ranks of the subtree that wait for a verdict
         self._drops: Counter[int] = Counter()  # by this rank, and by whole subtrees below it
         self._ballots: dict[object, Ballot] = {}
         self._reports: list[Report] = []
         self._dropped: list[int] = []  # by all of the subtree
-        self._timer: asyncio.TimerHandle | None = None
+        self._timer: asyncio.TimerHandle | None = None  # for the coordinator's next check
 
     def _link(self, peer: int, receive: Callable[[Message], None]) -> _Link:
         return _Link(receive, lambda: self.fail(f"rank {self._owner.names[peer]} has exited or was killed"))
@@ -137,10 +136,9 @@ class Relay:
             self._unanswered += len(ballot.ranks)
             if (known := self._ballots.setdefault(ballot.kind, ballot)) is not ballot:
                 known.absorb(ballot)
-        if ballots and self._unanswered == self._size:
+        # In lockstep, ballots wait for the rest of their subtree's, or else for the next heartbeat.
+        if ballots and (self._unanswered == self._size or not self._in_lockstep):
             self._flush()
-        elif self._timer is None and (self._ballots or self._reports):
-            self._timer = self._loop.call_later(_LINGER, self._flush)
 
     def _from_below(self, message: Message) -> None:
         if "failure" in message:
@@ -148,14 +146,12 @@ class Relay:
         self.submit([Ballot(**decode(item)) for item in message["ballots"]], message["dropped"], message["reports"])
 
     def _flush(self) -> None:
-        if self._timer:
-            self._timer.cancel()
         message = {
             "ballots": [*map(encode, self._ballots.values())],
             "dropped": self._dropped,
             "reports": self._reports,
         }
-        self._ballots, self._dropped, self._reports, self._timer = {}, [], [], None
+        self._ballots, self._dropped, self._reports = {}, [], []
         self._send([self._up], message)
 
     # At the root
@@ -205,6 +201,7 @@ class Relay:
         self.inquiring = message.get("inquiring", self.inquiring)
         self._owner.on_freed(message.get("freed", []))
         if "verdict" in message:
+            self._in_lockstep = message["verdict"]["lockstep"]
             self._unanswered -= self._size if some is None else len(some)
             if some is None or self._owner.rank in some:
                 self._owner.on_verdict(Verdict(**decode(message["verdict"])))

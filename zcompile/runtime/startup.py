@@ -29,7 +29,7 @@ from zcompile.control.address import own_address
 from zcompile.control.agreement import leave_any_pass
 from zcompile.control.client import ControlClient
 from zcompile.control.shard_server import ShardServer
-from zcompile.errors import RankMismatchError, ShardingError
+from zcompile.errors import PeerError, RankMismatchError, ShardingError
 from zcompile.options import Options
 from zcompile.runtime.context import Runtime
 
@@ -136,7 +136,8 @@ def _build(
             return
         error = getattr(sys, "last_value", None)
         if error is None:
-            runtime.agreement.end_pass()
+            with contextlib.suppress(PeerError):  # the client has then failed, which `leave` reports
+                runtime.agreement.end_pass()
             failed = not client.leave() and bool(server.shards)  # with none left, the first rank may just have closed
         else:
             failed = True

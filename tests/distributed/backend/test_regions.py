@@ -9,6 +9,7 @@ import peft
 import pytest
 import torch
 import torch.distributed as dist
+import transformers
 from support.models import VOCABULARY, WIDTH, Block, Blocks, Stack, gpt2, language_loss, llama
 from support.ranks import on_ranks
 from support.reference import Trial, count, matches_unsharded
@@ -85,6 +86,14 @@ def test_one_graph_on_request(how):
     assert [len(call.args[1]) for call in marked.mock_calls] == [12 if how else 4]
 
 
+@on_ranks(1)
+def test_the_loss_has_the_compiler_that_the_model_was_sharded_with():
+    model = zcompile.shard(llama(), compiler="aot_eager")
+    with mock.patch.object(backend, "_compile", wraps=backend._compile) as compiled:
+        language_loss(torch.compile(model, backend="zero3"), Trial("eager"))
+    assert [call.args[3] for call in compiled.mock_calls] == ["aot_eager"] * 2
+
+
 @on_ranks(3)
 def test_a_block_that_differs_from_the_first_keeps_its_hooks_and_settings():
     def script(trial):
@@ -155,6 +164,18 @@ def test_a_cache_is_made_when_it_is_asked_for_and_its_absence_is_an_error():
 
     counters.clear()
     matches_unsharded(script, "aot_eager")
+
+
+@on_ranks(1)
+def test_an_encoder_decoder_that_fills_in_the_default_itself_is_compiled_too():
+    sizes = {"d_model": 8, "d_ff": 8, "d_kv": 4, "num_heads": 2, "num_layers": 3, "decoder_start_token_id": 0}
+    model = transformers.T5ForConditionalGeneration(transformers.T5Config(vocab_size=VOCABULARY, **sizes)).eval()
+    tokens, ran = torch.arange(5)[None], []
+    expected = model(tokens, labels=tokens).loss
+    mark = torch.compiler.disable(ran.append)
+    model.decoder.block[2].register_forward_pre_hook(lambda *_: mark(torch.compiler.is_compiling()))
+    torch.testing.assert_close(Trial("aot_eager").prepare(model)(tokens, labels=tokens).loss, expected)
+    assert ran == [True]
 
 
 @on_ranks(2)

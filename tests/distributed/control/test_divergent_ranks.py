@@ -20,7 +20,7 @@ from support.strict import StrictTransport
 from torch import nn
 
 import zcompile
-from zcompile.control import agreement
+from zcompile.control import agreement, relay
 from zcompile.tensor import dispatch
 
 SEEDS = int(os.environ.get("ZCOMPILE_TEST_SEEDS", 6))
@@ -63,6 +63,12 @@ def test_a_random_program_on_each_rank(seed):
     options = [{}, {"memory_budget": "1GiB"}, {"transport": "shared_memory"}, {}, {"stage": 1}][seed % 5]
     with mock.patch.object(StrictTransport, "max_delay", 0.003), torch._dynamo.config.patch(recompile_limit=4):
         matches_unsharded(random_program(seed), path, patience=0.02, **options)
+
+
+@on_ranks(4)
+def test_a_random_program_through_a_relay():
+    with mock.patch.object(relay, "FAN_OUT", 2):
+        matches_unsharded(random_program(0), "eager", patience=0.02)
 
 
 @both_paths
