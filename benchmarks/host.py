@@ -5,15 +5,16 @@ vanishes, and nothing is sent, so the time is Python's and the dispatcher's.
 """
 
 import argparse
+import contextlib
 import json
 import os
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 
-from ratios import ratio
+from turns import Job, alternate, by_round, hand_over, ratio, started
 
 SYSTEMS = ("fsdp2", "fsdp2-compiled", "zcompile-eager", "zcompile")
 WARM_UP, STEPS = 5, 15
@@ -43,7 +44,7 @@ def prepare(system: str, model):
     return zcompile.shard(model) if system == "zcompile-eager" else torch.compile(model, backend="zero3")
 
 
-def one_process(system: str, architecture: str, layers: int, steps: int) -> dict:
+def one_process(system: str, architecture: str, layers: int, steps: int) -> None:
     import torch
     import torch.distributed as dist
 
@@ -52,7 +53,7 @@ def one_process(system: str, architecture: str, layers: int, steps: int) -> dict
 
     compat.register_fake_backend()
     dist.init_process_group("fake", store=dist.HashStore(), rank=0, world_size=8)
-    model, tokens, rows = build(architecture, layers), torch.arange(4)[None], []
+    model, tokens = build(architecture, layers), torch.arange(4)[None]
     began = time.perf_counter()
     run = prepare(system, model)
     params = list(model.parameters())
@@ -66,45 +67,48 @@ def one_process(system: str, architecture: str, layers: int, steps: int) -> dict
         optimizer.step()
         optimizer.zero_grad()
         end = time.process_time()
-        rows.append((end - start, end - middle, time.perf_counter() - began))
-    step, update, _ = map(statistics.median, zip(*rows[WARM_UP:] or rows))
-    agreements = zcompile.comm_log.summary().get("agreement", {}).get("count", 0)
-    return {"step": step * 1000, "update": update * 1000, "first": rows[0][2], "agreements": agreements}
+        agreements = zcompile.comm_log.summary().get("agreement", {}).get("count", 0)
+        times = {"step": (end - start) * 1000, "update": (end - middle) * 1000, "so_far": time.perf_counter() - began}
+        hand_over(times | {"agreements": agreements})
 
 
-def measure(system: str, architecture: str, layers: int = 32, cold: bool = False) -> dict:
-    arguments = json.dumps([system, architecture, layers, 1 if cold else WARM_UP + STEPS])
+@contextlib.contextmanager
+def warmed_up(system: str, architecture: str, layers: int = 32, timed: int = 0) -> Iterator[Job]:
+    """With no steps to be `timed`, it runs one, with an empty cache."""
+    arguments = json.dumps([system, architecture, layers, WARM_UP + timed if timed else 1])
     with tempfile.TemporaryDirectory() as folder:
         # Inductor keeps its precompiled headers in the temporary folder.
-        empty = {"TORCHINDUCTOR_CACHE_DIR": f"{folder}/cache", "TMPDIR": folder} if cold else {}
+        empty = {} if timed else {"TORCHINDUCTOR_CACHE_DIR": f"{folder}/cache", "TMPDIR": folder}
         environment = os.environ | {"OMP_NUM_THREADS": "1"} | empty
-        command = [sys.executable, __file__, "--one", arguments]
-        done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(f"{system} failed:\n{done.stderr[-6000:]}")
-    return json.loads(done.stdout.splitlines()[-1])
+        with started(system, [sys.executable, __file__, "--one", arguments], environment) as job:
+            job.step(WARM_UP if timed else 1)
+            yield job
 
 
 def steady(architecture: str, rounds: int) -> None:
-    runs = [{system: measure(system, architecture) for system in SYSTEMS} for _ in range(rounds)]
+    with contextlib.ExitStack() as stack:
+        jobs = {name: stack.enter_context(warmed_up(name, architecture, timed=rounds * STEPS)) for name in SYSTEMS}
+        alternate(list(jobs.values()), rounds * STEPS)
     print(f"\n{architecture}: host time in ms, and against eager FSDP2")
-    for system in SYSTEMS:
+    for system, job in jobs.items():
         line = f"{system:16}"
         for key, title in (("step", "whole step"), ("update", "clipping and the optimizer")):
-            own, peer = ([run[name][key] for run in runs] for name in (system, "fsdp2"))
-            line += f"  {title} {statistics.median(own):4.0f}, {ratio(own, peer)}"
-        print(f"{line}  agreements {runs[-1][system]['agreements']}", flush=True)
+            own, peer = (by_round(one, key, rounds, STEPS) for one in (job, jobs["fsdp2"]))
+            line += f"  {title} {statistics.median(own):5.1f}, {ratio(own, peer)}"
+        print(f"{line}  agreements {job.steps[-1]['agreements']}", flush=True)
 
 
 def first_step(architecture: str, rounds: int) -> None:
+    def seconds(system: str, layers: int) -> float:
+        with warmed_up(system, architecture, layers) as job:
+            return job.steps[0]["so_far"]
+
     cases = (("fsdp2-compiled", 32), ("zcompile", 32), ("zcompile", 4))
-    runs = [
-        [measure(system, architecture, layers, cold=True)["first"] for system, layers in cases] for _ in range(rounds)
-    ]
+    runs = [[seconds(*case) for case in cases] for _ in range(rounds)]
     peer, deep, shallow = zip(*runs)
     print(f"\n{architecture}: sharding and the first step, with an empty cache")
-    for (system, layers), seconds in zip(cases, (peer, deep, shallow)):
-        print(f"{system:16}{layers:3} layers {statistics.median(seconds):6.1f} s")
+    for (system, layers), times in zip(cases, (peer, deep, shallow)):
+        print(f"{system:16}{layers:3} layers {statistics.median(times):6.1f} s")
     print(f"against FSDP2: {ratio(deep, peer)}; 32 layers against 4: {ratio(deep, shallow)}", flush=True)
 
 
@@ -117,7 +121,7 @@ def main() -> None:
     parser.add_argument("--one", type=json.loads, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.one:
-        return print(json.dumps(one_process(*args.one)))
+        return one_process(*args.one)
     for name in args.measures:
         for architecture in args.architectures:
             measures[name](architecture, args.rounds)

@@ -1,13 +1,15 @@
 """Step time and bytes between two hosts of two ranks, for each option that spares the link between them."""
 
 import argparse
-import json
+import statistics
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 from namespaces import two_hosts
 from systems import ACROSS_HOSTS
+from turns import reported
 from workload import WORKLOADS
 
 
@@ -22,16 +24,15 @@ def main() -> None:
     with two_hosts() as hosts, tempfile.TemporaryDirectory() as folder:
         hosts.limit(args.rate)
         for system in args.systems:
-            out, log = Path(folder, f"{system}.json"), Path(folder, "log")
-            job = [str(Path(__file__).with_name("rank.py")), system, args.workload, str(args.steps), "cpu", str(out)]
+            log = Path(folder, "log")
+            job = [str(Path(__file__).with_name("rank.py")), system, args.workload, str(args.steps), "cpu"]
             with log.open("w") as file:
-                if any(launcher.wait() for launcher in hosts.torchrun(2, job, stdout=file, stderr=file)):
+                launchers = hosts.torchrun(2, job, stdin=subprocess.DEVNULL, stdout=file, stderr=file)
+                if any(launcher.wait() for launcher in launchers):
                     sys.exit(f"{system} failed:\n{log.read_text()[-6000:]}")
-            result = json.loads(out.read_text())
-            print(
-                f"{system:28}{result['step_ms']:10.0f}{result['wire_mib']:20.0f}{result['losses'][-1]:11.4f}",
-                flush=True,
-            )
+            *_, last = steps = reported(log.read_text())[-args.steps :]
+            milliseconds = statistics.median(step["ms"] for step in steps)
+            print(f"{system:28}{milliseconds:10.0f}{last['wire_mib']:20.0f}{last['loss']:11.4f}", flush=True)
 
 
 if __name__ == "__main__":

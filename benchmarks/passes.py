@@ -29,7 +29,8 @@ def seconds(layers: int) -> float:
             backend, **{n: timed(getattr(backend, n)) for n in ("mark_parameters", "recompute_weights")}
         ),
     ):
-        torch.compile(model, backend="zero3", options={"compiler": "aot_eager"})(torch.ones(2, 256)).sum().backward()
+        options = {"compiler": "aot_eager", "regions": False}
+        torch.compile(model, backend="zero3", options=options)(torch.ones(2, 256)).sum().backward()
     return sum(spent)
 
 
