@@ -37,5 +37,5 @@ def _shard_on_compile(wrapper: nn.Module, name: str, module: nn.Module | None) -
             compat.replace_forward(wrapper, _by_regions)
 
 
-def _by_regions(model: nn.Module, context: Any) -> Callable[..., Any] | None:
-    return regions.split(model, functools.partial(compat.compile_shared, context))
+def _by_regions(model: nn.Module, context: Any, whole: Callable[..., Any]) -> Callable[..., Any]:
+    return regions.split(model, functools.partial(compat.compile_shared, context), whole)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from zcompile import compat, passes
+from zcompile.backend import regions
 from zcompile.backend.anchor import Anchor
 from zcompile.errors import ShardingError
 from zcompile.options import checked
@@ -51,6 +52,8 @@ def zero3(
     if len(weights) < len(places) or _needs_real_parameters(graph_module):
         _log.info("A graph writes a sharded tensor, or takes or returns a view of one, so it runs eagerly.")
         return _with_data_assignments(compat.for_eager(graph_module)).forward
+    if regions.is_forked(graph_module):
+        return functools.partial(regions.run_forked, compat.for_eager(graph_module).forward)
 
     buckets = min((weight.model.buckets for weight in weights), default=Buckets(0, 0, 0, 0))
     plan = Plan(buckets, fuses=name == "inductor")

@@ -69,7 +69,9 @@ def _without_default_cache(names: list[str], call: Callable[..., Any], model: An
     asked = any(given.get(name) is not None for name in ("use_cache", *_CACHE_NAMES))
     default = getattr(model.config, "use_cache", False) and torch.is_grad_enabled()
     as_tuple = given.get("return_dict", getattr(model.config, "return_dict", True)) is False
-    if asked or as_tuple or not default or "use_cache" in names[: len(args)]:
+    # Without a cache the library would take these for packed sequences, and mask them apart.
+    may_be_packed = given.get("position_ids") is not None and given.get("attention_mask") is None
+    if asked or as_tuple or may_be_packed or not default or "use_cache" in names[: len(args)]:
         return call(model, *args, **kwargs)
     output = call(model, *args, **kwargs | {"use_cache": False})
     fields = getattr(output, "__dataclass_fields__", {})

@@ -12,10 +12,12 @@ import threading
 import weakref
 from collections import Counter, deque
 from collections.abc import Callable
+from dataclasses import dataclass, field
+from types import FrameType
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, fx, nn
 
 from zcompile import compat, compiler
 from zcompile.backend import hugging_face
@@ -24,60 +26,101 @@ from zcompile.backend.blocks import find_regions
 Compile = Callable[..., Callable[..., Any]]
 
 
-class _Calls(threading.local):
-    inside: dict[_Entry, Callable[..., Any]] | None = None  # the wrapper's call of each module that it changes
+@dataclass
+class _Call:
+    """One call of a wrapper."""
+
+    entries: dict[_Entry, Callable[..., Any]]  # how it calls each module that it changes
+    frame: FrameType | None
+    kept_eager: set[_Entry] = field(default_factory=set)
+    forked: bool = False
 
 
-_calls = _Calls()
-_spans: deque[range] = deque(maxlen=4096)  # the autograd nodes that were made inside wrappers, by number
+class _Thread(threading.local):
+    call: _Call | None = None
+
+
+_thread = _Thread()
+# For each call: the autograd nodes that it made, by number, and the regions that the user kept from compiling.
+_spans: deque[tuple[range, set[_Entry]]] = deque(maxlen=4096)
 
 
 class _Entry:
-    """Stands in for a module's call. Copies and pickles of the module leave it out."""
+    """Stands in for a module's call."""
 
     def __init__(self, module: nn.Module) -> None:
         self._module = weakref.ref(module)
         self._latest: Callable[..., Any] | None = None
         self._trained_eagerly = False
 
+    def __reduce__(self) -> tuple[type[None], tuple[()]]:
+        """A copy or a pickle of the module has none. It would call the original."""
+        return type(None), ()
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         call = None if compiler.is_compiling() else self._choose()
         return (call or compat.call_module)(self._module(), *args, **kwargs)
 
     def _choose(self) -> Callable[..., Any] | None:
-        if _calls.inside and (call := _calls.inside.get(self)):
-            self._latest = call
-            return call
-        if (node := compat.running_node_number()) is not None:
-            return self._latest if not self._trained_eagerly or any(node in span for span in _spans) else None
+        if (call := _thread.call) and self in call.entries:
+            if not compat.is_kept_from_compiling(call.frame):
+                self._latest = call.entries[self]
+                return self._latest
+            call.kept_eager.add(self)
+        elif compat.backward_id() is not None:
+            return self._latest if not self._trained_eagerly or self._ran_compiled() else None
         self._trained_eagerly |= torch.is_grad_enabled() or self._module().training  # type: ignore[union-attr]
         return None
 
+    def _ran_compiled(self) -> bool:
+        node = compat.running_node_number()
+        return any(node in nodes and self not in kept_eager for nodes, kept_eager in _spans)
 
-def split(root: nn.Module, compile: Compile) -> Callable[..., Any] | None:
-    """The forward of the wrapper, or None if `root` has no regions. `compile` has the user's arguments."""
+
+def split(root: nn.Module, compile: Compile, whole: Callable[..., Any]) -> Callable[..., Any]:
+    """The forward of the wrapper. `compile` has the user's arguments, and `whole` captures `root` in one piece."""
     regions = find_regions(root)
     if not regions:
-        return None
+        return whole
     counts = Counter(regions.values())
     compiled = {kind: hugging_face.unless_cached(compile(_frame(kind), count)) for kind, count in counts.items()}
     calls = {module: compiled[kind] for module, kind in regions.items()} | hugging_face.calls(root, regions, compile)
-    entries = {_entry_of(module): call for module, call in calls.items()}
+    entries, forks = {_entry_of(module): call for module, call in calls.items()}, False
 
     @functools.wraps(type(root).forward)
     def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        nonlocal forks
         if compiler.is_compiling():
             return module(*args, **kwargs)
-        outer, first = _calls.inside, compat.next_node_number()
-        _calls.inside = outer | entries if outer else entries
+        if forks:
+            return whole(*args, **kwargs)
+        outer, first = _thread.call, compat.next_node_number()
+        call = _thread.call = _Call(outer.entries | entries if outer else entries, compat.caller_frame())
         try:
             return module(*args, **kwargs)
         finally:
-            _calls.inside = outer
+            _thread.call, call.frame, forks = outer, None, call.forked
             if span := range(first, compat.next_node_number()):
-                _spans.append(span)
+                _spans.append((span, call.kept_eager))
 
     return functools.partial(forward, root)
+
+
+def is_forked(graph_module: fx.GraphModule) -> bool:
+    """Whether this is a region's graph, and has several results, of which the model might use only some.
+
+    A compiled backward pass would take zeros for the others. That gives an unused weight a gradient, and can give NaN.
+    """
+    results = map(compat.traced_value, graph_module.graph.output_node().all_input_nodes)
+    floats = [result for result in results if isinstance(result, Tensor) and result.is_floating_point()]
+    return len(floats) > 1 and compat.is_whole_module_call(graph_module)
+
+
+def run_forked(eager: Callable[..., Any], *args: Any) -> Any:
+    """Such a graph runs eagerly, and from its next call on the wrapper captures the model whole."""
+    if _thread.call:
+        _thread.call.forked = True
+    return eager(*args)
 
 
 def _entry_of(module: nn.Module) -> _Entry:

@@ -50,6 +50,7 @@ from zcompile.compat.dynamo import (
     for_eager,
     inside_dynamo,
     is_compiled,
+    is_whole_module_call,
     never_starts_a_graph,
     only_inlined,
     own_copy,
@@ -61,11 +62,13 @@ from zcompile.compat.dynamo import (
     unwrap_compiled,
 )
 from zcompile.compat.frames import (
+    caller_frame,
     caller_only_compares_pointers,
     compile_call,
     compile_context,
     first_line_outside,
     inside_disabled_compile,
+    is_kept_from_compiling,
     is_running,
     live_modules,
     optimizer_step_frame,

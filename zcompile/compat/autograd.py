@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from zcompile.compat.frames import outermost_backward_node
+
 _LEAF = 2**64 - 1  # the number of every AccumulateGrad
 
 
@@ -29,10 +31,10 @@ def next_autograd_nodes() -> list[Any]:
     return [following for following, _ in node.next_functions]
 
 
-def running_node_number() -> int | None:
-    """Of the autograd node whose backward this thread is in."""
-    node = torch._C._current_autograd_node()  # type: ignore[attr-defined]
-    return None if node is None else node._sequence_nr()
+def running_node_number() -> int:
+    """Of the autograd node whose backward this thread is in: the outermost, which a forward pass made."""
+    node = outermost_backward_node() or torch._C._current_autograd_node()  # type: ignore[attr-defined]
+    return -1 if node is None else node._sequence_nr()
 
 
 def next_node_number() -> int:

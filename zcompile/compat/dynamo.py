@@ -12,6 +12,8 @@ import torch
 import torch._dynamo
 from torch import Tensor, fx, nn
 
+from zcompile.compat.modules import call_module
+
 _compile_context = torch._guards.CompileContext.try_get
 
 
@@ -84,6 +86,13 @@ def describe_graph(graph_module: fx.GraphModule) -> tuple[str, str]:
         return name, ""
     places = [f" at {os.path.basename(frame.filename)}:{frame.lineno}" for frame in cause.user_stack]
     return name, cause.reason.strip().partition("\n")[0] + "".join(places[-1:])
+
+
+def is_whole_module_call(graph_module: fx.GraphModule) -> bool:
+    """Whether Dynamo has traced a copy of `call_module` from its start to its end."""
+    code = (torch._guards.TracingContext.get_traced_code() or [describe_graph.__code__])[0]
+    cause = getattr(graph_module, "compile_subgraph_reason", None)
+    return code.co_filename == call_module.__code__.co_filename and not (cause and cause.graph_break)
 
 
 def assigns_data(node: fx.Node) -> bool:

@@ -23,6 +23,8 @@ def _find_frame(wanted: Callable[[FrameType], bool], thread: int | None = None) 
     return frame
 
 
+_DISABLED = torch.compiler.disable(lambda: None).__code__
+
 # These compare `data_ptr()` with 0 or with another tensor's, and never read through it.
 _POINTER_COMPARERS = {
     "peft.tuners.tuners_utils",
@@ -52,6 +54,33 @@ def first_line_outside(folders: tuple[str, ...]) -> str | None:
     """The innermost place on this thread's stack that is in a file, and in none of `folders`."""
     frame = _find_frame(lambda frame: not frame.f_code.co_filename.startswith((*folders, "<")))
     return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else None
+
+
+def is_kept_from_compiling(caller: FrameType | None) -> bool:
+    """Whether the user has turned Dynamo off, everywhere or since `caller`. torch itself does so in a checkpoint."""
+
+    def ends_the_search(frame: FrameType) -> bool:
+        if frame.f_code is not _DISABLED:
+            return frame is caller
+        return not (getattr(frame.f_locals["fn"], "__module__", None) or "").startswith("torch.utils.")
+
+    return torch._dynamo.eval_frame._stance.stance == "force_eager" or _find_frame(ends_the_search) is not caller
+
+
+def caller_frame() -> FrameType:
+    return sys._getframe(1)
+
+
+def outermost_backward_node() -> Any:
+    """The custom function whose backward this thread entered first. A reentrant checkpoint starts a pass inside one."""
+    frame, found = caller_frame().f_back, None
+    while frame is not None:
+        code = frame.f_code
+        if code.co_name == "backward" and code.co_argcount:
+            context = frame.f_locals.get(code.co_varnames[0])
+            found = context if isinstance(context, torch.autograd.function.BackwardCFunction) else found
+        frame = frame.f_back
+    return found
 
 
 def live_modules() -> list[nn.Module]:

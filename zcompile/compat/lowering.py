@@ -59,7 +59,15 @@ def compile_aot_eager(
         return _boxed(part)
 
     backend = aot_autograd(fw_compiler=compile_one, partition_fn=partition, keep_inference_input_mutations=True)
-    return backend(graph_module, inputs)
+    with _backward_outside_autocast():
+        return backend(graph_module, inputs)
+
+
+def _backward_outside_autocast() -> Any:
+    """As in eager code. By default the autocast around a graph also rounds the backward of its float32 parts."""
+    from torch._functorch import config
+
+    return config.patch(backward_pass_autocast="off")
 
 
 def _boxed(graph_module: fx.GraphModule) -> Callable[..., Any]:
@@ -134,4 +142,5 @@ def compile_inductor(
         "memory_planning": False,
         "reorder_for_peak_memory": False,
     }
-    return compile_fx(graph_module, inputs, config_patches=patches)  # type: ignore[return-value]
+    with _backward_outside_autocast():
+        return compile_fx(graph_module, inputs, config_patches=patches)  # type: ignore[return-value]

@@ -132,8 +132,10 @@ class plain_ops:
             self._inference.__enter__()
         self._grad = torch.is_grad_enabled()
         torch._C._set_grad_enabled(False)
-        self._autocast, self._functorch = torch._C._DisableAutocast(), torch._C._DisableFuncTorch()
+        # Some guards act when made and some when entered, so each is entered before the next is made.
+        self._autocast = torch._C._DisableAutocast()
         self._autocast.__enter__()
+        self._functorch = torch._C._DisableFuncTorch()
         self._functorch.__enter__()
 
     def __exit__(self, *error: Any) -> None:

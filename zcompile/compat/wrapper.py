@@ -42,11 +42,11 @@ def compile_shared(context: Any, function: Callable[..., Any], modules: int) -> 
     return own(function)
 
 
-def replace_forward(wrapper: nn.Module, make: Callable[[nn.Module, Any], Callable[..., Any] | None]) -> None:
-    """While `wrapper` is being made. `make` takes the model and the context, and may decline. Copies call it again."""
+def replace_forward(wrapper: nn.Module, make: Callable[..., Callable[..., Any]]) -> None:
+    """While `wrapper` is being made. `make` takes the model, the context and torch's forward. Copies call it again."""
     vars(wrapper)["_initialize"] = functools.partial(_initialize, wrapper, make)
 
 
-def _initialize(wrapper: Any, make: Callable[[nn.Module, Any], Callable[..., Any] | None]) -> None:
+def _initialize(wrapper: Any, make: Callable[..., Callable[..., Any]]) -> None:
     type(wrapper)._initialize(wrapper)
-    wrapper.forward = make(wrapper._orig_mod, wrapper.dynamo_ctx) or wrapper.forward
+    wrapper.forward = make(wrapper._orig_mod, wrapper.dynamo_ctx, wrapper.forward)

@@ -17,6 +17,7 @@ from zcompile.errors import ranks
 TICK = 0.1
 _HISTORY = 1024
 _INQUIRE_AFTER = 0.4
+_HEARTBEATS_LEAD = 1.0  # a stopped relay silences all below it, and only its missing heartbeats show which it is
 
 
 @dataclass
@@ -98,7 +99,9 @@ class Coordinator:
 
     def _time_out(self, waiting: _Waiting, missing: set[int], now: float) -> None:
         timeout = self._timeout()
-        if now - waiting.since < timeout or any(now - self._active.get(rank, 0) < timeout for rank in missing):
+        if now - waiting.since < timeout + _HEARTBEATS_LEAD:
+            return
+        if any(now - self._active.get(rank, 0) < timeout for rank in missing):
             return
         if waiting.ballot.need == "exit":
             return self._answer(list(waiting.ballot.ranks), Verdict(False))

@@ -112,8 +112,8 @@ def _begin(runtime: Runtime, pairs: _Pairs, optimizer: Optimizer, frame: FrameTy
         if type(value) is Tensor and value.ndim and value.shape == param.shape and not compat.is_view(value)
         if type(param) is ShardedTensor
     }
-    key, doubts = ("step", [weight.id for weight in weights], len(whole)), runtime.budget.doubts_plan()
-    runtime.budget.settled = not runtime.agreement.barrier(key, what, flags=int(doubts)).flags
+    key = ("step", [weight.id for weight in weights], len(whole))
+    runtime.budget.verdict = runtime.agreement.barrier(key, what, flags=runtime.budget.flags(weights)).flags
     runtime.phases.begin(frame)
     runtime.reducer.fenced = False
     for weight in weights:

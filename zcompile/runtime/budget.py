@@ -25,6 +25,7 @@ from zcompile.sizes import format_bytes
 
 _DEVICE_SHARE = 0.9  # of the device's memory, for "auto": the allocator loses some to fragmentation
 _DEPTH_BITS = 32
+_DOUBTS, _UNSTEPPED = 1, 2
 
 
 class Budget:
@@ -44,7 +45,7 @@ class Budget:
         self._stepped: set[int] = set()  # the weights of optimizers that have stepped, while others have yet to
         self._awaits_optimizers = True
         self._stale = False
-        self.settled = False  # no rank doubted the plan, as the optimizer step now running began
+        self.verdict = _DOUBTS  # the union of the ranks' `flags`, as the optimizer step now running began
 
     def note_start(self) -> None:
         """What the device held before a model was sharded says nothing about a step."""
@@ -113,7 +114,13 @@ class Budget:
             self._recorder.begin_update(self._params.values())
             self.end_step(self._params.values())
 
-    def doubts_plan(self) -> bool:
+    def flags(self, weights: Iterable[ShardedParam]) -> int:
+        """For the agreement on an optimizer's step. Ranks may differ in both: an old model is collected at any time."""
+        stepped = self._stepped.union([weight.id for weight in weights])
+        unstepped = any(weight.live and weight.id not in stepped for weight in self._params.values())
+        return _DOUBTS * self._doubts_plan() | _UNSTEPPED * unstepped
+
+    def _doubts_plan(self) -> bool:
         """Before an update: whether this step may call for a new plan. If no rank says so, it ends with no barrier."""
         if self._expected is None or self._stale:
             return True
@@ -123,21 +130,21 @@ class Budget:
         return crowded or signature(events if updating else [*events, Event("update")]) != self._planned
 
     def end_step(self, stepped: Iterable[ShardedParam]) -> None:
-        weights, settled, self.settled = list(stepped), self.settled, False
+        weights, verdict, self.verdict = list(stepped), self.verdict, _DOUBTS
         if self._stepped and self._fence_id != self._reducer.fence_id:  # the other gradients were not for this step
             self._awaits_optimizers = False
         self._fence_id = self._reducer.fence_id
         if compat.backward_id() is not None:  # an optimizer in a hook steps one parameter, and the pass goes on
             return
         self._stepped |= {weight.id for weight in weights}
-        if self._awaits_optimizers and any(w.live and w.id not in self._stepped for w in self._params.values()):
+        if self._awaits_optimizers and verdict & _UNSTEPPED:
             return
         self._stepped = set()
         trace, models = self._recorder.finish(), {weight.model for weight in weights}
         if all(model.budget == "min" for model in models):
             return
         stale = trace is not None and self._is_stale(trace)
-        if settled:  # what only the update has shown, such as a new peak, waits for the next step
+        if not verdict & _DOUBTS:  # what only the update has shown, such as a new peak, waits for the next step
             self._stale = stale
         elif self._agreement.barrier("plan", "ending a step", flags=int(stale or self._stale)).flags:
             self._stale = False

@@ -28,6 +28,11 @@ def _vote(extras: object, soon: frozenset[int], costs: object, window: int) -> i
     return vote((extras, sorted(soon), costs, window))
 
 
+def _on_the_wire(weights: Sequence[ShardedParam]) -> tuple[object, ...]:
+    """All that decides how they are gathered."""
+    return tuple([(weight.shard.source, weight.wire_dtype) for weight in weights])
+
+
 def make_handle(weights: Sequence[ShardedParam], graph: GraphInfo | None = None) -> Tensor:
     """Names a call's weights to its graphs, forward and backward, as a tensor that autograd can save."""
     handle = torch.tensor([(weight.serial, weight.shard.version) for weight in weights], device="cpu")
@@ -106,9 +111,9 @@ class GraphExecutor:
         self._stays, self._soon, self._lockstep = plan.stays, plan.soon, False
         self._beyond = [runtime.prefetcher.weights(ids) if ids else [] for ids in plan.beyond]
         if flags or any(self._beyond):
-            key = (self._schedule.text, tuple([weight.shard.source for weight in weights]), tuple(self._reduced))
+            key = (self._schedule.text, _on_the_wire(weights), tuple(self._reduced))
             # What this rank would do beyond the graph's own nodes. That happens only if all would do the same.
-            extras = tuple([tuple([weight.shard.source for weight in extra]) for extra in self._beyond])
+            extras = tuple(map(_on_the_wire, self._beyond))
             asked = flags << VOTE_BITS | _vote(extras, plan.soon, tuple(plan.costs), window)
             if not (verdict := agreement.leased(key, asked)):
                 moving = [*self._pick(plan.moving), *(weight for extra in self._beyond for weight in extra)]

@@ -148,6 +148,88 @@ def test_a_checkpoint_recomputes_as_its_forward_pass_ran(reentrant):
         assert ran == ran[::-1] and ran.count(True) == 4
 
 
+class Checkpointed(Blocks):
+    def forward(self, x):
+        return super().forward(x, lambda _, block, x: checkpoint(block, x, use_reentrant=False))
+
+
+class Nested(Checkpointed):
+    def forward(self, x):
+        return checkpoint(super().forward, x.requires_grad_(), use_reentrant=True)
+
+
+class Slope(Checkpointed):
+    @torch.compiler.disable
+    def forward(self, x):
+        return torch.autograd.grad(super().forward(x.requires_grad_()).square().sum(), x, create_graph=True)[0]
+
+
+@pytest.mark.parametrize(("kind", "stance"), [(Nested, "default"), (Slope, "default"), (Checkpointed, "force_eager")])
+@on_ranks(2)
+def test_nested_checkpoints_and_code_that_the_user_keeps_eager(kind, stance):
+    def script(trial):
+        model = kind(depth=2)
+        run = trial.prepare(model)
+        with torch.no_grad():
+            Blocks.forward(model, trial.inputs())
+
+        def loss(_):
+            with torch.compiler.set_stance(stance):
+                return trial.loss(run)
+
+        trial.train(model, loss, steps=2)
+        assert trial.path == "whole" or bool(graphs()) == (kind is Nested)
+
+    counters.clear()
+    matches_unsharded(script, "aot_eager")
+
+
+class Forked(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.main, self.side = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)
+
+    def forward(self, x):
+        x = self.main(x)
+        return x, self.side(x) + (x * (x > 0)).sqrt()  # its slope at 0, times no gradient, is NaN
+
+
+@on_ranks(3)
+def test_an_unused_result_of_a_block_gives_no_gradient():
+    def script(trial):
+        model = Blocks(depth=0)
+        model.blocks.extend([Forked(), Forked()])
+        run = trial.prepare(model)
+        trial.train(model, lambda _: run(trial.inputs(), lambda _, block, x: block(x)[0]).square().mean())
+        assert model.blocks[1].side.weight.grad is None
+        assert trial.path == "whole" or [len(call.args[1]) for call in marked.mock_calls] == [8]
+
+    with mock.patch.object(backend, "mark_parameters", wraps=backend.mark_parameters) as marked:
+        matches_unsharded(script, "aot_eager", lockstep=True)
+
+
+@on_ranks(2)
+def test_a_copy_of_a_block_that_copies_its_own_attributes_runs_its_own_weights():
+    def script(trial):
+        model = nn.Sequential(*(nn.utils.parametrizations.weight_norm(nn.Linear(WIDTH, WIDTH)) for _ in range(2)))
+        run, twin = trial.prepare(model), copy.deepcopy(model)
+        trial.train(model, lambda _: trial.loss(run), steps=1)
+        trial.see(twin(trial.inputs()))
+
+    matches_unsharded(script, "aot_eager")
+
+
+@pytest.mark.parametrize("use_cache", [True, False])
+@on_ranks(1)
+def test_positions_that_restart_are_masked_as_the_library_would(use_cache):
+    def script(trial):
+        model = llama()
+        model.config.use_cache = use_cache
+        trial.see(trial.prepare(model)(torch.arange(8)[None], position_ids=torch.arange(8)[None] % 4).logits)
+
+    matches_unsharded(script, "aot_eager")
+
+
 @on_ranks(2)
 def test_a_cache_is_made_when_it_is_asked_for_and_its_absence_is_an_error():
     def script(trial):

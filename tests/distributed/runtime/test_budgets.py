@@ -214,6 +214,19 @@ def test_a_hand_written_optimizer_gets_a_plan_too():
 
 
 @on_ranks(2)
+def test_an_old_model_with_gradients_may_be_collected_on_one_rank_only():
+    def script(trial):
+        old = Stack()
+        trial.fit(old, steps=1)
+        if trial.rank == 0:
+            del old
+            gc.collect()
+        trial.fit(Stack())
+
+    matches_unsharded(script, "eager", memory_budget=AMPLE)
+
+
+@on_ranks(2)
 def test_auto_spends_what_the_device_has_free_less_what_it_could_not_see():
     def moved(capacity, before, peak):
         memory = [streams.Memory(capacity, before)]
@@ -221,6 +234,7 @@ def test_auto_spends_what_the_device_has_free_less_what_it_could_not_see():
             step = training("eager")
             memory[0] = streams.Memory(capacity, peak)
             step()
+            step()  # its first lease rests on a step that could not prefetch
             return step()
 
     assert moved(capacity=20 * MODEL, before=19 * MODEL, peak=19 * MODEL) == (1, 1)
