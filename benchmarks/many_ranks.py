@@ -45,8 +45,8 @@ def agree(client: ControlClient, number: int) -> None:
 
 def one_rank(rank: int, world: int) -> tuple[list[float], int, int]:
     client, seconds = join(rank, world), []
-    agree(client, -1)
-    for first in range(0, ROUNDS * AGREEMENTS, AGREEMENTS):
+    agree(client, 0)
+    for first in range(1, ROUNDS * AGREEMENTS, AGREEMENTS):
         start = time.process_time()
         for number in range(first, first + AGREEMENTS):
             agree(client, number)
@@ -71,13 +71,13 @@ def measure(world: int) -> None:
     others, context = [rank for rank in range(world) if rank not in alone], multiprocessing.get_context("fork")
     packs = [[rank] for rank in alone] + [others[n : n + PER_PROCESS] for n in range(0, len(others), PER_PROCESS)]
     port, results = context.Queue(), context.Queue()
-    processes = [context.Process(target=one_process, args=(ranks, world, port, results)) for ranks in packs]
+    processes = [context.Process(target=one_process, args=(pack, world, port, results), daemon=True) for pack in packs]
     for process in processes:
         process.start()
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)  # its thread must not be forked
     for _ in processes:
         port.put(store.port)
-    for rank, seconds, descriptors, threads in sorted(results.get(timeout=600) for _ in alone):
+    for rank, seconds, descriptors, threads in sorted(results.get(timeout=120) for _ in alone):
         low, middle, high = (1000 * pick(seconds) for pick in (min, statistics.median, max))
         print(
             f"{world:5} ranks, rank {rank:3}: {middle:.1f} ms of CPU ({low:.1f}-{high:.1f}), "
