@@ -8,6 +8,7 @@ import argparse
 import multiprocessing
 import resource
 import statistics
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
@@ -59,6 +60,8 @@ def one_rank(rank: int, world: int) -> tuple[list[float], int, int]:
 
 def one_process(ranks: list[int], world: int, port, results) -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
+    if len(ranks) > 1:
+        sys.setswitchinterval(1.0)  # or hundreds of threads that wait for the interpreter each wake 200 times a second
     store = dist.TCPStore("127.0.0.1", port.get())
     with mock.patch.object(compat, "default_store", lambda: store), ThreadPoolExecutor(len(ranks)) as threads:
         outcomes = list(threads.map(one_rank, ranks, [world] * len(ranks)))

@@ -143,6 +143,10 @@ class ControlClient:
 
     # Liveness
 
+    def set_timeout(self, seconds: float) -> None:
+        self._relay.restart_watch()
+        self.timeout = seconds
+
     def _beat(self, on_beat: Callable[[], None]) -> None:
         active_at, told = time.monotonic(), None
         while not self._stopped.wait(_BEAT_SECONDS):
@@ -151,7 +155,8 @@ class ControlClient:
                 active_at = time.monotonic()
             if self._relay.inquiring and (news := (active_at, compiling, _collectives_started())) != told:
                 told, reports = news, [Report(self.rank, time.monotonic() - active_at, *news[1:])]
-            self._soon(self._relay.beat, self._server.take_dropped(), reports)
+            if (dropped := self._server.take_dropped()) or reports or self._relay.has_work:
+                self._soon(self._relay.beat, dropped, reports)
             self._free()
             on_beat()
         self._free()  # the first rank to lose its last shard closes, and the others have then lost theirs

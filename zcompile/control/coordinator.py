@@ -67,29 +67,30 @@ class Coordinator:
 
     def check(self) -> None:
         """Stop waiting for ranks that have been silent for too long."""
-        now, missing = time.monotonic(), set(range(len(self._names))).difference(self._ranks())
-        self.inquiring = bool(self._absent)
-        for waiting in list(self._waiting.values()) if missing else ():
+        now, self.inquiring = time.monotonic(), bool(self._absent)
+        for waiting in [] if self._is_complete() else list(self._waiting.values()):
             ballot = waiting.ballot
             soon = min(_INQUIRE_AFTER, ballot.patience / 3) if ballot.need == "try" else self._timeout() / 3
             self.inquiring |= now - waiting.since >= soon
-            if self._compiling & missing:
+            if self._compiling and self._compiling & self._missing():
                 waiting.patient_since = now
             if ballot.need != "try":
-                self._time_out(waiting, missing, now)
-            elif self._is_impatient(ballot, missing, now - waiting.patient_since):
+                self._time_out(waiting, now)
+            elif self._is_impatient(ballot, now - waiting.patient_since):
+                missing = self._missing()
                 self._absent |= {rank for rank in missing if self._active.get(rank, 0) < waiting.since}
                 return self._answer(self._ranks("try"), Verdict(False, reason=f"{self._named(missing)} stayed silent"))
 
     def _is_hasty(self, ballot: Ballot) -> bool:
         return ballot.need == "try" and bool(self._absent) and not self._absent & self._compiling
 
-    def _is_impatient(self, ballot: Ballot, missing: set[int], waited: float) -> bool:
+    def _is_impatient(self, ballot: Ballot, waited: float) -> bool:
         """Going alone costs every rank that waits, so the more of them there are, the longer they wait."""
         if self._is_hasty(ballot):
             return waited >= min(ballot.grace, ballot.patience)
         if waited < ballot.patience:
             return False
+        missing = self._missing()
         # A rank in a collective that these have yet to start is waiting for them.
         most = _most(item for rank in missing for item in self._started.get(rank, {}).items())
         if any(count < most.get(g, 0) for rank in ballot.ranks for g, count in self._started.get(rank, {}).items()):
@@ -97,10 +98,11 @@ class Coordinator:
         patience = max(ballot.patience, ballot.straggling) * (len(self._names) - len(missing))
         return waited >= min(patience, self._timeout() / 2)
 
-    def _time_out(self, waiting: _Waiting, missing: set[int], now: float) -> None:
+    def _time_out(self, waiting: _Waiting, now: float) -> None:
         timeout = self._timeout()
         if now - waiting.since < timeout + _HEARTBEATS_LEAD:
             return
+        missing = self._missing()
         if any(now - self._active.get(rank, 0) < timeout for rank in missing):
             return
         if waiting.ballot.need == "exit":
@@ -112,8 +114,7 @@ class Coordinator:
 
     def _decide(self) -> None:
         ballots = [waiting.ballot for waiting in self._waiting.values()]
-        complete = sum(len(ballot.ranks) for ballot in ballots) == len(self._names)
-        differ = len({ballot.key for ballot in ballots}) > 1
+        complete, differ = self._is_complete(), len({ballot.key for ballot in ballots}) > 1
         if not (complete or differ):
             return
         late = _late(ballots)
@@ -173,6 +174,12 @@ class Coordinator:
         """Those that wait, with one of `needs` if any is given."""
         ballots = (waiting.ballot for waiting in self._waiting.values())
         return [rank for ballot in ballots if not needs or ballot.need in needs for rank in ballot.ranks]
+
+    def _is_complete(self) -> bool:
+        return sum(len(waiting.ballot.ranks) for waiting in self._waiting.values()) == len(self._names)
+
+    def _missing(self) -> set[int]:
+        return set(range(len(self._names))).difference(self._ranks())
 
     def _named(self, some: Iterable[int]) -> str:
         return ranks(self._names[rank] for rank in sorted(some))

@@ -2,7 +2,7 @@
 
 Ballots go up, merged, and verdicts come down. Each rank watches its neighbours' heartbeats, and news of a failure goes
 along every link. A rank has at most 7 children for each level, so 31 among 16,384 ranks, and the lowest level stays on
-a host of 8 ranks. All methods run on the thread of one event loop.
+a host of 8 ranks. Methods run on the thread of one event loop.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ import json
 import socket
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, Protocol
 
 from zcompile.control.ballots import Ballot, Report, Verdict, decode, encode
@@ -20,6 +20,7 @@ from zcompile.control.coordinator import Coordinator
 from zcompile.control.wire import Message
 
 FAN_OUT = 8
+_HEARTBEAT_SECONDS = 2.0
 
 
 def subtree(rank: int, world: int) -> range:
@@ -64,7 +65,7 @@ class _Link(asyncio.Protocol):
         self._receive, self._lose = receive, lose
         self.transport: Any = None
         self.opening: Any = None  # the task that makes it, which the loop holds only weakly
-        self.heard, self.closed = time.monotonic(), False
+        self.heard, self.said, self.closed = time.monotonic(), 0.0, False
         self._unread, self._unsent = bytearray(), list[bytes]()
 
     def connection_made(self, transport: Any) -> None:
@@ -76,14 +77,15 @@ class _Link(asyncio.Protocol):
         self._unread += data
         if b"\n" in data:
             *lines, self._unread = self._unread.split(b"\n")
-            for line in lines:
-                self._receive(json.loads(line))
+            for message in filter(None, map(json.loads, lines)):  # an empty one is a heartbeat
+                self._receive(message)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.closed = True
         self._lose()
 
     def send(self, line: bytes) -> None:
+        self.said = time.monotonic()
         if self.transport is None:
             self._unsent.append(line)
         elif not self.transport.is_closing():
@@ -118,12 +120,13 @@ class Relay:
 
     # Up
 
-    def submit(self, ballots: Sequence[Ballot] = (), dropped: Iterable[int] = (), reports: Sequence[Any] = ()) -> None:
+    def submit(self, ballots: Sequence[Ballot] = (), dropped: Sequence[int] = (), reports: Sequence[Any] = ()) -> None:
         """From this rank, or from a child for its subtree. A shard is dropped once by each of those."""
-        self._drops.update(dropped := list(dropped))
-        for shard in dropped:
-            if self._drops[shard] > len(self._below):
-                self._dropped.append(shard)
+        if dropped:
+            self._drops.update(dropped)
+            by_all = [shard for shard in dropped if self._drops[shard] > len(self._below)]
+            self._dropped += by_all
+            for shard in by_all:
                 del self._drops[shard]
         if self._coordinator:
             self._coordinator.hear(reports)
@@ -136,7 +139,7 @@ class Relay:
             self._unanswered += len(ballot.ranks)
             if (known := self._ballots.setdefault(ballot.kind, ballot)) is not ballot:
                 known.absorb(ballot)
-        # In lockstep, ballots wait for the rest of their subtree's, or else for the next heartbeat.
+        # In lockstep, ballots wait for the rest of their subtree's, or else for the next `beat`.
         if ballots and (self._unanswered == self._size or not self._in_lockstep):
             self._flush()
 
@@ -192,8 +195,7 @@ class Relay:
             return self.fail(message["failure"])
         some = message.get("ranks")
         if some is None:
-            if message:  # an empty one is the parent's heartbeat
-                self._send([self._links[child] for child in self._below], message)
+            self._send([self._links[child] for child in self._below], message)
         else:
             for child, below in self._below.items():
                 if theirs := [rank for rank in some if rank in below]:
@@ -208,17 +210,36 @@ class Relay:
 
     # Liveness
 
+    @property
+    def has_work(self) -> bool:
+        """Whether `beat` would do anything. Any thread may ask, so that an idle loop is left asleep."""
+        return self._has_news() or bool(self._quiet() or self._silent())
+
     def beat(self, dropped: list[int], reports: list[Report]) -> None:
+        """Pass on what has been held back, and watch the neighbours. Any message serves as a heartbeat."""
         self.submit((), dropped, reports)
-        if self._coordinator and (self._dropped or self._coordinator.inquiring != self.inquiring):
-            self._tell_all({})
-        self._send([self._links[child] for child in self._below], {})
-        if not self._coordinator:
-            self._flush()
-        timeout, now = self._owner.timeout, time.monotonic()
-        for peer, link in self._links.items():
-            if now - link.heard > timeout:
-                self.fail(f"rank {self._owner.names[peer]} stopped answering for {timeout:g} s")
+        if self._has_news():
+            self._tell_all({}) if self._coordinator else self._flush()
+        self._send(self._quiet(), {})
+        for peer in self._silent():
+            self.fail(f"rank {self._owner.names[peer]} stopped answering for {self._owner.timeout:g} s")
+
+    def restart_watch(self) -> None:
+        """For a new timeout, from any thread. The neighbours' heartbeats were paced for the old one."""
+        for link in self._links.values():
+            link.heard = time.monotonic()
+
+    def _has_news(self) -> bool:
+        inquiry = self._coordinator is not None and self._coordinator.inquiring != self.inquiring
+        return bool(self._ballots or self._dropped or self._reports or inquiry)
+
+    def _quiet(self) -> list[_Link]:
+        limit = time.monotonic() - min(_HEARTBEAT_SECONDS, self._owner.timeout / 10)
+        return [link for link in self._links.values() if link.said < limit]
+
+    def _silent(self) -> list[int]:
+        limit = time.monotonic() - self._owner.timeout
+        return [peer for peer, link in self._links.items() if link.heard < limit]
 
     def fail(self, reason: str) -> None:
         if not self._failed:

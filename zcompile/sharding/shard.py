@@ -69,7 +69,7 @@ def shard(model: _Module, **options: Any) -> _Module:
     mesh_keepalive = _join_whole_mesh(parsed, device, signature)
     with startup.join(group, device, parsed, signature) as runtime, runtime.writing("shard", "sharding a model"):
         if "timeout" in options:  # models on the same ranks share one
-            runtime.client.timeout = parsed.timeout
+            runtime.client.set_timeout(parsed.timeout)
         if mesh_keepalive:
             runtime.comm.tp_rank = tp_ranks(parsed.mesh).index(dist.get_rank())
         with compat.plain_ops():

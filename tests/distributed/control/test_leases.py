@@ -148,6 +148,27 @@ def test_leaving_under_an_option(options):
         matches_unsharded(departures(cases), "eager", patience=PATIENCE, **options)
 
 
+@both_paths
+@on_ranks(2)
+def test_leaving_in_the_first_step_after_a_change_of_type(path):
+    """The gathers that a rank owes its peers must be those of the new type."""
+
+    def script(trial):
+        model = Blocks(DEPTH, WIDTH)
+        run, optimizer = trial.prepare(model), torch.optim.SGD(model.parameters(), lr=0.1)
+        for step, dtype in enumerate([torch.float32] * 5 + [torch.float64] * 2):
+            optimizer.zero_grad()
+            if step == 5:
+                model.double()
+            call = functools.partial(_call, skips, 2 if (step, trial.rank) == (5, 1) else None)
+            run(trial.inputs(2, WIDTH).to(dtype).requires_grad_(), call).square().mean().backward()
+            trial.sync(model)
+            optimizer.step()
+        trial.see_model(model)
+
+    matches_unsharded(script, path, patience=PATIENCE)
+
+
 def new_collectives(trial):
     """All start one in mid-pass that they never have before, while one of them has also left the pass."""
     for place, backward in itertools.product(range(DEPTH), (False, True)):
