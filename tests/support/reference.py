@@ -1,5 +1,6 @@
 """Runs a training script unsharded, with gradients averaged as DDP does, then sharded, and compares the two."""
 
+import contextlib
 from unittest import mock
 
 import pytest
@@ -45,6 +46,10 @@ class Trial:
     def loss(self, model, *args):
         output = model(self.inputs(), *args)
         return (output - self.inputs(*output.shape)).square().mean()
+
+    def no_sync(self, model):
+        """The reference's gradients are local until `sync`."""
+        return contextlib.nullcontext() if self.path == "whole" else zcompile.no_sync(model)
 
     def sync(self, model):
         """Average the reference's gradients. A sharded model does it by itself."""

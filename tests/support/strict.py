@@ -28,7 +28,7 @@ class StrictTransport(transport.Transport):
     allowed: that of a CUDA backward pass, and the one that settles a lease.
     """
 
-    max_delay = 0.0
+    max_delay, one_thread = 0.0, True
 
     def __init__(self, inner, store, rank, world):
         self.inner, self.landings, self.launches = inner, inner.landings, inner.launches
@@ -57,7 +57,7 @@ class StrictTransport(transport.Transport):
 
     def _checked(self, kind, buffers, start):
         settling = threading.current_thread().name == "zcompile-settle"
-        if not settling and not (buffers[0].is_cuda and compat.backward_id() is not None):
+        if self.one_thread and not settling and not (buffers[0].is_cuda and compat.backward_id() is not None):
             self._thread = self._thread or threading.current_thread()
             if threading.current_thread() is not self._thread:
                 raise OrderError(f"{kind} was started by a second thread")

@@ -18,6 +18,7 @@ from zcompile.checkpoint.index import Checkpoint, open_newest
 from zcompile.checkpoint.optimizers import Optimizers
 from zcompile.checkpoint.saving import join
 from zcompile.errors import CheckpointError, some
+from zcompile.sharding.contexts import sharded_weights
 from zcompile.tensor.dcp import note_loaded
 from zcompile.tensor.subclass import has_local_shard, shard_of
 
@@ -85,6 +86,9 @@ def load_checkpoint(folder: str | os.PathLike[str], model: nn.Module, optimizer:
         randomness.restore(small["random"], runtime.comm.device if runtime else torch.device("cpu"))
     if runtime and same_ranks and given:
         runtime.budget.restore(checkpoint.facts["plan"])
+        if not checkpoint.facts.get("keeps_local"):  # like the plan, it decides the order in which gradients add up
+            for weight in sharded_weights(model):
+                weight.model.keeps_local = bool(weight.model.keeps_local and weight.model.reads_local)
     return small["extra"]
 
 

@@ -27,6 +27,7 @@ from zcompile.compat.storage import LocalChunk
 from zcompile.control.wire import raw_bytes
 from zcompile.errors import CheckpointError, ShardingError
 from zcompile.runtime.context import Runtime
+from zcompile.sharding.contexts import sharded_weights
 from zcompile.tensor.dcp import is_first_copy, local_chunk
 from zcompile.tensor.subclass import has_local_shard
 
@@ -101,6 +102,7 @@ def save_checkpoint(
         names.require_filled(model)
         state = names.model_state(model)
         facts.update(names.export_facts(model, state), ties=names.ties(state), plan=runtime.budget.snapshot())
+        facts["keeps_local"] = any(weight.model.keeps_local is not False for weight in sharded_weights(model))
         values.update({f"model.{key}": value for key, value in state.items() if key not in facts["ties"]})
         for prefix, own in optimizers.named(optimizer):
             values.update(optimizers.entries(prefix, model, own))

@@ -4,6 +4,7 @@
 from zcompile.compat.checks import require_toolchain
 
 # isort: split
+from zcompile.compat.accumulators import has_node_hooks
 from zcompile.compat.autograd import (
     after_backward,
     autograd_inside_operator,
@@ -53,6 +54,7 @@ from zcompile.compat.dynamo import (
     is_whole_module_call,
     never_starts_a_graph,
     only_inlined,
+    outside_dynamo_and_backward,
     own_copy,
     plain_key,
     register_backend,
@@ -66,7 +68,7 @@ from zcompile.compat.frames import (
     caller_only_compares_pointers,
     compile_call,
     compile_context,
-    first_line_outside,
+    first_place_outside,
     inside_disabled_compile,
     is_kept_from_compiling,
     is_running,
@@ -91,6 +93,7 @@ from zcompile.compat.modules import (
     apply_to_module,
     call_module,
     forward_hooks,
+    has_backward_hooks,
     hidden_from_apply,
     own_buffers,
     own_parameters,

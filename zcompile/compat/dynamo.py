@@ -28,6 +28,10 @@ def inside_dynamo() -> bool:
     return _compile_context() is not None
 
 
+def outside_dynamo_and_backward() -> bool:
+    return _compile_context() is None and torch._C._current_graph_task_id() == -1
+
+
 def side_effects_in_checkpoints() -> Any:
     return torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
 

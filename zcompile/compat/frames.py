@@ -50,10 +50,12 @@ def is_running(frame: FrameType, thread: int) -> bool:
     return _find_frame(lambda other: other is frame, thread) is not None
 
 
-def first_line_outside(folders: tuple[str, ...]) -> str | None:
-    """The innermost place on this thread's stack that is in a file, and in none of `folders`."""
-    frame = _find_frame(lambda frame: not frame.f_code.co_filename.startswith((*folders, "<")))
-    return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else None
+def first_place_outside(folders: tuple[str, ...]) -> tuple[str, int, str] | None:
+    """The innermost file, line and function on this thread's stack that is in none of `folders`."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code.co_filename.startswith(folders):
+        frame = frame.f_back
+    return (frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name) if frame else None
 
 
 def is_kept_from_compiling(caller: FrameType | None) -> bool:

@@ -22,6 +22,10 @@ def forward_hooks(module: nn.Module) -> dict[int, Any]:
     return module._forward_hooks
 
 
+def has_backward_hooks(module: nn.Module) -> bool:
+    return bool(module._backward_hooks)
+
+
 def with_parameters(module: nn.Module, values: Sequence[Tensor]) -> contextlib.AbstractContextManager[Any]:
     """`values` stand in for `module.parameters()`."""
     named = dict(zip((name for name, _ in module.named_parameters()), values, strict=True))

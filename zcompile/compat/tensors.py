@@ -15,6 +15,8 @@ from torch.optim.optimizer import _foreach_supported_types as _optimizer_foreach
 from torch.utils._foreach_utils import _foreach_supported_types as _utility_foreach_types
 from torch.utils._pytree import tree_map_only
 
+from zcompile.compat.accumulators import accumulator_of, hand_over_hooks
+
 no_torch_function = torch._C._disabled_torch_function_impl
 foreach_norm, foreach_mul_, foreach_copy_ = torch._foreach_norm, torch._foreach_mul_, torch._foreach_copy_
 chunk_cat = torch._chunk_cat
@@ -66,7 +68,10 @@ def become(param: Tensor, new: Tensor) -> None:
     `torch.utils.swap_tensors` does the same swap, but drops the first three and refuses the last.
     """
     hooks, late_hooks = param._backward_hooks, param._post_accumulate_grad_hooks
+    accumulator, grad_dtype = accumulator_of(param), param.grad_dtype if param.is_leaf else param.dtype
     new.requires_grad_(param.requires_grad)
+    if grad_dtype != param.dtype:
+        new.grad_dtype = grad_dtype
     param.__dict__.update(new.__dict__, _is_param=isinstance(param, nn.Parameter))
     param.__class__ = type(new)
     torch._C._swap_tensor_impl(param, new)  # type: ignore[attr-defined]
@@ -75,6 +80,8 @@ def become(param: Tensor, new: Tensor) -> None:
             param._backward_hooks = hooks
         if possible and late_hooks is not None:
             param._post_accumulate_grad_hooks = late_hooks
+    if accumulator is not None:
+        hand_over_hooks(accumulator, param)
 
 
 @contextlib.contextmanager

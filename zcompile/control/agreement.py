@@ -49,6 +49,8 @@ class Agreement:
         self._client.active = True
         if not self._phases.off_training_thread:
             self._grad_enabled = torch.is_grad_enabled()
+        elif torch.is_grad_enabled():
+            self._phases.runs_models.trains = True
 
     @property
     def training(self) -> bool:
@@ -95,13 +97,16 @@ class Agreement:
             self._shared_work.add(what)
         return verdict
 
-    def barrier(self, key: object, what: str, need: Literal["must", "ask"] = "must", flags: int = 0) -> Verdict:
-        """Wait for all ranks to arrive at `key`, having cleared the same gradients."""
+    def barrier(
+        self, key: object, what: str, need: Literal["must", "ask"] = "must", flags: int = 0, same_cleared: bool = True
+    ) -> Verdict:
+        """Wait for all ranks to arrive at `key`, by default having cleared the same gradients."""
         self._phases.claim_thread()
         self.end_pass(barrier=True)
         if self.cleared:
             what += f", after clearing {len(self.cleared)} gradients"
-        verdict = self._propose(Ballot([self._client.rank], digest((key, sorted(self.cleared))), what, need, 0, flags))
+        key = (key, sorted(self.cleared)) if same_cleared else key
+        verdict = self._propose(Ballot([self._client.rank], digest(key), what, need, 0, flags))
         if verdict.error == "order":
             raise RankMismatchError(
                 f"The ranks start collectives in different orders: {verdict.reason} before a collective that other "
@@ -113,9 +118,9 @@ class Agreement:
             raise RankMismatchError(
                 f"The ranks are at different operations ({verdict.reason}). All ranks must write parameters, "
                 "read and clear gradients after a backward pass, and step optimizers together and in the same order. "
-                "Look for code that runs on some ranks only."
+                "Look for code that runs on some ranks only, such as a zero_grad() after running out of memory."
             )
-        if verdict.lockstep:
+        if verdict.lockstep and same_cleared:
             self.cleared.clear()
         return verdict
 

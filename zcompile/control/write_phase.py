@@ -36,11 +36,17 @@ class WritePhases:
         self.on_end: list[Callable[[], None]] = []  # before peers may read the new values
         self._open: WritePhase | None = None
         self._thread = threading.get_ident()
+        self.runs_models = threading.local()  # has the attribute `trains` in a thread that ran one with gradients on
 
     @property
     def off_training_thread(self) -> bool:
         """Such a thread has no place in the order of collectives. Autograd's own threads count as training."""
         return threading.get_ident() != self._thread and compat.backward_id() is None
+
+    @property
+    def is_onlooker(self) -> bool:
+        """Such a thread, a logger's say, must not take over training just by reading a gradient."""
+        return self.off_training_thread and not hasattr(self.runs_models, "trains")
 
     def claim_thread(self) -> None:
         """A thread that waits for all ranks is the one that trains from then on."""

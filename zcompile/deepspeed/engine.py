@@ -27,7 +27,7 @@ from zcompile.deepspeed.settings import Settings
 from zcompile.errors import CheckpointError, ConfigError
 from zcompile.profiling import comm_log
 from zcompile.runtime.context import runtime_of
-from zcompile.sharding.contexts import no_sync, sharded_weights
+from zcompile.sharding.contexts import accumulating, sharded_weights
 from zcompile.sizes import format_bytes
 
 _log = logging.getLogger("zcompile")
@@ -169,7 +169,7 @@ class Engine(nn.Module):
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
-        with no_sync(self.module):
+        with accumulating(self.module):
             yield
 
     def is_gradient_accumulation_boundary(self) -> bool:

@@ -18,7 +18,8 @@ from zcompile.runtime.context import Runtime, runtime_of
 from zcompile.runtime.state import ShardedParam, names
 from zcompile.tensor import checks
 from zcompile.tensor.extension import extension_of, inner_of
-from zcompile.tensor.parameter import shard_from, take_gradient_now
+from zcompile.tensor.gradient import take_gradient_now
+from zcompile.tensor.making import shard_from
 from zcompile.tensor.subclass import ShardedTensor, weight_of, wrap
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -134,7 +135,7 @@ def _leave(optimizer: Optimizer) -> None:
         if runtime.phases.current and runtime.phases.current.frame is frame:
             runtime.phases.end()
         if not runtime.phases.current:
-            runtime.reducer.restart_sweep()
+            runtime.gate.after_step([weight for _, weight in pairs])
             runtime.agreement.fallbacks.next_step()
             runtime.budget.end_step(weight for _, weight in pairs)
 

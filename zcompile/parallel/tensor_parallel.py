@@ -25,7 +25,7 @@ from zcompile.errors import ShardingError
 from zcompile.ops.traits import UNSCALE, Operator, describe, replace
 from zcompile.options import Options
 from zcompile.runtime.context import runtime_of
-from zcompile.tensor import dcp, parameter
+from zcompile.tensor import dcp, gradient
 from zcompile.tensor.norms import combine
 from zcompile.tensor.subclass import ShardedTensor, has_local_shard, no_address, shard_of, weight_of
 
@@ -42,7 +42,7 @@ class ShardedDTensor(DTensor):
     def _get_grad(self) -> Tensor | None:
         if (own := compat.engine_grad(self)) is not None or not weight_of(self):
             return own
-        inner = parameter.get_grad(_inner(self))
+        inner = gradient.get_grad(_inner(self))
         known = vars(self).get("_wrapped_grad")
         if inner is None or known is None or compat.local_of(known) is not inner:
             known = vars(self)["_wrapped_grad"] = None if inner is None else like(self, inner)
@@ -53,7 +53,7 @@ class ShardedDTensor(DTensor):
         if compat.engine_grad(self) is not None or not weight_of(self):
             return compat.set_engine_grad(self, value)
         vars(self).pop("_wrapped_grad", None)
-        parameter.set_grad(_inner(self), None if value is None else own_part(value, self))
+        gradient.set_grad(_inner(self), None if value is None else own_part(value, self))
 
     grad = _grad = property(_get_grad, _set_grad, _set_grad)  # type: ignore[assignment]
 
@@ -147,7 +147,7 @@ def adopt(wrapper: Tensor, inner: Any) -> None:
 
 @compiler.disable
 def take_gradient_now(wrapper: Any) -> None:
-    parameter.take_gradient_now(_inner(wrapper))  # one that was assigned, and differs by rank
+    gradient.take_gradient_now(_inner(wrapper))  # one that was assigned, and differs by rank
     if (grad := compat.engine_grad(wrapper)) is not None:
         compat.set_engine_grad(wrapper, None)
         weight = _inner(wrapper)._weight

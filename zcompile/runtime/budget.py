@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import psutil
 import torch
 
 from zcompile import compat
@@ -24,6 +25,7 @@ from zcompile.runtime.state import ModelState, PrefetchDepth, ShardedParam, resi
 from zcompile.sizes import format_bytes
 
 _DEVICE_SHARE = 0.9  # of the device's memory, for "auto": the allocator loses some to fragmentation
+_SPARE_SHARE = 1 / 16  # of a budget, for whole tensors that no plan allows for
 _DEPTH_BITS = 32
 _DOUBTS, _UNSTEPPED = 1, 2
 
@@ -57,6 +59,13 @@ class Budget:
         memory = self._comm.streams.memory() if "auto" in budgets else None
         limits = [budget for budget in budgets if isinstance(budget, int)]
         return min([*limits, *([int(memory.capacity * _DEVICE_SHARE)] if memory else [])], default=None)
+
+    def has_spare(self, model: ModelState, nbytes: int) -> bool:
+        """Whether the rank may hold that much beside its plan, so that code which needs whole tensors can run."""
+        limit = self.limit_for([model])
+        if limit is None and model.options.memory_budget == "auto":
+            limit = psutil.virtual_memory().total // self._comm.topology.per_host
+        return nbytes <= (limit or 0) * _SPARE_SHARE
 
     def decisions(self) -> Decisions:
         weights = list(self._params.values())

@@ -14,6 +14,7 @@ from zcompile.control.shard_server import ShardServer
 from zcompile.control.write_phase import WritePhases
 from zcompile.errors import ShardingError
 from zcompile.planning.buckets import least_depth
+from zcompile.runtime.access import GradGate
 from zcompile.runtime.budget import Budget
 from zcompile.runtime.offload import Offload
 from zcompile.runtime.prefetcher import Prefetcher
@@ -42,6 +43,7 @@ class Runtime:
         self.unsharder = unsharder = Unsharder(comm, client, agreement, phases, one_sided, offload, recorder.track)
         self.prefetcher = Prefetcher(unsharder, agreement, phases, recorder, params, depth)
         self.reducer = GradReducer(comm, agreement, phases, one_sided, server, registry, offload, recorder, depth)
+        self.gate = GradGate(agreement, phases, self.reducer, unsharder, recorder, registry.access)
         self.budget = Budget(comm, agreement, registry, recorder, self.reducer, depth)
         # The calls that go the other way.
         phases.on_begin += [self.prefetcher.forget, offload.before_writes]
@@ -73,7 +75,7 @@ class Runtime:
         self.phases.on_begin.clear()
         self.phases.on_end.clear()
         self.agreement.lease.forget()
-        del _runtimes[self.comm], self.recorder.on_event, self.prefetcher, self.reducer, self.budget
+        del _runtimes[self.comm], self.recorder.on_event, self.prefetcher, self.reducer, self.gate, self.budget
 
 
 def runtime_of(state: Shard | ShardedParam | ModelState) -> Runtime:

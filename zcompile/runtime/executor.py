@@ -77,10 +77,13 @@ class GraphExecutor:
         params, following, reduced = self._anchor.anchored, self._anchor.next_functions, dict[int, None]()
         for index in self._schedule.computed:
             accumulates = compat.will_accumulate(following[index][0])
-            if accumulates is None or (accumulates and compat.has_user_hooks(params[index])):
+            hooked = accumulates and (compat.has_user_hooks(params[index]) or compat.has_node_hooks(following, index))
+            if accumulates is None or hooked:
                 self._for_autograd.add(index)
             elif accumulates and params[index].requires_grad:
                 reduced[index] = None
+        for model in {self._weights[index].model for index in reduced}:
+            self._runtime.reducer.note_pass(model)
         return reduced
 
     # Before the graph

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import functools
 import itertools
-import math
 import weakref
 from collections.abc import Callable, Sequence
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,15 +17,23 @@ from zcompile.comm.packing import BucketItem
 from zcompile.control.agreement import Agreement
 from zcompile.control.one_sided import OneSided
 from zcompile.control.shard_server import ShardServer
-from zcompile.control.votes import as_flags, set_in
+from zcompile.control.votes import VOTE_BITS, as_flags, set_in, unanimous, vote
 from zcompile.control.write_phase import WritePhases
-from zcompile.errors import Text, some
+from zcompile.errors import ShardingError, Text, some
 from zcompile.planning.buckets import Cutter, cut
 from zcompile.runtime import replicas
+from zcompile.runtime.held import HeldGradients
 from zcompile.runtime.offload import Offload
 from zcompile.runtime.recorder import Recorder
 from zcompile.runtime.registry import ShardRegistry
-from zcompile.runtime.state import ParamGroup, PrefetchDepth, Shard, ShardedParam, names
+from zcompile.runtime.state import CLEARING, ModelState, ParamGroup, PrefetchDepth, Shard, ShardedParam, names
+
+
+class Sent(NamedTuple):
+    """When a gradient left this rank."""
+
+    backward: int | None
+    unsynced: bool  # under `no_sync`, where DDP would have kept it
 
 
 class GradReducer:
@@ -43,13 +50,16 @@ class GradReducer:
         self.fence_id = 0
         self._sums: dict[int, Tensor] = {}
         self._sent: set[int] = set()
-        self._computed: set[int] = set()  # of those, the ones for which this rank has more than zeros
+        self.computed: dict[int, Sent] = {}  # of those, the ones for which this rank has more than zeros
         self._pushed: set[int] = set()  # and the ones that went one-sided
         self._groups: dict[ParamGroup, None] = {}
         self._cutter = Cutter(0)  # for the bucket of those groups
         self._waiting: dict[ShardedParam, Tensor] = {}
         self.unsent = 0  # the bytes of those
-        self._held: dict[ShardedParam, Tensor] = {}
+        self.held = HeldGradients()
+        self._held = self.held.grads
+        self._unsynced: dict[ModelState, bool] = {}  # whether each model's latest backward pass was under `no_sync`
+        self.averaged_early: set[int] = set()  # the weights whose `.grad` the last fence averaged in spite of that
         self._backward: int | None = None
         self._access = registry.access
 
@@ -63,19 +73,42 @@ class GradReducer:
         """Whether it has also just taken part in reductions, for its peers' sake."""
         return bool(self._sent or self._sums or self._comm.collectives.reductions or self._offload.downloads)
 
+    def has_sent(self, weight: ShardedParam) -> bool:
+        return weight.id in self._sent
+
+    def is_unsynced(self, model: ModelState) -> bool:
+        return self._unsynced.get(model, False)
+
     # Sending
+
+    def note_pass(self, model: ModelState) -> None:
+        """A backward pass is computing gradients of `model`."""
+        self._unsynced[model] = model.no_sync > 0
+        if name := model.cut_short:
+            model.cut_short = ""
+            raise ShardingError(
+                f"The gradient of {name} was clipped or unscaled after a backward pass under no_sync, and that took "
+                "the average over the ranks, as before a step. To clip each rank's own, do it inside the no_sync block."
+            )
 
     def hold(self, weight: ShardedParam, grad: Tensor) -> None:
         """Add a whole gradient to those that wait for a later one, or for the fence. This may write to `grad`."""
         self._sent.add(weight.id)
         self._access.dirty = True
-        held = self._held.get(weight)
-        self._held[weight] = grad.to(weight.shard.local.dtype).contiguous() if held is None else held.add_(grad)
+        self.held.add(weight, grad)
+
+    def hold_waiting(self, weight: ShardedParam) -> None:
+        """The same for a gradient that waits for its bucket. It still leaves with that."""
+        if (grad := self._waiting.pop(weight, None)) is not None:
+            self.unsent -= grad.nbytes
+            self.hold(weight, grad if weight in self._held else grad.clone())  # a hook may have kept it
 
     def push_held(self) -> None:
         """Give up, alone, the gradients that the plan no longer holds."""
         with compat.plain_ops():
-            for weight in [weight for weight in self._held if not weight.defer_reduce]:
+            for weight in [
+                w for w in self._held if not (w.defer_reduce or w.model.keeps_local or w in self.held.shown)
+            ]:
                 self.send([weight], [None], lockstep=False)
 
     def collect(self, weight: ShardedParam, grad: Tensor) -> None:
@@ -83,6 +116,8 @@ class GradReducer:
         self._sent.add(weight.id)
         self._access.dirty = True
         backward = compat.backward_id()
+        if backward is not None:
+            self.note_pass(weight.model)
         if backward not in (None, self._backward):
             self._backward = backward
             compat.after_backward(self.flush)
@@ -97,14 +132,15 @@ class GradReducer:
         self._waiting[weight] = grad if known is None else known + grad
         self.unsent += grad.nbytes if known is None else 0
         # Ranks fill a leaf differently, so only what follows it can close its bucket at the same point on all.
-        if not weight.group.leaf and self._cutter.full and all(w in self._waiting for w in weight.group.weights):
+        group = weight.group
+        if not (group.leaf or group.watched) and self._cutter.full and all(w in self._waiting for w in group.weights):
             self.flush()
 
     @torch.compiler.disable
     def flush(self) -> None:
         weights = [weight for group in self._groups for weight in group.weights]
         waiting, self._waiting, self._groups, self.unsent = self._waiting, {}, {}, 0
-        if not waiting:
+        if not weights:
             return
         if compat.backward_id() is not None:
             self._recorder.note("gradient", tuple(w.id for w in weights), all(w.deferring for w in weights))
@@ -119,7 +155,8 @@ class GradReducer:
         """Send a bucket that ranks may have filled differently."""
         if not weights:
             return
-        mine = as_flags(index for index, weight in enumerate(weights) if weight in grads or weight in self._held)
+        held, shown = self._held, self.held.shown
+        mine = as_flags(n for n, w in enumerate(weights) if w in grads or w in held or shown.get(w) is not None)
         key = ("reduce", tuple(weight.id for weight in weights))
         if not (verdict := self._agreement.leased(key, mine)):
             what, nbytes = f"reducing the gradients of {names(weights)}", sum(weight.nbytes for weight in weights)
@@ -130,7 +167,8 @@ class GradReducer:
 
     def _flush_held(self) -> None:
         """No backward pass outside `no_sync` came for these."""
-        held = sorted(self._held, key=lambda weight: weight.id)
+        owed = {weight for weight, average in self.held.shown.items() if average is not None}
+        held = sorted(owed.union(self._held), key=lambda weight: weight.id)
         for model, weights in itertools.groupby(held, lambda weight: weight.model):
             groups = list(dict.fromkeys(weight.group for weight in weights))
             for bucket in cut(groups, [group.nbytes for group in groups], model.buckets.nbytes):
@@ -143,9 +181,10 @@ class GradReducer:
             return
         self._sent.update(ids)
         self._access.dirty = True
-        if self._held:
-            grads = [self._with_held(weight, grad) for weight, grad in zip(weights, grads)]
-        self._computed.update([number for number, grad in zip(ids, grads) if grad is not None])
+        if self._held or self.held.shown:
+            grads = [self.held.take(weight, grad) for weight, grad in zip(weights, grads)]
+        when = Sent(compat.backward_id(), self.is_unsynced(weights[0].model))
+        self.computed.update([(number, when) for number, grad in zip(ids, grads) if grad is not None])
         if lockstep:
             self._reduce_scatter(weights, grads)
             return self._agreement.lease.started(self._reduce_scatter, weights)
@@ -174,10 +213,6 @@ class GradReducer:
         deliver = functools.partial(self._offload.download, deliver=add) if on_host else add
         self._comm.collectives.reduce(parts, Text(some, [weight.name for weight in weights]), deliver)
 
-    def _with_held(self, weight: ShardedParam, grad: Tensor | None) -> Tensor | None:
-        held = self._held.pop(weight, None)
-        return grad if held is None else held if grad is None else held.add_(grad)
-
     def _add(self, ids: list[int], rows: list[Tensor], dtypes: list[torch.dtype], scales: list[float]) -> None:
         scaled: dict[float, list[Tensor]] = {}
         for weight, part, dtype, scale in zip(ids, rows, dtypes, scales):
@@ -192,67 +227,60 @@ class GradReducer:
 
     # The fence
 
-    def before_access(self, weight: ShardedParam, trainable: bool) -> None:
-        """Called before `.grad` is read or cleared.
-
-        A rank that ran no backward pass cannot tell whether its peers did. So if it finds no gradient where a
-        sweep over the parameters starts, it asks; peers that ran none either are asking the same.
-        """
-        if not trainable and weight.grad is None and weight.id not in self._sent:
-            return
-        starts_sweep, self._access.last = weight.id <= self._access.last, weight.id
-        expects = weight.cleared_at == self.fence_id or not weight.model.live_gradients
-        if self.dirty or (starts_sweep and expects and not self._phases.current):
-            self.fence(f"reading or clearing the gradient of {weight.name}")
-
-    def before_use(self, shard: Shard) -> None:
-        """A `.grad` that was read before the last backward pass must include it too."""
-        weight = shard.gradient_of() if shard.gradient_of and self.dirty else None
-        if weight and weight.grad is shard and not self._phases.off_training_thread:
-            self.fence(f"using {shard.name}")
-
     def set_live(self, weight: ShardedParam, live: bool) -> None:
         """Note that `weight` has got a gradient, or that its gradient has been dropped or zeroed."""
         weight.model.live_gradients += live - weight.live
         weight.live, weight.cleared_at = live, -1 if live else self.fence_id
         if not live:
-            self.fenced = False
+            self.fenced, weight.model.cut_short = False, ""
+            self._access.sweep.place = (id(weight.model), CLEARING)
 
-    def continue_sweep(self, weight: ShardedParam) -> None:
-        """Clearing a gradient that was just read is the same sweep."""
-        if self._access.last == weight.id:
-            self._access.last -= 1
-
-    def restart_sweep(self) -> None:
-        self._access.last = math.inf
-
-    def fence(self, what: str) -> None:
-        """Wait for all ranks, and add what they sent to each `.grad`."""
+    def fence(self, what: str, everything: bool = True) -> None:
+        """Wait for all ranks, and add what they sent to each `.grad`. Unless `everything`, no more is sent first."""
+        peeked, self._access.sweep.peeked = self._access.sweep.peeked, None
+        if peeked and peeked[0] == self.fence_id:
+            raise ShardingError(
+                f"This thread read the gradient of {peeked[1]} before the ranks had averaged it, as it has not run the "
+                "model. Read, clip and step in the thread that runs the forward pass."
+            )
         with compat.plain_ops():
-            self.flush()
-            self._agreement.end_pass()
-            self._flush_held()
+            if everything:
+                self.flush()
+                self._agreement.end_pass()
+                self._flush_held()
+                self.held.shown.clear()
             self._agreement.end_pass()
             self._comm.collectives.reductions.finish()
             self._offload.downloads.finish()
             self._one_sided.pushes.finish()
             # Bit 0 asks for a delivery. Each weight then has two: it was computed, and it was pushed.
-            mine = as_flags([*(2 * number for number in self._computed), *(2 * number + 1 for number in self._pushed)])
-            verdict = self._agreement.barrier("gradients", what, "must" if self.dirty else "ask", self.dirty | mine)
-            if not verdict.flags:
-                if verdict.lockstep:
-                    self._sums = {}
+            mine = as_flags([*(2 * number for number in self.computed), *(2 * number + 1 for number in self._pushed)])
+            flags = (self.dirty | mine) << VOTE_BITS | vote(sorted(self._agreement.cleared))
+            verdict = self._agreement.barrier("gradients", what, "must" if self.dirty else "ask", flags, False)
+            if not verdict.lockstep:
+                return
+            self._compare_cleared(verdict.flags, what)
+            if not verdict.flags >> VOTE_BITS:
+                self._sums = {}
                 return
             nested = self._phases.current is not None
             if not nested:
                 self._phases.begin()
             try:
-                self._deliver(verdict.flags)
+                self._deliver(verdict.flags >> VOTE_BITS, everything)
             finally:
                 if not nested:
                     self._phases.end()
 
-    def _deliver(self, flags: int) -> None:
+    def _compare_cleared(self, flags: int, what: str) -> None:
+        """A rank with no batch comes to the fence later than its peers. It may have cleared only other gradients."""
+        if unanimous(flags):
+            return self._agreement.cleared.clear()
+        arriving = (self._registry.params.get(bit // 2) for bit in set_in(flags >> VOTE_BITS))
+        cleared = [weight.id for weight in arriving if weight and weight.cleared_at == self.fence_id]
+        self._agreement.barrier(("cleared", cleared), what, same_cleared=False)
+
+    def _deliver(self, flags: int, everything: bool) -> None:
         bits = set_in(flags)
         computed, numbers = {bit // 2 for bit in bits if not bit % 2}, [bit // 2 for bit in bits if bit % 2]
         for number, rows in replicas.add_pushed(
@@ -265,14 +293,22 @@ class GradReducer:
         # A lease also reduces weights that no rank turned out to use. Their `.grad` must stay None.
         sums, self._sums = {number: rows for number, rows in self._sums.items() if number in computed}, {}
         self.fence_id += 1
-        self._sent, self._computed, self._pushed, self.fenced = set(), set(), set(), True
-        self._access.dirty = False
+        early = {number for number, when in self.computed.items() if when.unsynced and not everything}
+        unsynced = [model for model, is_unsynced in self._unsynced.items() if is_unsynced and everything]
+        self._sent, self.computed, self._pushed, self.fenced = set(), {}, set(), True
+        self.averaged_early, backward = early, compat.backward_id() if everything else None
+        if everything:
+            self._access.dirty, self._unsynced = False, {}
+        else:
+            self._sent = {weight.id for weight in (*self._held, *self._waiting)}
         for number, rows in sums.items():
             weight, shard_id = self._registry.params.get(number), -(self.fence_id << 32 | number)
             if weight is None:
                 self._server.dropped.append(shard_id)
                 continue
-            like = weight.shard
+            like, weight.fenced_in = weight.shard, backward
+            if weight.model in unsynced:
+                early.add(number)
             if rows.device != like.local.device:
                 rows = rows.to(like.local.device)
             if weight.grad is None:

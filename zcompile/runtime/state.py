@@ -7,6 +7,7 @@ import functools
 import itertools
 import math
 import random
+import threading
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, Protocol
@@ -61,12 +62,23 @@ class PrefetchDepth:
         self.buckets = self.least
 
 
+CLEARING = "clearing"  # as a place: any code that clears gradients
+
+
+class Sweep(threading.local):
+    """Where a thread is in its loop over the gradients."""
+
+    last: float = math.inf  # the id of the weight whose gradient it last read or cleared
+    place: tuple[int, object] | None = None  # the model, and the line that did so. None if there was a gradient to read
+    peeked: tuple[int, str] | None = None  # the fence before which it read an unfinished gradient, and whose
+
+
 @dataclasses.dataclass
 class GradAccess:
     """What reading a `.grad` must know of the reducer, and tell it."""
 
     dirty: bool = False  # this rank has computed gradients since the last fence
-    last: float = math.inf  # the id of the weight whose gradient was last read or cleared
+    sweep: Sweep = dataclasses.field(default_factory=Sweep)
 
 
 @dataclasses.dataclass
@@ -220,6 +232,10 @@ class ModelState:
     shares_memory: bool = False
     mesh_keepalive: Shard | None = None  # under tensor parallelism, the same for the runtime of the whole mesh
     live_gradients: int = 0
+    no_sync: int = 0  # the blocks of that name that all of it is in
+    keeps_local: bool | None = None  # whether those hold every gradient, in case it is read. None before the first
+    reads_local: bool = False  # one has been
+    cut_short: str = ""  # the weight whose clipping has ended an accumulation, if no step or clearing has followed
     first_used: float = math.inf  # the lowest id of a weight that the eager path has used
     uninitialized: list[Uninitialized] = dataclasses.field(default_factory=list)
 
@@ -247,7 +263,9 @@ class ModelState:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> ModelState:
         self.require_initialized()
-        return dataclasses.replace(self, live_gradients=0, first_used=math.inf, uninitialized=[])
+        return dataclasses.replace(
+            self, live_gradients=0, no_sync=0, cut_short="", first_used=math.inf, uninitialized=[]
+        )
 
 
 @dataclasses.dataclass(eq=False)
@@ -256,6 +274,7 @@ class ParamGroup:
 
     leaf: bool = False
     members: list[weakref.ref[ShardedParam]] = dataclasses.field(default_factory=list)
+    watched: bool = False  # its module has backward hooks, which may read the gradients
     uses: tuple[int, int] | None = None  # its numbers in the order of execution, forward and backward
 
     @property
@@ -281,6 +300,7 @@ class ShardedParam:
         self.grad: Shard | None = None
         self.grad_tensor: Tensor | None = None  # so that `.grad` is the same object each time
         self.cleared_at = -1  # the fence after which the gradient was last dropped or zeroed
+        self.fenced_in: int | None = None  # the backward pass, if any, inside which it last got its average
         self.live = False  # it counts in `model.live_gradients`
         self.pin_count = self.deferring = 0  # the `gathered` and `no_sync` blocks that it is in
         self.reshard, self.defer_reduce = least(model.options.stage)  # the plan's decisions
@@ -302,7 +322,9 @@ class ShardedParam:
         own, routes, asked = self.shard.local.dtype, self.model.routes, self.model.options.reduce_dtype
         self.in_place = self.shard.in_place
         self.wire_dtype = own if self._exact else self.model.options.wire_dtype(own)  # what the model computes with
-        self.reduce_dtype = asked if asked and own.is_floating_point else self.wire_dtype
+        # float16 has too little range for a sum: a rank's share of a small gradient would vanish.
+        usual = own if self.wire_dtype == torch.float16 else self.wire_dtype
+        self.reduce_dtype = asked if asked and own.is_floating_point else usual
         self.nbytes = self.shard.layout.numel * self.wire_dtype.itemsize
         # What its working copies come through, if they are quantized. Every other read then needs its own gather.
         self.quantizer: AllGather | None = (
@@ -346,7 +368,7 @@ class ShardedParam:
 
     @property
     def deferred(self) -> bool:
-        return self.defer_reduce and self.deferring > 0
+        return self.deferring > 0 and (self.defer_reduce or bool(self.model.no_sync and self.model.keeps_local))
 
     @property
     def reduce_via(self) -> ReduceScatter:

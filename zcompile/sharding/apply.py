@@ -19,7 +19,8 @@ from zcompile.sharding import broadcast, groups, shared
 from zcompile.sharding.module_state import mark_modules, module_state_of
 from zcompile.tensor import checks
 from zcompile.tensor.extension import extension_of
-from zcompile.tensor.parameter import install, shard_from
+from zcompile.tensor.making import shard_from
+from zcompile.tensor.parameter import install
 from zcompile.tensor.subclass import ShardedTensor, shard_of, weight_of
 from zcompile.transforms import input_gradients, precision, selection, tiled_loss, tiling
 

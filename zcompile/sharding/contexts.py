@@ -10,7 +10,9 @@ from torch import nn
 from zcompile import compat, compiler
 from zcompile.errors import ShardingError
 from zcompile.runtime.context import runtime_of
-from zcompile.runtime.state import ShardedParam, names
+from zcompile.runtime.state import ModelState, ShardedParam, names
+from zcompile.sharding.module_state import module_state_of
+from zcompile.tensor.extension import inner_of
 from zcompile.tensor.subclass import weight_of
 
 
@@ -46,23 +48,50 @@ def gathered(model: nn.Module) -> Iterator[None]:
 def no_sync(model: nn.Module) -> Iterator[None]:
     """A block whose backward passes let their gradients wait for the next one outside it, to be reduced once.
 
-    Any rank may enter it alone. As many wait as `memory_budget` and `stage` allow, and the result is the same anyway.
+    Any rank may enter it alone. As many wait as `memory_budget` and `stage` allow, and the average is the same anyway.
+    Until that next pass `.grad` is this rank's own, as under DDP. If it could not wait, using it is an error.
 
     Args:
-        model: A sharded model, or a module of one.
+        model: A sharded model, or a module of one. Only for a whole model does `.grad` become the rank's own.
 
     Raises:
         TypeError: `model` is not a module.
         ShardingError: It is not sharded.
     """
+    with accumulating(model) as weights:
+        whole = [state for state in {weight.model for weight in weights} if _is_all_of(model, state)]
+        for state in whole:
+            if state.keeps_local is None:
+                state.keeps_local = runtime_of(state).budget.has_spare(state, _gradient_bytes(model))
+            state.no_sync += 1
+        try:
+            yield
+        finally:
+            for state in whole:
+                state.no_sync -= 1
+
+
+@contextlib.contextmanager
+def accumulating(model: nn.Module) -> Iterator[list[ShardedParam]]:
+    """`no_sync`, for code that does not look at a rank's own gradients."""
     weights = sharded_weights(model)
     for weight in weights:
         weight.deferring += 1
     try:
-        yield
+        yield weights
     finally:
         for weight in weights:
             weight.deferring -= 1
+
+
+def _is_all_of(model: nn.Module, state: ModelState) -> bool:
+    """Whether `model` is the module that was sharded, or wraps it."""
+    marks = filter(None, map(module_state_of, model.modules()))
+    return any(mark.model is state and not mark.name for mark in marks)
+
+
+def _gradient_bytes(model: nn.Module) -> int:
+    return sum(inner_of(param).nbytes for param in model.parameters() if param.requires_grad)
 
 
 def sharded_weights(model: nn.Module) -> list[ShardedParam]:

@@ -31,5 +31,6 @@ def _record(module: nn.Module) -> None:
         if weight := weight_of(param):
             runtime = runtime_of(weight)
             runtime.agreement.note_call()
+            weight.group.watched = compat.has_backward_hooks(module)
             with compat.plain_ops():
                 return runtime.prefetcher.visit(weight.group)

@@ -9,17 +9,17 @@
 """
 
 from zcompile.runtime.reducer import GradReducer
-from zcompile.tensor import dcp, dispatch, parameter, read
+from zcompile.tensor import dcp, dispatch, gradient, parameter, read
 from zcompile.tensor.subclass import Behavior, ShardedTensor, wrap
 
 GradReducer.wrap = wrap
 ShardedTensor._behavior = Behavior(
     dispatch=dispatch.dispatch,
     read=read.read,
-    get_grad=parameter.get_grad,
-    set_grad=parameter.set_grad,
+    get_grad=gradient.get_grad,
+    set_grad=gradient.set_grad,
     set_data=parameter.set_data,
-    take_gradients=parameter.take_gradients,
+    take_gradients=gradient.take_gradients,
     copy_parameter=parameter.copy_parameter,
     write_items=dcp.write_items,
     chunk_list=dcp.chunk_list,

@@ -103,10 +103,17 @@ def _viewed(op: Any, dtype: torch.dtype, shape: Any, stride: Any, offset: int, *
 
 def _fence_gradients(call: Call) -> Any:
     """All that follows looks at values, so a `.grad` among them must be complete."""
+    looks = not _commutes_with_averaging(call)
     for shard in map(shard_of, call.sharded):
         if shard.gradient_of:
-            runtime_of(shard).reducer.before_use(shard)
+            runtime_of(shard).gate.before_use(shard, looks)
     return NotImplemented
+
+
+def _commutes_with_averaging(call: Call) -> bool:
+    name = call.operator.name.removeprefix("_foreach_")
+    scales = name in ("mul_", "div_") and isinstance(call.args[1], int | float)
+    return scales or name in ("zero_", "allreduce_") or call.operator.geometry_only
 
 
 def _one_at_a_time(call: Call) -> Any:

@@ -21,7 +21,7 @@ def read(tensor: ShardedTensor, private: bool = False, computing: bool = False, 
     source, shard = tensor._source, shard_of(tensor)
     runtime = runtime_of(shard)
     if shard.gradient_of:
-        runtime.reducer.before_use(shard)
+        runtime.gate.before_use(shard)
     if isinstance(source, Cast):
         flat = cast_value(source)
     elif private and not shard.in_place and not (shard.weight and shard.weight.pin_count):

@@ -70,15 +70,16 @@ class ShardedTensor(Tensor):
         """This rank's local shard, which is a run of rows, and not a copy. A scalar counts as one row."""
         if not covers_shard(self):
             raise ShardingError("A view of a sharded tensor has no local shard of its own. Use full_tensor() on it.")
-        runtime_of(shard_of(self)).reducer.before_use(shard_of(self))
+        runtime_of(shard_of(self)).gate.before_use(shard_of(self))
         return shard_of(self).local.detach()
 
     def _get_grad(self) -> Tensor | None:
         """Clipping and the optimizer read each gradient many times, so one that is in place takes the short way."""
         weight = self._weight
         held = weight.grad_tensor if weight and weight.live and not weight.access.dirty else None
-        if weight and held is not None and compat.engine_grad(self) is None and not compat.inside_dynamo():
-            weight.access.last = weight.id
+        if weight and held is not None and compat.engine_grad(self) is None and compat.outside_dynamo_and_backward():
+            sweep = weight.access.sweep
+            sweep.last, sweep.place = weight.id, None
             return held
         return self._find_grad()
 

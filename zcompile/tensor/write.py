@@ -36,6 +36,7 @@ def write(call: Call) -> Any:
         return _in_phase(call, shards, runtime)
     if operator.op.namespace == "c10d":
         checks.check_collective(runtime.agreement, operator.name, shards)
+        runtime.reducer.averaged_early -= {w.id for shard in shards if shard.gradient_of and (w := shard.gradient_of())}
     places = [
         shard.id if covers_shard(t) else (shard.id, tuple(t.shape), t.stride(), t.storage_offset())
         for shard, t in zip(shards, targets)

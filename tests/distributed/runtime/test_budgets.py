@@ -96,7 +96,7 @@ def test_every_plan_gives_the_unsharded_result(path, options):
 @on_ranks(2)
 def test_what_each_plan_moves(path):
     ample = training(path, memory_budget=AMPLE)
-    assert ample()[1] == 3
+    assert ample()[1] == 1  # before there is a plan, gradients this small wait in case they are read
     assert ample() == ample() == (1, 1)
     assert training(path, stage=1)() == (1, 1)
     assert training(path, stage=2)() == (1, 3)

@@ -18,7 +18,7 @@ from torch.utils.flop_counter import register_flop_formula
 from zcompile import compat
 from zcompile.planning.trace import Event, Trace
 from zcompile.runtime.context import runtime_of
-from zcompile.sharding.contexts import no_sync, sharded_weights
+from zcompile.sharding.contexts import accumulating, sharded_weights
 from zcompile.sharding.shard import shard
 
 _ATTENTION = "zcompile_rehearsal"
@@ -54,7 +54,7 @@ def dry_run(
             block.compile(backend="zero3")
         tokens = torch.zeros(batch, dtype=torch.long, device="meta")
         for left in reversed(range(micro_batches)):
-            with no_sync(model) if left else contextlib.nullcontext():
+            with accumulating(model) if left else contextlib.nullcontext():
                 model(input_ids=tokens, labels=tokens).loss.backward()
         trace = runtime_of(sharded_weights(model)[0]).recorder.so_far()
     assert trace is not None

@@ -1,0 +1,161 @@
+"""What reading or clearing a `.grad` sets off: nothing, the fence, or a look at this rank's own gradient.
+
+Under DDP `.grad` is the rank's own during a backward pass and after one under `no_sync`, and otherwise the average.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+import warnings
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from zcompile import compat
+from zcompile.control.agreement import Agreement
+from zcompile.control.write_phase import WritePhases
+from zcompile.errors import ShardingError
+from zcompile.runtime.recorder import Recorder
+from zcompile.runtime.reducer import GradReducer
+from zcompile.runtime.state import CLEARING, GradAccess, Shard, ShardedParam
+from zcompile.runtime.unshard import Unsharder
+
+_TORCH = f"{Path(torch.__file__).parent}{os.sep}"
+_ON_THE_WAY = (
+    f"{_TORCH}_dynamo",
+    *(f"{Path(__file__).parents[1] / folder}{os.sep}" for folder in ("compat", "runtime", "tensor", "parallel")),
+)
+_WAY_OUT = "Shard with stage=1, which keeps whole gradients, or with a larger memory_budget."
+
+
+class GradGate:
+    def __init__(
+        self, agreement: Agreement, phases: WritePhases, reducer: GradReducer, unsharder: Unsharder,
+        recorder: Recorder, access: GradAccess,
+    ) -> None:  # fmt: skip
+        self._agreement, self._phases, self._reducer, self._unsharder = agreement, phases, reducer, unsharder
+        self._recorder, self._access, self._sweep = recorder, access, access.sweep
+
+    # The average
+
+    def before_access(self, weight: ShardedParam, trainable: bool, clearing: bool = False) -> None:
+        """Called before the averaged `.grad` is read or assigned.
+
+        A rank that ran no backward pass cannot tell whether its peers did. So if it finds no gradient where a
+        *sweep* over the parameters starts, it asks; peers that ran none either are asking the same. A sweep is one
+        line of code going up through the ids of one model.
+        """
+        reducer, sweep = self._reducer, self._sweep
+        if not trainable and weight.grad is None and not reducer.has_sent(weight):
+            return
+        rising = weight.id > sweep.last or (clearing and weight.id == sweep.last)
+        sweep.last = weight.id
+        if not (reducer.dirty or weight.cleared_at == reducer.fence_id or not weight.model.live_gradients):
+            return
+        place, by_torch, zeroing = _reader()
+        known, sweep.place = sweep.place, (id(weight.model), CLEARING if clearing or zeroing else place)
+        if not reducer.dirty and (self._phases.current or (rising and (clearing or known == sweep.place))):
+            return
+        if self._phases.is_onlooker and not (clearing or by_torch):
+            sweep.peeked = (reducer.fence_id, weight.name) if reducer.dirty else None
+            return
+        ends_accumulation = by_torch and not zeroing and not weight.model.no_sync
+        if ends_accumulation and reducer.is_unsynced(weight.model):
+            weight.model.cut_short = weight.name
+        reducer.fence(f"reading or clearing the gradient of {weight.name}")
+        if ends_accumulation:
+            reducer.averaged_early.clear()
+
+    def before_use(self, shard: Shard, looks: bool = True) -> None:
+        """A `.grad` that was read before the last backward pass must include it too.
+
+        One that should be this rank's own, and is not, serves only where that makes no difference: unless it `looks`.
+        """
+        reducer = self._reducer
+        weight = shard.gradient_of() if shard.gradient_of and (reducer.dirty or reducer.averaged_early) else None
+        if not weight or weight.grad is not shard or self._phases.off_training_thread:
+            return
+        if reducer.dirty:
+            reducer.fence(f"using {shard.name}")
+        if looks and weight.id in reducer.averaged_early and not self._phases.current:
+            raise ShardingError(
+                f"After a backward pass under no_sync, {shard.name} should be this rank's own, but it has been "
+                f"averaged already. {_WAY_OUT}"
+            )
+
+    def after_step(self, weights: list[ShardedParam]) -> None:
+        self._sweep.last = math.inf
+        if self._reducer.averaged_early:
+            self._reducer.averaged_early.difference_update(weight.id for weight in weights)
+        for model in {weight.model for weight in weights}:
+            model.cut_short = ""
+            model.keeps_local = model.keeps_local and model.reads_local
+
+    # This rank's own
+
+    def is_own(self, weight: ShardedParam) -> bool:
+        """Whether `.grad` is now this rank's own gradient. If so, it is held and shown."""
+        reducer, backward = self._reducer, compat.backward_id()
+        if backward is None and not (reducer.dirty and reducer.is_unsynced(weight.model)):
+            return False
+        if self._phases.current or self._phases.is_onlooker:
+            return False
+        if backward is None and not weight.model.no_sync and _reader()[1]:
+            return False  # torch's clipping, unscaling and clearing lead to a step, which all ranks take together
+        if weight in reducer.held.shown:
+            reducer.hold_waiting(weight)
+            return True
+        if backward is not None and weight.fenced_in == backward:  # an optimizer in its hook has taken the average
+            return False
+        with compat.plain_ops():
+            complete = self._complete_earlier_passes(weight, backward)
+            if not complete and backward is None:
+                return False
+            if not complete:
+                warnings.warn(
+                    f"Inside this backward pass, the .grad of {weight.name} lacks what has been sent to other ranks "
+                    f"already. What is added to it counts as under DDP, but it does not show the total. {_WAY_OUT}",
+                    stacklevel=2,
+                )
+            self._show(weight, with_average=complete)
+        return True
+
+    def _complete_earlier_passes(self, weight: ShardedParam, backward: int | None) -> bool:
+        """Whether all that this rank has sent of the gradient is in the average, as it would be under DDP."""
+        reducer = self._reducer
+        weight.model.reads_local |= bool(weight.model.no_sync or reducer.is_unsynced(weight.model))
+        if (sent := reducer.computed.get(weight.id)) is None:
+            return weight.id not in reducer.averaged_early
+        if sent.unsynced or (backward is not None and sent.backward == backward):
+            return False
+        # DDP has no result for ranks that run different numbers of passes, so only equal ones need to meet here.
+        what = f"reading the gradient of {weight.name} in mid-accumulation"
+        if not self._agreement.try_agree("earlier passes", what, training=True).lockstep:
+            return False
+        reducer.fence(what, everything=False)
+        return True
+
+    def _show(self, weight: ShardedParam, with_average: bool) -> None:
+        reducer, shard, average = self._reducer, weight.grad, None
+        reducer.hold_waiting(weight)
+        if shard and weight.live and with_average:
+            average = self._unsharder.gather([shard], [shard.local.dtype]).wait()[0]
+            reducer.hold(weight, average.clone())
+        elif shard and weight not in reducer.held.grads:
+            reducer.hold(weight, torch.zeros(shard.layout.shape, dtype=shard.local.dtype, device=shard.comm.device))
+        reducer.held.shown[weight] = average
+        if not weight.defer_reduce:  # so the plan does not allow for it
+            self._recorder.track(reducer.held.grads.get(weight))
+
+    def assign_own(self, weight: ShardedParam, value: Tensor | None) -> None:
+        self._reducer.held.grads.pop(weight, None)
+        if value is not None:
+            self._reducer.hold(weight, value)
+
+
+def _reader() -> tuple[object, bool, bool]:
+    """The line that is asking for a `.grad`, whether it is torch's own, and whether it is in a `zero_grad`."""
+    file, line, function = compat.first_place_outside(_ON_THE_WAY) or ("", 0, "")
+    return (file, line), file.startswith(_TORCH), function == "zero_grad"

@@ -1,0 +1,134 @@
+"""A sharded parameter's `.grad`: how autograd's result is taken, and what the user reads and assigns."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from zcompile import compat, compiler
+from zcompile.errors import ShardingError
+from zcompile.runtime.context import runtime_of
+from zcompile.runtime.state import Shard, ShardedParam
+from zcompile.tensor import checks
+from zcompile.tensor.making import same_or_new_shard
+from zcompile.tensor.subclass import ShardedTensor, wrap
+
+
+def take_gradients(param: Tensor) -> None:
+    """Autograd accumulates the whole local gradient and runs the user's hooks, as under DDP. Then we take it."""
+    compat.run_last_after_accumulation(param, take_gradient_now)
+
+
+def take_gradient_now(param: Any) -> None:
+    """Autograd calls it also for the parameters of a compiled graph, which has sent their gradients itself."""
+    param._weight.showing_local_gradient = False
+    if compat.engine_grad(param) is not None:
+        _collect(param)
+
+
+compat.only_inlined(take_gradient_now.__code__)
+
+
+@compiler.disable
+def _collect(param: Any) -> None:
+    grad: Any = compat.engine_grad(param)
+    compat.set_engine_grad(param, None)
+    with compat.plain_ops():
+        if type(grad) is not Tensor or grad.requires_grad or grad.layout != torch.strided:
+            grad = _plain(grad)
+        runtime_of(param._weight).reducer.collect(param._weight, grad)
+
+
+def _plain(grad: Tensor) -> Tensor:
+    return grad.full_tensor() if isinstance(grad, ShardedTensor) else grad.detach().to_dense()
+
+
+def get_grad(param: ShardedTensor) -> Tensor | None:
+    weight, local = param._weight, compat.engine_grad(param)
+    if weight is None:
+        return local
+    if local is not None:  # inside a post-accumulate hook, or assigned by the user
+        return _with_earlier_passes(weight, local) if compat.backward_id() is not None else local
+    if compat.inside_dynamo():
+        compat.refuse_to_trace_grad()
+        return None
+    runtime = runtime_of(weight)
+    if param.requires_grad and runtime.gate.is_own(weight):
+        return runtime.reducer.held.grads.get(weight)
+    runtime.gate.before_access(weight, param.requires_grad)
+    if weight.grad is not None and weight.grad_tensor is None:
+        with compat.plain_ops():
+            weight.grad_tensor = wrap(weight.grad)
+    return weight.grad_tensor
+
+
+def _with_earlier_passes(weight: ShardedParam, latest: Tensor) -> Tensor:
+    runtime, weight.showing_local_gradient = runtime_of(weight), True
+    if runtime.gate.is_own(weight) and (earlier := runtime.reducer.held.grads.pop(weight, None)) is not None:
+        with compat.plain_ops():
+            latest.add_(earlier.to_sparse(latest.sparse_dim()) if latest.is_sparse else earlier)
+    return latest
+
+
+def set_grad(param: ShardedTensor, value: Tensor | None) -> None:
+    weight = param._weight
+    if weight is None:
+        return compat.set_engine_grad(param, value)
+    if (local := compat.engine_grad(param)) is not None:
+        if compat.backward_id() is not None:
+            _with_earlier_passes(weight, local)  # they are replaced too
+        return compat.set_engine_grad(param, value)
+    runtime = runtime_of(weight)
+    if value is None and weight.live and not weight.access.dirty and compat.backward_id() is None:  # as in `zero_grad`
+        weight.access.sweep.last = weight.id
+        return _clear(weight)
+    if value is not None and (value.shape, value.dtype, value.device) != (param.shape, param.dtype, param.device):
+        raise ShardingError(
+            f"The gradient assigned to {weight.name} is {value.dtype}{list(value.shape)} on {value.device}, "
+            f"but the parameter is {param.dtype}{list(param.shape)} on {param.device}."
+        )
+    if param.requires_grad and (value is not None or _clears_alone(weight)) and runtime.gate.is_own(weight):
+        with compat.plain_ops():
+            plain = value if value is None or (type(value) is Tensor and not value.is_sparse) else _plain(value)
+            return runtime.gate.assign_own(weight, plain)
+    runtime.gate.before_access(weight, param.requires_grad, clearing=True)
+    if value is None:
+        _clear(weight)
+    elif value is not weight.grad_tensor:
+        what = f"assigning the gradient of {weight.name}"
+        runtime.reducer.averaged_early.discard(weight.id)
+        if not runtime.phases.current and not checks.same_on_all_ranks(
+            runtime.agreement, checks.fingerprint(value), what
+        ):
+            # It stays whole and local, for the user to all-reduce. The next backward pass or step averages it.
+            hold_gradient(weight, None)
+            return compat.set_engine_grad(param, value)
+        with runtime.writing(("grad", weight.id), what):
+            hold_gradient(weight, same_or_new_shard(weight.shard, f"the gradient of {weight.name}", value))
+
+
+def _clears_alone(weight: ShardedParam) -> bool:
+    """Whether dropping the gradient is this rank's own affair: no other rank holds any of it."""
+    reducer = runtime_of(weight).reducer
+    if compat.backward_id() is not None:
+        return True
+    nowhere_else = weight.grad is None and weight.id not in reducer.computed
+    return nowhere_else and bool(weight.model.no_sync or weight.model.keeps_local or weight in reducer.held.shown)
+
+
+def _clear(weight: ShardedParam) -> None:
+    if weight.grad is not None:
+        runtime = runtime_of(weight)
+        runtime.agreement.cleared.append(weight.grad.id)
+        weight.grad = weight.grad_tensor = None
+        runtime.reducer.set_live(weight, False)
+
+
+def hold_gradient(weight: ShardedParam, shard: Shard | None) -> None:
+    weight.grad, weight.grad_tensor = shard, None
+    runtime_of(weight).reducer.set_live(weight, shard is not None)
+    if shard is not None:
+        shard.gradient_of = weakref.ref(weight)
