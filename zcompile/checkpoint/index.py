@@ -16,11 +16,11 @@ from torch import Tensor
 from zcompile.checkpoint import folder, objects
 from zcompile.checkpoint.group import CheckpointGroup
 from zcompile.comm.communicator import Communicator
-from zcompile.comm.layout import Layout
+from zcompile.comm.layout import Box, Layout
 from zcompile.compat import storage
 from zcompile.compat.storage import Chunk, Stored
 from zcompile.errors import CheckpointError
-from zcompile.tensor.dcp import local_chunk
+from zcompile.tensor.dcp import local_part
 
 
 def encode(entries: Mapping[str, Stored]) -> dict[str, Any]:
@@ -57,7 +57,7 @@ class Checkpoint:
         return value
 
     def fill(self, targets: Mapping[str, Tensor]) -> None:
-        storage.read_entries(self.path, self.entries, {key: local_chunk(value) for key, value in targets.items()})
+        storage.read_entries(self.path, self.entries, {key: local_part(value) for key, value in targets.items()})
 
     def keys(self, prefix: str) -> list[str]:
         return [key.removeprefix(prefix) for key in self.entries if key.startswith(prefix)]
@@ -110,11 +110,16 @@ def _files_to_check(
             continue
         anyones |= {chunk.file for chunk in chunks}
         if by_shard and len(chunks) > 1:
-            rows = Layout(tuple(shape), by_shard.world).rows(by_shard.shard_rank)
-            chunks = [c for c in chunks if c.offsets and c.sizes and rows.start - c.sizes[0] < c.offsets[0] < rows.stop]
+            boxes = Layout(tuple(shape), by_shard.world).boxes(by_shard.shard_rank)
+            chunks = [chunk for chunk in chunks if any(_overlap(box, chunk) for box in boxes)]
         if not owner or int(owner[1]) == group.rank:
             mine |= {chunk.file for chunk in chunks}
     return sorted(mine) + sorted(set(files) - anyones - {folder.INDEX})[group.rank :: group.world]
+
+
+def _overlap(box: Box, chunk: Chunk) -> bool:
+    spans = zip(box, chunk.offsets or (), chunk.sizes or ())
+    return all(span.start - size < offset < span.stop for span, offset, size in spans)
 
 
 def _open(path: Path, files: Mapping[str, Any]) -> Checkpoint:

@@ -23,17 +23,17 @@ from zcompile.checkpoint import index, names, objects, optimizers, randomness
 from zcompile.checkpoint.group import CheckpointGroup, checkpoint_runtime, runtime_of_model
 from zcompile.checkpoint.optimizers import Optimizers
 from zcompile.compat import storage
-from zcompile.compat.storage import LocalChunk
+from zcompile.compat.storage import LocalPart
 from zcompile.control.wire import raw_bytes
 from zcompile.errors import CheckpointError, ShardingError
 from zcompile.runtime.context import Runtime
 from zcompile.sharding.contexts import sharded_weights
-from zcompile.tensor.dcp import is_first_copy, local_chunk
+from zcompile.tensor.dcp import is_first_copy, local_part
 from zcompile.tensor.subclass import has_local_shard
 
 _log = logging.getLogger("zcompile")
 _FILE_BYTES = 2**30  # torch's writer holds host copies of a file's device tensors until the file is done
-_Entries = dict[str, LocalChunk | bytes]
+_Entries = dict[str, LocalPart | bytes]
 _Folder = str | os.PathLike[str]
 
 
@@ -143,9 +143,9 @@ def _own_entries(group: CheckpointGroup, runtime: Runtime, values: dict[str, Any
                     f"{key} is split but not sharded. Build the optimizer after sharding, or take a step."
                 )
             dense = isinstance(value, Tensor) and value.layout == torch.strided and key != "extra"
-            entry = entries[key] = local_chunk(value) if dense else objects.to_bytes(key, value)
-            if isinstance(entry, LocalChunk) and entry.data is not None and copy:
-                entries[key] = entry._replace(data=entry.data.to("cpu", copy=True))
+            entry = entries[key] = local_part(value) if dense else objects.to_bytes(key, value)
+            if isinstance(entry, LocalPart) and copy:
+                entry.blocks.update({at: block.to("cpu", copy=True) for at, block in entry.blocks.items()})
         digests.extend(_digest(entries[key]) for key in shared)
         return hashlib.sha256(repr((list(values), shared)).encode()).hexdigest()
 
@@ -162,10 +162,11 @@ def _own_entries(group: CheckpointGroup, runtime: Runtime, values: dict[str, Any
     return entries
 
 
-def _digest(entry: LocalChunk | bytes) -> int:
+def _digest(entry: LocalPart | bytes) -> int:
     data: Any = entry
-    if isinstance(entry, LocalChunk) and entry.data is not None:
-        host = entry.data.to("cpu").contiguous()
+    if isinstance(entry, LocalPart):
+        (whole,) = entry.blocks.values()
+        host = whole.to("cpu").contiguous()
         data = raw_bytes(host)
     return int.from_bytes(hashlib.sha256(data).digest()[:7], "big")
 
@@ -208,9 +209,9 @@ def _batches(entries: _Entries) -> Iterator[_Entries]:
     batch: _Entries = {}
     nbytes = 0
     for key, entry in entries.items():
-        if isinstance(entry, bytes) or entry.data is not None:
+        if isinstance(entry, bytes) or entry.blocks:
             batch[key] = entry
-            nbytes += len(entry) if isinstance(entry, bytes) else entry.data.nbytes  # type: ignore[union-attr]
+            nbytes += len(entry) if isinstance(entry, bytes) else sum(block.nbytes for block in entry.blocks.values())
         if nbytes >= _FILE_BYTES:
             yield batch
             batch, nbytes = {}, 0

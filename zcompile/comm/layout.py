@@ -9,12 +9,17 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+# Dimensions are folded if the padding would be more than this share of the tensor, and more than so many elements.
+_MOST_PADDING, _TRIFLE = 0.1, 64
+Box = tuple[slice, ...]  # of the leading dimensions
+
 
 @dataclass(frozen=True)
 class Layout:
     """Rows are dealt in equal runs, as by `torch.chunk`, so the last ranks may hold fewer or none.
 
-    A scalar counts as one row.
+    The rows are those of the first dimension, and a scalar counts as one. Where they are too few to go round evenly,
+    leading dimensions are *folded* into one, as by `flatten`. A rank's part is one run of the elements either way.
     """
 
     shape: tuple[int, ...]
@@ -30,17 +35,31 @@ class Layout:
         return tuple(math.prod(max(size, 1) for size in self.shape[dim + 1 :]) for dim in range(len(self.shape)))
 
     @cached_property
+    def row_dims(self) -> int:
+        """How many dimensions count the rows: the fewest that pad little, or else that pad least."""
+
+        def padding(dims: int) -> float:
+            padded = -math.prod(self.shape[:dims]) % self.world * math.prod(self.shape[dims:])
+            return max(padded, _MOST_PADDING * self.numel, _TRIFLE)
+
+        return min(range(1, len(self.shape) + 1), key=padding, default=1)
+
+    @cached_property
+    def local_stride(self) -> tuple[int, ...]:
+        return self.stride[self.row_dims - 1 :] or (1,)
+
+    @cached_property
     def chunk(self) -> int:
         """Elements in a full run: what every rank sends, padding included."""
         return self._run * self._row_size
 
     @cached_property
     def _row_count(self) -> int:
-        return self.shape[0] if self.shape else 1
+        return math.prod(self.shape[: self.row_dims])
 
     @cached_property
     def _row_size(self) -> int:
-        return math.prod(self.shape[1:])
+        return math.prod(self.shape[self.row_dims :])
 
     @cached_property
     def _run(self) -> int:
@@ -57,16 +76,55 @@ class Layout:
     def local_shape(self, rank: int) -> tuple[int, ...]:
         if (shape := self._local_shapes.get(rank)) is None:
             rows = self.rows(rank)
-            shape = self._local_shapes[rank] = (rows.stop - rows.start, *self.shape[1:])
+            shape = self._local_shapes[rank] = (rows.stop - rows.start, *self.shape[self.row_dims :])
         return shape
 
     @cached_property
     def _local_shapes(self) -> dict[int, tuple[int, ...]]:
         return {}
 
+    def boxes(self, rank: int) -> list[Box]:
+        """The rank's rows, in order, as blocks of the whole tensor. Unless it is folded, they are one."""
+        rows = self.rows(rank)
+        return _boxes(self.shape[: self.row_dims], rows.start, rows.stop)
+
     def take(self, whole: Tensor, rank: int) -> Tensor:
-        """A view of the rank's rows."""
-        return (whole if self.shape else whole.unsqueeze(0))[self.rows(rank)]
+        """The rank's rows, which may be a view. After the dimensions that count rows, `whole` may have any sizes."""
+        dims, rows = self.row_dims, self.rows(rank)
+        if dims == 1:
+            return (whole if self.shape else whole.unsqueeze(0))[rows]
+        if whole.is_contiguous():
+            return whole.flatten(0, dims - 1)[rows]
+        parts = [whole[box].flatten(0, dims - 1) for box in self.boxes(rank)]
+        return torch.cat(parts) if parts else whole.new_empty(0, *whole.shape[dims:])
+
+    def take_operand(self, operand: Tensor, rank: int) -> Tensor:
+        """What lines up with the rank's rows, of a tensor that broadcasts to this shape."""
+        dims, missing = self.row_dims, len(self.shape) - operand.ndim
+        if missing >= dims:
+            return operand
+        sizes = (1,) * missing + operand.shape
+        if sizes != self.shape and set(sizes[:dims]) == {1}:
+            return operand.reshape(1, *sizes[dims:])
+        return self.take(operand.expand(self.shape[:dims] + sizes[dims:]), rank).contiguous()
+
+
+def _boxes(sizes: tuple[int, ...], start: int, stop: int) -> list[Box]:
+    """A run of the positions in `sizes`: the end of one slab of the first dimension, whole slabs, and a beginning."""
+    if start >= stop:
+        return []
+    if len(sizes) <= 1:
+        return [(slice(start, stop),) * len(sizes)]
+    slab = math.prod(sizes[1:])
+    first, end = -(-start // slab), stop // slab
+
+    def within(index: int, start: int, stop: int) -> list[Box]:
+        return [(slice(index, index + 1), *box) for box in _boxes(sizes[1:], start - index * slab, stop - index * slab)]
+
+    if first > end:
+        return within(end, start, stop)
+    whole = [(slice(first, end), *(slice(0, size) for size in sizes[1:]))] * (first < end)
+    return [*within(first - 1, start, first * slab), *whole, *within(end, end * slab, stop)]
 
 
 def dense_stride(tensor: Tensor) -> tuple[int, ...]:

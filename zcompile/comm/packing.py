@@ -38,6 +38,7 @@ class Message:
         self._layouts, self._dtype = [items[index].layout for index in indices], items[indices[0]].dtype
         self._world, self._widths = self._layouts[0].world, [layout.chunk for layout in self._layouts]
         *self._offsets, self._width = itertools.accumulate(self._widths, initial=0)
+        self._folds = [layout.row_dims - 1 for layout in self._layouts]
 
     def empty(self, width: int | None = None) -> Tensor:
         return torch.empty(self._world, width or self._width, dtype=self._dtype, device=self._device)
@@ -75,6 +76,7 @@ class Message:
             if dtypes == {self._dtype} and divides and grads[0].is_contiguous():
                 return grads[0].view(self._world, self._width)
         elif len(dtypes) == 1 and dtypes <= set(_FUSED):
+            grads = [grad.flatten(0, last) for grad, last in zip(grads, self._folds)] if any(self._folds) else grads
             return compat.chunk_cat(grads, 0, self._world, out=self.empty())
         parts = [self._padded(grad, layout) for grad, layout in zip(grads, self._layouts)]
         return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
@@ -89,7 +91,7 @@ class Message:
     def split(self, total: Tensor, rank: int) -> list[Tensor]:
         """This rank's rows of each sum, in the shape of its local shard."""
         return [
-            total.as_strided(layout.local_shape(rank), layout.stride or (1,), offset)
+            total.as_strided(layout.local_shape(rank), layout.local_stride, offset)
             for layout, offset in zip(self._layouts, self._offsets)
         ]
 

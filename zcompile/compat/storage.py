@@ -13,11 +13,10 @@ import torch
 from torch import Tensor
 
 
-class LocalChunk(NamedTuple):
-    """A block of a tensor of `shape`. `data` is None for a rank that holds none of it."""
+class LocalPart(NamedTuple):
+    """The blocks that a rank holds of a tensor of `shape`, by their offsets."""
 
-    data: Tensor | None
-    offsets: Sequence[int]
+    blocks: dict[tuple[int, ...], Tensor]
     shape: Sequence[int]
 
 
@@ -39,25 +38,26 @@ class Stored(NamedTuple):
     chunks: list[Chunk]
 
 
-def chunk_list(local: LocalChunk) -> list[Any]:
+def chunk_list(local: LocalPart) -> list[Any]:
     from torch.distributed.checkpoint import ChunkStorageMetadata
 
-    return [] if local.data is None else [ChunkStorageMetadata(torch.Size(local.offsets), local.data.shape)]
+    return [ChunkStorageMetadata(torch.Size(offsets), block.shape) for offsets, block in local.blocks.items()]
 
 
-def write_items(key: str, value: LocalChunk | bytes) -> list[Any]:
+def write_items(key: str, value: LocalPart | bytes) -> list[Any]:
     from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
     from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 
     if isinstance(value, bytes):
         return [WriteItem(MetadataIndex(key), WriteItemType.BYTE_IO)]
-    if value.data is None:
-        return []
-    data = TensorWriteData(chunk_list(value)[0], TensorProperties(value.data.dtype), torch.Size(value.shape))
-    return [WriteItem(MetadataIndex(key, value.offsets), WriteItemType.SHARD, tensor_data=data)]
+    items = []
+    for chunk, block in zip(chunk_list(value), value.blocks.values()):
+        data = TensorWriteData(chunk, TensorProperties(block.dtype), torch.Size(value.shape))
+        items.append(WriteItem(MetadataIndex(key, chunk.offsets), WriteItemType.SHARD, tensor_data=data))
+    return items
 
 
-def write_file(folder: Path, prefix: str, entries: Mapping[str, LocalChunk | bytes]) -> dict[str, Stored]:
+def write_file(folder: Path, prefix: str, entries: Mapping[str, LocalPart | bytes]) -> dict[str, Stored]:
     """Write one file, and sync it."""
     from torch.distributed.checkpoint import FileSystemWriter, SavePlan
     from torch.distributed.checkpoint.filesystem import _StoragePrefix
@@ -66,20 +66,20 @@ def write_file(folder: Path, prefix: str, entries: Mapping[str, LocalChunk | byt
         value = entries[item.index.fqn]
         if isinstance(value, bytes):
             return io.BytesIO(value)
-        assert value.data is not None
-        return value.data.detach().contiguous()
+        return value.blocks[tuple(item.index.offset)].detach().contiguous()
 
     items = [item for key, value in entries.items() for item in write_items(key, value)]
     planner: Any = SimpleNamespace(resolve_data=resolve_data)
     writer, stored = FileSystemWriter(folder, per_thread_copy_ahead=0), {}
     for result in writer.write_data(SavePlan(items, storage_data=_StoragePrefix(prefix)), planner).wait():
-        value, info = entries[result.index.fqn], result.storage_data
+        key, info = result.index.fqn, result.storage_data
         chunk = Chunk(info.relative_path, info.offset, info.length)
-        if isinstance(value, bytes):
-            stored[result.index.fqn] = Stored(None, (), [chunk])
-        elif value.data is not None:
-            chunk = chunk._replace(offsets=list(value.offsets), sizes=list(value.data.shape))
-            stored[result.index.fqn] = Stored(value.data.dtype, list(value.shape), [chunk])
+        if isinstance(value := entries[key], bytes):
+            stored[key] = Stored(None, (), [chunk])
+        else:
+            block = value.blocks[offsets := tuple(result.index.offset or ())]
+            chunk = chunk._replace(offsets=list(offsets), sizes=list(block.shape))
+            stored.setdefault(key, Stored(block.dtype, list(value.shape), [])).chunks.append(chunk)
     return stored
 
 
@@ -89,7 +89,7 @@ def pickled_metadata(index: Mapping[str, Stored]) -> bytes:
 
 
 def read_entries(
-    folder: Path, index: Mapping[str, Stored], targets: Mapping[str, LocalChunk | None]
+    folder: Path, index: Mapping[str, Stored], targets: Mapping[str, LocalPart | None]
 ) -> dict[str, bytes]:
     """Fill each target, one stored chunk at a time. None asks for an entry of bytes."""
     from torch.distributed.checkpoint import FileSystemReader, LoadPlan
@@ -100,16 +100,17 @@ def read_entries(
         known = metadata.state_dict_metadata[key]
         if local is None:
             items += _create_read_items(key, known, None)
-        elif local.data is not None and local.data.numel():
+        elif wanted := sum(block.numel() for block in local.blocks.values()):
             found = create_read_items_for_chunk_list(key, known, chunk_list(local))
-            if sum(item.lengths.numel() for item in found) != local.data.numel():
+            if sum(item.lengths.numel() for item in found) != wanted:
                 raise ValueError(f"the stored chunks of {key} do not cover it")
             items += found
 
     def resolve_tensor(item: Any) -> Tensor:
         local = targets[item.dest_index.fqn]
-        assert local is not None and local.data is not None
-        return local.data[tuple(slice(start, start + size) for start, size in zip(item.dest_offsets, item.lengths))]
+        assert local is not None
+        block = local.blocks[tuple(item.dest_index.offset)]
+        return block[tuple(slice(start, start + size) for start, size in zip(item.dest_offsets, item.lengths))]
 
     blobs: dict[str, bytes] = {}
     planner: Any = SimpleNamespace(

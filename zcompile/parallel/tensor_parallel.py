@@ -20,7 +20,7 @@ from torch.distributed.tensor import Shard as ShardPlacement
 
 from zcompile import compat, compiler
 from zcompile.comm.topology import tp_ranks
-from zcompile.compat.storage import LocalChunk
+from zcompile.compat.storage import LocalPart
 from zcompile.errors import ShardingError
 from zcompile.ops.traits import UNSCALE, Operator, describe, replace
 from zcompile.options import Options
@@ -103,7 +103,7 @@ class ShardedDTensor(DTensor):
         return dcp.chunk_list(self)
 
     def __get_tensor_shard__(self, index: Any) -> Any:
-        return dcp.local_chunk(self).data
+        return dcp.chunk_at(self, index)
 
 
 compat.allow_foreach(ShardedDTensor)
@@ -181,15 +181,15 @@ def full_tensor(wrapper: Any, inner: Tensor) -> Tensor:
         return compat.resolved(like(wrapper, inner).full_tensor())  # type: ignore[attr-defined]
 
 
-def place_chunk(wrapper: Any, chunk: LocalChunk) -> LocalChunk:
-    """A chunk of the local part, as a chunk of the whole."""
-    (placement,) = wrapper.placements
-    offsets = list(chunk.offsets)
-    if chunk.data is not None and isinstance(placement, ShardPlacement):
-        offsets[placement.dim] += _start(wrapper)
-        if not chunk.data.numel() and wrapper.device_mesh.get_local_rank():
-            return LocalChunk(None, (), wrapper.shape)
-    return LocalChunk(chunk.data, offsets, wrapper.shape)
+def place_part(wrapper: Any, part: LocalPart) -> LocalPart:
+    """Blocks of the local part, as blocks of the whole."""
+    if not is_tp_sharded(wrapper):
+        return LocalPart(part.blocks, wrapper.shape)
+    dim, blocks = wrapper.placements[0].dim, {}
+    for offsets, block in part.blocks.items():
+        if block.numel() or not wrapper.device_mesh.get_local_rank():
+            blocks[(*offsets[:dim], offsets[dim] + _start(wrapper), *offsets[dim + 1 :])] = block
+    return LocalPart(blocks, wrapper.shape)
 
 
 def is_tp_sharded(wrapper: Any) -> bool:

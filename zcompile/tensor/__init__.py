@@ -23,5 +23,5 @@ ShardedTensor._behavior = Behavior(
     copy_parameter=parameter.copy_parameter,
     write_items=dcp.write_items,
     chunk_list=dcp.chunk_list,
-    local_chunk=dcp.local_chunk,
+    chunk_at=dcp.chunk_at,
 )

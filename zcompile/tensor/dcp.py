@@ -1,13 +1,14 @@
-"""A shard as a block of its tensor, which is how files see it. It lets torch's own `dcp.save` and `dcp.load` work."""
+"""A shard as blocks of its tensor, which is how files see it. It lets torch's own `dcp.save` and `dcp.load` work."""
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from torch import Tensor
 
 from zcompile.compat import storage
-from zcompile.compat.storage import LocalChunk
+from zcompile.compat.storage import LocalPart
 from zcompile.errors import ShardingError
 from zcompile.runtime.context import runtime_of
 from zcompile.runtime.state import Shard
@@ -15,21 +16,29 @@ from zcompile.tensor.extension import extension_of, inner_of
 from zcompile.tensor.subclass import ShardedTensor, covers_shard, has_local_shard, shard_of
 
 
-def local_chunk(tensor: Tensor) -> LocalChunk:
+def local_part(tensor: Tensor) -> LocalPart:
     """What this rank holds of a whole sharded tensor; or all of any other. It is not a copy."""
     if extension := extension_of(tensor):
-        return extension.place_chunk(tensor, local_chunk(inner_of(tensor)))
+        return extension.place_part(tensor, local_part(inner_of(tensor)))
     if not isinstance(tensor, ShardedTensor):
-        return LocalChunk(tensor.detach(), [0] * tensor.ndim, tensor.shape)
+        return LocalPart({(0,) * tensor.ndim: tensor.detach()}, tensor.shape)
     if not covers_shard(tensor):
-        return local_chunk(tensor.detach().full_tensor())  # type: ignore[attr-defined]
+        return local_part(tensor.detach().full_tensor())  # type: ignore[attr-defined]
     rows, shard = tensor.to_local(), shard_of(tensor)
-    rank = shard.comm.shard_rank
-    if not (rows.numel() or rank == 0):
-        return LocalChunk(None, (), tensor.shape)
-    if not tensor.ndim:
-        return LocalChunk(rows.view(()), (), ())
-    return LocalChunk(rows, [shard.layout.rows(rank).start, *[0] * (tensor.ndim - 1)], tensor.shape)
+    if not tensor.numel():  # the first rank says that it exists
+        return LocalPart(
+            {} if shard.comm.shard_rank else {(0,) * tensor.ndim: rows.new_empty(tensor.shape)}, tensor.shape
+        )
+    blocks, row = {}, rows.shape[1:]
+    for box in shard.layout.boxes(shard.comm.shard_rank):
+        sizes = [span.stop - span.start for span in box]
+        block, rows = rows.tensor_split([math.prod(sizes)])
+        blocks[(*(span.start for span in box), *[0] * len(row))] = block.view((*sizes, *row))
+    return LocalPart(blocks, tensor.shape)
+
+
+def chunk_at(tensor: Tensor, index: Any) -> Tensor:
+    return local_part(tensor).blocks[tuple(index.offset)]
 
 
 def is_first_copy(tensor: Tensor) -> bool:
@@ -47,7 +56,7 @@ def note_loaded(shard: Shard) -> None:
 def write_items(tensor: Tensor, key: str) -> list[Any]:
     if weight := shard_of(tensor).weight:
         weight.model.require_initialized()
-    return storage.write_items(key, local_chunk(tensor))
+    return storage.write_items(key, local_part(tensor))
 
 
 def chunk_list(tensor: Tensor) -> list[Any]:
@@ -57,4 +66,4 @@ def chunk_list(tensor: Tensor) -> list[Any]:
         raise ShardingError(f"A checkpoint cannot be loaded into a view of {shard.name}. Load the whole tensor.")
     with runtime_of(shard).writing(("load", shard.id), f"loading {shard.name}", [shard]):
         note_loaded(shard)
-    return storage.chunk_list(local_chunk(tensor))
+    return storage.chunk_list(local_part(tensor))

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor, nn
 
-from zcompile.compat.storage import LocalChunk
+from zcompile.compat.storage import LocalPart
 from zcompile.options import Options
 
 
@@ -35,8 +35,8 @@ class Extension(Protocol):
     def full_tensor(self, wrapper: Any, inner: Tensor) -> Tensor:
         """The plain value of `wrapper`, given its unsharded inner tensor."""
 
-    def place_chunk(self, wrapper: Any, chunk: LocalChunk) -> LocalChunk:
-        """A chunk of the inner tensor, as a chunk of what a checkpoint stores."""
+    def place_part(self, wrapper: Any, part: LocalPart) -> LocalPart:
+        """A part of the inner tensor, as a part of what a checkpoint stores."""
 
     def is_tp_sharded(self, wrapper: Any) -> bool:
         """Whether other `tp` ranks hold other values of it."""

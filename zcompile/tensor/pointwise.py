@@ -117,6 +117,8 @@ def compute(call: Call) -> Any:
         plain |= {
             name: replace_sharded(bound[name], operands.unsharded) for name in bound if lists and name not in lists
         }
+        if operands.likes[0] and plain.get("memory_format"):  # it is the whole tensor's, which may have more dimensions
+            plain["memory_format"] = torch.contiguous_format
         if operands.on_host:
             # An unsharded read in this step may still be on its way up.
             runtime_of(next(filter(None, operands.likes))).offload.before_writes()
@@ -198,10 +200,9 @@ class _Operands:
                 self.on_host |= shard.on_host
                 return shard.local
             tensor = self.unsharded(tensor)
-        shape = like.layout.shape
-        if tensor.shape[:1] != shape[:1] or tensor.ndim != len(shape) or (not shape and not self._operator.listwise):
-            return tensor  # it is broadcast along the sharded dimension
-        return like.layout.take(tensor, like.comm.shard_rank).contiguous()
+        if not (like.layout.shape or self._operator.listwise):
+            return tensor  # as a scalar, it has less say in the result's dtype
+        return like.layout.take_operand(tensor, like.comm.shard_rank)
 
     def _copy_to_change(self, tensor: ShardedTensor) -> Tensor:
         shard = shard_of(tensor)

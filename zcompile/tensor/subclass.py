@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 
 from zcompile import compat, compiler
-from zcompile.compat.storage import LocalChunk
 from zcompile.errors import ShardingError
 from zcompile.planning.buckets import Buckets
 from zcompile.runtime.context import runtime_of
@@ -37,7 +36,7 @@ class Behavior:
     copy_parameter: Callable[[ShardedTensor, dict[int, Any]], Tensor]
     write_items: Callable[[Tensor, str], list[Any]]
     chunk_list: Callable[[Tensor], list[Any]]
-    local_chunk: Callable[[Tensor], LocalChunk]
+    chunk_at: Callable[[Tensor, Any], Tensor]
 
 
 class ShardedTensor(Tensor):
@@ -67,7 +66,10 @@ class ShardedTensor(Tensor):
 
     @compiler.disable
     def to_local(self) -> Tensor:
-        """This rank's local shard, which is a run of rows, and not a copy. A scalar counts as one row."""
+        """This rank's local shard, which is a run of rows, and not a copy. A scalar counts as one row.
+
+        If the first dimension is too short to share out evenly, they are the rows of `flatten(0, dim)`.
+        """
         if not covers_shard(self):
             raise ShardingError("A view of a sharded tensor has no local shard of its own. Use full_tensor() on it.")
         runtime_of(shard_of(self)).gate.before_use(shard_of(self))
@@ -167,8 +169,8 @@ class ShardedTensor(Tensor):
     def __create_chunk_list__(self) -> list[Any]:
         return self._behavior.chunk_list(self)
 
-    def __get_tensor_shard__(self, index: object) -> Tensor | None:
-        return self._behavior.local_chunk(self).data
+    def __get_tensor_shard__(self, index: object) -> Tensor:
+        return self._behavior.chunk_at(self, index)
 
     def _plain(self, device: str | None = None) -> Tensor:
         value = self.detach().full_tensor().to(device)  # type: ignore[attr-defined]

@@ -30,7 +30,7 @@ from zcompile.deepspeed.reading import as_pattern
 from zcompile.errors import CheckpointError, some
 from zcompile.options import Options, parse_dtype
 from zcompile.sharding.shard import shard
-from zcompile.tensor.dcp import local_chunk, note_loaded
+from zcompile.tensor.dcp import local_part, note_loaded
 from zcompile.tensor.subclass import covers_shard, shard_of
 from zcompile.transforms.precision import listed_as_fp32
 
@@ -204,6 +204,6 @@ def _copy_rows(key: str, value: Any, target: Tensor) -> None:
         raise CheckpointError(f"{key} has shape {shape} in the files, and {list(target.shape)} in the model")
     if covers_shard(target):
         note_loaded(shard_of(target))
-    data, offsets, _ = local_chunk(target)
-    if data is not None and data.numel():
-        data.copy_(value[tuple(slice(start, start + size) for start, size in zip(offsets, data.shape)) or ...])
+    for offsets, block in local_part(target).blocks.items():
+        if block.numel():
+            block.copy_(value[tuple(slice(start, start + size) for start, size in zip(offsets, block.shape)) or ...])
