@@ -33,7 +33,7 @@ def explain(model: nn.Module, picture: str | os.PathLike[str] | None = "zcompile
         raise ValueError(f"The picture is an SVG file, so its name must end in .svg, unlike {os.fspath(picture)!r}.")
     weights = sharded_weights(model)
     runtime = runtime_of(weights[0]) if weights else None
-    traces = (runtime.recorder.last, runtime.recorder.so_far()) if runtime else ()
+    traces = (*reversed(runtime.recorder.last.values()), runtime.recorder.so_far()) if runtime else ()
     trace = next((trace for trace in traces if trace and any(weight.id in trace.sizes for weight in weights)), None)
     if runtime is None or trace is None:
         raise ShardingError(f"{type(model).__name__} has not run yet, so there is no plan. Run a training step first.")

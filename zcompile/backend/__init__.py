@@ -11,9 +11,10 @@ that reason. Compiling never communicates, and a graph that cannot be scheduled 
 Importing this package registers the backend.
 """
 
-from zcompile.backend import autoshard
+from zcompile.backend import autoshard, other_backends
 from zcompile.backend.compile import zero3 as zero3
 from zcompile.runtime import kernels
 
 kernels.install()
 autoshard.install()
+other_backends.install()

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Hashable
 
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from zcompile import compat
 from zcompile.transforms.selection import holds_experts
@@ -54,5 +55,5 @@ def _is_block(module: nn.Module) -> bool:
 
 
 def _kind(module: nn.Module) -> Hashable:
-    shapes = tuple((name, param.shape) for name, param in module.named_parameters())
+    shapes = tuple((name, is_lazy(param) or param.shape) for name, param in module.named_parameters())
     return tuple(type(part).__qualname__ for part in module.modules()), shapes

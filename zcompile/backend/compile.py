@@ -36,12 +36,10 @@ _log = logging.getLogger("zcompile")
 def zero3(
     graph_module: fx.GraphModule, inputs: Sequence[Any], options: dict[str, Any] | None = None, mode: str | None = None
 ) -> Callable[..., Any]:
-    """Compile one of Dynamo's graphs. The eager path is always right, so it takes whatever this cannot schedule."""
-    placeholders = graph_module.graph.find_nodes(op="placeholder")
-    places = [place for place, value in enumerate(inputs) if isinstance(inner_of(value), ShardedTensor)]
-    weights = [weight for place in places if (weight := weight_of(inputs[place]))]
+    """Compile one of Dynamo's graphs."""
+    weights = [weight for value in inputs if (weight := weight_of(value))]
     try:
-        _refuse_unsharded(placeholders, inputs)
+        _refuse_unsharded(graph_module.graph.find_nodes(op="placeholder"), inputs)
         for model in dict.fromkeys(weight.model for weight in weights):
             model.options.require_same(options or {})
         name = compiler_name(options or {}, weights, mode)
@@ -49,6 +47,15 @@ def zero3(
             compat.require_toolchain(weights[0].comm.device)
     except (ShardingError, ValueError) as error:
         return functools.partial(_raise, error)  # raised from here, Dynamo could be set to suppress it
+    return compile_graph(graph_module, inputs, name, mode)
+
+
+def compile_graph(
+    graph_module: fx.GraphModule, inputs: Sequence[Any], name: str, mode: str | None
+) -> Callable[..., Any]:
+    """With the compiler `name`. The eager path is always right, so it takes whatever this cannot schedule."""
+    places = [place for place, value in enumerate(inputs) if isinstance(inner_of(value), ShardedTensor)]
+    weights = [weight for place in places if (weight := weight_of(inputs[place]))]
     if len(weights) < len(places) or _needs_real_parameters(graph_module):
         _log.info("A graph writes a sharded tensor, or takes or returns a view of one, so it runs eagerly.")
         return _with_data_assignments(compat.for_eager(graph_module)).forward
@@ -170,13 +177,18 @@ def compiler_name(options: dict[str, Any], weights: list[ShardedParam], mode: st
 
 
 def _refuse_unsharded(placeholders: list[fx.Node], inputs: Sequence[Any]) -> None:
+    """One that no module holds is a temporary, as PEFT makes them in the forward pass."""
     for node, value in zip(placeholders, inputs):
-        if isinstance(value, nn.Parameter) and value.requires_grad and not weight_of(value):
+        if isinstance(value, nn.Parameter) and value.requires_grad and not weight_of(value) and _is_held(value):
             raise ShardingError(
                 f"The zero3 backend met {compat.source_name(node)}, a parameter that is not sharded, so it would "
                 "train unsynchronized. Call zcompile.shard(model) before model.compile() or compiling a function, "
                 'or use torch.compile(model, backend="zero3").'
             )
+
+
+def _is_held(param: nn.Parameter) -> bool:
+    return any(own is param for module in compat.live_modules() for own in compat.own_parameters(module).values())
 
 
 def _needs_real_parameters(graph_module: fx.GraphModule) -> bool:

@@ -96,7 +96,7 @@ def commit(unfinished: Path, files: Mapping[str, Any]) -> str:
 def prune(folder: Path, keep: int) -> None:
     for path in _finished(folder):
         if keep:
-            keep -= (path / MANIFEST).exists() and path.resolve() not in damaged
+            keep -= (path / MANIFEST).is_file() and path.resolve() not in damaged
         elif (path / MANIFEST).exists():  # anything else of that name is not ours to delete
             doomed = path.rename(folder / _unfinished_name())
             doomed.unlink() if doomed.is_symlink() else shutil.rmtree(doomed)
@@ -108,10 +108,9 @@ def prune(folder: Path, keep: int) -> None:
 def read_manifest(checkpoint: Path) -> dict[str, Any]:
     """Its files, each with its size and digest."""
     path = checkpoint / MANIFEST
+    _require_file(path)
     try:
         manifest = json.loads(path.read_bytes())
-    except FileNotFoundError:
-        raise Damage(f"{path} is missing") from None
     except (ValueError, RecursionError) as error:
         raise Damage(f"{path} is damaged: {error}") from error
     if not isinstance(manifest, dict) or manifest.pop("sha256", None) != seal(manifest):
@@ -126,12 +125,16 @@ def read_manifest(checkpoint: Path) -> dict[str, Any]:
 def verify(checkpoint: Path, files: Iterable[tuple[str, Any]]) -> None:
     for name, expected in files:
         path = checkpoint / name
-        if not path.is_file():
-            raise Damage(f"{path} is missing")
+        _require_file(path)
         if (size := path.stat().st_size) != expected["bytes"]:
             raise Damage(f"{path} has {size} bytes, and was written with {expected['bytes']}")
         if describe(path) != expected:
             raise Damage(f"{path} is damaged: it does not match its checksum")
+
+
+def _require_file(path: Path) -> None:
+    if not path.is_file():
+        raise Damage(f"{path} is {'not a file' if os.path.lexists(path) else 'missing'}")
 
 
 def seal(manifest: Mapping[str, Any]) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from zcompile.comm.rendezvous import Rendezvous
+from zcompile.control import interrupts
 from zcompile.errors import CheckpointError, PeerError, ShardingError
 from zcompile.runtime.context import Runtime, runtime_of
 from zcompile.tensor.subclass import weight_of
@@ -38,7 +39,9 @@ class CheckpointGroup:
     def __init__(self, runtime: Runtime | None, what: str, flags: int = 0) -> None:
         self.runtime, self._what, self._topics = runtime, what, itertools.count()
         self.rank, self.world = (runtime.client.rank, len(runtime.client.names)) if runtime else (0, 1)
-        self.flags = runtime.agreement.barrier(what, what, flags=flags).flags if runtime else flags
+        if runtime and interrupts.remark() and not runtime.reducer.dirty:  # a peer that got further may be at the fence
+            runtime.reducer.fence(what)
+        self.flags = runtime.agreement.barrier(what, what, flags=flags, same_cleared=False).flags if runtime else flags
         self._rendezvous = (
             Rendezvous(tuple(runtime.client.names), self.rank, runtime.client.timeout) if runtime else None
         )

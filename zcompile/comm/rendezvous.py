@@ -5,6 +5,8 @@ from __future__ import annotations
 import hashlib
 import itertools
 import json
+import os
+import secrets
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,15 +17,44 @@ from zcompile import compat
 from zcompile.errors import PeerError, ranks
 
 _PAGE, _POLLS_PER_SECOND = 32, 5000
+_PROCESS = secrets.token_hex(8)
 
 
 class Rendezvous:
     def __init__(self, members: tuple[int, ...], rank: int, timeout: float) -> None:
         self.members, self.rank, self.timeout = members, rank, timeout
         name = f"zcompile/{hashlib.sha256(repr(members).encode()).hexdigest()[:16]}"
-        number = compat.default_store().add(f"{name}/meetings/{rank}", 1)
-        self.store = dist.PrefixStore(f"{name}/{number}", compat.default_store())
+        root, self._overdue = dist.PrefixStore(name, compat.default_store()), False
+        known = f"process/{_PROCESS}/{os.getpid()}"
+        attempt = int(root.get(known)) if root.check([known]) else (self._follow if rank else self._lead)(root)
+        if not self._overdue:
+            root.set(known, str(attempt))
+        self.store = dist.PrefixStore(f"{attempt}/{root.add(f'{attempt}/meetings/{rank}', 1)}", root)
         self._addresses: dict[int, tuple[str, int]] = {}
+
+    # torchrun keeps its store when it restarts a job, and its hosts may count restarts differently. So the first rank
+    # numbers each *attempt*, and the others take a number only once it has seen them enter.
+
+    def _lead(self, root: dist.Store) -> int:
+        attempt, others = root.add("attempts", 1), len(self.members) - 1
+        self._overdue = not self._poll(lambda: root.add(f"{attempt}/entered", 0) == others, None, self.timeout)
+        root.set(f"{attempt}/begun", json.dumps(self._overdue))
+        return attempt
+
+    def _follow(self, root: dist.Store) -> int:
+        attempt, entered = 0, False
+
+        def begun() -> bool:
+            nonlocal attempt, entered
+            if attempt != (attempt := root.add("attempts", 0)):
+                entered = not root.check([f"{attempt}/begun"]) and root.add(f"{attempt}/entered/{self.rank}", 1) == 1
+                root.add(f"{attempt}/entered", int(entered))
+            return entered and root.check([f"{attempt}/begun"])
+
+        if not (self._poll(begun, None, self.timeout) or (entered and self._poll(begun, None, self.timeout))):
+            raise self._late(self.members[:1])
+        self._overdue = json.loads(root.get(f"{attempt}/begun"))
+        return attempt
 
     def all_gather_object(self, topic: str, value: Any, watch: Callable[[], None] | None = None) -> list[Any]:
         """Every rank's value. Equal neighbours travel once."""
@@ -45,7 +76,7 @@ class Rendezvous:
         store.add(f"{topic}/arrived", 1)
         if not self.rank:
             keys = [f"{topic}/{rank}" for rank in range(world)]
-            self._poll(lambda: store.add(f"{topic}/arrived", 0) == world, watch, self.timeout)
+            self._poll(lambda: store.add(f"{topic}/arrived", 0) == world, watch, 1 if self._overdue else self.timeout)
             if store.check(keys):
                 store.set(joined, json.dumps({"value": combine([*map(json.loads, store.multi_get(keys))])}))
             else:

@@ -15,7 +15,7 @@ from zcompile.compat.autograd import (
     saved_since,
     will_accumulate,
 )
-from zcompile.compat.collective_hook import before_each_collective
+from zcompile.compat.collective_hook import before_each_collective, in_nested_lists
 from zcompile.compat.distributed import (
     DTENSOR_SUBCLASSES,
     abort_process_groups,
@@ -30,6 +30,7 @@ from zcompile.compat.distributed import (
     is_nccl,
     local_of,
     nccl_groups,
+    only_sends,
     register_fake_backend,
     resolved,
     root_mesh,
@@ -40,24 +41,29 @@ from zcompile.compat.distributed import (
     timeout_of,
     unprofiled,
     wait_for_c10d,
+    wait_for_functional,
 )
 from zcompile.compat.dynamo import (
     add_input,
     assigns_data,
+    backend_of_trace,
     compiler_is_busy,
     copy_graph,
     describe_graph,
+    enters_transform,
     fake_input,
     for_eager,
     inside_dynamo,
     is_compiled,
     is_whole_module_call,
+    leaves_transform,
     never_starts_a_graph,
     only_inlined,
     outside_dynamo_and_backward,
     own_copy,
     plain_key,
     register_backend,
+    set_backend_of_trace,
     side_effects_in_checkpoints,
     source_name,
     traced_value,
@@ -65,7 +71,6 @@ from zcompile.compat.dynamo import (
 )
 from zcompile.compat.frames import (
     caller_frame,
-    caller_only_compares_pointers,
     compile_call,
     compile_context,
     first_place_outside,
@@ -74,7 +79,9 @@ from zcompile.compat.frames import (
     is_running,
     live_modules,
     optimizer_step_frame,
+    passes_through,
     refuse_to_trace_grad,
+    use_of_pointer,
 )
 from zcompile.compat.lowering import (
     compile_aot_eager,
@@ -97,12 +104,14 @@ from zcompile.compat.modules import (
     hidden_from_apply,
     own_buffers,
     own_parameters,
+    remove_forward_pre_hook,
     replace_call,
     replaced_call,
     with_parameters,
 )
 from zcompile.compat.tensors import (
     OpOverload,
+    add_higher_order_rule,
     allow_foreach,
     become,
     call_directly,
@@ -123,10 +132,12 @@ from zcompile.compat.tensors import (
     make_wrapper,
     map_tensors,
     no_torch_function,
+    parametrize_through_data,
     plain_ops,
     run_last_after_accumulation,
     schema,
     set_engine_grad,
+    set_geometry,
     storage_of,
     version,
     with_sign_bits,

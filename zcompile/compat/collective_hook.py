@@ -26,6 +26,8 @@ class _Own(threading.local):
 
 
 own_collectives = _Own()
+# Tensor subclasses to dispatch to from a list of lists, such as the inputs of `scatter`. torch does not look there.
+in_nested_lists: set[type] = set()
 
 
 @functools.cache
@@ -36,6 +38,9 @@ def before_each_collective(callback: Callable[[], None]) -> torch.library.Librar
     @torch.compiler.disable
     def kernel(op: Any, key: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
         if not own_collectives.inside:
+            nested = (item for arg in args if type(arg) is list for row in arg if type(row) is list for item in row)
+            if kind := next((type(item) for item in nested if type(item) in in_nested_lists), None):
+                return kind.__torch_dispatch__(op, (kind,), args, kwargs)
             callback()
         return op.redispatch(keys.remove(key), *args, **kwargs)
 

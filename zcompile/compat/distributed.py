@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import importlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from datetime import timedelta
 from typing import Any
 
@@ -175,7 +175,20 @@ def register_fake_backend() -> None:
 
 
 def wait_for_c10d(result: Any) -> None:
-    """Wait for the work object among the results of a `c10d` operator."""
+    """Wait for the work object among the results of a `c10d` operator. A functional one has none."""
     for item in result if isinstance(result, tuple) else (result,):
         if isinstance(item, torch.ScriptObject) and (work := dist.Work.unbox(item)) is not None:
             work.wait()
+
+
+def wait_for_functional(tensors: Iterable[Tensor]) -> None:
+    """For whatever functional collective is writing to them, if any is."""
+    for tensor in tensors:
+        torch.ops._c10d_functional.wait_tensor(tensor)
+
+
+def only_sends(name: str, arguments: Mapping[str, Any]) -> bool:
+    """Whether this rank is the source of a broadcast."""
+    if name != "broadcast_" or "root_rank" not in arguments:
+        return False
+    return arguments["root_rank"] == dist.ProcessGroup.unbox(arguments["process_group"]).rank()

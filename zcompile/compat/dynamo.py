@@ -6,7 +6,7 @@ import copy
 import os
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch._dynamo
@@ -71,6 +71,36 @@ def register_backend(name: str, backend: Callable[..., Any]) -> None:
     """Register `backend`, unless torch knows it from the installed package's entry point."""
     if name not in torch._dynamo.list_backends(exclude_tags=()):
         torch._dynamo.register_backend(backend, name=name)
+
+
+class Backend(NamedTuple):
+    call: Callable[..., Any]  # what Dynamo calls
+    function: Any  # what the user passed, or named
+    name: str
+
+
+def backend_of_trace() -> Backend | None:
+    """Of the graph that Dynamo is tracing on this thread, if it is."""
+    tracer = getattr(torch._dynamo.symbolic_convert.tls, "current_tx", None)
+    if tracer is None or tracer.output is None or tracer.output.export:
+        return None
+    call = inner = tracer.output.compiler_fn
+    while hasattr(inner, "_torchdynamo_orig_backend"):
+        inner = inner._torchdynamo_orig_backend
+    return Backend(call, getattr(inner, "compiler_fn", inner), getattr(inner, "compiler_name", ""))
+
+
+def set_backend_of_trace(call: Callable[..., Any]) -> None:
+    torch._dynamo.symbolic_convert.tls.current_tx.output.compiler_fn = call
+
+
+def enters_transform(node: fx.Node) -> bool:
+    """Whether `vmap`, `grad` or another of `torch.func`'s transforms begins here."""
+    return node.op == "call_function" and getattr(node.target, "__name__", "").endswith("_increment_nesting")
+
+
+def leaves_transform(node: fx.Node) -> bool:
+    return node.op == "call_function" and getattr(node.target, "__name__", "").endswith("_decrement_nesting")
 
 
 def source_name(placeholder: fx.Node) -> str:

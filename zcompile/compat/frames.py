@@ -8,7 +8,7 @@ import sys
 import threading
 from collections.abc import Callable
 from types import FrameType
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch._dynamo
@@ -25,19 +25,27 @@ def _find_frame(wanted: Callable[[FrameType], bool], thread: int | None = None) 
 
 _DISABLED = torch.compiler.disable(lambda: None).__code__
 
-# These compare `data_ptr()` with 0 or with another tensor's, and never read through it.
-_POINTER_COMPARERS = {
-    "peft.tuners.tuners_utils",
-    "torch._dynamo.utils",
+# torch's own code that, given a null pointer, leaves a tensor's memory alone.
+_WANTS_NO_POINTER = (
+    "torch._dynamo.",
+    "torch._subclasses.",
     "torch.autograd.graph",
     "torch.distributed.checkpoint._state_dict_stager",
     "torch.nn.modules.rnn",
-}
+)
 
 
-def caller_only_compares_pointers() -> bool:
-    """For `data_ptr` to call."""
-    return sys._getframe(2).f_globals.get("__name__") in _POINTER_COMPARERS
+def use_of_pointer() -> Literal["none", "safetensors", "kernel", "comparing"]:
+    """What the code that is asking for a tensor's address, or its storage, will do with it."""
+    frame = _find_frame(
+        lambda f: f.f_code is not _DISABLED and not f.f_globals.get("__name__", "").startswith("zcompile.")
+    )
+    module, names = (frame.f_globals.get("__name__", ""), frame.f_code.co_names) if frame else ("", ())
+    if module.startswith(_WANTS_NO_POINTER):
+        return "none"
+    if module.startswith("triton.") or "ctypes" in names or "c_void_p" in names:
+        return "safetensors" if module == "safetensors.torch" else "kernel"
+    return "comparing"
 
 
 def optimizer_step_frame() -> FrameType | None:
@@ -56,6 +64,13 @@ def first_place_outside(folders: tuple[str, ...]) -> tuple[str, int, str] | None
     while frame is not None and frame.f_code.co_filename.startswith(folders):
         frame = frame.f_back
     return (frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name) if frame else None
+
+
+def passes_through(frame: FrameType | None, folders: tuple[str, ...]) -> bool:
+    """Whether `frame`, or any that called it, is of a file in `folders`."""
+    while frame is not None and not frame.f_code.co_filename.startswith(folders):
+        frame = frame.f_back
+    return frame is not None
 
 
 def is_kept_from_compiling(caller: FrameType | None) -> bool:

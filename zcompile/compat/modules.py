@@ -22,6 +22,11 @@ def forward_hooks(module: nn.Module) -> dict[int, Any]:
     return module._forward_hooks
 
 
+def remove_forward_pre_hook(module: nn.Module, hook: Callable[..., Any]) -> None:
+    for key in [key for key, known in module._forward_pre_hooks.items() if known is hook]:
+        del module._forward_pre_hooks[key]
+
+
 def has_backward_hooks(module: nn.Module) -> bool:
     return bool(module._backward_hooks)
 

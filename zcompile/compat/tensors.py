@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -11,8 +12,10 @@ import torch._dynamo
 from torch import Tensor, nn
 from torch._ops import OpOverload as OpOverload
 from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.nn.utils import parametrize
 from torch.optim.optimizer import _foreach_supported_types as _optimizer_foreach_types
 from torch.utils._foreach_utils import _foreach_supported_types as _utility_foreach_types
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack, _pop_mode, _push_mode
 from torch.utils._pytree import tree_map_only
 
 from zcompile.compat.accumulators import accumulator_of, hand_over_hooks
@@ -60,6 +63,32 @@ def with_sign_bits(tensor: Tensor, like: Tensor) -> Tensor:
     if like.is_neg():
         torch._C._set_neg(tensor, True)
     return tensor
+
+
+def set_geometry(wrapper: Tensor, like: Tensor) -> None:
+    with torch._C._DisableTorchDispatch():
+        torch.ops.aten.as_strided_.default(wrapper, like.shape, like.stride(), like.storage_offset())
+
+
+def add_higher_order_rule(cls: type[Tensor], rule: Callable[..., Any]) -> None:
+    """For control flow and FlexAttention. Those that only mark a region, as a checkpoint does, need no rule."""
+    kinds = ("cond", "switch", "while_loop", "map_impl", "scan", "associative_scan", "flex_attention")
+    for name, op in torch._ops._higher_order_ops.items():
+        if name.startswith(kinds):
+            op.py_impl(cls)(functools.partial(rule, op))
+
+
+def parametrize_through_data(cls: type[Tensor]) -> None:
+    """`parametrize` sets a wrapper's value with `swap_tensors`, which fails on any that Dynamo has seen."""
+    swap = parametrize._maybe_set
+
+    def assign(dest: Tensor, src: Tensor) -> None:
+        if not isinstance(dest, cls):
+            swap(dest, src)
+        elif dest is not src:
+            dest.data = src
+
+    parametrize._maybe_set = assign
 
 
 def become(param: Tensor, new: Tensor) -> None:
@@ -144,13 +173,33 @@ class plain_ops:
         self._autocast.__enter__()
         self._functorch = torch._C._DisableFuncTorch()
         self._functorch.__enter__()
+        self._modes = _leave_selective_checkpoints() if torch._C._len_torch_dispatch_stack() else None
 
     def __exit__(self, *error: Any) -> None:
+        if self._modes:
+            _set_modes(self._modes)
         self._functorch.__exit__(*error)
         self._autocast.__exit__(*error)
         torch._C._set_grad_enabled(self._grad)
         if self._inference:
             self._inference.__exit__(*error)
+
+
+def _leave_selective_checkpoints() -> list[Any] | None:
+    """Their modes want the same operators again on recomputation. Returns the stack of modes to restore, if any."""
+    modes = _get_current_dispatch_mode_stack()
+    others = [mode for mode in modes if type(mode).__module__ != "torch.utils.checkpoint"]
+    if len(others) == len(modes):
+        return None
+    _set_modes(others)
+    return modes
+
+
+def _set_modes(modes: list[Any]) -> None:
+    while torch._C._len_torch_dispatch_stack():
+        _pop_mode()
+    for mode in modes:
+        _push_mode(mode)
 
 
 def called_under_autocast(device: torch.device) -> bool:

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import threading
+import time
 import weakref
-from collections.abc import Hashable
-from typing import Literal
+from collections.abc import Callable, Hashable
 
 import torch
 
 from zcompile import compat
 from zcompile.comm.communicator import Communicator
-from zcompile.control.ballots import Ballot, Verdict
+from zcompile.control import interrupts
+from zcompile.control.ballots import Ballot, Need, Verdict
 from zcompile.control.client import ControlClient
 from zcompile.control.fallbacks import Fallbacks
 from zcompile.control.lease import Lease
@@ -33,16 +34,19 @@ class Agreement:
 
     # The order of collectives is the whole process's, so only the runtime that agreed last may have a pass open.
     _latest: weakref.ref[Agreement] | None = None
+    settle: Callable[[], None]  # all ranks call it after a barrier at which any was `unsettled`
 
     def __init__(self, client: ControlClient, phases: WritePhases, comm: Communicator) -> None:
         self._client, self._phases, self._comm = client, phases, comm
         self.fallbacks, self.lease = Fallbacks(), Lease(comm.streams)
         self.cleared: list[int] = []  # the gradients dropped since the last barrier
+        self.unsettled = False
         self._grad_enabled = False  # when a model was last called
         self._shared_work: set[str] = set()  # what last ran in lockstep, outside training
         self._settling: threading.Thread | None = None
         if len(client.names) > 1:
             compat.before_each_collective(leave_any_pass)
+            interrupts.watch(self)
 
     def note_call(self) -> None:
         """The user's code calls a module or a graph. Our own code runs with gradients off, and so cannot tell later."""
@@ -98,15 +102,20 @@ class Agreement:
         return verdict
 
     def barrier(
-        self, key: object, what: str, need: Literal["must", "ask"] = "must", flags: int = 0, same_cleared: bool = True
+        self, key: object, what: str, need: Need = "must", flags: int = 0, same_cleared: bool = True
     ) -> Verdict:
         """Wait for all ranks to arrive at `key`, by default having cleared the same gradients."""
         self._phases.claim_thread()
         self.end_pass(barrier=True)
         if self.cleared:
             what += f", after clearing {len(self.cleared)} gradients"
-        key = (key, sorted(self.cleared)) if same_cleared else key
-        verdict = self._propose(Ballot([self._client.rank], digest(key), what, need, 0, flags))
+        key = digest((key, sorted(self.cleared)) if same_cleared else key)
+        what, flags, since = what + interrupts.remark(), flags << 1 | self.unsettled, time.monotonic()
+        while True:
+            ballot = Ballot([self._client.rank], key, what, need, MIN_PATIENCE, flags, straggling=STRAGGLER_PATIENCE)
+            verdict = self._propose(ballot)
+            if not (verdict.error and interrupts.calls_for_retry(verdict, since, self._phases.is_open)):
+                break
         if verdict.error == "order":
             raise RankMismatchError(
                 f"The ranks start collectives in different orders: {verdict.reason} before a collective that other "
@@ -122,6 +131,10 @@ class Agreement:
             )
         if verdict.lockstep and same_cleared:
             self.cleared.clear()
+        unsettled, verdict.flags = verdict.flags & 1, verdict.flags >> 1
+        if unsettled:
+            self.unsettled = False
+            self.settle()
         return verdict
 
     def all_equal(self, value: object, what: str) -> bool:
@@ -138,6 +151,13 @@ class Agreement:
                 started = compat.collectives_started("cuda:nccl")
                 ballot.started = {f"{count} {group}": [self._client.rank] for group, count in started.items()}
             return self._client.propose(ballot)
+
+    def on_interrupt(self) -> bool:
+        """Stop waiting for the other ranks. True if this rank is in a write phase, which it must finish."""
+        if self._phases.current:
+            return True
+        self._client.withdraw()
+        return False
 
     # Keeping the lease's promise
 

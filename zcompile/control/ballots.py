@@ -50,7 +50,7 @@ class Verdict:
     lockstep: bool
     flags: int = 0  # in lockstep, the union of all ranks' flags
     reason: str = ""
-    error: Literal["", "mismatch", "order", "peer"] = ""
+    error: Literal["", "mismatch", "order", "peer", "withdrawn"] = ""
 
 
 class Report(NamedTuple):

@@ -34,7 +34,7 @@ class ControlClient:
         self._stopped = threading.Event()
         self._verdicts: queue.SimpleQueue[Verdict] = queue.SimpleQueue()
         self._freed: deque[list[int]] = deque()
-        self._answered = time.monotonic()
+        self._answered, self._waiting = time.monotonic(), False
         self._idle: dict[int, Connection] = {}
         self._connections: set[Connection] = set()
         self._loop = asyncio.SelectorEventLoop()
@@ -81,13 +81,19 @@ class ControlClient:
         ballot.grace = _GRACE * (time.monotonic() - self._answered)
         try:
             self._soon(self._relay.submit, [ballot], self._server.take_dropped())
+            self._waiting = True
             verdict = self._verdicts.get()
         except KeyboardInterrupt:
             self.abort(f"rank {self.names[self.rank]} was interrupted")  # its verdict would answer the next question
             raise
-        self._answered = time.monotonic()
+        self._answered, self._waiting = time.monotonic(), False
         self._free()
         return verdict
+
+    def withdraw(self) -> None:
+        """Have the ballot that this rank is waiting on answered now. A signal handler may call it."""
+        if self._waiting and not self.failure:
+            self._soon(self._relay.withdraw, self.rank)
 
     def on_verdict(self, verdict: Verdict) -> None:
         self._verdicts.put(verdict)

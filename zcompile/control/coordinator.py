@@ -53,6 +53,10 @@ class Coordinator:
                 self._waiting[ballot.kind] = _Waiting(ballot, now, now)
         self._decide()
 
+    def withdraw(self, rank: int) -> None:
+        if rank in self._ranks():
+            self._answer([rank], Verdict(False, 0, f"{self._named([rank])} was interrupted", "withdrawn"))
+
     def hear(self, reports: Iterable[Report]) -> None:
         now = time.monotonic()
         for rank, idle, compiling, started in reports:

@@ -143,9 +143,17 @@ class Relay:
         if ballots and (self._unanswered == self._size or not self._in_lockstep):
             self._flush()
 
+    def withdraw(self, rank: int) -> None:
+        if self._coordinator:
+            return self._coordinator.withdraw(rank)
+        self._flush()
+        self._send([self._up], {"withdraw": rank})
+
     def _from_below(self, message: Message) -> None:
         if "failure" in message:
             return self.fail(message["failure"])
+        if "withdraw" in message:
+            return self.withdraw(message["withdraw"])
         self.submit([Ballot(**decode(item)) for item in message["ballots"]], message["dropped"], message["reports"])
 
     def _flush(self) -> None:

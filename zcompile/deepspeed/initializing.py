@@ -80,7 +80,8 @@ def initialize(
     _, micro_batch, _ = settings.batch_sizes(group.size())
     if not dist.get_rank():
         settings.report()
-    shard_as(settings, model, options | settings.mesh_option())
+    trains = optimizer is not None or settings.get("optimizer.type") is not None
+    shard_as(settings, model, options | settings.mesh_option(), trains)
 
     if not isinstance(optimizer, Optimizer):
         params = [p for p in model.parameters() if p.requires_grad] if model_parameters is None else model_parameters
@@ -109,17 +110,17 @@ def initialize(
     return engine, optimizer, loader, lr_scheduler
 
 
-def shard_as(settings: Settings, model: nn.Module, options: Mapping[str, Any]) -> None:
-    """Master weights are widened after sharding, so that no rank holds a wide copy of the whole model."""
+def shard_as(settings: Settings, model: nn.Module, options: Mapping[str, Any], trains: bool = True) -> None:
+    """Only a model that `trains` has master weights. They are widened after sharding, so no rank holds all of them."""
     shard(model, **options)
     master, buffers = (
         settings.master_dtype,
         parse_dtype("data_types.buffer_dtype", settings.get("data_types.buffer_dtype")),
     )
     for name, param in model.named_parameters():
-        if param.is_floating_point() and (weight := weight_of(param)):
+        if (weight := weight_of(param)) and param.is_floating_point() and not hasattr(param, "quant_state"):
             weight.exact |= settings.keeps_in_fp32(name)
-            if master and (param.requires_grad or weight.exact):
+            if master and ((trains and param.requires_grad) or weight.exact):
                 change = functools.partial(Tensor.to, dtype=torch.float32 if weight.exact else master)
                 convert(param, change)
     for name, buffer in model.named_buffers() if buffers else ():

@@ -30,6 +30,7 @@ class Operator:
     simple: bool  # pointwise, with one result or none, and if it writes, then to its first argument
     geometry_only: bool  # it does not look at the values of its first argument
     flat: bool  # no argument is a list of tensors
+    collective: bool  # one of torch.distributed's
     norm: bool  # a vector norm, or one for each tensor of a list
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -81,6 +82,7 @@ def describe(op: compat.OpOverload) -> Operator:
         listwise=listwise,
         geometry_only=aten and not written and (name in _GEOMETRY_ONLY or name.startswith("new_")),
         flat=not any("List" in str(arg.type) and "Tensor" in str(arg.type) for arg in schema.arguments),
+        collective=op.namespace in ("c10d", "_c10d_functional"),
         norm=aten and not written and name in ("linalg_vector_norm", "_foreach_norm"),
     )
 

@@ -9,6 +9,7 @@ from types import FrameType
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
@@ -116,6 +117,7 @@ def _begin(runtime: Runtime, pairs: _Pairs, optimizer: Optimizer, frame: FrameTy
     key = ("step", [weight.id for weight in weights], len(whole))
     runtime.budget.verdict = runtime.agreement.barrier(key, what, flags=runtime.budget.flags(weights)).flags
     runtime.phases.begin(frame)
+    runtime.own_values.before_step(weights)
     runtime.reducer.fenced = False
     for weight in weights:
         if weight.grad and weight.may_be_at_hand:
@@ -146,7 +148,9 @@ def _refuse_half_sharded(optimizer: Optimizer) -> None:
     Modules do not know their parents, so this searches all live objects, once for each unsharded parameter.
     """
     vetted = _vetted.setdefault(optimizer, set())
-    plain = {id(p) for p in _parameters(optimizer) if not compat.is_wrapper(p) and p.requires_grad} - vetted
+    plain = {
+        id(p) for p in _parameters(optimizer) if not (compat.is_wrapper(p) or is_lazy(p)) and p.requires_grad
+    } - vetted
     if not plain:
         return
     modules = compat.live_modules()

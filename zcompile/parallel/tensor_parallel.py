@@ -27,7 +27,7 @@ from zcompile.options import Options
 from zcompile.runtime.context import runtime_of
 from zcompile.tensor import dcp, gradient
 from zcompile.tensor.norms import combine
-from zcompile.tensor.subclass import ShardedTensor, has_local_shard, no_address, shard_of, weight_of
+from zcompile.tensor.subclass import ShardedTensor, has_local_shard, shard_of, weight_of
 
 
 class ShardedDTensor(DTensor):
@@ -78,10 +78,8 @@ class ShardedDTensor(DTensor):
         compat.run_last_after_accumulation(self, take_gradient_now)
         return handle
 
-    def data_ptr(self) -> int:
-        if compat.caller_only_compares_pointers():
-            return 0
-        raise no_address(self)
+    def data_ptr(self) -> Any:
+        return compat.local_of(self).data_ptr()
 
     const_data_ptr = data_ptr
 

@@ -88,12 +88,13 @@ def mark_parameters(
     marked = compat.copy_graph(graph_module)
     graph = marked.graph
     inputs, position = graph.find_nodes(op="placeholder"), {node: index for index, node in enumerate(graph.nodes)}
+    outside = _outside_transforms(graph)
     new = [compat.add_input(graph, "handle", handle), compat.add_input(graph, "anchor", anchor)][::-1]
     for index, param in enumerate(params):
         old = inputs[param.position]
         if old.users:
             # Autograd runs nodes in reverse order of creation, so this yields each gradient as early as can be.
-            with graph.inserting_before(min(old.users, key=position.__getitem__)):
+            with graph.inserting_before(outside[min(old.users, key=position.__getitem__)]):
                 geometry = (list(param.like.shape), list(param.like.stride()), param.like.dtype)
                 args: Any = (*new, index, *geometry, param.wire_dtype, param.reduce_dtype, param.trainable)
                 read = graph.call_function(torch.ops.zcompile.parameter.default, args)
@@ -103,3 +104,12 @@ def mark_parameters(
         graph.erase_node(old)
     marked.recompile()
     return marked
+
+
+def _outside_transforms(graph: fx.Graph) -> dict[fx.Node, fx.Node]:
+    """For each node itself, or the start of the outermost `torch.func` transform that it is in."""
+    starts, depth, start = {}, 0, None
+    for node in graph.nodes:
+        starts[node] = start = start if depth else node
+        depth += compat.enters_transform(node) - compat.leaves_transform(node)
+    return starts  # type: ignore[return-value]

@@ -17,6 +17,7 @@ from zcompile.planning.buckets import least_depth
 from zcompile.runtime.access import GradGate
 from zcompile.runtime.budget import Budget
 from zcompile.runtime.offload import Offload
+from zcompile.runtime.own_values import OwnValues
 from zcompile.runtime.prefetcher import Prefetcher
 from zcompile.runtime.recorder import Recorder
 from zcompile.runtime.reducer import GradReducer
@@ -45,7 +46,9 @@ class Runtime:
         self.reducer = GradReducer(comm, agreement, phases, one_sided, server, registry, offload, recorder, depth)
         self.gate = GradGate(agreement, phases, self.reducer, unsharder, recorder, registry.access)
         self.budget = Budget(comm, agreement, registry, recorder, self.reducer, depth)
+        self.own_values = OwnValues(comm, agreement, phases, unsharder, self.prefetcher, self.budget, params)
         # The calls that go the other way.
+        agreement.settle = self.own_values.settle
         phases.on_begin += [self.prefetcher.forget, offload.before_writes]
         phases.on_end.append(registry.share_new)
         recorder.on_event = self.budget.expect
@@ -61,6 +64,12 @@ class Runtime:
             return
         self.unsharder.detach_casts(shards)
         self.agreement.barrier(key, what)
+        with self.phase():
+            yield
+
+    @contextlib.contextmanager
+    def phase(self) -> Iterator[None]:
+        """Straight after a barrier."""
         self.phases.begin()
         try:
             yield
@@ -76,6 +85,7 @@ class Runtime:
         self.phases.on_end.clear()
         self.agreement.lease.forget()
         del _runtimes[self.comm], self.recorder.on_event, self.prefetcher, self.reducer, self.gate, self.budget
+        del self.agreement.settle, self.own_values
 
 
 def runtime_of(state: Shard | ShardedParam | ModelState) -> Runtime:

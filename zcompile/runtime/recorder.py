@@ -32,7 +32,7 @@ class Recorder:
     def __init__(self, comm: Communicator, phases: WritePhases, params: Params, depth: PrefetchDepth) -> None:
         self._comm, self._phases, self._params, self._depth = comm, phases, params, depth
         self.live = 0
-        self.last: Trace | None = None
+        self.last: dict[int, Trace] = {}  # each model's latest step, by the lowest id of its weights. Newest last
         self.events: list[Event] = []
         self._tracked: dict[int, weakref.ref[Any]] = {}
         self._walked = -1
@@ -131,7 +131,10 @@ class Recorder:
         for event in self.events[:-1] if grown else ():
             event.memory += grown
         trace = self.so_far()
-        self.events, self._before_update, self.last = [], None, trace or self.last
+        self.events, self._before_update = [], None
+        if trace:
+            first = min(trace.sizes)
+            self.last = {n: old for n, old in self.last.items() if n != first and n in self._params} | {first: trace}
         return trace
 
     def so_far(self) -> Trace | None:

@@ -320,6 +320,7 @@ class GradReducer:
                 weight.grad_tensor = GradReducer.wrap(weight.grad)
             else:
                 weight.grad.local.add_(rows.to(weight.grad.local.device))
+                weight.grad.own, weight.grad.reads_own = None, False
             self.set_live(weight, True)
 
 

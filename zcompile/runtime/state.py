@@ -119,7 +119,9 @@ class Shard:
     _narrowed: tuple[Tensor, int] | None = None
     owner: weakref.ref[ShardedParam] | None = None
     gradient_of: weakref.ref[ShardedParam] | None = None
-    edits: tuple[Any, ...] = ()  # fingerprints of what was written outside a step, since the last one
+    edits: tuple[Any, ...] = ()  # fingerprints of writes outside a step that may have differed by rank, with no `own`
+    own: Tensor | None = None  # this rank's whole value, with the true strides, while the ranks' values differ
+    reads_own: bool = False  # all reads give that. Otherwise only writes and collectives use it
     casts: weakref.WeakSet[Cast] | None = None
     on_drop: Callable[[int], None] | None = None  # hears its id once this rank no longer has it
     _token: int = 0  # of the kept copy, in `residency`
@@ -133,6 +135,12 @@ class Shard:
         """The parameter whose current value this is."""
         weight = self.owner() if self.owner else None
         return weight if weight is not None and weight.shard is self else None
+
+    @property
+    def parameter(self) -> ShardedParam | None:
+        """The one whose current value or gradient this is."""
+        weight = self.gradient_of() if self.gradient_of else None
+        return weight if weight and weight.grad is self else self.weight
 
     @property
     def in_place(self) -> bool:
@@ -188,8 +196,8 @@ class Shard:
         self.version += versioned
         if self._kept is not None:
             self.keep(None)
-        self._resident = self._narrowed = self.secondary = None
-        self.written = True
+        self._resident = self._narrowed = self.secondary = self.own = None
+        self.written, self.reads_own = True, False
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Shard:
         """Only code that copies a tensor's attributes and leaves out its values gets here."""
@@ -390,3 +398,10 @@ Params = weakref.WeakValueDictionary[int, ShardedParam]  # by id
 
 def names(items: Iterable[Shard | ShardedParam]) -> str:
     return some([item.name for item in items])
+
+
+def restride(whole: Tensor, shard: Shard) -> Tensor:
+    """With the true strides."""
+    if whole.stride() == shard.stride:
+        return whole
+    return torch.empty_strided(whole.shape, shard.stride, dtype=whole.dtype, device=whole.device).copy_(whole)

@@ -31,6 +31,7 @@ class Unsharder:
         self._comm, self._client, self._agreement, self._phases = comm, client, agreement, phases
         self._one_sided, self._offload, self._track = one_sided, offload, track
         self._awaited = 0  # the version that all peers are known to have written
+        self.has_own_values = False  # some shard has had one
 
     def gather(
         self, shards: Sequence[Shard], dtypes: Sequence[torch.dtype], lockstep: bool | None = None,
@@ -52,14 +53,17 @@ class Unsharder:
         if lockstep:
             work = self._all_gather(shards, dtypes, working, what)
             self._agreement.lease.started(functools.partial(self._lend, sources, dtypes, working), weights)
-            return work
-        items = [BucketItem(shard.local, shard.layout, dtype) for shard, dtype in zip(shards, dtypes)]
-        return self._one_sided.fetch([shard.id for shard in shards], items, self._phases.version, str(what))
+        else:
+            items = [BucketItem(shard.local, shard.layout, dtype) for shard, dtype in zip(shards, dtypes)]
+            work = self._one_sided.fetch([shard.id for shard in shards], items, self._phases.version, str(what))
+        return Work(functools.partial(_with_own_values, work, shards)) if self.has_own_values else work
 
     def in_place(self, shard: Shard, in_phase: bool) -> Tensor | None:
         """The unsharded value, if it can be read where it lies: in a world of one, or in shared memory."""
         self._client.active = True
-        if self._comm.solo and not shard.on_host:
+        if shard.reads_own and shard.own is not None and shard.in_place and not in_phase:
+            return shard.own.contiguous()
+        if self._comm.solo and not shard.on_host and not shard.reads_own:
             return shard.local.view(shard.layout.shape)
         if in_phase or not shard.shared or (weight := shard.weight) is None:
             return None
@@ -147,6 +151,12 @@ class Unsharder:
         )
         self._track(shard.secondary.local)
         return shard.secondary
+
+
+def _with_own_values(work: Work, shards: Sequence[Shard]) -> list[Tensor]:
+    """They take the place of what arrives, so that ranks still run the same collectives."""
+    pairs = zip(work.wait(), shards)
+    return [whole.copy_(shard.own) if shard.reads_own and shard.own is not None else whole for whole, shard in pairs]
 
 
 def _from_secondary(shard: Shard, dtype: torch.dtype, near: Transport) -> BucketItem | None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from zcompile import compat
+from zcompile import compat, compiler
 from zcompile.comm.layout import is_dense
 from zcompile.comm.shared_memory import Region
 from zcompile.runtime import meta_init
@@ -29,6 +29,7 @@ def apply_all(model: ModelState, root: nn.Module, prefix: str) -> None:
     """In a write phase. `prefix` is the name of `root` within the model. A new transform gets its line here."""
     apply_sharding(model, root, prefix)
     apply_tiling(model, root, prefix)
+    precision.narrow_experts(root, prefix, model.options, model.comm.device.type)
     precision.keep_in_fp32(root, prefix, model.options, model.comm.device.type)
     apply_marks(model, root, prefix)
 
@@ -87,6 +88,17 @@ def apply_tiling(model: ModelState, root: nn.Module, prefix: str) -> None:
 def apply_marks(model: ModelState, root: nn.Module, prefix: str) -> None:
     for module in mark_modules(model, root, prefix):
         input_gradients.make_traceable(module)
+        if any(map(is_lazy, compat.own_parameters(module).values())):
+            module.register_forward_pre_hook(_adopt_materialized)
+
+
+@compiler.disable
+def _adopt_materialized(module: nn.Module, args: object) -> None:
+    """It follows the hook by which a lazy module gives its parameters their shapes. All ranks get here together."""
+    if not any(map(is_lazy, compat.own_parameters(module).values())):
+        compat.remove_forward_pre_hook(module, _adopt_materialized)
+    if state := module_state_of(module):
+        adopt(state.model, module, state.name)
 
 
 def shard_parameter(
@@ -98,6 +110,7 @@ def shard_parameter(
     with compat.plain_ops():
         value = torch.empty_like(param, device="meta") if meta else broadcast.from_first_rank(runtime, param)
         weight = install(param, model, group, shard_from(runtime, name, value, param, home, model.offloads))
+        weight.exact = hasattr(param, "quant_state")  # bitsandbytes may keep packed bits in a float type
         if meta:
             model.uninitialized.append(meta_init.UninitializedParam(name, weakref.ref(weight)))
         checks.note_alias(weight, source)

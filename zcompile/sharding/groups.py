@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from zcompile.options import Options
 from zcompile.planning.buckets import Cutter
@@ -16,7 +17,7 @@ def wire_bytes(module: nn.Module, options: Options) -> int:
 
 
 def _wire_bytes(param: Tensor, options: Options) -> int:
-    return param.numel() * options.wire_dtype(param.dtype).itemsize
+    return 0 if is_lazy(param) else param.numel() * options.wire_dtype(param.dtype).itemsize
 
 
 def block_bytes(root: nn.Module, options: Options) -> int:

@@ -23,13 +23,11 @@ def check_model(root: nn.Module, options: Options) -> None:
         raise replicated(wrapper)
     spans = []
     for name, param in root.named_parameters():
-        if isinstance(param, ShardedTensor) or weight_of(param):
+        if isinstance(param, ShardedTensor) or weight_of(param) or is_lazy(param):
             continue
         if extension := extension_of(param):
             extension.check(name, param, options)
             continue
-        if is_lazy(param):
-            raise ShardingError(f"{name} has no shape yet. Run the model once before sharding it.")
         if compat.is_wrapper(param) or param.layout != torch.strided or param.is_quantized:
             raise ShardingError(
                 f"{name} is a {type(param).__name__} ({param.layout}); only dense tensors can be sharded."

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from zcompile import compat
-from zcompile.runtime.state import Cast, Shard
+from zcompile.runtime.state import Cast, Shard, restride
 from zcompile.tensor.call import Call
-from zcompile.tensor.read import cast_value, geometry, restride, view_onto
+from zcompile.tensor.read import cast_value, geometry, view_onto
 from zcompile.tensor.subclass import ShardedTensor, view_of
 
 

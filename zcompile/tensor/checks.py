@@ -7,11 +7,9 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from zcompile.control.agreement import Agreement
 from zcompile.errors import ShardingError
+from zcompile.runtime.fingerprints import as_numbers
 from zcompile.runtime.state import Shard, ShardedParam, names
 
 _EDITS_KEPT = 8
@@ -31,34 +29,15 @@ def check_write(name: str, shards: list[Shard]) -> None:
             )
 
 
-def fingerprint(value: Any) -> Any:
-    """Small, and almost surely different where plain values are. It does not wait for the device."""
-    if isinstance(value, list | tuple):
-        return [fingerprint(item) for item in value]
-    if type(value) not in (Tensor, torch.nn.Parameter):
-        return value if isinstance(value, int | float | complex) else None
-    flat = value.detach().to_dense().flatten()
-    return torch.stack([flat.sum(), flat[1::3].sum(), flat[: len(flat) // 2].sum()])
-
-
-def note_edit(shards: Iterable[Shard], operands: Any) -> None:
-    """Each rank keeps only its rows of an edit, which loses something if the operands differ by rank."""
-    edit = fingerprint(operands)
+def note_edit(shards: Iterable[Shard], marks: Any) -> None:
+    """Each rank keeps only its rows of an edit, which loses something if the operands' fingerprints differ by rank."""
     for shard in shards:
-        shard.edits = (*shard.edits[1 - _EDITS_KEPT :], edit)
-
-
-def same_on_all_ranks(agreement: Agreement, marks: Any, what: str) -> bool:
-    def listed(value: Any) -> Any:
-        if isinstance(value, list | tuple):
-            return [listed(item) for item in value]
-        return value.tolist() if isinstance(value, Tensor) else value
-
-    return agreement.all_equal(listed(marks), what)
+        shard.edits = (*shard.edits[1 - _EDITS_KEPT :], marks)
 
 
 def check_collective(agreement: Agreement, name: str, shards: list[Shard]) -> None:
-    if not same_on_all_ranks(agreement, [shard.edits for shard in shards], f"applying {name} to {names(shards)}"):
+    edits = [shard.edits for shard in shards]
+    if any(edits) and not agreement.all_equal(as_numbers(edits), f"applying {name} to {names(shards)}"):
         raise ShardingError(
             f"The ranks wrote different values to {names(shards)}, and each kept only its own rows, so {name} cannot "
             "combine them. Combine the values first, and then write the result."

@@ -21,7 +21,7 @@ from zcompile.runtime.state import Traced
 from zcompile.tensor import casts, norms, pointwise, write
 from zcompile.tensor.call import Call, replace_sharded
 from zcompile.tensor.read import geometry, read
-from zcompile.tensor.subclass import ShardedTensor, shard_of, view_of
+from zcompile.tensor.subclass import ShardedTensor, covers_shard, shard_of, view_of
 
 # Each returns the operator's result, or NotImplemented to pass the call on to the next.
 Shortcut = Callable[[Operator, tuple[Any, ...], dict[str, Any]], Any]
@@ -54,18 +54,18 @@ def _trace(call: Call) -> Any:
     """Under Dynamo only the geometry of results matters, and whether a weight is written or a view of it kept."""
     if not isinstance(call.sharded[0]._source, Traced):
         return NotImplemented
-
-    def stand_in(tensor: ShardedTensor) -> Tensor:
-        with compat.fake_mode_of(tensor._local):
-            return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
-
     for target in call.targets:
         assert isinstance(target._source, Traced)
         target._source.written = True
-    result, first = call.run_on(stand_in), next(iter(call.bound.values()))
+    result, first = call.run_on(_fake), next(iter(call.bound.values()))
     if call.operator.view and isinstance(first, ShardedTensor):
         return replace(result, lambda like: view_of(first, like), Tensor)
     return result
+
+
+def _fake(tensor: ShardedTensor) -> Tensor:
+    with compat.fake_mode_of(tensor._local):
+        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
 
 
 def _refuse_new_storage(call: Call) -> Any:
@@ -75,8 +75,37 @@ def _refuse_new_storage(call: Call) -> Any:
     )
 
 
-def _refuse_new_geometry(call: Call) -> Any:
-    return _refuse_new_storage(call) if call.targets else NotImplemented
+def _view_in_place(call: Call) -> Any:
+    """As with `transpose_`. A gradient, a state or an alias becomes another view of its shard."""
+    if not call.targets:
+        return NotImplemented
+    tensor, *others = call.args
+    like = geometry(tensor)
+    nbytes = like.untyped_storage().nbytes()
+    call.operator.op(like, *replace_sharded(others, geometry), **call.kwargs)
+    if tensor._weight or like.untyped_storage().nbytes() != nbytes:
+        return _refuse_new_storage(call)
+    compat.set_geometry(tensor, like)
+    tensor._covers = None
+    tensor._covers = tensor._source if covers_shard(tensor) else None
+    return tensor
+
+
+def _is_set_to(call: Call) -> bool:
+    places = [(getattr(t, "_source", None), t.shape, t.stride(), t.storage_offset()) for t in call.args]
+    return places[0] == places[1]
+
+
+def on_whole_operands(op: Any, *args: Any, **kwargs: Any) -> Any:
+    """For an operator that takes functions, such as `cond`. The weights that they read are among its operands."""
+
+    def whole(tensor: Any) -> Tensor:
+        if not isinstance(tensor, ShardedTensor):
+            return tensor
+        return _fake(tensor) if isinstance(tensor._source, Traced) else tensor.full_tensor()
+
+    args, kwargs = compat.map_tensors(whole, (args, kwargs))
+    return op(*args, **kwargs)
 
 
 def _view(call: Call) -> Any:
@@ -159,6 +188,8 @@ def _read_directly(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, 
 
 
 def _reader(operator: Operator, first: ShardedTensor) -> Callable[[ShardedTensor], Tensor]:
+    if operator.collective:
+        return read
     name = operator.name
     computing = compat.backward_id() is not None or compat.called_under_autocast(first.device)
     hidden_view, working = name.startswith(("unsafe_", "_unsafe_view")), name.endswith("mm") or name in _LAYERS
@@ -195,7 +226,8 @@ SHORTCUTS: list[tuple[Callable[[Operator], bool], Shortcut]] = [
 HANDLERS: list[tuple[Callable[[Operator], bool], Handler]] = [
     (lambda op: True, _trace),
     (lambda op: op.name in ("set_", "shallow_copy_data_"), _refuse_new_storage),
-    (lambda op: torch.Tag.inplace_view in op.op.tags, _refuse_new_geometry),
+    (lambda op: torch.Tag.inplace_view in op.op.tags, _view_in_place),
+    (lambda op: op.name == "is_set_to", _is_set_to),
     (lambda op: op.view, _view),
     (lambda op: True, _fence_gradients),
     (lambda op: bool(op.written), casts.write),

@@ -11,8 +11,8 @@ from torch import Tensor
 from zcompile import compat, compiler
 from zcompile.errors import ShardingError
 from zcompile.runtime.context import runtime_of
+from zcompile.runtime.fingerprints import as_numbers, fingerprint
 from zcompile.runtime.state import Shard, ShardedParam
-from zcompile.tensor import checks
 from zcompile.tensor.making import same_or_new_shard
 from zcompile.tensor.subclass import ShardedTensor, wrap
 
@@ -100,9 +100,7 @@ def set_grad(param: ShardedTensor, value: Tensor | None) -> None:
     elif value is not weight.grad_tensor:
         what = f"assigning the gradient of {weight.name}"
         runtime.reducer.averaged_early.discard(weight.id)
-        if not runtime.phases.current and not checks.same_on_all_ranks(
-            runtime.agreement, checks.fingerprint(value), what
-        ):
+        if not runtime.phases.current and not runtime.agreement.all_equal(as_numbers(fingerprint(value)), what):
             # It stays whole and local, for the user to all-reduce. The next backward pass or step averages it.
             hold_gradient(weight, None)
             return compat.set_engine_grad(param, value)

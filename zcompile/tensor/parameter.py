@@ -13,8 +13,8 @@ from zcompile import compat
 from zcompile.errors import ShardingError
 from zcompile.runtime import replicas
 from zcompile.runtime.context import Runtime, runtime_of
-from zcompile.runtime.state import ModelState, ParamGroup, Shard, ShardedParam
-from zcompile.tensor import checks
+from zcompile.runtime.state import ModelState, ParamGroup, Shard, ShardedParam, restride
+from zcompile.tensor import checks, edits
 from zcompile.tensor.extension import inner_of
 from zcompile.tensor.gradient import hold_gradient, take_gradients
 from zcompile.tensor.making import empty_rows, same_or_new_shard, shard_from
@@ -56,7 +56,6 @@ def set_data(tensor: ShardedTensor, value: Tensor) -> None:
             replicas.follow_first(runtime.comm, [shard])
         if not stepping:
             runtime.budget.before_edit([weight] if weight else [])
-            checks.note_edit([shard], value)
         if weight is not None:
             weight.exact |= torch.is_autocast_enabled(runtime.comm.device.type)
             if isinstance(value, ShardedTensor) and not covers_shard(value):
@@ -65,12 +64,16 @@ def set_data(tensor: ShardedTensor, value: Tensor) -> None:
                 hold_gradient(weight, None)
             shard.version = max(shard.version, old.version)
             weight.assign(shard)
-            return _point_at(tensor, weight)
-        owner = old.gradient_of and old.gradient_of()
-        compat.become(tensor, wrap(shard))
-        if owner and owner.grad_tensor is tensor:
-            hold_gradient(owner, shard)
-            owner.grad_tensor = tensor
+            _point_at(tensor, weight)
+        else:
+            owner = old.gradient_of and old.gradient_of()
+            compat.become(tensor, wrap(shard))
+            if owner and owner.grad_tensor is tensor:
+                hold_gradient(owner, shard)
+                owner.grad_tensor = tensor
+        if not stepping and not isinstance(value, ShardedTensor) and edits.may_differ([shard]):
+            with compat.plain_ops():
+                runtime.own_values.replace({shard: restride(value.detach(), shard)}, read=True)
 
 
 def convert(outer: Tensor, change: Callable[[Tensor], Tensor]) -> None:

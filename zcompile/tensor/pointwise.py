@@ -123,7 +123,7 @@ def compute(call: Call) -> Any:
             # An unsharded read in this step may still be on its way up.
             runtime_of(next(filter(None, operands.likes))).offload.before_writes()
         result = offload.call_on_host(call.run, plain, operator.written) if operands.on_host else call.run(plain)
-        if operator.op.namespace == "c10d":
+        if operator.collective:
             compat.wait_for_c10d(result)
         operands.keep_own_parts()
     if operator.written:

@@ -8,7 +8,7 @@ from torch import Tensor
 from zcompile import compat
 from zcompile.errors import ShardingError
 from zcompile.runtime.context import runtime_of
-from zcompile.runtime.state import Cast, Shard
+from zcompile.runtime.state import Cast, Shard, restride
 from zcompile.tensor.subclass import ShardedTensor, shard_of
 
 
@@ -53,12 +53,6 @@ def read_alone(tensor: ShardedTensor) -> Tensor:
     with compat.plain_ops():
         whole = runtime_of(shard).unsharder.gather([shard], [shard.local.dtype], lockstep=False).wait()[0]
         return view_onto(restride(whole, shard), tensor)
-
-
-def restride(whole: Tensor, shard: Shard) -> Tensor:
-    if whole.stride() == shard.stride:
-        return whole
-    return torch.empty_strided(whole.shape, shard.stride, dtype=whole.dtype, device=whole.device).copy_(whole)
 
 
 def view_onto(whole: Tensor, tensor: ShardedTensor) -> Tensor:

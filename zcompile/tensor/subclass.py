@@ -14,7 +14,12 @@ from zcompile.errors import ShardingError
 from zcompile.planning.buckets import Buckets
 from zcompile.runtime.context import runtime_of
 from zcompile.runtime.state import Cast, Shard, ShardedParam, Traced
+from zcompile.tensor import address
 from zcompile.tensor.extension import inner_of
+
+
+class OtherBackendError(ShardingError):
+    """AOTAutograd would compute on a local shard as if it were the whole tensor."""
 
 
 class ParamMeta(NamedTuple):
@@ -46,6 +51,7 @@ class ShardedTensor(Tensor):
     """
 
     _behavior: ClassVar[Behavior]
+    _on_traced: ClassVar[Callable[[], None]]  # `backend/other_backends.py` gives it
     _source: Shard | Cast | Traced
     _local: Tensor  # for Dynamo, which takes the device from it
     _weight: ShardedParam | None = None
@@ -145,19 +151,21 @@ class ShardedTensor(Tensor):
         array.flags.writeable = False  # it is a copy, so a write would be lost
         return array
 
-    def storage(self) -> Any:
-        """Where safetensors ends up when it looks for the bytes."""
-        raise ShardingError(
-            f"{shard_of(self).name} is sharded, so it has no storage. Use its full_tensor(). In place of "
-            "save_pretrained, call zcompile.export(model, folder), or pass state_dict=zcompile.full_state_dict(model). "
-            "In place of Trainer, use zcompile.integrations.transformers.Trainer."
-        )
+    @compiler.disable
+    def untyped_storage(self) -> Any:
+        if isinstance(self._source, Traced) or compat.inside_dynamo() or compat.use_of_pointer() == "none":
+            return super().untyped_storage()
+        shard = shard_of(self)
+        dtype = self._source.dtype if isinstance(self._source, Cast) else shard.local.dtype
+        return address.storage_of(self._source, shard.layout.numel * dtype.itemsize, shard.name)
 
-    def data_ptr(self) -> int:
-        """Triton and ctypes kernels ask for this, without the dispatcher. On a GPU a null pointer ends the process."""
-        if isinstance(self._source, Traced) or compat.caller_only_compares_pointers():
+    @compiler.disable
+    def data_ptr(self) -> Any:
+        if isinstance(self._source, Traced) or compat.inside_dynamo():
             return 0
-        raise no_address(self)
+        if (weight := shard_of(self).weight) and compat.use_of_pointer() == "safetensors":
+            weight.model.require_initialized()
+        return address.data_ptr(self, shard_of(self).name)
 
     const_data_ptr = data_ptr
 
@@ -189,18 +197,11 @@ class ShardedTensor(Tensor):
     def __tensor_unflatten__(inner: dict[str, Tensor], meta: ParamMeta | None, size: Any, stride: Any) -> ShardedTensor:
         local = inner["_local"]
         if compat.is_functionalized(local):
-            raise ShardingError('A sharded model can only be compiled with backend="zero3".')
+            raise OtherBackendError('A graph with sharded weights can only be traced by backend="zero3".')
+        ShardedTensor._on_traced()
         tensor = compat.make_wrapper(ShardedTensor, size, stride, 0, local.dtype, local.device)
         tensor._source, tensor._local = Traced(meta), local
         return tensor
-
-
-def no_address(tensor: Tensor) -> ShardingError:
-    return ShardingError(
-        f"{shard_of(tensor).name} is sharded, so it has no address for a kernel to read. Pass the kernel its "
-        "full_tensor(), through which gradients flow, or register the kernel as an operator with torch.library. "
-        "To test whether two parameters are tied, use `is`."
-    )
 
 
 class _FullTensor(torch.autograd.Function):

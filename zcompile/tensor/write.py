@@ -13,7 +13,7 @@ from zcompile.ops.traits import UNSCALE, is_tensor_list
 from zcompile.runtime import replicas
 from zcompile.runtime.context import Runtime, runtime_of
 from zcompile.runtime.state import Shard, names
-from zcompile.tensor import checks, pointwise
+from zcompile.tensor import checks, edits, pointwise
 from zcompile.tensor.call import Call
 from zcompile.tensor.subclass import covers_shard, shard_of
 
@@ -27,25 +27,14 @@ def write(call: Call) -> Any:
     if any(shard.comm is not runtime.comm for shard in shards):
         raise ShardingError(f"{operator.name} cannot write to tensors of different meshes at once: {names(shards)}.")
     checks.check_write(operator.name, shards)
-    if compat.called_under_autocast(runtime.comm.device):
+    if not operator.collective and compat.called_under_autocast(runtime.comm.device):
         for weight in filter(None, (shard.weight for shard in shards)):
             weight.exact = True
-    if runtime.phases.current:
-        for shard in shards:
-            shard.edits = ()
-        return _in_phase(call, shards, runtime)
-    if operator.op.namespace == "c10d":
-        checks.check_collective(runtime.agreement, operator.name, shards)
-        runtime.reducer.averaged_early -= {w.id for shard in shards if shard.gradient_of and (w := shard.gradient_of())}
-    places = [
-        shard.id if covers_shard(t) else (shard.id, tuple(t.shape), t.stride(), t.storage_offset())
-        for shard, t in zip(shards, targets)
-    ]
-    part = "" if all(map(covers_shard, targets)) else f"a view at offset {targets[0].storage_offset()} of "
-    with runtime.writing((operator.name, places), f"writing to {part}{names(shards)} with {operator.name}", shards):
-        runtime.budget.before_edit([shard.weight for shard in shards if shard.owner and shard.weight])
-        checks.note_edit(shards, [value for name, value in call.bound.items() if name not in operator.written])
-        return _in_phase(call, shards, runtime)
+    if not runtime.phases.current:
+        return edits.outside_step(call, shards, runtime, _in_phase)
+    for shard in shards:
+        shard.edits = ()
+    return _in_phase(call, shards, runtime)
 
 
 def _in_phase(call: Call, shards: list[Shard], runtime: Runtime) -> Any:

@@ -26,6 +26,31 @@ def run_under_autocast(root: nn.Module, device_type: str, dtype: torch.dtype | N
         wrap.wrap(root, "_forward_inside_autocast", forward)
 
 
+def narrow_experts(root: nn.Module, prefix: str, options: Options, device_type: str) -> None:
+    """transformers multiplies stacked experts in their own dtype, which autocast does not cover. Show it casts."""
+
+    def forward(module: nn.Module, inner: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if not torch.is_autocast_enabled(device_type):
+            return inner(*args, **kwargs)
+        dtype = torch.get_autocast_dtype(device_type)
+        casts = [
+            param.to(dtype) if param.ndim == 3 and param.dtype == torch.float32 else param
+            for param in module.parameters()
+        ]
+        with compat.with_parameters(module, casts):
+            return inner(*args, **kwargs)
+
+    compat.only_inlined(forward.__code__)
+    for name, module in root.named_modules(prefix=prefix) if options.param_dtype in _LOW else ():
+        stacked = any(weight_of(param) and param.ndim == 3 for param in module.parameters(recurse=False))
+        if (
+            stacked
+            and selection.holds_experts(name, module)
+            and hasattr(getattr(module, "config", None), "_experts_implementation")
+        ):
+            wrap.wrap(module, "_forward_with_casts", forward)
+
+
 def listed_as_fp32(root: nn.Module, dtype: torch.dtype | None) -> set[str]:
     """The name patterns that a Hugging Face model wants kept in float32 when the rest is in `dtype`."""
     lists = ["_keep_in_fp32_modules_strict", *["_keep_in_fp32_modules"] * (dtype == torch.float16)]

@@ -1,0 +1,139 @@
+"""Weights and gradients whose values differ by rank for a while, as they may under DDP.
+
+Each rank then holds its *own value* whole, until a collective makes them equal or an optimizer's step merges them. A
+value that a rank got without the others, which only a collective brings about, is *lone*. At the next barrier the
+others take their own too, so outside that gap all ranks hold own values of the same shards.
+"""
+
+from __future__ import annotations
+
+import warnings
+import weakref
+from collections.abc import Collection, Iterable, Mapping
+
+import torch
+from torch import Tensor
+
+from zcompile import compat
+from zcompile.comm.communicator import Communicator
+from zcompile.control.agreement import Agreement
+from zcompile.control.votes import VOTE_BITS, as_flags, set_in, unanimous, vote
+from zcompile.control.write_phase import WritePhases
+from zcompile.runtime import replicas
+from zcompile.runtime.budget import Budget
+from zcompile.runtime.fingerprints import as_numbers, fingerprint
+from zcompile.runtime.prefetcher import Prefetcher
+from zcompile.runtime.state import Params, Shard, ShardedParam, names, restride
+from zcompile.runtime.unshard import Unsharder
+
+_WAY_OUT = "Give all ranks the same values first, with a broadcast or an all-reduce."
+
+
+class OwnValues:
+    def __init__(
+        self, comm: Communicator, agreement: Agreement, phases: WritePhases, unsharder: Unsharder,
+        prefetcher: Prefetcher, budget: Budget, params: Params,
+    ) -> None:  # fmt: skip
+        self._comm, self._agreement, self._phases, self._unsharder = comm, agreement, phases, unsharder
+        self._prefetcher, self._budget, self._params = prefetcher, budget, params
+        self._shards: weakref.WeakSet[Shard] = weakref.WeakSet()
+        self._lone: weakref.WeakSet[Shard] = weakref.WeakSet()
+
+    def whole(self, shard: Shard, lockstep: bool = True) -> Tensor:
+        """This rank's value, with the true strides, to change and then hand back."""
+        return shard.own if shard.own is not None else self._gather(shard, lockstep)
+
+    def has_room(self, shards: Collection[Shard]) -> bool:
+        """On this rank. There is always room for one."""
+        held = {shard for shard in self._shards if shard.own is not None}.union(shards)
+        weights = [shard.parameter for shard in shards]
+        nbytes = sum(shard.layout.numel * shard.local.itemsize for shard in held)
+        return all(weights) and (len(held) == 1 or self._budget.has_spare(weights[0].model, nbytes))  # type: ignore[union-attr]
+
+    def replace(self, wholes: Mapping[Shard, Tensor], read: bool) -> None:
+        """In a write phase: each rank keeps its rows of `wholes`, and if they differ by rank, all of them.
+
+        Unless they are `read`, they wait only for a collective, and the model gets each row from its owner.
+        """
+        for shard, whole in wholes.items():
+            shard.local.copy_(shard.layout.take(whole, self._comm.shard_rank))
+            shard.note_write(versioned=False)
+            shard.edits = ()
+        replicas.follow_first(self._comm, wholes)
+        marks, what = fingerprint(list(wholes.values())), f"comparing the ranks' values of {names(wholes)}"
+        flags = (not self.has_room(wholes)) << VOTE_BITS | vote(as_numbers(marks))
+        if unanimous((flags := self._agreement.barrier("own values", what, flags=flags).flags) % 2**VOTE_BITS):
+            return
+        for (shard, whole), mark in zip(wholes.items(), marks):
+            if flags >> VOTE_BITS:
+                shard.edits = (mark,)
+            else:
+                self._hold(shard, whole, read)
+        if flags >> VOTE_BITS and read:
+            warn_of_mixture(wholes)
+
+    def replace_alone(self, wholes: Mapping[Shard, Tensor]) -> None:
+        """Outside a write phase. The rows stay as they are, since peers may be reading them."""
+        self._prefetcher.forget()
+        for shard, whole in wholes.items():
+            shard.keep(None)
+            self._hold(shard, whole, read=True)
+        self._lone.update(wholes)
+        self._agreement.unsettled = True
+
+    def settle(self) -> None:
+        """Straight after a barrier at which some rank had lone values."""
+        owners = ((shard, shard.parameter) for shard in self._lone)
+        mine = as_flags(2 * weight.id + (shard is weight.grad) for shard, weight in owners if weight)
+        self._lone.clear()
+        bits = set_in(self._agreement.barrier("lone values", "settling what a collective wrote", flags=mine).flags)
+        self._phases.begin()
+        try:
+            with compat.plain_ops():
+                for weight, is_gradient in [(self._params.get(bit // 2), bit % 2) for bit in bits]:
+                    if weight and (shard := weight.grad if is_gradient else weight.shard):
+                        common = self._gather(shard)
+                        self.replace({shard: common if shard.own is None else shard.own}, read=True)
+        finally:
+            self._phases.end()
+
+    def before_step(self, weights: Iterable[ShardedParam]) -> None:
+        """In its write phase. An optimizer updates each row once, so from here on all ranks have the owner's."""
+        if not self._unsharder.has_own_values:
+            return
+        differing = []
+        with compat.plain_ops():
+            for shard in [shard for weight in weights if weight.grad for shard in (weight.shard, weight.grad)]:
+                if shard.reads_own and (own := shard.own) is not None:
+                    shard.note_write(versioned=False)
+                    differing += [shard] * (not _is_close(own, self._gather(shard)))
+        for shard in [shard for shard in self._shards if not shard.reads_own]:
+            shard.own = None
+            self._shards.discard(shard)
+        if differing:
+            warnings.warn(
+                f"The ranks hold different values of {names(differing)} at an optimizer's step. Under DDP their models "
+                f"would drift apart; here each row takes the value of the rank that owns it. {_WAY_OUT}",
+                stacklevel=2,
+            )
+
+    def _hold(self, shard: Shard, whole: Tensor, read: bool) -> None:
+        shard.own, shard.reads_own, self._unsharder.has_own_values = whole, read, True
+        self._shards.add(shard)
+
+    def _gather(self, shard: Shard, lockstep: bool = True) -> Tensor:
+        return restride(self._unsharder.gather([shard], [shard.local.dtype], lockstep).wait()[0], shard)
+
+
+def warn_of_mixture(shards: Iterable[Shard]) -> None:
+    warnings.warn(
+        f"The ranks wrote different values to {names(shards)}, and have no memory to spare for a whole copy each. So "
+        "each row takes the value of the rank that owns it. Write the same on all, or raise memory_budget.",
+        stacklevel=2,
+    )
+
+
+def _is_close(first: Tensor, second: Tensor) -> bool:
+    """To within what adding noise and taking it away again leaves."""
+    rounding = 8 * torch.finfo(first.dtype).eps * max(first.abs().max().item(), 0.1)
+    return torch.allclose(first, second, rtol=0, atol=rounding, equal_nan=True)

@@ -1,0 +1,95 @@
+"""A sharded tensor's address and storage: good for telling which tensors share memory, and for nothing else."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from zcompile import compat
+from zcompile.errors import ShardingError
+
+_storages: weakref.WeakKeyDictionary[object, Storage] = weakref.WeakKeyDictionary()
+
+
+def no_address(name: str) -> ShardingError:
+    return ShardingError(
+        f"{name} is sharded, so it has no address for a kernel to read, and its data_ptr() can only be compared. Pass "
+        "the kernel its full_tensor(), through which gradients flow, or register the kernel as an operator with "
+        "torch.library."
+    )
+
+
+@functools.total_ordering
+class Address:
+    """It compares, hashes and adds as an address does. It is no `int`, which a kernel would follow to its death."""
+
+    def __init__(self, number: int, name: str) -> None:
+        self._number, self._name = number, name
+
+    def __hash__(self) -> int:
+        return hash(self._number)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Address) and self._number == other._number
+
+    def __lt__(self, other: Address | int) -> bool:
+        return self._number < (other._number if isinstance(other, Address) else other)
+
+    def __add__(self, offset: int) -> Address:
+        return Address(self._number + offset, self._name)
+
+    __radd__ = __add__
+
+    def __sub__(self, other: Address | int) -> Address | int:
+        return self._number - other._number if isinstance(other, Address) else self + -other
+
+    def __mod__(self, alignment: int) -> int:
+        return self._number % alignment
+
+    def __repr__(self) -> str:
+        return str(self._number)
+
+    def __index__(self) -> NoReturn:
+        raise no_address(self._name)
+
+    _as_parameter_ = property(__index__)  # what ctypes asks an argument for
+
+
+class Storage(torch.UntypedStorage):
+    """Of the whole size, on the meta device."""
+
+    address: Address
+
+    def data_ptr(self) -> Any:
+        return self.address
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise ShardingError(f"{self.address._name} is sharded, so its storage has no bytes. Use its full_tensor().")
+
+    resize_ = copy_ = fill_ = share_memory_ = clone = cpu = __getitem__ = __setitem__ = __reduce__ = _refuse
+
+
+def storage_of(source: object, nbytes: int, name: str) -> Storage:
+    """The same for as long as `source` lives. No real address is as high as its."""
+    if (storage := _storages.get(source)) is None:
+        storage = _storages[source] = Storage(nbytes, device="meta")  # type: ignore[call-arg]
+        storage.address = Address(id(source) << 48, name)
+    return storage
+
+
+def data_ptr(tensor: Any, name: str) -> Any:
+    """For a tensor that has a `Storage`, and a `full_tensor`."""
+    use = compat.use_of_pointer()
+    if use == "none":
+        return 0
+    if use == "safetensors" and not isinstance(tensor, torch.nn.Parameter):
+        whole: Tensor = tensor.detach().full_tensor()
+        tensor._saved_bytes = whole  # it holds on to the tensor while it reads them
+        return whole.data_ptr()
+    if use != "comparing":
+        raise no_address(name)
+    return tensor.untyped_storage().data_ptr() + tensor.storage_offset() * tensor.itemsize

@@ -1,0 +1,126 @@
+"""Writes outside an optimizer's step: the user's edits, and the user's collectives.
+
+Both start at one barrier, whose flags say what each rank is about to do. If that is the same edit, with the same
+operands, each changes its rows. Otherwise each works on its own value, as `runtime/own_values.py` describes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from zcompile import compat
+from zcompile.control.votes import VOTE_BITS, unanimous, vote
+from zcompile.runtime.context import Runtime, runtime_of
+from zcompile.runtime.fingerprints import as_numbers, fingerprint
+from zcompile.runtime.own_values import warn_of_mixture
+from zcompile.runtime.state import Shard, names
+from zcompile.tensor import checks
+from zcompile.tensor.call import Call
+from zcompile.tensor.read import read, read_alone, view_onto
+from zcompile.tensor.subclass import ShardedTensor, covers_shard, shard_of
+
+_EDITING, _IN_COLLECTIVE, _NO_OWN_VALUES = (1 << 2 * VOTE_BITS + bit for bit in range(3))
+_VOTE = 2**VOTE_BITS - 1
+OnRows = Callable[[Call, list[Shard], Runtime], Any]
+
+
+def may_differ(shards: list[Shard]) -> bool:
+    """Whether the ranks may hold own values of these. A model that is being filled has no room for them."""
+    weights = [shard.parameter for shard in shards]
+    return len(runtime_of(shards[0]).client.names) > 1 and all([w and not w.model.uninitialized for w in weights])
+
+
+def outside_step(call: Call, shards: list[Shard], runtime: Runtime, on_rows: OnRows) -> Any:
+    runtime.unsharder.detach_casts(shards)
+    places = [None if covers_shard(t) else (tuple(t.shape), t.stride(), t.storage_offset()) for t in call.targets]
+    part = f"a view at offset {call.targets[0].storage_offset()} of " if any(places) else ""
+    key, what = (
+        (call.operator.name, [s.id for s in shards]),
+        f"writing to {part}{names(shards)} with {call.operator.name}",
+    )
+    if call.operator.collective:
+        return _collective(call, shards, runtime, key, what)
+    operands = [value for name, value in call.bound.items() if name not in call.operator.written]
+    # Clipping scales gradients by a tensor in every step, and a vote on that would make the host wait for the device.
+    unvoted = [x for x in operands if type(x) is Tensor and not x.ndim] if shards[0].gradient_of else []
+    marks = fingerprint([value for value in operands if not any(value is other for other in unvoted)])
+    votes = vote(key) << VOTE_BITS | vote((places, as_numbers(marks)))
+    flags = runtime.agreement.barrier(
+        "edit", what, flags=_EDITING | _NO_OWN_VALUES * (not may_differ(shards)) | votes
+    ).flags
+    if flags & _IN_COLLECTIVE and not flags & _NO_OWN_VALUES:  # as before a broadcast from this rank
+        return _alone(call, shards, runtime)
+    if not unanimous(flags >> VOTE_BITS & _VOTE):
+        runtime.agreement.barrier(key, what)  # raises, and names what each rank is doing
+    with runtime.phase():
+        runtime.budget.before_edit([shard.weight for shard in shards if shard.owner and shard.weight])
+        alike, owning = (
+            unanimous(flags & _VOTE),
+            [shard for shard in map(shard_of, call.sharded) if shard.own is not None],
+        )
+        random = torch.Tag.nondeterministic_seeded in call.operator.op.tags
+        if not flags & _NO_OWN_VALUES and (owning or random or not alike):
+            if not runtime.agreement.barrier("room", what, flags=int(not runtime.own_values.has_room(shards))).flags:
+                return _together(call, shards, runtime, not alike or any(shard.reads_own for shard in owning))
+            marks = [marks, *(fingerprint(shard.own) for shard in owning)]
+            if not random:
+                warn_of_mixture(shards)
+        if not alike:
+            runtime.agreement.barrier(places, what)
+        if unvoted or owning or not alike:
+            checks.note_edit(shards, [marks, fingerprint(unvoted)])
+        return on_rows(call, shards, runtime)
+
+
+def _collective(call: Call, shards: list[Shard], runtime: Runtime, key: object, what: str) -> Any:
+    """The peers may pass plain tensors, and then never come to a barrier of ours."""
+    gradients = {weight.id for shard in shards if shard.gradient_of and (weight := shard.gradient_of())}
+    runtime.reducer.averaged_early -= gradients
+    sends = compat.only_sends(call.operator.name, call.bound)
+    can_go_alone = sends or may_differ(shards)
+    flags = _IN_COLLECTIVE | _NO_OWN_VALUES * (not can_go_alone) | vote(key) << VOTE_BITS
+    while not (can_go_alone and (call.operator.name.startswith("recv") or runtime.phases.off_training_thread)):
+        verdict = runtime.agreement.barrier("edit", what, "try" if can_go_alone else "must", flags)
+        if verdict.lockstep and unanimous(verdict.flags >> VOTE_BITS & _VOTE):
+            checks.check_collective(runtime.agreement, call.operator.name, shards)
+            with runtime.phase():
+                runtime.budget.before_edit([shard.weight for shard in shards if shard.owner and shard.weight])
+                return _together(call, shards, runtime, read=True)
+        if verdict.flags & _NO_OWN_VALUES:
+            runtime.agreement.barrier(key, what)  # raises
+        if not verdict.flags & _EDITING:
+            break
+    return call.run_on(read_alone) if sends else _alone(call, shards, runtime)
+
+
+def _together(call: Call, shards: list[Shard], runtime: Runtime, read: bool) -> Any:
+    with compat.plain_ops():
+        wholes = {shard: runtime.own_values.whole(shard) for shard in dict.fromkeys(shards)}
+        result = _run(call, wholes)
+        if call.operator.collective:
+            compat.wait_for_c10d(result)
+            compat.wait_for_functional(wholes.values())
+        runtime.own_values.replace(wholes, read)
+    for shard, target in zip(shards, call.targets):
+        if shard.gradient_of and (weight := shard.parameter) and call.operator.name.endswith("zero_"):
+            runtime.reducer.set_live(weight, not covers_shard(target))
+    return result
+
+
+def _alone(call: Call, shards: list[Shard], runtime: Runtime) -> Any:
+    """A collective may go on filling the values until the user waits for it."""
+    with compat.plain_ops():
+        wholes = {shard: runtime.own_values.whole(shard, lockstep=False) for shard in dict.fromkeys(shards)}
+        runtime.own_values.replace_alone(wholes)
+        return _run(call, wholes, read_alone)
+
+
+def _run(call: Call, wholes: dict[Shard, Tensor], other: Callable[[ShardedTensor], Tensor] = read) -> Any:
+    result = call.run_on(lambda t: view_onto(wholes[t._source], t) if t._source in wholes else other(t))
+    for target in call.targets:
+        shard_of(target).version += target._versioned
+    return result
