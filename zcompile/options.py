@@ -69,7 +69,16 @@ def checked(given: Mapping[str, Any]) -> dict[str, Any]:
         if name not in _CHECKS:
             hint = nearest(str(name), _CHECKS) or f". The options are {', '.join(_CHECKS)}."
             raise ValueError(f"Unknown zcompile option {name!r}{hint}")
-    return {name: _CHECKS[name](name, value) for name, value in given.items()}
+    return {name: _check(name, value) for name, value in given.items()}
+
+
+def _check(name: str, value: Any) -> Any:
+    try:
+        return _CHECKS[name](name, value)
+    except (ArithmeticError, RuntimeError, TypeError, ValueError) as error:  # an array cannot even be compared
+        if isinstance(error, ValueError) and str(error).startswith(name):
+            raise
+        raise ValueError(f"{name}={value!r} is not supported: {error}") from error
 
 
 def _one_of(*allowed: object) -> Callable[[str, Any], Any]:

@@ -12,7 +12,7 @@ from torch import nn
 
 from zcompile import compiler
 from zcompile.checkpoint.group import CheckpointGroup, checkpoint_runtime
-from zcompile.integrations.hf import adapters
+from zcompile.integrations.hf import saving
 from zcompile.options import parse_dtype
 
 
@@ -53,7 +53,7 @@ def export(
     """Write unsharded weights as safetensors, one at a time. All ranks call this together, and the first one writes.
 
     Args:
-        model: A Hugging Face model's config is written too. Of a PEFT model, only the adapters are.
+        model: One of Hugging Face's libraries is written by its own `save_pretrained`.
         folder: Where to write.
         dtype: What floating-point tensors are cast to.
         trainable_only: Leave out frozen parameters and buffers.
@@ -66,4 +66,4 @@ def export(
         RankMismatchError: Other ranks are doing something else.
     """
     cast, group = parse_dtype("dtype", dtype), CheckpointGroup(checkpoint_runtime(model), "exporting a model")
-    return adapters.export(group, model, Path(folder), cast, trainable_only)
+    return saving.export(group, model, Path(folder), cast, trainable_only)

@@ -90,7 +90,7 @@ def write_export(
                 f"{key} is not a tensor, so safetensors cannot hold it. Use zcompile.full_state_dict."
             )
         if key not in facts["retied"]:
-            chosen[key] = (dtype if dtype and spec[0].is_floating_point else spec[0], spec[1])
+            chosen[key] = (safetensors.cast(spec[0], dtype), spec[1])
     if trainable_only and group.first((folder / "config.json").exists):
         raise CheckpointError(f"{folder} holds a whole model, which a part must not replace. Use another folder.")
     if not chosen:

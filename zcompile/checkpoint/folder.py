@@ -48,10 +48,14 @@ def begin(folder: Path) -> str:
     if candidates(folder) == [folder] and any(folder.glob("*.distcp")):
         raise CheckpointError(f"{folder} is itself a checkpoint. Pass the folder that holds it.")
     folder.mkdir(parents=True, exist_ok=True)
+    _clear_unfinished(folder)
+    return _unfinished_name()
+
+
+def _clear_unfinished(folder: Path) -> None:
     for path in folder.iterdir():
         if _UNFINISHED.fullmatch(path.name):
             shutil.rmtree(path)
-    return _unfinished_name()
 
 
 def _unfinished_name() -> str:
@@ -81,20 +85,25 @@ def describe(path: Path) -> dict[str, Any]:
         return {"bytes": file.tell(), "sha256": digest.hexdigest()}
 
 
-def commit(unfinished: Path, files: Mapping[str, Any]) -> str:
+def next_number(folder: Path) -> int:
+    return max(map(_number, _finished(folder)), default=0) + 1
+
+
+def commit(unfinished: Path, files: Mapping[str, Any], number: int) -> str:
     """One rename makes it a checkpoint, after everything in it has reached the disk."""
     manifest = {"format": FORMAT, "files": files}
     write(unfinished / MANIFEST, json.dumps(manifest | {"sha256": seal(manifest)}, indent=1).encode())
     sync(unfinished)
-    name = f"checkpoint-{max(map(_number, _finished(unfinished.parent)), default=0) + 1:06}"
+    name = f"checkpoint-{number:06}"
     unfinished.rename(unfinished.with_name(name))
     sync(unfinished.parent)
     damaged.discard(unfinished.with_name(name).resolve())
     return name
 
 
-def prune(folder: Path, keep: int) -> None:
-    for path in _finished(folder):
+def prune(folder: Path, keep: int | None) -> None:
+    _clear_unfinished(folder)
+    for path in _finished(folder) if keep else ():
         if keep:
             keep -= (path / MANIFEST).is_file() and path.resolve() not in damaged
         elif (path / MANIFEST).exists():  # anything else of that name is not ours to delete

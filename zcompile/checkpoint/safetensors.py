@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import math
 import os
@@ -22,10 +23,12 @@ from zcompile.errors import CheckpointError
 Spec = tuple[torch.dtype, Sequence[int]]
 FILE_BYTES = 5 * 10**9
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
-_WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+_WEIGHTS = re.compile(r"(model|diffusion_pytorch_model)(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 _CODES = {
     **{torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16", torch.bool: "BOOL"},
     **{torch.float8_e4m3fn: "F8_E4M3", torch.float8_e5m2: "F8_E5M2", torch.complex64: "C64"},
+    **{torch.float8_e4m3fnuz: "F8_E4M3FNUZ", torch.float8_e5m2fnuz: "F8_E5M2FNUZ", torch.float8_e8m0fnu: "F8_E8M0"},
+    torch.float4_e2m1fn_x2: "F4",
     **{
         getattr(torch, f"{sign}int{bits}"): f"{code}{bits}"
         for sign, code in (("", "I"), ("u", "U"))
@@ -35,53 +38,70 @@ _CODES = {
 
 
 def deal(specs: Mapping[str, Spec]) -> dict[str, dict[str, Spec]]:
-    """Each file's tensors, in the order to write them: the widest first, so that all are aligned."""
+    """Each file's tensors, in the order to write them."""
     files: list[dict[str, Spec]] = [{}]
     filled = 0
     for key, spec in specs.items():
-        if spec[0] not in _CODES:
-            raise CheckpointError(f"{key} is {spec[0]}, which safetensors cannot hold. Use zcompile.full_state_dict.")
+        _code(key, spec[0])
         if files[-1] and filled + _nbytes(spec) > FILE_BYTES:
             files.append({})
             filled = 0
         files[-1][key] = spec
         filled += _nbytes(spec)
-    ordered = [dict(sorted(file.items(), key=lambda item: -item[1][0].itemsize)) for file in files]
+    ordered = list(map(widest_first, files))
     if len(files) == 1:
         return {SINGLE: ordered[0]}
     return {f"model-{number:05}-of-{len(files):05}.safetensors": file for number, file in enumerate(ordered, 1)}
 
 
+def widest_first(specs: Mapping[str, Spec]) -> dict[str, Spec]:
+    """So that all are aligned."""
+    return dict(sorted(specs.items(), key=lambda item: -item[1][0].itemsize))
+
+
 def write_folder(
     folder: Path, files: Mapping[str, Mapping[str, Spec]], values: Iterator[Tensor], documents: Mapping[str, Any]
 ) -> None:
-    """An earlier export in `folder` is replaced only when all is written, and is never mixed with this one."""
     if len(files) > 1:
         total = sum(_nbytes(spec) for file in files.values() for spec in file.values())
         where = {key: name for name, file in files.items() for key in file}
         documents = {**documents, INDEX: {"metadata": {"total_size": total}, "weight_map": where}}
+    with replacing(folder) as staging:
+        for name, specs in files.items():
+            write_file(staging / name, specs, values, {"format": "pt"})
+        for name, document in documents.items():
+            folders.write(staging / name, json.dumps(document, indent=2).encode())
+
+
+@contextlib.contextmanager
+def replacing(folder: Path) -> Iterator[Path]:
+    """A place to write. An earlier export in `folder` is replaced only when all is written, and never mixed with it."""
     folder.mkdir(parents=True, exist_ok=True)
     for stale in folder.glob(".exporting-*"):
         shutil.rmtree(stale)
-    with tempfile.TemporaryDirectory(prefix=".exporting-", dir=folder) as staging:
-        for name, specs in files.items():
-            _write_file(Path(staging, name), specs, values)
-        for name, document in documents.items():
-            folders.write(Path(staging, name), json.dumps(document, indent=2).encode())
-        for old in sorted(folder.iterdir(), key=lambda path: path.name != INDEX):
-            if _WEIGHTS.fullmatch(old.name) and not (old.name == SINGLE and SINGLE in files):
-                old.unlink()
-        for name in (*files, *documents):
-            Path(staging, name).replace(folder / name)
+    with tempfile.TemporaryDirectory(prefix=".exporting-", dir=folder) as name:
+        yield (staging := Path(name))
+        new = [path.relative_to(staging) for path in staging.rglob("*") if path.is_file()]
+        for place in {path.parent for path in new if _WEIGHTS.fullmatch(path.name)}:
+            for old in sorted((folder / place).glob("*"), key=lambda path: path.suffix != ".json"):
+                whole_again = ("-of-" not in old.name and old.suffix != ".json") and place / old.name in new
+                if _WEIGHTS.fullmatch(old.name) and not whole_again:
+                    old.unlink()
+        for path in sorted(new, key=lambda path: path.suffix != ".safetensors"):
+            (folder / path).parent.mkdir(parents=True, exist_ok=True)
+            (staging / path).replace(folder / path)
     folders.sync(folder)
 
 
-def _write_file(path: Path, specs: Mapping[str, Spec], values: Iterator[Tensor]) -> None:
-    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+def write_file(
+    path: Path, specs: Mapping[str, Spec], values: Iterator[Tensor], metadata: Mapping[str, str] | None
+) -> None:
+    header: dict[str, Any] = {"__metadata__": metadata} if metadata else {}
     end = 0
-    for key, spec in specs.items():
-        start, end = end, end + _nbytes(spec)
-        header[key] = {"dtype": _CODES[spec[0]], "shape": list(spec[1]), "data_offsets": [start, end]}
+    for key, (dtype, shape) in specs.items():
+        start, end = end, end + _nbytes((dtype, shape))
+        sizes = [*shape[:-1], 2 * shape[-1]] if dtype == torch.float4_e2m1fn_x2 else list(shape)  # it counts halves
+        header[key] = {"dtype": _code(key, dtype), "shape": sizes, "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     with open(path, "wb") as file:
@@ -92,6 +112,21 @@ def _write_file(path: Path, specs: Mapping[str, Spec], values: Iterator[Tensor])
             del value
         file.flush()
         os.fsync(file.fileno())
+
+
+def data_bytes(path: Path) -> int:
+    with open(path, "rb") as file:
+        return path.stat().st_size - 8 - int.from_bytes(file.read(8), "little")
+
+
+def cast(own: torch.dtype, asked: torch.dtype | None) -> torch.dtype:
+    return asked if asked and own.is_floating_point else own
+
+
+def _code(key: str, dtype: torch.dtype) -> str:
+    if dtype not in _CODES:
+        raise CheckpointError(f"{key} is {dtype}, which safetensors cannot hold. Use zcompile.full_state_dict.")
+    return _CODES[dtype]
 
 
 def _nbytes(spec: Spec) -> int:

@@ -18,8 +18,8 @@ import torch
 from torch import Tensor, nn
 
 from zcompile import compat, compiler
+from zcompile.checkpoint import disks, index, names, objects, optimizers, randomness
 from zcompile.checkpoint import folder as folders
-from zcompile.checkpoint import index, names, objects, optimizers, randomness
 from zcompile.checkpoint.group import CheckpointGroup, checkpoint_runtime, runtime_of_model
 from zcompile.checkpoint.optimizers import Optimizers
 from zcompile.compat import storage
@@ -90,6 +90,14 @@ def save_checkpoint(
     """
     if keep is not None and (type(keep) is not int or keep < 1):
         raise ValueError(f"keep must be a positive whole number or None, not {keep!r}.")
+    return save(folder, model, optimizer, extra, keep, background)
+
+
+def save(
+    folder: _Folder, model: nn.Module, optimizer: Optimizers, extra: Any, keep: int | None, background: bool = False,
+    node_local: bool = False,
+) -> Path | futures.Future[Path]:  # fmt: skip
+    """With `node_local`, hosts need not share `folder`. That takes a collective, so it is not for the `background`."""
     place, runtime = Path(folder).absolute(), runtime_of_model(model)
     if runtime is None:
         raise ShardingError(f"{type(model).__name__} is not sharded. Call zcompile.shard on it first.")
@@ -112,7 +120,7 @@ def save_checkpoint(
     entries = _own_entries(group, everyone, values, background)
 
     def write(keeps_alive: object = model) -> Path:
-        return _write(group, place, entries, facts, keep)
+        return _write(group, place, entries, facts, keep, node_local)
 
     return _in_background(everyone, write) if background else write()
 
@@ -171,12 +179,15 @@ def _digest(entry: LocalPart | bytes) -> int:
     return int.from_bytes(hashlib.sha256(data).digest()[:7], "big")
 
 
-def _write(group: CheckpointGroup, place: Path, entries: _Entries, facts: dict[str, Any], keep: int | None) -> Path:
+def _write(
+    group: CheckpointGroup, place: Path, entries: _Entries, facts: dict[str, Any], keep: int | None, node_local: bool
+) -> Path:
     unfinished = place / group.first(lambda: folders.begin(place))
 
     def write_own() -> None:
         unfinished.mkdir(parents=True, exist_ok=True)
-        stored: dict[str, storage.Stored] = {}
+        common = disks.take_common(entries) if node_local and not group.rank else {}
+        stored = storage.write_file(unfinished, disks.COMMON, common) if common else {}
         for number, batch in enumerate(_batches(entries)):
             stored |= storage.write_file(unfinished, f"__{group.rank}_{number}_", batch)
         entries.clear()
@@ -184,24 +195,27 @@ def _write(group: CheckpointGroup, place: Path, entries: _Entries, facts: dict[s
         receipt = {"entries": index.encode(stored), "files": {n: folders.describe(unfinished / n) for n in written}}
         folders.write(unfinished / f"{group.rank}.json", json.dumps(receipt).encode())
 
-    def commit() -> str:
+    def commit(number: int) -> str:
         receipts = [_take_receipt(unfinished, rank) for rank in range(group.world)]
         stored = index.decode(receipt["entries"] for receipt in receipts)
         stored |= {f"model.{key}": stored[f"model.{source}"] for key, source in facts["ties"].items()}
         folders.write(unfinished / folders.INDEX, json.dumps(facts | {"entries": index.encode(stored)}).encode())
         folders.write(unfinished / folders.METADATA, storage.pickled_metadata(stored))
         files = {name: folders.describe(unfinished / name) for name in (folders.INDEX, folders.METADATA)}
-        return folders.commit(unfinished, files | {n: f for receipt in receipts for n, f in receipt["files"].items()})
+        files |= {name: file for receipt in receipts for name, file in receipt["files"].items()}
+        return folders.commit(unfinished, files, number)
 
     try:
         group.each(write_own)
-        name = group.first(commit)
+        leads, facts = disks.spread(group, unfinished, facts) if node_local else (not group.rank, facts)
+        number = max(group.each(lambda: folders.next_number(place) if leads else 0))
+        name = group.each(lambda: commit(number) if leads else None)[0]
     except CheckpointError:
         shutil.rmtree(unfinished, ignore_errors=True)  # the ranks race for it; the next save removes any rest
         raise
     finally:
         entries.clear()
-    group.first(lambda: folders.prune(place, keep) if keep else None)
+    group.each(lambda: folders.prune(place, keep) if leads else None)
     return place / name
 
 

@@ -111,6 +111,7 @@ from zcompile.compat.modules import (
 )
 from zcompile.compat.tensors import (
     OpOverload,
+    TorchDispatchMode,
     add_higher_order_rule,
     allow_foreach,
     become,

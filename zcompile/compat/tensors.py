@@ -11,12 +11,14 @@ import torch
 import torch._dynamo
 from torch import Tensor, nn
 from torch._ops import OpOverload as OpOverload
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.nn.utils import parametrize
 from torch.optim.optimizer import _foreach_supported_types as _optimizer_foreach_types
 from torch.utils._foreach_utils import _foreach_supported_types as _utility_foreach_types
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack, _pop_mode, _push_mode
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from zcompile.compat.accumulators import accumulator_of, hand_over_hooks
 
@@ -73,9 +75,16 @@ def set_geometry(wrapper: Tensor, like: Tensor) -> None:
 def add_higher_order_rule(cls: type[Tensor], rule: Callable[..., Any]) -> None:
     """For control flow and FlexAttention. Those that only mark a region, as a checkpoint does, need no rule."""
     kinds = ("cond", "switch", "while_loop", "map_impl", "scan", "associative_scan", "flex_attention")
+
+    def on_fakes(op: Any, own: Callable[..., Any], mode: Any, *args: Any, **kwargs: Any) -> Any:
+        """A fake operand that comes first gets the call, and does not pass it on."""
+        return rule(op, *args, **kwargs) if cls in map(type, tree_leaves(args)) else own(mode, *args, **kwargs)
+
     for name, op in torch._ops._higher_order_ops.items():
         if name.startswith(kinds):
             op.py_impl(cls)(functools.partial(rule, op))
+            if own := op.python_key_table.get(FakeTensorMode):
+                op.python_key_table[FakeTensorMode] = functools.partial(on_fakes, op, own)
 
 
 def parametrize_through_data(cls: type[Tensor]) -> None:

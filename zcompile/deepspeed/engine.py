@@ -21,7 +21,7 @@ from zcompile.checkpoint.exporting import export_model, full_state_dict
 from zcompile.checkpoint.group import CheckpointGroup, checkpoint_runtime
 from zcompile.checkpoint.loading import load_checkpoint
 from zcompile.checkpoint.safetensors import SINGLE
-from zcompile.checkpoint.saving import save_checkpoint
+from zcompile.checkpoint.saving import save
 from zcompile.deepspeed.scaling import LossScale
 from zcompile.deepspeed.settings import Settings
 from zcompile.errors import CheckpointError, ConfigError
@@ -236,14 +236,16 @@ class Engine(nn.Module):
             "scheduler": self.lr_scheduler and self.lr_scheduler.state_dict(),
             "client": client_state or {},
         }
-        save_checkpoint(Path(save_dir, tag), self.module, self.optimizer, state, keep=1)
+        node_local = self._settings.get("checkpoint.use_node_local_storage", False)
+        save(Path(save_dir, tag), self.module, self.optimizer, state, keep=1, node_local=node_local)
 
         def point() -> None:
-            folders.write(Path(save_dir, ".latest"), tag.encode())
-            Path(save_dir, ".latest").replace(Path(save_dir, "latest"))
+            folders.write(unfinished := Path(save_dir, f".latest-{group.rank}"), tag.encode())
+            unfinished.replace(Path(save_dir, "latest"))
 
         if save_latest:
-            CheckpointGroup(checkpoint_runtime(self.module), "saving a checkpoint").first(point)
+            group = CheckpointGroup(checkpoint_runtime(self.module), "saving a checkpoint")
+            (group.each if node_local else group.first)(point)
         return True
 
     def load_checkpoint(

@@ -147,7 +147,7 @@ BUILT = ("optimizer", "scheduler", "zcompile")  # the sections that are judged b
 KEYS: dict[str, Any] = {
     **_each("train_batch_size train_micro_batch_size_per_gpu gradient_accumulation_steps", honoured(whole(1))),
     "gradient_clipping": honoured(number),
-    "steps_per_print": honoured(lambda value: 0 if value in (float("inf"), "inf") else whole()(value)),
+    "steps_per_print": honoured(lambda value: 0 if str(value).lower().startswith("inf") else whole()(value)),
     "dataloader_drop_last": honoured(flag),
     "communication_data_type": honoured(dtype),
     "leaf_module_names": honoured(texts),
@@ -181,7 +181,7 @@ KEYS: dict[str, Any] = {
         "debug": _INTERNAL,
     },
     "checkpoint": {
-        "use_node_local_storage": refused("all ranks must share the checkpoints' folder", parse=flag),
+        "use_node_local_storage": honoured(flag),
         **_each("load_universal tag_validation parallel_write writer checkpoint_serialization", _INTERNAL),
     },
     **_each("prescale_gradients gradient_predivide_factor", ignored("the mean is the same")),

@@ -34,6 +34,9 @@ def read_config(source: str | os.PathLike[str] | Mapping[str, Any]) -> Mapping[s
 
 
 def _load(name: str) -> Any:
+    """As DeepSpeed does: the file is Hjson, which is JSON that allows comments, trailing commas and bare words."""
+    import hjson
+
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         for key, count in Counter(key for key, _ in pairs).items():
             if count > 1:
@@ -48,20 +51,13 @@ def _load(name: str) -> Any:
     if len(data) > MAX_BYTES:
         raise ConfigError(f"{name} is larger than 1 MiB, which no config is.")
     try:
-        return json.loads(_decode(data), object_pairs_hook=unique)
+        return hjson.loads(data.decode(json.detect_encoding(data), "replace"), object_pairs_hook=unique)
     except RecursionError:
         raise _too_deep(name) from None
     except ConfigError:
         raise
-    except ValueError as error:
-        raise ConfigError(f"{name} is not valid JSON: {error}. Comments and trailing commas are not JSON.") from error
-
-
-def _decode(data: bytes) -> str:
-    try:
-        return data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError:  # saved by an older Windows editor
-        return data.decode("cp1252")
+    except (ValueError, IndexError, OverflowError) as error:  # hjson has the last two for a cut file, and for 1e999
+        raise ConfigError(f"{name} is not valid JSON or Hjson: {error}.") from error
 
 
 def _too_deep(name: str) -> ConfigError:

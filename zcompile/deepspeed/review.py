@@ -39,11 +39,12 @@ def printable(text: str) -> str:
 
 
 class Review:
-    """`values` has each usable value under its dotted key. A null is as good as no key."""
+    """`values` has each usable value under its dotted key. A null is no key, but for what is on by default."""
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         self.findings: list[Finding] = []
         self.values: dict[str, Any] = {}
+        self._off_if_null: dict[str, Any] = {"gradient_clipping": 0, "managed_gradient_accumulation": False}
         self._walk(config, KEYS, "")
         self._built("optimizer", config.get("optimizer"), optimizers.find, _try_optimizer)
         self._built("scheduler", config.get("scheduler"), schedules.find, _try_scheduler)
@@ -80,12 +81,12 @@ class Review:
                 self._unknown(key, str(spelt), value, [*rules, *(k for k, v in SPELLINGS.items() if v in rules)])
             elif name != spelt and section.get(name, value) != value:
                 self._note(key, value, "refused", f"{prefix}{name} is the same key, with another value")
-            elif value is None:
+            elif value is None and key not in self._off_if_null:
                 self._note(key, value, "ignored", "it is not set")
             elif key == "zero_optimization" and isinstance(value, bool):  # the oldest way to write a stage
                 self._judge(key, f"{key}.stage", int(value), rule["stage"])
             elif isinstance(rule, Rule):
-                self._judge(key, f"{stored}{name}", value, rule)
+                self._judge(key, f"{stored}{name}", self._off_if_null[key] if value is None else value, rule)
             else:
                 self._walk(self._section(key, value), rule, f"{key}.", f"{stored}{name}.")
 
@@ -132,6 +133,7 @@ class Review:
         self.values[f"{key}.type"] = str(kind).strip()
         self._note(f"{key}.type", kind, "honoured")
         params, known = self._section(f"{key}.params", section.get("params")), [item.name for item in signature]
+        self._off_if_null |= {f"{key}.params.{item.name}": False for item in signature if item.default is True}
         rules = dict.fromkeys(known, Rule(argument, lambda _: ("honoured", "")))
         self._walk(params, rules, f"{key}.params.", f"{key}.params.")
         values = self.under(f"{key}.params.")

@@ -13,15 +13,15 @@ from typing import TYPE_CHECKING, Any, cast
 import torch
 import transformers
 from torch import nn
-from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME, TRAINING_ARGS_NAME
+from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME
 
 from zcompile import compat
-from zcompile.checkpoint.group import CheckpointGroup
+from zcompile.checkpoint import names
 from zcompile.checkpoint.loading import load_checkpoint
-from zcompile.checkpoint.saving import save_checkpoint
+from zcompile.checkpoint.saving import save
 from zcompile.errors import CheckpointError
 from zcompile.integrations.accelerate import SUBFOLDER, Accelerator, unwrapped
-from zcompile.integrations.hf import adapters
+from zcompile.integrations.hf import saving
 from zcompile.integrations.hf.arguments import ConfigRecipe
 from zcompile.integrations.hf.recipe import Given, Recipe, is_config
 from zcompile.sharding.contexts import gathered
@@ -109,11 +109,9 @@ class TrainerMixin(_Base):
         """As under DDP, the other ranks need not call this."""
         if not self.args.should_save:
             return
-        folder = Path(output_dir or self.args.output_dir)
-        adapters.export(CheckpointGroup(None, "saving the model"), self.model, folder, None, False)
-        if (processor := self.processing_class or getattr(self.data_collator, "tokenizer", None)) is not None:
-            processor.save_pretrained(folder)
-        torch.save(self.args, folder / TRAINING_ARGS_NAME)
+        names.require_filled(self.model)
+        with saving.streaming(self.model):
+            super()._save(output_dir, state_dict)
 
     def _save_checkpoint(self, model: nn.Module, trial: Any, *args: Any, **kwargs: Any) -> None:
         """What another run left under this name must not pass for a part of this checkpoint."""
@@ -127,7 +125,8 @@ class TrainerMixin(_Base):
         super()._save_checkpoint(model, trial, *args, **kwargs)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        save_checkpoint(Path(output_dir, SUBFOLDER), self._checkpointed(), unwrapped(self.optimizer), keep=1)
+        folder, optimizer = Path(output_dir, SUBFOLDER), unwrapped(self.optimizer)
+        save(folder, self._checkpointed(), optimizer, None, keep=1, node_local=self.args.save_on_each_node)
         if self.args.should_save:
             torch.save(self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_NAME))
 
@@ -138,7 +137,7 @@ class TrainerMixin(_Base):
 
     def _checkpointed(self) -> nn.Module:
         """Beside adapters, frozen weights would be nearly all of each checkpoint."""
-        if not adapters.has_adapters(self.model):
+        if not saving.has_adapters(self.model):
             return self.model
         stepped, part = {param for group in self.optimizer.param_groups for param in group["params"]}, nn.Module()
         for name, param in self.model.named_parameters():
@@ -180,7 +179,7 @@ class TrainerMixin(_Base):
         load_checkpoint(Path(self.state.best_model_checkpoint, SUBFOLDER), self.model)
 
     def _holds_the_model(self, checkpoint: str | os.PathLike[str]) -> bool:
-        return _is_ours(checkpoint) and not adapters.has_adapters(self.model)
+        return _is_ours(checkpoint) and not saving.has_adapters(self.model)
 
 
 class Trainer(TrainerMixin, transformers.Trainer):

@@ -160,15 +160,13 @@ def test_a_deep_copy_is_a_sharded_model_of_its_own(path):
 
 
 @on_ranks(2)
-def test_save_pretrained_names_the_way_to_save_whole_weights():
+def test_one_rank_may_call_save_pretrained():
     model = llama(tie_word_embeddings=True)
     expected = copy.deepcopy(model.state_dict())
     zcompile.shard(model)
     if torch.distributed.get_rank() == 0:
         with tempfile.TemporaryDirectory() as folder:
-            with pytest.raises(RuntimeError, match=r"zcompile\.export\(model, folder\)"):
-                model.save_pretrained(folder)
-            model.save_pretrained(folder, state_dict=zcompile.full_state_dict(model))
+            model.save_pretrained(folder)
             torch.testing.assert_close(type(model).from_pretrained(folder).state_dict(), expected)
 
 

@@ -1,0 +1,118 @@
+"""Puts off what is computed from sharded tensors until it is needed, so that a whole model can pass through a rank.
+
+A library converts all of a state dict before it writes any of it. Inside `Deferring` that takes no memory.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from zcompile import compat
+from zcompile.ops.traits import describe, replace
+from zcompile.tensor import address
+from zcompile.tensor.read import geometry, read_alone, view_onto
+from zcompile.tensor.subclass import ShardedTensor, shard_of, wrap
+
+_NEEDS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+
+
+class Deferred(Tensor):
+    """An operator's result, with its geometry and no values."""
+
+    _compute: Callable[[], Tensor]
+    _like: Tensor
+    _mode: Deferring
+    __torch_function__ = compat.no_torch_function  # type: ignore[assignment]
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return _lazy_among(args, kwargs)[0]._mode.__torch_dispatch__(op, types, args, kwargs)
+
+    def full_tensor(self) -> Tensor:
+        return self._mode.value(self)
+
+    def untyped_storage(self) -> Any:
+        return address.storage_of(self._compute, self._like.untyped_storage().nbytes(), "A converted weight")
+
+    def data_ptr(self) -> Any:
+        return address.data_ptr(self, "A converted weight")
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.full_tensor().__reduce_ex__(protocol)
+
+
+class Deferring(compat.TorchDispatchMode):
+    """This rank reads alone. It keeps its last two inputs, as the experts of a stack are written one by one."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._recent: deque[tuple[object, Tensor]] = deque(maxlen=2)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        operator, kwargs, lazy = describe(op), kwargs or {}, _lazy_among(args, kwargs)
+        if not any(isinstance(tensor, Deferred) for tensor in lazy) and (not lazy or operator.view or operator.written):
+            return op(*args, **kwargs)
+
+        def run(change: Callable[[Any], Any], **others: Any) -> Any:
+            plain_args, plain_kwargs = compat.map_tensors(change, (args, kwargs))
+            return op(*plain_args, **plain_kwargs | others)
+
+        compute = functools.partial(run, functools.partial(self.value, keep=True))
+        if operator.written:
+            for tensor in _lazy_among([operator.bind(args, kwargs).get(name) for name in operator.written], {}):
+                tensor._compute = functools.partial(lambda value: value, self.value(tensor).clone())
+            self._recent.clear()
+        if operator.written or _NEEDS_VALUES.intersection(op.tags):
+            return compute()
+        device = kwargs.get("device") or lazy[0].device
+        likes = run(_without_values, **{"device": "meta"} if "device" in kwargs else {})
+        if isinstance(likes, Tensor):
+            return self._defer(likes, device, compute)
+        if not isinstance(likes, list | tuple):
+            return likes
+        return type(likes)(self._defer(like, device, lambda n=n: compute()[n]) for n, like in enumerate(likes))  # type: ignore[misc]
+
+    def value(self, tensor: Any, keep: bool = False) -> Tensor:
+        """Of any tensor. The caller must not write to it."""
+        if isinstance(tensor, Deferred):
+            return self._recall(tensor._compute, tensor._compute, keep)
+        if not isinstance(tensor, ShardedTensor):
+            return tensor
+        if (shard := shard_of(tensor)) is not tensor._source:
+            return tensor.full_tensor()
+        whole = self._recall(shard, lambda: read_alone(wrap(shard)), tensor.numel() < shard.layout.numel)
+        return view_onto(whole, tensor)
+
+    def _recall(self, source: object, make: Callable[[], Tensor], keep: bool) -> Tensor:
+        for known, value in self._recent:
+            if known is source:
+                return value
+        value = make()
+        if keep:
+            self._recent.append((source, value))
+        return value
+
+    def _defer(self, like: Tensor, device: torch.device, compute: Callable[[], Tensor]) -> Deferred:
+        tensor = compat.make_wrapper(Deferred, like.shape, like.stride(), like.storage_offset(), like.dtype, device)
+        tensor._compute, tensor._like, tensor._mode = compute, like, self
+        return tensor
+
+
+def _lazy_among(args: Any, kwargs: Any) -> list[Any]:
+    """Deferred ones first."""
+    found: list[Any] = []
+    for kind in (Deferred, ShardedTensor):
+        replace([*args, *(kwargs or {}).values()], found.append, kind)
+    return found
+
+
+def _without_values(tensor: Tensor) -> Tensor:
+    if isinstance(tensor, Deferred):
+        return tensor._like
+    return geometry(tensor) if isinstance(tensor, ShardedTensor) else tensor.to("meta")
