@@ -1,5 +1,6 @@
 """Reading and judging DeepSpeed configs."""
 
+import dataclasses
 import json
 import math
 import re
@@ -17,6 +18,7 @@ from zcompile.deepspeed.review import Review
 from zcompile.deepspeed.scaling import LossScale
 from zcompile.deepspeed.settings import Settings
 from zcompile.errors import ConfigError
+from zcompile.options import Options
 
 BASE = {"train_micro_batch_size_per_gpu": 2}
 
@@ -108,8 +110,8 @@ def test_a_refusal_names_the_key_at_fault(config, key):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ('{"a": 1,}', "not valid JSON.*line 1"),
-        ("", "not valid JSON"),
+        ('{"a": [1}', "not valid JSON or Hjson.*line 1"),
+        ('{"a": 1\n/* cut', "not valid JSON or Hjson"),
         ("[1]", "must hold a JSON object"),
         ('{"fp16": {"enabled": true, "enabled": false}}', "duplicate key 'enabled'"),
         ('{"a":' * 33 + "1" + "}" * 33, "nested more than 32"),
@@ -124,11 +126,37 @@ def test_a_bad_file_is_refused(text, message, tmp_path, capsys):
     assert re.search(message, capsys.readouterr().err)
 
 
+def test_a_file_is_read_as_hjson(tmp_path):
+    text = """// for each rank
+    train_micro_batch_size_per_gpu: 2
+    steps_per_print: Infinity,
+    optimizer: {"type": "Adam", params: {betas: [0.0, 0.95,],},}  # no momentum
+    /* "fp16": {"enabled": true} */
+    """
+    (tmp_path / "config.json").write_text(text)
+    review = Review(read_config(tmp_path / "config.json"))
+    assert not review.refusals and review.values["optimizer.params.betas"] == [0, 0.95]
+
+
+def test_null_switches_off_what_is_on_by_default():
+    optimizer = {"type": "Adam", "params": {"adam_w_mode": None, "lr": None}}
+    values = settings(gradient_clipping=None, optimizer=optimizer, bf16=None).get
+    assert (values("gradient_clipping", 1), values("optimizer.params.adam_w_mode")) == (0, False)
+    assert values("optimizer.params.lr") is None
+
+
+@pytest.mark.parametrize("name", [field.name for field in dataclasses.fields(Options)])
+def test_a_bad_value_names_its_option(name):
+    for value in (torch.ones(2), {"a": 1}, [[1]], 1j, b"x", -(10**400), float("nan")):
+        with pytest.raises(ValueError, match=f"^{name}"):
+            Options.parse({name: value})
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_check_prints_each_verdict(encoding, tmp_path, capsys):
     path, config = tmp_path / "config.json", {"_note": "café", "train_batch_size": "auto", "gradient_clipping": "5e-1"}
     path.write_text(json.dumps(config, indent=1, ensure_ascii=False), encoding, newline="\r\n")
-    assert read_config(path) == config and main(["check", str(path)]) == 0
+    assert read_config(path) | {"_note": "café"} == config and main(["check", str(path)]) == 0
     assert [line.split()[0] for line in capsys.readouterr().out.splitlines()[:3]] == ["ignored", "later", "honoured"]
     path.write_text(json.dumps(config | {"sequence_parallel_size": 2}))
     assert main(["check", str(path)]) == 1

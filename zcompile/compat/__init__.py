@@ -109,10 +109,10 @@ from zcompile.compat.modules import (
     replaced_call,
     with_parameters,
 )
+from zcompile.compat.subclasses import add_higher_order_rule, parametrize_through_data
 from zcompile.compat.tensors import (
     OpOverload,
     TorchDispatchMode,
-    add_higher_order_rule,
     allow_foreach,
     become,
     call_directly,
@@ -133,7 +133,6 @@ from zcompile.compat.tensors import (
     make_wrapper,
     map_tensors,
     no_torch_function,
-    parametrize_through_data,
     plain_ops,
     run_last_after_accumulation,
     schema,

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -11,14 +10,12 @@ import torch
 import torch._dynamo
 from torch import Tensor, nn
 from torch._ops import OpOverload as OpOverload
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.nn.utils import parametrize
 from torch.optim.optimizer import _foreach_supported_types as _optimizer_foreach_types
 from torch.utils._foreach_utils import _foreach_supported_types as _utility_foreach_types
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack, _pop_mode, _push_mode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from zcompile.compat.accumulators import accumulator_of, hand_over_hooks
 
@@ -70,34 +67,6 @@ def with_sign_bits(tensor: Tensor, like: Tensor) -> Tensor:
 def set_geometry(wrapper: Tensor, like: Tensor) -> None:
     with torch._C._DisableTorchDispatch():
         torch.ops.aten.as_strided_.default(wrapper, like.shape, like.stride(), like.storage_offset())
-
-
-def add_higher_order_rule(cls: type[Tensor], rule: Callable[..., Any]) -> None:
-    """For control flow and FlexAttention. Those that only mark a region, as a checkpoint does, need no rule."""
-    kinds = ("cond", "switch", "while_loop", "map_impl", "scan", "associative_scan", "flex_attention")
-
-    def on_fakes(op: Any, own: Callable[..., Any], mode: Any, *args: Any, **kwargs: Any) -> Any:
-        """A fake operand that comes first gets the call, and does not pass it on."""
-        return rule(op, *args, **kwargs) if cls in map(type, tree_leaves(args)) else own(mode, *args, **kwargs)
-
-    for name, op in torch._ops._higher_order_ops.items():
-        if name.startswith(kinds):
-            op.py_impl(cls)(functools.partial(rule, op))
-            if own := op.python_key_table.get(FakeTensorMode):
-                op.python_key_table[FakeTensorMode] = functools.partial(on_fakes, op, own)
-
-
-def parametrize_through_data(cls: type[Tensor]) -> None:
-    """`parametrize` sets a wrapper's value with `swap_tensors`, which fails on any that Dynamo has seen."""
-    swap = parametrize._maybe_set
-
-    def assign(dest: Tensor, src: Tensor) -> None:
-        if not isinstance(dest, cls):
-            swap(dest, src)
-        elif dest is not src:
-            dest.data = src
-
-    parametrize._maybe_set = assign
 
 
 def become(param: Tensor, new: Tensor) -> None:

@@ -76,6 +76,11 @@ def remark() -> str:
     return _REMARK if _handler.raised and time.monotonic() - _handler.raised < _RECENT else ""
 
 
+def forget() -> None:
+    """All ranks have reached an optimizer's step, so they are together again."""
+    _handler.raised = None
+
+
 def calls_for_retry(verdict: Verdict, since: float, writing: bool) -> bool:
     """After a barrier has failed. If this rank has an interrupt to raise, here is a safe place."""
     if _handler.pending and not writing and _on_main_thread():

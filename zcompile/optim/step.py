@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from zcompile import compat, compiler
+from zcompile.control import interrupts
 from zcompile.errors import ShardingError
 from zcompile.runtime.context import Runtime, runtime_of
 from zcompile.runtime.state import ShardedParam, names
@@ -118,6 +119,7 @@ def _begin(runtime: Runtime, pairs: _Pairs, optimizer: Optimizer, frame: FrameTy
     runtime.budget.verdict = runtime.agreement.barrier(key, what, flags=runtime.budget.flags(weights)).flags
     runtime.phases.begin(frame)
     runtime.own_values.before_step(weights)
+    interrupts.forget()
     runtime.reducer.fenced = False
     for weight in weights:
         if weight.grad and weight.may_be_at_hand:

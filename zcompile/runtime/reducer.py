@@ -14,6 +14,7 @@ from torch import Tensor
 from zcompile import compat
 from zcompile.comm.communicator import Communicator
 from zcompile.comm.packing import BucketItem
+from zcompile.control import interrupts
 from zcompile.control.agreement import Agreement
 from zcompile.control.one_sided import OneSided
 from zcompile.control.shard_server import ShardServer
@@ -256,10 +257,12 @@ class GradReducer:
             # Bit 0 asks for a delivery. Each weight then has two: it was computed, and it was pushed.
             mine = as_flags([*(2 * number for number in self.computed), *(2 * number + 1 for number in self._pushed)])
             flags = (self.dirty | mine) << VOTE_BITS | vote(sorted(self._agreement.cleared))
+            flags = flags << 1 | bool(interrupts.remark())
             verdict = self._agreement.barrier("gradients", what, "must" if self.dirty else "ask", flags, False)
             if not verdict.lockstep:
                 return
-            self._compare_cleared(verdict.flags, what)
+            verdict.flags, interrupted = divmod(verdict.flags, 2)
+            self._compare_cleared(verdict.flags, what, bool(interrupted))
             if not verdict.flags >> VOTE_BITS:
                 self._sums = {}
                 return
@@ -272,9 +275,14 @@ class GradReducer:
                 if not nested:
                     self._phases.end()
 
-    def _compare_cleared(self, flags: int, what: str) -> None:
+    def _compare_cleared(self, flags: int, what: str, interrupted: bool) -> None:
         """A rank with no batch comes to the fence later than its peers. It may have cleared only other gradients."""
         if unanimous(flags):
+            return self._agreement.cleared.clear()
+        if interrupted:  # some ranks were stopped before their `zero_grad`, so all do it
+            for weight in self._registry.params.values():
+                weight.grad = weight.grad_tensor = None
+                self.set_live(weight, False)
             return self._agreement.cleared.clear()
         arriving = (self._registry.params.get(bit // 2) for bit in set_in(flags >> VOTE_BITS))
         cleared = [weight.id for weight in arriving if weight and weight.cleared_at == self.fence_id]

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from many_ranks import join
 
 from zcompile import compat
+from zcompile.comm import rendezvous
 from zcompile.comm.rendezvous import Rendezvous
 from zcompile.control import client as client_module
 from zcompile.control import wire
@@ -154,11 +155,27 @@ class CountingStore:
         return call
 
 
+@pytest.mark.parametrize("survivors", [[0], [1], [0, 2], [1, 2]], ids=str)
+def test_a_restarted_job_meets_whatever_the_last_one_left_in_the_store(survivors):
+    def meet(rank, seconds=30):
+        return Rendezvous((0, 1, 2), rank, seconds).all_gather_object("topic", rank)
+
+    def wait_in_vain(rank):
+        with pytest.raises(PeerError):
+            meet(rank, 0.2)
+
+    with mock.patch.object(compat, "default_store", return_value=dist.HashStore()):
+        on_all(wait_in_vain, survivors)
+        for process in ("second", "third"):
+            with mock.patch.object(rendezvous, "_PROCESS", process):
+                assert on_all(meet, range(3)) == on_all(meet, range(3)) == [[0, 1, 2]] * 3
+
+
 def test_ranks_meet_through_a_number_of_keys_that_is_linear_in_them():
     def meet(rank):
-        rendezvous = Rendezvous(tuple(range(WORLD)), rank, 60)
-        rendezvous.store = CountingStore(rendezvous.store)
-        return rendezvous.all_gather_object("topic", rank // 8)
+        meeting = Rendezvous(tuple(range(WORLD)), rank, 60)
+        meeting.store = CountingStore(meeting.store)
+        return meeting.all_gather_object("topic", rank // 8)
 
     with mock.patch.object(compat, "default_store", return_value=dist.HashStore()):
         assert on_all(meet, range(WORLD)) == [[rank // 8 for rank in range(WORLD)]] * WORLD

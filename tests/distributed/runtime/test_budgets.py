@@ -293,3 +293,14 @@ def test_the_smallest_budget_counts_every_optimizer():
     forget_models()
     train(needed)
     assert needed > 2 * MODEL
+
+
+@on_ranks(2)
+def test_each_of_two_models_is_explained():
+    models = [zcompile.shard(Stack(depth)) for depth in (1, 2)]
+    for model in models * 2:
+        model(torch.ones(model.layers[0].in_features)).sum().backward()
+        torch.optim.SGD(model.parameters(), lr=0.1).step()
+        model.zero_grad()
+    first, second = (str(zcompile.explain(model, picture=None)) for model in models)
+    assert "layers.1" in second and "layers.0" in first and "layers.1" not in first
