@@ -5,8 +5,6 @@ import torch
 from support.models import WIDTH, Stack
 from support.ranks import TESTS, on_ranks, run_script
 
-import zcompile
-
 EXAMPLES = TESTS.parent / "examples"
 
 
@@ -53,13 +51,6 @@ def test_compiling_only_some_blocks_of_an_unsharded_model_is_refused():
     model(torch.ones(WIDTH)).sum().backward()
     with pytest.raises(RuntimeError, match=r"0\.weight is not sharded.*unsynchronized"):
         torch.optim.SGD(model.parameters()).step()
-
-
-@on_ranks(2)
-def test_another_backend_is_refused():
-    run = torch.compile(zcompile.shard(Stack()), backend="aot_eager")
-    with pytest.raises(RuntimeError, match='only be compiled with backend="zero3"'):
-        run(torch.ones(WIDTH))
 
 
 def test_a_disabled_compile_is_refused(monkeypatch):

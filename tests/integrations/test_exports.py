@@ -40,6 +40,19 @@ class OnTheHub(Stack, PyTorchModelHubMixin):
     pass
 
 
+class Quantizing(OnTheHub):
+    """Its state dict works in place on what it has computed from the weights."""
+
+    def state_dict(self, *args, **kwargs):
+        state = super().state_dict(*args, **kwargs)
+        weight = state["layers.0.weight"] = state["layers.0.weight"].clone()
+        state["scale"] = weight.abs().amax(1, keepdim=True)
+        weight.div_(state["scale"])[0] = 0
+        state["fused"] = weight.new_zeros(22, 11)
+        state["fused"][11:] = state.pop("layers.1.weight")
+        return state
+
+
 def mixtral(**sizes):
     return hf.MixtralForCausalLM(hf.MixtralConfig(num_local_experts=2, num_key_value_heads=1, **TEXT | sizes))
 
@@ -65,6 +78,7 @@ MODELS = {
     "llava": llava,
     "tied": lambda folder: llama(tie_word_embeddings=True),
     "custom code": custom_code,
+    "in place": lambda folder: Quantizing(),
     "hub mixin": lambda folder: OnTheHub(),
 }
 
@@ -84,6 +98,8 @@ def test_export_and_the_trainer_write_the_librarys_own_files(kind, tmp_path):
     (own := tmp_path / str(dist.get_rank())).mkdir()
     torch.manual_seed(0)
     model = MODELS[kind](own)
+    if isinstance(model, hf.PreTrainedModel):
+        model.config.use_cache = False  # as Trainer sets it
     copy.deepcopy(model).save_pretrained(tmp_path / "plain" if not dist.get_rank() else own / "unused")
     zcompile.export(zcompile.shard(model), tmp_path / "exported")
     assert_same_files(tmp_path / "exported", tmp_path / "plain")

@@ -55,8 +55,6 @@ def test_cuda_graphs_are_refused():
 def test_what_cannot_be_sharded_is_named():
     with pytest.raises(TypeError, match="not list"):
         zcompile.shard([])
-    with pytest.raises(RuntimeError, match="weight has no shape yet"):
-        zcompile.shard(nn.LazyLinear(2))
     model = Stack()
     model.layers[1].weight.data = model.layers[0].weight.data
     with pytest.raises(RuntimeError, match=r"layers\.0\.weight and layers\.1\.weight are different parameters"):

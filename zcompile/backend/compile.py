@@ -121,6 +121,8 @@ def _run(
     runtime = runtime_of(weights[0])
     weights[0].model.require_initialized()
     runtime.agreement.note_call()
+    if weights[0].model.called_in_no_sync != weights[0].model.no_sync:
+        weights[0].model.note_call()
     if (
         runtime.phases.current
         or any(weight.comm is not runtime.comm for weight in weights)

@@ -47,6 +47,7 @@ from zcompile.compat.dynamo import (
     add_input,
     assigns_data,
     backend_of_trace,
+    break_graph,
     compiler_is_busy,
     copy_graph,
     describe_graph,

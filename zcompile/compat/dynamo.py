@@ -32,6 +32,11 @@ def outside_dynamo_and_backward() -> bool:
     return _compile_context() is None and torch._C._current_graph_task_id() == -1
 
 
+def break_graph(what: str, why: str) -> None:
+    """From code that Dynamo runs for real while it traces."""
+    torch._dynamo.exc.unimplemented(gb_type=f"zcompile: {what}", context="", explanation=why, hints=[])
+
+
 def side_effects_in_checkpoints() -> Any:
     return torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
 

@@ -35,7 +35,8 @@ def add_higher_order_rule(cls: type[Tensor], rule: Callable[..., Any]) -> None:
     storages = higher_order_ops.get_tensor_storages  # Dynamo looks for aliases with it, and it refuses all wrappers
 
     def storages_of(tensor: Any) -> Any:
-        return storages(getattr(tensor, tensor.__tensor_flatten__()[0][0]) if type(tensor) is cls else tensor)
+        inner = tensor.__tensor_flatten__()[0] if cls in type(tensor).__mro__ else None
+        return storages(getattr(tensor, inner[0]) if inner else tensor)
 
     higher_order_ops.get_tensor_storages = storages_of
 

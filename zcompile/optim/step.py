@@ -122,6 +122,7 @@ def _begin(runtime: Runtime, pairs: _Pairs, optimizer: Optimizer, frame: FrameTy
     interrupts.forget()
     runtime.reducer.fenced = False
     for weight in weights:
+        weight.shard.edits = ()
         if weight.grad and weight.may_be_at_hand:
             weight.shard.keep(None)  # it is about to be stale, and the step may need the memory
     for value, weight in whole.items():  # in place: the optimizer may hold it elsewhere too

@@ -66,7 +66,7 @@ class GradGate:
             weight.model.cut_short = weight.name
         reducer.fence(f"reading or clearing the gradient of {weight.name}")
         if ends_accumulation:
-            reducer.averaged_early.clear()
+            reducer.averaged_early -= reducer.of_model(weight.model, reducer.averaged_early)
 
     def before_use(self, shard: Shard, looks: bool = True) -> None:
         """A `.grad` that was read before the last backward pass must include it too.
@@ -82,7 +82,7 @@ class GradGate:
         if looks and weight.id in reducer.averaged_early and not self._phases.current:
             raise ShardingError(
                 f"After a backward pass under no_sync, {shard.name} should be this rank's own, but it has been "
-                f"averaged already. {_WAY_OUT}"
+                f"averaged already, for lack of memory or by another model's step. {_WAY_OUT}"
             )
 
     def after_step(self, weights: list[ShardedParam]) -> None:

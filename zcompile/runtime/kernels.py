@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import SAC_IGNORED_OPS
 
 from zcompile import compat
 from zcompile.ops import library
@@ -61,3 +62,4 @@ def install() -> None:
     for op, kernel in kernels.items():
         library.implement(op, kernel, kernel if op is library.reduce_scatter else None)
         compat.call_directly(op, kernel, _is_running)
+    SAC_IGNORED_OPS.update([library.begin, *kernels])  # a selective checkpoint must run them again, whatever it saves

@@ -25,7 +25,7 @@ class UninitializedParam(NamedTuple):
             return True
         shard = weight.shard
         if not shard.local.numel():  # so that a rank with no rows raises when the others do
-            return bool(shard.written or compat.version(shard.local) or not shard.layout.numel)
+            return bool(shard.writes or compat.version(shard.local) or not shard.layout.numel)
         return not _is_marked(shard.local)
 
 

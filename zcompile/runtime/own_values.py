@@ -10,6 +10,7 @@ from __future__ import annotations
 import warnings
 import weakref
 from collections.abc import Collection, Iterable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,11 +18,11 @@ from torch import Tensor
 from zcompile import compat
 from zcompile.comm.communicator import Communicator
 from zcompile.control.agreement import Agreement
+from zcompile.control.fingerprints import as_numbers, fingerprint
 from zcompile.control.votes import VOTE_BITS, as_flags, set_in, unanimous, vote
 from zcompile.control.write_phase import WritePhases
 from zcompile.runtime import replicas
 from zcompile.runtime.budget import Budget
-from zcompile.runtime.fingerprints import as_numbers, fingerprint
 from zcompile.runtime.prefetcher import Prefetcher
 from zcompile.runtime.state import Params, Shard, ShardedParam, names, restride
 from zcompile.runtime.unshard import Unsharder
@@ -37,6 +38,7 @@ class OwnValues:
         self._comm, self._agreement, self._phases, self._unsharder = comm, agreement, phases, unsharder
         self._prefetcher, self._budget, self._params = prefetcher, budget, params
         self._shards: weakref.WeakSet[Shard] = weakref.WeakSet()
+        self.step_operands: list[Any] = []  # fingerprints of the plain tensors that the last step computed with
         self._lone: weakref.WeakSet[Shard] = weakref.WeakSet()
 
     def whole(self, shard: Shard, lockstep: bool = True) -> Tensor:
@@ -99,6 +101,7 @@ class OwnValues:
 
     def before_step(self, weights: Iterable[ShardedParam]) -> None:
         """In its write phase. An optimizer updates each row once, so from here on all ranks have the owner's."""
+        self.step_operands = []
         if not self._unsharder.has_own_values:
             return
         differing = []
@@ -120,6 +123,8 @@ class OwnValues:
     def _hold(self, shard: Shard, whole: Tensor, read: bool) -> None:
         shard.own, shard.reads_own, self._unsharder.has_own_values = whole, read, True
         self._shards.add(shard)
+        if shard.gradient_of and (weight := shard.parameter):
+            weight.access.has_own_values = True
 
     def _gather(self, shard: Shard, lockstep: bool = True) -> Tensor:
         return restride(self._unsharder.gather([shard], [shard.local.dtype], lockstep).wait()[0], shard)

@@ -5,10 +5,11 @@ from __future__ import annotations
 import functools
 import itertools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import ClassVar, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from zcompile import compat
@@ -80,11 +81,14 @@ class GradReducer:
     def is_unsynced(self, model: ModelState) -> bool:
         return self._unsynced.get(model, False)
 
+    def of_model(self, model: ModelState, numbers: set[int]) -> set[int]:
+        return {number for number in numbers if (weight := self._registry.params.get(number)) and weight.model is model}
+
     # Sending
 
     def note_pass(self, model: ModelState) -> None:
         """A backward pass is computing gradients of `model`."""
-        self._unsynced[model] = model.no_sync > 0
+        self._unsynced[model] = bool(model.no_sync if model.called_in_no_sync is None else model.called_in_no_sync)
         if name := model.cut_short:
             model.cut_short = ""
             raise ShardingError(
@@ -234,6 +238,8 @@ class GradReducer:
         weight.live, weight.cleared_at = live, -1 if live else self.fence_id
         if not live:
             self.fenced, weight.model.cut_short = False, ""
+            if self.averaged_early:
+                self.averaged_early.discard(weight.id)
             self._access.sweep.place = (id(weight.model), CLEARING)
 
     def fence(self, what: str, everything: bool = True) -> None:
@@ -304,11 +310,14 @@ class GradReducer:
         early = {number for number, when in self.computed.items() if when.unsynced and not everything}
         unsynced = [model for model, is_unsynced in self._unsynced.items() if is_unsynced and everything]
         self._sent, self.computed, self._pushed, self.fenced = set(), {}, set(), True
+        early |= self.averaged_early - sums.keys()  # of other models
         self.averaged_early, backward = early, compat.backward_id() if everything else None
         if everything:
             self._access.dirty, self._unsynced = False, {}
         else:
             self._sent = {weight.id for weight in (*self._held, *self._waiting)}
+        if self._registry.access.has_own_values:
+            self._average_own_values(sums)
         for number, rows in sums.items():
             weight, shard_id = self._registry.params.get(number), -(self.fence_id << 32 | number)
             if weight is None:
@@ -328,8 +337,32 @@ class GradReducer:
                 weight.grad_tensor = GradReducer.wrap(weight.grad)
             else:
                 weight.grad.local.add_(rows.to(weight.grad.local.device))
-                weight.grad.own, weight.grad.reads_own = None, False
+            if weight.shown_as:
+                _point_at_average(weight)
             self.set_live(weight, True)
+
+    def _average_own_values(self, numbers: Collection[int]) -> None:
+        """Gradients that the ranks have edited differently, before more is added to them."""
+        grads = [weight.grad for weight in map(self._registry.params.get, sorted(numbers)) if weight and weight.grad]
+        for grad in [grad for grad in grads if grad.own is not None]:
+            assert grad.own is not None
+            total = grad.own.contiguous()
+            dist.all_reduce(total, group=self._comm.group)
+            grad.local.copy_(grad.layout.take(total, self._comm.shard_rank) / self._comm.topology.size)
+            grad.note_write(versioned=False)
+
+
+def _point_at_average(weight: ShardedParam) -> None:
+    """DDP averages into the tensor that `.grad` was, which the user may have kept."""
+    shown, weight.shown_as = weight.shown_as, {}
+    for tensor in (ref() for ref in shown.values()):
+        if (
+            tensor is not None
+            and weight.grad
+            and type(tensor) is Tensor
+            and not (compat.is_view(tensor) or tensor.is_sparse)
+        ):
+            compat.become(tensor, GradReducer.wrap(weight.grad))
 
 
 def _items(weights: Sequence[ShardedParam], grads: Sequence[Tensor | None]) -> list[BucketItem]:

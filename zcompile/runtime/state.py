@@ -78,6 +78,7 @@ class GradAccess:
     """What reading a `.grad` must know of the reducer, and tell it."""
 
     dirty: bool = False  # this rank has computed gradients since the last fence
+    has_own_values: bool = False  # some gradient has differed by rank after it was averaged
     sweep: Sweep = dataclasses.field(default_factory=Sweep)
 
 
@@ -111,7 +112,7 @@ class Shard:
     stride: tuple[int, ...]  # of the whole tensor
     on_host: bool = False  # `local` is offloaded
     version: int = 0  # counts the writes that autograd would count
-    written: bool = False  # at all, since it was made
+    writes: int = 0  # counts all of them
     shared: Region | None = None  # where the whole value lies, if `local` is a part of that
     secondary: Secondary | None = None
     _kept: tuple[Tensor, int] | None = None
@@ -197,7 +198,7 @@ class Shard:
         if self._kept is not None:
             self.keep(None)
         self._resident = self._narrowed = self.secondary = self.own = None
-        self.written, self.reads_own = True, False
+        self.writes, self.reads_own = self.writes + 1, False
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Shard:
         """Only code that copies a tensor's attributes and leaves out its values gets here."""
@@ -243,6 +244,7 @@ class ModelState:
     no_sync: int = 0  # the blocks of that name that all of it is in
     keeps_local: bool | None = None  # whether those hold every gradient, in case it is read. None before the first
     reads_local: bool = False  # one has been
+    called_in_no_sync: int | None = None  # `no_sync` at the last forward pass, which is when DDP looks at it
     cut_short: str = ""  # the weight whose clipping has ended an accumulation, if no step or clearing has followed
     first_used: float = math.inf  # the lowest id of a weight that the eager path has used
     uninitialized: list[Uninitialized] = dataclasses.field(default_factory=list)
@@ -256,6 +258,11 @@ class ModelState:
     @property
     def offloads(self) -> bool:
         return self.options.offload is not None and self.comm.streams.has_queues
+
+    def note_call(self) -> None:
+        """Callers first check that `called_in_no_sync` would change."""
+        if torch.is_grad_enabled() and compat.backward_id() is None:
+            self.called_in_no_sync = self.no_sync
 
     def require_initialized(self) -> None:
         """Called before the model runs or is saved."""
@@ -314,6 +321,7 @@ class ShardedParam:
         self.reshard, self.defer_reduce = least(model.options.stage)  # the plan's decisions
         self._exact = self._tp_sharded = False
         self.showing_local_gradient = False  # to a post-accumulate hook
+        self.shown_as: dict[int, weakref.ref[Tensor]] = {}  # the plain tensors that `.grad` has been since the fence
         self._pin_token = residency.new_token()
         self.twin: weakref.ref[ShardedParam] | None = None
         self.assign(shard)
@@ -376,7 +384,8 @@ class ShardedParam:
 
     @property
     def deferred(self) -> bool:
-        return self.deferring > 0 and (self.defer_reduce or bool(self.model.no_sync and self.model.keeps_local))
+        unsynced = self.model.no_sync or self.model.called_in_no_sync
+        return bool((self.deferring or unsynced) and (self.defer_reduce or (unsynced and self.model.keeps_local)))
 
     @property
     def reduce_via(self) -> ReduceScatter:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -22,7 +23,7 @@ from zcompile.tensor.extension import extension_of
 from zcompile.tensor.making import shard_from
 from zcompile.tensor.parameter import install
 from zcompile.tensor.subclass import ShardedTensor, shard_of, weight_of
-from zcompile.transforms import input_gradients, precision, selection, tiled_loss, tiling
+from zcompile.transforms import input_gradients, precision, selection, tiled_loss, tiling, wrap
 
 
 def apply_all(model: ModelState, root: nn.Module, prefix: str) -> None:
@@ -90,6 +91,15 @@ def apply_marks(model: ModelState, root: nn.Module, prefix: str) -> None:
         input_gradients.make_traceable(module)
         if any(map(is_lazy, compat.own_parameters(module).values())):
             module.register_forward_pre_hook(_adopt_materialized)
+            if hasattr(module, "initialize_parameters"):
+                wrap.wrap(module, "_initialize_outside_dynamo", _outside_dynamo, "initialize_parameters")
+
+
+def _outside_dynamo(module: nn.Module, initialize: Callable[..., None], args: Any, kwargs: Any) -> None:
+    """Dynamo would do it while tracing and then rewind the generator, so that all layers drew the same values."""
+    if compat.inside_dynamo():
+        compat.break_graph("a lazy module", "Its parameters are made and sharded outside the graph.")
+    initialize(*args, **kwargs)
 
 
 @compiler.disable

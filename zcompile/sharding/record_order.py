@@ -31,6 +31,8 @@ def _record(module: nn.Module) -> None:
         if weight := weight_of(param):
             runtime = runtime_of(weight)
             runtime.agreement.note_call()
+            if weight.model.called_in_no_sync != weight.model.no_sync:
+                weight.model.note_call()
             weight.group.watched = compat.has_backward_hooks(module)
             with compat.plain_ops():
                 return runtime.prefetcher.visit(weight.group)

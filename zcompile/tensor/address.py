@@ -53,6 +53,9 @@ class Address:
     def __repr__(self) -> str:
         return str(self._number)
 
+    def __format__(self, spec: str) -> str:
+        return format(self._number, spec)
+
     def __index__(self) -> NoReturn:
         raise no_address(self._name)
 

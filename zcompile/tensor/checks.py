@@ -7,9 +7,9 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
-from zcompile.control.agreement import Agreement
+from zcompile.control.fingerprints import as_numbers
 from zcompile.errors import ShardingError
-from zcompile.runtime.fingerprints import as_numbers
+from zcompile.runtime.context import Runtime
 from zcompile.runtime.state import Shard, ShardedParam, names
 
 _EDITS_KEPT = 8
@@ -35,12 +35,14 @@ def note_edit(shards: Iterable[Shard], marks: Any) -> None:
         shard.edits = (*shard.edits[1 - _EDITS_KEPT :], marks)
 
 
-def check_collective(agreement: Agreement, name: str, shards: list[Shard]) -> None:
-    edits = [shard.edits for shard in shards]
-    if any(edits) and not agreement.all_equal(as_numbers(edits), f"applying {name} to {names(shards)}"):
+def check_collective(runtime: Runtime, name: str, shards: list[Shard]) -> None:
+    """All ranks must have written these alike, where they did so on their rows alone."""
+    marks = [[(shard.writes, shard.edits) for shard in shards], runtime.own_values.step_operands]
+    if not runtime.agreement.all_equal(as_numbers(marks), f"applying {name} to {names(shards)}"):
         raise ShardingError(
             f"The ranks wrote different values to {names(shards)}, and each kept only its own rows, so {name} cannot "
-            "combine them. Combine the values first, and then write the result."
+            "combine them. Combine the values first, and then write the result. In an optimizer's step, let every "
+            "rank update every parameter."
         )
 
 

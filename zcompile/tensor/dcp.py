@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from typing import Any
 
 from torch import Tensor
@@ -25,6 +26,8 @@ def local_part(tensor: Tensor) -> LocalPart:
     if not covers_shard(tensor):
         return local_part(tensor.detach().full_tensor())  # type: ignore[attr-defined]
     rows, shard = tensor.to_local(), shard_of(tensor)
+    if shard.reads_own:
+        warnings.warn(f"{shard.name} differs by rank. Each row is saved as its owner has it.", stacklevel=2)
     if not tensor.numel():  # the first rank says that it exists
         return LocalPart(
             {} if shard.comm.shard_rank else {(0,) * tensor.ndim: rows.new_empty(tensor.shape)}, tensor.shape

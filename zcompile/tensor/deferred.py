@@ -6,6 +6,8 @@ A library converts all of a state dict before it writes any of it. Inside `Defer
 from __future__ import annotations
 
 import functools
+import itertools
+import weakref
 from collections import deque
 from collections.abc import Callable
 from typing import Any
@@ -19,13 +21,14 @@ from zcompile.tensor import address
 from zcompile.tensor.read import geometry, read_alone, view_onto
 from zcompile.tensor.subclass import ShardedTensor, shard_of, wrap
 
-_NEEDS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+_AT_ONCE = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape, torch.Tag.nondeterministic_seeded}
 
 
 class Deferred(Tensor):
     """An operator's result, with its geometry and no values."""
 
     _compute: Callable[[], Tensor]
+    _value: Tensor | None = None
     _like: Tensor
     _mode: Deferring
     __torch_function__ = compat.no_torch_function  # type: ignore[assignment]
@@ -36,6 +39,12 @@ class Deferred(Tensor):
 
     def full_tensor(self) -> Tensor:
         return self._mode.value(self)
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.full_tensor().numpy(force=force)
+
+    def tolist(self) -> Any:
+        return self.full_tensor().tolist()
 
     def untyped_storage(self) -> Any:
         return address.storage_of(self._compute, self._like.untyped_storage().nbytes(), "A converted weight")
@@ -53,22 +62,29 @@ class Deferring(compat.TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self._recent: deque[tuple[object, Tensor]] = deque(maxlen=2)
+        self._waiting, self._numbers = weakref.WeakValueDictionary[int, Deferred](), itertools.count()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         operator, kwargs, lazy = describe(op), kwargs or {}, _lazy_among(args, kwargs)
         if not any(isinstance(tensor, Deferred) for tensor in lazy) and (not lazy or operator.view or operator.written):
             return op(*args, **kwargs)
 
+        if _lazy_among([operator.bind(args, kwargs).get(name) for name in operator.written], {}):
+            # Nothing that reads the old values may wait any longer, and views must share memory.
+            for tensor in list(self._waiting.values()):
+                tensor._value = self.value(tensor)
+            self._waiting.clear()
+            self._recent.clear()
+        at_once = operator.written or _AT_ONCE.intersection(op.tags)
+        if not at_once:  # the caller may go on to change its plain tensors
+            args, kwargs = compat.map_tensors(lambda t: t if compat.is_wrapper(t) else t.clone(), (args, kwargs))
+
         def run(change: Callable[[Any], Any], **others: Any) -> Any:
             plain_args, plain_kwargs = compat.map_tensors(change, (args, kwargs))
             return op(*plain_args, **plain_kwargs | others)
 
         compute = functools.partial(run, functools.partial(self.value, keep=True))
-        if operator.written:
-            for tensor in _lazy_among([operator.bind(args, kwargs).get(name) for name in operator.written], {}):
-                tensor._compute = functools.partial(lambda value: value, self.value(tensor).clone())
-            self._recent.clear()
-        if operator.written or _NEEDS_VALUES.intersection(op.tags):
+        if at_once:
             return compute()
         device = kwargs.get("device") or lazy[0].device
         likes = run(_without_values, **{"device": "meta"} if "device" in kwargs else {})
@@ -81,7 +97,7 @@ class Deferring(compat.TorchDispatchMode):
     def value(self, tensor: Any, keep: bool = False) -> Tensor:
         """Of any tensor. The caller must not write to it."""
         if isinstance(tensor, Deferred):
-            return self._recall(tensor._compute, tensor._compute, keep)
+            return self._recall(tensor._compute, tensor._compute, keep) if tensor._value is None else tensor._value
         if not isinstance(tensor, ShardedTensor):
             return tensor
         if (shard := shard_of(tensor)) is not tensor._source:
@@ -101,6 +117,7 @@ class Deferring(compat.TorchDispatchMode):
     def _defer(self, like: Tensor, device: torch.device, compute: Callable[[], Tensor]) -> Deferred:
         tensor = compat.make_wrapper(Deferred, like.shape, like.stride(), like.storage_offset(), like.dtype, device)
         tensor._compute, tensor._like, tensor._mode = compute, like, self
+        self._waiting[next(self._numbers)] = tensor
         return tensor
 
 

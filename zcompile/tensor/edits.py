@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from zcompile import compat
+from zcompile.control.fingerprints import as_numbers, fingerprint
 from zcompile.control.votes import VOTE_BITS, unanimous, vote
 from zcompile.runtime.context import Runtime, runtime_of
-from zcompile.runtime.fingerprints import as_numbers, fingerprint
 from zcompile.runtime.own_values import warn_of_mixture
 from zcompile.runtime.state import Shard, names
 from zcompile.tensor import checks
@@ -34,34 +34,35 @@ def may_differ(shards: list[Shard]) -> bool:
     return len(runtime_of(shards[0]).client.names) > 1 and all([w and not w.model.uninitialized for w in weights])
 
 
+def meet(runtime: Runtime, key: object, what: str, can_go_alone: bool, details: object = None) -> int | None:
+    """The barrier before an edit, and its flags. None if the others are in a collective, such as a broadcast of it."""
+    mine = _EDITING | _NO_OWN_VALUES * (not can_go_alone) | vote(key) << VOTE_BITS | vote(details)
+    flags = runtime.agreement.barrier("edit", what, flags=mine).flags
+    if flags & _IN_COLLECTIVE and not flags & _NO_OWN_VALUES:
+        return None
+    if not unanimous(flags >> VOTE_BITS & _VOTE):
+        runtime.agreement.barrier(key, what)  # raises, and names what each rank is doing
+    return flags
+
+
 def outside_step(call: Call, shards: list[Shard], runtime: Runtime, on_rows: OnRows) -> Any:
     runtime.unsharder.detach_casts(shards)
     places = [None if covers_shard(t) else (tuple(t.shape), t.stride(), t.storage_offset()) for t in call.targets]
     part = f"a view at offset {call.targets[0].storage_offset()} of " if any(places) else ""
-    key, what = (
-        (call.operator.name, [s.id for s in shards]),
-        f"writing to {part}{names(shards)} with {call.operator.name}",
-    )
+    key = (call.operator.name, [shard.id for shard in shards])
+    what = f"writing to {part}{names(shards)} with {call.operator.name}"
     if call.operator.collective:
         return _collective(call, shards, runtime, key, what)
     operands = [value for name, value in call.bound.items() if name not in call.operator.written]
     # Clipping scales gradients by a tensor in every step, and a vote on that would make the host wait for the device.
     unvoted = [x for x in operands if type(x) is Tensor and not x.ndim] if shards[0].gradient_of else []
     marks = fingerprint([value for value in operands if not any(value is other for other in unvoted)])
-    votes = vote(key) << VOTE_BITS | vote((places, as_numbers(marks)))
-    flags = runtime.agreement.barrier(
-        "edit", what, flags=_EDITING | _NO_OWN_VALUES * (not may_differ(shards)) | votes
-    ).flags
-    if flags & _IN_COLLECTIVE and not flags & _NO_OWN_VALUES:  # as before a broadcast from this rank
+    if (flags := meet(runtime, key, what, may_differ(shards), (places, as_numbers(marks)))) is None:
         return _alone(call, shards, runtime)
-    if not unanimous(flags >> VOTE_BITS & _VOTE):
-        runtime.agreement.barrier(key, what)  # raises, and names what each rank is doing
     with runtime.phase():
         runtime.budget.before_edit([shard.weight for shard in shards if shard.owner and shard.weight])
-        alike, owning = (
-            unanimous(flags & _VOTE),
-            [shard for shard in map(shard_of, call.sharded) if shard.own is not None],
-        )
+        alike = unanimous(flags & _VOTE)
+        owning = [shard for shard in map(shard_of, call.sharded) if shard.own is not None]
         random = torch.Tag.nondeterministic_seeded in call.operator.op.tags
         if not flags & _NO_OWN_VALUES and (owning or random or not alike):
             if not runtime.agreement.barrier("room", what, flags=int(not runtime.own_values.has_room(shards))).flags:
@@ -86,7 +87,7 @@ def _collective(call: Call, shards: list[Shard], runtime: Runtime, key: object, 
     while not (can_go_alone and (call.operator.name.startswith("recv") or runtime.phases.off_training_thread)):
         verdict = runtime.agreement.barrier("edit", what, "try" if can_go_alone else "must", flags)
         if verdict.lockstep and unanimous(verdict.flags >> VOTE_BITS & _VOTE):
-            checks.check_collective(runtime.agreement, call.operator.name, shards)
+            checks.check_collective(runtime, call.operator.name, shards)
             with runtime.phase():
                 runtime.budget.before_edit([shard.weight for shard in shards if shard.owner and shard.weight])
                 return _together(call, shards, runtime, read=True)

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from zcompile import compat, compiler
+from zcompile.control.fingerprints import as_numbers, fingerprint
 from zcompile.errors import ShardingError
 from zcompile.runtime.context import runtime_of
-from zcompile.runtime.fingerprints import as_numbers, fingerprint
 from zcompile.runtime.state import Shard, ShardedParam
 from zcompile.tensor.making import same_or_new_shard
 from zcompile.tensor.subclass import ShardedTensor, wrap
@@ -51,18 +51,24 @@ def get_grad(param: ShardedTensor) -> Tensor | None:
     if weight is None:
         return local
     if local is not None:  # inside a post-accumulate hook, or assigned by the user
-        return _with_earlier_passes(weight, local) if compat.backward_id() is not None else local
+        return _shown(weight, _with_earlier_passes(weight, local) if compat.backward_id() is not None else local)
     if compat.inside_dynamo():
         compat.refuse_to_trace_grad()
         return None
     runtime = runtime_of(weight)
     if param.requires_grad and runtime.gate.is_own(weight):
-        return runtime.reducer.held.grads.get(weight)
+        return _shown(weight, runtime.reducer.held.grads.get(weight))
     runtime.gate.before_access(weight, param.requires_grad)
     if weight.grad is not None and weight.grad_tensor is None:
         with compat.plain_ops():
             weight.grad_tensor = wrap(weight.grad)
     return weight.grad_tensor
+
+
+def _shown(weight: ShardedParam, own: Tensor | None) -> Tensor | None:
+    if own is not None:
+        weight.shown_as[id(own)] = weakref.ref(own)
+    return own
 
 
 def _with_earlier_passes(weight: ShardedParam, latest: Tensor) -> Tensor:
@@ -77,6 +83,8 @@ def set_grad(param: ShardedTensor, value: Tensor | None) -> None:
     weight = param._weight
     if weight is None:
         return compat.set_engine_grad(param, value)
+    if weight.shown_as:  # what `.grad` was is the user's from here on
+        weight.shown_as = {}
     if (local := compat.engine_grad(param)) is not None:
         if compat.backward_id() is not None:
             _with_earlier_passes(weight, local)  # they are replaced too

@@ -26,7 +26,8 @@ def on_shards(call: Call) -> Any:
     shards, order, dtype = [shard_of(tensor) for tensor in tensors], bound.get("ord", 2), bound.get("dtype")
     runtime = runtime_of(shards[0])
     if any(
-        shard.comm is not runtime.comm or (shard.owner and shard.weight and shard.weight.pin_count) for shard in shards
+        shard.comm is not runtime.comm or shard.reads_own or (shard.owner and shard.weight and shard.weight.pin_count)
+        for shard in shards
     ):
         return NotImplemented
     key = ("norm", tuple(shard.id for shard in shards), order, dtype)

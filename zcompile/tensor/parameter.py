@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 from collections.abc import Callable
 from typing import Any
@@ -50,7 +51,11 @@ def set_data(tensor: ShardedTensor, value: Tensor) -> None:
     checks.check_write("data", [old])
     stepping = runtime.phases.current is not None
     what = f"assigning {value.dtype}{list(value.shape)} to {old.name}"
-    with runtime.writing(("data", old.id, what), what):
+    if not stepping and edits.meet(runtime, (old.id, what), what, not reshaped and edits.may_differ([old])) is None:
+        with compat.plain_ops():
+            whole = value.full_tensor() if isinstance(value, ShardedTensor) else value.detach()
+            return runtime.own_values.replace_alone({old: restride(whole, old)})
+    with contextlib.nullcontext() if stepping else runtime.phase():
         shard = same_or_new_shard(old, old.name, value)
         if not stepping and not covers_shard(value):
             replicas.follow_first(runtime.comm, [shard])
@@ -105,12 +110,20 @@ def convert(outer: Tensor, change: Callable[[Tensor], Tensor]) -> None:
             weight.assign(_converted(old, changed.dtype, stride))
             if grad := weight.grad:
                 hold_gradient(weight, _converted(grad, changed.dtype, stride))
+                _copy_own_value(grad, weight.grad)
+            _copy_own_value(old, weight.shard)
     _point_at(param, weight)
 
 
 def _converted(old: Shard, dtype: torch.dtype, stride: tuple[int, ...]) -> Shard:
     rows = empty_rows(runtime_of(old), old.local, dtype, old.on_host).copy_(old.local)
     return runtime_of(old).registry.new_shard(old.name, rows, old.layout.shape, stride, old.on_host)
+
+
+def _copy_own_value(old: Shard, new: Shard | None) -> None:
+    if new and old.reads_own and old.own is not None:
+        with compat.plain_ops():
+            runtime_of(new).own_values.replace({new: restride(old.own.to(new.local.dtype, copy=True), new)}, read=True)
 
 
 def _cannot_move(name: str, runtime: Runtime, device: torch.device) -> ShardingError:
@@ -129,4 +142,5 @@ def copy_parameter(param: ShardedTensor, memo: dict[int, Any]) -> Tensor:
         install(
             copied, copy.deepcopy(weight.model, memo), copy.deepcopy(weight.group, memo), shard
         ).exact = weight.exact
+        _copy_own_value(weight.shard, shard)
     return copied

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from zcompile import compat
+from zcompile.control.fingerprints import fingerprint
 from zcompile.ops.traits import UNSCALE, Operator, replace
 from zcompile.runtime import offload
 from zcompile.runtime.context import runtime_of
@@ -46,7 +47,6 @@ def quickly(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     result = operator.op(*plain, **kwargs)
     for tensor in targets:
         tensor._covers.note_write(tensor._versioned)
-        tensor._covers.edits = ()
     if written:
         return None if listed else args[0]
     made = [_sharded_like(like, local) for like, local in zip(likes, result if listed else [result])]
@@ -200,6 +200,8 @@ class _Operands:
                 self.on_host |= shard.on_host
                 return shard.local
             tensor = self.unsharded(tensor)
+        elif tensor.ndim and (phase := runtime_of(like).phases.current) and phase.frame:
+            runtime_of(like).own_values.step_operands.append(fingerprint(tensor))
         if not (like.layout.shape or self._operator.listwise):
             return tensor  # as a scalar, it has less say in the result's dtype
         return like.layout.take_operand(tensor, like.comm.shard_rank)

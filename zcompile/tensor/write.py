@@ -32,8 +32,8 @@ def write(call: Call) -> Any:
             weight.exact = True
     if not runtime.phases.current:
         return edits.outside_step(call, shards, runtime, _in_phase)
-    for shard in shards:
-        shard.edits = ()
+    if operator.collective:
+        checks.check_collective(runtime, operator.name, shards)
     return _in_phase(call, shards, runtime)
 
 

@@ -55,6 +55,12 @@ def train(trial, width=301):
     return model
 
 
+def step_with_values_that_differ(model):
+    model(torch.ones(11)).sum().backward()
+    with pytest.warns(match="hold different values") if dist.get_rank() else contextlib.nullcontext():
+        torch.optim.SGD(model.parameters(), lr=0.1).step()
+
+
 def same_everywhere(model):
     states = [None] * 4
     dist.all_gather_object(states, zcompile.full_state_dict(model))
@@ -89,6 +95,7 @@ def test_ranks_may_differ_and_replicas_stay_the_same(setup):
             nn.init.normal_(model.layers[0].weight)
             model.layers[1].weight.data.copy_(torch.randn(11, 11))
             model.layers[1].bias.data = torch.randn(11)
+            step_with_values_that_differ(model)
             same_everywhere(model)
 
     matches_unsharded(script, "eager", **SETUPS[setup]())
@@ -215,4 +222,5 @@ def test_replicas_follow_the_first_after_a_list_of_plain_values():
         torch._foreach_copy_(
             list(model.parameters()), [torch.full(p.shape, dist.get_rank() + 0.0) for p in model.parameters()]
         )
+    step_with_values_that_differ(model)
     same_everywhere(model)

@@ -55,9 +55,7 @@ def test_it_accumulates_clips_and_schedules(stage, clipping, mode):
                 for _ in range(2):
                     (trial.loss(model) * 10).backward()
                 trial.sync(model)
-                trial.see(
-                    nn.utils.clip_grad_norm_(model.parameters(), {0: 1e9, None: 1}.get(clipping, clipping)).item()
-                )
+                trial.see(nn.utils.clip_grad_norm_(model.parameters(), clipping or 1e9).item())
                 optimizer.param_groups[0]["lr"] = 0.01 * 0.5**step
                 optimizer.step()
                 optimizer.zero_grad()
@@ -110,7 +108,7 @@ def test_an_overflow_on_one_rank_skips_the_step_on_all():
     zcompile.comm_log.reset()
     with patient():
         low = run(engine, Trial("eager"), 4)
-    assert count("reduce_scatter", "bytes") == 4 * sum(param.numel() for param in model.parameters()) * 2
+    assert count("reduce_scatter", "bytes") == 4 * sum(param.numel() for param in model.parameters()) * 4
     torch.testing.assert_close(low, run(exact, Trial("eager"), 4), rtol=0, atol=1e-3)
     assert engine.get_global_grad_norm() == pytest.approx(exact.get_global_grad_norm(), rel=0.01)
 

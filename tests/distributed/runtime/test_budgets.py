@@ -99,7 +99,8 @@ def test_what_each_plan_moves(path):
     assert ample()[1] == 1  # before there is a plan, gradients this small wait in case they are read
     assert ample() == ample() == (1, 1)
     assert training(path, stage=1)() == (1, 1)
-    assert training(path, stage=2)() == (1, 3)
+    whole_weights = training(path, stage=2)
+    assert [whole_weights(), whole_weights()] == [(1, 1), (1, 3)]
     gathered, reduced = training(path, memory_budget="min")()
     assert gathered > 4 and reduced == 3
 

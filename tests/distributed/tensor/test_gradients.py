@@ -1,6 +1,7 @@
 """`.grad` means what it does under DDP: in hooks, under `no_sync`, on a rank with no batch and in another thread."""
 
 import contextlib
+import copy
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -122,6 +123,40 @@ def test_clipping_outside_no_sync_cannot_be_followed_by_more_passes():
     clip_grad_norm_(model.parameters(), 0.1)
     with pytest.raises(RuntimeError, match=r"layers\.0\.weight was clipped.*inside the no_sync block"):
         model(torch.ones(WIDTH)).sum().backward()
+
+
+@on_ranks(2)
+def test_the_forward_pass_decides_and_a_kept_gradient_becomes_the_average():
+    def gradients(run, model, no_sync):
+        x = torch.full((WIDTH,), 1.0 + dist.get_rank())
+        with no_sync():
+            loss = run(x).sum()
+        loss.backward()
+        kept = model.layers[0].weight.grad
+        own, loss = kept.clone(), run(2 * x).sum()
+        with no_sync():
+            loss.backward()
+        return own, model.layers[0].bias.grad * 1, kept.mul_(3) * 1, model.layers[0].weight.grad * 1
+
+    torch.manual_seed(0)
+    plain = Stack()
+    model, wrapped = zcompile.shard(copy.deepcopy(plain), stage=1), DistributedDataParallel(plain)
+    expected = gradients(wrapped, plain, wrapped.no_sync)
+    torch.testing.assert_close(gradients(model, model, lambda: zcompile.no_sync(model)), expected)
+
+
+@on_ranks(2)
+def test_another_models_step_does_not_pass_the_average_off_as_a_ranks_own():
+    first, second = zcompile.shard(Stack()), zcompile.shard(Stack())
+    with zcompile.no_sync(first):
+        first(torch.ones(WIDTH)).sum().backward()
+    for _ in range(2):
+        second(torch.ones(WIDTH)).sum().backward()
+        clip_grad_norm_(second.parameters(), 1)
+        sgd(second).step()
+    with pytest.raises(RuntimeError, match=r"should be this rank's own.*another model's step"):
+        first.layers[0].bias.grad.norm()
+    first.zero_grad()
 
 
 # Inside a backward pass

@@ -1,5 +1,6 @@
 """Weights that differ by rank for a while, and weights in the user's own collectives."""
 
+import copy
 import warnings
 
 import pytest
@@ -64,7 +65,20 @@ def scatter_and_gather_rows(trial, weight):
     dist.all_gather(list(weight[4:7]), row + trial.rank)
 
 
+def assign_on_the_source_alone(trial, model):
+    if trial.rank == 0:
+        model.layers[1].weight.data = trial.inputs(WIDTH, WIDTH) / 3
+    dist.broadcast(model.layers[1].weight.data, 0)
+
+
+def mask_and_measure(trial, weight):
+    weight[torch.arange(WIDTH) == 2 * trial.rank] = 0
+    trial.see(weight.norm())
+    dist.broadcast(weight, 0)
+
+
 EDITS = [
+    *(assign_on_the_source_alone, mask_and_measure),
     *(restart_rows, average_noise, redraw, zero_another_row_each, edit_on_the_source_alone),
     *(send_to_plain_tensors, receive_from_a_plain_tensor, pass_along, scatter_and_gather_rows),
 ]
@@ -81,7 +95,7 @@ def test_edits_and_collectives_give_ddps_result(edit, path, options):
         run = trial.prepare(model)
 
         def loss(_):
-            globals()[edit](trial, model.layers[1].weight.data)
+            globals()[edit](trial, model if edit.startswith("assign") else model.layers[1].weight.data)
             return trial.loss(run)
 
         trial.train(model, loss, steps=2)
@@ -128,3 +142,38 @@ def test_values_that_cannot_stay_apart_are_not_merged_quietly():
         dist.all_reduce(tight.layers[0].weight.data)
     with pytest.warns(match=r"different values of layers\.0\.weight at an optimizer's step"):
         torch.optim.SGD(ample.parameters(), lr=0.1).step()
+
+
+@on_ranks(3)
+def test_own_values_are_copied_converted_and_averaged_with_the_next_pass():
+    def script(trial):
+        model = Stack()
+        trial.prepare(model)
+        for _ in range(2):
+            trial.loss(model).backward()
+            trial.sync(model)
+            trial.see_model(model)
+            model.layers[0].weight.grad.mul_(1 + trial.rank)
+        model.layers[1].weight.data.add_(trial.inputs(WIDTH))
+        trial.see(copy.deepcopy(model).layers[1].weight)
+        trial.see_model(model.double())
+
+    matches_unsharded(script, "eager")
+
+
+@pytest.mark.parametrize("style", ["a share each", "noise"])
+@on_ranks(2)
+def test_a_step_that_differs_by_rank_cannot_be_mended_by_a_collective(style):
+    class Uneven(torch.optim.Optimizer):
+        @torch.no_grad()
+        def step(self):
+            for number, param in enumerate(self.param_groups[0]["params"]):
+                if style == "noise" or number == dist.get_rank():
+                    param.sub_(torch.full(param.shape, dist.get_rank() / 10) if style == "noise" else param.grad)
+                dist.broadcast(param, number)
+
+    model = zcompile.shard(Stack(1))
+    model(torch.ones(WIDTH)).sum().backward()
+    with pytest.raises(RuntimeError, match=r"different values to layers\.0\.weight.*every parameter"):
+        Uneven(model.parameters(), {}).step()
+    torch.optim.SGD(model.parameters(), lr=0.1).step()

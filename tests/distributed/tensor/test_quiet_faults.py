@@ -52,7 +52,7 @@ def test_local_gradients_assigned_and_then_all_reduced():
 
 @pytest.mark.parametrize("style", ["tensor", "number", "assign"])
 @on_ranks(2)
-def test_combining_edits_that_differed_by_rank_is_refused(style):
+def test_a_broadcast_combines_edits_that_differed_by_rank(style):
     bias, rank = zcompile.shard(nn.Linear(2, 4)).bias, dist.get_rank()
     bias.data.copy_(torch.arange(4.0))
     dist.all_reduce(bias.data)
@@ -61,8 +61,8 @@ def test_combining_edits_that_differed_by_rank_is_refused(style):
         bias.data = torch.ones(4) * rank
     else:
         bias.data.add_(torch.ones(4) * rank if style == "tensor" else rank)
-    with pytest.raises(RuntimeError, match="wrote different values to bias"):
-        dist.broadcast(bias.data, 0)
+    dist.broadcast(bias.data, 0)
+    assert bias.tolist() == ([0] * 4 if style == "assign" else [0, 2, 4, 6])
 
 
 @on_ranks(2)

@@ -94,6 +94,19 @@ def test_parametrizations_come_and_go_in_training(path):
     matches_unsharded(script, path)
 
 
+@on_ranks(2)
+def test_a_selective_checkpoint_may_save_all_of_a_compiled_model():
+    def policy(context, op, *args, **kwargs):
+        return op is not aten.tanh.default
+
+    def script(trial):
+        model, contexts = Stack(), functools.partial(create_selective_checkpoint_contexts, policy)
+        run = functools.partial(checkpoint, trial.prepare(model), use_reentrant=False, context_fn=contexts)
+        trial.train(model, lambda _: trial.loss(run))
+
+    matches_unsharded(script, "aot_eager")
+
+
 def through_aot(graph, inputs):
     return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
@@ -124,7 +137,10 @@ def test_other_backends_may_compile_a_part(backend, what):
 @on_ranks(3)
 def test_lazy_layers_are_sharded_once_they_have_a_shape(late, path):
     def script(trial):
-        model, lazy = Stack(), nn.Sequential(nn.LazyLinear(WIDTH), nn.LazyBatchNorm1d(track_running_stats=False))
+        model, lazy = (
+            Stack(),
+            nn.Sequential(nn.LazyLinear(WIDTH), nn.LazyBatchNorm1d(track_running_stats=False), nn.LazyLinear(WIDTH)),
+        )
         if not late and trial.path != "whole":
             model.layers[1] = lazy
         run = trial.prepare(model)

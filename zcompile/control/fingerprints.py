@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 _BITS = {1: torch.uint8, 2: torch.int16}
+_PIECE = 2**22  # bounds the scratch memory
 
 
 def fingerprint(value: Any) -> Any:
@@ -19,12 +20,15 @@ def fingerprint(value: Any) -> Any:
     if not value.ndim:
         return value.detach().clone()
     flat = value.detach().to_dense().resolve_conj().resolve_neg().flatten().contiguous()
-    # A sum of values misses small changes, and a sum of bits misses pairs of signs.
-    forms = [flat.view(_BITS.get(flat.itemsize, torch.int32))] + [flat] * (
-        flat.itemsize > 1 and flat.is_floating_point()
-    )
-    parts = ((form, form[1::3], form[: len(form) // 2]) for form in forms)
-    return [torch.stack([part.sum(dtype=part.dtype) for part in some]) for some in parts]
+    bits = flat.view(_BITS.get(flat.itemsize, torch.int32)) if flat.numel() else flat
+    return sum(_hash(bits[start : start + _PIECE], start) for start in range(0, len(bits), _PIECE))
+
+
+def _hash(bits: Tensor, start: int) -> Tensor:
+    """Each word is mixed with its position, since masks differ in nothing else. Integers wrap, and add up exactly."""
+    mixed = torch.arange(len(bits), dtype=torch.int32, device=bits.device).add_(start % 2**31)
+    mixed.mul_(0x3C6EF35F).add_(bits).mul_(0x2C1B3C6D)
+    return mixed.bitwise_xor_(mixed >> 15).mul_(0x297A2D39).bitwise_xor_(mixed >> 13).sum(dtype=torch.int32)
 
 
 def as_numbers(marks: Any) -> Any:
