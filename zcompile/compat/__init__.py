@@ -142,6 +142,7 @@ from zcompile.compat.tensors import (
     storage_of,
     version,
     with_sign_bits,
+    without_torch_function,
 )
 from zcompile.compat.wrapper import (
     allow_side_effects_in_checkpoints,

@@ -20,6 +20,7 @@ from torch.utils._pytree import tree_map_only
 from zcompile.compat.accumulators import accumulator_of, hand_over_hooks
 
 no_torch_function = torch._C._disabled_torch_function_impl
+without_torch_function = torch._C.DisableTorchFunctionSubclass
 foreach_norm, foreach_mul_, foreach_copy_ = torch._foreach_norm, torch._foreach_mul_, torch._foreach_copy_
 chunk_cat = torch._chunk_cat
 is_profiling = torch.autograd._profiler_enabled

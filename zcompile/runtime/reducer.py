@@ -24,7 +24,7 @@ from zcompile.control.write_phase import WritePhases
 from zcompile.errors import ShardingError, Text, some
 from zcompile.planning.buckets import Cutter, cut
 from zcompile.runtime import replicas
-from zcompile.runtime.held import HeldGradients
+from zcompile.runtime.held import HeldGradients, await_average, point_at_average
 from zcompile.runtime.offload import Offload
 from zcompile.runtime.recorder import Recorder
 from zcompile.runtime.registry import ShardRegistry
@@ -189,6 +189,10 @@ class GradReducer:
         if self._held or self.held.shown:
             grads = [self.held.take(weight, grad) for weight, grad in zip(weights, grads)]
         when = Sent(compat.backward_id(), self.is_unsynced(weights[0].model))
+        for weight in weights:
+            if weight.shown_as and not when.unsynced and when.backward is not None:
+                grads = [None if grad is None else grad.detach() for grad in grads]
+                await_average(weight, functools.partial(self.fence, f"using the gradient of {weight.name}"))
         self.computed.update([(number, when) for number, grad in zip(ids, grads) if grad is not None])
         if lockstep:
             self._reduce_scatter(weights, grads)
@@ -338,7 +342,7 @@ class GradReducer:
             else:
                 weight.grad.local.add_(rows.to(weight.grad.local.device))
             if weight.shown_as:
-                _point_at_average(weight)
+                point_at_average(weight, GradReducer.wrap)
             self.set_live(weight, True)
 
     def _average_own_values(self, numbers: Collection[int]) -> None:
@@ -350,19 +354,6 @@ class GradReducer:
             dist.all_reduce(total, group=self._comm.group)
             grad.local.copy_(grad.layout.take(total, self._comm.shard_rank) / self._comm.topology.size)
             grad.note_write(versioned=False)
-
-
-def _point_at_average(weight: ShardedParam) -> None:
-    """DDP averages into the tensor that `.grad` was, which the user may have kept."""
-    shown, weight.shown_as = weight.shown_as, {}
-    for tensor in (ref() for ref in shown.values()):
-        if (
-            tensor is not None
-            and weight.grad
-            and type(tensor) is Tensor
-            and not (compat.is_view(tensor) or tensor.is_sparse)
-        ):
-            compat.become(tensor, GradReducer.wrap(weight.grad))
 
 
 def _items(weights: Sequence[ShardedParam], grads: Sequence[Tensor | None]) -> list[BucketItem]:

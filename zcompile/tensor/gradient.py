@@ -12,6 +12,7 @@ from zcompile import compat, compiler
 from zcompile.control.fingerprints import as_numbers, fingerprint
 from zcompile.errors import ShardingError
 from zcompile.runtime.context import runtime_of
+from zcompile.runtime.held import forget_kept
 from zcompile.runtime.state import Shard, ShardedParam
 from zcompile.tensor.making import same_or_new_shard
 from zcompile.tensor.subclass import ShardedTensor, wrap
@@ -83,8 +84,9 @@ def set_grad(param: ShardedTensor, value: Tensor | None) -> None:
     weight = param._weight
     if weight is None:
         return compat.set_engine_grad(param, value)
-    if weight.shown_as:  # what `.grad` was is the user's from here on
-        weight.shown_as = {}
+    if weight.shown_as and (compat.backward_id() is not None or runtime_of(weight).reducer.is_unsynced(weight.model)):
+        # What `.grad` was is the user's from here on.
+        forget_kept(weight)
     if (local := compat.engine_grad(param)) is not None:
         if compat.backward_id() is not None:
             _with_earlier_passes(weight, local)  # they are replaced too

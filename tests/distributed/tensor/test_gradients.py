@@ -136,7 +136,7 @@ def test_the_forward_pass_decides_and_a_kept_gradient_becomes_the_average():
         own, loss = kept.clone(), run(2 * x).sum()
         with no_sync():
             loss.backward()
-        return own, model.layers[0].bias.grad * 1, kept.mul_(3) * 1, model.layers[0].weight.grad * 1
+        return own, kept.mul_(3) * 1, model.layers[0].bias.grad * 1, model.layers[0].weight.grad * 1
 
     torch.manual_seed(0)
     plain = Stack()
