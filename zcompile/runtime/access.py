@@ -150,7 +150,8 @@ class GradGate:
             self._recorder.track(reducer.held.grads.get(weight))
 
     def assign_own(self, weight: ShardedParam, value: Tensor | None) -> None:
-        self._reducer.held.grads.pop(weight, None)
+        if self._reducer.held.grads.pop(weight, None) is not value:
+            self._reducer.held.release(weight)
         if value is not None:
             self._reducer.hold(weight, value)
 

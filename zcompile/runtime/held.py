@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +11,7 @@ import torch
 from torch import Tensor
 
 from zcompile import compat
-from zcompile.runtime.state import Shard, ShardedParam
+from zcompile.runtime.state import ModelState, ShardedParam
 
 
 class HeldGradients:
@@ -21,12 +23,14 @@ class HeldGradients:
     def __init__(self) -> None:
         self.grads: dict[ShardedParam, Tensor] = {}
         self.shown: dict[ShardedParam, Tensor | None] = {}  # with the average that each includes
+        self.kept: dict[ShardedParam, Any] = {}  # weakly, the plain tensors that `.grad` has been since the fence
 
     def add(self, weight: ShardedParam, grad: Tensor) -> Tensor:
         """This may write to `grad`."""
         if (held := self.grads.get(weight)) is not None:
             return held.add_(grad)
-        held = self.grads[weight] = grad.to(weight.shard.local.dtype).contiguous()
+        held = grad.to(weight.shard.local.dtype).contiguous()
+        held = self.grads[weight] = held.detach() if compat.is_view(held) else held
         return held
 
     def take(self, weight: ShardedParam, grad: Tensor | None) -> Tensor | None:
@@ -37,8 +41,26 @@ class HeldGradients:
             return total
         return -average if total is None else total - average
 
+    # DDP averages into the very tensor that `.grad` was, and the user may have kept that.
 
-# DDP averages into the very tensor that `.grad` was, and the user may have kept that.
+    def note_kept(self, weight: ShardedParam, own: Tensor) -> None:
+        if own.layout == torch.strided and not compat.is_view(own):
+            self.kept.setdefault(weight, weakref.WeakValueDictionary())[id(own)] = own
+
+    def await_average(self, model: ModelState, fence: Callable[[str], None]) -> None:
+        """At the end of a backward pass outside `no_sync`."""
+        for weight in [weight for weight in self.kept if weight.model is model]:
+            if weight in self.grads:
+                self.grads[weight] = self.grads[weight].detach()
+            for tensor in self.kept[weight].values():
+                tensor.__class__, tensor._fence = (
+                    _Sent,
+                    functools.partial(fence, f"using the gradient of {weight.name}"),
+                )
+
+    def release(self, weight: ShardedParam) -> list[Tensor]:
+        """Forget the kept tensors. Returns those that were awaiting the average, as plain tensors again."""
+        return [_plain_again(tensor) for tensor in list(self.kept.pop(weight, {}).values()) if type(tensor) is _Sent]
 
 
 class _Sent(Tensor):
@@ -55,32 +77,14 @@ class _Sent(Tensor):
         return func(*args, **kwargs or {})
 
 
-def await_average(weight: ShardedParam, fence: Callable[[], None]) -> None:
-    for tensor in _kept(weight):
-        tensor.__class__, tensor._fence = _Sent, fence
-
-
-def point_at_average(weight: ShardedParam, wrap: Callable[[Shard], Tensor]) -> None:
-    assert weight.grad is not None
-    for tensor in forget_kept(weight):
-        compat.become(tensor, wrap(weight.grad))
-
-
-def forget_kept(weight: ShardedParam) -> list[Tensor]:
-    kept, weight.shown_as = _kept(weight), {}
-    for tensor in kept:
-        tensor.__class__ = Tensor
-        vars(tensor).pop("_fence", None)
-    return kept
-
-
-def _kept(weight: ShardedParam) -> list[Any]:
-    alive = [tensor for ref in weight.shown_as.values() if type(tensor := ref()) in (Tensor, _Sent)]
-    with compat.without_torch_function():
-        return [t for t in alive if t is not None and t.layout == torch.strided and not compat.is_view(t)]
-
-
 def _arrive(tensor: Any) -> None:
     if type(tensor) is _Sent:
-        tensor.__class__ = Tensor  # type: ignore[assignment]
-        vars(tensor).pop("_fence")()
+        tensor._fence()
+    if type(tensor) is _Sent:
+        _plain_again(tensor)
+
+
+def _plain_again(tensor: Any) -> Tensor:
+    tensor.__class__ = Tensor
+    del tensor._fence
+    return tensor

@@ -24,7 +24,7 @@ from zcompile.control.write_phase import WritePhases
 from zcompile.errors import ShardingError, Text, some
 from zcompile.planning.buckets import Cutter, cut
 from zcompile.runtime import replicas
-from zcompile.runtime.held import HeldGradients, await_average, point_at_average
+from zcompile.runtime.held import HeldGradients
 from zcompile.runtime.offload import Offload
 from zcompile.runtime.recorder import Recorder
 from zcompile.runtime.registry import ShardRegistry
@@ -63,6 +63,7 @@ class GradReducer:
         self._unsynced: dict[ModelState, bool] = {}  # whether each model's latest backward pass was under `no_sync`
         self.averaged_early: set[int] = set()  # the weights whose `.grad` the last fence averaged in spite of that
         self._backward: int | None = None
+        self._awaiting: object = None  # the last pass, and model, after which kept gradients await the average
         self._access = registry.access
 
     @property
@@ -89,6 +90,13 @@ class GradReducer:
     def note_pass(self, model: ModelState) -> None:
         """A backward pass is computing gradients of `model`."""
         self._unsynced[model] = bool(model.no_sync if model.called_in_no_sync is None else model.called_in_no_sync)
+        if (
+            self.held.kept
+            and not self._unsynced[model]
+            and self._awaiting != (this := (compat.backward_id(), id(model)))
+        ):
+            self._awaiting = this
+            compat.after_backward(functools.partial(self.held.await_average, model, self.fence))
         if name := model.cut_short:
             model.cut_short = ""
             raise ShardingError(
@@ -189,10 +197,8 @@ class GradReducer:
         if self._held or self.held.shown:
             grads = [self.held.take(weight, grad) for weight, grad in zip(weights, grads)]
         when = Sent(compat.backward_id(), self.is_unsynced(weights[0].model))
-        for weight in weights:
-            if weight.shown_as and not when.unsynced and when.backward is not None:
-                grads = [None if grad is None else grad.detach() for grad in grads]
-                await_average(weight, functools.partial(self.fence, f"using the gradient of {weight.name}"))
+        if self.held.kept:  # the user's tensors are about to change their class
+            grads = [None if grad is None else grad.detach() for grad in grads]
         self.computed.update([(number, when) for number, grad in zip(ids, grads) if grad is not None])
         if lockstep:
             self._reduce_scatter(weights, grads)
@@ -341,9 +347,11 @@ class GradReducer:
                 weight.grad_tensor = GradReducer.wrap(weight.grad)
             else:
                 weight.grad.local.add_(rows.to(weight.grad.local.device))
-            if weight.shown_as:
-                point_at_average(weight, GradReducer.wrap)
+            for tensor in self.held.release(weight) if self.held.kept and everything else ():
+                compat.become(tensor, GradReducer.wrap(weight.grad))
             self.set_live(weight, True)
+        for weight in list(self.held.kept) if everything else ():  # no rank has a gradient for these
+            self.held.release(weight)
 
     def _average_own_values(self, numbers: Collection[int]) -> None:
         """Gradients that the ranks have edited differently, before more is added to them."""

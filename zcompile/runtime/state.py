@@ -321,7 +321,6 @@ class ShardedParam:
         self.reshard, self.defer_reduce = least(model.options.stage)  # the plan's decisions
         self._exact = self._tp_sharded = False
         self.showing_local_gradient = False  # to a post-accumulate hook
-        self.shown_as: dict[int, weakref.ref[Tensor]] = {}  # the plain tensors that `.grad` has been since the fence
         self._pin_token = residency.new_token()
         self.twin: weakref.ref[ShardedParam] | None = None
         self.assign(shard)

@@ -12,7 +12,6 @@ from zcompile import compat, compiler
 from zcompile.control.fingerprints import as_numbers, fingerprint
 from zcompile.errors import ShardingError
 from zcompile.runtime.context import runtime_of
-from zcompile.runtime.held import forget_kept
 from zcompile.runtime.state import Shard, ShardedParam
 from zcompile.tensor.making import same_or_new_shard
 from zcompile.tensor.subclass import ShardedTensor, wrap
@@ -68,7 +67,7 @@ def get_grad(param: ShardedTensor) -> Tensor | None:
 
 def _shown(weight: ShardedParam, own: Tensor | None) -> Tensor | None:
     if own is not None:
-        weight.shown_as[id(own)] = weakref.ref(own)
+        runtime_of(weight).reducer.held.note_kept(weight, own)
     return own
 
 
@@ -84,12 +83,11 @@ def set_grad(param: ShardedTensor, value: Tensor | None) -> None:
     weight = param._weight
     if weight is None:
         return compat.set_engine_grad(param, value)
-    if weight.shown_as and (compat.backward_id() is not None or runtime_of(weight).reducer.is_unsynced(weight.model)):
-        # What `.grad` was is the user's from here on.
-        forget_kept(weight)
     if (local := compat.engine_grad(param)) is not None:
         if compat.backward_id() is not None:
             _with_earlier_passes(weight, local)  # they are replaced too
+        if value is not local:
+            runtime_of(weight).reducer.held.release(weight)
         return compat.set_engine_grad(param, value)
     runtime = runtime_of(weight)
     if value is None and weight.live and not weight.access.dirty and compat.backward_id() is None:  # as in `zero_grad`

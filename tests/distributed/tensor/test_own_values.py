@@ -115,8 +115,9 @@ def test_each_rank_computes_with_its_own_perturbation(path):
         def sharpness_aware(_):
             with trial.no_sync(model):
                 trial.loss(run).backward()
-            ascents = [0.5 * param.grad for param in model.parameters()]
+            kept = [param.grad for param in model.parameters()]
             model.zero_grad()
+            ascents = [0.5 * grad for grad in kept]
             with torch.no_grad():
                 torch._foreach_add_(list(model.parameters()), ascents)
             trial.loss(run).backward()
