@@ -55,7 +55,8 @@ def _cells(function: Any, name: str) -> list[Any]:
 
 def _references_to_unheld() -> int:
     with torch.inference_mode(False), torch.enable_grad():
-        edges = torch.empty(0, device="cpu", requires_grad=True).clone().grad_fn.next_functions  # type: ignore[union-attr]
+        result = torch.empty(0, device="cpu", requires_grad=True).clone()  # its graph counts as a reference
+    edges = result.grad_fn.next_functions  # type: ignore[union-attr]
     return sys.getrefcount(edges[0][0])
 
 

@@ -14,7 +14,7 @@ from torch import Tensor, fx, nn
 
 from zcompile.compat.modules import call_module
 
-_compile_context = torch._guards.CompileContext.try_get
+_compile_context, _graph_task = torch._guards.CompileContext.try_get, torch._C._current_graph_task_id
 
 
 def compiler_is_busy() -> bool:
@@ -29,7 +29,7 @@ def inside_dynamo() -> bool:
 
 
 def outside_dynamo_and_backward() -> bool:
-    return _compile_context() is None and torch._C._current_graph_task_id() == -1
+    return _graph_task() == -1 and _compile_context() is None
 
 
 def break_graph(what: str, why: str) -> None:

@@ -141,6 +141,10 @@ def is_functionalized(tensor: Tensor) -> bool:
 class plain_ops:
     """A context for our own tensor code, free of the caller's autograd, autocast, inference and functorch modes."""
 
+    _autocast: Any = None
+    _functorch: Any = None
+    _modes: list[Any] | None = None
+
     def __enter__(self) -> None:
         self._inference = torch.inference_mode(False) if torch.is_inference_mode_enabled() else None
         if self._inference:
@@ -148,17 +152,22 @@ class plain_ops:
         self._grad = torch.is_grad_enabled()
         torch._C._set_grad_enabled(False)
         # Some guards act when made and some when entered, so each is entered before the next is made.
-        self._autocast = torch._C._DisableAutocast()
-        self._autocast.__enter__()
-        self._functorch = torch._C._DisableFuncTorch()
-        self._functorch.__enter__()
-        self._modes = _leave_selective_checkpoints() if torch._C._len_torch_dispatch_stack() else None
+        if torch._C._is_any_autocast_enabled():
+            self._autocast = torch._C._DisableAutocast()
+            self._autocast.__enter__()
+        if torch._C._are_functorch_transforms_active():
+            self._functorch = torch._C._DisableFuncTorch()
+            self._functorch.__enter__()
+        if torch._C._len_torch_dispatch_stack():
+            self._modes = _leave_selective_checkpoints()
 
     def __exit__(self, *error: Any) -> None:
         if self._modes:
             _set_modes(self._modes)
-        self._functorch.__exit__(*error)
-        self._autocast.__exit__(*error)
+        if self._functorch:
+            self._functorch.__exit__(*error)
+        if self._autocast:
+            self._autocast.__exit__(*error)
         torch._C._set_grad_enabled(self._grad)
         if self._inference:
             self._inference.__exit__(*error)
