@@ -132,10 +132,12 @@ def _viewed(op: Any, dtype: torch.dtype, shape: Any, stride: Any, offset: int, *
 
 def _fence_gradients(call: Call) -> Any:
     """All that follows looks at values, so a `.grad` among them must be complete."""
-    looks = not _commutes_with_averaging(call)
-    for shard in map(shard_of, call.sharded):
-        if shard.gradient_of:
-            runtime_of(shard).gate.before_use(shard, looks)
+    shards = [shard for tensor in call.sharded if (shard := tensor._covers or shard_of(tensor)).gradient_of]
+    for runtime in map(runtime_of, {shard.comm: shard for shard in shards}.values()):
+        if runtime.reducer.dirty or runtime.reducer.averaged_early:
+            looks = not _commutes_with_averaging(call)
+            for shard in [shard for shard in shards if shard.comm is runtime.comm]:
+                runtime.gate.before_use(shard, looks)
     return NotImplemented
 
 

@@ -30,8 +30,10 @@ OnRows = Callable[[Call, list[Shard], Runtime], Any]
 
 def may_differ(shards: list[Shard]) -> bool:
     """Whether the ranks may hold own values of these. A model that is being filled has no room for them."""
-    weights = [shard.parameter for shard in shards]
-    return len(runtime_of(shards[0]).client.names) > 1 and all([w and not w.model.uninitialized for w in weights])
+    first = shards[0].parameter
+    if not first or first.model.uninitialized or not all([shard.owner or shard.gradient_of for shard in shards]):
+        return False
+    return len(runtime_of(first).client.names) > 1
 
 
 def meet(runtime: Runtime, key: object, what: str, can_go_alone: bool, details: object = None) -> int | None:
@@ -47,7 +49,9 @@ def meet(runtime: Runtime, key: object, what: str, can_go_alone: bool, details: 
 
 def outside_step(call: Call, shards: list[Shard], runtime: Runtime, on_rows: OnRows) -> Any:
     runtime.unsharder.detach_casts(shards)
-    places = [None if covers_shard(t) else (tuple(t.shape), t.stride(), t.storage_offset()) for t in call.targets]
+    places = [
+        None if t._covers or covers_shard(t) else (tuple(t.shape), t.stride(), t.storage_offset()) for t in call.targets
+    ]
     part = f"a view at offset {call.targets[0].storage_offset()} of " if any(places) else ""
     key = (call.operator.name, [shard.id for shard in shards])
     what = f"writing to {part}{names(shards)} with {call.operator.name}"
@@ -62,7 +66,8 @@ def outside_step(call: Call, shards: list[Shard], runtime: Runtime, on_rows: OnR
     with runtime.phase():
         runtime.budget.before_edit([shard.weight for shard in shards if shard.owner and shard.weight])
         alike = unanimous(flags & _VOTE)
-        owning = [shard for shard in map(shard_of, call.sharded) if shard.own is not None]
+        used = map(shard_of, call.sharded) if runtime.unsharder.has_own_values else ()
+        owning = [shard for shard in used if shard.own is not None]
         random = torch.Tag.nondeterministic_seeded in call.operator.op.tags
         if not flags & _NO_OWN_VALUES and (owning or random or not alike):
             if not runtime.agreement.barrier("room", what, flags=int(not runtime.own_values.has_room(shards))).flags:

@@ -11,7 +11,7 @@ from torch import Tensor
 from zcompile import compat, compiler
 from zcompile.control.fingerprints import as_numbers, fingerprint
 from zcompile.errors import ShardingError
-from zcompile.runtime.context import runtime_of
+from zcompile.runtime.context import Runtime, runtime_of
 from zcompile.runtime.state import Shard, ShardedParam
 from zcompile.tensor.making import same_or_new_shard
 from zcompile.tensor.subclass import ShardedTensor, wrap
@@ -92,7 +92,7 @@ def set_grad(param: ShardedTensor, value: Tensor | None) -> None:
     runtime = runtime_of(weight)
     if value is None and weight.live and not weight.access.dirty and compat.backward_id() is None:  # as in `zero_grad`
         weight.access.sweep.last = weight.id
-        return _clear(weight)
+        return _clear(runtime, weight)
     if value is not None and (value.shape, value.dtype, value.device) != (param.shape, param.dtype, param.device):
         raise ShardingError(
             f"The gradient assigned to {weight.name} is {value.dtype}{list(value.shape)} on {value.device}, "
@@ -104,7 +104,7 @@ def set_grad(param: ShardedTensor, value: Tensor | None) -> None:
             return runtime.gate.assign_own(weight, plain)
     runtime.gate.before_access(weight, param.requires_grad, clearing=True)
     if value is None:
-        _clear(weight)
+        _clear(runtime, weight)
     elif value is not weight.grad_tensor:
         what = f"assigning the gradient of {weight.name}"
         runtime.reducer.averaged_early.discard(weight.id)
@@ -125,9 +125,8 @@ def _clears_alone(weight: ShardedParam) -> bool:
     return nowhere_else and bool(weight.model.no_sync or weight.model.keeps_local or weight in reducer.held.shown)
 
 
-def _clear(weight: ShardedParam) -> None:
+def _clear(runtime: Runtime, weight: ShardedParam) -> None:
     if weight.grad is not None:
-        runtime = runtime_of(weight)
         runtime.agreement.cleared.append(weight.grad.id)
         weight.grad = weight.grad_tensor = None
         runtime.reducer.set_live(weight, False)

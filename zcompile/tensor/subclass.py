@@ -85,7 +85,7 @@ class ShardedTensor(Tensor):
         """Clipping and the optimizer read each gradient many times, so one that is in place takes the short way."""
         weight = self._weight
         held = weight.grad_tensor if weight and weight.live and not weight.access.dirty else None
-        if weight and held is not None and compat.engine_grad(self) is None and compat.outside_dynamo_and_backward():
+        if weight and held is not None and compat.outside_dynamo_and_backward():
             sweep = weight.access.sweep
             sweep.last, sweep.place = weight.id, None
             return held
