@@ -7,11 +7,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._dynamo.variables import higher_order_ops
+from torch._higher_order_ops import utils
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn.utils import parametrize
 from torch.utils._pytree import tree_leaves
@@ -32,23 +34,34 @@ def add_higher_order_rule(cls: type[Tensor], rule: Callable[..., Any]) -> None:
             op.py_impl(cls)(functools.partial(rule, op))
             if own := op.python_key_table.get(FakeTensorMode):
                 op.python_key_table[FakeTensorMode] = functools.partial(on_fakes, op, own)
-    storages = higher_order_ops.get_tensor_storages  # Dynamo looks for aliases with it, and it refuses all wrappers
 
-    def storages_of(tensor: Any) -> Any:
+    # Dynamo looks for aliases among the operands with these two, which refuse wrappers.
+    def storages_of(own: Callable[..., Any], tensor: Any) -> Any:
         inner = tensor.__tensor_flatten__()[0] if cls in type(tensor).__mro__ else None
-        return storages(getattr(tensor, inner[0]) if inner else tensor)
+        return own(getattr(tensor, inner[0]) if inner else tensor)
 
-    higher_order_ops.get_tensor_storages = storages_of
+    def examples_of(own: Callable[..., Any], nodes: Any) -> Any:
+        values = [getattr(node, "meta", {}).get("example_value") for node in nodes]
+        return [value if type(value) is cls else own([node])[0] for node, value in zip(nodes, values)]
+
+    _wrap(higher_order_ops, "get_tensor_storages", storages_of)
+    if torch.__version__ < "2.13":
+        _wrap(utils, "_collect_fake_inputs", examples_of)
 
 
 def parametrize_through_data(cls: type[Tensor]) -> None:
     """`parametrize` sets a wrapper's value with `swap_tensors`, which fails on any that Dynamo has seen."""
-    swap = parametrize._maybe_set
 
-    def assign(dest: Tensor, src: Tensor) -> None:
+    def assign(own: Callable[..., Any], dest: Tensor, src: Tensor) -> None:
         if not isinstance(dest, cls):
-            swap(dest, src)
+            own(dest, src)
         elif dest is not src:
             dest.data = src
 
-    parametrize._maybe_set = assign
+    _wrap(parametrize, "_maybe_set", assign)
+
+
+def _wrap(module: ModuleType, name: str, around: Callable[..., Any]) -> None:
+    """A torch that has dropped the function needs no wrapper."""
+    if own := getattr(module, name, None):
+        setattr(module, name, functools.partial(around, own))
