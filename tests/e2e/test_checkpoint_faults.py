@@ -112,6 +112,7 @@ DAMAGE = {
 }
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("damage", DAMAGE)
 @on_ranks(3)
 def test_damage_to_any_file_is_refused_by_name_and_the_one_before_is_used(damage, tmp_path):

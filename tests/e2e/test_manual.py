@@ -65,7 +65,7 @@ def _context(page, source):
     """The names that a snippet takes for granted."""
     torch.manual_seed(0)
     model = llama(num_hidden_layers=1) if page == "huggingface.md" else Net()
-    if re.search(r"no_sync\(model|_checkpoint\(|export\(model, .out|dcp", source):
+    if re.search(r"no_sync\(model|OutOfMemory|_checkpoint\(|export\(model, .out|dcp", source):
         zcompile.shard(model)
     names = {"torch": torch, "nn": nn, "zcompile": zcompile, "dcp": dcp, "peft": peft, "trl": trl, "model": model}
     names |= {"optimizer": torch.optim.AdamW(model.parameters()), "batches": torch.ones(2, 3, 4), "device_type": "cpu"}

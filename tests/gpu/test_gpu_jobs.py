@@ -6,6 +6,7 @@ import socket
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 from support import gpus
@@ -19,6 +20,7 @@ import zcompile
 
 @needs_gpus()
 @needs("transformers", "tqdm")
+@(pytest.mark.sampled(1) if gpus.REAL else pytest.mark.exhaustive)  # in Triton's interpreter it is slow
 def test_the_main_job_has_the_losses_of_the_cpu_run(tmp_path):
     script, ranks, losses = TESTS.parent / "examples/train.py", min(gpus.COUNT, 2), {}
     for device in ("cuda", "cpu"):

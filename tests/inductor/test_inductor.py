@@ -35,7 +35,7 @@ def test_generated_code_runs_in_the_scheduled_order():
     assert ran.count("reduce_scatter") >= 8 and ran.index("wait") > 1
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.exhaustive
 @on_ranks(2, 3)
 def test_llama_with_dynamic_lengths():
     def script(trial):

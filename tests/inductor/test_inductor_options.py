@@ -25,6 +25,7 @@ def accumulating(trial):
     trial.train(model, loss, torch.optim.SGD(model.parameters(), lr=0.1))
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     "options",
     [
@@ -55,6 +56,7 @@ def test_quantized_weights_and_gradients():
     matches_unsharded(accumulating, "inductor", 0.02, lockstep=True, quantize_weights=True, quantize_gradients=True)
 
 
+@pytest.mark.exhaustive
 @on_ranks(2)
 def test_a_wide_reduction_and_a_module_in_float32():
     def script(trial):

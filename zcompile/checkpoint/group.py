@@ -39,9 +39,7 @@ class CheckpointGroup:
     def __init__(self, runtime: Runtime | None, what: str, flags: int = 0) -> None:
         self.runtime, self._what, self._topics = runtime, what, itertools.count()
         self.rank, self.world = (runtime.client.rank, len(runtime.client.names)) if runtime else (0, 1)
-        if runtime and interrupts.remark() and not runtime.reducer.dirty:  # a peer that got further may be at the fence
-            runtime.reducer.fence(what)
-        self.flags = runtime.agreement.barrier(what, what, flags=flags, same_cleared=False).flags if runtime else flags
+        self.flags = _meet(runtime, what, flags) if runtime else flags
         self._rendezvous = (
             Rendezvous(tuple(runtime.client.names), self.rank, runtime.client.timeout) if runtime else None
         )
@@ -74,6 +72,17 @@ class CheckpointGroup:
         client = self.runtime.client
         if client.failure:
             raise PeerError(f"Rank {client.names[self.rank]} was {self._what}, but {client.failure}.")
+
+
+def _meet(runtime: Runtime, what: str, flags: int) -> int:
+    """After Ctrl-C the ranks may have stopped in different parts of a step. A fence brings their gradients in line."""
+    interrupted = bool(interrupts.remark())
+    if interrupted and not runtime.reducer.dirty:  # a peer that got further may be waiting at one
+        runtime.reducer.fence(what)
+    flags = runtime.agreement.barrier(what, what, flags=flags << 1 | interrupted, same_cleared=False).flags
+    if flags & 1:
+        runtime.reducer.fence(what)
+    return flags >> 1
 
 
 def _describe(error: BaseException) -> str:

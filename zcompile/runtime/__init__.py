@@ -8,7 +8,8 @@
 - The *eager path* is whatever runs outside a compiled graph.
 - A *working* copy is one that the model computes with. It has the *wire dtype*, and may be quantized.
 - The *fence* is the barrier, at the first read of a `.grad` or at a step, that completes all reductions.
+- A rank's *own* gradient or value is a whole one that the other ranks do not share, as under DDP.
 
-Shards and weights have the same ids on all ranks. No unsharded copy outlives a write to its shard. A gradient is never
-visible before the fence has added every rank's.
+Shards and weights have the same ids on all ranks. No unsharded copy outlives a write to its shard. An averaged
+gradient is never visible before the fence has added every rank's.
 """

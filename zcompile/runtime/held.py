@@ -53,10 +53,8 @@ class HeldGradients:
             if weight in self.grads:
                 self.grads[weight] = self.grads[weight].detach()
             for tensor in self.kept[weight].values():
-                tensor.__class__, tensor._fence = (
-                    _Sent,
-                    functools.partial(fence, f"using the gradient of {weight.name}"),
-                )
+                tensor._fence = functools.partial(fence, f"using the gradient of {weight.name}")
+                tensor.__class__ = _Sent
 
     def release(self, weight: ShardedParam) -> list[Tensor]:
         """Forget the kept tensors. Returns those that were awaiting the average, as plain tensors again."""

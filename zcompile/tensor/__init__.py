@@ -3,6 +3,7 @@
 - A `ShardedTensor` has the true shape, dtype and strides, and no storage. It *covers* its shard, or is a lazy view.
 - A *read* gathers, and gives a plain tensor. Any rank may read alone.
 - A *write* changes the local shards, inside a write phase. All ranks write together.
+- An *edit* is a write outside an optimizer's step.
 - An *extension* is a kind of tensor that wraps a sharded one, such as DTensor.
 
 `dispatch.py` says which operator is which.

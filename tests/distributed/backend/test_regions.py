@@ -53,6 +53,7 @@ def gpt2_with_cache(depth):
 
 
 # A block and the loss. Under LoRA the first block's input needs no gradient. Changing lengths compile once more.
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("build", "lengths", "expected"),
     [

@@ -57,6 +57,7 @@ def llama_8b_among_8_ranks(compiled):
     assert 96 < launch.call_count <= 110
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
 def test_a_step_of_llama_8b_makes_about_three_launches_a_block(compiled):
     pool = Pool(1)

@@ -112,7 +112,7 @@ def all_reduce(trial):
     trial.see(total)
 
 
-@pytest.mark.sampled(7)
+@pytest.mark.sampled(13)
 @both_paths
 @pytest.mark.parametrize("who", WHO)
 @pytest.mark.parametrize("way", WAYS, ids=lambda way: way.__name__)

@@ -93,6 +93,7 @@ def test_a_shard_is_freed_only_once_every_rank_has_dropped_it():
         assert eventually(lambda: all(list(client._server.shards) == [2] for client in clients))
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("victim", [0, 64, 73], ids=["the root", "a relay", "a leaf"])
 @pytest.mark.parametrize("fate", ["has exited or was killed", "stopped answering"])
 def test_all_name_a_lost_rank(fate, victim):

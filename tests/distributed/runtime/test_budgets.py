@@ -75,7 +75,7 @@ def forget_models():
     torch.distributed.barrier()
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize(
     "options", [{"memory_budget": "22MiB"}, {"memory_budget": AMPLE}, {"stage": 2}, {"stage": 0}], ids=str
 )
@@ -136,6 +136,7 @@ def test_a_larger_batch_than_planned_for_stays_within_the_budget(path):
     assert moved[2] > moved[0]
 
 
+@pytest.mark.sampled(2)
 @both_paths
 @on_ranks(2)
 def test_one_rank_may_back_off_alone(path):

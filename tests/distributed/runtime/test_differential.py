@@ -11,7 +11,7 @@ from support.reference import Trial, patient
 from torch import nn
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 
-SEEDS, IN_CI = 500, 12
+SEEDS, IN_CI = 500, 6
 
 
 def tied():

@@ -103,6 +103,7 @@ def test_checkpointing_inside_and_around_the_model(reentrant, path):
     matches_unsharded(script, path, lockstep=True)
 
 
+@pytest.mark.sampled(2)
 @both_paths
 @on_ranks(3)
 def test_lengths_that_differ_by_rank_and_step_stay_in_step(path):

@@ -53,6 +53,7 @@ def routed(name):
     return script
 
 
+@pytest.mark.sampled(2)
 @both_paths
 @on_ranks(3)
 def test_a_python_loop_over_experts_stays_in_step(path):

@@ -84,6 +84,7 @@ EDITS = [
 ]
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("path", "options"), [("eager", {"memory_budget": "min"}), ("aot_eager", {"transport": "shared_memory"})], ids=str
 )

@@ -70,7 +70,7 @@ BODIES = {
 
 
 @both_paths
-@pytest.mark.parametrize("kind", BODIES)
+@pytest.mark.parametrize("kind", [kind for kind in BODIES if kind != "scan" or torch.__version__ >= "2.13"])
 @on_ranks(2)
 def test_a_forward_pass_may_transform_its_layers(kind, path):
     matches_unsharded(lambda trial: trial.fit(Custom(BODIES[kind], 2), steps=2), path, memory_budget="min")
