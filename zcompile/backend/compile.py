@@ -62,6 +62,7 @@ def compile_graph(
     if regions.is_forked(graph_module):
         return functools.partial(regions.run_forked, compat.for_eager(graph_module).forward)
 
+    name = "aot_eager" if compat.has_flex_attention_on_cpu(graph_module) else name
     buckets = min((weight.model.buckets for weight in weights), default=Buckets(0, 0, 0, 0))
     plan = Plan(buckets, fuses=name == "inductor")
     where = GraphInfo(*compat.describe_graph(graph_module))

@@ -54,6 +54,7 @@ from zcompile.compat.dynamo import (
     enters_transform,
     fake_input,
     for_eager,
+    has_flex_attention_on_cpu,
     inside_dynamo,
     is_compiled,
     is_whole_module_call,

@@ -99,6 +99,13 @@ def set_backend_of_trace(call: Callable[..., Any]) -> None:
     torch._dynamo.symbolic_convert.tls.current_tx.output.compiler_fn = call
 
 
+def has_flex_attention_on_cpu(graph_module: fx.GraphModule) -> bool:
+    """Inductor's kernel for that gives wrong values for some short sequences, sharded or not."""
+    graphs = [part.graph for part in graph_module.modules() if isinstance(part, fx.GraphModule)]
+    calls = [node for graph in graphs for node in graph.nodes if node.target is torch.ops.higher_order.flex_attention]
+    return any(getattr(traced_value(node.all_input_nodes[0]), "is_cpu", False) for node in calls)
+
+
 def enters_transform(node: fx.Node) -> bool:
     """Whether `vmap`, `grad` or another of `torch.func`'s transforms begins here."""
     return node.op == "call_function" and getattr(node.target, "__name__", "").endswith("_increment_nesting")

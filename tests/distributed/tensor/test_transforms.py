@@ -193,3 +193,12 @@ def test_addresses_tell_which_tensors_share_memory():
         trial.see([first[1:].data_ptr() - first.data_ptr(), first.untyped_storage().nbytes()])
 
     matches_unsharded(script, "eager")
+
+
+@on_ranks(2)
+def test_flex_attention_is_right_under_the_default_compiler():
+    def script(trial):
+        with torch.no_grad():
+            trial.see(trial.prepare(Custom(attended, 2))(trial.inputs(8, WIDTH)))
+
+    matches_unsharded(script, "inductor")
