@@ -76,7 +76,10 @@ def token_node(graph: fx.Graph, handle: fx.Node) -> fx.Node:
     """The graph's one `begin` node, made if there is none yet."""
     for node in calls(graph, library.begin):
         return node
-    with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
+    first = next(node for node in graph.nodes if node.op != "placeholder")
+    for node in [node for node in graph.nodes if node.op == "placeholder"]:  # Inductor may put constants among them
+        first.prepend(node)
+    with graph.inserting_before(first):
         with compat.fake_mode_of(handle.meta["val"]):
             value = handle.meta["val"].new_empty(1)
         return add_call(graph, library.begin, (handle, "", "", []), value)

@@ -69,8 +69,19 @@ BODIES = {
 }
 
 
-@both_paths
-@pytest.mark.parametrize("kind", [kind for kind in BODIES if kind != "scan" or torch.__version__ >= "2.13"])
+# torch cannot compile these for a plain model either.
+BEYOND_TORCH = {("map", "inductor"), ("scan", "inductor"), *[("scan", "aot_eager")] * (torch.__version__ < "2.13")}
+
+
+@pytest.mark.parametrize(
+    ("kind", "path"),
+    [
+        pytest.param(kind, path, marks=[pytest.mark.exhaustive] * (path == "inductor"))
+        for kind in BODIES
+        for path in ("eager", "aot_eager", "inductor")
+        if (kind, path) not in BEYOND_TORCH
+    ],
+)
 @on_ranks(2)
 def test_a_forward_pass_may_transform_its_layers(kind, path):
     matches_unsharded(lambda trial: trial.fit(Custom(BODIES[kind], 2), steps=2), path, memory_budget="min")
