@@ -158,12 +158,14 @@ def test_a_late_rank_falls_back_into_step_with_no_fence(width):
             time.sleep(0.5 * dist.get_rank())
             model(torch.ones(width), range(4 - 2 * dist.get_rank()))
         dist.barrier()
-        with patient():
+        in_step = []
+        with patient(5):
             model(torch.ones(width), range(3 * dist.get_rank()))
             for _ in range(6):
                 zcompile.comm_log.reset()
                 model(torch.ones(width))
-    assert count("allgather") and not count("fetch")
+                in_step.append(bool(count("allgather") and not count("fetch")))
+    assert in_step[-2]  # ranks may meet a whole pass apart, and then one runs its last alone
 
 
 @on_ranks(2)
