@@ -8,6 +8,7 @@ from pathlib import Path
 from torch import nn
 
 from zcompile.errors import ShardingError
+from zcompile.planning.activations import with_activations
 from zcompile.planning.picture import draw
 from zcompile.planning.report import Explanation, describe
 from zcompile.planning.simulate import Simulation
@@ -38,6 +39,7 @@ def explain(model: nn.Module, picture: str | os.PathLike[str] | None = "zcompile
     if runtime is None or trace is None:
         raise ShardingError(f"{type(model).__name__} has not run yet, so there is no plan. Run a training step first.")
     decisions, limit = runtime.budget.decisions(), runtime.budget.limit
+    trace = with_activations(trace, decisions.activations)
     timeline = Simulation(trace, runtime.comm.hardware).run(decisions)
     plan = describe(trace, decisions, timeline, runtime.comm.hardware, limit, with_buckets=True)
     text = f"zcompile's plan for rank {runtime.comm.shard_rank} of {runtime.comm.world}\n\n{plan}"

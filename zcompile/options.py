@@ -36,6 +36,8 @@ class Options:
     tile_tokens: int | None = None
     tile_modules: tuple[type | str, ...] | None = None
     regions: bool = True
+    activations: str = "keep"
+    sequence_parallel: int = 1
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Options:
@@ -166,4 +168,6 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "quantize_weights": _one_of(False, True),
     "quantize_gradients": _one_of(False, True),
     "offload": _one_of(None, "optimizer", "parameters"),
+    "activations": _one_of("keep", "auto", "recompute"),
+    "sequence_parallel": lambda name, value: _count(name, value) or 1,
 }

@@ -4,12 +4,14 @@ import contextlib
 import gc
 import itertools
 import threading
+import time
 from unittest import mock
 
 import torch
 from torch.profiler import profile, record_function
 
 from zcompile.control.shard_server import ShardServer
+from zcompile.runtime import startup
 
 
 @contextlib.contextmanager
@@ -56,3 +58,15 @@ def _held():
     tensors = [item for item in gc.get_objects() if type(item) is torch.Tensor and item.is_cpu]
     storages = (tensor.untyped_storage() for tensor in tensors if not torch._is_functional_tensor(tensor))
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+
+def forget_models():
+    """Shards count against the budget until all ranks have dropped them."""
+    runtimes = list(startup._runtimes_by_ranks.values())
+    torch._dynamo.reset()
+    gc.collect()
+    deadline = time.monotonic() + 20
+    while any(runtime.server.shards for runtime in runtimes):
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+    torch.distributed.barrier()

@@ -21,7 +21,8 @@ from torch import Tensor, fx, nn
 
 from zcompile import compat, compiler
 from zcompile.backend import hugging_face
-from zcompile.backend.blocks import find_regions
+from zcompile.transforms import activations
+from zcompile.transforms.blocks import find_regions
 
 Compile = Callable[..., Callable[..., Any]]
 
@@ -85,6 +86,7 @@ def split(root: nn.Module, compile: Compile, whole: Callable[..., Any]) -> Calla
     counts = Counter(regions.values())
     compiled = {kind: hugging_face.unless_cached(compile(_frame(kind), count)) for kind, count in counts.items()}
     calls = {module: compiled[kind] for module, kind in regions.items()} | hugging_face.calls(root, regions, compile)
+    calls |= {module: _with_activations(calls[module]) for module in regions if activations.is_managed(module)}
     entries, forks = {_entry_of(module): call for module, call in calls.items()}, False
 
     @functools.wraps(type(root).forward)
@@ -104,6 +106,12 @@ def split(root: nn.Module, compile: Compile, whole: Callable[..., Any]) -> Calla
                 _spans.append((span, call.kept_eager))
 
     return functools.partial(forward, root)
+
+
+def _with_activations(compiled: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda module, /, *args, **kwargs: activations.call(
+        module, functools.partial(compiled, module), args, kwargs
+    )
 
 
 def is_forked(graph_module: fx.GraphModule) -> bool:

@@ -7,12 +7,14 @@ from zcompile.compat.checks import require_toolchain
 from zcompile.compat.accumulators import has_node_hooks
 from zcompile.compat.autograd import (
     after_backward,
+    allows_saved_tensors_hooks,
     autograd_inside_operator,
     backward_id,
     next_autograd_nodes,
     next_node_number,
     running_node_number,
     saved_since,
+    saved_tensors_hooks,
     will_accumulate,
 )
 from zcompile.compat.collective_hook import before_each_collective, in_nested_lists
@@ -58,6 +60,7 @@ from zcompile.compat.dynamo import (
     inside_dynamo,
     is_compiled,
     is_whole_module_call,
+    keep_graphs_in_order,
     leaves_transform,
     never_starts_a_graph,
     only_inlined,
@@ -99,11 +102,13 @@ from zcompile.compat.lowering import (
 )
 from zcompile.compat.modules import (
     APPLY,
+    ModuleTables,
     apply_to_module,
     call_module,
     forward_hooks,
     has_backward_hooks,
     hidden_from_apply,
+    module_tables,
     own_buffers,
     own_parameters,
     remove_forward_pre_hook,
@@ -123,6 +128,7 @@ from zcompile.compat.tensors import (
     engine_data,
     engine_grad,
     fake_mode_of,
+    flatten,
     foreach_copy_,
     foreach_mul_,
     foreach_norm,
@@ -141,6 +147,7 @@ from zcompile.compat.tensors import (
     set_engine_grad,
     set_geometry,
     storage_of,
+    unflatten,
     version,
     with_sign_bits,
     without_torch_function,

@@ -88,3 +88,13 @@ def saved_since(tensors: Iterable[Any], newest: int) -> tuple[list[Any], int]:
 @functools.lru_cache(maxsize=512)
 def _saved_names(kind: Any) -> list[str]:
     return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+def saved_tensors_hooks() -> tuple[Any, Any] | None:
+    """The pair that packs and unpacks what autograd saves on this thread, if there is one."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
+def allows_saved_tensors_hooks() -> bool:
+    """`torch.func.grad` and its kin do not."""
+    return torch._C._autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +20,29 @@ def own_buffers(module: nn.Module) -> dict[str, Any]:
 
 def forward_hooks(module: nn.Module) -> dict[int, Any]:
     return module._forward_hooks
+
+
+class ModuleTables(NamedTuple):
+    """The dicts in which a module, and all inside it, keep what their calls read."""
+
+    state: list[dict[str, Any]]  # attributes and buffers
+    parameters: list[dict[str, Any]]
+    hooks: list[dict[int, Any]]  # forward hooks and pre-hooks, the global ones too
+    all: list[dict[Any, Any]]  # it starts with `state`
+
+
+def module_tables(root: nn.Module) -> ModuleTables:
+    modules, shared = list(root.modules()), torch.nn.modules.module
+    state = [table for module in modules for table in (module.__dict__, module._buffers)]
+    parameters = [module._parameters for module in modules]
+    hooks = [table for module in modules for table in (module._forward_pre_hooks, module._forward_hooks)]
+    hooks += [shared._global_forward_pre_hooks, shared._global_forward_hooks]
+    others: list[dict[Any, Any]] = [
+        table
+        for module in modules
+        for table in (module._modules, module._forward_pre_hooks_with_kwargs, module._forward_hooks_with_kwargs)
+    ]
+    return ModuleTables(state, parameters, hooks, [*state, *parameters, *hooks, *others])
 
 
 def remove_forward_pre_hook(module: nn.Module, hook: Callable[..., Any]) -> None:
@@ -63,9 +86,9 @@ def call_module(module: Any, /, *args: Any, **kwargs: Any) -> Any:
     return module._call_impl(*args, **kwargs)
 
 
-def replace_call(module: Any, call: Callable[..., Any]) -> None:
+def replace_call(module: Any, call: Callable[..., Any] | None) -> None:
     """In the place that `Module.compile` uses."""
-    module._compiled_call_impl = call
+    vars(module)["_compiled_call_impl"] = call
 
 
 def replaced_call(module: nn.Module) -> Any:

@@ -15,7 +15,7 @@ from torch.optim.optimizer import _foreach_supported_types as _optimizer_foreach
 from torch.utils._foreach_utils import _foreach_supported_types as _utility_foreach_types
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack, _pop_mode, _push_mode
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from zcompile.compat.accumulators import accumulator_of, hand_over_hooks
 
@@ -34,6 +34,9 @@ def make_wrapper(
     tensor = Tensor._make_wrapper_subclass(cls, size, strides=stride, storage_offset=offset, dtype=dtype, device=device)
     torch._C._set_throw_on_mutable_data_ptr(tensor)
     return tensor
+
+
+flatten, unflatten = tree_flatten, tree_unflatten
 
 
 def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:

@@ -49,3 +49,7 @@ wait = define("wait(Tensor(a!) token, int number) -> ()", None, _nothing)
 take = define("take(Tensor token, int index, int[] size, ScalarType dtype, Device device) -> Tensor", None, fake_weight)
 release = define("release(Tensor(a!) token, Tensor(b!)[] weights) -> ()", None, _nothing)
 reduce_scatter = define("reduce_scatter(Tensor(a!) token, int number, Tensor[] grads) -> ()", None, None)
+# An all-to-all among the ranks that split a sequence. `parallel/sequence/group.py` has its kernel.
+exchange = define(
+    "exchange(Tensor parts, Tensor key, Tensor? token) -> Tensor", None, lambda parts, *_: parts.new_empty(parts.shape)
+)

@@ -1,6 +1,7 @@
-"""Mesh dimensions beside data parallelism. A rank's *tp rank* is its place along the mesh's "tp" dimension.
+"""Parallelism beside data parallelism: tensor parallelism here, and sequence parallelism in `sequence/`.
 
-Each tp rank shards its own part of the model, with a runtime of its own.
+A rank's *tp rank* is its place along the mesh's "tp" dimension. Each tp rank shards its own part of the model, with a
+runtime of its own.
 """
 
 import functools

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from torch import fx
 
 from zcompile.passes.costs import write_costs
+from zcompile.passes.exchanges import order_exchanges
 from zcompile.passes.gathers import place_gathers
 from zcompile.passes.numbering import number_collectives
 from zcompile.passes.plan import Plan
@@ -27,6 +28,7 @@ PASSES: tuple[Pass, ...] = (
     place_reductions,
     place_releases,
     prefetch,
+    order_exchanges,
     number_collectives,
     write_costs,
     verify,

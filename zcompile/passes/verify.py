@@ -42,7 +42,7 @@ def _check_schedule(begin: Any, position: dict[fx.Node, int]) -> None:
         if node.target is library.take:
             _require(node.args[1] in arrived, f"weight {node.args[1]} is used before its wait")
             arrived.remove(node.args[1])
-        elif node.target is not library.release:
+        elif node.target not in (library.release, library.exchange):
             kind = KINDS[node.target]
             _require(kind != "wait" or bool(in_flight), f"{node} does not follow its allgather")
             in_order = started < len(steps) and (node.args[1], kind) == (started, steps[started].kind)

@@ -1,7 +1,8 @@
-"""Spends a memory budget on whatever saves the most communication."""
+"""Spends a memory budget on whatever saves the most time: communication, or recomputation."""
 
 from __future__ import annotations
 
+import bisect
 import dataclasses
 import math
 from collections.abc import Iterator
@@ -9,8 +10,9 @@ from typing import NamedTuple
 
 import torch
 
-from zcompile.planning.simulate import Simulation, Stretch
-from zcompile.planning.trace import Decisions, HardwareProfile, ReshardPolicy, Trace, least
+from zcompile.planning.activations import upgrades, with_activations
+from zcompile.planning.simulate import Simulation, Stretch, Timeline
+from zcompile.planning.trace import Activations, Decisions, HardwareProfile, ReshardPolicy, Trace, least
 
 MARGIN = 1.03  # on a predicted peak, for what the profile does not see
 _DEPTHS = (1, 2, 4, 8)  # times the least
@@ -35,21 +37,43 @@ def floor(trace: Trace, prefetch_depth: int | None = None) -> Decisions:
 
 
 def smallest_budget(trace: Trace, hardware: HardwareProfile) -> int:
-    return math.ceil(Simulation(trace, hardware).run(floor(trace)).peak * MARGIN)
+    return math.ceil(Simulation(with_activations(trace, {}), hardware).run(floor(trace)).peak * MARGIN)
 
 
 def choose(trace: Trace, hardware: HardwareProfile, limit: int) -> Decisions:
-    """The fastest plan found within `limit`, or the floor if none fits."""
+    """The fastest plan found within `limit`, or the floor if none fits.
+
+    Keeping a weight saves time only if its gather is exposed. So blocks take all the memory that they can, and then
+    less and less of it, for as long as the weights might make better use of that.
+    """
     # Planning for a slower link leaves room for the jitter of a real one.
-    simulation = Simulation(trace, dataclasses.replace(hardware, bandwidth=hardware.bandwidth * 0.75))
-    room, offers = int(limit / MARGIN), _offers(simulation)
+    hardware = dataclasses.replace(hardware, bandwidth=hardware.bandwidth * 0.75)
+    room, steps = int(limit / MARGIN), upgrades(trace, hardware)
+
+    def after(count: int) -> Simulation:
+        return Simulation(with_activations(trace, dict(steps[:count])), hardware)
+
+    most = bisect.bisect(range(1, len(steps) + 1), room, key=lambda count: after(count).run(floor(trace)).peak)
+    kept = sum(mode is Activations.KEEP for _, mode in steps[:most])
     best, seconds = floor(trace), math.inf
-    for times in _DEPTHS:
-        decisions = _fill(simulation, offers, times * trace.prefetch_depth, room)
-        timeline = simulation.run(decisions)
-        if timeline.peak <= room and timeline.seconds < 0.99 * seconds:
-            best, seconds = decisions, timeline.seconds
+    for count in sorted({most - kept * quarters // 4 for quarters in range(5)}, reverse=True):
+        decisions, timeline = _choose_for_weights(after(count), room)
+        if timeline is None or timeline.seconds >= 0.99 * seconds:
+            break
+        best, seconds = dataclasses.replace(decisions, activations=dict(steps[:count])), timeline.seconds
+        if timeline.exposed < 0.01 * seconds:
+            break
     return best
+
+
+def _choose_for_weights(simulation: Simulation, room: int) -> tuple[Decisions, Timeline | None]:
+    offers, best, fastest = _offers(simulation), floor(simulation.trace), None
+    for times in _DEPTHS:
+        decisions = _fill(simulation, offers, times * simulation.trace.prefetch_depth, room)
+        timeline = simulation.run(decisions)
+        if timeline.peak <= room and (fastest is None or timeline.seconds < 0.99 * fastest.seconds):
+            best, fastest = decisions, timeline
+    return best, fastest
 
 
 def _offers(simulation: Simulation) -> list[_Offer]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from zcompile.errors import some
 from zcompile.planning.simulate import Move, Timeline
-from zcompile.planning.trace import Decisions, HardwareProfile, ReshardPolicy, Trace
+from zcompile.planning.trace import Activations, Decisions, HardwareProfile, ReshardPolicy, Trace
 from zcompile.sizes import format_bytes
 
 _SHOWN_BUCKETS = 400
@@ -65,11 +65,19 @@ def _summary(
         "Weights kept until backward": kept(ReshardPolicy.AFTER_BACKWARD),
         "Weights kept until written": kept(ReshardPolicy.ON_WRITE),
         "Gradients held under no_sync": total(decisions.defer_reduce, "accumulated"),
+        **_blocks(trace, decisions),
         "Link": f"{format_bytes(hardware.bandwidth)}/s, latency {_ms(hardware.latency)}",
         "Device": f"{hardware.flops / 1e9:,.0f} GFLOP/s"
         + f", and {hardware.half_speed_up:.1f} times that in 16 bits" * (hardware.half_speed_up != 1),
     }
     return [f"{label + ':':34}{value}" for label, value in rows.items()]
+
+
+def _blocks(trace: Trace, decisions: Decisions) -> dict[str, str]:
+    calls = {event.call.block: event.call for event in trace.events if event.call}
+    modes = Counter(call.under(decisions.activations) for call in calls.values())
+    counts = [f"{modes[mode]} {word}" for mode, word in zip(reversed(Activations), ("kept", "recomputed", "offloaded"))]
+    return {"Blocks' activations": ", ".join(counts)} if calls else {}
 
 
 def _graphs(trace: Trace) -> list[str]:

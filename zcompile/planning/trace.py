@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import enum
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 MIN_PREFETCH_DEPTH = 3  # buckets in flight, unless they are as large as blocks
-Kind = Literal["use", "gradient", "start", "update"]
+Kind = Literal["use", "gradient", "start", "block", "update"]
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,29 @@ class ReshardPolicy(enum.IntEnum):
     def keeps(self, backward: bool) -> bool:
         """Whether the copy outlasts a use in the forward pass, or in the `backward` pass."""
         return self > backward
+
+
+class Activations(enum.IntEnum):
+    """What a block holds from its forward pass to its backward pass. A later one costs more memory, and saves time."""
+
+    OFFLOAD = 0  # nothing: its input waits on the host, and the rest is recomputed
+    RECOMPUTE = 1  # its input
+    KEEP = 2  # all that autograd saves
+
+
+@dataclass(eq=False)
+class BlockCall:
+    """One forward pass of a block. Events mark its start, its end, and the start of its backward pass."""
+
+    block: int  # the id of its first weight
+    mode: Activations
+    least: Activations  # a plan may choose from this
+    most: Activations  # to this
+    input: int  # in bytes
+    saved: int = 0  # beside its input and its result
+
+    def under(self, modes: Mapping[int, Activations]) -> Activations:
+        return min(max(modes.get(self.block, self.least), self.least), self.most)
 
 
 def least(stage: int) -> tuple[ReshardPolicy, bool]:
@@ -81,6 +105,8 @@ class Event:
     deferrable: bool = False  # a gradient made under `no_sync`
     graph: GraphInfo | None = None  # None on the eager path
     half_flops: float = 0.0  # those in 16 bits or fewer, which `flops` leaves out
+    call: BlockCall | None = None
+    repeated: bool = False  # part of a recomputation. Those are not recorded, so a step has one shape under any plan
 
 
 @dataclass
@@ -105,3 +131,4 @@ class Decisions:
     prefetch_depth: int = MIN_PREFETCH_DEPTH  # buckets of gathers in flight, and of reductions
     reshard: dict[int, ReshardPolicy] = field(default_factory=dict)
     defer_reduce: set[int] = field(default_factory=set)
+    activations: dict[int, Activations] = field(default_factory=dict)  # by block. The others take their least

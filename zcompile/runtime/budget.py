@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 import math
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -14,10 +15,12 @@ import torch
 from zcompile import compat
 from zcompile.comm.communicator import Communicator
 from zcompile.control.agreement import Agreement
+from zcompile.control.votes import set_in
 from zcompile.errors import BudgetError
+from zcompile.planning.activations import with_activations
 from zcompile.planning.choose import MARGIN, choose, floor, smallest_budget
 from zcompile.planning.simulate import Simulation
-from zcompile.planning.trace import Decisions, Event, ReshardPolicy, Trace, least, signature
+from zcompile.planning.trace import Activations, BlockCall, Decisions, Event, ReshardPolicy, Trace, least, signature
 from zcompile.runtime.recorder import Recorder
 from zcompile.runtime.reducer import GradReducer
 from zcompile.runtime.registry import ShardRegistry
@@ -47,6 +50,8 @@ class Budget:
         self._stepped: set[int] = set()  # the weights of optimizers that have stepped, while others have yet to
         self._awaits_optimizers = True
         self._stale = False
+        self._activations: dict[int, Activations] = {}
+        self._longest: dict[int, int] = {}  # for each block, the bytes of the largest input that the plan has room for
         self.verdict = _DOUBTS  # the union of the ranks' `flags`, as the optimizer step now running began
 
     def note_start(self) -> None:
@@ -69,9 +74,8 @@ class Budget:
 
     def decisions(self) -> Decisions:
         weights = list(self._params.values())
-        return Decisions(
-            self._depth.buckets, {w.id: w.reshard for w in weights}, {w.id for w in weights if w.defer_reduce}
-        )
+        reshard, deferred = {w.id: w.reshard for w in weights}, {w.id for w in weights if w.defer_reduce}
+        return Decisions(self._depth.buckets, reshard, deferred, self._activations)
 
     def snapshot(self) -> dict[str, Any] | None:
         """The plan decides in which order gradients are added up, so an exact resumption needs it."""
@@ -83,6 +87,7 @@ class Budget:
             "limit": self.limit,
             "bits": hex(_as_bits(self.decisions())),
             "watched": watched,
+            "blocks": [[block, int(mode), self._longest[block]] for block, mode in self._activations.items()],
         }
 
     def restore(self, snapshot: dict[str, Any] | None) -> None:
@@ -90,7 +95,10 @@ class Budget:
         limit = self.limit_for({weight.model for weight in self._params.values()})
         unsuited = snapshot is None or snapshot["for"] != self._purpose() or (limit or 0) * MARGIN < snapshot["limit"]
         if not self._agreement.barrier("plan", "restoring the plan", flags=int(unsuited)).flags and snapshot:
-            self._apply(_from_bits(int(snapshot["bits"], 16), self._params))
+            decisions, blocks = _from_bits(int(snapshot["bits"], 16), self._params), snapshot.get("blocks", ())
+            decisions.activations = {block: Activations(mode) for block, mode, _ in blocks}
+            self._longest = {block: nbytes for block, _, nbytes in blocks}
+            self._apply(decisions)
             forward, backward, self._accumulation, self._planned = snapshot["watched"]
             self.limit, self._expected = snapshot["limit"], {False: forward, True: backward}
 
@@ -98,6 +106,8 @@ class Budget:
         weights = [(w.id, w.nbytes, w.model.budget, w.model.options.stage) for w in self._params.values()]
         # A depth counts buckets, so it does not carry over between small ones and those as large as blocks.
         purpose = f"{weights}{' in blocks' * self._comm.dp_group.launches}"
+        options = {(w.model.options.activations, w.model.options.sequence_parallel) for w in self._params.values()}
+        purpose += "".join(map(str, sorted(options - {("keep", 1)})))
         return hashlib.sha256(purpose.encode()).hexdigest()[:16]
 
     # During a step
@@ -111,9 +121,20 @@ class Budget:
         if not backward and self._reducer.dirty:
             memory += self._accumulation
         if crowded or memory > self._expected[backward]:
-            self._expected = None
-            self._apply(Decisions(self._depth.least))
-            self._reducer.push_held()
+            # Ranks that split a sequence recompute together or not at all, and only this one may be short of memory.
+            split = any(weight.model.options.sequence_parallel > 1 for weight in self._params.values())
+            self._fall_back(self._activations if split else {})
+
+    def activations_for(self, call: BlockCall) -> Activations:
+        """A longer batch is known by a block's input. Once memory shows it, too many blocks have kept theirs."""
+        if call.block in self._activations and call.input > self._longest[call.block]:
+            self._fall_back({})
+        return call.under(self._activations)
+
+    def _fall_back(self, activations: dict[int, Activations]) -> None:
+        self._expected = None
+        self._apply(Decisions(self._depth.least, activations=activations))
+        self._reducer.push_held()
 
     # Between steps, on all ranks together
 
@@ -170,7 +191,7 @@ class Budget:
         if memory := self._comm.streams.memory():
             fell_back = self._expected is None and self.limit is not None  # the peak may be the dropped plan's
             if memory.peak > self._device_peak and not fell_back:  # so it was reached in this step
-                predicted = Simulation(trace, self._comm.hardware).run(self.decisions()).peak
+                predicted = Simulation(with_activations(trace, None), self._comm.hardware).run(self.decisions()).peak
                 self._unseen = max(self._unseen, memory.peak - predicted)
             self._device_peak = memory.peak
         trace.reserve = self._unseen
@@ -186,31 +207,44 @@ class Budget:
         stated = min((model.budget for model in models if isinstance(model.budget, int)), default=math.inf)
         needed = smallest_budget(dataclasses.replace(trace, reserve=0), self._comm.hardware) if trace else 0
         mine = choose(trace, self._comm.hardware, limit) if trace else Decisions(self._depth.least)
-        union = self._agreement.barrier(
-            "decisions", "planning", flags=~_as_bits(mine) % self._all_bits() * 2 + (needed > stated)
-        ).flags
-        self._apply(_from_bits(~(union // 2) % self._all_bits(), self._params))
+        size, every = self._all_bits(), self._all_bits() ** 2
+        bits = _blocks_as_bits(mine.activations) * size + _as_bits(mine)
+        union = self._agreement.barrier("decisions", "planning", flags=~bits % every * 2 + (needed > stated)).flags
+        blocks, weights = divmod(~(union // 2) % every, size)
+        self._apply(dataclasses.replace(_from_bits(weights, self._params), activations=_blocks_from_bits(blocks)))
         if union % 2:
             needs = self._comm.exchange(
                 torch.tensor([needed], device=self._comm.device), "the memory that each rank needs", replicas=True
             )
             raise _too_small(int(stated), int(needs.max()), trace)
-        if trace:
-            self._watch(trace, limit)
+        if trace:  # a rank with none has set no bit
+            spare = self._watch(trace, limit)
+            if self._activations:
+                self._allow_for_longer(trace, spare)
+
+    def _allow_for_longer(self, trace: Trace, spare: float) -> None:
+        """Whatever comes and goes in a step is taken to grow with the batch. All ranks take the lowest limit."""
+        inputs: dict[int, int] = {}
+        for call in (event.call for event in trace.events if event.call):
+            inputs[call.block] = max(call.input, inputs.get(call.block, 0))
+        memory = [event.memory for event in with_activations(trace, self._activations).events]
+        largest = max(*inputs.values(), 1)
+        mine = torch.tensor([int(largest * (1 + spare / max(max(memory) - min(memory), 1)))], device=self._comm.device)
+        agreed = int(self._comm.exchange(mine, "the longest batch that fits", replicas=True).min())
+        self._longest = {block: nbytes * max(agreed, largest) // largest for block, nbytes in inputs.items()}
 
     def _all_bits(self) -> int:
         return 1 << _DEPTH_BITS + 3 * (self._registry.param_count + 1)
 
-    def _watch(self, trace: Trace, limit: int) -> None:
-        simulation = Simulation(trace, self._comm.hardware)
+    def _watch(self, trace: Trace, limit: int) -> float:
+        """Returns the bytes that the plan leaves spare."""
+        simulation = Simulation(with_activations(trace, self._activations), self._comm.hardware)
         # Half of the margin is for small differences between steps, and half for what the profile does not see.
         timeline, margin = simulation.run(self.decisions()), limit * (1 - 1 / MARGIN) / 2
         slack = max(0, limit / MARGIN - timeline.peak) + margin
-        self._ceilings = [
-            (event.weights, event.memory + max(0, limit / MARGIN - total) + margin)
-            for event, total in zip(trace.events, timeline.memory)
-        ]
-        passes = [event for event in trace.events if event.kind != "update"]
+        planned = [pair for pair in zip(simulation.trace.events, timeline.memory) if not pair[0].repeated]
+        self._ceilings = [(e.weights, e.memory + max(0, limit / MARGIN - total) + margin) for e, total in planned]
+        passes = [event for event, _ in planned if event.kind != "update"]
         self._expected = {
             backward: slack + max((e.memory for e in passes if backward or not e.backward), default=0)
             for backward in (False, True)
@@ -219,9 +253,11 @@ class Budget:
         accumulates = any(not event.backward for event in passes[first:])
         self._accumulation = 0 if accumulates else sum(trace.sizes[weight].rows for weight in simulation.gradients)
         self._planned = signature(trace.events)
+        return slack
 
     def _apply(self, decisions: Decisions) -> None:
         before, self._depth.buckets = self.decisions(), decisions.prefetch_depth
+        self._activations = decisions.activations
         for weight in self._params.values():
             reshard, defer = least(weight.model.options.stage)
             weight.reshard = max(reshard, decisions.reshard.get(weight.id, reshard))
@@ -246,12 +282,20 @@ def _from_bits(bits: int, weights: Iterable[int]) -> Decisions:
     return Decisions((bits % 2**_DEPTH_BITS).bit_count(), keep, {weight for weight in fields if fields[weight] & 4})
 
 
+def _blocks_as_bits(activations: dict[int, Activations]) -> int:
+    return sum((1 << mode) - 1 << 2 * block for block, mode in activations.items())
+
+
+def _blocks_from_bits(bits: int) -> dict[int, Activations]:
+    return {block: Activations(count) for block, count in Counter(bit // 2 for bit in set_in(bits)).items()}
+
+
 def _too_small(stated: int, needed: int, trace: Trace | None) -> BudgetError:
     needed = math.ceil(needed * 1.01 / 1024) * 1024  # a larger budget may choose larger buckets, for up to 1% of it
     staged = trace is not None and any(policy.keeps(backward=False) for policy in floor(trace).reshard.values())
     return BudgetError(
         f"memory_budget={stated} ({format_bytes(stated)}) is too small for the step that has just run. "
         f"The smallest that would do is {needed} bytes ({format_bytes(needed)}). To need less, use "
-        f"{'stage=3, ' if staged else ''}more ranks, a smaller batch or activation checkpointing.",
+        f"{'stage=3, ' if staged else ''}more ranks, a smaller batch or activations='auto'.",
         needed,
     )

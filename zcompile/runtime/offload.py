@@ -1,10 +1,12 @@
 """Rows that live in pinned host memory, where the optimizer works on them.
 
-They go up on one stream as part of a gather, so they are prefetched with it. Gradients come down on another.
+They go up on one stream as part of a gather, so they are prefetched with it. Gradients come down on another. The same
+two streams carry the inputs of blocks, which wait on the host for the backward pass.
 """
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,6 +15,7 @@ from torch import Tensor
 
 from zcompile import compat
 from zcompile.comm.communicator import Communicator
+from zcompile.comm.streams import Streams
 from zcompile.comm.work import WorkQueue
 from zcompile.profiling import logged
 from zcompile.runtime.state import Shard
@@ -25,6 +28,7 @@ class Offload:
         self._comm, self._track = comm, track
         self.uploaded: Any = None  # the event after the last upload
         self.downloads = WorkQueue()
+        self.last_parked: weakref.ref[Parked] | None = None  # the input of the block that was called last
 
     def on_device(self, shards: Sequence[Shard], dtypes: Sequence[torch.dtype]) -> list[Tensor]:
         """Each shard's rows, safe to read after the event `uploaded`."""
@@ -85,6 +89,65 @@ class Offload:
 
         self.downloads.append(finish)
         self.downloads.finish(keep=1)
+
+    def park(self, tensor: Tensor | None) -> Parked | None:
+        """Start to copy a block's input to the host. A small part of a large storage is better left where it is."""
+        storage = compat.storage_of(tensor) if type(tensor) is Tensor and tensor.device == self._comm.device else None
+        if tensor is None or storage is None or not 0 < storage.nbytes() <= 2 * tensor.nbytes:
+            return None
+        parked = Parked(
+            self._comm.streams, self._track, tensor.detach().as_strided([storage.nbytes() // tensor.itemsize], [1], 0)
+        )
+        self.last_parked = weakref.ref(parked)
+        return parked
+
+
+class Parked:
+    """A storage that goes to the host during its block's forward pass, and comes back a block before it is needed.
+
+    The host waits for neither copy. The compute stream waits for each before it may free or read the memory.
+    """
+
+    def __init__(self, streams: Streams, track: Callable[[Tensor], None], flat: Tensor) -> None:
+        self._streams, self._track, self._device = streams, track, flat.device
+        self._on_device: Tensor | None = None
+        self._on_host = streams.pinned(flat.shape, flat.dtype)
+        self._copy("download", self._on_host, flat)
+        self._on_device = flat
+
+    def _copy(self, stream: str, target: Tensor, source: Tensor) -> None:
+        streams, ready = self._streams, self._streams.record()
+        with compat.plain_ops(), logged(stream, source.nbytes), streams.on(stream):
+            streams.wait(ready)
+            target.copy_(source, non_blocking=True)
+            self._copied = streams.record()
+
+    def view_like(self, tensor: Tensor) -> Callable[[], Tensor] | None:
+        """Before `leave`: a function that gives `tensor` back, if it lies in this storage."""
+        flat = self._on_device
+        if flat is None or tensor.dtype != flat.dtype or compat.storage_of(tensor) is not compat.storage_of(flat):
+            return None
+        geometry = (tensor.shape, tensor.stride(), tensor.storage_offset())
+        return lambda: self._fetch().as_strided(*geometry)
+
+    def leave(self) -> None:
+        if self._on_device is not None:
+            self._streams.wait(self._copied)
+            self._on_device = None
+
+    __del__ = leave
+
+    def prefetch(self) -> Tensor:
+        if self._on_device is None:
+            self._track(flat := torch.empty(self._on_host.shape, dtype=self._on_host.dtype, device=self._device))
+            self._copy("upload", flat, self._on_host)
+            self._on_device = flat
+        return self._on_device
+
+    def _fetch(self) -> Tensor:
+        flat = self.prefetch()
+        self._streams.wait(self._copied)
+        return flat
 
 
 def call_on_host(call: Callable[[dict[str, Any]], Any], arguments: dict[str, Any], written: frozenset[str]) -> Any:

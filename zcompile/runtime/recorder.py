@@ -6,9 +6,10 @@ shards, what autograd has saved, and the results of graphs and of operators that
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ from zcompile.comm.communicator import Communicator
 from zcompile.comm.packing import PACK_BELOW_BYTES
 from zcompile.control.write_phase import WritePhases
 from zcompile.planning.profile import Cost
-from zcompile.planning.trace import Event, GraphInfo, Kind, Sizes, Trace
+from zcompile.planning.trace import BlockCall, Event, GraphInfo, Kind, Sizes, Trace
 from zcompile.runtime.state import Params, PrefetchDepth, ShardedParam
 
 _MAX_EVENTS = 50_000  # a loop that never steps must not grow without end
@@ -38,6 +39,7 @@ class Recorder:
         self._walked = -1
         self._recomputed = 0
         self._before_update: int | None = None
+        self._repeated: list[Event] | None = None  # the events of a recomputation, which are not part of the record
 
     # Memory
 
@@ -78,6 +80,7 @@ class Recorder:
             self._phases.off_training_thread
             or self._phases.current
             or not self.events
+            or self._repeated is not None
             or result.layout != torch.strided
         ):
             return
@@ -106,10 +109,42 @@ class Recorder:
             figures = (self.live + memory, flops, traffic, span, kind == "reduce" and deferring.issuperset(ids))
             events.append(Event(_KINDS[kind], ids, backward, *figures, graph, half_flops))
         self._add(events)
-        for index, event in enumerate(events, len(self.events) - len(events)):
+        for index, event in enumerate(events if self._repeated is None else (), len(self.events) - len(events)):
             self.on_event(max(index, 0), event.weights, backward, event.memory)
 
+    # Blocks whose activations are the plan's to decide
+
+    def enter_block(self, call: BlockCall, first: Tensor | None) -> int:
+        """Returns the bytes that are live, its `first` input among them."""
+        self.track_saved([first])
+        self.track(first)
+        self.mark_block(call)
+        return self.live
+
+    def saved_in_block(self, results: list[Tensor], before: int) -> int:
+        self.track_saved(results)
+        for result in results:
+            self.track(result)
+        return max(0, self.live - before - sum(result.nbytes for result in results if result.layout == torch.strided))
+
+    def mark_block(self, call: BlockCall) -> None:
+        if not self._phases.off_training_thread:
+            self._add([Event("block", (), compat.backward_id() is not None, self.live, call=call)])
+
+    @contextlib.contextmanager
+    def repeating(self) -> Iterator[None]:
+        outer, self._repeated = self._repeated, []
+        try:
+            yield
+        finally:
+            repeated, self._repeated = self._repeated, outer
+            if repeated and not repeated[-1].graph:  # the backward pass goes on with that use, and notes no new one
+                self.note("use", repeated[-1].weights)
+
     def _add(self, events: list[Event]) -> None:
+        if self._repeated is not None:
+            self._repeated += events
+            return
         if self._before_update is not None:  # the step before was waiting for an optimizer that never came
             self.events, self._before_update = [], None
         if len(self.events) < _MAX_EVENTS:

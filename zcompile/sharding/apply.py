@@ -23,7 +23,7 @@ from zcompile.tensor.extension import extension_of
 from zcompile.tensor.making import shard_from
 from zcompile.tensor.parameter import install
 from zcompile.tensor.subclass import ShardedTensor, shard_of, weight_of
-from zcompile.transforms import input_gradients, precision, selection, tiled_loss, tiling, wrap
+from zcompile.transforms import activations, input_gradients, precision, selection, tiled_loss, tiling, wrap
 
 
 def apply_all(model: ModelState, root: nn.Module, prefix: str) -> None:
@@ -32,6 +32,7 @@ def apply_all(model: ModelState, root: nn.Module, prefix: str) -> None:
     apply_tiling(model, root, prefix)
     precision.narrow_experts(root, prefix, model.options, model.comm.device.type)
     precision.keep_in_fp32(root, prefix, model.options, model.comm.device.type)
+    activations.install(root, prefix, model.options)
     apply_marks(model, root, prefix)
 
 

@@ -16,13 +16,14 @@ from zcompile.comm.routes import Routes
 from zcompile.comm.topology import tp_ranks
 from zcompile.optim.step import watch_optimizers
 from zcompile.options import Options, checked
+from zcompile.parallel.sequence import model as sequence
 from zcompile.planning.buckets import Buckets, choose_buckets
 from zcompile.runtime import startup
 from zcompile.runtime.context import Runtime
 from zcompile.runtime.state import ModelState, Shard
 from zcompile.sharding import apply, groups, hooks, shared, validate
 from zcompile.sharding.module_state import model_of, module_state_of
-from zcompile.transforms import precision, selection
+from zcompile.transforms import activations, precision, selection
 
 _Module = TypeVar("_Module", bound=nn.Module)
 
@@ -40,6 +41,7 @@ def shard(model: _Module, **options: Any) -> _Module:
         model: Any module, on the CPU, on one GPU or on the meta device.
         **options: Those of the "zero3" backend. docs/usage.md has their values and defaults.
             Memory: `memory_budget`, `stage`, `offload`, `tile_tokens`, `tile_modules`.
+            Long sequences: `activations`, `sequence_parallel`.
             Precision: `param_dtype`, `reduce_dtype`, `fp32_modules`, `quantize_weights`, `quantize_gradients`.
             Ranks: `mesh`, `secondary_shards`, `transport`, `timeout`, `leaf_modules`.
             For a later `torch.compile`: `compiler`, `regions`.
@@ -63,7 +65,10 @@ def shard(model: _Module, **options: Any) -> _Module:
     parsed = _with_whole_mesh(Options.parse(options), root)
     validate.check_model(root, parsed)
     selection.check_patterns(root, parsed)
+    activations.check(root, parsed)
     group = startup.process_group(parsed)
+    if parsed.sequence_parallel > 1:
+        sequence.check(root, parsed, group.size())
     device = startup.device_for(group, parsed, {param.device for param in root.parameters()})
     signature = [*parsed.describe(), f"device {device.type}", *apply.signature(root, "")]
     mesh_keepalive = _join_whole_mesh(parsed, device, signature)
@@ -75,6 +80,8 @@ def shard(model: _Module, **options: Any) -> _Module:
         with compat.plain_ops():
             state = _new_model(runtime, root, parsed, mesh_keepalive)
         apply.apply_all(state, root, "")
+        if parsed.sequence_parallel > 1:
+            sequence.install(state, root)
     extend_timeouts(parsed.timeout)
     precision.run_under_autocast(root, device.type, parsed.param_dtype)
     runtime.budget.note_start()

@@ -9,7 +9,7 @@ from torch import nn
 
 from zcompile import compat
 from zcompile.options import Options
-from zcompile.transforms.tiled_loss import is_language_model
+from zcompile.transforms.tiled_loss import is_causal, is_language_model
 
 
 def check_patterns(root: nn.Module, options: Options) -> None:
@@ -28,7 +28,7 @@ def check_patterns(root: nn.Module, options: Options) -> None:
 
 def _why_not_tiled(module: Any) -> str:
     language = is_language_model(module)
-    if language and getattr(module.loss_function, "__name__", None) != "ForCausalLMLoss":
+    if language and not is_causal(module.loss_function):
         return "it has a loss_function of its own"
     part = module.lm_head if language else module
     if any(map(compat.is_dtensor, part.parameters())):

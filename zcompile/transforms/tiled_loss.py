@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import torch
@@ -18,6 +19,34 @@ from zcompile.transforms import tiling, wrap
 def is_language_model(module: nn.Module) -> bool:
     causal = type(module).__name__.endswith(("ForCausalLM", "LMHeadModel"))
     return causal and hasattr(type(module), "loss_function") and isinstance(getattr(module, "lm_head", None), nn.Module)
+
+
+def is_causal(loss: Any) -> bool:
+    """Whether it is the library's own next-token loss, tiled or not."""
+    tiled = isinstance(loss, functools.partial) and loss.func is _loss
+    return getattr(loss.args[0] if tiled else loss, "__name__", None) == "ForCausalLMLoss"
+
+
+class _Evaluation:
+    loss_only = False
+
+
+_evaluation = _Evaluation()
+
+
+def wants_logits() -> bool:
+    """Of a call with labels."""
+    return not (torch.is_grad_enabled() or _evaluation.loss_only)
+
+
+@contextlib.contextmanager
+def loss_only() -> Iterator[None]:
+    """For an evaluation that is known to drop the logits."""
+    before, _evaluation.loss_only = _evaluation.loss_only, True
+    try:
+        yield
+    finally:
+        _evaluation.loss_only = before
 
 
 def install(model: Any, tokens: int) -> None:
@@ -49,7 +78,7 @@ class _Logits:
 def _without_logits(place: int, model: Any, inner: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     """Evaluation and generation need the logits, and get them."""
     labels = args[place] if len(args) > place else kwargs.get("labels")
-    if labels is None or not torch.is_grad_enabled():
+    if labels is None or wants_logits():
         return inner(*args, **kwargs)
     if not hasattr(model.lm_head, "_tiling"):
         raise ShardingError("lm_head has been replaced since it was tiled. Shard the model after replacing it.")

@@ -21,6 +21,7 @@ from zcompile import compat, compiler
 from zcompile.errors import ShardingError, some
 from zcompile.ops.library import define, library
 from zcompile.transforms import wrap
+from zcompile.transforms.snapshot import generators
 
 SLOT = "_forward_inside_tiling"
 _modules: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
@@ -140,7 +141,7 @@ def _forward(
     dtype: torch.dtype | None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     result, state = _results(rows, weights, labels, key, tokens, ignored, dtype)
-    module, drawn = _modules[int(key)], _generator(rows.device).get_state()
+    module, drawn = _modules[int(key)], generators(rows.device)[-1].get_state()
     state.zero_()[: len(drawn)] = drawn
     state[-_DIGEST_BYTES:] = _switches(module)
     # All that the operator takes is detached, so autograd records only what it would miss.
@@ -170,7 +171,7 @@ def _backward(
 ) -> list[Tensor]:  # fmt: skip
     module = _modules[int(key)]
     _require_repeatable(module, state)
-    sources, generator = list(itertools.compress([rows, *weights], wanted)), _generator(rows.device)
+    sources, generator = list(itertools.compress([rows, *weights], wanted)), generators(rows.device)[-1]
     # A weight's sum over many tiles would lose its later terms in a narrow dtype.
     sums = [t.new_zeros(t.shape, dtype=torch.float32 if t is not rows and t.itemsize < 4 else None) for t in sources]
     leaves = [weight.detach().requires_grad_(needed) for weight, needed in zip(weights, wanted[1:])]
@@ -192,10 +193,6 @@ def _backward(
     if unused and len(rows):  # an optimizer passes over None, but decays a weight whose gradient is zero
         _refuse(module, f"does not use {some(unused.values())}, whose gradient would be zero in place of None")
     return [total.to(source.dtype) for total, source in zip(sums, sources)]
-
-
-def _generator(device: torch.device) -> torch.Generator:
-    return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:

@@ -20,8 +20,8 @@ from torch.utils.checkpoint import checkpoint
 
 import zcompile
 from zcompile.backend import compile as backend
-from zcompile.backend.blocks import find_regions
 from zcompile.errors import ShardingError
+from zcompile.transforms.blocks import find_regions
 
 
 def graphs():

@@ -3,12 +3,11 @@
 import contextlib
 import functools
 import gc
-import time
 from unittest import mock
 
 import pytest
 import torch
-from support.memory import peak_bytes
+from support.memory import forget_models, peak_bytes
 from support.models import Custom, Stack
 from support.ranks import on_ranks
 from support.reference import Trial, both_paths, count, matches_unsharded, patient
@@ -17,7 +16,6 @@ from support.simulator import Simulator
 import zcompile
 from zcompile.comm import streams
 from zcompile.errors import BudgetError
-from zcompile.runtime import startup
 
 WIDTH, DEPTH = 257, 24
 MODEL = DEPTH * (WIDTH + 1) * WIDTH * 4
@@ -61,18 +59,6 @@ def smallest(path, **arguments):
     needed = caught.value.needed
     del caught  # its traceback holds the model
     return needed
-
-
-def forget_models():
-    """Shards count against the budget until all ranks have dropped them."""
-    runtimes = list(startup._runtimes_by_ranks.values())
-    torch._dynamo.reset()
-    gc.collect()
-    deadline = time.monotonic() + 20
-    while any(runtime.server.shards for runtime in runtimes):
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
-    torch.distributed.barrier()
 
 
 @pytest.mark.sampled(5)

@@ -1,4 +1,4 @@
-"""Finds the regions of a model: the modules that are compiled by themselves, so that equal ones share a graph."""
+"""Finds a model's blocks, and its regions: modules that are compiled by themselves, so that equals share a graph."""
 
 from __future__ import annotations
 
@@ -24,12 +24,28 @@ def find_regions(root: nn.Module) -> dict[nn.Module, Hashable]:
     return regions
 
 
+def find_blocks(root: nn.Module, prefix: str = "") -> dict[nn.Module, str]:
+    """Each with its name. They are the repeated blocks, and the other members of containers that hold no such."""
+    if holds_experts(prefix, root):
+        return {}
+    blocks: dict[nn.Module, str] = {}
+    members = {child: _kind(child) for child in root.children() if isinstance(root, _CONTAINERS) and _is_block(child)}
+    counts = Counter(members.values())
+    for key, child in root.named_children():
+        name = f"{prefix}.{key}".lstrip(".")
+        inner = {} if counts[members.get(child)] > 1 else find_blocks(child, name)
+        blocks |= inner or ({child: name} if child in members and not holds_experts(name, child) else {})
+    return blocks
+
+
 def _collect(name: str, module: nn.Module, regions: dict[nn.Module, Hashable]) -> bool:
     """Whether `module` holds repeated blocks. If it does, this adds its regions."""
     if holds_experts(name, module) or compat.is_compiled(module):
         return False
     children = dict(module.named_children())
-    kinds = {child: _kind(child) for child in children.values() if isinstance(module, _CONTAINERS) and _is_block(child)}
+    kinds = {
+        child: _kind(child) for child in children.values() if isinstance(module, _CONTAINERS) and _is_region(child)
+    }
     counts = Counter(kinds.values())
     repeated = {child: kind for child, kind in kinds.items() if counts[kind] > 1}
     beside = [c for key, c in children.items() if c not in repeated and not _collect(key, c, regions)]
@@ -39,7 +55,7 @@ def _collect(name: str, module: nn.Module, regions: dict[nn.Module, Hashable]) -
     while beside:
         if not _is_called(child := beside.pop()):
             beside += child.children()
-        elif _is_block(child) and next(child.children(), None) is not None:
+        elif _is_region(child) and next(child.children(), None) is not None:
             regions[child] = _kind(child)
     return True
 
@@ -51,7 +67,11 @@ def _is_called(module: nn.Module) -> bool:
 def _is_block(module: nn.Module) -> bool:
     """One of torch's own layers is a single operator, which gains nothing."""
     own = next(module.children(), None) is not None or not type(module).__module__.startswith("torch.")
-    return own and _is_called(module) and next(module.parameters(), None) is not None and not compat.is_compiled(module)
+    return own and _is_called(module) and next(module.parameters(), None) is not None
+
+
+def _is_region(module: nn.Module) -> bool:
+    return _is_block(module) and not compat.is_compiled(module)
 
 
 def _kind(module: nn.Module) -> Hashable:

@@ -1,0 +1,141 @@
+"""Attention on a slice: the model's own attention function, between two exchanges.
+
+An attention module looks its function up by a name in its config. So each gets a view of that config, with a name
+that leads here. The model's config is not changed, and nor is any other model's attention.
+"""
+
+from __future__ import annotations
+
+import copy
+import inspect
+import math
+import operator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from zcompile.ops import library
+
+KEYWORD = "zcompile_split"  # blocks hand it down to the attention function, with their other keywords
+_PREFIX, _REGISTRY = "split ", "ALL_ATTENTION_FUNCTIONS"
+
+
+class Split(NamedTuple):
+    """What differs by rank or by batch is in tensors, so that it does not change the graph."""
+
+    ranks: int
+    rank: Tensor
+    key: Tensor | None  # the group's. With None, no token attends to another
+    tokens: Tensor  # as long as the whole sequence
+    position_ids: Tensor | None  # whole
+
+
+def is_attention(module: nn.Module) -> bool:
+    return hasattr(module, "config") and _REGISTRY in names_used_by(module)
+
+
+def names_used_by(module: nn.Module) -> tuple[str, ...]:
+    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+    return code.co_names if code else ()
+
+
+def install(module: Any) -> None:
+    if not isinstance(module.config, ConfigView):
+        scope = inspect.unwrap(type(module).forward).__globals__
+        module.config = ConfigView(module.config, scope[_REGISTRY], scope.get("eager_attention_forward"))
+
+
+class ConfigView:
+    def __init__(self, config: Any, registry: Any, eager: Any) -> None:
+        vars(self).update(_config=config, _registry=registry, _eager=eager)
+
+    @property
+    def _attn_implementation(self) -> str:
+        """It ends with the true name, in which some models look for "flash"."""
+        return f"{_PREFIX}{self._config._attn_implementation}"
+
+    def register(self) -> None:
+        """Before each call of the model, since the true name may have changed."""
+        self._registry.register(self._attn_implementation, _attend)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._config, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._config, name, value)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> ConfigView:
+        return ConfigView(copy.deepcopy(self._config, memo), self._registry, self._eager)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A pickled model is plain."""
+        return operator.getitem, ((self._config,), 0)
+
+
+class _ModuleView:
+    """The module as the attention function should see it: with its true config, and this rank's heads."""
+
+    def __init__(self, module: Any, changes: dict[str, Any]) -> None:
+        self._module, self._changes, self.config = module, changes, module.config._config
+
+    def __getattr__(self, name: str) -> Any:
+        return self._changes[name] if name in self._changes else getattr(self._module, name)
+
+
+def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """It takes [batch, heads, tokens, width], and returns [batch, tokens, heads, width]."""
+    view, split = module.config, kwargs.pop(KEYWORD, None)
+    attend = view._registry.get_interface(view._config._attn_implementation, view._eager)
+    if split is None:
+        return attend(_ModuleView(module, {}), query, key, value, *args, **kwargs)
+    if split.key is None:
+        return _within_tokens(query, key, value), None
+    batch, heads, share, _ = query.shape
+    ranks, tokens, per_key = split.ranks, split.tokens.shape[0], heads // key.shape[1]
+    # Each rank gets `own` heads, the last of them repeated if they do not divide, and the keys and values that go with
+    # them. Those are repeated only as far as it takes for each to serve the same number of the rank's heads.
+    own = -(-heads // ranks)
+    served = math.gcd(own, per_key)
+    dealt = torch.arange(own * ranks, device=query.device).clamp(max=heads - 1)
+    if own * ranks > heads:
+        query = query[:, dealt]
+    if own * ranks > heads or served < per_key:
+        key, value = key[:, dealt[::served] // per_key], value[:, dealt[::served] // per_key]
+
+    query, key, value = _trade_tokens_for_heads([query, key, value], split)
+    mine = dealt[split.rank * own + torch.arange(own, device=query.device)]
+    changes: dict[str, Any] = {"num_key_value_groups": served}
+    if kwargs.get("s_aux") is not None:  # attention sinks, one for each head
+        kwargs["s_aux"] = changes["sinks"] = kwargs["s_aux"][mine]
+    if "position_ids" in kwargs:
+        kwargs["position_ids"] = split.position_ids
+
+    def for_my_heads(extra: Any) -> Any:
+        """A mask or a bias."""
+        return extra[:, mine] if isinstance(extra, Tensor) and extra.ndim == 4 and extra.shape[1] > 1 else extra
+
+    extras = {name: for_my_heads(extra) for name, extra in kwargs.items()}
+    result = attend(_ModuleView(module, changes), query, key, value, *map(for_my_heads, args), **extras)[0]
+
+    padded = nn.functional.pad(result, (0, 0, 0, 0, 0, share * ranks - tokens))
+    back = library.exchange(padded.reshape(batch, ranks, share, own, -1).transpose(0, 1), split.key, None)
+    return back.permute(1, 2, 0, 3, 4).flatten(2, 3)[:, :, :heads].contiguous(), None
+
+
+def _trade_tokens_for_heads(tensors: list[Tensor], split: Split) -> list[Tensor]:
+    """In one collective, and in the dtype that attention computes in."""
+    kind = tensors[0].device.type
+    dtype = torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else tensors[0].dtype
+    # [ranks, tokens, batch, a rank's heads x width]. What arrives is then the whole sequence in order, with no copy.
+    parts = [t.to(dtype).unflatten(1, (split.ranks, -1)).permute(1, 3, 0, 2, 4).flatten(3) for t in tensors]
+    arrived = library.exchange(torch.cat(parts, dim=3), split.key, None).flatten(0, 1)[: split.tokens.shape[0]]
+    pieces = arrived.split([part.shape[3] for part in parts], dim=2)
+    return [piece.unflatten(2, (-1, t.shape[3])).permute(1, 2, 0, 3) for piece, t in zip(pieces, tensors)]
+
+
+def _within_tokens(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """A result in which each token depends on its own query, key and value alone."""
+    marks = sum(tensor.mean((1, 3)) for tensor in (query, key, value) if tensor.shape[2] == query.shape[2])
+    shape = (query.shape[0], query.shape[2], query.shape[1], value.shape[3])
+    return torch.as_tensor(marks)[:, :, None, None].expand(shape).to(value.dtype).contiguous()

@@ -1,0 +1,175 @@
+"""One call of a backbone: slices the tokens at its first block, and joins them after its last."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from zcompile import compat
+from zcompile.errors import ShardingError
+from zcompile.parallel.sequence import attention, checks
+from zcompile.parallel.sequence.calls import Around, intercepted
+from zcompile.parallel.sequence.group import Group
+from zcompile.runtime.context import runtime_of
+
+_FINAL_NORMS = ("norm", "ln_f", "final_norm", "final_layernorm", "final_layer_norm")
+
+
+class Backbone:
+    """The backbone's attribute."""
+
+    def __init__(self, stack: str) -> None:
+        self.stack = stack
+        self.views: list[attention.ConfigView] = []
+        self.unprobed: set[nn.Module] = set()
+        self._seen: object = None
+
+    def __reduce__(self) -> Any:
+        """A pickled model is plain."""
+        return tuple, ()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Backbone:
+        return Backbone(self.stack)
+
+    def prepare(self, model: nn.Module, group: Group) -> None:
+        """Before each call. The blocks are looked at again once they have changed, as when adapters are added."""
+        blocks = list(model.get_submodule(self.stack).children())
+        if (seen := (runtime_of(group.model).registry.param_count, list(map(id, blocks)))) != self._seen:
+            checks.check(checks.Stack(model, self.stack))
+            found: list[Any] = [part for block in blocks for part in block.modules() if attention.is_attention(part)]
+            for module in found:
+                attention.install(module)
+            self.views = list({id(module.config._config): module.config for module in found}.values())
+            self.unprobed = set({tuple(map(type, block.modules())): block for block in reversed(blocks)}.values())
+            self._seen = seen
+        for view in self.views:
+            view.register()
+
+
+class Pass:
+    """One call of the outermost model, which may call the backbone more than once."""
+
+    def __init__(self, group: Group) -> None:
+        self._group, self._tokens, self._sliced = group, 0, False
+        self._slices: dict[int, tuple[Tensor, Tensor]] = {}  # of what all blocks are given, by the id of the whole
+        self._joined: tuple[Tensor, int, Tensor] | None = None  # the last result, its version, and its slice
+
+    def run(self, model: Any, inner: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        """`inner` must return a `ModelOutput`."""
+        if kwargs.get("output_attentions", getattr(model.config, "output_attentions", False)):
+            raise ShardingError("With sequence_parallel no rank has all heads, so output_attentions cannot be given.")
+        state = self._state = model._sequence_backbone
+        blocks = {block: name for name, block in model.get_submodule(state.stack).named_children()}
+        parent = model.get_submodule(state.stack.rpartition(".")[0])
+        norm = next((module for name, module in parent.named_children() if name in _FINAL_NORMS), None)
+        arounds: dict[nn.Module, Around] = {
+            block: functools.partial(self._block, block, f"{state.stack}.{name}") for block, name in blocks.items()
+        }
+        end = list(blocks)[-1] if norm is None else norm
+        arounds[end] = functools.partial(self._end, arounds.get(end))
+        try:
+            with intercepted(arounds):
+                output = inner(*args, **kwargs)
+        finally:
+            self._slices.clear()
+        if self._sliced:
+            checks.refuse(state.stack, end, "does not follow the blocks that ran")
+        self._join_collected(output)
+        return output
+
+    def _block(self, block: nn.Module, name: str, inner: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        hidden, args = (args[0], args[1:]) if args else (kwargs.pop("hidden_states"), args)
+        names = _later_arguments(type(block).forward)
+        if not self._sliced:
+            if hidden.ndim != 3:
+                checks.refuse(name, block, "does not take [batch, tokens, width]")
+            group, self._tokens, self._batch = self._group, hidden.shape[1], hidden.shape[0]
+            positions = (dict(zip(names, args)) | kwargs).get("position_ids")
+            whole = torch.empty(self._tokens, dtype=torch.bool, device=hidden.device)
+            self._split = attention.Split(group.size, group.rank_tensor, group.key, whole, positions)
+            hidden, self._sliced = group.slice(hidden), True
+        if block in self._state.unprobed and not hidden.is_meta:
+            self._probe(block, name, hidden, args, kwargs)
+        args, kwargs = self._by_token(self._slice, names, args, kwargs)
+        return inner(hidden, *args, **kwargs, **{attention.KEYWORD: self._split})
+
+    def _probe(self, block: nn.Module, name: str, hidden: Tensor, args: Any, kwargs: dict[str, Any]) -> None:
+        def few(tensor: Tensor, dim: int) -> Tensor:
+            return tensor.index_select(dim, torch.arange(checks.PROBE_TOKENS, device=tensor.device) % tensor.shape[dim])
+
+        args, kwargs = self._by_token(few, _later_arguments(type(block).forward), args, kwargs)
+        kwargs[attention.KEYWORD] = self._split._replace(key=None)
+        checks.probe(name, block, few(hidden, 1), lambda poisoned: compat.call_module(block, poisoned, *args, **kwargs))
+        self._state.unprobed.discard(block)
+
+    def _by_token(
+        self, take: Callable[[Tensor, int], Tensor], names: tuple[str, ...], args: Any, kwargs: dict[str, Any]
+    ) -> tuple[list[Any], dict[str, Any]]:
+        """The arguments, with `take` applied to those that have a value for each token. Attention gets masks whole."""
+
+        def change(name: str, value: Any) -> Any:
+            if type(value) is tuple or (name == "position_embeddings" and type(value) is dict):
+                return compat.map_tensors(functools.partial(change, name), value)
+            if not isinstance(value, Tensor) or not value.ndim or name.endswith(("mask", "bias")) or "seq_lens" in name:
+                return value
+            dim = -2 if value.ndim > 2 and name != "position_ids" else -1
+            return take(value, dim) if value.shape[dim] == self._tokens and (name or value.ndim == 3) else value
+
+        changed = [change(names[place] if place < len(names) else "", value) for place, value in enumerate(args)]
+        return changed, {name: change(name, value) for name, value in kwargs.items()}
+
+    def _slice(self, whole: Tensor, dim: int) -> Tensor:
+        if id(whole) not in self._slices:
+            self._slices[id(whole)] = whole, self._group.slice(whole, dim)
+        return self._slices[id(whole)][1]
+
+    def _end(self, around: Around | None, inner: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        output = around(inner, args, kwargs) if around else inner(*args, **kwargs)
+        if not self._sliced:
+            return output
+        part = output[0] if isinstance(output, tuple) else output
+        whole = self._group.join(part, self._tokens)
+        self._joined, self._sliced = (whole, 0 if whole.is_inference() else compat.version(whole), part), False
+        return (whole, *output[1:]) if isinstance(output, tuple) else whole
+
+    def slice_again(self, hidden: Tensor) -> Tensor:
+        """If it is still the backbone's result, its backward pass then needs no collective and no whole gradient."""
+        joined, self._joined = self._joined, None
+        if joined and hidden.grad_fn is not None and _is_same(hidden, *joined[:2]):
+            return joined[2]
+        return self._group.slice(hidden)
+
+    def _join_collected(self, output: Any) -> None:
+        """What the library has collected from inside the blocks. A router's balancing loss needs all tokens."""
+        share = len(self._group.places(self._tokens))
+
+        def join(part: Any) -> Any:
+            if not isinstance(part, Tensor) or part.shape[:-1].numel() != self._batch * share:
+                return part
+            whole = self._group.join(part.reshape(self._batch, share, -1), self._tokens)
+            return whole if part.ndim == 3 else whole.flatten(0, 1)
+
+        for name in ("hidden_states", "router_logits"):
+            if output.get(name):
+                output[name] = tuple(map(join, output[name]))
+
+
+def _is_same(hidden: Tensor, whole: Tensor, version: int) -> bool:
+    node: Any = hidden.grad_fn
+    while node not in (None, whole.grad_fn) and node.name() in ("AliasBackward0", "SliceBackward0", "ViewBackward0"):
+        node = node.next_functions[0][0]
+    watched = any(tensor.retains_grad or compat.has_user_hooks(tensor) for tensor in (hidden, whole))
+    alike = (hidden.shape, hidden.stride(), compat.version(whole)) == (whole.shape, whole.stride(), version)
+    return node is whole.grad_fn and alike and not watched
+
+
+@functools.cache
+def _later_arguments(forward: Callable[..., Any]) -> tuple[str, ...]:
+    """The names of those after the hidden states."""
+    parameters = list(inspect.signature(forward).parameters.values())[2:]
+    return tuple(parameter.name for parameter in parameters if parameter.kind is parameter.POSITIONAL_OR_KEYWORD)

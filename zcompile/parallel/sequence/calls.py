@@ -1,0 +1,33 @@
+"""Changes how some modules are called, for the length of one call of the model around them."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from torch import nn
+
+from zcompile import compat
+
+Around = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
+
+
+@contextlib.contextmanager
+def intercepted(arounds: Mapping[nn.Module, Around]) -> Iterator[None]:
+    """On this thread. It lies outside a module's hooks, graphs and recomputation, which so see only what it passes."""
+    thread, before = threading.get_ident(), {module: compat.replaced_call(module) for module in arounds}
+
+    def call(around: Around, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return around(inner, args, kwargs) if threading.get_ident() == thread else inner(*args, **kwargs)
+
+    for module, around in arounds.items():
+        inner = before[module] or functools.partial(compat.call_module, module)
+        compat.replace_call(module, functools.partial(call, around, inner))
+    try:
+        yield
+    finally:
+        for module, inner in before.items():
+            compat.replace_call(module, inner)

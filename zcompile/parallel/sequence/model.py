@@ -1,0 +1,101 @@
+"""Wraps the backbone and the library's models around it. The outermost of those decides whether a call is split."""
+
+from __future__ import annotations
+
+import functools
+import threading
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from zcompile import compiler
+from zcompile.comm.topology import tp_ranks
+from zcompile.options import Options
+from zcompile.parallel.sequence import checks, head
+from zcompile.parallel.sequence.backbone import Backbone, Pass
+from zcompile.parallel.sequence.group import Group
+from zcompile.runtime.state import ModelState
+from zcompile.transforms import kv_cache, wrap
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.passes: dict[Group, Pass | None] = {}  # of the calls now running. None if one is not split
+
+
+_thread = _Thread()
+
+
+def check(root: nn.Module, options: Options, ranks: int) -> None:
+    if ranks % options.sequence_parallel:
+        fitting = ", ".join(str(size) for size in range(1, ranks + 1) if ranks % size == 0)
+        raise ValueError(
+            f"sequence_parallel={options.sequence_parallel} does not divide the {ranks} ranks. Use {fitting}."
+        )
+    if len(tp_ranks(options.mesh)) > 1:
+        raise ValueError("sequence_parallel cannot be combined with tensor parallelism. Use one or the other.")
+    checks.check(checks.find_stack(root))
+
+
+def install(model: ModelState, root: nn.Module) -> None:
+    group, (backbone, stack) = Group(model), checks.find_stack(root)
+    vars(backbone)["_sequence_backbone"] = Backbone(stack)
+    for module in root.modules():
+        if kv_cache.is_library_model(module) and backbone in module.modules():
+            vars(module)["_sequence_group"] = group
+            wrap.wrap(module, "_forward_inside_split", functools.partial(_forward, kv_cache.argument_names(module)))
+
+
+def _forward(names: list[str], model: Any, inner: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    return (_call_eagerly if compiler.is_compiling() else _call)(names, model, inner, args, kwargs)
+
+
+@compiler.disable
+def _call_eagerly(*arguments: Any) -> Any:
+    warnings.warn("With sequence_parallel only regions are compiled, so this model runs eagerly.", stacklevel=1)
+    return _call(*arguments)
+
+
+def _call(names: list[str], model: Any, inner: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    group, passes, given = model._sequence_group, _thread.passes, dict(zip(names, args)) | kwargs
+    if group not in passes:
+        passes[group] = Pass(group) if _is_split(group, given) else None
+        try:
+            return _call(names, model, inner, args, kwargs)
+        finally:
+            del passes[group]
+    is_backbone = isinstance(state := vars(model).get("_sequence_backbone"), Backbone)
+    if is_backbone:
+        state.prepare(model, group)  # type: ignore[union-attr]
+    if (current := passes[group]) is None:
+        return inner(*args, **kwargs)
+
+    def split(*args: Any, **kwargs: Any) -> Any:
+        as_tuple = kwargs.get("return_dict", getattr(model.config, "return_dict", True)) is False
+        kwargs |= {"return_dict": True} if as_tuple else {}
+        if is_backbone:
+            output = current.run(model, inner, args, kwargs)
+        elif head.can_split(model, given):
+            output = head.run(group, current, model, inner, args, kwargs)
+        else:
+            output = inner(*args, **kwargs)
+        return output.to_tuple() if as_tuple else output
+
+    return (
+        kv_cache.without_default(names, model, split, args, kwargs) if "use_cache" in names else split(*args, **kwargs)
+    )
+
+
+def _is_split(group: Group, given: dict[str, Any]) -> bool:
+    """A call that is not split gives the same result, in more memory, and involves no other rank."""
+    if kv_cache.is_asked_for(given):
+        if torch.is_grad_enabled():
+            warnings.warn("sequence_parallel does not split a call that uses a KV cache.", stacklevel=1)
+        return False
+    if not torch.is_grad_enabled():
+        return group.shares(given)
+    group.require_same(given)
+    return True

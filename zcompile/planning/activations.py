@@ -1,0 +1,89 @@
+"""What a recorded step would have been, had its blocks done something else with their activations."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from zcompile.planning.trace import Activations, BlockCall, Event, HardwareProfile, Trace
+
+Upgrade = tuple[int, Activations]  # a block, and a mode that takes more memory than the one before
+
+
+class _Span(NamedTuple):
+    """A call of a block. Its points are indices of events."""
+
+    call: BlockCall
+    start: int
+    stop: int
+    resumed: int | None  # where its backward pass begins, if it has one
+    prefetched: int  # where an offloaded input comes back: a block before that
+
+
+def with_activations(trace: Trace, modes: Mapping[int, Activations] | None) -> Trace:
+    """A block that `modes` leaves out takes its least. With None, each does what it did."""
+    spans, events = _spans(trace.events), trace.events
+    if not spans:
+        return trace
+    changes, repeated = [0] * (len(events) + 1), dict[int, _Span]()
+    for span in spans:
+        call = span.call
+        mode = call.mode if modes is None else call.under(modes)
+        saved = call.saved * ((mode is Activations.KEEP) - (call.mode is Activations.KEEP))
+        inputs = call.input * ((call.mode is Activations.OFFLOAD) - (mode is Activations.OFFLOAD))
+        if span.resumed is None:  # nothing says when its result was dropped
+            changes[span.stop] += max(saved + inputs, 0)
+            continue
+        changes[span.stop] += saved + inputs
+        changes[span.resumed + 1] -= saved
+        changes[span.prefetched] -= inputs
+        if mode is not Activations.KEEP and call.saved:
+            repeated[span.resumed] = span
+    result: list[Event] = []
+    for index, (event, change) in enumerate(zip(events, itertools.accumulate(changes))):
+        result.append(dataclasses.replace(event, memory=event.memory + change))
+        if again := repeated.get(index):
+            shift = result[-1].memory - events[again.start].memory
+            result += [
+                dataclasses.replace(old, backward=True, memory=old.memory + shift, repeated=True)
+                for old in events[again.start + 1 : again.stop]
+            ]
+    return dataclasses.replace(trace, events=result)
+
+
+def upgrades(trace: Trace, hardware: HardwareProfile) -> list[Upgrade]:
+    """Best first. No block keeps its activations while another is offloaded, since an input is so much smaller.
+
+    Keeping is ranked by the time that it saves for each byte. Of equals the last come first: theirs stay shortest.
+    """
+    seconds, nbytes, calls = defaultdict[int, float](float), defaultdict[int, int](int), dict[int, BlockCall]()
+    for span in reversed(_spans(trace.events)):
+        if span.call.least < span.call.most:
+            calls.setdefault(span.call.block, span.call)
+            seconds[span.call.block] += sum(map(hardware.compute_seconds, trace.events[span.start : span.stop]))
+            nbytes[span.call.block] += span.call.saved
+
+    def worth(block: int) -> float:
+        return float(f"{seconds[block] / max(nbytes[block], 1):.1e}")  # rounded, so that equal blocks tie
+
+    at_home = [(block, Activations.RECOMPUTE) for block, call in calls.items() if call.least is Activations.OFFLOAD]
+    return at_home + [(block, Activations.KEEP) for block in sorted(calls, key=worth, reverse=True)]
+
+
+def _spans(events: list[Event]) -> list[_Span]:
+    points: dict[BlockCall, list[int]] = defaultdict(list)
+    for index, event in enumerate(events):
+        if event.call:
+            points[event.call].append(index)
+    resumed = sorted(found[2] for found in points.values() if len(found) > 2)
+    before = dict(zip(resumed[1:], resumed))
+    spans = []
+    for call, (start, *rest) in points.items():
+        if rest and not events[start].backward:  # it neither raised, nor ran in the step before
+            back = rest[1] if len(rest) > 1 else None
+            early = before.get(back or 0, 0)
+            spans.append(_Span(call, start, rest[0], back, early if early > rest[0] else back or 0))
+    return spans

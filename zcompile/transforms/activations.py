@@ -1,0 +1,155 @@
+"""The `activations` option: at each call, a block keeps its activations or drops them, as the plan says.
+
+The choice is made around a block's compiled graphs and never inside them, so a new plan needs no recompile.
+"""
+
+from __future__ import annotations
+
+import functools
+import warnings
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from zcompile import compat, compiler
+from zcompile.options import Options
+from zcompile.planning.trace import Activations, BlockCall
+from zcompile.runtime.context import Runtime, runtime_of
+from zcompile.runtime.offload import Parked
+from zcompile.runtime.state import ModelState
+from zcompile.tensor.subclass import weight_of
+from zcompile.transforms import kv_cache, wrap
+from zcompile.transforms.blocks import find_blocks
+from zcompile.transforms.recompute import Block, Hook, Recomputation
+from zcompile.transforms.snapshot import replacing_hooks
+
+_ATTRIBUTE = "_activations"
+
+
+def check(root: nn.Module, options: Options) -> None:
+    if options.activations != "keep" and not find_blocks(root):
+        raise ValueError(
+            f"activations={options.activations!r} finds no block in {type(root).__name__}. A block is a member of a "
+            "ModuleList or Sequential that is more than one of torch's own layers."
+        )
+
+
+def install(root: nn.Module, prefix: str, options: Options) -> None:
+    if options.activations == "keep":
+        return
+    compat.keep_graphs_in_order()  # or a block's second run could get a newer graph, which saves other tensors
+    blocks = find_blocks(root, prefix)
+    for module, name in blocks.items():
+        if not is_managed(module):
+            vars(module)[_ATTRIBUTE] = Block(name)
+            wrap.wrap(module, "_forward_inside_activations", _forward)
+    for module in root.modules():
+        if kv_cache.makes_cache(module, blocks):
+            around = functools.partial(_without_cache, kv_cache.argument_names(module))
+            wrap.wrap(module, "_forward_without_cache", around)
+
+
+def is_managed(module: nn.Module) -> bool:
+    return isinstance(vars(module).get(_ATTRIBUTE), Block)
+
+
+def _without_cache(names: list[str], model: Any, inner: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    if not torch.is_grad_enabled():
+        return inner(*args, **kwargs)
+    return kv_cache.without_default(names, model, inner, args, kwargs)
+
+
+def _forward(module: Any, inner: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    if not torch.is_grad_enabled() or module._activations.running:
+        return inner(*args, **kwargs)
+    if not compiler.is_compiling():
+        return _call_eagerly(module, inner, args, kwargs)
+    # In a graph that spans the block the choice is fixed, and must be the one that fits.
+    own = module.training and getattr(module, "gradient_checkpointing", False)
+    if own or kv_cache.has_cache([*args, *kwargs.values()]):
+        return inner(*args, **kwargs)
+    return checkpoint(inner, *args, use_reentrant=False, **kwargs)
+
+
+for _function in (_forward, _without_cache, kv_cache.without_default):
+    compat.only_inlined(_function.__code__)
+
+
+def call(module: Any, inner: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """`inner(*args, **kwargs)`, which runs the block `module`."""
+    if not torch.is_grad_enabled():
+        return inner(*args, **kwargs)
+    block, outer = module._activations, compat.saved_tensors_hooks()
+    weight = next(filter(None, map(weight_of, module.parameters())), None)
+    in_checkpoint = compat.backward_id() is not None or (outer and outer[0].__module__ == checkpoint.__module__)
+    if weight is None or in_checkpoint or not compat.allows_saved_tensors_hooks():
+        with block.entered(None):
+            return inner(*args, **kwargs)
+    runtime, tables = runtime_of(weight), compat.module_tables(module)
+    first = next((value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)), None)
+    nbytes = 0 if first is None or first.layout != torch.strided else first.nbytes
+    record = BlockCall(weight.id, Activations.KEEP, *_range(weight.model), nbytes)
+    record.mode = mode = runtime.budget.activations_for(record)
+    if mode is not Activations.KEEP and kv_cache.has_cache([*args, *kwargs.values()]):
+        _keep(record, block, "it is given a KV cache. Pass use_cache=False")
+    earlier, runtime.offload.last_parked = runtime.offload.last_parked, None
+    before = runtime.recorder.enter_block(record, first)
+    with replacing_hooks(tables, functools.partial(Hook, block)):
+        if record.mode is Activations.KEEP:
+            with block.entered(None):
+                output = inner(*args, **kwargs)
+            results = _measure(runtime, record, output, before)
+        else:
+            again = Recomputation(block, runtime, tables, (args, kwargs))
+            parked = runtime.offload.park(first) if mode is Activations.OFFLOAD and not outer else None
+            output = again.run(inner, args, kwargs)
+            results = _measure(runtime, record, output, before)
+            if obstacle := again.obstacle():
+                _keep(record, block, obstacle)
+            else:
+                again.drop(parked, outer)
+            if parked:
+                parked.leave()
+    runtime.recorder.mark_block(record)
+    # The hook outlives the backward pass, and so holds nothing but weakly.
+    resume = functools.partial(_resume, weakref.ref(runtime), record, [runtime.offload.last_parked, earlier])
+    for result in results:
+        if result.grad_fn is not None:
+            result.register_hook(resume)
+    return output
+
+
+_call_eagerly = compiler.disable(call)  # the second run comes from the backward pass, where Dynamo is not watching
+
+
+def _range(model: ModelState) -> tuple[Activations, Activations]:
+    if model.options.activations == "recompute":
+        return Activations.RECOMPUTE, Activations.RECOMPUTE
+    least = Activations.OFFLOAD if model.comm.streams.has_queues else Activations.RECOMPUTE
+    return least, least if model.budget == "min" else Activations.KEEP
+
+
+def _keep(record: BlockCall, block: Block, reason: str) -> None:
+    record.mode = record.least = record.most = Activations.KEEP
+    stack = block.name.rpartition(".")[0] or block.name  # so that the warning shows once for all its blocks
+    warnings.warn(f"A block of {stack} keeps its activations, because {reason}.", stacklevel=1)
+
+
+def _measure(runtime: Runtime, record: BlockCall, output: Any, before: int) -> list[Tensor]:
+    results = [leaf for leaf in compat.flatten(output)[0] if isinstance(leaf, Tensor)]
+    record.saved = runtime.recorder.saved_in_block(results, before)
+    return results
+
+
+def _resume(runtime: weakref.ref[Runtime], record: BlockCall, due: list[weakref.ref[Parked] | None], _: Tensor) -> None:
+    """The block's backward pass begins. Its input is needed now, and that of the block before it next."""
+    for ref in due:
+        if parked := ref and ref():
+            parked.prefetch()
+    if due and (living := runtime()):
+        living.recorder.mark_block(record)
+    due.clear()

@@ -1,0 +1,91 @@
+"""Hugging Face's KV cache, which is known by its name. A model makes one by default, in training too.
+
+A block that is given one cannot share a graph with other blocks, be recomputed, or run on a slice of the tokens. So
+where those matter, a call makes no cache unless the caller asks for one.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from zcompile import compiler
+from zcompile.errors import ShardingError
+
+_NAMES = ("cache", "past_key_values", "cache_params")
+
+
+class NoCacheError(ShardingError, AttributeError):
+    """An AttributeError too, so that code which only probes the outputs passes over it."""
+
+
+class NoCache:
+    """Takes the cache's place among the outputs. None would be accepted as an empty cache, and change the result."""
+
+    def __getattr__(self, name: str) -> Any:
+        raise NoCacheError(
+            "This call made no KV cache, since it was not asked to. Pass use_cache=True to the call whose cache you "
+            "need."
+        )
+
+
+def has_cache(values: Iterable[Any]) -> bool:
+    if compiler.is_compiling():  # Dynamo cannot walk the bases of a builtin
+        return any(type(value).__name__.endswith("Cache") for value in values)
+    return any(map(_is_cache, map(type, values)))
+
+
+@functools.cache
+def _is_cache(kind: type) -> bool:
+    return any(base.__name__.endswith("Cache") for base in kind.__mro__)
+
+
+def is_library_model(module: nn.Module) -> bool:
+    return hasattr(type(module), "loss_function")
+
+
+def argument_names(module: nn.Module) -> list[str]:
+    return list(inspect.signature(module.forward).parameters)
+
+
+def makes_cache(model: nn.Module, blocks: Collection[nn.Module]) -> bool:
+    """Another's model might use the cache of the one inside it, and must then find a `NoCache` there."""
+    loops = any(block in blocks for part in model.children() for block in part.children())
+    ours = type(model).forward.__module__.startswith("transformers.")
+    return is_library_model(model) and "use_cache" in argument_names(model) and (loops or ours)
+
+
+def is_asked_for(given: Mapping[str, Any]) -> bool:
+    return bool(given.get("use_cache")) or any(given.get(name) is not None for name in _NAMES)
+
+
+def without_default(
+    names: list[str], model: Any, call: Callable[..., Any], args: Any, kwargs: dict[str, Any], insist: bool = True
+) -> Any:
+    """`call(*args, **kwargs)`, where `names` are those of the model's arguments.
+
+    Unless told to `insist`, it leaves the cache on where turning it off takes more than saying so.
+    """
+    given = dict(zip(names, args)) | kwargs
+    default = getattr(model.config, "use_cache", False) and given.get("use_cache") is None
+    as_tuple = given.get("return_dict", getattr(model.config, "return_dict", True)) is False
+    changes: dict[str, Any] = {"use_cache": False} | ({"return_dict": True} if as_tuple else {})
+    # With neither a cache nor a mask the library would take these for packed sequences, and mask them apart.
+    may_be_packed = given.get("position_ids") is not None and given.get("attention_mask") is None
+    checkpoints = model.training and getattr(model.base_model, "gradient_checkpointing", False)  # it makes none then
+    if not default or is_asked_for(given) or ((as_tuple or may_be_packed) and not insist):
+        return call(*args, **kwargs)
+    if may_be_packed and not (checkpoints and torch.is_grad_enabled()):
+        tokens = given["inputs_embeds"] if given.get("input_ids") is None else given["input_ids"]
+        changes["attention_mask"] = torch.ones(tokens.shape[:2], dtype=torch.bool, device=tokens.device)
+    args = [changes.pop(name, value) for name, value in zip(names, args)] + list(args[len(names) :])
+    output = call(*args, **kwargs | changes)
+    fields = getattr(output, "__dataclass_fields__", {})
+    if name := next((name for name in _NAMES if name in fields), None):
+        output = type(output)(**dict(output) | {name: NoCache()})
+    return output.to_tuple() if as_tuple else output

@@ -1,0 +1,88 @@
+"""Lets a module run a second time as it ran the first, and leave no trace of the second run."""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+import random
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from zcompile import compat
+
+Table = dict[Any, Any]
+
+
+class Snapshot:
+    """What a module's code reads beside its arguments: attributes, buffers, hooks, and the random generators."""
+
+    def __init__(self, tables: compat.ModuleTables, device: torch.device, values: bool = True) -> None:
+        """With `values` it copies the tensors among buffers and attributes, which the module may write."""
+        self._tables, self._device, self._values = tables, device, values
+        self._contents = [table.copy() for table in tables.all]
+        self._drawn = [generator.get_state() for generator in generators(device)], random.getstate()
+        self._contents = self._fresh()
+
+    def restore(self) -> None:
+        for table, contents in zip(self._tables.all, self._fresh()):
+            if len(table) != len(contents) or (table and not all(map(operator.is_, table.values(), contents.values()))):
+                for key in table.keys() - contents.keys():
+                    del table[key]
+                table.update(contents)
+        for generator, state in zip(generators(self._device), self._drawn[0]):
+            generator.set_state(state)
+        random.setstate(self._drawn[1])
+
+    @contextlib.contextmanager
+    def restored(self) -> Iterator[None]:
+        present = Snapshot(self._tables, self._device, values=False)
+        try:
+            self.restore()
+            yield
+        finally:
+            present.restore()
+
+    def _fresh(self) -> list[Table]:
+        """The contents, with their own copy of each tensor that may be written."""
+        contents, copies = list(self._contents), dict[int, Tensor]()
+        for index in range(len(self._tables.state) if self._values else 0):
+            if Tensor in map(type, (table := contents[index]).values()):
+                tensors = {key: value for key, value in table.items() if type(value) is Tensor}
+                copies |= {id(value): copy_of(value) for value in tensors.values() if id(value) not in copies}
+                contents[index] = table | {key: copies[id(value)] for key, value in tensors.items()}
+        return contents
+
+
+def generators(device: torch.device) -> list[torch.Generator]:
+    """The last is the device's."""
+    return [torch.default_generator, *([torch.cuda.default_generators[device.index]] if device.type == "cuda" else [])]
+
+
+def copy_of(tensor: Tensor) -> Tensor:
+    """It has no history, and so keeps no graph alive."""
+    return tensor.detach().clone().requires_grad_(tensor.requires_grad)
+
+
+def users_hooks(tables: compat.ModuleTables) -> list[tuple[Table, int, Callable[..., Any]]]:
+    """Forward hooks, but for torch's and ours. Those are a part of what a module computes."""
+    hooks = [(table, key, hook) for table in tables.hooks if table for key, hook in table.items()]
+    return [
+        found for found in hooks if not str(getattr(found[2], "__module__", "")).startswith(("torch.", "zcompile."))
+    ]
+
+
+@contextlib.contextmanager
+def replacing_hooks(tables: compat.ModuleTables, stand_in: Callable[[Any], Any]) -> Iterator[None]:
+    """Under their own keys, so that their handles still remove them."""
+    hooks = users_hooks(tables)
+    for table, key, hook in hooks:
+        table[key] = stand_in(hook)
+    try:
+        yield
+    finally:
+        for table, key, hook in hooks:
+            if key in table:
+                table[key] = hook
