@@ -13,9 +13,12 @@ from support import gpus
 from support.gpus import needs, needs_gpus
 from support.models import Stack, llama
 from support.ranks import TESTS, on_gpus, run_script
-from support.reference import matches_unsharded
+from support.reference import count, matches_unsharded
+from support.sequences import train_on_every_style
+from support.stress import SlowStreams
 
 import zcompile
+from zcompile.comm import streams
 
 
 @needs_gpus()
@@ -111,3 +114,16 @@ def test_ranks_that_srun_starts_find_each_other_take_a_gpu_each_and_pass_on_the_
     with ThreadPoolExecutor() as pool:
         for rank, done in enumerate(pool.map(task, range(2))):
             assert f"found cuda:{1 - rank} 2 2:00:00" in done.stdout, done.stderr
+
+
+@needs("transformers")
+@pytest.mark.sampled(7)
+@pytest.mark.parametrize("kind", ["llama", "mistral", "qwen3_moe"])
+@pytest.mark.parametrize("path", ["eager", "aot_eager"])
+@on_gpus(2, 3, 4)
+def test_split_sequences_with_offloaded_inputs(path, kind):
+    size = dist.get_world_size()
+    options = {"sequence_parallel": size, "activations": "auto", "memory_budget": "min"}
+    with mock.patch.object(streams, "streams_for", SlowStreams):
+        matches_unsharded(lambda trial: train_on_every_style(trial, kind, size), path, 2e-4, True, "cuda", **options)
+    assert count("sequence") and count("download") == count("upload") == 8

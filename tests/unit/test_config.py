@@ -63,7 +63,7 @@ def settings(model=None, **config):
         ("data_efficiency", {"data_routing": {"enabled": True}}, "refused", "changes training"),
         ("tensor_parallel", {"autotp_size": 1}, "ignored", "off"),
         ("tensor_parallel", {"autotp_size": 2}, "refused", "not split"),
-        ("compile.passes", ["autosp"], "refused", "sequence"),
+        ("compile.passes", ["autotp"], "refused", "split"),
         ("optimizer.remarks", "checked", "ignored", "does not read"),
         ("optimizer.parms", {"lr": 1}, "refused", "Did you mean 'params'"),
         ("optimizer.type", "Lamb", "refused", "Pass your own"),
@@ -158,9 +158,9 @@ def test_check_prints_each_verdict(encoding, tmp_path, capsys):
     path.write_text(json.dumps(config, indent=1, ensure_ascii=False), encoding, newline="\r\n")
     assert read_config(path) | {"_note": "café"} == config and main(["check", str(path)]) == 0
     assert [line.split()[0] for line in capsys.readouterr().out.splitlines()[:3]] == ["ignored", "later", "honoured"]
-    path.write_text(json.dumps(config | {"sequence_parallel_size": 2}))
+    path.write_text(json.dumps(config | {"tensor_parallel": {"autotp_size": 2}}))
     assert main(["check", str(path)]) == 1
-    assert "It cannot run, because of sequence_parallel_size." in capsys.readouterr().out
+    assert "It cannot run, because of tensor_parallel." in capsys.readouterr().out
 
 
 def test_batch_sizes_follow_from_each_other():

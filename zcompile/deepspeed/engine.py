@@ -45,7 +45,8 @@ class Engine(nn.Module):
         self._options, self.device, self.world_size = sharded.options, sharded.comm.device, dist.get_world_size()
         self.global_rank, self.local_rank = dist.get_rank(), int(os.environ.get("LOCAL_RANK", 0))
         self._runtime = runtime_of(sharded)
-        self._batch, self._micro_batch, self._accumulation = settings.batch_sizes(sharded.comm.topology.size)
+        groups = sharded.comm.topology.size // sharded.options.sequence_parallel
+        self._batch, self._micro_batch, self._accumulation = settings.batch_sizes(groups)
         self.global_steps = self.global_samples = self.micro_steps = self.skipped_steps = 0
         self._scale = LossScale.from_section(settings.under("fp16.")) if self.fp16_enabled() else LossScale()
         self._boundary: bool | None = None

@@ -25,6 +25,7 @@ from zcompile.deepspeed.settings import Settings
 from zcompile.errors import ConfigError
 from zcompile.options import Options, parse_dtype
 from zcompile.runtime import startup
+from zcompile.sharding.module_state import model_of
 from zcompile.sharding.shard import shard
 from zcompile.tensor.parameter import convert
 from zcompile.tensor.subclass import weight_of
@@ -76,8 +77,10 @@ def initialize(
     replaced = tuple(key for key, own in (("optimizer", optimizer), ("scheduler", lr_scheduler)) if own is not None)
     settings = Settings(read_config(sources[0]), model, {}, replaced)
     options = settings.options(model)
-    group = startup.process_group(Options.parse(options))
-    _, micro_batch, _ = settings.batch_sizes(group.size())
+    group = startup.process_group(parsed := Options.parse(options))
+    size = (sharded.options if (sharded := model_of(model)) else parsed).sequence_parallel
+    readers, reader = max(group.size() // size, 1), group.rank() // size  # a group's ranks read the same samples
+    _, micro_batch, _ = settings.batch_sizes(readers)
     if not dist.get_rank():
         settings.report()
     trains = optimizer is not None or settings.get("optimizer.type") is not None
@@ -101,7 +104,7 @@ def initialize(
         loader = DataLoader(
             training_data,
             micro_batch,
-            sampler=None if streamed else DistributedSampler(training_data, group.size(), group.rank()),
+            sampler=None if streamed else DistributedSampler(training_data, readers, reader),
             collate_fn=collate_fn,
             pin_memory=engine.device.type == "cuda",
             drop_last=settings.get("dataloader_drop_last", False),

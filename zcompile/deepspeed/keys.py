@@ -67,6 +67,12 @@ def _judge_backend(name: str) -> tuple[Verdict, str]:
     return ("hint", "runs as 'aot_eager'") if name == "eager" else ("honoured", "")
 
 
+def _judge_activations(value: Any) -> tuple[Verdict, str]:
+    if not value:
+        return "ignored", "it is off"
+    return "honoured", "as activations='auto': blocks are recomputed and offloaded as the memory budget demands"
+
+
 NOT_WRITTEN = "zcompile does not write this report"
 _PLANNED = ignored("the planner decides this")
 _SIZE = ignored("the planner sizes buckets", whole())
@@ -122,20 +128,21 @@ _ZERO = {
 
 _COMPILE = {
     **_each("deepcompile disable offload_opt_states offload_parameters", honoured(flag)),
+    "offload_activation": Rule(flag, _judge_activations),
     "backend": Rule(choice("inductor", "aot_eager", "eager"), _judge_backend),
     "passes": Rule(
         texts,
         lambda names: (
-            ("ignored", "the stage decides the passes")
-            if set(names) <= {"z1", "z3"}
+            ("ignored", "the stage and sequence_parallel_size decide the passes")
+            if set(names) <= {"z1", "z3", "autosp"}
             else (
                 "refused",
-                "only 'z1' and 'z3' have a counterpart; there is no automatic sequence or tensor parallelism",
+                "only 'z1', 'z3' and 'autosp' have a counterpart; layers are not split automatically",
             )
         ),
     ),
     **_each(
-        "autoep_non_moe free_activation free_activation_threshold offload_activation offload_activation_pin_memory "
+        "autoep_non_moe free_activation free_activation_threshold offload_activation_pin_memory "
         "double_buffer symmetric_memory debug_log sync_before_reduce sync_after_reduce sync_before_allgather "
         "sync_after_allgather keep_int_input_tensors keep_all_input_tensors",
         _INTERNAL,
@@ -187,17 +194,20 @@ KEYS: dict[str, Any] = {
     **_each("prescale_gradients gradient_predivide_factor", ignored("the mean is the same")),
     **_each(
         "zero_allow_untested_optimizer zero_force_ds_cpu_optimizer disable_allgather sparse_gradients "
-        "graph_harvesting seq_parallel_communication_data_type use_data_before_expert_parallelism aio hybrid_engine "
+        "graph_harvesting use_data_before_expert_parallelism aio hybrid_engine "
         "disable_python_gc timers log_level nebula datastates",
         _INTERNAL,
     ),
-    **_each("activation_checkpointing pipeline", ignored("it acts only through DeepSpeed's API of that name")),
+    "pipeline": ignored("it acts only through DeepSpeed's API of that name"),
+    "activation_checkpointing": Rule(anything, _judge_activations),
     **_each(
         "wall_clock_breakdown memory_breakdown dump_state flops_profiler tensorboard wandb comet csv_monitor", _REPORT
     ),
     "gradient_allreduce_op": refused("gradients are always averaged", lambda op: op != "mean", choice("mean", "sum")),
     "managed_gradient_accumulation": refused("use set_gradient_accumulation_boundary", lambda on: not on, flag),
-    "sequence_parallel_size": refused("there is no sequence parallelism", lambda size: size > 1, whole()),
+    "sequence_parallel_size": honoured(whole()),
+    "data_parallel_size": honoured(whole(1)),
+    "seq_parallel_communication_data_type": honoured(dtype),
     "tensor_parallel": refused("layers are not split automatically", _splits_layers),
     "amp": refused("there is no Apex AMP. Use bf16 or fp16", _switched_on),
     **_each(

@@ -18,6 +18,7 @@ from zcompile.deepspeed.review import BATCH_KEYS, UNKNOWN, Review
 from zcompile.errors import ConfigError
 from zcompile.options import REPLICATE, SHARD, parse_dtype
 from zcompile.transforms import selection
+from zcompile.transforms.blocks import find_blocks
 from zcompile.transforms.precision import listed_as_fp32
 
 _log = logging.getLogger("zcompile")
@@ -30,6 +31,12 @@ _NEEDED = (
     "scheduler.params.total_num_steps",
     "zero_optimization.stage",
 )
+
+
+def group_size(values: Mapping[str, Any]) -> int:
+    """The ranks that share a batch, by a config's values."""
+    size = values.get("zcompile.sequence_parallel", values.get("sequence_parallel_size"))
+    return max(size, 1) if isinstance(size, int) else 1
 
 
 class Settings:
@@ -75,6 +82,11 @@ class Settings:
             _log.warning("zcompile config: %s.", note.rstrip("."))
 
     def batch_sizes(self, world: int) -> tuple[int, int, int]:
+        """`world` counts those that get their own batch: ranks, or under sequence parallelism groups of them."""
+        if self.get("data_parallel_size", world) != world:
+            raise ConfigError(
+                f"data_parallel_size={self.get('data_parallel_size')}, but the ranks make {world} groups."
+            )
         total, micro, steps = (self.get(key, 0) for key in BATCH_KEYS)
         steps = steps or (total // (micro * world) if total and micro else 1)
         micro = micro or total // (steps * world)
@@ -115,6 +127,7 @@ class Settings:
             or zero.get("cpu_offload")
             or get("compile.offload_opt_states")
         )
+        split = get("sequence_parallel_size", 1) > 1
         options = {
             "stage": max(zero.get("stage", 0), 1),
             "compiler": {"eager": "aot_eager"}.get(get("compile.backend", ""), get("compile.backend")),
@@ -128,11 +141,21 @@ class Settings:
             "quantize_weights": zero.get("zero_quantized_weights") or None,
             "quantize_gradients": zero.get("zero_quantized_gradients") or None,
             "param_dtype": self.precision,
-            "reduce_dtype": get("communication_data_type"),
+            "reduce_dtype": get("seq_parallel_communication_data_type" if split else "communication_data_type")
+            or get("communication_data_type"),
+            "sequence_parallel": get("sequence_parallel_size") if split else None,
+            "activations": "auto" if self._plans_activations(model) else None,
             "leaf_modules": self._leaves(model),
             "fp32_modules": list(self._fp32_layers(model)) or None,
         }
         return {name: value for name, value in options.items() if value is not None} | self.under("zcompile.")
+
+    def _plans_activations(self, model: nn.Module) -> bool:
+        if not (self.get("activation_checkpointing") or self.get("compile.offload_activation")):
+            return False
+        blocks = find_blocks(model)
+        self.notes += ["activation_checkpointing has no effect, since the model has no blocks"] * (not blocks)
+        return bool(blocks)
 
     def mesh_option(self) -> dict[str, DeviceMesh]:
         """All ranks ask together, once there is a process group."""

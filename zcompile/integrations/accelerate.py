@@ -8,7 +8,6 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
-import accelerate
 import torch
 import torch.distributed as dist
 from accelerate.optimizer import AcceleratedOptimizer
@@ -22,6 +21,7 @@ from zcompile.checkpoint.loading import load_checkpoint
 from zcompile.checkpoint.saving import save_checkpoint
 from zcompile.deepspeed.initializing import init_distributed
 from zcompile.errors import ShardingError
+from zcompile.integrations.hf.groups import GroupAccelerator, replaced
 from zcompile.integrations.hf.recipe import Recipe, is_config
 from zcompile.sharding.contexts import no_sync, sharded_weights
 from zcompile.sharding.module_state import model_of
@@ -33,7 +33,7 @@ SUBFOLDER = "zcompile"  # of a library's own checkpoint
 _PLAIN = (DistributedType.NO, DistributedType.MULTI_CPU, DistributedType.MULTI_GPU)
 
 
-class Accelerator(accelerate.Accelerator):
+class Accelerator(GroupAccelerator):
     """Accelerate's own, whose `prepare` shards a model. All ranks make it, and prepare and save with it, together.
 
     Args:
@@ -53,6 +53,7 @@ class Accelerator(accelerate.Accelerator):
                 "Accelerator takes zcompile's own options. For a DeepSpeed config use zcompile.initialize."
             )
         self._recipe = Recipe(zcompile or {})
+        self._group_size = self._recipe.options.get("sequence_parallel", 1)
         super().__init__(*args, **kwargs)
         self._start()
 
@@ -64,9 +65,9 @@ class Accelerator(accelerate.Accelerator):
             )
         if self.mixed_precision == "fp8":
             raise ValueError("mixed_precision='fp8' is not supported. Use 'bf16' or 'fp16'.")
-        if (started := int(os.environ.get("WORLD_SIZE", 1))) > self.num_processes:
+        if (started := int(os.environ.get("WORLD_SIZE", 1))) > self.state.num_processes:
             raise ValueError(
-                f"{started} ranks were started, but Accelerate sees {self.num_processes}, so all would train on the "
+                f"{started} ranks were started, but Accelerate sees {self.state.num_processes}, so all would train on the "
                 "same data. On the CPU, pass cpu=True to Accelerator, or use_cpu=True to TrainingArguments."
             )
         init_distributed("nccl" if self.device.type == "cuda" else "gloo", verbose=False)
@@ -78,11 +79,12 @@ class Accelerator(accelerate.Accelerator):
             model.to(self.device)  # without NCCL, sharding would leave it on the CPU
         dtypes = {"bf16": torch.bfloat16, "fp16": torch.float16} if self.native_amp else {}
         self._recipe.shard(model, dtypes.get(self.mixed_precision), trains)
-        comm = sharded_weights(model)[0].comm
-        if (comm.device.type, comm.topology.size) != (self.device.type, self.num_processes):
+        sharded = sharded_weights(model)[0].model
+        comm, self._group_size = sharded.comm, max(self._group_size, sharded.options.sequence_parallel)
+        if (comm.device.type, comm.topology.size) != (self.device.type, self.state.num_processes):
             raise ShardingError(
                 f"{type(model).__name__} averages gradients over {comm.topology.size} ranks on {comm.device.type}, but "
-                f"Accelerate deals data to {self.num_processes} on {self.device.type}. A mesh cannot have 'tp' here."
+                f"Accelerate deals data to {self.state.num_processes} on {self.device.type}. A mesh cannot have 'tp' here."
             )
 
     def prepare_model(self, model: Any, device_placement: bool | None = None, evaluation_mode: bool = False) -> Any:
@@ -93,7 +95,7 @@ class Accelerator(accelerate.Accelerator):
         if sharded := model_of(plain):  # TRL replaces `forward`, and with it the autocast that sharding set up
             precision.run_under_autocast(plain, self.device.type, sharded.options.param_dtype)
         plugin = self.state.dynamo_plugin
-        with _replaced(self.state, dynamo_plugin=TorchDynamoPlugin(backend="no")):
+        with replaced(self.state, dynamo_plugin=TorchDynamoPlugin(backend="no")):
             super().prepare_model(plain, device_placement=False, evaluation_mode=True)  # so, without DDP
         return self._compiled(plain, plugin) if self._recipe.compiles else plain
 
@@ -131,7 +133,7 @@ class Accelerator(accelerate.Accelerator):
     def save_state(self, *args: Any, **kwargs: Any) -> Any:
         """Accelerate saves all but the models and the optimizers."""
         state = self._sharded_state()
-        with _replaced(self, _models=[], _optimizers=[]):
+        with replaced(self, _models=[], _optimizers=[]):
             folder = super().save_state(*args, **kwargs)
         if state:
             save_checkpoint(Path(folder, SUBFOLDER), *state, keep=1)
@@ -145,7 +147,7 @@ class Accelerator(accelerate.Accelerator):
             if state:
                 load_checkpoint(Path(folder, SUBFOLDER), *state)
 
-        with _replaced(self, _models=[], _optimizers=[]), self.register_load_state_pre_hook(load):
+        with replaced(self, _models=[], _optimizers=[]), self.register_load_state_pre_hook(load):
             super().load_state(*args, **kwargs)
 
     def _sharded_state(self) -> tuple[nn.Module, list[torch.optim.Optimizer]] | None:
@@ -157,13 +159,3 @@ class Accelerator(accelerate.Accelerator):
 
 def unwrapped(optimizer: Any) -> torch.optim.Optimizer:
     return unwrapped(optimizer.optimizer) if isinstance(optimizer, AcceleratedOptimizer) else optimizer
-
-
-@contextlib.contextmanager
-def _replaced(owner: object, **values: Any) -> Iterator[None]:
-    before = {name: vars(owner)[name] for name in values}
-    vars(owner).update(values)
-    try:
-        yield
-    finally:
-        vars(owner).update(before)

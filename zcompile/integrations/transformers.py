@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import json
 import logging
 import os
@@ -25,7 +27,7 @@ from zcompile.integrations.hf import saving
 from zcompile.integrations.hf.arguments import ConfigRecipe
 from zcompile.integrations.hf.recipe import Given, Recipe, is_config
 from zcompile.sharding.contexts import gathered
-from zcompile.transforms import wrap
+from zcompile.transforms import tiled_loss, wrap
 
 __all__ = ["Seq2SeqTrainer", "Trainer", "TrainerMixin"]
 
@@ -73,6 +75,9 @@ class TrainerMixin(_Base):
         super().create_accelerator_and_postprocess()
         self.accelerator.__class__ = Accelerator
         self.accelerator._start()
+        self.gather_function = functools.partial(
+            self.accelerator.gather_for_metrics, use_gather_object=self.args.eval_use_gather_object
+        )
         if self.model is not None:
             self._shard_model(self.model)
 
@@ -102,6 +107,22 @@ class TrainerMixin(_Base):
             self.lr_scheduler: Any = recipe.scheduler(optimizer or self.optimizer, num_training_steps)
             self._created_lr_scheduler = True
         return super().create_scheduler(num_training_steps, optimizer)
+
+    # Under sequence parallelism, where the ranks of a group share one batch
+
+    def get_total_train_batch_size(self, args: Any) -> int:
+        return super().get_total_train_batch_size(args) // self.accelerator._group_size
+
+    def floating_point_ops(self, inputs: Any) -> int:
+        return super().floating_point_ops(inputs) // self.accelerator._group_size
+
+    def prediction_step(
+        self, model: nn.Module, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any
+    ) -> Any:
+        """The logits of a whole sequence may not fit."""
+        unwanted = prediction_loss_only and self.accelerator._group_size > 1
+        with tiled_loss.loss_only() if unwanted else contextlib.nullcontext():
+            return super().prediction_step(model, inputs, prediction_loss_only, *args, **kwargs)
 
     # Saving
 

@@ -212,7 +212,7 @@ def refused(layer, fault):
 def test_other_refusals():
     import transformers
 
-    with pytest.raises(ValueError, match="sequence_parallel=3 does not divide the 2 ranks. Use 1, 2"):
+    with pytest.raises(ValueError, match=r"sequence_parallel=3 does not divide the 2 ranks\. Use 1, 2"):
         zcompile.shard(language_model("llama"), sequence_parallel=3)
     with pytest.raises(ShardingError, match="needs a Hugging Face text model, and Blocks has none"):
         zcompile.shard(Blocks(), sequence_parallel=2)

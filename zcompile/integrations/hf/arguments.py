@@ -13,7 +13,8 @@ from torch import nn
 from zcompile.deepspeed import optimizers, schedules
 from zcompile.deepspeed.initializing import shard_as
 from zcompile.deepspeed.reading import read_config
-from zcompile.deepspeed.settings import Settings
+from zcompile.deepspeed.review import Review
+from zcompile.deepspeed.settings import Settings, group_size
 from zcompile.errors import ConfigError
 from zcompile.integrations.hf.recipe import Recipe
 
@@ -48,7 +49,7 @@ class ConfigRecipe(Recipe):
 
     def _resolve(self, steps: int | None) -> Settings:
         """Until the trainer has counted its `steps`, any number stands in for them."""
-        args, supplied = self._args, _from_arguments(self._args)
+        args, supplied = self._args, _from_arguments(self._args, group_size(Review(self._config).values))
         counted = {
             _STEPS: (steps or 1, "the number of steps"),
             _WARM_UP: (max(1, args.get_warmup_steps(steps or 1)), "warmup_steps"),
@@ -65,13 +66,13 @@ class ConfigRecipe(Recipe):
         return settings
 
 
-def _from_arguments(args: Any) -> dict[str, tuple[Any, str]]:
+def _from_arguments(args: Any, group: int) -> dict[str, tuple[Any, str]]:
     """For each key, its value and the arguments that give it."""
     micro, accumulation = args.per_device_train_batch_size, args.gradient_accumulation_steps
     return {
         "train_micro_batch_size_per_gpu": (micro, "per_device_train_batch_size"),
         "gradient_accumulation_steps": (accumulation, "gradient_accumulation_steps"),
-        "train_batch_size": (micro * accumulation * args.world_size, "the batch of all ranks"),
+        "train_batch_size": (micro * accumulation * args.world_size // group, "the batch of all ranks"),
         "gradient_clipping": (args.max_grad_norm, "max_grad_norm"),
         "optimizer.params.lr": (args.learning_rate, "learning_rate"),
         "optimizer.params.betas": ([args.adam_beta1, args.adam_beta2], "[adam_beta1, adam_beta2]"),

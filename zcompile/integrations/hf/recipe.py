@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -10,11 +11,14 @@ import torch
 from torch import nn
 
 from zcompile.deepspeed.keys import BUILT, KEYS
+from zcompile.errors import ShardingError
 from zcompile.options import checked
+from zcompile.parallel.sequence import checks as sequence_checks
 from zcompile.sharding.module_state import model_of
 from zcompile.sharding.shard import shard
 from zcompile.transforms import selection
 
+_log = logging.getLogger("zcompile")
 Given = Mapping[str, Any] | str | os.PathLike[str] | None
 
 
@@ -49,8 +53,14 @@ class Recipe:
         shard(model, **options)
 
     def _for_helper(self, model: nn.Module) -> dict[str, Any]:
-        """A reference or reward model may be of another architecture, and has no backward pass to tile."""
-        options = {key: value for key, value in self.options.items() if not key.startswith("tile_")}
+        """A reference or reward model may be of another architecture, and has no backward pass."""
+        options = {key: value for key, value in self.options.items() if not key.startswith(("tile_", "activations"))}
+        if options.get("sequence_parallel", 1) > 1:
+            try:
+                sequence_checks.check(sequence_checks.find_stack(model))
+            except ShardingError as error:
+                del options["sequence_parallel"]
+                _log.warning("%s runs on whole sequences. %s", type(model).__name__, error)
         for key in ("leaf_modules", "fp32_modules"):
             if options.get(key):
                 options[key] = [pattern for pattern in options[key] if selection.matches_any(pattern, model)] or None
