@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import math
 import sys
 from collections.abc import Sequence
@@ -15,12 +16,9 @@ from zcompile.deepspeed.reading import read_config
 from zcompile.deepspeed.review import Review, printable
 from zcompile.errors import CheckpointError, ConfigError
 from zcompile.options import parse_dtype
-from zcompile.planning.choose import choose, smallest_budget
-from zcompile.planning.picture import draw
-from zcompile.planning.report import describe
-from zcompile.planning.simulate import Simulation
+from zcompile.planning.jobs import OPTIMIZERS, Job
 from zcompile.planning.trace import HardwareProfile
-from zcompile.sizes import format_bytes, parse_bytes
+from zcompile.sizes import parse_bytes
 
 _HOP_SECONDS = 5e-6  # a collective is taken to be a tree of such hops, up and down
 _MEMORY_BANDWIDTH = 2e12
@@ -31,7 +29,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     about = "Predict a rank's memory and step time, without a cluster. Exits with 0 if the job fits, and 1 if not."
     plan = commands.add_parser("plan", help="predict whether a training job fits", description=about)
-    plan.add_argument("model", help="a Hugging Face causal language model: its config.json, folder or name")
+    plan.add_argument("model", help="a Hugging Face language or vision-language model: its config.json, folder or name")
     plan.add_argument("--ranks", type=_count, required=True)
     plan.add_argument("--memory", type=_size, required=True, help="each rank's budget, such as 72GiB")
     plan.add_argument("--batch", type=_count, default=1, help="sequences in a rank's micro-batch (default: 1)")
@@ -40,6 +38,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
     plan.add_argument("--dtype", choices=["bfloat16", "float32"], default="bfloat16", help="of compute and transfers")
     plan.add_argument("--checkpointing", action="store_true", help="recompute each block's activations")
     plan.add_argument("--stage", type=int, choices=[1, 2, 3], default=3)
+    plan.add_argument("--replicas", type=_count, default=1, help="of a hybrid mesh, each sharded apart (default: 1)")
+    plan.add_argument("--activations", choices=["keep", "auto", "recompute"], default="keep")
+    plan.add_argument("--sequence-parallel", type=_count, default=1, help="ranks that split a batch (default: 1)")
+    plan.add_argument("--tile-tokens", type=_count, help="run the MLPs and the loss in tiles of this many tokens")
+    plan.add_argument("--offload", choices=["optimizer", "parameters"])
+    plan.add_argument("--optimizer", choices=list(OPTIMIZERS), default="adamw")
+    plan.add_argument("--lora", type=_count, metavar="RANK", help="train only adapters of this rank")
+    plan.add_argument("--lora-targets", type=_names, default=(), help="such as q_proj,v_proj (default: all linear)")
+    plan.add_argument("--freeze", type=_names, default=(), help="modules not to train, such as visual,embed_tokens")
+    plan.add_argument("--reference", action="store_true", help="add a frozen copy that runs on each batch, as in DPO")
     plan.add_argument("--bandwidth", type=_size, default="50GB", help="a rank's link, in a second (default: 50GB)")
     plan.add_argument("--tflops", type=_rate, default=400.0, help="what a device sustains (default: 400)")
     plan.add_argument("--buckets", action="store_true", help="list each bucket too")
@@ -83,36 +91,39 @@ def _export(args: argparse.Namespace) -> int:
 
 
 def _plan(args: argparse.Namespace) -> int:
+    for flag, size in (("--replicas", args.replicas), ("--sequence-parallel", args.sequence_parallel)):
+        if args.ranks % size:
+            args.refuse(f"{flag} {size} does not divide the {args.ranks} ranks")
+    if args.lora_targets and not args.lora:
+        args.refuse("--lora-targets needs --lora, the adapters' rank")
     try:
-        from zcompile.integrations.hf import dry_run
+        from zcompile.integrations.hf import dry_run, plan_command
     except ModuleNotFoundError as error:
         args.refuse(f"it needs {error.name}: pip install 'zcompile[hf]'")
     try:
         config = dry_run.load_config(args.model)
     except Exception as error:  # transformers has no one kind for a bad config
         args.refuse(f"cannot read a model's config from {args.model}: {error}")
-    most = getattr(config, "max_position_embeddings", None) or math.inf
-    batch = (args.batch, args.length or int(min(2048, most)))
-    try:
-        trace = dry_run.dry_run(
-            config, args.ranks, batch, args.micro_batches, getattr(torch, args.dtype), args.checkpointing, args.stage
-        )
-    except (ValueError, RuntimeError, TypeError) as error:
-        args.refuse(f"cannot run {args.model} as a causal language model without values: {str(error)[:400]}")
+    most = getattr(config.get_text_config(), "max_position_embeddings", None) or math.inf
+    args.length, args.dtype = args.length or int(min(2048, most)), getattr(torch, args.dtype)
+    job = Job(**{field.name: getattr(args, field.name) for field in dataclasses.fields(Job)})
     share = (args.ranks - 1) / args.ranks  # of a bucket, that crosses a rank's link
     latency = 2 * _HOP_SECONDS * math.log2(args.ranks)
     hardware = HardwareProfile(
         latency, args.bandwidth / share if share else _MEMORY_BANDWIDTH, args.tflops * 1e12, _MEMORY_BANDWIDTH
     )
-    needed, decisions = smallest_budget(trace, hardware), choose(trace, hardware, args.memory)
-    timeline, fits = Simulation(trace, hardware).run(decisions), needed <= args.memory
-    job = f"{args.model} on {args.ranks:,} ranks, each with {args.micro_batches} x {batch[0]} x {batch[1]:,} tokens"
-    print(job)
-    print("These are predictions, not measurements: for float32 shards, AdamW, and the link and device below.\n")
-    print(describe(trace, decisions, timeline, hardware, args.memory, args.buckets))
-    print(f"\nIt is predicted {'to fit' if fits else 'NOT to fit'}. The smallest budget is {format_bytes(needed)}.")
-    if args.picture:
-        draw(args.picture, trace, timeline, args.memory)
+    try:
+        text, fits = plan_command.report(config, job, args.memory, hardware, args.buckets, args.picture)
+    except ModuleNotFoundError as error:
+        args.refuse(f"it needs {error.name}: pip install {error.name}")
+    except (ValueError, RuntimeError, TypeError) as error:
+        args.refuse(f"cannot run {args.model} as a language model without values: {str(error)[:400]}")
+    readers = "each" if job.sequence_parallel == 1 else f"each group of {job.sequence_parallel}"
+    print(
+        f"{args.model} on {job.ranks:,} ranks, {readers} with {job.micro_batches} x {job.batch} x {job.length:,} tokens"
+    )
+    print("These are predictions, not measurements: for float32 trained weights, and the link and device below.")
+    print(f"\n{text}")
     return 0 if fits else 1
 
 
@@ -120,6 +131,10 @@ def _count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
     return int(text)
+
+
+def _names(text: str) -> tuple[str, ...]:
+    return tuple(name.strip() for name in text.split(",") if name.strip())
 
 
 def _rate(text: str) -> float:

@@ -6,6 +6,7 @@ eagerly, and training makes no cache unless the caller asks for one.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Collection
 from typing import Any
@@ -14,6 +15,8 @@ import torch
 from torch import nn
 
 from zcompile import compat
+from zcompile.runtime.context import runtime_of
+from zcompile.tensor.subclass import weight_of
 from zcompile.transforms import kv_cache
 
 
@@ -51,7 +54,10 @@ def _with_compiled_loss(compile: Any, model: Any, /, *args: Any, **kwargs: Any) 
     if "_loss_function" in vars(model) or not getattr(model, "loss_type", None):
         return compat.call_module(model, *args, **kwargs)
     vars(model)["_loss_function"] = compile(model.loss_function, 1)
+    weight = weight_of(next(model.parameters(), None))
+    fused = runtime_of(weight).recorder.fused_loss if weight and weight.model.options.compiler == "inductor" else None
     try:
-        return compat.call_module(model, *args, **kwargs)
+        with (fused or contextlib.nullcontext)():
+            return compat.call_module(model, *args, **kwargs)
     finally:
         vars(model).pop("_loss_function", None)

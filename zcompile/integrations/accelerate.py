@@ -67,8 +67,8 @@ class Accelerator(GroupAccelerator):
             raise ValueError("mixed_precision='fp8' is not supported. Use 'bf16' or 'fp16'.")
         if (started := int(os.environ.get("WORLD_SIZE", 1))) > self.state.num_processes:
             raise ValueError(
-                f"{started} ranks were started, but Accelerate sees {self.state.num_processes}, so all would train on the "
-                "same data. On the CPU, pass cpu=True to Accelerator, or use_cpu=True to TrainingArguments."
+                f"{started} ranks were started, but Accelerate sees {self.state.num_processes}, so all would train "
+                "on the same data. On the CPU, pass cpu=True to Accelerator, or use_cpu=True to TrainingArguments."
             )
         init_distributed("nccl" if self.device.type == "cuda" else "gloo", verbose=False)
 
@@ -84,7 +84,8 @@ class Accelerator(GroupAccelerator):
         if (comm.device.type, comm.topology.size) != (self.device.type, self.state.num_processes):
             raise ShardingError(
                 f"{type(model).__name__} averages gradients over {comm.topology.size} ranks on {comm.device.type}, but "
-                f"Accelerate deals data to {self.state.num_processes} on {self.device.type}. A mesh cannot have 'tp' here."
+                f"Accelerate deals data to {self.state.num_processes} on {self.device.type}. "
+                "A mesh cannot have 'tp' here."
             )
 
     def prepare_model(self, model: Any, device_placement: bool | None = None, evaluation_mode: bool = False) -> Any:

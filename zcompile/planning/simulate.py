@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import operator
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -34,6 +35,7 @@ class Timeline:
     memory: list[int]  # in each event
     compute: list[tuple[float, float]]  # when each event's compute starts and ends
     moves: list[Move]
+    gradients: list[int]  # the part of `memory` that is finished gradients, or ones that are held back
 
     @property
     def peak(self) -> int:
@@ -84,12 +86,13 @@ class Simulation:
 
     def run(self, decisions: Decisions) -> Timeline:
         events = self.trace.events
-        changes = [0] * (len(events) + 1)
+        changes, gradients = [0] * (len(events) + 1), [0] * (len(events) + 1)
         gathers = self._gathers(decisions, changes)
-        reductions = self._reductions(decisions, changes)
-        memory = [self.trace.reserve + e.memory + extra for e, extra in zip(events, itertools.accumulate(changes))]
+        reductions = self._reductions(decisions, changes, gradients)
+        extras = itertools.accumulate(map(operator.add, changes, gradients))
+        memory = [self.trace.reserve + e.memory + extra for e, extra in zip(events, extras)]
         moves = sorted([*reductions, *gathers], key=lambda move: move.issued)
-        return Timeline(memory, self._play(moves), moves)
+        return Timeline(memory, self._play(moves), moves, list(itertools.accumulate(gradients)))
 
     def _gathers(self, decisions: Decisions, changes: list[int]) -> list[Move]:
         trace, events = self.trace, self.trace.events
@@ -147,11 +150,11 @@ class Simulation:
         near = (self._distance[use] - self._distance[before + 1]) / 2 < horizon
         return near and (not first.graph or not second.graph or any(starts))
 
-    def _reductions(self, decisions: Decisions, changes: list[int]) -> list[Move]:
+    def _reductions(self, decisions: Decisions, changes: list[int], gradients: list[int]) -> list[Move]:
         trace, moves = self.trace, []
         for weight in decisions.defer_reduce.intersection(self.gradients):
             for start, stop in self.held(weight):
-                _add(changes, start, stop, trace.sizes[weight].accumulated)
+                _add(gradients, start, stop, trace.sizes[weight].accumulated)
         for index, event in enumerate(trace.events):
             if event.kind == "gradient":
                 sent = tuple(w for w in event.weights if not (event.deferrable and w in decisions.defer_reduce))
@@ -165,7 +168,8 @@ class Simulation:
             _add(changes, move.issued, move.issued + 1, sum(size.copied for size in sizes))
             for weight in move.weights:  # its first sum becomes its gradient, which the update counts
                 passing = weight in summed or trace.sizes[weight].offloaded
-                _add(changes, move.issued, move.needed + 1 if passing else self._update, trace.sizes[weight].rows)
+                total, stop = (changes, move.needed + 1) if passing else (gradients, self._update)
+                _add(total, move.issued, stop, trace.sizes[weight].rows)
             summed.update(move.weights)
         return moves
 

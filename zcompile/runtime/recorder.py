@@ -37,7 +37,7 @@ class Recorder:
         self.events: list[Event] = []
         self._tracked: dict[int, weakref.ref[Any]] = {}
         self._walked = -1
-        self._recomputed = 0
+        self._recomputed, self._temporaries = 0, _TEMPORARIES
         self._before_update: int | None = None
         self._repeated: list[Event] | None = None  # the events of a recomputation, which are not part of the record
 
@@ -88,16 +88,30 @@ class Recorder:
         self.track(result)
         if backward and torch.is_grad_enabled():  # a checkpoint hides what it recomputes
             self._recomputed += result.nbytes
-        unseen = _TEMPORARIES * result.nbytes + self._recomputed + (unsent + weight.nbytes) * backward
+        unseen = self._temporaries * result.nbytes + self._recomputed + (unsent + weight.nbytes) * backward
         event, passes = self.events[-1], 1 + backward
         if not event.graph:
             event.memory = max(event.memory, self.live + unseen)
-            event.traffic += passes * (1 + _TEMPORARIES) * 2 * result.nbytes
+            event.traffic += passes * (1 + self._temporaries) * 2 * result.nbytes
             if multiplies and result.ndim and result.numel():
                 flops = passes * 2 * weight.shard.layout.numel * (result.numel() // result.shape[-1])
                 event.flops += flops * (result.itemsize >= 4)
                 event.half_flops += flops * (result.itemsize < 4)
         self.on_event(len(self.events) - 1, event.weights, backward, self.live + unseen)
+
+    @contextlib.contextmanager
+    def fused_loss(self) -> Iterator[None]:
+        """Around a model whose loss Inductor has compiled. Beside the logits there is then only their gradient."""
+        before, self._temporaries = self._temporaries, 1
+        try:
+            yield
+        finally:
+            self._temporaries = before
+
+    def note_scratch(self, nbytes: int) -> None:
+        """The eager operator that has just run needs that much inside it, now or in its backward pass."""
+        if self.events and not self._phases.off_training_thread:
+            self.events[-1].memory = max(self.events[-1].memory, self.live + nbytes)
 
     def note_graph(
         self, graph: GraphInfo, points: Sequence[tuple[str, tuple[int, ...]]], costs: Sequence[Cost],

@@ -99,7 +99,7 @@ class Recomputation:
         self._effects: list[_Effects] = []
         self._replayed: Iterator[_Effects] | None = None
         self._in_hook = False
-        kinds = dict.fromkeys([runtime.comm.device.type, "cpu"])
+        kinds = filter(torch.amp.is_autocast_available, {runtime.comm.device.type, "cpu"})
         self._autocast = [(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)) for kind in kinds]
         self._caches_casts = torch.is_autocast_cache_enabled()
         self._before = Snapshot(tables, runtime.comm.device)

@@ -11,8 +11,10 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from zcompile import compat
+from zcompile import compat, compiler
 from zcompile.errors import ShardingError
+from zcompile.runtime.context import runtime_of
+from zcompile.tensor.subclass import weight_of
 from zcompile.transforms import tiling, wrap
 
 
@@ -110,4 +112,14 @@ def _loss(plain: Callable[..., Tensor], logits: Any, labels: Tensor, *args: Any,
     hidden = logits.hidden
     targets = targets.reshape(-1).to(hidden.device)
     losses = tiling.run(logits.head, hidden.reshape(-1, hidden.shape[-1]), logits.autocast, targets, ignored)
+    if not compiler.is_compiling():
+        _note_scratch(logits.head, len(targets))
     return losses.sum() / (targets.ne(ignored).sum() if count is None else count)
+
+
+def _note_scratch(head: Any, tokens: int) -> None:
+    """A tile has its log-probabilities and two gradients in float32. The weight's gradient has a sum and a term."""
+    param = next(head.parameters())
+    if weight := weight_of(param):
+        gradients = param.requires_grad * (4 * param.numel() + weight.nbytes)
+        runtime_of(weight).recorder.note_scratch(12 * min(tokens, head._tiling.tokens) * len(param) + gradients)

@@ -59,7 +59,7 @@ def _token_by_token(module: nn.Module, inner: Callable[..., Any], args: Any, kwa
 
 def autocast_dtype(rows: Tensor) -> torch.dtype | None:
     kind = rows.device.type
-    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+    return torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else None
 
 
 def run(

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import dataclasses
-import math
-from collections.abc import Iterator
+import fnmatch
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,16 +14,16 @@ import torch
 import torch.distributed as dist
 import transformers
 from torch import Tensor, nn
-from torch.utils.flop_counter import register_flop_formula
+from torch.distributed.device_mesh import init_device_mesh
 
 from zcompile import compat
-from zcompile.planning.trace import Event, Trace
+from zcompile.integrations.hf import meta_kernels
+from zcompile.options import REPLICATE, SHARD
+from zcompile.planning.jobs import Job, Recording
 from zcompile.runtime.context import runtime_of
 from zcompile.sharding.contexts import accumulating, sharded_weights
-from zcompile.sharding.shard import shard
-
-_ATTENTION = "zcompile_rehearsal"
-_FULL = torch.float32.itemsize
+from zcompile.transforms import tiled_loss, wrap
+from zcompile.transforms.blocks import find_blocks
 
 
 def load_config(name: str) -> Any:
@@ -32,37 +33,66 @@ def load_config(name: str) -> Any:
     return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
 
 
-def dry_run(
-    config: Any, ranks: int, batch: tuple[int, int], micro_batches: int, dtype: torch.dtype, checkpointing: bool,
-    stage: int,
-) -> Trace:  # fmt: skip
-    """A step with float32 shards and AdamW, computed in `dtype`. Equal blocks are compiled once."""
-    transformers.AttentionInterface.register(_ATTENTION, _attention)
-    config.use_cache = False
-    # The meta device has no autocast, so the model is built in `dtype` and its float32 state is added afterwards.
-    with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(
-            config, dtype=dtype, attn_implementation=_ATTENTION
-        ).train()
-    model.loss_type = model.loss_type or "ForCausalLM"
-    if checkpointing:
-        enable = getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)
-        enable({"use_reentrant": False})
-    with _fake_world(ranks), compat.side_effects_in_checkpoints():
-        shard(model, compiler="aot_eager", stage=stage)
-        for block in max((m for m in model.modules() if isinstance(m, nn.ModuleList)), key=len, default=()):
-            block.compile(backend="zero3")
-        tokens = torch.zeros(batch, dtype=torch.long, device="meta")
-        for left in reversed(range(micro_batches)):
-            with accumulating(model) if left else contextlib.nullcontext():
+class DryRuns:
+    """A job's model is built and compiled once, and then serves for any length."""
+
+    def __init__(self, config: Any) -> None:
+        self._config, self._models = config, dict[Job, list[Any]]()
+
+    def record(self, job: Job) -> Recording:
+        """Inside `fake_world`. What `Job.as_recorded` leaves out is applied to the recording afterwards."""
+        key = dataclasses.replace(job.as_recorded(), length=0)
+        if key not in self._models:
+            trained = self._compiled(_trainable(self._build(job), job), job)
+            frozen = [self._compiled(self._build(job).requires_grad_(False), job)] if job.reference else []
+            self._models[key] = [trained, *frozen]
+        model, *references = self._models[key]
+        weights = sharded_weights(model)
+        recorder, tokens = runtime_of(weights[0]).recorder, torch.zeros(job.batch, job.length, device="meta").long()
+        resident = recorder.live
+        for left in reversed(range(job.micro_batches)):
+            for reference in references:
+                with torch.no_grad(), tiled_loss.loss_only(), recorder.fused_loss():
+                    reference(input_ids=tokens, labels=tokens)
+            with accumulating(model) if left else contextlib.nullcontext(), recorder.fused_loss():
                 model(input_ids=tokens, labels=tokens).loss.backward()
-        trace = runtime_of(sharded_weights(model)[0]).recorder.so_far()
-    assert trace is not None
-    return _with_optimizer(trace, _FULL // dtype.itemsize)
+        trace = recorder.finish()
+        assert trace is not None
+        model.zero_grad()
+        params = [param for part in (model, *references) for param in part.parameters()]
+        counts = (sum(p.to_local().numel() for p in params if p.requires_grad is trains) for trains in (True, False))
+        return Recording(trace, resident, *counts)
+
+    def _build(self, job: Job) -> Any:
+        config = copy.deepcopy(self._config)
+        config.use_cache = config.get_text_config().use_cache = False
+        sees = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        kind = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+        with torch.device("meta"):
+            model = kind.from_config(config, dtype=job.dtype, attn_implementation=meta_kernels.ATTENTION).train()
+        model.loss_function = meta_kernels.loss_for(
+            lambda grad: runtime_of(sharded_weights(model)[0]).recorder.track(grad)
+        )
+        if job.checkpointing:
+            enable = getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)
+            enable({"use_reentrant": False})
+        return model
+
+    def _compiled(self, model: Any, job: Job) -> Any:
+        """Its blocks are recomputed, since that step also shows what keeping their activations would take."""
+        options: dict[str, Any] = {"compiler": "aot_eager", "stage": job.stage, "tile_tokens": job.tile_tokens}
+        options |= {"sequence_parallel": job.sequence_parallel}
+        options |= {"activations": "recompute"} if find_blocks(model) else {}
+        if job.replicas > 1:
+            shape = (job.replicas, job.ranks // job.replicas)
+            options["mesh"] = init_device_mesh("cpu", shape, mesh_dim_names=(REPLICATE, SHARD))
+        if job.dtype != torch.float32 and model.get_input_embeddings().weight.requires_grad:
+            _as_under_autocast(model)
+        return torch.compile(model, backend="zero3", options=options)
 
 
 @contextlib.contextmanager
-def _fake_world(ranks: int) -> Iterator[None]:
+def fake_world(ranks: int) -> Iterator[None]:
     compat.register_fake_backend()
     dist.init_process_group("fake", store=dist.HashStore(), rank=0, world_size=ranks)
     try:
@@ -71,45 +101,38 @@ def _fake_world(ranks: int) -> Iterator[None]:
         dist.destroy_process_group()
 
 
-def _attention(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """Fused attention, as on an accelerator. On the meta device torch's own would keep every score."""
-    return _fused(query, key, value).transpose(1, 2).contiguous(), None
+def _trainable(model: Any, job: Job) -> Any:
+    if job.lora:
+        import peft  # only this flag needs it
+
+        config = peft.LoraConfig(r=job.lora, target_modules=list(job.lora_targets) or "all-linear")
+        with torch.device("meta"):
+            model = peft.inject_adapter_in_model(config, model).to(job.dtype)
+    for pattern in job.freeze:
+        found = [p for name, p in model.named_parameters() if fnmatch.fnmatchcase(f".{name}.", f"*.{pattern}.*")]
+        if not found:
+            raise ValueError(f"--freeze {pattern} matches no module or parameter")
+        for param in found:
+            param.requires_grad_(False)
+    if not any(param.requires_grad for param in model.parameters()):
+        raise ValueError("--freeze leaves nothing to train")
+    return model
 
 
-# torch's fused operators count as random, and so cannot be recomputed on the meta device. These have only shapes.
+def _as_under_autocast(model: Any) -> None:
+    """The meta device has no autocast, so the model is built in the narrow dtype.
 
+    Float32 master weights would make the embeddings, and so all hidden states, float32 until a product casts them.
+    """
 
-@torch.library.custom_op("zcompile::rehearsed_attention", mutates_args=())
-def _fused(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    return query.new_empty((*query.shape[:-1], value.shape[-1]))
+    def widen(module: nn.Module, inner: Callable[..., Any], args: Any, kwargs: Any) -> Tensor:
+        return inner(*args, **kwargs).float()
 
+    def narrow(module: nn.Module, inner: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        dtype = next(module.parameters()).dtype
+        casts = [arg.to(dtype) if isinstance(arg, Tensor) and arg.is_floating_point() else arg for arg in args]
+        return inner(*casts, **kwargs)
 
-@torch.library.custom_op("zcompile::rehearsed_attention_backward", mutates_args=())
-def _fused_backward(query: Tensor, key: Tensor, value: Tensor, result: Tensor, grad: Tensor) -> list[Tensor]:
-    return [torch.empty_like(tensor) for tensor in (query, key, value)]
-
-
-def _flops(query: Any, key: Any, *others: Any, out_shape: Any) -> int:
-    """Causal, so half of each product is skipped. The backward pass has five of them, where forward has two."""
-    return math.prod(query) * key[-2] * (2 if len(others) == 1 else 5)
-
-
-_fused.register_fake(lambda query, key, value: query.new_empty((*query.shape[:-1], value.shape[-1])))
-_fused_backward.register_fake(lambda *tensors: [torch.empty_like(tensor) for tensor in tensors[:3]])
-_fused.register_autograd(
-    lambda ctx, grad: tuple(_fused_backward(*ctx.saved_tensors, grad)),
-    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs, output),
-)
-register_flop_formula([torch.ops.zcompile.rehearsed_attention, torch.ops.zcompile.rehearsed_attention_backward])(_flops)
-
-
-def _with_optimizer(trace: Trace, widening: int) -> Trace:
-    narrow = sum(sizes.rows for sizes in trace.sizes.values())
-    full = narrow * widening
-    sizes = {
-        weight: dataclasses.replace(old, rows=old.rows * widening, accumulated=old.accumulated * widening, frugal=False)
-        for weight, old in trace.sizes.items()
-    }
-    # Shards and two moments throughout; in the update, also the gradients and a temporary of their size.
-    update = Event("update", memory=narrow + 2 * full, traffic=8 * full)
-    return dataclasses.replace(trace, events=[*trace.events, update], sizes=sizes, reserve=3 * full - narrow)
+    for module in model.modules():
+        if any(param.ndim > 1 for param in module.parameters(recurse=False)):
+            wrap.wrap(module, "_forward_inside_dry_run", widen if isinstance(module, nn.Embedding) else narrow)

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from zcompile.ops import library
+from zcompile.transforms.tiling import autocast_dtype
 
 KEYWORD = "zcompile_split"  # blocks hand it down to the attention function, with their other keywords
 _PREFIX, _REGISTRY = "split ", "ALL_ATTENTION_FUNCTIONS"
@@ -125,8 +126,7 @@ def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, 
 
 def _trade_tokens_for_heads(tensors: list[Tensor], split: Split) -> list[Tensor]:
     """In one collective, and in the dtype that attention computes in."""
-    kind = tensors[0].device.type
-    dtype = torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else tensors[0].dtype
+    dtype = autocast_dtype(tensors[0]) or tensors[0].dtype
     # [ranks, tokens, batch, a rank's heads x width]. What arrives is then the whole sequence in order, with no copy.
     parts = [t.to(dtype).unflatten(1, (split.ranks, -1)).permute(1, 3, 0, 2, 4).flatten(3) for t in tensors]
     arrived = library.exchange(torch.cat(parts, dim=3), split.key, None).flatten(0, 1)[: split.tokens.shape[0]]

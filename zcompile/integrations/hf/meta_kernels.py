@@ -1,0 +1,69 @@
+"""Attention and a loss for a dry run. They have no values, and take the memory that fused kernels would."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+from torch.utils.flop_counter import register_flop_formula
+
+ATTENTION = "zcompile_rehearsal"
+
+
+def _attention(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Fused attention, as on an accelerator. On the meta device torch's own would keep every score."""
+    return _fused(query.to(value.dtype), key.to(value.dtype), value).transpose(1, 2).contiguous(), None
+
+
+# torch's fused operators count as random, and so cannot be recomputed on the meta device. These have only shapes.
+
+
+@torch.library.custom_op("zcompile::rehearsed_attention", mutates_args=())
+def _fused(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    return query.new_empty((*query.shape[:-1], value.shape[-1]))
+
+
+@torch.library.custom_op("zcompile::rehearsed_attention_backward", mutates_args=())
+def _fused_backward(query: Tensor, key: Tensor, value: Tensor, result: Tensor, grad: Tensor) -> list[Tensor]:
+    return [torch.empty_like(tensor) for tensor in (query, key, value)]
+
+
+def _flops(query: Any, key: Any, *others: Any, out_shape: Any) -> int:
+    """Causal, so half of each product is skipped. The backward pass has five of them, where forward has two."""
+    return math.prod(query) * key[-2] * (2 if len(others) == 1 else 5)
+
+
+_fused.register_fake(lambda query, key, value: query.new_empty((*query.shape[:-1], value.shape[-1])))
+_fused_backward.register_fake(lambda *tensors: [torch.empty_like(tensor) for tensor in tensors[:3]])
+_fused.register_autograd(
+    lambda ctx, grad: tuple(_fused_backward(*ctx.saved_tensors, grad)),
+    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs, output),
+)
+register_flop_formula([torch.ops.zcompile.rehearsed_attention, torch.ops.zcompile.rehearsed_attention_backward])(_flops)
+transformers.AttentionInterface.register(ATTENTION, _attention)
+
+
+class _Loss(torch.autograd.Function):
+    """Compiled, a cross entropy holds the logits until it has made their gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, track: Callable[[Tensor], None]) -> Tensor:
+        ctx.save_for_backward(logits)
+        ctx.track = track
+        return logits.new_empty((), dtype=torch.float32)
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor, None]:
+        ctx.track(grad := torch.empty_like(*ctx.saved_tensors))
+        return grad, None
+
+
+def loss_for(track: Callable[[Tensor], None]) -> Callable[..., Tensor]:
+    def ForCausalLMLoss(logits: Tensor, *args: Any, **kwargs: Any) -> Tensor:  # the name by which that loss is known
+        return _Loss.apply(logits, track)
+
+    return ForCausalLMLoss

@@ -1,0 +1,181 @@
+"""Predicts a job that has not started, from one recorded step of its model. It also searches for a job that fits."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from zcompile.planning.activations import with_activations
+from zcompile.planning.choose import choose, floor, smallest_budget
+from zcompile.planning.simulate import Simulation
+from zcompile.planning.trace import Activations, Decisions, Event, HardwareProfile, Trace
+
+_FULL = torch.float32.itemsize
+# In copies of the trained weights: the state, and the temporaries of a step.
+OPTIMIZERS = {"adamw": (2, 1), "adamw-fused": (2, 0), "lion": (1, 1), "sgd-momentum": (1, 0), "sgd": (0, 0)}
+_MODES = {
+    "keep": (Activations.KEEP, Activations.KEEP),
+    "auto": (Activations.OFFLOAD, Activations.KEEP),
+    "recompute": (Activations.RECOMPUTE, Activations.RECOMPUTE),
+}
+_TILE_TOKENS = 1024
+
+
+@dataclass(frozen=True)
+class Job:
+    """Its fields are the flags of `zcompile plan`. Trained weights are float32, and frozen ones have `dtype`."""
+
+    ranks: int
+    length: int
+    batch: int = 1
+    micro_batches: int = 1
+    dtype: torch.dtype = torch.bfloat16
+    checkpointing: bool = False
+    stage: int = 3
+    replicas: int = 1
+    lora: int | None = None
+    lora_targets: tuple[str, ...] = ()
+    freeze: tuple[str, ...] = ()
+    reference: bool = False
+    tile_tokens: int | None = None
+    sequence_parallel: int = 1
+    activations: str = "keep"
+    offload: str | None = None
+    optimizer: str = "adamw"
+
+    def as_recorded(self) -> Job:
+        """Without what needs no recording of its own."""
+        return dataclasses.replace(self, activations="keep", offload=None, optimizer="adamw")
+
+
+class Recording(NamedTuple):
+    """A step with no optimizer, of a model that is all in the job's dtype."""
+
+    trace: Trace
+    resident: int  # bytes that were live before it, and so are in each event's figure
+    trained: int  # the elements of this rank's shards
+    frozen: int
+
+
+class Prediction:
+    def __init__(self, job: Job, recording: Recording, hardware: HardwareProfile) -> None:
+        self.hardware, (states, temporaries) = hardware, OPTIMIZERS[job.optimizer]
+        narrow, masters = job.dtype.itemsize, recording.trained * _FULL
+        weights = masters + recording.frozen * narrow
+        self.on_host = weights + masters * (1 + states + temporaries) if job.offload else 0
+        on_device = {None: weights, "optimizer": (recording.trained + recording.frozen) * narrow, "parameters": 0}
+        self._weights, self._masters = on_device[job.offload], 0 if job.offload else masters
+        self._state, self._temporaries = states * self._masters, temporaries * self._masters
+        self.resident = self._weights + self._state
+
+        trace, widening, world = recording.trace, _FULL // narrow, job.ranks // job.replicas
+        sizes = {
+            weight: dataclasses.replace(
+                old,
+                gathered=old.gathered
+                + (old.rows if job.offload == "parameters" or (job.offload and world == 1) else 0),
+                rows=old.rows * widening,
+                accumulated=old.accumulated * widening,
+                frugal=False,
+                offloaded=bool(job.offload),
+            )
+            for weight, old in trace.sizes.items()
+        }
+        least, most = _MODES[job.activations]
+        calls = {e.call: dataclasses.replace(e.call, least=least, most=most) for e in trace.events if e.call}
+        events = [
+            dataclasses.replace(e, memory=e.memory - recording.resident, call=e.call and calls[e.call])
+            for e in trace.events
+        ]
+        update = Event("update", memory=self._masters + self._temporaries, traffic=8 * masters)
+        self.trace = dataclasses.replace(trace, events=[*events, update], sizes=sizes, reserve=self.resident)
+
+    @functools.cached_property
+    def smallest_budget(self) -> int:
+        return smallest_budget(self.trace, self.hardware)
+
+    def plan(self, limit: int | None) -> tuple[Decisions, Simulation]:
+        """With no `limit`, the one that needs least memory."""
+        decisions = floor(self.trace) if limit is None else choose(self.trace, self.hardware, limit)
+        return decisions, Simulation(with_activations(self.trace, decisions.activations), self.hardware)
+
+    def parts(self, limit: int | None) -> dict[str, int]:
+        """Of the peak. Buffers are whole weights, and gradients on their way."""
+        decisions, simulation = self.plan(limit)
+        timeline = simulation.run(decisions)
+        index = timeline.memory.index(timeline.peak)
+        event, updating = simulation.trace.events[index], index == len(timeline.memory) - 1
+        parts = {
+            "Weights": self._weights,
+            "Gradients": self._masters if updating else timeline.gradients[index],
+            "Optimizer state": self._state + self._temporaries * updating,
+            "Activations": 0 if updating else event.memory,
+        }
+        return parts | {"Buffers": timeline.peak - sum(parts.values())}
+
+
+Predict = Callable[[Job], Prediction]
+
+
+def longest_sequence(job: Job, memory: int, predict: Predict) -> int:
+    """To within 2%, or 0. The peak is nearly a straight line in the length, so a few guesses find it."""
+
+    def excess(length: int) -> int:
+        return predict(dataclasses.replace(job, length=length)).smallest_budget - memory
+
+    shortest = 16 * job.sequence_parallel
+    short, long = (job.length, 0) if excess(job.length) <= 0 else (shortest, job.length)
+    if excess(short) > 0:
+        return 0
+    while not long:
+        short, long = (short, 8 * short) if excess(8 * short) > 0 else (8 * short, 0)
+    while long - short > max(short // 50, 1):
+        guess = short + (long - short) * -excess(short) // (excess(long) - excess(short))
+        # The line bends upwards, so that guess falls short. Going a little past it closes the gap from above too.
+        guess = min(max(guess + short // 100, short + (long - short) // 8, short + 1), long - 1)
+        short, long = (guess, long) if excess(guess) <= 0 else (short, guess)
+    return short
+
+
+def cheapest_options(job: Job, memory: int, predict: Callable[[Job], Prediction | None]) -> Job | None:
+    """Adds options in the order of the time that they cost until the job fits, and then drops those it can do without.
+
+    `predict` gives None for options that the model cannot have.
+    """
+
+    def fits(changes: dict[str, object]) -> bool:
+        prediction = predict(dataclasses.replace(job, **changes))  # type: ignore[arg-type]
+        return prediction is not None and prediction.smallest_budget <= memory
+
+    for offload in dict.fromkeys([job.offload or None, job.offload or "optimizer", "parameters"]):
+        changes: dict[str, object] = {"offload": offload}
+        base = predict(dataclasses.replace(job, offload=offload))
+        if base is None or base.resident + base.parts(None)["Gradients"] > memory:
+            continue
+        for name, value in [("offload", offload), *_remedies(job)]:
+            if predict(dataclasses.replace(job, **changes | {name: value})) is not None:  # type: ignore[arg-type]
+                changes[name] = value
+            if fits(changes):
+                for spare in [key for key in changes if key not in ("offload", name)]:
+                    fewer = {key: kept for key, kept in changes.items() if key != spare}
+                    changes = fewer if fits(fewer) else changes
+                return dataclasses.replace(job, **changes)  # type: ignore[arg-type]
+    return None
+
+
+def _remedies(job: Job) -> Iterator[tuple[str, object]]:
+    yield from [
+        ("stage", 3),
+        ("activations", "auto"),
+        ("tile_tokens", job.tile_tokens or _TILE_TOKENS),
+        ("replicas", 1),
+    ]
+    size = job.sequence_parallel
+    while size < min(job.ranks, job.length // _TILE_TOKENS):
+        size = next(larger for larger in range(min(2 * size, job.ranks), job.ranks + 1) if job.ranks % larger == 0)
+        yield "sequence_parallel", size
