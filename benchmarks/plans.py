@@ -99,7 +99,7 @@ def train(job: str, compiler: str) -> None:
         optimizer.zero_grad()
 
     step()
-    peak = peak_bytes(step, device)
+    peak = peak_bytes(lambda: [step(), step()], device)
     if not dist.get_rank():
         print(f"peak {peak}")
 

@@ -64,7 +64,7 @@ def _files():
 def _context(page, source):
     """The names that a snippet takes for granted."""
     torch.manual_seed(0)
-    model = llama(num_hidden_layers=1) if page == "huggingface.md" else Net()
+    model = llama(num_hidden_layers=1) if page in ("huggingface.md", "sequences.md") else Net()
     if re.search(r"no_sync\(model|OutOfMemory|_checkpoint\(|export\(model, .out|dcp", source):
         zcompile.shard(model)
     names = {"torch": torch, "nn": nn, "zcompile": zcompile, "dcp": dcp, "peft": peft, "trl": trl, "model": model}
@@ -140,6 +140,12 @@ def test_shell_snippets(tmp_path):
 def test_the_engine_example_lowers_its_loss(tmp_path):
     with _as_a_user(tmp_path):
         assert runpy.run_path(str(ROOT / "examples/engine.py"))["loss"] < 2
+
+
+@on_ranks(2)
+def test_the_long_sequence_example_lowers_its_loss(tmp_path):
+    with _as_a_user(tmp_path), mock.patch.object(sys, "argv", ["", "--length=65"]):
+        assert runpy.run_path(str(ROOT / "examples/long_sequences.py"))["loss"] < 2
 
 
 def _run_lora_example(folder, steps):

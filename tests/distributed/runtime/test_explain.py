@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import subprocess
 import sys
 import tempfile
@@ -20,6 +21,7 @@ from torch.profiler import profile
 import zcompile
 from zcompile.cli import main
 from zcompile.comm import choice, transport
+from zcompile.sizes import parse_bytes
 
 
 @on_ranks(2)
@@ -92,12 +94,51 @@ def test_plan_says_whether_a_7b_model_fits(config, ranks, status, verdict):
     assert state < float(done.stdout.split()[-2]) < 1.3 * state + 5
 
 
+def _planned(folder, *flags):
+    done = subprocess.run(
+        [sys.executable, "-m", "zcompile.cli", "plan", folder, *flags], capture_output=True, text=True
+    )
+    rows = re.findall(r"^  ([A-Z][a-z ]+?) +([\d.]+ \w+) +([\d.]+ \w+)$", done.stdout, re.MULTILINE)
+    assert rows, done.stderr
+    return done, {name: parse_bytes(least) for name, _, least in rows}
+
+
+@pytest.mark.exhaustive
+def test_plan_names_options_and_a_length_that_do_fit(config):
+    job = ["--ranks=8", "--memory=40GiB"]
+    done, _ = _planned(config, *job, "--length=400000")
+    flags = re.search("cheapest options that fit are: (.*)", done.stdout)[1].split()
+    assert done.returncode == 1 and "--sequence-parallel" in flags and "--offload" not in flags
+    done, _ = _planned(config, *job, "--length=400000", *flags)
+    longest = int(re.search(r"about ([\d,]+) tokens", done.stdout)[1].replace(",", ""))
+    assert done.returncode == 0 and longest >= 400000
+    assert _planned(config, *job, f"--length={longest * 103 // 100}", *flags)[0].returncode == 1
+
+
+def test_plan_counts_adapters_a_reference_a_vision_tower_and_replicas(tmp_path):
+    import transformers
+
+    sizes = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2, "num_attention_heads": 4}
+    parts = {"text_config": transformers.LlamaConfig(**sizes), "vision_config": transformers.CLIPVisionConfig(**sizes)}
+    (config := transformers.LlavaConfig(**parts)).save_pretrained(tmp_path)
+    with torch.device("meta"):
+        frozen = sum(param.numel() for param in transformers.LlavaForConditionalGeneration(config).parameters())
+    flags = "--lora=4 --lora-targets=up_proj --reference --replicas=2 --sequence-parallel=2 --tile-tokens=64"
+    done, parts = _planned(tmp_path, "--ranks=4", "--memory=1GiB", "--activations=auto", *flags.split())
+    adapters = 2 * 4 * (256 + 512)
+    assert done.returncode == 0 and parts.pop("All") == pytest.approx(sum(parts.values()), 0.01)
+    assert parts["Weights"] == pytest.approx((2 * 2 * frozen + 4 * adapters) / 2, 0.01)
+    assert parts["Optimizer state"] == 8 * adapters / 2
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         (["--memory=lots"], "not a size"),
         (["--ranks=0"], "not a positive"),
         (["--picture=plan.png"], "not an .svg"),
+        (["--sequence-parallel=3"], "does not divide the 2 ranks"),
+        (["--lora-targets=q_proj"], "needs --lora"),
         ([], "cannot read a model's config"),
     ],
 )
