@@ -111,10 +111,15 @@ def _together(call: Call, shards: list[Shard], runtime: Runtime, read: bool) -> 
             compat.wait_for_c10d(result)
             compat.wait_for_functional(wholes.values())
         runtime.own_values.replace(wholes, read)
-    for shard, target in zip(shards, call.targets):
-        if shard.gradient_of and (weight := shard.parameter) and call.operator.name.endswith("zero_"):
-            runtime.reducer.set_live(weight, not covers_shard(target))
+    note_zeroed(call, shards, runtime)
     return result
+
+
+def note_zeroed(call: Call, shards: list[Shard], runtime: Runtime) -> None:
+    """A gradient that is zeroed whole counts as cleared."""
+    for shard, target in zip(shards, call.targets) if call.operator.name in ("zero_", "_foreach_zero_") else ():
+        if shard.gradient_of and covers_shard(target) and (weight := shard.gradient_of()) and weight.grad is shard:
+            runtime.reducer.set_live(weight, False)
 
 
 def _alone(call: Call, shards: list[Shard], runtime: Runtime) -> Any:

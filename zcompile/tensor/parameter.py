@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from zcompile import compat
+from zcompile.control.fingerprints import fingerprint
 from zcompile.errors import ShardingError
 from zcompile.runtime import replicas
 from zcompile.runtime.context import Runtime, runtime_of
@@ -76,9 +77,12 @@ def set_data(tensor: ShardedTensor, value: Tensor) -> None:
             if owner and owner.grad_tensor is tensor:
                 hold_gradient(owner, shard)
                 owner.grad_tensor = tensor
-        if not stepping and not isinstance(value, ShardedTensor) and edits.may_differ([shard]):
+        if not stepping and not isinstance(value, ShardedTensor):
             with compat.plain_ops():
-                runtime.own_values.replace({shard: restride(value.detach(), shard)}, read=True)
+                if edits.may_differ([shard]):
+                    runtime.own_values.replace({shard: restride(value.detach(), shard)}, read=True)
+                else:
+                    checks.note_edit([shard], fingerprint(value.detach()))
 
 
 def convert(outer: Tensor, change: Callable[[Tensor], Tensor]) -> None:

@@ -125,6 +125,7 @@ def compute(call: Call) -> Any:
         result = offload.call_on_host(call.run, plain, operator.written) if operands.on_host else call.run(plain)
         if operator.collective:
             compat.wait_for_c10d(result)
+            compat.wait_for_functional(item for item in compat.flatten(result)[0] if isinstance(item, Tensor))
         operands.keep_own_parts()
     if operator.written:
         return replace(result, lambda tensor: operands.originals.get(id(tensor), tensor), Tensor)

@@ -15,7 +15,7 @@ from zcompile.runtime.context import Runtime, runtime_of
 from zcompile.runtime.state import Shard, names
 from zcompile.tensor import checks, edits, pointwise
 from zcompile.tensor.call import Call
-from zcompile.tensor.subclass import covers_shard, shard_of
+from zcompile.tensor.subclass import shard_of
 
 
 def write(call: Call) -> Any:
@@ -42,13 +42,9 @@ def _in_phase(call: Call, shards: list[Shard], runtime: Runtime) -> Any:
     if torch.Tag.nondeterministic_seeded in operator.op.tags or (phase and not phase.frame and _has_plain(call.bound)):
         with compat.plain_ops():
             replicas.follow_first(runtime.comm, shards)
-    zeroes = operator.name in ("zero_", "_foreach_zero_")
     for shard, target in zip(shards, call.targets):
         shard.note_write(target._versioned)
-        if zeroes and shard.gradient_of and covers_shard(target):
-            weight = shard.gradient_of()
-            if weight and weight.grad is shard:
-                runtime.reducer.set_live(weight, False)
+    edits.note_zeroed(call, shards, runtime)
     if operator.name == UNSCALE:
         found = call.bound["found_inf"]
         runtime.agreement.barrier(UNSCALE, f"checking {names(shards)} for overflow")

@@ -179,3 +179,27 @@ def test_a_step_that_differs_by_rank_cannot_be_mended_by_a_collective(style):
     with pytest.raises(RuntimeError, match=r"different values to layers\.0\.weight.*every parameter"):
         Uneven(model.parameters(), {}).step()
     torch.optim.SGD(model.parameters(), lr=0.1).step()
+
+
+@on_ranks(2)
+def test_a_functional_collective_in_a_step_is_waited_for():
+    class Averaging(torch.optim.SGD):
+        def step(self):
+            for param in self.param_groups[0]["params"]:
+                param.data.add_(param.grad, alpha=-0.1)
+                torch.ops._c10d_functional.all_reduce_(param.data, "sum", dist.group.WORLD.group_name)
+                torch.ops._c10d_functional.wait_tensor(param.data)
+
+    matches_unsharded(lambda trial: trial.fit(Stack(), Averaging, steps=2), "eager")
+
+
+@on_ranks(2)
+def test_optimizer_state_that_was_assigned_by_rank_is_not_combined():
+    model = zcompile.shard(Stack(1))
+    optimizer = torch.optim.Adam(model.parameters())
+    model(torch.ones(WIDTH)).sum().backward()
+    optimizer.step()
+    state = optimizer.state[model.layers[0].bias]["exp_avg"]
+    state.data = torch.full((WIDTH,), float(dist.get_rank()))
+    with pytest.raises(RuntimeError, match="The ranks wrote different values to optimizer state"):
+        dist.all_reduce(state)
