@@ -16,7 +16,7 @@ ATTENTION = "zcompile_rehearsal"
 
 def _attention(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
     """Fused attention, as on an accelerator. On the meta device torch's own would keep every score."""
-    return _fused(query.to(value.dtype), key.to(value.dtype), value).transpose(1, 2).contiguous(), None
+    return _fused(query.to(value.dtype), key.to(value.dtype), value), None
 
 
 # torch's fused operators count as random, and so cannot be recomputed on the meta device. These have only shapes.
@@ -24,7 +24,7 @@ def _attention(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *ar
 
 @torch.library.custom_op("zcompile::rehearsed_attention", mutates_args=())
 def _fused(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    return query.new_empty((*query.shape[:-1], value.shape[-1]))
+    return _result(query, key, value)
 
 
 @torch.library.custom_op("zcompile::rehearsed_attention_backward", mutates_args=())
@@ -32,12 +32,18 @@ def _fused_backward(query: Tensor, key: Tensor, value: Tensor, result: Tensor, g
     return [torch.empty_like(tensor) for tensor in (query, key, value)]
 
 
+def _result(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """With tokens before heads, as a fused kernel lays it out. So the next layer saves it, and no copy of it."""
+    batch, heads, tokens, _ = query.shape
+    return query.new_empty((batch, tokens, heads, value.shape[-1]))
+
+
 def _flops(query: Any, key: Any, *others: Any, out_shape: Any) -> int:
     """Causal, so half of each product is skipped. The backward pass has five of them, where forward has two."""
     return math.prod(query) * key[-2] * (2 if len(others) == 1 else 5)
 
 
-_fused.register_fake(lambda query, key, value: query.new_empty((*query.shape[:-1], value.shape[-1])))
+_fused.register_fake(_result)
 _fused_backward.register_fake(lambda *tensors: [torch.empty_like(tensor) for tensor in tensors[:3]])
 _fused.register_autograd(
     lambda ctx, grad: tuple(_fused_backward(*ctx.saved_tensors, grad)),
