@@ -1,12 +1,15 @@
 """The planner by itself, on made-up steps."""
 
+import functools
 import itertools
 import random
+from types import SimpleNamespace
 
 import pytest
 
 from zcompile.planning.buckets import bucket_bytes
 from zcompile.planning.choose import choose, floor, smallest_budget
+from zcompile.planning.jobs import Job, longest_sequence
 from zcompile.planning.simulate import Simulation
 from zcompile.planning.trace import Decisions, Event, GraphInfo, HardwareProfile, ReshardPolicy, Sizes, Trace
 from zcompile.runtime.execution_order import WRITE, ExecutionOrder, Use
@@ -115,3 +118,17 @@ def test_the_eager_path_is_simulated_with_the_buckets_that_it_cuts():
     assert [move.weights for move in gathers(GraphInfo("a graph"))] == [(n,) for n in range(6)]
     assert [move.weights for move in gathers(None)] == [tuple(range(n, n + 4)) for n in range(0, 24, 4)]
     assert [move.issued for move in gathers(None)] == [0, 0, 0, 4, 8, 12]  # with under two buckets still to use
+
+
+@pytest.mark.parametrize("bend", [0, 1e-3, 1])
+@pytest.mark.parametrize("start", [100, 5000, 10**6])
+def test_the_search_for_the_longest_sequence_takes_few_guesses(bend, start):
+    def needs(length):
+        return max(50_000, int(10 * length + bend * length**2))
+
+    predict = functools.cache(lambda job: SimpleNamespace(smallest_budget=needs(job.length)))
+    found = longest_sequence(Job(1, start), 10**6, predict, 2**31)
+    assert needs(found) <= 10**6 < needs(found * 1.021) and predict.cache_info().currsize < 20
+    assert longest_sequence(Job(1, 100), 10**6, predict, 512) == 512 and not longest_sequence(
+        Job(1, start), 9, predict, 2**31
+    )

@@ -122,22 +122,24 @@ class Prediction:
 Predict = Callable[[Job], Prediction]
 
 
-def longest_sequence(job: Job, memory: int, predict: Predict) -> int:
-    """To within 2%, or 0. The peak is nearly a straight line in the length, so a few guesses find it."""
+def longest_sequence(job: Job, memory: int, predict: Predict, most: int) -> int:
+    """Up to `most`, and to within 2%; or 0. The peak is nearly a straight line in the length, so few guesses do."""
 
     def excess(length: int) -> int:
         return predict(dataclasses.replace(job, length=length)).smallest_budget - memory
 
-    shortest = 16 * job.sequence_parallel
-    short, long = (job.length, 0) if excess(job.length) <= 0 else (shortest, job.length)
-    if excess(short) > 0:
+    short = long = job.length
+    if excess(short) > 0 and excess(short := min(16 * job.sequence_parallel, long)) > 0:
         return 0
-    while not long:
-        short, long = (short, 8 * short) if excess(8 * short) > 0 else (8 * short, 0)
-    while long - short > max(short // 50, 1):
+    while excess(long) <= 0:
+        if long == most:
+            return most
+        short, long = long, min(8 * long, most)
+    while long - short > (close := max(short // 50, 1)):
         guess = short + (long - short) * -excess(short) // (excess(long) - excess(short))
-        # The line bends upwards, so that guess falls short. Going a little past it closes the gap from above too.
-        guess = min(max(guess + short // 100, short + (long - short) // 8, short + 1), long - 1)
+        # Staying clear of both ends closes the gap from both sides.
+        clear = max(min(close, (long - short) // 2), (long - short) // 16)
+        guess = min(max(guess, short + clear), long - clear)
         short, long = (guess, long) if excess(guess) <= 0 else (short, guess)
     return short
 

@@ -14,6 +14,7 @@ from support.sequences import LENGTH, batch, language_model, train_on_every_styl
 from support.simulator import Simulator
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
+from torch.utils.checkpoint import checkpoint
 
 import zcompile
 from zcompile.errors import RankMismatchError, ShardingError
@@ -71,7 +72,8 @@ def test_no_mlp_or_head_sees_more_than_its_share():
         module.register_forward_pre_hook(lambda _, args: seen.append(args[0].shape[1]))
     trial = Trial("eager", sequence_parallel=3)
     for length, share in ((LENGTH, 5), (12, 4), (2, 1)):
-        output = trial.prepare(model)(**batch(trial, 3, length=length))
+        with pytest.warns(UserWarning, match="is on or inside a block of layers, and so sees only this rank's slice"):
+            output = trial.prepare(model)(**batch(trial, 3, length=length))
         output.loss.backward()
         assert seen == [share] * 3 and output.logits is None and output.loss.isfinite()
         seen.clear()
@@ -147,6 +149,41 @@ def test_evaluation_and_generation_alone_or_together(path):
 
 
 @on_ranks(2)
+def test_a_penalty_on_the_inputs_gradient_and_a_checkpoint_around_the_model():
+    def script(trial):
+        model = language_model("llama", attn_implementation="eager")
+        run = trial.prepare(model)
+
+        def loss(step):
+            given = batch(trial, 2, step)
+            outer = checkpoint(lambda: run(**given).loss, use_reentrant=False)
+            embedded = model.get_input_embeddings()(given["input_ids"])
+            value = run(inputs_embeds=embedded, labels=given["labels"]).loss
+            trial.see(slope := torch.autograd.grad(value, embedded, create_graph=True)[0])
+            return outer + slope.square().sum()
+
+        trial.train(model, loss, steps=2)
+
+    matches_unsplit(script, "eager", tolerance=5e-4, lockstep=False)
+
+
+@on_ranks(2)
+def test_slices_draw_their_own_dropout_and_a_rank_in_evaluation_mode_may_call_alone():
+    trial, model, seen = Trial("eager", sequence_parallel=2), language_model("llama"), []
+    model.model.layers[0].mlp = nn.Sequential(model.model.layers[0].mlp, drop := nn.Dropout(0.5))
+    drop.register_forward_hook(lambda module, args, output: seen.append(output == 0))
+    for _ in range(2):
+        trial.prepare(model)(**batch(trial, 2))
+    both = [None, None]
+    dist.all_gather_object(both, (seen[0], torch.rand(1)))
+    assert not torch.equal(both[0][0], both[1][0]) and not torch.equal(*seen) and both[0][1] == both[1][1]
+    if trial.rank:
+        with pytest.warns(UserWarning, match="splits only a call that all ranks make"), patient(0.3):
+            assert model.eval()(**batch(trial, 2)).logits.shape[1] == LENGTH
+    dist.barrier()
+
+
+@on_ranks(2)
 def test_a_copy_splits_and_a_pickle_or_checkpoint_is_plain(tmp_path):
     trial, stream = Trial("eager", sequence_parallel=2), io.BytesIO()
     model, given = trial.prepare(language_model("llama")), batch(trial, 2)
@@ -187,6 +224,11 @@ class Centred(nn.Module):
         return x - x.mean(1, keepdim=True)
 
 
+class Capped(nn.Module):
+    def forward(self, x):
+        return x * ((x > 0).cumsum(1) <= 8)
+
+
 @pytest.mark.parametrize(
     ("layer", "fault"),
     [
@@ -194,8 +236,9 @@ class Centred(nn.Module):
         (lambda: nn.Conv1d(16, 16, 3), r"\(Conv1d\) is a convolution over time"),
         (lambda: nn.AvgPool1d(3), r"\(AvgPool1d\) pools over tokens"),
         (Centred, r"\(Centred\) mixes tokens outside attention"),
+        (Capped, r"\(Capped\) depends on a token's place"),
     ],
-    ids=["recurrent", "convolution", "pooling", "a mean over time"],
+    ids=["recurrent", "convolution", "pooling", "a mean over time", "a capacity"],
 )
 def test_a_layer_that_would_be_wrong_on_a_slice_is_refused_by_name(layer, fault):
     run_on(2, refused, layer=layer(), fault=fault)
@@ -210,12 +253,16 @@ def refused(layer, fault):
 
 @on_ranks(2)
 def test_other_refusals():
+    import peft
     import transformers
 
     with pytest.raises(ValueError, match=r"sequence_parallel=3 does not divide the 2 ranks\. Use 1, 2"):
         zcompile.shard(language_model("llama"), sequence_parallel=3)
     with pytest.raises(ShardingError, match="needs a Hugging Face text model, and Blocks has none"):
         zcompile.shard(Blocks(), sequence_parallel=2)
+    config = peft.LoraConfig(r=2, task_type="CAUSAL_LM", alora_invocation_tokens=[3])
+    with pytest.raises(ShardingError, match=r"q_proj \(Linear\) has an activated LoRA"):
+        zcompile.shard(peft.get_peft_model(language_model("llama"), config), sequence_parallel=2)
     config = transformers.MambaConfig(vocab_size=VOCABULARY, hidden_size=8, num_hidden_layers=2)
     with pytest.raises(ShardingError, match=r"layers\.0\.mixer\.conv1d"):
         zcompile.shard(transformers.MambaForCausalLM(config), sequence_parallel=2)

@@ -33,6 +33,13 @@ def load_config(name: str) -> Any:
     return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
 
 
+def most_tokens(config: Any) -> int:
+    """Learned positions end at their table's length, and rotary ones do not."""
+    text = config.get_text_config()
+    learned = getattr(text, "rope_parameters", None) is None
+    return (learned and getattr(text, "max_position_embeddings", None)) or 2**31
+
+
 class DryRuns:
     """A job's model is built and compiled once, and then serves for any length."""
 
@@ -66,6 +73,7 @@ class DryRuns:
     def _build(self, job: Job) -> Any:
         config = copy.deepcopy(self._config)
         config.use_cache = config.get_text_config().use_cache = False
+        config.get_text_config().pad_token_id = None  # some models would look for it among the tokens
         sees = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
         kind = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
         with torch.device("meta"):

@@ -21,16 +21,19 @@ class GroupAccelerator(accelerate.Accelerator):
     def num_processes(self) -> int:
         return self.state.num_processes // self._group_size
 
-    def prepare_data_loader(self, *args: Any, **kwargs: Any) -> Any:
+    def prepare_data_loader(self, data_loader: Any, *args: Any, **kwargs: Any) -> Any:
         if self._group_size == 1:
-            return super().prepare_data_loader(*args, **kwargs)
+            return super().prepare_data_loader(data_loader, *args, **kwargs)
+        index, seed = self.state.process_index // self._group_size, getattr(data_loader, "worker_init_fn", None)
+        if isinstance(seed, functools.partial) and "rank" in seed.keywords:  # Trainer's, for a collator that draws
+            data_loader.worker_init_fn = functools.partial(seed, rank=index)
         if self.dataloader_config.dispatch_batches:
             raise ValueError("dispatch_batches gives each rank its own batch, so sequence_parallel needs it off.")
         with (
-            replaced(self.state, process_index=self.state.process_index // self._group_size),
+            replaced(self.state, process_index=index),
             replaced(self.dataloader_config, dispatch_batches=False),
         ):
-            return super().prepare_data_loader(*args, **kwargs)
+            return super().prepare_data_loader(data_loader, *args, **kwargs)
 
     def prepare_scheduler(self, scheduler: Any) -> Any:
         """Accelerate steps it once for each batch that the job has used."""

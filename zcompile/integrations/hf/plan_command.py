@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from zcompile.errors import ShardingError
-from zcompile.integrations.hf.dry_run import DryRuns, fake_world
+from zcompile.integrations.hf.dry_run import DryRuns, fake_world, most_tokens
 from zcompile.planning.choose import MARGIN
 from zcompile.planning.jobs import Job, Prediction, cheapest_options, longest_sequence
 from zcompile.planning.picture import draw
@@ -45,7 +45,10 @@ def report(
     with fake_world(job.ranks):
         planner = Planner(config, hardware)
         prediction = planner.predict(job)
-        fits, longest = prediction.smallest_budget <= memory, longest_sequence(job, memory, planner.predict)
+        fits, longest = (
+            prediction.smallest_budget <= memory,
+            longest_sequence(job, memory, planner.predict, most_tokens(config)),
+        )
         better = None if fits else cheapest_options(job, memory, planner.predict_if_possible)
     decisions, simulation = prediction.plan(memory)
     timeline = simulation.run(decisions)

@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
-from collections.abc import Callable
+import warnings
+import zlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from zcompile import compat
+from zcompile.control.votes import digest
+from zcompile.control.wire import raw_bytes
 from zcompile.errors import ShardingError
 from zcompile.parallel.sequence import attention, checks
 from zcompile.parallel.sequence.calls import Around, intercepted
 from zcompile.parallel.sequence.group import Group
 from zcompile.runtime.context import runtime_of
+from zcompile.transforms.snapshot import generators, users_hooks
 
 _FINAL_NORMS = ("norm", "ln_f", "final_norm", "final_layernorm", "final_layer_norm")
 
@@ -36,6 +42,16 @@ class Backbone:
     def __deepcopy__(self, memo: dict[int, Any]) -> Backbone:
         return Backbone(self.stack)
 
+    def warn_of_hooks(self) -> None:
+        for _, _, hook in users_hooks(self._tables):
+            if not str(getattr(hook, "__module__", "")).startswith(("accelerate.", "peft.", "transformers.")):
+                name = getattr(hook, "__name__", type(hook).__name__)
+                warnings.warn(
+                    f"The hook {name} is on or inside a block of {self.stack}, and so sees only this rank's slice of "
+                    "the tokens. For all of them, pass output_hidden_states=True.",
+                    stacklevel=1,
+                )
+
     def prepare(self, model: nn.Module, group: Group) -> None:
         """Before each call. The blocks are looked at again once they have changed, as when adapters are added."""
         blocks = list(model.get_submodule(self.stack).children())
@@ -46,7 +62,7 @@ class Backbone:
                 attention.install(module)
             self.views = list({id(module.config._config): module.config for module in found}.values())
             self.unprobed = set({tuple(map(type, block.modules())): block for block in reversed(blocks)}.values())
-            self._seen = seen
+            self._seen, self._tables = seen, compat.module_tables(model.get_submodule(self.stack))
         for view in self.views:
             view.register()
 
@@ -57,6 +73,7 @@ class Pass:
     def __init__(self, group: Group) -> None:
         self._group, self._tokens, self._sliced = group, 0, False
         self._slices: dict[int, tuple[Tensor, Tensor]] = {}  # of what all blocks are given, by the id of the whole
+        self._while_sliced = contextlib.ExitStack()
         self._joined: tuple[Tensor, int, Tensor] | None = None  # the last result, its version, and its slice
 
     def run(self, model: Any, inner: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
@@ -64,6 +81,7 @@ class Pass:
         if kwargs.get("output_attentions", getattr(model.config, "output_attentions", False)):
             raise ShardingError("With sequence_parallel no rank has all heads, so output_attentions cannot be given.")
         state = self._state = model._sequence_backbone
+        state.warn_of_hooks()
         blocks = {block: name for name, block in model.get_submodule(state.stack).named_children()}
         parent = model.get_submodule(state.stack.rpartition(".")[0])
         norm = next((module for name, module in parent.named_children() if name in _FINAL_NORMS), None)
@@ -73,14 +91,24 @@ class Pass:
         end = list(blocks)[-1] if norm is None else norm
         arounds[end] = functools.partial(self._end, arounds.get(end))
         try:
-            with intercepted(arounds):
-                output = inner(*args, **kwargs)
+            with intercepted(arounds), checks.naming_shape_errors(state.stack, model):
+                output = inner(*args, **self._with_sliced_images(kwargs))
         finally:
             self._slices.clear()
+            self._while_sliced.close()
         if self._sliced:
             checks.refuse(state.stack, end, "does not follow the blocks that ran")
         self._join_collected(output)
         return output
+
+    def _with_sliced_images(self, kwargs: dict[str, Any]) -> dict[str, Any]:
+        """Qwen3-VL and its kin add image features between blocks, at the places of a mask."""
+        mask, features = kwargs.get("visual_pos_masks"), kwargs.get("deepstack_visual_embeds")
+        if mask is None or features is None:
+            return kwargs
+        mine = self._group.slice(mask)
+        rows = self._group.slice(mask.flatten().cumsum(0).view(mask.shape) - 1)[mine]
+        return kwargs | {"visual_pos_masks": mine, "deepstack_visual_embeds": [part[rows] for part in features]}
 
     def _block(self, block: nn.Module, name: str, inner: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         hidden, args = (args[0], args[1:]) if args else (kwargs.pop("hidden_states"), args)
@@ -93,18 +121,20 @@ class Pass:
             whole = torch.empty(self._tokens, dtype=torch.bool, device=hidden.device)
             self._split = attention.Split(group.size, group.rank_tensor, group.key, whole, positions)
             hidden, self._sliced = group.slice(hidden), True
+            self._while_sliced.enter_context(_drawing_apart(group.rank, hidden.device))
         if block in self._state.unprobed and not hidden.is_meta:
             self._probe(block, name, hidden, args, kwargs)
         args, kwargs = self._by_token(self._slice, names, args, kwargs)
         return inner(hidden, *args, **kwargs, **{attention.KEYWORD: self._split})
 
+    @torch.no_grad()
     def _probe(self, block: nn.Module, name: str, hidden: Tensor, args: Any, kwargs: dict[str, Any]) -> None:
-        def few(tensor: Tensor, dim: int) -> Tensor:
-            return tensor.index_select(dim, torch.arange(checks.PROBE_TOKENS, device=tensor.device) % tensor.shape[dim])
+        def copies(tensor: Tensor, dim: int) -> Tensor:
+            return tensor.index_select(dim, torch.zeros(checks.PROBE_TOKENS, dtype=torch.long, device=tensor.device))
 
-        args, kwargs = self._by_token(few, _later_arguments(type(block).forward), args, kwargs)
+        args, kwargs = self._by_token(copies, _later_arguments(type(block).forward), args, kwargs)
         kwargs[attention.KEYWORD] = self._split._replace(key=None)
-        checks.probe(name, block, few(hidden, 1), lambda poisoned: compat.call_module(block, poisoned, *args, **kwargs))
+        checks.probe(name, block, copies(hidden, 1), lambda x: compat.call_module(block, x, *args, **kwargs))
         self._state.unprobed.discard(block)
 
     def _by_token(
@@ -133,6 +163,7 @@ class Pass:
         if not self._sliced:
             return output
         part = output[0] if isinstance(output, tuple) else output
+        self._while_sliced.close()
         whole = self._group.join(part, self._tokens)
         self._joined, self._sliced = (whole, 0 if whole.is_inference() else compat.version(whole), part), False
         return (whole, *output[1:]) if isinstance(output, tuple) else whole
@@ -157,6 +188,21 @@ class Pass:
         for name in ("hidden_states", "router_logits"):
             if output.get(name):
                 output[name] = tuple(map(join, output[name]))
+
+
+@contextlib.contextmanager
+def _drawing_apart(rank: int, device: torch.device) -> Iterator[None]:
+    """Ranks with one seed would drop out the same places of each slice. Afterwards their generators are alike again."""
+    generator = generators(device)[-1]
+    shared = generator.get_state()
+    own = generator.manual_seed(int(digest((rank, zlib.crc32(raw_bytes(shared)))), 16) % 2**63).get_state()
+    try:
+        yield
+    finally:
+        drew = not torch.equal(generator.get_state(), own)
+        generator.set_state(shared)
+        if drew:
+            torch.rand(1, generator=generator, device=generator.device)
 
 
 def _is_same(hidden: Tensor, whole: Tensor, version: int) -> bool:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -11,13 +13,13 @@ from torch import Tensor, nn
 
 from zcompile import compat
 from zcompile.errors import ShardingError
-from zcompile.parallel.sequence.attention import is_attention, names_used_by
+from zcompile.parallel.sequence.attention import KEYWORD, is_attention, names_used_by
 from zcompile.transforms import kv_cache
 from zcompile.transforms.blocks import find_blocks
 from zcompile.transforms.snapshot import Snapshot, replacing_hooks
 
-PROBE_TOKENS = 5
-_POISONED = PROBE_TOKENS // 2
+PROBE_TOKENS = 33
+_POISONED, _ROUNDING = PROBE_TOKENS // 2, 0.03
 # By a part of the name of one of torch's own classes, or of a base class.
 _MIXING = {
     "RNN": "is recurrent",
@@ -58,6 +60,10 @@ def check(stack: Stack) -> None:
             refuse(name, module, fault)
         if is_attention(module) and "arange" in names_used_by(module):
             refuse(name, module, "counts positions by itself")
+        if type(module).__name__.endswith("Indexer"):
+            refuse(name, module, "chooses which tokens to attend to")
+        if any("ALora" in type(variant).__name__ for variant in getattr(module, "lora_variant", {}).values()):
+            refuse(name, module, "has an activated LoRA, which counts tokens from the end")
         if "CrossAttention" in type(module).__name__ or name.endswith(("crossattention", "cross_attn", "encoder_attn")):
             refuse(name, module, "attends to another sequence")
     if not any(map(is_attention, modules.values())):
@@ -67,31 +73,52 @@ def check(stack: Stack) -> None:
 
 
 def probe(name: str, block: nn.Module, hidden: Tensor, run: Callable[[Tensor], Any]) -> None:
-    """Make one token NaN, and `run` the block with its attention cut. If another becomes NaN, a layer mixes tokens.
+    """`run` the block with its attention cut, on copies of one token. It leaves no trace, and calls no user's hook.
 
-    That finds what no list of classes would, such as a mean over time. It leaves no trace, and calls no user's hook.
+    If the results differ, a layer depends on a token's place. If one NaN among the copies spreads, a layer mixes
+    tokens. That finds what no list of classes would, such as an expert's capacity or a mean over time.
     """
-    tables, suspects = compat.module_tables(block), list[tuple[str, nn.Module]]()
+    tables, outputs = compat.module_tables(block), list[tuple[str, nn.Module, Tensor]]()
 
-    def watch(name: str, module: nn.Module, args: Any, output: Any) -> None:
+    def watch(name: str, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        if is_attention(module) and KEYWORD not in kwargs:
+            refuse(name, module, "is not given its block's keyword arguments")
         first = output[0] if isinstance(output, tuple) else output
-        if isinstance(first, Tensor) and first.isnan().sum() * PROBE_TOKENS > first.numel():
-            suspects.append((name, module))
+        if isinstance(first, Tensor) and first.shape[:2] == hidden.shape[:2] and first.ndim == 3:
+            outputs.append((name, module, first.clone()))
 
-    poisoned = hidden.detach().clone()
+    def trial(tokens: Tensor, is_wrong: Callable[[Tensor], Any], fault: str) -> None:
+        outputs.clear()
+        with naming_shape_errors(name, block):
+            run(tokens)
+        if outputs and is_wrong(outputs[-1][2]):
+            refuse(*next((name, module) for name, module, output in outputs if is_wrong(output)), fault)
+
+    def spreads(output: Tensor) -> Tensor:
+        return output[:, torch.arange(PROBE_TOKENS) != _POISONED].isnan().any()
+
+    def varies(output: Tensor) -> Tensor:
+        return (output - output[:, :1]).abs().max() > _ROUNDING * output.abs().max()
+
+    poisoned = hidden.clone()
     poisoned[:, _POISONED] = torch.nan
-    with replacing_hooks(tables, lambda hook: _nothing), Snapshot(tables, hidden.device).restored(), torch.no_grad():
-        for inner, module in block.named_modules(prefix=name):
-            module.register_forward_hook(functools.partial(watch, inner))
-        try:
-            output = run(poisoned)
-        except (RuntimeError, TypeError) as error:
-            if isinstance(error, ShardingError | torch.OutOfMemoryError):
-                raise
-            refuse(name, block, f"fails on a part of a sequence ({error})")
-    spread = (output[0] if isinstance(output, tuple) else output).isnan().any(-1).any(0)
-    if spread.sum() > spread[_POISONED] and hidden.isfinite().all():
-        refuse(*(*suspects, (name, block))[0], "mixes tokens outside attention")
+    with replacing_hooks(tables, lambda hook: _nothing), Snapshot(tables, hidden.device).restored():
+        for inner, module in block.eval().named_modules(prefix=name):
+            module.register_forward_hook(functools.partial(watch, inner), with_kwargs=True)
+        if hidden.isfinite().all():
+            trial(poisoned, spreads, "mixes tokens outside attention")
+            trial(hidden.clone(), varies, "depends on a token's place among the others")
+
+
+@contextlib.contextmanager
+def naming_shape_errors(name: str, module: nn.Module) -> Iterator[None]:
+    """Such an error means that the code has paired a slice with something whole."""
+    try:
+        yield
+    except (IndexError, RuntimeError) as error:
+        if type(error) not in (IndexError, RuntimeError) or not re.search("shape|size", str(error)):
+            raise
+        refuse(name, module, f"fails on a part of a sequence ({error})")
 
 
 def refuse(name: str, module: nn.Module, fault: str) -> NoReturn:

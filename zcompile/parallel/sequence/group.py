@@ -70,6 +70,10 @@ class Group:
         """Each rank's `value`."""
         return _Stack.apply(value, self)
 
+    def alike(self, value: Any) -> Any:
+        """For an argument that all ranks were given. Its gradient is then the unsplit one, on each of them."""
+        return _Alike.apply(value, self) if isinstance(value, Tensor) and value.requires_grad else value
+
     # Collectives
 
     def exchange(self, parts: Tensor) -> Tensor:
@@ -100,12 +104,13 @@ class Group:
 
     # The batch
 
-    def shares(self, batch: Mapping[str, Any]) -> bool:
-        """Whether all ranks have come to a call, and this group's with the same batch. Any rank may ask alone."""
+    def shares(self, batch: Mapping[str, Any]) -> bool | None:
+        """Whether this group's ranks have the same batch, or None unless all ranks have come. Any may ask alone."""
         shift = self.index * VOTE_BITS
         flags = vote(_marks(batch)) << shift
-        verdict = runtime_of(self.model).agreement.try_agree("split", "evaluating on a split sequence", flags=flags)
-        return verdict.lockstep and unanimous((verdict.flags >> shift) % 2**VOTE_BITS)
+        agreement, training = runtime_of(self.model).agreement, torch.is_grad_enabled()
+        verdict = agreement.try_agree("split", "splitting a sequence in evaluation mode", 0, flags, training)
+        return unanimous((verdict.flags >> shift) % 2**VOTE_BITS) if verdict.lockstep else None
 
     def require_same(self, batch: Mapping[str, Any]) -> None:
         mine = _marks(batch)
@@ -137,9 +142,32 @@ class _Stack(torch.autograd.Function):
         return group.all_gather(value)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return ctx.group.reduce_scatter(grad), None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        return _SumRows.apply(grad, ctx.group), None
+
+
+class _SumRows(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, group: Group) -> Tensor:
+        ctx.group = group
+        return group.reduce_scatter(rows)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        return _Stack.apply(grad, ctx.group), None
+
+
+class _Alike(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, group: Group) -> Tensor:
+        ctx.group = group
+        return value.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        group = ctx.group
+        rows = torch.nn.functional.pad(grad.flatten(), (0, -grad.numel() % group.size)).view(group.size, -1)
+        return group.stack(_SumRows.apply(rows, group) / group.size).flatten()[: grad.numel()].view(grad.shape), None
 
 
 @compiler.disable

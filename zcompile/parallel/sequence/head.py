@@ -20,7 +20,9 @@ _LOSS = "_loss_function"
 def can_split(model: Any, given: Mapping[str, Any]) -> bool:
     """Any other head or loss runs on all tokens, on each rank."""
     keeps_all = not isinstance(kept := given.get("logits_to_keep", 0), Tensor) and not kept
-    has_head = isinstance(getattr(model, "lm_head", None), nn.Module) and "loss_function" in names_used_by(model)
+    head = getattr(model, "lm_head", None)
+    inner = getattr(head, "base_layer", None) or getattr(head, "original_module", head)  # as PEFT wraps it
+    has_head = isinstance(inner, nn.Linear) and "loss_function" in names_used_by(model)
     return given.get("labels") is not None and keeps_all and has_head and tiled_loss.is_causal(model.loss_function)
 
 

@@ -62,7 +62,9 @@ def _call_eagerly(*arguments: Any) -> Any:
 def _call(names: list[str], model: Any, inner: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     group, passes, given = model._sequence_group, _thread.passes, dict(zip(names, args)) | kwargs
     if group not in passes:
-        passes[group] = Pass(group) if _is_split(group, given) else None
+        passes[group] = Pass(group) if _is_split(group, given, model.training) else None
+        if passes[group]:
+            args, kwargs = tuple(map(group.alike, args)), {name: group.alike(value) for name, value in kwargs.items()}
         try:
             return _call(names, model, inner, args, kwargs)
         finally:
@@ -89,13 +91,17 @@ def _call(names: list[str], model: Any, inner: Callable[..., Any], args: Any, kw
     )
 
 
-def _is_split(group: Group, given: dict[str, Any]) -> bool:
+def _is_split(group: Group, given: dict[str, Any], training: bool) -> bool:
     """A call that is not split gives the same result, in more memory, and involves no other rank."""
     if kv_cache.is_asked_for(given):
         if torch.is_grad_enabled():
             warnings.warn("sequence_parallel does not split a call that uses a KV cache.", stacklevel=1)
         return False
     if not torch.is_grad_enabled():
-        return group.shares(given)
+        return bool(group.shares(given))
+    if not training and (shared := group.shares(given)) is not False:
+        if shared is None:
+            warnings.warn("In evaluation mode, sequence_parallel splits only a call that all ranks make.", stacklevel=1)
+        return bool(shared)
     group.require_same(given)
     return True
