@@ -1,6 +1,6 @@
 """Find the longest sequence that trains under one cap on each rank's peak tensor memory.
 
-`torchrun --nproc-per-node=4 benchmarks/long_sequences.py SYSTEM [--cap 512MiB]`, on the reference model.
+`torchrun --nproc-per-node=4 benchmarks/long_sequences.py SYSTEM [--cap 384MiB]`, on the reference model.
 """
 
 import argparse
@@ -42,7 +42,7 @@ SYSTEMS = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("system", choices=SYSTEMS)
-    parser.add_argument("--cap", type=parse_bytes, default="512MiB")
+    parser.add_argument("--cap", type=parse_bytes, default="384MiB")
     args, device = parser.parse_args(), "cuda" if torch.cuda.is_available() else "cpu"
     zcompile.init_distributed()
     torch.manual_seed(0)

@@ -1,6 +1,7 @@
 """Compare the peak that `zcompile plan` predicts with that of the real job, for each of its flags.
 
-`python benchmarks/plans.py [JOB ...]`. On CPU ranks the offload jobs are left out, since they would free nothing.
+`python benchmarks/plans.py [JOB ...]`. The command predicts a job on GPUs, so CPU ranks are made to cut their buckets as
+they would on NCCL. They leave out the offload jobs, which would free nothing there.
 """
 
 import argparse
@@ -17,6 +18,7 @@ from peaks import peak_bytes
 from torch.distributed.device_mesh import init_device_mesh
 
 import zcompile
+from zcompile.comm.transport import PairwiseTransport
 from zcompile.sizes import parse_bytes
 
 TEXT = {"hidden_size": 256, "intermediate_size": 704, "num_hidden_layers": 8, "num_attention_heads": 4}
@@ -63,6 +65,7 @@ def config_of(job: str) -> transformers.PretrainedConfig:
 
 def train(job: str, compiler: str) -> None:
     flags, device = flags_of(job), "cuda" if torch.cuda.is_available() else "cpu"
+    PairwiseTransport.launches = True
     zcompile.init_distributed()
     options = {"compiler": compiler, "transport": "collective", "param_dtype": flags["dtype"]}
     options["memory_budget"] = "min" if flags["memory"] == "1" else flags["memory"]
