@@ -1,7 +1,7 @@
 """Compare the peak that `zcompile plan` predicts with that of the real job, for each of its flags.
 
-`python benchmarks/plans.py [JOB ...]`. The command predicts a job on GPUs, so CPU ranks are made to cut their buckets as
-they would on NCCL. They leave out the offload jobs, which would free nothing there.
+`python benchmarks/plans.py [JOB ...]`. The command predicts a job on GPUs, so CPU ranks are made to cut their buckets
+as they would on NCCL. They leave out the offload jobs, which would free nothing there.
 """
 
 import argparse

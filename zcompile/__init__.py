@@ -1,14 +1,16 @@
 """ZeRO-3 sharded training as a torch.compile backend: `torch.compile(model, backend="zero3")`."""
 
-from zcompile import _moved, backend, compiler  # noqa: F401  (the first two register themselves)
+from zcompile import _moved, backend, compiler, optim  # noqa: F401  (the first two register themselves)
 from zcompile.checkpoint.exporting import full_state_dict
 from zcompile.checkpoint.loading import load_checkpoint
 from zcompile.checkpoint.saving import save_checkpoint
+from zcompile.checkpoint.streaming import stream_weights
 from zcompile.deepspeed.initializing import add_config_arguments, init_distributed, initialize
 from zcompile.explanation import explain
 from zcompile.pretrained import export, from_pretrained
 from zcompile.profiling import comm_log
 from zcompile.sharding.contexts import gathered, no_sync
+from zcompile.sharding.offloaded import offloaded
 from zcompile.sharding.shard import shard
 
 __version__ = "0.2.0"
@@ -25,8 +27,11 @@ __all__ = [
     "initialize",
     "load_checkpoint",
     "no_sync",
+    "offloaded",
+    "optim",
     "save_checkpoint",
     "shard",
+    "stream_weights",
 ]
 
 # So that help(), and a pickle that holds one of them, name no inner file.

@@ -16,7 +16,7 @@ from zcompile.deepspeed.reading import read_config
 from zcompile.deepspeed.review import Review, printable
 from zcompile.errors import CheckpointError, ConfigError
 from zcompile.options import parse_dtype
-from zcompile.planning.jobs import OPTIMIZERS, Job
+from zcompile.planning.jobs import OPTIMIZERS, QUANTIZED, Job
 from zcompile.planning.trace import HardwareProfile
 from zcompile.sizes import parse_bytes
 
@@ -46,6 +46,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     plan.add_argument("--optimizer", choices=list(OPTIMIZERS), default="adamw")
     plan.add_argument("--lora", type=_count, metavar="RANK", help="train only adapters of this rank")
     plan.add_argument("--lora-targets", type=_names, default=(), help="such as q_proj,v_proj (default: all linear)")
+    plan.add_argument("--quantize", choices=list(QUANTIZED), help="the frozen linear layers, as in QLoRA")
     plan.add_argument("--freeze", type=_names, default=(), help="modules not to train, such as visual,embed_tokens")
     plan.add_argument("--reference", action="store_true", help="add a frozen copy that runs on each batch, as in DPO")
     plan.add_argument("--bandwidth", type=_size, default="50GB", help="a rank's link, in a second (default: 50GB)")
@@ -94,6 +95,8 @@ def _plan(args: argparse.Namespace) -> int:
     for flag, size in (("--replicas", args.replicas), ("--sequence-parallel", args.sequence_parallel)):
         if args.ranks % size:
             args.refuse(f"{flag} {size} does not divide the {args.ranks} ranks")
+    if args.quantize and not args.lora:
+        args.refuse("--quantize needs --lora, since quantized weights cannot be trained")
     if args.lora_targets and not args.lora:
         args.refuse("--lora-targets needs --lora, the adapters' rank")
     try:

@@ -18,7 +18,8 @@ from zcompile.options import parse_dtype
 
 def from_pretrained(
     name: str | os.PathLike[str], *, model_class: Any = None, config: Any = None,
-    dtype: torch.dtype | str | None = None, revision: str | None = None, **options: Any,
+    dtype: torch.dtype | str | None = None, revision: str | None = None, quantization_config: Any = None,
+    **options: Any,
 ) -> Any:  # fmt: skip
     """Load a Hugging Face model sharded, so that each rank reads only its own shards. All ranks call this together.
 
@@ -28,6 +29,7 @@ def from_pretrained(
         config: Replaces the stored config.
         dtype: By default the stored one, or float32 under `param_dtype`.
         revision: A branch, tag or commit on the Hub.
+        quantization_config: A `BitsAndBytesConfig` with `load_in_4bit`. The first rank quantizes a tensor at a time.
         **options: Those of `zcompile.shard`.
 
     Returns:
@@ -36,13 +38,13 @@ def from_pretrained(
     Raises:
         ModuleNotFoundError: transformers is not installed.
         OSError: There is no such model.
-        CheckpointError: Its weights are damaged or quantized, or do not suit the model.
+        CheckpointError: Its weights are damaged, do not suit the model, or are quantized in another way.
     """
     if not importlib.util.find_spec("transformers"):
         raise ModuleNotFoundError("zcompile.from_pretrained needs transformers: pip install 'zcompile[hf]'")
     from zcompile.integrations.hf import pretrained
 
-    return pretrained.load(os.fspath(name), model_class, config, dtype, revision, options)
+    return pretrained.load(os.fspath(name), model_class, config, dtype, revision, quantization_config, options)
 
 
 @compiler.disable

@@ -1,5 +1,6 @@
 """Offload on CUDA tensors."""
 
+import contextlib
 from unittest import mock
 
 import pytest
@@ -7,13 +8,15 @@ import torch
 from support.gpus import every_path
 from support.models import Stack
 from support.ranks import on_gpus
-from support.reference import count, matches_unsharded
+from support.reference import count, matches_unsharded, whole
 from support.stress import SlowStreams
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import zcompile
 from zcompile.comm import streams
+from zcompile.runtime.context import runtime_of
+from zcompile.sharding.contexts import sharded_weights
 
 
 @pytest.mark.sampled(5)
@@ -69,3 +72,50 @@ def test_offloaded_rows_cross_the_bus_in_the_dtype_that_is_logged_and_are_cast_o
     whole.load_state_dict(zcompile.full_state_dict(model))
     with torch.autocast("cuda", torch.bfloat16):
         assert torch.equal(model(x), whole(x)) and not torch.equal(outputs[0], whole(x))
+
+
+@pytest.mark.sampled(3)
+@pytest.mark.parametrize("options", [{}, {"stage": 2}, {"offload": "optimizer"}], ids=str)
+@pytest.mark.parametrize("path", ["eager", "aot_eager"])
+@on_gpus(1, 2)
+def test_the_device_is_free_inside_offloaded_and_training_goes_on(path, options):
+    def script(trial):
+        model = Stack(depth=8, width=301)
+        run, optimizer = trial.prepare(model), torch.optim.AdamW(model.parameters(), eps=1e-3)
+        for step in range(4):
+            run(trial.inputs(4, 301)).square().mean().backward()
+            before = torch.cuda.memory_allocated() - others
+            with zcompile.offloaded(model, optimizer) if step and trial.path != "whole" else contextlib.nullcontext():
+                assert not step or trial.path == "whole" or torch.cuda.memory_allocated() - others < 0.02 * before
+                if step == 2:
+                    with torch.no_grad():
+                        trial.see(run(trial.inputs(4, 301)).cpu())
+                        model.layers[0].bias.add_(1)
+            run(trial.inputs(4, 301)).square().mean().backward()
+            trial.sync(model)
+            optimizer.step()
+            optimizer.zero_grad()
+        trial.see([whole(param).cpu() for param in model.parameters()])
+        assert trial.path == "whole" or all(p.to_local().is_cuda != ("offload" in options) for p in model.parameters())
+
+    warm = zcompile.shard(Stack())  # its runtime has buffers that every model shares
+    others = torch.cuda.memory_allocated()
+    matches_unsharded(script, path, 1e-4, lockstep=True, device="cuda", **options)
+    del warm
+
+
+@on_gpus(2)
+def test_an_error_inside_offloaded_brings_the_model_back_and_an_engines_peak_is_not_reserved():
+    model = zcompile.shard(Stack(depth=8, width=301))
+    optimizer, budget = torch.optim.SGD(model.parameters()), runtime_of(sharded_weights(model)[0]).budget
+    with pytest.raises(KeyError), zcompile.offloaded(model):
+        raise KeyError
+    for _ in range(3):
+        model(torch.ones(301, device="cuda")).sum().backward()
+        optimizer.step()
+        with zcompile.offloaded(model, optimizer):
+            torch.empty(2**26, device="cuda")
+    assert budget._unseen < 2**24
+    with zcompile.offloaded(model, optimizer):
+        left = torch.empty(2**26, device="cuda")
+    assert budget._unseen >= left.nbytes

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from zcompile import compat, passes
-from zcompile.backend import regions
+from zcompile.backend import regions, unpacking
 from zcompile.backend.anchor import Anchor
 from zcompile.errors import ShardingError
 from zcompile.options import checked
@@ -54,6 +54,10 @@ def compile_graph(
     graph_module: fx.GraphModule, inputs: Sequence[Any], name: str, mode: str | None
 ) -> Callable[..., Any]:
     """With the compiler `name`. The eager path is always right, so it takes whatever this cannot schedule."""
+    if unpacking.has_wrappers(inputs):
+        graph_module, unpack = unpacking.unpacked(graph_module, inputs)
+        compiled = compile_graph(graph_module, unpack(*inputs), name, mode)
+        return lambda *args: compiled(*unpack(*args))
     places = [place for place, value in enumerate(inputs) if isinstance(inner_of(value), ShardedTensor)]
     weights = [weight for place in places if (weight := weight_of(inputs[place]))]
     if len(weights) < len(places) or _needs_real_parameters(graph_module):

@@ -15,9 +15,10 @@ from zcompile.checkpoint.group import CheckpointGroup, runtime_of_model
 from zcompile.checkpoint.index import open_newest
 from zcompile.checkpoint.safetensors import Spec
 from zcompile.errors import CheckpointError
+from zcompile.tensor import packed
 from zcompile.tensor.extension import extension_of, inner_of
 from zcompile.tensor.read import read_alone
-from zcompile.tensor.subclass import ShardedTensor
+from zcompile.tensor.subclass import ShardedTensor, is_wrapper_weight
 
 
 @compiler.disable
@@ -39,11 +40,14 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
     ties = names.ties(state)
     for key, value in state.items():
         if isinstance(value, Tensor):
-            state[key] = state[ties[key]] if key in ties else _on_host(value.detach())
+            state[key] = state[ties[key]] if key in ties else _on_host(value)
     return state
 
 
 def _on_host(tensor: Tensor) -> Tensor:
+    if is_wrapper_weight(tensor):
+        return packed.with_parts(tensor, {name: _on_host(part) for name, part in packed.parts(tensor).items()})
+    tensor = tensor.detach()
     return tensor.full_tensor().cpu() if hasattr(tensor, "full_tensor") else tensor.to("cpu", copy=True)
 
 
@@ -52,7 +56,7 @@ def export_model(
 ) -> Path:
     """The first of the `group` writes. Unless the model is split, that may be a group of this rank alone."""
     group.each(lambda: names.require_filled(model))
-    state = names.model_state(model)
+    state = names.stored_state(model)
     specs = {key: (value.dtype, value.shape) if isinstance(value, Tensor) else None for key, value in state.items()}
 
     def read(key: str) -> Tensor:

@@ -19,8 +19,9 @@ from zcompile.checkpoint.optimizers import Optimizers
 from zcompile.checkpoint.saving import join
 from zcompile.errors import CheckpointError, some
 from zcompile.sharding.contexts import sharded_weights
+from zcompile.tensor import packed
 from zcompile.tensor.dcp import note_loaded
-from zcompile.tensor.subclass import has_local_shard, shard_of
+from zcompile.tensor.subclass import has_local_shard, shard_of, weight_of
 
 
 @compiler.disable
@@ -50,7 +51,7 @@ def load_checkpoint(folder: str | os.PathLike[str], model: nn.Module, optimizer:
         mine = f"rank{group.rank}.{f'model.{first}' if first else key}"
         return mine if (same_ranks or anyway) and mine in checkpoint.entries else key
 
-    state = names.model_state(model)
+    state = names.stored_state(model)
     ties = names.ties(state)
     direct = {f"model.{key}": value for key, value in state.items() if key not in ties and has_local_shard(value)}
     restorations: list[optimizers.Restoration] = []
@@ -71,7 +72,12 @@ def load_checkpoint(folder: str | os.PathLike[str], model: nn.Module, optimizer:
     def finish() -> None:
         """Each sharded tensor is copied onto itself, and the modules' own hooks see a whole state dict."""
         keyed = model.state_dict(keep_vars=True)
-        keyed.update({key: state[compat.plain_key(key)] for key in keyed})
+        for key, value in keyed.items():
+            name = compat.plain_key(key)
+            if name in state:
+                keyed[key] = state[name]
+            elif not weight_of(value):  # a wrapper weight of a plain model
+                keyed[key] = packed.with_parts(value, {part: state[f"{name}.{part}"] for part in packed.places(value)})
         model.load_state_dict(keyed)
         for restoration in restorations:
             restoration.apply()
@@ -107,6 +113,7 @@ def _check_model(
         elif (
             stored.dtype
             and tuple(stored.shape) != state[key].shape
+            and ".quant_state." not in key  # bitsandbytes' settings, as text
             and (state[key].numel() or has_local_shard(state[key]))
         ):
             # An empty buffer may take its shape as it is loaded.

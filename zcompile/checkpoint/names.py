@@ -8,12 +8,22 @@ from typing import Any
 from torch import Tensor, nn
 
 from zcompile import compat
-from zcompile.tensor.subclass import weight_of
+from zcompile.tensor import packed
+from zcompile.tensor.subclass import is_wrapper_weight, weight_of
 
 
 def model_state(model: nn.Module) -> dict[str, Any]:
     """Its parameters and buffers themselves, not copies."""
     return {compat.plain_key(key): value for key, value in model.state_dict(keep_vars=True).items()}
+
+
+def stored_state(model: nn.Module) -> dict[str, Any]:
+    """The same, with the parts of each wrapper weight in its place."""
+    state: dict[str, Any] = {}
+    for key, value in model_state(model).items():
+        parts = packed.parts(value) if is_wrapper_weight(value) else {}
+        state |= {f"{key}.{name}": part for name, part in parts.items()} or {key: value}
+    return state
 
 
 def require_filled(model: nn.Module) -> None:

@@ -108,7 +108,7 @@ def save(
 
     def collect() -> None:
         names.require_filled(model)
-        state = names.model_state(model)
+        state = names.stored_state(model)
         facts.update(names.export_facts(model, state), ties=names.ties(state), plan=runtime.budget.snapshot())
         facts["keeps_local"] = any(weight.model.keeps_local is not False for weight in sharded_weights(model))
         values.update({f"model.{key}": value for key, value in state.items() if key not in facts["ties"]})

@@ -91,7 +91,7 @@ class Collectives:
         self.reductions.append(lambda: deliver(transfer.wait()))
 
     def _packing(self, items: Sequence[BucketItem]) -> Packing:
-        key = tuple([(layout.shape, layout.world, dtype, via) for _, layout, dtype, via in items])
+        key = tuple([(layout.shape, layout.world, layout.run, dtype, via) for _, layout, dtype, via in items])
         if (packing := self._packings.get(key)) is None:
             if len(self._packings) == _MOST_PACKINGS:
                 self._packings.clear()

@@ -24,6 +24,7 @@ class Layout:
 
     shape: tuple[int, ...]
     world: int
+    run: int | None = None  # the rows that each rank gets, where that follows from another layout
 
     @cached_property
     def numel(self) -> int:
@@ -63,7 +64,7 @@ class Layout:
 
     @cached_property
     def _run(self) -> int:
-        return -(-self._row_count // self.world)
+        return self.run or -(-self._row_count // self.world)
 
     def rows(self, rank: int) -> slice:
         return slice(min(rank * self._run, self._row_count), min((rank + 1) * self._run, self._row_count))
@@ -82,6 +83,12 @@ class Layout:
     @cached_property
     def _local_shapes(self) -> dict[int, tuple[int, ...]]:
         return {}
+
+    def in_blocks(self, size: int) -> Layout | None:
+        """Of a vector with an entry for each `size` elements, on the rank that has those. None if two share one."""
+        if self.chunk % size and self.chunk < self.numel:
+            return None
+        return Layout((-(-self.numel // size),), self.world, -(-self.chunk // size))
 
     def boxes(self, rank: int) -> list[Box]:
         """The rank's rows, in order, as blocks of the whole tensor. Unless it is folded, they are one."""

@@ -13,6 +13,7 @@ import torch
 class Memory(NamedTuple):
     capacity: int  # what this process has, and could still get
     peak: int
+    allocated: int = 0
 
 
 class Streams:
@@ -48,6 +49,9 @@ class Streams:
     def synchronize(self) -> None:
         """Hold the host until the device is idle."""
 
+    def empty_cache(self) -> None:
+        """Give the memory that no tensor uses back to the device."""
+
     def memory(self) -> Memory | None:
         return None
 
@@ -82,11 +86,16 @@ class CudaStreams(Streams):
     def synchronize(self) -> None:
         torch.cuda.synchronize(self._device)
 
+    def empty_cache(self) -> None:
+        torch.cuda.empty_cache()
+
     def memory(self) -> Memory:
         free, total = torch.cuda.mem_get_info(self._device)
         allowed = int(total * torch.cuda.get_per_process_memory_fraction(self._device))
         capacity = min(free + torch.cuda.memory_reserved(self._device), allowed)
-        return Memory(capacity, torch.cuda.max_memory_allocated(self._device))
+        return Memory(
+            capacity, torch.cuda.max_memory_allocated(self._device), torch.cuda.memory_allocated(self._device)
+        )
 
 
 def streams_for(device: torch.device) -> Streams:

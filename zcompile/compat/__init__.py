@@ -82,6 +82,7 @@ from zcompile.compat.frames import (
     inside_disabled_compile,
     is_kept_from_compiling,
     is_running,
+    kernel_scope,
     live_modules,
     optimizer_step_frame,
     passes_through,
@@ -102,6 +103,7 @@ from zcompile.compat.lowering import (
 )
 from zcompile.compat.modules import (
     APPLY,
+    LOAD_STATE,
     ModuleTables,
     apply_to_module,
     call_module,
@@ -116,6 +118,7 @@ from zcompile.compat.modules import (
     replaced_call,
     with_parameters,
 )
+from zcompile.compat.optimizers import muon_rate, newton_schulz
 from zcompile.compat.subclasses import add_higher_order_rule, parametrize_through_data
 from zcompile.compat.tensors import (
     OpOverload,

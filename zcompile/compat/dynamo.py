@@ -189,9 +189,9 @@ def _checkpoint(body: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
     return torch.utils.checkpoint.checkpoint(body, *args, **kwargs)
 
 
-def add_input(graph: fx.Graph, name: str, example: Tensor) -> fx.Node:
-    """Put a new input before all others."""
-    with graph.inserting_before(None):
+def add_input(graph: fx.Graph, name: str, example: Tensor, before: fx.Node | None = None) -> fx.Node:
+    """By default before all others."""
+    with graph.inserting_before(before):
         node = graph.placeholder(name)
     node._dynamo_source = None  # type: ignore[attr-defined]
     node.meta["example_value"] = example

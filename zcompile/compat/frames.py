@@ -35,7 +35,7 @@ _WANTS_NO_POINTER = (
 )
 
 
-def use_of_pointer() -> Literal["none", "safetensors", "kernel", "comparing"]:
+def use_of_pointer() -> Literal["none", "safetensors", "triton", "kernel", "comparing"]:
     """What the code that is asking for a tensor's address, or its storage, will do with it."""
     frame = _find_frame(
         lambda f: f.f_code is not _DISABLED and not f.f_globals.get("__name__", "").startswith("zcompile.")
@@ -43,9 +43,25 @@ def use_of_pointer() -> Literal["none", "safetensors", "kernel", "comparing"]:
     module, names = (frame.f_globals.get("__name__", ""), frame.f_code.co_names) if frame else ("", ())
     if module.startswith(_WANTS_NO_POINTER):
         return "none"
-    if module.startswith("triton.") or "ctypes" in names or "c_void_p" in names:
+    # Triton binds a kernel's arguments in code that it has generated, and that belongs to no module.
+    if _is_tritons(frame) or (frame and not module and _is_tritons(frame.f_back)):
+        return "triton"
+    if "ctypes" in names or "c_void_p" in names:
         return "safetensors" if module == "safetensors.torch" else "kernel"
     return "comparing"
+
+
+def kernel_scope() -> dict[Any, Any] | None:
+    """A dict that lives as long as the running custom Function, or else Triton launch, or else module call."""
+    paths = (torch.autograd.function.__file__, torch.nn.modules.module.__file__)
+    call = _find_frame(lambda f: f.f_code.co_filename in paths and f.f_code.co_name.startswith(("apply", "_call_impl")))
+    launch = _find_frame(lambda frame: frame is call or (_is_tritons(frame) and not _is_tritons(frame.f_back)))
+    owner = call if call and call.f_code.co_filename == paths[0] else launch
+    return owner.f_locals.setdefault("zcompile: whole weights", {}) if owner else None
+
+
+def _is_tritons(frame: FrameType | None) -> bool:
+    return frame is not None and frame.f_globals.get("__name__", "").startswith("triton.")
 
 
 def optimizer_step_frame() -> FrameType | None:

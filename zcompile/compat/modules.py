@@ -95,4 +95,4 @@ def replaced_call(module: nn.Module) -> Any:
     return module._compiled_call_impl
 
 
-APPLY = "_apply"
+APPLY, LOAD_STATE = "_apply", "_load_from_state_dict"

@@ -9,10 +9,12 @@ import torch
 from torch.optim import Optimizer
 
 from zcompile.errors import ConfigError, nearest
+from zcompile.optim.muon import Muon
+from zcompile.tensor.subclass import weight_of
 
 _THEIRS = "it is not torch's, and zcompile has no copy of it. Pass your own as optimizer="
 _REFUSED = {
-    **dict.fromkeys(["lamb", "onebitadam", "onebitlamb", "zerooneadam", "muadam", "muadamw", "musgd", "muon"], _THEIRS),
+    **dict.fromkeys(["lamb", "onebitadam", "onebitlamb", "zerooneadam", "muadam", "muadamw", "musgd"], _THEIRS),
     "lbfgs": "it needs a closure, and the engine passes none",
     "sparseadam": "sharded gradients are dense",
 }
@@ -66,9 +68,45 @@ class Lion(Optimizer):
                 average.lerp_(param.grad, 1 - second)
 
 
+class MuonWithAdamW(Muon):
+    """DeepSpeed's "Muon": embeddings, the head and whatever is no matrix go to AdamW, in groups of their own."""
+
+    def __init__(
+        self, params: Any, lr: float | None = None, momentum: float = 0.95, weight_decay: float = 0.0,
+        muon_lr: float | None = None, adam_lr: float | None = None, betas: Sequence[float] = (0.9, 0.95),
+        eps: float = 1e-10, ns_method: str = "gram",
+    ) -> None:  # fmt: skip
+        if ns_method not in ("gram", "standard"):  # two ways to compute one result
+            raise ValueError(f"ns_method must be 'gram' or 'standard', not {ns_method!r}")
+        muon_lr, adam_lr = (
+            next(r for r in rates if r is not None) for rates in ((muon_lr, lr, 0.02), (adam_lr, lr, 3e-4))
+        )
+        self._adam = adam([torch.empty(0, device="cpu")], adam_lr, betas, eps, weight_decay, fused=False)
+        given, groups = list(params), []
+        for group in given if isinstance(given[0], dict) else [{"params": given}]:
+            members = list(group["params"])
+            for use_muon, defaults in ((True, {}), (False, self._adam.defaults)):
+                if half := [param for param in members if _is_hidden_matrix(param) is use_muon]:
+                    groups.append(defaults | group | {"params": half, "use_muon": use_muon})
+        super().__init__(groups, lr=muon_lr, momentum=momentum, weight_decay=weight_decay)
+
+    def _takes(self, group: dict[str, Any]) -> bool:
+        return group.get("use_muon", True)
+
+    def _update(self) -> None:
+        super()._update()
+        self._adam.state, self._adam.param_groups = self.state, [g for g in self.param_groups if not self._takes(g)]
+        self._adam.step()
+
+
+def _is_hidden_matrix(param: torch.Tensor) -> bool:
+    name = weight.name.lower() if (weight := weight_of(param)) else ""
+    return param.ndim in (2, 3) and "embed" not in name and "lm_head" not in name
+
+
 def find(name: str) -> Callable[..., Optimizer]:
     torchs = {key: kind for key, kind in vars(torch.optim).items() if isinstance(kind, type) and kind is not Optimizer}
-    known: dict[str, Any] = torchs | {"Adam": adam, "AdamW": adam, "Lion": Lion}
+    known: dict[str, Any] = torchs | {"Adam": adam, "AdamW": adam, "Lion": Lion, "Muon": MuonWithAdamW}
     found = {key.lower(): kind for key, kind in known.items()}.get(name.lower())
     if name.lower() in _REFUSED or found is None:
         raise ConfigError(

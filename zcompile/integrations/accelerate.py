@@ -25,6 +25,7 @@ from zcompile.integrations.hf.groups import GroupAccelerator, replaced
 from zcompile.integrations.hf.recipe import Recipe, is_config
 from zcompile.sharding.contexts import no_sync, sharded_weights
 from zcompile.sharding.module_state import model_of
+from zcompile.tensor.packed import is_packed
 from zcompile.transforms import precision
 
 __all__ = ["Accelerator"]
@@ -73,8 +74,11 @@ class Accelerator(GroupAccelerator):
         init_distributed("nccl" if self.device.type == "cuda" else "gloo", verbose=False)
 
     def _shard(self, model: nn.Module, trains: bool) -> None:
-        if getattr(model, "quantization_method", None):
-            raise ShardingError(f"{type(model).__name__} is quantized, and only dense weights can be sharded.")
+        if (method := getattr(model, "quantization_method", None)) and not any(map(is_packed, model.parameters())):
+            raise ShardingError(
+                f"{type(model).__name__} is quantized by {getattr(method, 'value', method)} in a way that cannot be "
+                "sharded. bitsandbytes' 4-bit weights can, and torchao's."
+            )
         if self.device.type == "cuda" and "nccl" not in dist.get_backend_config():
             model.to(self.device)  # without NCCL, sharding would leave it on the CPU
         dtypes = {"bf16": torch.bfloat16, "fp16": torch.float16} if self.native_amp else {}
@@ -106,11 +110,6 @@ class Accelerator(GroupAccelerator):
             compiler = compiler or plugin.backend.value.lower()
             arguments = {"dynamic": plugin.dynamic, "fullgraph": plugin.fullgraph, "mode": plugin.mode}
         return compile_with(model, compiler, arguments)
-
-    def prepare_optimizer(self, optimizer: torch.optim.Optimizer, device_placement: bool | None = None) -> Any:
-        if any(kind.__module__.startswith("bitsandbytes") for kind in type(optimizer).__mro__):
-            raise ShardingError("bitsandbytes' optimizers take raw pointers, which sharded weights lack. Use torch's.")
-        return super().prepare_optimizer(optimizer, device_placement)
 
     def unwrap_model(self, model: Any, keep_fp32_wrapper: bool = True, keep_torch_compile: bool = False) -> Any:
         """The caller did not ask for compiling, and so expects the model's own class and keys, as under DDP."""

@@ -21,6 +21,7 @@ from zcompile import compat
 from zcompile.checkpoint import names
 from zcompile.checkpoint.loading import load_checkpoint
 from zcompile.checkpoint.saving import save
+from zcompile.checkpoint.streaming import stream_weights
 from zcompile.errors import CheckpointError
 from zcompile.integrations.accelerate import SUBFOLDER, Accelerator, unwrapped
 from zcompile.integrations.hf import saving
@@ -58,6 +59,8 @@ class TrainerMixin(_Base):
         super().__init__(*args, **kwargs)
         if hasattr(self, "_forward_redirection"):
             self._forward_redirection = _call_directly
+        if generation := getattr(self, "vllm_generation", None):
+            generation._iter_named_params = functools.partial(stream_weights, generation.model)
 
     # Setting up
 
@@ -70,8 +73,6 @@ class TrainerMixin(_Base):
         """Trainer names the class of its accelerator, and goes on to move the whole model to the device."""
         if self.args.n_gpu > 1:
             raise ValueError(f"One process sees {self.args.n_gpu} GPUs. Launch with torchrun, one rank for each.")
-        if self.args.use_liger_kernel:
-            raise ValueError("Liger's kernels take raw pointers, which sharded weights lack. Use tile_tokens instead.")
         super().create_accelerator_and_postprocess()
         self.accelerator.__class__ = Accelerator
         self.accelerator._start()

@@ -1,1 +1,6 @@
-"""Runs any optimizer on local shards. Its step is one write phase, in which pointwise results stay sharded."""
+"""Optimizers on sharded parameters. `step.py` makes any optimizer run on local shards, and `Muon` is the public one."""
+
+from zcompile.optim.muon import Muon
+
+__all__ = ["Muon"]
+Muon.__module__ = __name__

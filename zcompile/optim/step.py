@@ -16,9 +16,10 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from zcompile import compat, compiler
 from zcompile.control import interrupts
 from zcompile.errors import ShardingError
+from zcompile.optim import low_bit
 from zcompile.runtime.context import Runtime, runtime_of
 from zcompile.runtime.state import ShardedParam, names
-from zcompile.tensor import checks
+from zcompile.tensor import checks, packed
 from zcompile.tensor.extension import extension_of, inner_of
 from zcompile.tensor.gradient import take_gradient_now
 from zcompile.tensor.making import shard_from
@@ -57,6 +58,7 @@ def _after_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, A
 
 def _by_runtime(optimizer: Optimizer) -> dict[Runtime, _Pairs]:
     pairs = [(param, weight) for param in _parameters(optimizer) if (weight := weight_of(param))]
+    pairs = [pair for pair in pairs if type(pair[0]) is ShardedTensor or not packed.is_packed(pair[0])]
     some_of_each = {weight.comm: weight for _, weight in pairs}
     return {runtime_of(one): [pair for pair in pairs if pair[1].comm is comm] for comm, one in some_of_each.items()}
 
@@ -68,9 +70,15 @@ def _enter(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     # An optimizer that another one calls is already inside the step.
     runtimes = {runtime: weights for runtime, weights in _by_runtime(optimizer).items() if not runtime.phases.current}
 
+    stand_in = object.__new__(type(optimizer)) if runtimes and low_bit.is_torchao(optimizer) else None
+    if runtimes and low_bit.is_bitsandbytes(optimizer):
+        low_bit.unpage(optimizer)
+
     def begin() -> None:
         for runtime, weights in runtimes.items():
             _begin(runtime, weights, optimizer, frame)
+        if stand_in:
+            low_bit.point_at_local_shards(stand_in, optimizer)
 
     def outside_step(closure: Callable[[], Any]) -> Callable[[], Any]:
         """A closure runs the model, where ranks may differ."""
@@ -85,6 +93,7 @@ def _enter(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) 
         return run
 
     begin()
+    args = (stand_in, *args[1:]) if stand_in else args
     if callable(kwargs.get("closure")):
         kwargs = kwargs | {"closure": outside_step(kwargs["closure"])}
     elif len(args) > 1 and callable(args[1]):
@@ -135,8 +144,10 @@ def _begin(runtime: Runtime, pairs: _Pairs, optimizer: Optimizer, frame: FrameTy
 
 @compiler.disable
 def _leave(optimizer: Optimizer) -> None:
-    frame = compat.optimizer_step_frame()
-    for runtime, pairs in _by_runtime(optimizer).items():
+    frame, runtimes = compat.optimizer_step_frame(), _by_runtime(optimizer)
+    if runtimes and low_bit.is_bitsandbytes(optimizer) and all(runtime.phases.current for runtime in runtimes):
+        low_bit.shard_scales(optimizer)
+    for runtime, pairs in runtimes.items():
         if runtime.phases.current and runtime.phases.current.frame is frame:
             runtime.phases.end()
         if not runtime.phases.current:

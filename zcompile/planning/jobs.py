@@ -17,7 +17,17 @@ from zcompile.planning.trace import Activations, Decisions, Event, HardwareProfi
 
 _FULL = torch.float32.itemsize
 # In copies of the trained weights: the state, and the temporaries of a step.
-OPTIMIZERS = {"adamw": (2, 1), "adamw-fused": (2, 0), "lion": (1, 1), "sgd-momentum": (1, 0), "sgd": (0, 0)}
+OPTIMIZERS = {
+    "adamw": (2, 1),
+    "adamw-fused": (2, 0),
+    "adamw-8bit": (2 * (1 + 4 / 256) / _FULL, 0),
+    "muon": (1, 0.5),
+    "lion": (1, 1),
+    "sgd-momentum": (1, 0),
+    "sgd": (0, 0),
+}
+# Bytes for each element: half a byte, and for every 64 a scale, of 4 bytes or quantized in its turn.
+QUANTIZED = {"4bit": 1 / 2 + 4 / 64, "4bit-double": 1 / 2 + (1 + 4 / 256) / 64}
 _MODES = {
     "keep": (Activations.KEEP, Activations.KEEP),
     "auto": (Activations.OFFLOAD, Activations.KEEP),
@@ -47,10 +57,11 @@ class Job:
     activations: str = "keep"
     offload: str | None = None
     optimizer: str = "adamw"
+    quantize: str | None = None
 
     def as_recorded(self) -> Job:
         """Without what needs no recording of its own."""
-        return dataclasses.replace(self, activations="keep", offload=None, optimizer="adamw")
+        return dataclasses.replace(self, activations="keep", offload=None, optimizer="adamw", quantize=None)
 
 
 class Recording(NamedTuple):
@@ -60,17 +71,19 @@ class Recording(NamedTuple):
     resident: int  # bytes that were live before it, and so are in each event's figure
     trained: int  # the elements of this rank's shards
     frozen: int
+    linear: dict[int, int]  # the same for each frozen weight that would be quantized, by its id
 
 
 class Prediction:
     def __init__(self, job: Job, recording: Recording, hardware: HardwareProfile) -> None:
         self.hardware, (states, temporaries) = hardware, OPTIMIZERS[job.optimizer]
         narrow, masters = job.dtype.itemsize, recording.trained * _FULL
-        weights = masters + recording.frozen * narrow
-        self.on_host = weights + masters * (1 + states + temporaries) if job.offload else 0
-        on_device = {None: weights, "optimizer": (recording.trained + recording.frozen) * narrow, "parameters": 0}
+        packed, shrink = (recording.linear, QUANTIZED[job.quantize] / narrow) if job.quantize else ({}, 1)
+        frozen = recording.frozen * narrow - int(sum(packed.values()) * narrow * (1 - shrink))
+        self.on_host = int(frozen + masters * (2 + states + temporaries)) if job.offload else 0
+        on_device = {None: masters + frozen, "optimizer": recording.trained * narrow + frozen, "parameters": 0}
         self._weights, self._masters = on_device[job.offload], 0 if job.offload else masters
-        self._state, self._temporaries = states * self._masters, temporaries * self._masters
+        self._state, self._temporaries = int(states * self._masters), int(temporaries * self._masters)
         self.resident = self._weights + self._state
 
         trace, widening, world = recording.trace, _FULL // narrow, job.ranks // job.replicas
@@ -86,10 +99,14 @@ class Prediction:
             )
             for weight, old in trace.sizes.items()
         }
+        sizes |= {
+            w: dataclasses.replace(sizes[w], gathered=int(sizes[w].gathered * shrink)) for w in sizes.keys() & packed
+        }
+        decoded = max(packed.values(), default=0) * world * narrow  # one weight at a time, for its product
         least, most = _MODES[job.activations]
         calls = {e.call: dataclasses.replace(e.call, least=least, most=most) for e in trace.events if e.call}
         events = [
-            dataclasses.replace(e, memory=e.memory - recording.resident, call=e.call and calls[e.call])
+            dataclasses.replace(e, memory=e.memory - recording.resident + decoded, call=e.call and calls[e.call])
             for e in trace.events
         ]
         update = Event("update", memory=self._masters + self._temporaries, traffic=8 * masters)

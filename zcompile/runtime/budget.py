@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import hashlib
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import psutil
@@ -58,6 +59,17 @@ class Budget:
         """What the device held before a model was sharded says nothing about a step."""
         if memory := self._comm.streams.memory():
             self._device_peak = memory.peak
+
+    @contextlib.contextmanager
+    def lending_the_device(self) -> Iterator[None]:
+        """What another user of the device peaks at in here says nothing about a step. What it leaves behind counts."""
+        before = self._comm.streams.memory()
+        yield
+        if before and (after := self._comm.streams.memory()):
+            self._device_peak, left = after.peak, after.allocated - before.allocated
+            if left > (self.limit or 0) * (MARGIN - 1) / 2 or after.capacity * MARGIN < before.capacity:
+                self._fall_back_alone()
+            self._unseen = max(0, self._unseen + left)
 
     def limit_for(self, models: Iterable[ModelState]) -> int | None:
         budgets = {model.budget for model in models} - {"min"}
@@ -121,15 +133,18 @@ class Budget:
         if not backward and self._reducer.dirty:
             memory += self._accumulation
         if crowded or memory > self._expected[backward]:
-            # Ranks that split a sequence recompute together or not at all, and only this one may be short of memory.
-            split = any(weight.model.options.sequence_parallel > 1 for weight in self._params.values())
-            self._fall_back(self._activations if split else {})
+            self._fall_back_alone()
 
     def activations_for(self, call: BlockCall) -> Activations:
         """A longer batch is known by a block's input. Once memory shows it, too many blocks have kept theirs."""
         if call.block in self._activations and call.input > self._longest[call.block]:
             self._fall_back({})
         return call.under(self._activations)
+
+    def _fall_back_alone(self) -> None:
+        """Ranks that split a sequence recompute together or not at all."""
+        split = any(weight.model.options.sequence_parallel > 1 for weight in self._params.values())
+        self._fall_back(self._activations if split else {})
 
     def _fall_back(self, activations: dict[int, Activations]) -> None:
         self._expected = None

@@ -36,10 +36,10 @@ class ShardRegistry:
     ) -> Shard:
         return self._new_shard(name, local, Layout(tuple(shape), self._comm.world), tuple(stride), on_host)
 
-    def state_like(self, like: Shard, local: Tensor) -> Shard:
-        """A shard of optimizer state, laid out as `like` is."""
+    def state_like(self, like: Shard, local: Tensor, layout: Layout | None = None) -> Shard:
+        """A shard of optimizer state, laid out as `like` is unless it has its own `layout`."""
         name = like.name if like.name.startswith("optimizer state") else f"optimizer state for {like.name}"
-        return self._new_shard(name, local, like.layout, like.stride, like.on_host)
+        return self._new_shard(name, local, layout or like.layout, (layout or like).stride, like.on_host)
 
     def _new_shard(self, name: str, local: Tensor, layout: Layout, stride: tuple[int, ...], on_host: bool) -> Shard:
         assert self._phases.is_open

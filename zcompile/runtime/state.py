@@ -200,6 +200,11 @@ class Shard:
         self._resident = self._narrowed = self.secondary = self.own = None
         self.writes, self.reads_own = self.writes + 1, False
 
+    def drop_copies(self) -> None:
+        """All that could be made again from the rows."""
+        self.keep(None)
+        self._resident = self._narrowed = self.secondary = None
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Shard:
         """Only code that copies a tensor's attributes and leaves out its values gets here."""
         raise ShardingError(

@@ -15,14 +15,14 @@ from zcompile.comm.layout import is_dense
 from zcompile.comm.shared_memory import Region
 from zcompile.runtime import meta_init
 from zcompile.runtime.context import Runtime, runtime_of
-from zcompile.runtime.state import ModelState, ParamGroup
-from zcompile.sharding import broadcast, groups, shared
+from zcompile.runtime.state import ModelState, ParamGroup, ShardedParam
+from zcompile.sharding import broadcast, four_bit, groups, shared
 from zcompile.sharding.module_state import mark_modules, module_state_of
-from zcompile.tensor import checks
+from zcompile.tensor import checks, packed
 from zcompile.tensor.extension import extension_of
 from zcompile.tensor.making import shard_from
 from zcompile.tensor.parameter import install
-from zcompile.tensor.subclass import ShardedTensor, shard_of, weight_of
+from zcompile.tensor.subclass import ShardedTensor, is_wrapper_weight, shard_of, weight_of
 from zcompile.transforms import activations, input_gradients, precision, selection, tiled_loss, tiling, wrap
 
 
@@ -58,6 +58,8 @@ def signature(root: nn.Module, prefix: str) -> list[str]:
 
 def apply_sharding(model: ModelState, root: nn.Module, prefix: str) -> None:
     """One tensor at a time, so that the device never holds more than one unsharded."""
+    for module in root.modules():
+        four_bit.prepare_layer(module)
     runtime, params, buffers = runtime_of(model), _new_parameters(root, prefix), list(_new_buffers(root, prefix))
     assigned = groups.assign_groups(root, prefix, model.options, model.buckets.nbytes)
     broadcast.from_first_tp_rank(model, [*params.values(), *(buffer for *_, buffer in buffers)])
@@ -65,7 +67,7 @@ def apply_sharding(model: ModelState, root: nn.Module, prefix: str) -> None:
     for name, (wrapper, extension) in wrappers.items():
         params[name] = extension.inner_parameter(wrapper)
         assigned[params[name]] = assigned[wrapper]
-    homes = shared.regions(model, list(params.values()))
+    homes = shared.regions(model, [param for param in params.values() if not packed.is_packed(param)])
     meta = broadcast.without_values(runtime, [*params.values(), *(buffer for *_, buffer in buffers)])
     for name, param in params.items():
         shard_parameter(model, assigned[param], name, param, param in meta, homes.get(param))
@@ -116,17 +118,30 @@ def shard_parameter(
     model: ModelState, group: ParamGroup, name: str, param: Tensor, meta: bool, home: Region | None = None
 ) -> None:
     """If it is `meta` on the first rank, it gets memory and no values."""
+    if packed.is_4bit(param):
+        four_bit.share_constants(runtime_of(model), param)
+    if not is_wrapper_weight(param):
+        _shard_tensor(model, group, name, param, meta, home).exact = packed.is_4bit(param)  # its bits may be floats
+    for key, (holder, attribute) in packed.places(param).items():
+        part = nn.Parameter(getattr(holder, attribute).detach(), requires_grad=False)
+        _shard_tensor(model, group, f"{name}.{key}", part, meta).exact = True
+        setattr(holder, attribute, part)
+
+
+def _shard_tensor(
+    model: ModelState, group: ParamGroup, name: str, param: Tensor, meta: bool, home: Region | None = None
+) -> ShardedParam:
     runtime, grad = runtime_of(model), compat.engine_grad(param)
     source = shard_of(param).weight if isinstance(param, ShardedTensor) else None
     with compat.plain_ops():
         value = torch.empty_like(param, device="meta") if meta else broadcast.from_first_rank(runtime, param)
         weight = install(param, model, group, shard_from(runtime, name, value, param, home, model.offloads))
-        weight.exact = hasattr(param, "quant_state")  # bitsandbytes may keep packed bits in a float type
         if meta:
             model.uninitialized.append(meta_init.UninitializedParam(name, weakref.ref(weight)))
         checks.note_alias(weight, source)
         if grad is not None:
             runtime.reducer.send([weight], [grad.detach().to_dense().to(runtime.comm.device)], lockstep=False)
+    return weight
 
 
 def _move_buffer(runtime: Runtime, buffer: Tensor, meta: bool) -> Tensor:

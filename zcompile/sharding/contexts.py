@@ -12,8 +12,9 @@ from zcompile.errors import ShardingError
 from zcompile.runtime.context import runtime_of
 from zcompile.runtime.state import ModelState, ShardedParam, names
 from zcompile.sharding.module_state import module_state_of
+from zcompile.tensor import packed
 from zcompile.tensor.extension import inner_of
-from zcompile.tensor.subclass import weight_of
+from zcompile.tensor.subclass import ShardedTensor, weight_of
 
 
 @contextlib.contextmanager
@@ -97,7 +98,10 @@ def _gradient_bytes(model: nn.Module) -> int:
 def sharded_weights(model: nn.Module) -> list[ShardedParam]:
     if not isinstance(model, nn.Module):
         raise TypeError(f"Expected a sharded torch.nn.Module, not {type(model).__name__}.")
-    weights = [weight for param in model.parameters() if (weight := weight_of(param))]
+    params = list(model.parameters())
+    parts = [part for param in params if type(param) is not ShardedTensor for part in packed.parts(param).values()]
+    weights = [weight for param in (*params, *parts) if (weight := weight_of(param))]
+    weights = list(dict.fromkeys(weights)) if parts else weights
     if not weights and any(True for _ in model.parameters()):
         raise ShardingError(f"{type(model).__name__} is not sharded. Call zcompile.shard on it first.")
     return weights

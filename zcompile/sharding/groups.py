@@ -8,6 +8,7 @@ from torch.nn.parameter import is_lazy
 from zcompile.options import Options
 from zcompile.planning.buckets import Cutter
 from zcompile.runtime.state import ParamGroup
+from zcompile.tensor import packed
 from zcompile.transforms.selection import holds_experts, matches, tiled
 from zcompile.transforms.tiled_loss import is_language_model
 
@@ -17,6 +18,8 @@ def wire_bytes(module: nn.Module, options: Options) -> int:
 
 
 def _wire_bytes(param: Tensor, options: Options) -> int:
+    if parts := packed.parts(param):
+        return sum(part.nbytes for part in parts.values()) + param.nbytes * packed.is_4bit(param)
     return 0 if is_lazy(param) else param.numel() * options.wire_dtype(param.dtype).itemsize
 
 

@@ -12,6 +12,8 @@ from zcompile import compat
 from zcompile.comm.layout import is_dense
 from zcompile.errors import ShardingError
 from zcompile.options import Options
+from zcompile.sharding import four_bit
+from zcompile.tensor import packed
 from zcompile.tensor.extension import extension_of
 from zcompile.tensor.subclass import ShardedTensor, weight_of
 
@@ -28,9 +30,14 @@ def check_model(root: nn.Module, options: Options) -> None:
         if extension := extension_of(param):
             extension.check(name, param, options)
             continue
+        if packed.is_4bit(param):
+            four_bit.check(name, param)
+        if packed.is_packed(param) and not any(map(compat.is_wrapper, packed.parts(param).values())):
+            continue
         if compat.is_wrapper(param) or param.layout != torch.strided or param.is_quantized:
             raise ShardingError(
-                f"{name} is a {type(param).__name__} ({param.layout}); only dense tensors can be sharded."
+                f"{name} is a {type(param).__name__} ({param.layout}); only dense tensors, and frozen wrappers of "
+                "them, can be sharded."
             )
         if param.numel() and is_dense(param) and not param.is_meta:
             spans.append((str(param.device), param.data_ptr(), param.data_ptr() + param.nbytes, name))

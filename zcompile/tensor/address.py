@@ -1,9 +1,14 @@
-"""A sharded tensor's address and storage: good for telling which tensors share memory, and for nothing else."""
+"""A sharded tensor's address and storage.
+
+Code that compares them, to find ties, gets stand-ins and gathers nothing. A kernel gets those of a whole copy, which
+lasts until the custom Function, or the call around the kernel, has returned.
+"""
 
 from __future__ import annotations
 
 import functools
 import weakref
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
@@ -15,20 +20,19 @@ from zcompile.errors import ShardingError
 _storages: weakref.WeakKeyDictionary[object, Storage] = weakref.WeakKeyDictionary()
 
 
-def no_address(name: str) -> ShardingError:
+def no_address(name: str, reason: str) -> ShardingError:
     return ShardingError(
-        f"{name} is sharded, so it has no address for a kernel to read, and its data_ptr() can only be compared. Pass "
-        "the kernel its full_tensor(), through which gradients flow, or register the kernel as an operator with "
-        "torch.library."
+        f"{name} is sharded, so it has no address for a kernel {reason}. Pass the kernel its full_tensor(), through "
+        "which gradients flow, or register the kernel as an operator with torch.library."
     )
 
 
 @functools.total_ordering
 class Address:
-    """It compares, hashes and adds as an address does. It is no `int`, which a kernel would follow to its death."""
+    """It compares, hashes and adds as an address does. It is no `int`: asked to be one, it becomes a real address."""
 
-    def __init__(self, number: int, name: str) -> None:
-        self._number, self._name = number, name
+    def __init__(self, number: int, name: str, real: Callable[[], int] | None = None) -> None:
+        self._number, self._name, self._real = number, name, real
 
     def __hash__(self) -> int:
         return hash(self._number)
@@ -40,7 +44,7 @@ class Address:
         return self._number < (other._number if isinstance(other, Address) else other)
 
     def __add__(self, offset: int) -> Address:
-        return Address(self._number + offset, self._name)
+        return Address(self._number + offset, self._name, lambda: self.__index__() + offset)
 
     __radd__ = __add__
 
@@ -56,8 +60,10 @@ class Address:
     def __format__(self, spec: str) -> str:
         return format(self._number, spec)
 
-    def __index__(self) -> NoReturn:
-        raise no_address(self._name)
+    def __index__(self) -> int:
+        if self._real is None:
+            raise no_address(self._name, "in its storage")
+        return self._real()
 
     _as_parameter_ = property(__index__)  # what ctypes asks an argument for
 
@@ -85,7 +91,7 @@ def storage_of(source: object, nbytes: int, name: str) -> Storage:
 
 
 def data_ptr(tensor: Any, name: str) -> Any:
-    """For a tensor that has a `Storage`, and a `full_tensor`."""
+    """For a tensor that has a `Storage`, a `full_tensor` and a `_memory`."""
     use = compat.use_of_pointer()
     if use == "none":
         return 0
@@ -93,6 +99,11 @@ def data_ptr(tensor: Any, name: str) -> Any:
         whole: Tensor = tensor.detach().full_tensor()
         tensor._saved_bytes = whole  # it holds on to the tensor while it reads them
         return whole.data_ptr()
-    if use != "comparing":
-        raise no_address(name)
-    return tensor.untyped_storage().data_ptr() + tensor.storage_offset() * tensor.itemsize
+    offset = tensor.storage_offset() * tensor.itemsize
+
+    def real() -> int:
+        return tensor._memory().data_ptr() + offset
+
+    if use == "safetensors":
+        raise no_address(name, "or a writer to read")
+    return Address(tensor.untyped_storage().data_ptr()._number + offset, name, real) if use == "comparing" else real()

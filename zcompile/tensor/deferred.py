@@ -10,7 +10,7 @@ import itertools
 import weakref
 from collections import deque
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -51,6 +51,9 @@ class Deferred(Tensor):
 
     def data_ptr(self) -> Any:
         return address.data_ptr(self, "A converted weight")
+
+    def _memory(self) -> NoReturn:
+        raise address.no_address("A converted weight", "to read")
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.full_tensor().__reduce_ex__(protocol)

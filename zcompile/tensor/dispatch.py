@@ -18,7 +18,7 @@ from zcompile.errors import ShardingError
 from zcompile.ops.traits import Operator, describe, is_tensor_list, replace
 from zcompile.runtime.context import runtime_of
 from zcompile.runtime.state import Traced
-from zcompile.tensor import casts, norms, pointwise, write
+from zcompile.tensor import blockwise, casts, norms, pointwise, write
 from zcompile.tensor.call import Call, replace_sharded
 from zcompile.tensor.read import geometry, read
 from zcompile.tensor.subclass import ShardedTensor, covers_shard, shard_of, view_of
@@ -27,7 +27,7 @@ from zcompile.tensor.subclass import ShardedTensor, covers_shard, shard_of, view
 Shortcut = Callable[[Operator, tuple[Any, ...], dict[str, Any]], Any]
 Handler = Callable[[Call], Any]
 
-_LAYERS = {"convolution", "embedding", "linear", "matmul", "tiled"}
+_LAYERS = {"convolution", "embedding", "linear", "matmul", "tiled", "gemm_4bit"}
 _SIMPLE_VIEWS = {"t", "transpose", "permute", "unsqueeze", "expand"}
 
 
@@ -175,7 +175,7 @@ def _read(call: Call) -> Any:
 
 def _read_directly(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The same, for a layer's operator on weights, which no handler would take."""
-    sharded = [arg for arg in args if type(arg) is ShardedTensor]
+    sharded = [arg for arg in args if isinstance(arg, ShardedTensor)]
     if not sharded or kwargs or type(sharded[0]._source) is Traced:
         return NotImplemented
     if operator.pointwise and runtime_of(shard_of(sharded[0])).phases.is_open:
@@ -185,7 +185,7 @@ def _read_directly(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, 
             return NotImplemented
     value = _reader(operator, sharded[0])
     with compat.plain_ops():
-        plain = [value(arg) if type(arg) is ShardedTensor else arg for arg in args]
+        plain = [value(arg) if isinstance(arg, ShardedTensor) else arg for arg in args]
     return _noted(operator, args, sharded, operator.op(*plain))
 
 
@@ -232,6 +232,7 @@ HANDLERS: list[tuple[Callable[[Operator], bool], Handler]] = [
     (lambda op: op.name == "is_set_to", _is_set_to),
     (lambda op: op.view, _view),
     (lambda op: True, _fence_gradients),
+    (blockwise.is_update, blockwise.on_shards),
     (lambda op: bool(op.written), casts.write),
     (lambda op: bool(op.written), write.write),
     (lambda op: op.pointwise and not op.written, pointwise.in_phase),

@@ -16,7 +16,7 @@ from zcompile.errors import ShardingError
 from zcompile.runtime import replicas
 from zcompile.runtime.context import Runtime, runtime_of
 from zcompile.runtime.state import ModelState, ParamGroup, Shard, ShardedParam, restride
-from zcompile.tensor import checks, edits
+from zcompile.tensor import checks, edits, packed
 from zcompile.tensor.extension import inner_of
 from zcompile.tensor.gradient import hold_gradient, take_gradients
 from zcompile.tensor.making import empty_rows, same_or_new_shard, shard_from
@@ -34,7 +34,10 @@ def _point_at(param: Tensor, weight: ShardedParam) -> None:
     with compat.plain_ops():
         new = wrap(weight.shard)
     new._weight = weight
+    kind = packed.sharded_class(type(param)) if packed.is_4bit(param) else None
     compat.become(param, new)
+    if kind:
+        param.__class__ = kind
     take_gradients(param)
 
 
@@ -87,6 +90,8 @@ def set_data(tensor: ShardedTensor, value: Tensor) -> None:
 
 def convert(outer: Tensor, change: Callable[[Tensor], Tensor]) -> None:
     """Apply one of `Module.to`'s conversions to the rows. One that changes nothing needs no other rank."""
+    if packed.is_packed(outer):  # its bytes are no numbers to convert
+        return
     param: ShardedTensor = inner_of(outer)
     weight = param._weight
     assert weight is not None

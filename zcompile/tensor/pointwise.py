@@ -220,7 +220,7 @@ class _Operands:
 
 
 def _alike(shard: Shard, like: Shard) -> bool:
-    return shard.comm is like.comm and shard.layout.shape == like.layout.shape
+    return shard.comm is like.comm and (shard.layout is like.layout or shard.layout == like.layout)
 
 
 def _sharded_like(like: Shard, local: Tensor, order: torch.memory_format | None = None) -> Tensor:

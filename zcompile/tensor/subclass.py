@@ -15,7 +15,7 @@ from zcompile.planning.buckets import Buckets
 from zcompile.runtime.context import runtime_of
 from zcompile.runtime.state import Cast, Shard, ShardedParam, Traced
 from zcompile.tensor import address
-from zcompile.tensor.extension import inner_of
+from zcompile.tensor.extension import extension_of, inner_of
 
 
 class OtherBackendError(ShardingError):
@@ -33,7 +33,7 @@ class ParamMeta(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class Behavior:
     dispatch: Callable[[compat.OpOverload, tuple[Any, ...], dict[str, Any]], Any]
-    read: Callable[[ShardedTensor, bool], Tensor]
+    read: Callable[..., Tensor]
     get_grad: Callable[[ShardedTensor], Tensor | None]
     set_grad: Callable[[ShardedTensor, Tensor | None], None]
     set_data: Callable[[ShardedTensor, Tensor], None]
@@ -153,8 +153,9 @@ class ShardedTensor(Tensor):
 
     @compiler.disable
     def untyped_storage(self) -> Any:
-        if isinstance(self._source, Traced) or compat.inside_dynamo() or compat.use_of_pointer() == "none":
-            return super().untyped_storage()
+        use = "none" if isinstance(self._source, Traced) or compat.inside_dynamo() else compat.use_of_pointer()
+        if use in ("none", "triton"):
+            return super().untyped_storage() if use == "none" else self._memory().untyped_storage()
         shard = shard_of(self)
         dtype = self._source.dtype if isinstance(self._source, Cast) else shard.local.dtype
         return address.storage_of(self._source, shard.layout.numel * dtype.itemsize, shard.name)
@@ -168,6 +169,22 @@ class ShardedTensor(Tensor):
         return address.data_ptr(self, shard_of(self).name)
 
     const_data_ptr = data_ptr
+
+    @compiler.disable
+    def _memory(self) -> Tensor:
+        """A whole copy of all that it is a view of, for a kernel. Asked again in the same scope, it is the same."""
+        shard, scope = shard_of(self), compat.kernel_scope()
+        if runtime_of(shard).phases.current or shard.weight is None:
+            raise address.no_address(shard.name, "that may write to it")
+        if scope is None:
+            raise address.no_address(shard.name, "outside a custom autograd Function or a module's call")
+        if self._source not in scope:
+            computing = compat.backward_id() is not None or torch.is_autocast_enabled(self.device.type)
+            count = shard.layout.numel * getattr(self._source, "dtype", shard.local.dtype).itemsize // self.itemsize
+            with compat.plain_ops():
+                flat = self._behavior.read(self.as_strided([count], [1], 0), False, computing, True)
+                scope[self._source] = flat.clone() if flat.storage_offset() else flat
+        return scope[self._source]
 
     # torch.distributed.checkpoint
 
@@ -267,4 +284,13 @@ def shard_of(tensor: Any) -> Shard:
 
 def weight_of(tensor: Any) -> ShardedParam | None:
     inner = tensor if type(tensor) is ShardedTensor else inner_of(tensor)
-    return inner._weight if isinstance(inner, ShardedTensor) else None
+    if isinstance(inner, ShardedTensor):
+        return inner._weight
+    return weight_of(getattr(inner, inner.__tensor_flatten__()[0][0])) if is_wrapper_weight(inner) else None
+
+
+def is_wrapper_weight(tensor: Any) -> bool:
+    """Whether it is a frozen parameter made of other tensors. Once sharded, the first of those stands for it."""
+    if not hasattr(tensor, "__tensor_flatten__") or isinstance(tensor, ShardedTensor) or extension_of(tensor):
+        return False
+    return isinstance(tensor, nn.Parameter) and not tensor.requires_grad

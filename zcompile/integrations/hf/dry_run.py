@@ -22,6 +22,7 @@ from zcompile.options import REPLICATE, SHARD
 from zcompile.planning.jobs import Job, Recording
 from zcompile.runtime.context import runtime_of
 from zcompile.sharding.contexts import accumulating, sharded_weights
+from zcompile.tensor.subclass import weight_of
 from zcompile.transforms import tiled_loss, wrap
 from zcompile.transforms.blocks import find_blocks
 
@@ -68,7 +69,10 @@ class DryRuns:
         model.zero_grad()
         params = [param for part in (model, *references) for param in part.parameters()]
         counts = (sum(p.to_local().numel() for p in params if p.requires_grad is trains) for trains in (True, False))
-        return Recording(trace, resident, *counts)
+        layers = [m for part in (model, *references) for m in part.modules() if m is not part.get_output_embeddings()]
+        linear = [m.weight for m in layers if type(m).__name__ in ("Linear", "Conv1D") and hasattr(m, "weight")]
+        packable = {w.id: w.shard.local.numel() for p in linear if not p.requires_grad and (w := weight_of(p))}
+        return Recording(trace, resident, next(counts), next(counts), packable)
 
     def _build(self, job: Job) -> Any:
         config = copy.deepcopy(self._config)

@@ -28,6 +28,7 @@ from zcompile.checkpoint.group import CheckpointGroup, runtime_of_model
 from zcompile.checkpoint.safetensors import INDEX, SINGLE
 from zcompile.deepspeed.reading import as_pattern
 from zcompile.errors import CheckpointError, some
+from zcompile.integrations.hf.four_bit import FourBit
 from zcompile.options import Options, parse_dtype
 from zcompile.sharding.shard import shard
 from zcompile.tensor.dcp import local_part, note_loaded
@@ -35,13 +36,17 @@ from zcompile.tensor.subclass import covers_shard, shard_of
 from zcompile.transforms.precision import listed_as_fp32
 
 
-def load(name: str, model_class: Any, config: Any, dtype: Any, revision: str | None, options: dict[str, Any]) -> Any:
+def load(
+    name: str, model_class: Any, config: Any, dtype: Any, revision: str | None, quantization: Any,
+    options: dict[str, Any],
+) -> Any:  # fmt: skip
     parsed = Options.parse(options)
     config = copy.deepcopy(config) or transformers.AutoConfig.from_pretrained(
         name, revision=revision, trust_remote_code=False
     )
-    if getattr(config, "quantization_config", None):
-        raise CheckpointError(f"{name} is quantized, and only dense weights can be sharded.")
+    packs = (
+        FourBit(name, config, quantization) if quantization or getattr(config, "quantization_config", None) else None
+    )
     dtype = parse_dtype("dtype", dtype) or (None if parsed.param_dtype else config.dtype) or torch.float32
     paths = _weight_files(name, revision)
     with _parameters_on_meta():
@@ -50,15 +55,23 @@ def load(name: str, model_class: Any, config: Any, dtype: Any, revision: str | N
     if model.can_generate() and _find(name, "generation_config.json", revision):
         model.generation_config = transformers.GenerationConfig.from_pretrained(name, revision=revision or "main")
     _widen(model, dtype)
+    if packs:
+        packs.replace_layers(model, dtype)
     with contextlib.ExitStack() as stack:
         slices = _open_slices(paths, stack)
+        if packs:
+            packs.take_scales(slices)
         sources, unused = _match(model, slices)
         _untie_what_differs(model, sources)
         runtime = runtime_of_model(shard(model.eval(), **options))
         assert runtime is not None
         group, filled = CheckpointGroup(runtime, "loading pretrained weights"), set[int]()
         with runtime.writing("load", "loading pretrained weights"), compat.plain_ops():
+            if packs:
+                packs.take_sources(sources)
             group.each(lambda: _fill(model, sources, filled))
+        if packs:
+            filled |= packs.fill(model, group, functools.partial(_read, model))
     missing = _initialize_the_rest(model, filled)
     if missing and group.rank == 0:
         warnings.warn(
@@ -75,7 +88,7 @@ def _initialize_the_rest(model: Any, filled: set[int]) -> list[str]:
     for key, value in model.state_dict(keep_vars=True).items():
         if id(value) in filled:
             value._is_hf_initialized = True
-        elif isinstance(value, Tensor):
+        elif isinstance(value, Tensor) and ".weight." not in key:  # those are a 4-bit weight's scales
             value._is_hf_initialized = False  # type: ignore[attr-defined]
             missing.append(key)
             owner = key
@@ -187,15 +200,20 @@ def _untie_what_differs(model: Any, sources: dict[str, Any]) -> None:
 def _fill(model: Any, sources: dict[str, Any], filled: set[int]) -> None:
     state = model.state_dict(keep_vars=True)
     while sources:
-        first, source = sources.popitem()
-        values = (
-            {first: source} if hasattr(source, "get_shape") else source.convert(first, model=model, config=model.config)
-        )
+        values = _read(model, *sources.popitem())
         while values:
             key, value = values.popitem()
-            _copy_rows(key, value[0] if isinstance(value, list) else value, state[key])
+            _copy_rows(key, value, state[key])
             filled.add(id(state[key]))
             del value
+
+
+def _read(model: Any, key: str, source: Any) -> dict[str, Any]:
+    """A slice as it is, or all the tensors that a converter makes."""
+    if hasattr(source, "get_shape"):
+        return {key: source}
+    values = source.convert(key, model=model, config=model.config)
+    return {name: value[0] if isinstance(value, list) else value for name, value in values.items()}
 
 
 def _copy_rows(key: str, value: Any, target: Tensor) -> None:

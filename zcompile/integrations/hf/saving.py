@@ -22,6 +22,7 @@ from zcompile.checkpoint import names, safetensors
 from zcompile.checkpoint.exporting import export_model
 from zcompile.checkpoint.group import CheckpointGroup, checkpoint_runtime, runtime_of_model
 from zcompile.errors import CheckpointError
+from zcompile.tensor import packed
 from zcompile.tensor.deferred import Deferring
 
 _LIBRARIES = ("diffusers", "huggingface_hub", "peft", "sentence_transformers", "transformers")
@@ -32,6 +33,8 @@ def export(
     group: CheckpointGroup, model: nn.Module, folder: Path, dtype: torch.dtype | None, trainable_only: bool
 ) -> Path:
     split, own = checkpoint_runtime(model) is not runtime_of_model(model), compat.unwrap_compiled(model)
+    if dtype and not (has_adapters(own) or trainable_only) and any(map(packed.is_packed, own.parameters())):
+        raise CheckpointError("A quantized model cannot be exported in another dtype, which would spoil its scales.")
     if has_adapters(own) and split:
         raise CheckpointError("Adapters cannot be exported under tensor parallelism. Use zcompile.full_state_dict.")
     savers = {kind.__module__.partition(".")[0] for kind in type(own).__mro__ if "save_pretrained" in vars(kind)}

@@ -1,0 +1,175 @@
+"""`zcompile.stream_weights`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from zcompile import compat
+from zcompile.checkpoint import names
+from zcompile.checkpoint.group import runtime_of_model
+from zcompile.comm.work import Work
+from zcompile.errors import ShardingError
+from zcompile.options import parse_dtype
+from zcompile.planning.buckets import cut
+from zcompile.runtime.context import Runtime
+from zcompile.runtime.state import Shard
+from zcompile.tensor import packed
+from zcompile.tensor.extension import extension_of, inner_of
+from zcompile.tensor.subclass import ShardedTensor, shard_of, weight_of
+
+
+class _Item(NamedTuple):
+    name: str
+    param: Tensor
+    layers: list[Any]  # PEFT's, whose adapters are to be merged into it
+
+    def sharded(self) -> list[Tensor]:
+        """All that it is made from."""
+        adapters = [param for layer in self.layers for param in _adapter_parameters(layer)]
+        tensors = map(inner_of, [self.param, *packed.parts(self.param).values(), *adapters])
+        return [tensor for tensor in tensors if isinstance(tensor, ShardedTensor)]
+
+
+def stream_weights(model: nn.Module, dtype: torch.dtype | str | None = None) -> Iterator[tuple[str, Tensor]]:
+    """Yield each parameter whole, for an inference engine. Any rank may call this alone, unless it is tensor-parallel.
+
+    They are gathered a bucket at a time, one bucket ahead. If all ranks loop over them, that takes collectives.
+
+    Args:
+        model: A sharded model. Active LoRA adapters are merged into the copies, and quantized weights are decoded.
+        dtype: What floating-point tensors are cast to. By default each keeps its own.
+
+    Returns:
+        Pairs of a name, as the model without adapters has it, and a plain tensor on the device, which is the caller's.
+
+    Raises:
+        ValueError: `dtype` is not a floating-point dtype.
+        ShardingError: The model is not sharded, or has an adapter that cannot be merged.
+    """
+    cast, runtime = parse_dtype("dtype", dtype), runtime_of_model(model)
+    if runtime is None:
+        raise ShardingError(f"{type(model).__name__} is not sharded. Call zcompile.shard on it first.")
+    names.require_filled(model)
+    items = _items(compat.unwrap_compiled(model))
+    size = min(weight.model.buckets.nbytes for item in items if (weight := weight_of(item.param)))
+    return _stream(runtime, cut(items, [sum(t.nbytes for t in item.sharded()) for item in items], size), cast)
+
+
+def _stream(runtime: Runtime, buckets: list[list[_Item]], dtype: torch.dtype | None) -> Iterator[tuple[str, Tensor]]:
+    following = _Gather(runtime, buckets[0])
+    try:
+        for bucket, later in zip(buckets, [*buckets[1:], []]):
+            wholes = following.wait() if following.is_current else _Gather(runtime, bucket).wait()
+            following = _Gather(runtime, later)
+            for item in bucket:
+                yield item.name, _value(item, wholes, dtype)
+    finally:
+        following.wait()
+
+
+class _Gather:
+    def __init__(self, runtime: Runtime, bucket: list[_Item]) -> None:
+        self._tensors = list({id(tensor): tensor for item in bucket for tensor in item.sharded()}.values())
+        self._seen, shards = self._state(), list(map(shard_of, self._tensors))
+        with compat.plain_ops():
+            self._work = runtime.unsharder.gather(shards, [s.local.dtype for s in shards]) if shards else Work(list)
+
+    def _state(self) -> list[tuple[Shard, int]]:
+        return [(shard, shard.writes) for shard in map(shard_of, self._tensors)]
+
+    @property
+    def is_current(self) -> bool:
+        """The caller may have written a weight since this began."""
+        self._work.wait()
+        return self._state() == self._seen
+
+    def wait(self) -> dict[int, Tensor]:
+        with compat.plain_ops():
+            return {id(tensor): self._work.take(index) for index, tensor in enumerate(self._tensors)}
+
+
+@torch.no_grad()
+def _value(item: _Item, wholes: dict[int, Tensor], dtype: torch.dtype | None) -> Tensor:
+    def whole(tensor: Tensor, last_use: bool = True) -> Tensor:
+        key, extension = id(inner_of(tensor)), extension_of(tensor)
+        if key not in wholes:
+            return tensor.detach().clone()
+        value = wholes.pop(key) if last_use else wholes[key]
+        return extension.full_tensor(tensor, value) if extension else value
+
+    value: Any
+    parts = {name: whole(part) for name, part in packed.parts(item.param).items()}
+    if packed.is_4bit(item.param):
+        value = _dequantized(packed.with_parts(item.param, parts, whole(item.param)))
+    elif parts:
+        value = packed.with_parts(item.param, parts)
+        value = value.get_original_weight() if hasattr(value, "get_original_weight") else value.dequantize()
+    else:
+        value = whole(item.param)
+    own = value.dtype
+    for layer in item.layers:
+        adapters = {id(param): whole(param, last_use=False) for param in _adapter_parameters(layer)}
+        with compat.with_parameters(layer, [adapters.get(id(param), param) for param in layer.parameters()]):
+            value = _merged(layer, value)
+    value = value.to(dtype if dtype and value.is_floating_point() else own)
+    return value if value.untyped_storage().nbytes() == value.nbytes else value.clone()
+
+
+def _dequantized(weight: Any) -> Tensor:
+    from bitsandbytes.functional import dequantize_4bit  # the weight is of that library, so it is imported already
+
+    return dequantize_4bit(weight.data, weight.quant_state)
+
+
+# PEFT's layers, which are known by their attributes.
+
+
+def _items(model: Any) -> list[_Item]:
+    if names.is_a(model, "PeftModel"):
+        if model.active_peft_config.is_prompt_learning:
+            raise ShardingError("A learned prompt cannot be merged into weights, so this model cannot be streamed.")
+        model = model.get_base_model()
+    layers: dict[int, list[Any]] = {}
+    hidden: set[int] = set()
+    renamed = [".base_layer"]
+    for name, module in model.named_modules():
+        if hasattr(module, "adapter_layer_names") and hasattr(module, "get_base_layer"):
+            if not hasattr(module, "lora_A"):
+                raise ShardingError(f"{name} has a {type(module).__module__} adapter, and only LoRA's can be merged.")
+            base = module.get_param() if hasattr(module, "get_param") else module.get_base_layer().weight
+            layers.setdefault(id(base), []).append(module)
+            hidden.update(map(id, _adapter_parameters(module)))
+        elif hasattr(module, "modules_to_save") and hasattr(module, "original_module"):
+            active = [
+                key for key in module.active_adapters if key in module.modules_to_save and not module.disable_adapters
+            ]
+            used = module.modules_to_save[active[0]] if active else module.original_module
+            hidden.update({id(param) for param in module.parameters()} - {id(param) for param in used.parameters()})
+            renamed += [".original_module", *(f".modules_to_save.{key}" for key in active)]
+    items = []
+    for name, param in model.named_parameters():
+        for part in renamed:
+            name = name.replace(f"{part}.", ".").replace(f"{part}.", ".")
+        if id(param) not in hidden:
+            items.append(_Item(compat.plain_key(name), param, layers.get(id(param), [])))
+    return items
+
+
+def _adapter_parameters(layer: Any) -> list[Tensor]:
+    holders = (getattr(layer, name) for name in layer.adapter_layer_names)
+    return [param for holder in holders for param in holder.parameters()]
+
+
+def _merged(layer: Any, weight: Tensor) -> Tensor:
+    for adapter in () if layer.disable_adapters else layer.active_adapters:
+        if adapter in layer.merged_adapters or not (adapter in layer.lora_A or adapter in layer.lora_embedding_A):
+            continue
+        if layer.lora_bias.get(adapter):
+            raise ShardingError("An adapter with lora_bias cannot be merged into a stream. Use merge_adapter first.")
+        variant = layer.lora_variant.get(adapter)
+        weight = variant.merge_safe(layer, adapter, weight) if variant else weight + layer.get_delta_weight(adapter)
+    return weight

@@ -1,0 +1,91 @@
+"""Loads a model's linear layers as bitsandbytes' 4-bit ones, a tensor at a time.
+
+Each has a placeholder of the packed size while the model is sharded. Assigning the real weight then shards that, from
+the first rank's bytes. So only that rank reads the unquantized values.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.quantizers import AutoHfQuantizer
+
+from zcompile.checkpoint.group import CheckpointGroup
+from zcompile.errors import CheckpointError
+
+
+class FourBit:
+    def __init__(self, name: str, config: Any, asked: Any) -> None:
+        """The config's own `quantization_config` says that the files are quantized already."""
+        stored = getattr(config, "quantization_config", None)
+        self._packed = stored is not None
+        settings = stored or asked
+        given = settings if isinstance(settings, dict) else settings.to_dict()
+        if not given.get("load_in_4bit"):
+            raise CheckpointError(
+                f"{name} {'is' if stored else 'would be'} quantized by {given.get('quant_method', 'another method')}, "
+                "and only dense weights and bitsandbytes' 4-bit ones can be loaded sharded."
+            )
+        if stored and asked:
+            raise ValueError(f"{name} is quantized already, so leave out quantization_config.")
+        self._quantizer = AutoHfQuantizer.from_config(settings, pre_quantized=self._packed)
+        self._quantizer.validate_environment(device_map=None)
+        self._kind: Any = None  # the library's class of such weights
+        self._layers: dict[str, tuple[Any, dict[str, Any]]] = {}  # by its weight's key: the layer, and that's settings
+
+    def replace_layers(self, model: Any, dtype: torch.dtype) -> None:
+        self._quantizer.preprocess_model(model, dtype=dtype, device_map=None)
+        self._dtype = dtype
+        for name, layer in model.named_modules():
+            if hasattr(weight := getattr(layer, "weight", None), "bnb_quantized"):
+                self._kind, self._layers[f"{name}.weight"] = type(weight), (layer, dict(vars(weight)))
+                count, storage = layer.in_features * layer.out_features, layer.quant_storage
+                placeholder = torch.empty((count + 1) // (2 * storage.itemsize), 1, dtype=storage, device="meta")
+                layer.weight = nn.Parameter(placeholder, requires_grad=False)
+                if layer.bias is not None:
+                    layer.bias.data = layer.bias.data.to(layer.compute_dtype or dtype)
+
+    def take_scales(self, slices: dict[str, Any]) -> None:
+        """Out of `slices`, where no key of the model would match them."""
+        self._scales = {key: slices.pop(key) for key in list(slices) if self._packed and ".weight." in key}
+
+    def take_sources(self, sources: dict[str, Any]) -> None:
+        self._sources = {key: sources.pop(key) for key in self._layers if key in sources}
+
+    def fill(self, model: Any, group: CheckpointGroup, read: Callable[[str, Any], dict[str, Any]]) -> set[int]:
+        """`read` gives the tensors of one source by their keys. Returns the ids of the tensors that it has filled."""
+        device, pending, made = model.device, dict[str, Any](), list[Any]()
+        for key, (layer, settings) in self._layers.items():
+
+            def make(key: str = key, layer: Any = layer, settings: dict[str, Any] = settings) -> None:
+                if not group.rank and key in self._sources:
+                    pending.update(read(key, self._sources.pop(key)))
+                if not group.rank and key not in pending:
+                    raise CheckpointError(f"the files have no {key}, and a 4-bit weight cannot be initialized")
+                value = pending.pop(key)[...] if key in pending else None
+                made.append(self._weight(key, layer, settings, value, device))
+
+            group.each(make)
+            layer.weight = made.pop()
+        model.hf_quantizer = self._quantizer
+        self._quantizer.postprocess_model(model)
+        return {id(layer.weight) for layer, _ in self._layers.values()}
+
+    def _weight(self, key: str, layer: Any, settings: dict[str, Any], value: Tensor | None, device: Any) -> Tensor:
+        """With no `value`, one of the same form."""
+        shape = (layer.out_features, layer.in_features)
+        if self._packed:
+            scales = {name: part[...] for name, part in self._scales.items() if name.startswith(f"{key}.")}
+            if not scales:
+                raise CheckpointError(f"the files have no scales for {key}")
+            data = torch.empty(layer.weight.shape, dtype=layer.weight.dtype) if value is None else value
+            return self._kind.from_prequantized(data, scales, device=device, module=layer)
+        if value is not None and layer.source_cls.__name__ == "Conv1D":
+            value = value.T
+        if value is not None and value.shape != shape:
+            raise CheckpointError(f"{key} has shape {list(value.shape)} in the files, and {list(shape)} in the model")
+        dense = torch.zeros(shape, device=device) if value is None else value.to(device)
+        return self._kind(dense.to(self._dtype), requires_grad=False, **settings).to(device)

@@ -1,0 +1,141 @@
+"""Keeps the quantized state of bitsandbytes' and torchao's optimizers sharded. Both are known by their attributes.
+
+Scales are dealt so that each rank has those of its own rows, which takes rows that start at a block.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from zcompile import compat
+from zcompile.runtime.context import runtime_of
+from zcompile.runtime.state import Shard
+from zcompile.tensor import blockwise
+from zcompile.tensor.subclass import covers_shard, shard_of, wrap
+
+
+def restore(optimizer: Optimizer, param: Tensor, nested: dict[str, dict[str, Tensor]]) -> None:
+    """In a write phase. `nested` has the tensors inside each item of the parameter's state, as it was saved."""
+    for key, inner in nested.items():
+        if is_bitsandbytes(optimizer):  # it nests them only in its state dict
+            optimizer.state[param].update(inner)
+        elif is_torchao(optimizer):
+            moment = _wrapper(optimizer, param, key, inner)
+            optimizer.state[param][key] = _as_moment(optimizer, param, key, moment) if covers_shard(param) else moment
+        else:
+            optimizer.state[param][key] = inner
+
+
+# bitsandbytes. `tensor/blockwise.py` runs its kernels.
+
+
+def is_bitsandbytes(optimizer: Optimizer) -> bool:
+    return hasattr(optimizer, "name2qmap")
+
+
+def unpage(optimizer: Any) -> None:
+    if optimizer.is_paged:
+        optimizer.is_paged = False
+        warnings.warn(
+            f"{type(optimizer).__name__} runs unpaged, since each rank would page the state of the whole model. "
+            'To keep the state in host memory, pass offload="optimizer".',
+            stacklevel=1,
+        )
+
+
+def shard_scales(optimizer: Optimizer) -> None:
+    """At the end of a step, in its write phase."""
+    for param, state in optimizer.state.items():
+        wholes = [name for name in blockwise.SCALES if type(state.get(name)) is Tensor]
+        if wholes and covers_shard(state["state1"]) and (blocks := shard_of(param).layout.in_blocks(blockwise.BLOCK)):
+            like = shard_of(param)
+            for name in wholes:
+                rows = blocks.take(state[name], like.comm.shard_rank).to(like.local.device, copy=True)
+                state[name] = wrap(runtime_of(like).registry.state_like(like, rows, blocks))
+
+
+# torchao. Its step compiles each update for plain tensors, so it is given a stand-in optimizer over the local shards.
+
+
+def is_torchao(optimizer: Optimizer) -> bool:
+    return hasattr(optimizer, "_subclass_zeros")
+
+
+def point_at_local_shards(stand_in: Any, optimizer: Any) -> None:
+    """In the step's write phase. A moment is a wrapper of the whole shape, whose inner tensors are sharded."""
+    vars(stand_in).update(vars(optimizer), state=defaultdict(dict), param_groups=[])
+    for group in optimizer.param_groups:
+        stand_in.param_groups.append(own := group | {"params": []})
+        for param in (param for param in group["params"] if param.grad is not None):
+            state, local = optimizer.state[param], param
+            if covers_shard(param):
+                state.setdefault("step", torch.tensor(0.0, device="cpu"))
+                keys = ("exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * group["amsgrad"])
+                state.update({key: _as_moment(optimizer, param, key, state.get(key)) for key in keys})
+                (like := shard_of(param)).note_write(versioned=True)
+                if not like.local.numel():
+                    state["step"] += 1
+                    continue
+                local = like.local.detach()
+                local.grad = param.grad.to_local()
+                state = state | {key: _local(optimizer, like, key, state[key]) for key in keys}
+            own["params"].append(local)
+            stand_in.state[local] = state
+
+
+def _as_moment(optimizer: Any, param: Tensor, key: str, value: Any) -> Tensor:
+    """From None, or from any tensor. It is quantized if its blocks line up."""
+    like, block = shard_of(param), optimizer.block_size
+    quantized = param.numel() >= 4096 and not param.numel() % block and like.layout.in_blocks(block)
+    if value is not None and covers_shard(getattr(value, "scale", None) if quantized else value):
+        return value
+    with compat.plain_ops():
+        moment = _zeros(optimizer, param, key) if quantized else torch.zeros_like(param)
+        if value is not None:
+            dense = value.dequantize() if hasattr(value, "codes") else value
+            rows = dense.to_local() if covers_shard(dense) else like.layout.take(dense, like.comm.shard_rank)
+            if rows.numel():
+                _local(optimizer, like, key, moment).copy_(rows.to(like.local.device))
+    return moment
+
+
+def _zeros(optimizer: Any, param: Tensor, key: str) -> Tensor:
+    like, whole = shard_of(param), _template(optimizer, param, key)
+    block = optimizer._subclass_zeros(
+        like.local.new_empty(optimizer.block_size), key == "exp_avg", optimizer.block_size
+    )
+    inner = {}
+    for name in whole.__tensor_flatten__()[0]:
+        part = getattr(whole, name)
+        if part.shape == getattr(block, name).shape:  # a table, of one size for any tensor
+            inner[name] = getattr(block, name)
+        else:
+            layout = like.layout if part.shape == param.shape else like.layout.in_blocks(param.numel() // part.numel())
+            assert layout is not None
+            rows = like.local.new_zeros(layout.local_shape(like.comm.shard_rank), dtype=part.dtype)
+            inner[name] = wrap(runtime_of(like).registry.state_like(like, rows, layout))
+    return _wrapper(optimizer, param, key, inner)
+
+
+def _local(optimizer: Any, like: Shard, key: str, moment: Any) -> Tensor:
+    if covers_shard(moment):
+        return moment.to_local()
+    inner = {name: getattr(moment, name) for name in moment.__tensor_flatten__()[0]}
+    rows = {name: part.to_local() if covers_shard(part) else part.to(like.local.device) for name, part in inner.items()}
+    return _wrapper(optimizer, like.local, key, rows)
+
+
+def _wrapper(optimizer: Any, like: Tensor, key: str, inner: dict[str, Tensor]) -> Tensor:
+    template = _template(optimizer, like, key)
+    return type(template).__tensor_unflatten__(inner, template.__tensor_flatten__()[1], like.shape, like.stride())
+
+
+def _template(optimizer: Any, like: Tensor, key: str) -> Any:
+    empty = torch.empty(like.shape, dtype=like.dtype, device="meta")
+    return optimizer._subclass_zeros(empty, key == "exp_avg", optimizer.block_size)

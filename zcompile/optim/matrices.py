@@ -1,0 +1,127 @@
+"""Applies a function to each whole matrix of some sharded tensors, once, on one rank.
+
+Matrices go in *rounds*, of one for each rank: an all-to-all brings each its matrix, and another takes the rows back. So
+a rank holds about one matrix at a time. Ranks work the rounds out from shapes alone, and replicas share them out.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from zcompile import compat
+from zcompile.comm.communicator import Communicator
+from zcompile.comm.hierarchical import all_reduce
+from zcompile.profiling import logged
+from zcompile.runtime.context import runtime_of
+from zcompile.runtime.state import Shard, names
+
+Function = Callable[[Shard, Tensor], Tensor]
+
+
+class _Matrix(NamedTuple):
+    shard: Shard
+    start: int  # in the flattened tensor
+    shape: tuple[int, ...]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def width(self) -> int:
+        """The most of it that one rank has."""
+        return min(self.size, self.shard.layout.chunk)
+
+    @property
+    def holders(self) -> range:
+        chunk = self.shard.layout.chunk
+        return range(self.start // chunk, (self.start + self.size - 1) // chunk + 1)
+
+    def local(self, rank: int) -> Tensor:
+        """This rank's part of it, flat."""
+        offset = self.start - self.shard.layout.elements(rank).start
+        return self.shard.local.view(-1)[max(offset, 0) : max(offset + self.size, 0)]
+
+    def spans(self) -> list[tuple[slice, int]]:
+        """Its elements in order: runs of ranks that hold equally many, and how many that is."""
+        chunk, holders = self.shard.layout.chunk, self.holders
+        first = min((holders[0] + 1) * chunk - self.start, self.size)
+        last = (self.size - first) - max(len(holders) - 2, 0) * chunk
+        runs = [
+            (holders[0], holders[0] + 1, first),
+            (holders[0] + 1, holders[-1], chunk),
+            (holders[-1], holders.stop, last),
+        ]
+        return [(slice(start, stop), count) for start, stop, count in runs if start < stop and count]
+
+
+def transform(shards: Sequence[Shard], function: Function) -> None:
+    """In a write phase, and in place. The last two dimensions make a matrix, and all of `shards` have one dtype."""
+    for comm in dict.fromkeys(shard.comm for shard in shards):
+        own = [shard for shard in shards if shard.comm is comm and shard.layout.numel]
+        runtime_of(shards[0] if not own else own[0]).agreement.barrier(
+            ("matrices", [shard.id for shard in own]), f"orthogonalizing {names(own)}"
+        )
+        with compat.plain_ops():
+            _transform(comm, own, function)
+
+
+def _transform(comm: Communicator, shards: list[Shard], function: Function) -> None:
+    rank, replicas = comm.shard_rank, comm.replicate_group
+    found = [
+        _Matrix(shard, start, shape)
+        for shard in shards
+        for shape in [shard.layout.shape[-2:]]
+        for start in range(0, shard.layout.numel, math.prod(shape))
+    ]
+    found.sort(key=lambda matrix: -min(matrix.shape) * matrix.size)  # so that a round's take equally long
+    # One that lies on one rank, as an expert's often does, need not travel.
+    at_home = [[matrix] for matrix in found if matrix.holders == range(rank, rank + 1)]
+    spread = [matrix for matrix in found if len(matrix.holders) > 1]
+    rounds = [spread[start : start + comm.world] for start in range(0, len(spread), comm.world)]
+    for number, matrices in itertools.chain(enumerate(rounds), enumerate(at_home)):
+        if number % replicas.world != replicas.rank:
+            for matrix in matrices:
+                matrix.local(rank).zero_()
+        elif len(matrices[0].holders) > 1:
+            _run_round(comm, matrices, function)
+        else:
+            (matrix,), flat = matrices, matrices[0].local(rank)
+            flat.view(matrix.shape).copy_(function(matrix.shard, flat.to(comm.device).view(matrix.shape)))
+    rows = [shard.local.view(-1) for shard in shards if shard.local.numel() and replicas.world > 1]
+    if flats := [flat.to(comm.device) for flat in rows]:  # each element is zero on all replicas but one
+        comm.complete(
+            functools.partial(all_reduce, flats, replicas, replicas, comm.side), "the other replicas' updates"
+        )
+        compat.foreach_copy_(rows, flats)
+
+
+def _run_round(comm: Communicator, matrices: list[_Matrix], function: Function) -> None:
+    rank, width = comm.shard_rank, max(matrix.width for matrix in matrices)
+    rows = torch.empty((comm.world, width), dtype=matrices[0].shard.local.dtype, device=comm.device)
+    parts = [(matrix.local(rank), row) for matrix, row in zip(matrices, rows)]
+    places, locals_ = [row[: len(local)] for local, row in parts], [local for local, _ in parts]
+    compat.foreach_copy_(places, locals_)
+    arrived = _exchange(comm, rows, torch.empty_like(rows))
+    if rank < len(matrices):
+        matrix = matrices[rank]
+        pieces = [arrived[ranks, :count] for ranks, count in matrix.spans()]
+        result = function(matrix.shard, torch.cat([piece.flatten() for piece in pieces]).view(matrix.shape))
+        for piece, values in zip(pieces, result.flatten().split([piece.numel() for piece in pieces])):
+            piece.copy_(values.view(piece.shape))
+    _exchange(comm, arrived, rows)
+    compat.foreach_copy_(locals_, places)
+
+
+def _exchange(comm: Communicator, sent: Tensor, received: Tensor) -> Tensor:
+    with logged("all_to_all", sent.nbytes):
+        comm.complete(comm.collectives.transport.all_to_all(sent, received), "the rows of matrices")
+    received[comm.shard_rank].copy_(sent[comm.shard_rank])
+    return received

@@ -1,0 +1,62 @@
+"""What bitsandbytes' 4-bit layers need before their weights are sharded."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from zcompile import compat
+from zcompile.errors import ShardingError
+from zcompile.runtime.context import Runtime
+from zcompile.sharding import broadcast
+from zcompile.tensor import packed
+from zcompile.tensor.subclass import weight_of
+from zcompile.transforms import wrap
+
+
+def prepare_layer(module: Any) -> None:
+    """In its forward pass the layer would write its bias and, on some CPUs, repack its weight. One rank may not."""
+    weight = compat.own_parameters(module).get("weight")
+    if weight is None or not packed.is_4bit(weight) or weight_of(weight):
+        return
+    if getattr(weight.quant_state, "packing_format_for_cpu", False):
+        module.state_dict()  # this undoes it
+    module.support_avx512bf16_for_cpu = False
+    if not weight.bnb_quantized and not weight.is_meta:
+        weight.to(weight.device)  # this quantizes it, as the move to a GPU would have
+    if getattr(module, "bias", None) is not None and getattr(module, "compute_dtype", None):
+        module.bias.data = module.bias.data.to(module.compute_dtype)
+    wrap.wrap(module, "_load_inside_four_bit", _load_scales, compat.LOAD_STATE)
+
+
+def check(name: str, weight: Any) -> None:
+    if weight.is_meta and not weight.bnb_quantized:
+        raise ShardingError(
+            f"{name} is a 4-bit weight with no values. Load it with zcompile.from_pretrained(quantization_config=...)."
+        )
+
+
+def share_constants(runtime: Runtime, weight: Any) -> None:
+    """The small tensors of its state stay whole. Like the packed bytes, they are the first rank's."""
+    for state in (state for state, _ in packed.places(weight).values()):
+        for name in ("code", "offset"):
+            if (value := getattr(state, name)) is not None:
+                setattr(state, name, broadcast.from_first_rank(runtime, value))
+
+
+def _load_scales(module: nn.Module, inner: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> None:
+    """The layer saves its scales under keys that it cannot load."""
+    state, weight = args[0], compat.own_parameters(module)["weight"]
+    prefix = f"{args[1]}weight."
+    saved = {key.removeprefix(prefix): state.pop(key) for key in list(state) if key.startswith(prefix)}
+    if saved:
+        ours = weight.quant_state
+        with torch.no_grad():
+            for name, part in packed.parts(weight).items():
+                part.copy_(saved[name])
+        theirs = type(ours).from_dict(saved, weight.device)
+        ours.code, ours.offset, ours.quant_type = theirs.code, theirs.offset, theirs.quant_type
+    inner(*args, **kwargs)

@@ -1,0 +1,131 @@
+"""`zcompile.offloaded`.
+
+Each storage is emptied and later filled again, so every tensor that points at one stays valid.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from zcompile import compat
+from zcompile.runtime.context import Runtime, runtime_of
+from zcompile.runtime.state import Shard, ShardedParam
+from zcompile.sharding.contexts import sharded_weights
+from zcompile.tensor.subclass import has_local_shard, shard_of
+
+
+@contextlib.contextmanager
+def offloaded(model: nn.Module, optimizer: Optimizer | Sequence[Optimizer] | None = None) -> Iterator[None]:
+    """A block in which weights, gradients and optimizer state wait in host memory. All ranks enter and leave together.
+
+    The device is then free for an inference engine. The model can still be read and run, from the host.
+
+    Args:
+        model: A sharded model.
+        optimizer: One optimizer, or several in a list.
+
+    Raises:
+        TypeError: `model` is not a module, or `optimizer` is no optimizer.
+        ShardingError: The model is not sharded.
+        RankMismatchError: Other ranks are doing something else.
+    """
+    optimizers = [] if optimizer is None else list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
+    if wrong := [own for own in optimizers if not isinstance(own, Optimizer)]:
+        raise TypeError(f"optimizer takes a torch.optim.Optimizer or a list of them, not {type(wrong[0]).__name__}.")
+    with contextlib.ExitStack() as stack:
+        for runtime in dict.fromkeys(map(runtime_of, sharded_weights(model))):
+            stack.enter_context(_on_host(runtime, model, optimizers))
+        yield
+
+
+@contextlib.contextmanager
+def _on_host(runtime: Runtime, model: nn.Module, optimizers: list[Optimizer]) -> Iterator[None]:
+    streams = runtime.comm.streams
+    if runtime.reducer.dirty or not runtime.reducer.fenced:
+        runtime.reducer.fence("offloading a model")
+    nested = {weight for weight in _weights(runtime, model) if weight.shard.on_host}
+    with runtime.writing("offload", "offloading a model", new=True), compat.plain_ops():
+        for weight in _weights(runtime, model):
+            weight.shard.drop_copies()
+        shards = _shards(runtime, model, optimizers) if streams.has_queues else []
+        mirrors = _to_host(runtime, [shard for shard in shards if not shard.on_host])
+    streams.empty_cache()
+    try:
+        with runtime.budget.lending_the_device():
+            yield
+    except BaseException:
+        _to_device(runtime, mirrors, [])  # the other ranks may never come
+        raise
+    with runtime.writing("reload", "bringing an offloaded model back", new=True):
+        made = _shards(runtime, model, optimizers) if not nested else []
+        _to_device(runtime, mirrors, [shard for shard in made if shard.on_host])
+
+
+def _weights(runtime: Runtime, model: nn.Module) -> list[ShardedParam]:
+    return [weight for weight in sharded_weights(model) if weight.comm is runtime.comm]
+
+
+def _shards(runtime: Runtime, model: nn.Module, optimizers: list[Optimizer]) -> list[Shard]:
+    values: list[Any] = compat.flatten([list(own.state.values()) for own in optimizers])[0]
+    values += [getattr(v, name) for v in values if hasattr(v, "codes") for name in v.__tensor_flatten__()[0]]
+    shards = [shard for weight in _weights(runtime, model) for shard in (weight.shard, weight.grad) if shard]
+    shards += [shard_of(value) for value in values if has_local_shard(value)]
+    return [shard for shard in dict.fromkeys(shards) if shard.comm is runtime.comm]
+
+
+class _Mirror:
+    """A storage on the device, its copy on the host, and the shards that lie in it."""
+
+    def __init__(self, runtime: Runtime, storage: torch.UntypedStorage) -> None:
+        self.storage, self.rows = storage, dict[Shard, Tensor]()
+        self.host = runtime.comm.streams.pinned([storage.nbytes()], torch.uint8)
+        self.host.copy_(self.on_device(), non_blocking=True)
+
+    def on_device(self) -> Tensor:
+        return torch.empty(0, dtype=torch.uint8, device=self.storage.device).set_(self.storage)
+
+
+def _to_host(runtime: Runtime, shards: list[Shard]) -> list[_Mirror]:
+    """A bucket's gradients share a storage, so another model's may have to come too."""
+    storages = {id(storage := shard.local.untyped_storage()): storage for shard in shards if shard.local.numel()}
+    mirrors = {key: _Mirror(runtime, storage) for key, storage in storages.items()}
+    runtime.comm.streams.synchronize()
+    others = [weight.grad for weight in runtime.registry.params.values() if weight.grad]
+    for shard in dict.fromkeys([*shards, *others]):
+        if mirror := mirrors.get(id(shard.local.untyped_storage())):
+            rows = mirror.rows[shard] = shard.local
+            on_host = mirror.host.view(rows.dtype).as_strided(rows.shape, rows.stride(), rows.storage_offset())
+            _move(runtime, shard, on_host, True)
+        elif not shard.local.numel() and shard in shards:
+            _move(runtime, shard, shard.local.cpu(), True)
+    for mirror in mirrors.values():
+        mirror.storage.resize_(0)
+    return list(mirrors.values())
+
+
+def _to_device(runtime: Runtime, mirrors: list[_Mirror], others: list[Shard]) -> None:
+    """`others` are those on the host that have no mirror, as what was made inside the block."""
+    with compat.plain_ops():
+        runtime.offload.before_writes()
+        for mirror in mirrors:
+            mirror.storage.resize_(mirror.host.nbytes)
+            mirror.on_device().copy_(mirror.host, non_blocking=True)
+        moves = {shard: rows for mirror in mirrors for shard, rows in mirror.rows.items()}
+        moves |= {shard: shard.local.to(runtime.comm.device) for shard in others if shard not in moves}
+        runtime.comm.streams.synchronize()  # the thread that serves peers reads on a stream of its own
+        for shard, rows in moves.items():
+            _move(runtime, shard, rows, False)
+
+
+def _move(runtime: Runtime, shard: Shard, local: Tensor, on_host: bool) -> None:
+    shard.local, shard.on_host = local, on_host
+    shard.drop_copies()
+    runtime.registry.share(shard)
+    if weight := shard.weight:
+        weight.assign(shard)
