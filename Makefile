@@ -37,7 +37,8 @@ benchmark: $(VENV)/ready
 
 $(VENV)/ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --no-compile torch==$(TORCH) --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile torch==$(TORCH)
 	@# CUDA builds of torch bring their own Triton. The stand-in device runs Inductor's kernels in this one's interpreter.
 	[ "$$(uname)" != Linux ] || $(BIN)/python -c "import triton" 2>/dev/null || $(BIN)/pip install --quiet --no-compile triton==3.7.1
+	$(BIN)/pip install --quiet --no-compile torch==$(TORCH) --editable '.[dev]'
 	touch $@

@@ -13,7 +13,7 @@ from torch import nn
 import zcompile
 
 # On 2 and 3 ranks, whole blocks: evenly, and with a last rank that has fewer. Then cut blocks, and too few to quantize.
-ALIGNED, OTHERS = [(48, 256), (10, 512)], [(67, 65), (64, 64), (9,)]
+ALIGNED, OTHERS = [(48, 256), (35, 256)], [(67, 65), (64, 64), (9,)]
 OPTIMIZERS = [
     "bitsandbytes.AdamW8bit",
     "bitsandbytes.Lion8bit",

@@ -105,7 +105,7 @@ def test_an_adapter_that_cannot_be_merged_is_named():
 def test_trl_hands_plain_tensors_to_the_server(tmp_path):
     """All is TRL's own but the connection to vLLM, which needs a GPU."""
     received = {}
-    client = mock.Mock(update_named_params=lambda metadata, pairs: received.update(copy.copy(dict(pairs))))
+    client = mock.MagicMock(update_named_params=lambda metadata, pairs: received.update(copy.copy(dict(pairs))))
 
     def connect(generation):
         generation.vllm_client = client

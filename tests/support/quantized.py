@@ -21,9 +21,8 @@ def save_base(folder, **changes):
 
 
 def stock_4bit(folder, **settings):
-    model = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, quantization_config=bits(**settings) if settings else None, device_map={"": "cpu"}
-    )
+    given = {"quantization_config": bits(**settings)} if settings else {}
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, device_map={"": "cpu"}, **given)
     for layer in model.modules():  # or evaluation would repack the weights, and round them otherwise
         layer.support_avx512bf16_for_cpu = False
     return model

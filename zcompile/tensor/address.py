@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from zcompile import compat
+from zcompile import compat, compiler
 from zcompile.errors import ShardingError
 
 _storages: weakref.WeakKeyDictionary[object, Storage] = weakref.WeakKeyDictionary()
@@ -60,6 +60,7 @@ class Address:
     def __format__(self, spec: str) -> str:
         return format(self._number, spec)
 
+    @compiler.disable
     def __index__(self) -> int:
         if self._real is None:
             raise no_address(self._name, "in its storage")
