@@ -50,6 +50,7 @@ def test_a_triton_kernel_in_a_custom_function(path):
         model = nn.Sequential(Scaled(), Scaled())
         run = trial.prepare(model)
         trial.train(model, lambda _: run(trial.inputs(3, 16)).square().mean())
+        assert trial.path != "aot_eager" or "Graphs: 1." in str(zcompile.explain(model, None))
 
     matches_unsharded(script, path, 1e-4, lockstep=True, device="cuda")
 

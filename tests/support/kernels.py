@@ -17,6 +17,16 @@ def doubled(tensor):
     return result
 
 
+def traceable(kernel):
+    """Dynamo puts a launch in its graph, but knows only compiled kernels. This is one that runs in the interpreter."""
+    if isinstance(kernel, triton.JITFunction):
+        return kernel
+    compiled = triton.JITFunction(kernel.fn)
+    compiled.run = kernel.run
+    return compiled
+
+
+@traceable
 @triton.jit
 def _scale_rows(rows, weight, result, width: tl.constexpr):
     places, start = tl.arange(0, width), tl.program_id(0) * width

@@ -20,17 +20,20 @@ from torch.utils._pytree import tree_leaves
 
 # Those that only mark a region, as a checkpoint does, need no rule.
 _HIGHER_ORDER = ("cond", "switch", "while_loop", "map_impl", "scan", "associative_scan", "flex_attention")
+_TRITON = "triton_kernel_wrapper"
 
 
 def add_higher_order_rule(cls: type[Tensor], rule: Callable[..., Any]) -> None:
-    """For control flow and FlexAttention. `rule` takes the operator and its arguments."""
+    """For control flow, FlexAttention and Triton. `rule` takes the operator and its arguments."""
 
     def on_fakes(op: Any, own: Callable[..., Any], mode: Any, *args: Any, **kwargs: Any) -> Any:
         """A fake operand that comes first gets the call, and does not pass it on."""
-        return rule(op, *args, **kwargs) if cls in map(type, tree_leaves(args)) else own(mode, *args, **kwargs)
+        return (
+            rule(op, *args, **kwargs) if cls in map(type, tree_leaves((args, kwargs))) else own(mode, *args, **kwargs)
+        )
 
     for name, op in torch._ops._higher_order_ops.items():
-        if name.startswith(_HIGHER_ORDER):
+        if name.startswith((*_HIGHER_ORDER, _TRITON)):
             op.py_impl(cls)(functools.partial(rule, op))
             if own := op.python_key_table.get(FakeTensorMode):
                 op.python_key_table[FakeTensorMode] = functools.partial(on_fakes, op, own)

@@ -143,6 +143,7 @@ class Agreement:
 
     def _propose(self, ballot: Ballot) -> Verdict:
         if self._comm.topology.size == 1:
+            self._client.free_alone()
             return Verdict(True, ballot.flags)
         with logged("agreement"):
             if len(self._client.names) == 1:  # on torch's fake group

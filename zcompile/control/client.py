@@ -102,6 +102,10 @@ class ControlClient:
         if shards:
             self._freed.append(shards)
 
+    def free_alone(self) -> None:
+        """With no peer that could still read them, dropped shards need not wait for the next heartbeat."""
+        self._server.free(self._server.take_dropped())
+
     def _free(self) -> None:
         with self._closing:
             shards = [shard for _ in range(len(self._freed)) for shard in self._freed.popleft()]

@@ -136,6 +136,12 @@ def patch_triton():
 
         return call
 
+    def with_floats(value, convert=interpreter._implicit_cvt):
+        """A compiled kernel gets a float as a scalar tensor."""
+        if not isinstance(value, float):
+            return convert(value)
+        return tl.tensor(interpreter.TensorHandle(np.array([value], np.float32), tl.float32), tl.float32)
+
     same = "ceil cos exp exp2 expm1 floor fmod isinf isnan log log10 log1p log2 signbit sin sqrt tan tanh trunc"
     functions = {name: getattr(np, name) for name in same.split()} | {"pow": np.power, "nearbyint": np.rint}
     functions |= {"rsqrt": lambda x: 1 / np.sqrt(x), "erf": np.vectorize(math.erf)}
@@ -144,6 +150,8 @@ def patch_triton():
     warnings.filterwarnings("ignore", category=RuntimeWarning, module="triton|standin")  # masked lanes hold anything
     triton.runtime.driver.set_active(Driver())
     interpreter.GridExecutor._init_args_hst, interpreter.GridExecutor._restore_args_dev = in_place, lambda *_: None
+    interpreter._implicit_cvt = with_floats
+    interpreter.InterpretedFunction.run = torch.compiler.disable(interpreter.InterpretedFunction.run)
     torch._C._dynamo.guards._empty_strided_cuda = lambda size, stride, dtype: torch.empty_strided(
         size, stride, dtype=dtype, device="cuda"
     )
