@@ -5,6 +5,7 @@ as they would on NCCL. They leave out the offload jobs, which would free nothing
 """
 
 import argparse
+import importlib
 import os
 import re
 import subprocess
@@ -38,6 +39,9 @@ JOBS = {
     "replicas": f"{SHORT} --ranks 4 --replicas 2",
     "sgd": f"{SHORT} --optimizer sgd",
     "fused": f"{SHORT} --optimizer adamw-fused",
+    "8bit": f"{SHORT} --optimizer adamw-8bit",
+    "muon": f"{SHORT} --optimizer muon",
+    "qlora": f"{SHORT} --lora 8 --quantize 4bit",
     "reference": "--length 256 --reference",
     "vision": f"{SHORT} --freeze vision_tower",
     "offload-optimizer": f"{SHORT} --offload optimizer",
@@ -46,6 +50,8 @@ JOBS = {
 OPTIMIZERS = {
     "adamw": lambda params: torch.optim.AdamW(params, foreach=True),
     "adamw-fused": lambda params: torch.optim.AdamW(params, fused=True),
+    "adamw-8bit": lambda params: importlib.import_module("bitsandbytes").optim.AdamW8bit(params),
+    "muon": lambda params: zcompile.optim.Muon([param for param in params if param.ndim == 2]),
     "sgd": lambda params: torch.optim.SGD(params, 1e-3),
 }
 
@@ -82,6 +88,11 @@ def train(job: str, compiler: str) -> None:
         return kind.from_config(config_of(job))
 
     model = build()
+    if "quantize" in flags:
+        with tempfile.TemporaryDirectory() as folder:
+            model.save_pretrained(folder, is_main_process=True)
+            four_bit = transformers.BitsAndBytesConfig(load_in_4bit=True)
+            model = type(model).from_pretrained(folder, quantization_config=four_bit, device_map={"": device})
     if "lora" in flags:
         import peft
 

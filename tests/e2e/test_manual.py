@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 from unittest import mock
 
+import bitsandbytes
 import peft
 import pytest
 import torch
@@ -78,6 +79,8 @@ def _context(page, source):
         names |= {"dataset": rows, "loader": torch.utils.data.DataLoader(rows, 2), "tokenizer": tokenizer()}
         names |= {"args": arguments("run", max_steps=1), "sft_args": arguments("run", trl.SFTConfig, max_steps=1)}
         names |= {"texts": Dataset.from_dict({"text": texts(8, 0)})}
+    if page == "finetuning.md":
+        names |= {"transformers": transformers, "bitsandbytes": bitsandbytes, "engine": mock.Mock()}
     if "fsdp2-checkpoint" in source:
         theirs = fully_shard(Net(), mesh=dist.init_device_mesh("cpu", (dist.get_world_size(),)))
         state = get_state_dict(theirs, torch.optim.AdamW(theirs.parameters()))
@@ -159,6 +162,19 @@ def _run_lora_example(folder, steps):
 def test_the_lora_example_resumes_on_other_ranks_and_exports(tmp_path):
     run_on(2, _run_lora_example, folder=tmp_path, steps=2)
     run_on(1, _run_lora_example, folder=tmp_path, steps=3)
+
+
+def _run_qlora_example(folder, steps):
+    with _as_a_user(folder), mock.patch.object(sys, "argv", ["", "--out=run", f"--steps={steps}"]):
+        names = runpy.run_path(str(ROOT / "examples/qlora.py"))
+        losses = [line["loss"] for line in names["trainer"].state.log_history if "loss" in line]
+        assert len(losses) == steps and losses[-1] < losses[0]
+        assert dist.get_rank() or names["plain"].is_loaded_in_4bit
+
+
+def test_the_qlora_example_resumes_on_other_ranks_and_generates(tmp_path):
+    run_on(2, _run_qlora_example, folder=tmp_path, steps=2)
+    run_on(1, _run_qlora_example, folder=tmp_path, steps=4)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

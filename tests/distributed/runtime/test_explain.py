@@ -131,6 +131,18 @@ def test_plan_counts_adapters_a_reference_a_vision_tower_and_replicas(tmp_path):
     assert parts["Optimizer state"] == 8 * adapters / 2
 
 
+def test_plan_counts_4_bit_weights_and_8_bit_state(tmp_path):
+    import transformers
+
+    sizes = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2, "num_attention_heads": 4}
+    transformers.LlamaConfig(vocab_size=64, **sizes).save_pretrained(tmp_path)
+    flags = "--ranks=2 --memory=1GiB --lora=16 --lora-targets=up_proj --quantize=4bit --optimizer=adamw-8bit"
+    parts = _planned(tmp_path, *flags.split())[1]
+    linear, adapters = 2 * (4 * 256 * 256 + 3 * 256 * 512), 2 * 16 * (256 + 512)
+    assert parts["Weights"] == pytest.approx((linear * (1 / 2 + 4 / 64) + 2 * 133 * 256 + 4 * adapters) / 2, 0.01)
+    assert parts["Optimizer state"] == pytest.approx(2 * (1 + 4 / 256) * adapters / 2, 0.01)
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -139,6 +151,7 @@ def test_plan_counts_adapters_a_reference_a_vision_tower_and_replicas(tmp_path):
         (["--picture=plan.png"], "not an .svg"),
         (["--sequence-parallel=3"], "does not divide the 2 ranks"),
         (["--lora-targets=q_proj"], "needs --lora"),
+        (["--quantize=4bit"], "needs --lora"),
         ([], "cannot read a model's config"),
     ],
 )
