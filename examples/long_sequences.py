@@ -22,7 +22,7 @@ model = torch.compile(model, backend="zero3", options=options)
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
 
 data = torch.Generator().manual_seed(dist.get_rank() // size)  # the ranks of a group draw the same batches
-for step in range(10):
+for step in range(30):
     tokens = ((torch.randint(16, (1, 1), generator=data) + torch.arange(args.length)) % 16).to(model.device)
     loss = model(input_ids=tokens, labels=tokens).loss
     loss.backward()

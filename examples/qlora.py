@@ -37,9 +37,12 @@ model = peft.get_peft_model(model, peft.LoraConfig(r=16, lora_alpha=32, task_typ
 trainer = Trainer(model, args, train_dataset=rows, zcompile={"compiler": None if given.eager else "inductor"})
 trainer.train(resume_from_checkpoint=any(given.out.glob("checkpoint-*/trainer_state.json")))
 
-zcompile.export(model.merge_and_unload(), given.out / "merged")  # still 4-bit
+zcompile.export(model, given.out / "adapter")
+dense = zcompile.from_pretrained(given.model, dtype="float32")  # merging into 4 bits would round much of it away
+zcompile.export(peft.PeftModel.from_pretrained(dense, given.out / "adapter").merge_and_unload(), given.out / "merged")
 if trainer.is_world_process_zero():
     tokenizer.save_pretrained(given.out / "merged")
-    plain = transformers.AutoModelForCausalLM.from_pretrained(given.out / "merged", device_map={"": args.device})
-    prompt = torch.tensor([tokens[:5]], device=args.device)
-    print(tokenizer.decode(plain.generate(prompt, max_new_tokens=len(tokens) - 5, do_sample=False)[0]))
+    plain = transformers.AutoModelForCausalLM.from_pretrained(given.out / "merged")
+    print(
+        tokenizer.decode(plain.generate(torch.tensor([tokens[:5]]), max_new_tokens=len(tokens) - 5, do_sample=False)[0])
+    )

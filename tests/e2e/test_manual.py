@@ -169,7 +169,9 @@ def _run_qlora_example(folder, steps):
         names = runpy.run_path(str(ROOT / "examples/qlora.py"))
         losses = [line["loss"] for line in names["trainer"].state.log_history if "loss" in line]
         assert len(losses) == steps and losses[-1] < losses[0]
-        assert dist.get_rank() or names["plain"].is_loaded_in_4bit
+        tokens = torch.tensor([names["tokens"]])
+        base = transformers.AutoModelForCausalLM.from_pretrained(PRETRAINED)
+        assert dist.get_rank() or names["plain"](tokens, labels=tokens).loss < base(tokens, labels=tokens).loss
 
 
 def test_the_qlora_example_resumes_on_other_ranks_and_generates(tmp_path):

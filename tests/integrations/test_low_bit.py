@@ -1,6 +1,7 @@
 """bitsandbytes' and torchao's optimizers, against themselves on the whole model."""
 
 import importlib
+import io
 
 import pytest
 import torch
@@ -98,6 +99,27 @@ def test_with_offload(name):
 
     with Simulator().installed():
         matches_unsharded(script, "eager", 1e-6, offload="optimizer")
+
+
+@pytest.mark.parametrize("name", [OPTIMIZERS[0], *AO[:2]])
+@on_ranks(2)
+def test_a_step_hook_is_obeyed_and_a_saved_state_dict_loads_exactly(name):
+    def hook(optimizer, args, kwargs):
+        (group,) = optimizer.param_groups
+        group["lr"] = group["lr"] / 2
+        group["params"][0].grad, group["params"][1].grad = group["params"][0].grad.clamp(-9, 9), None
+
+    def script(trial):
+        model, optimizer = build(trial, name, ALIGNED)
+        steps(model, optimizer, range(2))
+        torch.save(optimizer.state_dict(), stream := io.BytesIO())
+        optimizer = type(optimizer)(model.parameters())
+        optimizer.load_state_dict(torch.load(io.BytesIO(stream.getvalue()), weights_only=False))
+        optimizer.register_step_pre_hook(hook)
+        steps(model, optimizer, range(2, 4))
+        trial.see_model(model)
+
+    matches_unsharded(script, "eager", 1e-6)
 
 
 def _stretch(folder, name, numbers):

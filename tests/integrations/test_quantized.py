@@ -20,6 +20,7 @@ from support.trainers import EAGER, arguments, assert_alike, launched, outcome, 
 from torch import nn
 
 import zcompile
+from zcompile import cli
 from zcompile.errors import CheckpointError, ShardingError
 from zcompile.integrations.transformers import TrainerMixin
 
@@ -126,9 +127,12 @@ def _load(folder, kind):
 
 
 @pytest.mark.parametrize("kind", KINDS[1:])
-def test_copies_pickles_and_checkpoints_carry_the_scales(kind, tmp_path):
+def test_copies_pickles_and_checkpoints_carry_the_scales(kind, tmp_path, capsys):
     run_on(2, _save, folder=tmp_path, kind=kind)
     run_on(3, _load, folder=tmp_path, kind=kind)
+    with pytest.raises(SystemExit, match="2"):
+        cli.main(["export", str(tmp_path), str(tmp_path / "out"), "--dtype=bfloat16"])
+    assert "cannot be exported in another dtype" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("settings", [{"double": True}, {"double": False, "storage": torch.float32}], ids=str)

@@ -7,6 +7,7 @@ import peft
 import pytest
 import torch
 import torch.distributed as dist
+import transformers
 import trl
 from datasets import Dataset
 from support.memory import live_bytes
@@ -90,6 +91,28 @@ def test_adapters_are_merged_into_the_copy(kind, tmp_path):
         before = zcompile.full_state_dict(model)
         assert_alike(dict(zcompile.stream_weights(model)), expected)
         assert_alike(zcompile.full_state_dict(model), before, 0)
+
+
+@pytest.mark.parametrize("name", ["embed_tokens", "lm_head"])
+@pytest.mark.parametrize("copied", [False, True])
+@on_ranks(2)
+def test_an_adapter_on_one_side_of_a_tie_unties_it(name, copied):
+    settings = {"target_modules": ["q_proj"], "modules_to_save": [name]} if copied else {"target_modules": [name]}
+    model, tokens = peft.get_peft_model(llama(tie_word_embeddings=True), peft.LoraConfig(**settings)), torch.arange(5)
+    for param in zcompile.shard(model).parameters():
+        if param.requires_grad:
+            torch.nn.init.normal_(param, std=0.1)
+    engine = llama(tie_word_embeddings=False)
+    engine.load_state_dict(dict(zcompile.stream_weights(model)))
+    assert_alike(engine(tokens[None]).logits, model(tokens[None]).logits)
+
+
+@on_ranks(1)
+def test_gpt2s_4_bit_weights_come_as_the_dense_model_has_them(tmp_path):
+    dense = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=1, n_embd=64, n_head=2, vocab_size=32))
+    dense.save_pretrained(tmp_path)
+    found = dict(zcompile.stream_weights(zcompile.from_pretrained(tmp_path, quantization_config=bits())))
+    torch.testing.assert_close(found, dict(dense.named_parameters()), rtol=0, atol=0.015)
 
 
 @on_ranks(1)

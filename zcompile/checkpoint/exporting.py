@@ -87,6 +87,8 @@ def write_export(
     facts: Mapping[str, Any], dtype: torch.dtype | None, trainable_only: bool, helps: bool = False,
 ) -> Path:  # fmt: skip
     """A rank that `helps` holds other parts of split weights than the first, and so must read along with it."""
+    if facts.get("quantized") and not trainable_only:
+        refuse_cast(dtype)
     chosen: dict[str, Spec] = {}
     for key in facts["trainable"] if trainable_only else specs:
         if (spec := specs[key]) is None:
@@ -116,3 +118,8 @@ def write_export(
 
     group.each(write)
     return folder
+
+
+def refuse_cast(dtype: torch.dtype | None) -> None:
+    if dtype:
+        raise CheckpointError("A quantized model cannot be exported in another dtype, which would spoil its scales.")

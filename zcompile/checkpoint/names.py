@@ -59,4 +59,5 @@ def export_facts(model: nn.Module, state: dict[str, Any]) -> dict[str, Any]:
         "trainable": [key for key, value in state.items() if isinstance(value, Tensor) and value.requires_grad],
         "retied": [key for key, source in retied.items() if key in state and state[key] is state.get(source)],
         "configs": configs,
+        "quantized": any(map(packed.is_packed, model.parameters())),
     }

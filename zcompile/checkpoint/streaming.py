@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -26,6 +27,7 @@ class _Item(NamedTuple):
     name: str
     param: Tensor
     layers: list[Any]  # PEFT's, whose adapters are to be merged into it
+    transposed: bool  # a 4-bit layer has taken the place of one of GPT-2's
 
     def sharded(self) -> list[Tensor]:
         """All that it is made from."""
@@ -115,6 +117,7 @@ def _value(item: _Item, wholes: dict[int, Tensor], dtype: torch.dtype | None) ->
         adapters = {id(param): whole(param, last_use=False) for param in _adapter_parameters(layer)}
         with compat.with_parameters(layer, [adapters.get(id(param), param) for param in layer.parameters()]):
             value = _merged(layer, value)
+    value = value.t().contiguous() if item.transposed else value
     value = value.to(dtype if dtype and value.is_floating_point() else own)
     return value if value.untyped_storage().nbytes() == value.nbytes else value.clone()
 
@@ -133,30 +136,32 @@ def _items(model: Any) -> list[_Item]:
         if model.active_peft_config.is_prompt_learning:
             raise ShardingError("A learned prompt cannot be merged into weights, so this model cannot be streamed.")
         model = model.get_base_model()
-    layers: dict[int, list[Any]] = {}
-    hidden: set[int] = set()
-    renamed = [".base_layer"]
-    for name, module in model.named_modules():
+    modules, layers = dict(model.named_modules(remove_duplicate=False)), dict[str, list[Any]]()
+    hidden: list[str] = []  # the paths of adapters, and of modules that a copy has replaced
+    wrappers = {"base_layer"}
+    for name, module in modules.items():
         if hasattr(module, "adapter_layer_names") and hasattr(module, "get_base_layer"):
             if not hasattr(module, "lora_A"):
                 raise ShardingError(f"{name} has a {type(module).__module__} adapter, and only LoRA's can be merged.")
-            base = module.get_param() if hasattr(module, "get_param") else module.get_base_layer().weight
-            layers.setdefault(id(base), []).append(module)
-            hidden.update(map(id, _adapter_parameters(module)))
+            key = f"{name.replace('.base_layer', '')}.{getattr(module, 'parameter_name', 'weight')}"
+            layers.setdefault(key, []).append(module)
+            hidden += [f"{name}.{holder}." for holder in module.adapter_layer_names]
         elif hasattr(module, "modules_to_save") and hasattr(module, "original_module"):
-            active = [
-                key for key in module.active_adapters if key in module.modules_to_save and not module.disable_adapters
-            ]
-            used = module.modules_to_save[active[0]] if active else module.original_module
-            hidden.update({id(param) for param in module.parameters()} - {id(param) for param in used.parameters()})
-            renamed += [".original_module", *(f".modules_to_save.{key}" for key in active)]
-    items = []
-    for name, param in model.named_parameters():
-        for part in renamed:
-            name = name.replace(f"{part}.", ".").replace(f"{part}.", ".")
-        if id(param) not in hidden:
-            items.append(_Item(compat.plain_key(name), param, layers.get(id(param), [])))
-    return items
+            active = () if module.disable_adapters else module.active_adapters
+            used = next(
+                (f"modules_to_save.{key}" for key in active if key in module.modules_to_save), "original_module"
+            )
+            copies = {"original_module", *(f"modules_to_save.{key}" for key in module.modules_to_save)}
+            hidden += [f"{name}.{copy}." for copy in copies - {used}]
+            wrappers.add(used)
+    items: dict[tuple[int, ...], _Item] = {}  # a tied weight comes once, unless its adapters differ
+    skipped, wrapper = tuple(hidden), re.compile(rf"\.({'|'.join(map(re.escape, wrappers))})(?=\.)")
+    for name, param in model.named_parameters(remove_duplicate=False):
+        if not name.startswith(skipped):
+            key, replaced = wrapper.sub("", name), getattr(modules[name.rpartition(".")[0]], "source_cls", type(None))
+            item = _Item(compat.plain_key(key), param, layers.get(key, []), replaced.__name__ == "Conv1D")
+            items.setdefault(tuple(map(id, [param, *item.layers])), item)
+    return list(items.values())
 
 
 def _adapter_parameters(layer: Any) -> list[Tensor]:

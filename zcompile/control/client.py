@@ -103,7 +103,7 @@ class ControlClient:
             self._freed.append(shards)
 
     def free_alone(self) -> None:
-        """With no peer that could still read them, dropped shards need not wait for the next heartbeat."""
+        """With no peer that could still read them, dropped shards need not go through the relay."""
         self._server.free(self._server.take_dropped())
 
     def _free(self) -> None:
@@ -165,7 +165,9 @@ class ControlClient:
                 active_at = time.monotonic()
             if self._relay.inquiring and (news := (active_at, compiling, _collectives_started())) != told:
                 told, reports = news, [Report(self.rank, time.monotonic() - active_at, *news[1:])]
-            if (dropped := self._server.take_dropped()) or reports or self._relay.has_work:
+            if len(self.names) == 1:
+                self.free_alone()
+            elif (dropped := self._server.take_dropped()) or reports or self._relay.has_work:
                 self._soon(self._relay.beat, dropped, reports)
             self._free()
             on_beat()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -69,7 +70,7 @@ class Lion(Optimizer):
 
 
 class MuonWithAdamW(Muon):
-    """DeepSpeed's "Muon": embeddings, the head and whatever is no matrix go to AdamW, in groups of their own."""
+    """DeepSpeed's "Muon": what is named as an embedding or a head, or is no matrix, goes to AdamW, in own groups."""
 
     def __init__(
         self, params: Any, lr: float | None = None, momentum: float = 0.95, weight_decay: float = 0.0,
@@ -81,14 +82,19 @@ class MuonWithAdamW(Muon):
         muon_lr, adam_lr = (
             next(r for r in rates if r is not None) for rates in ((muon_lr, lr, 0.02), (adam_lr, lr, 3e-4))
         )
-        self._adam = adam([torch.empty(0, device="cpu")], adam_lr, betas, eps, weight_decay, fused=False)
+        for_adam = adam([torch.empty(0, device="cpu")], adam_lr, betas, eps, weight_decay, fused=False).defaults
         given, groups = list(params), []
         for group in given if isinstance(given[0], dict) else [{"params": given}]:
             members = list(group["params"])
-            for use_muon, defaults in ((True, {}), (False, self._adam.defaults)):
+            for use_muon, defaults in ((True, {}), (False, for_adam)):
                 if half := [param for param in members if _is_hidden_matrix(param) is use_muon]:
                     groups.append(defaults | group | {"params": half, "use_muon": use_muon})
         super().__init__(groups, lr=muon_lr, momentum=momentum, weight_decay=weight_decay)
+
+    @functools.cached_property
+    def _adam(self) -> Optimizer:
+        """It steps our state and groups, so a copy of this optimizer can make its own."""
+        return adam([torch.empty(0, device="cpu")], fused=False)
 
     def _takes(self, group: dict[str, Any]) -> bool:
         return group.get("use_muon", True)

@@ -5,6 +5,7 @@ Scales are dealt so that each rank has those of its own rows, which takes rows t
 
 from __future__ import annotations
 
+import functools
 import warnings
 from collections import defaultdict
 from typing import Any
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from zcompile import compat
+from zcompile import compat, compiler
 from zcompile.runtime.context import runtime_of
 from zcompile.runtime.state import Shard
 from zcompile.tensor import blockwise
@@ -67,11 +68,25 @@ def is_torchao(optimizer: Optimizer) -> bool:
     return hasattr(optimizer, "_subclass_zeros")
 
 
-def point_at_local_shards(stand_in: Any, optimizer: Any) -> None:
+def stand_in_for(optimizer: Any) -> Optimizer:
+    stand_in: Any = object.__new__(_stand_in_class(optimizer.__class__))
+    vars(stand_in).update(vars(optimizer), state=defaultdict(dict), _whole=optimizer)
+    del stand_in.param_groups
+    return stand_in
+
+
+@functools.cache
+def _stand_in_class(kind: Any) -> type:
+    """Its groups are made when the step first reads them, which is after the user's hooks and closure."""
+    return type(kind)(kind.__name__, (kind,), {"param_groups": functools.cached_property(_local_groups)})
+
+
+@compiler.disable
+def _local_groups(stand_in: Any) -> list[dict[str, Any]]:
     """In the step's write phase. A moment is a wrapper of the whole shape, whose inner tensors are sharded."""
-    vars(stand_in).update(vars(optimizer), state=defaultdict(dict), param_groups=[])
+    optimizer, groups = stand_in._whole, []
     for group in optimizer.param_groups:
-        stand_in.param_groups.append(own := group | {"params": []})
+        groups.append(own := group | {"params": []})
         for param in (param for param in group["params"] if param.grad is not None):
             state, local = optimizer.state[param], param
             if covers_shard(param):
@@ -87,6 +102,7 @@ def point_at_local_shards(stand_in: Any, optimizer: Any) -> None:
                 state = state | {key: _local(optimizer, like, key, state[key]) for key in keys}
             own["params"].append(local)
             stand_in.state[local] = state
+    return groups
 
 
 def _as_moment(optimizer: Any, param: Tensor, key: str, value: Any) -> Tensor:
@@ -96,7 +112,9 @@ def _as_moment(optimizer: Any, param: Tensor, key: str, value: Any) -> Tensor:
     if value is not None and covers_shard(getattr(value, "scale", None) if quantized else value):
         return value
     with compat.plain_ops():
-        moment = _zeros(optimizer, param, key) if quantized else torch.zeros_like(param)
+        if quantized and getattr(value, "block_size", None) == block:
+            return _sharded(optimizer, param, key, value)
+        moment = _sharded(optimizer, param, key) if quantized else torch.zeros_like(param)
         if value is not None:
             dense = value.dequantize() if hasattr(value, "codes") else value
             rows = dense.to_local() if covers_shard(dense) else like.layout.take(dense, like.comm.shard_rank)
@@ -105,7 +123,8 @@ def _as_moment(optimizer: Any, param: Tensor, key: str, value: Any) -> Tensor:
     return moment
 
 
-def _zeros(optimizer: Any, param: Tensor, key: str) -> Tensor:
+def _sharded(optimizer: Any, param: Tensor, key: str, value: Any = None) -> Tensor:
+    """With this rank's share of a whole quantized `value`, or with zeros."""
     like, whole = shard_of(param), _template(optimizer, param, key)
     block = optimizer._subclass_zeros(
         like.local.new_empty(optimizer.block_size), key == "exp_avg", optimizer.block_size
@@ -119,6 +138,8 @@ def _zeros(optimizer: Any, param: Tensor, key: str) -> Tensor:
             layout = like.layout if part.shape == param.shape else like.layout.in_blocks(param.numel() // part.numel())
             assert layout is not None
             rows = like.local.new_zeros(layout.local_shape(like.comm.shard_rank), dtype=part.dtype)
+            if value is not None:
+                rows.copy_(layout.take(getattr(value, name), like.comm.shard_rank))
             inner[name] = wrap(runtime_of(like).registry.state_like(like, rows, layout))
     return _wrapper(optimizer, param, key, inner)
 

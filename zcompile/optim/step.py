@@ -70,15 +70,12 @@ def _enter(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     # An optimizer that another one calls is already inside the step.
     runtimes = {runtime: weights for runtime, weights in _by_runtime(optimizer).items() if not runtime.phases.current}
 
-    stand_in = object.__new__(type(optimizer)) if runtimes and low_bit.is_torchao(optimizer) else None
     if runtimes and low_bit.is_bitsandbytes(optimizer):
         low_bit.unpage(optimizer)
 
     def begin() -> None:
         for runtime, weights in runtimes.items():
             _begin(runtime, weights, optimizer, frame)
-        if stand_in:
-            low_bit.point_at_local_shards(stand_in, optimizer)
 
     def outside_step(closure: Callable[[], Any]) -> Callable[[], Any]:
         """A closure runs the model, where ranks may differ."""
@@ -93,7 +90,8 @@ def _enter(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) 
         return run
 
     begin()
-    args = (stand_in, *args[1:]) if stand_in else args
+    if runtimes and low_bit.is_torchao(optimizer):
+        args = (low_bit.stand_in_for(optimizer), *args[1:])
     if callable(kwargs.get("closure")):
         kwargs = kwargs | {"closure": outside_step(kwargs["closure"])}
     elif len(args) > 1 and callable(args[1]):

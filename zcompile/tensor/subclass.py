@@ -178,13 +178,13 @@ class ShardedTensor(Tensor):
             raise address.no_address(shard.name, "that may write to it")
         if scope is None:
             raise address.no_address(shard.name, "outside a custom autograd Function or a module's call")
-        if self._source not in scope:
+        if (key := (self._source, shard.writes)) not in scope:
             computing = compat.backward_id() is not None or torch.is_autocast_enabled(self.device.type)
             count = shard.layout.numel * getattr(self._source, "dtype", shard.local.dtype).itemsize // self.itemsize
             with compat.plain_ops():
                 flat = self._behavior.read(self.as_strided([count], [1], 0), False, computing, True)
-                scope[self._source] = flat.clone() if flat.storage_offset() else flat
-        return scope[self._source]
+                scope[key] = flat.clone() if flat.storage_offset() else flat
+        return scope[key]
 
     # torch.distributed.checkpoint
 

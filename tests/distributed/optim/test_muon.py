@@ -103,6 +103,7 @@ def test_a_config_leaves_embeddings_the_head_and_vectors_to_adamw(tmp_path):
             if trial.path != "whole":
                 zcompile.save_checkpoint(tmp_path, model, optimizers)
                 zcompile.load_checkpoint(tmp_path, model, optimizers)
+        copy.deepcopy(optimizers)[0].step()
         trial.see_model(model)
 
     matches_unsharded(train, "eager", 1e-3)

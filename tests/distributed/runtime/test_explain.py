@@ -100,7 +100,7 @@ def _planned(folder, *flags):
     )
     rows = re.findall(r"^  ([A-Z][a-z ]+?) +([\d.]+ \w+) +([\d.]+ \w+)$", done.stdout, re.MULTILINE)
     assert rows, done.stderr
-    return done, {name: parse_bytes(least) for name, _, least in rows}
+    return done, {name: parse_bytes(least) or 0 for name, _, least in rows}
 
 
 @pytest.mark.exhaustive

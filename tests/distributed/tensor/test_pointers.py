@@ -93,3 +93,14 @@ def test_a_caller_that_cannot_be_served_is_told_the_way_out():
             read(model.weight)
     with pytest.raises(ShardingError, match="no address for a kernel that may write to it"):
         Writing(model.parameters()).step()
+
+
+@on_ranks(2)
+def test_a_kernel_sees_a_write_made_earlier_in_the_same_call():
+    class Rereading(nn.Linear):
+        def forward(self):
+            before = by_number(self.weight)
+            self.weight.data.add_(1)
+            return by_number(self.weight) - before
+
+    torch.testing.assert_close(zcompile.shard(Rereading(3, 3), transport="collective")(), torch.ones(3, 3))

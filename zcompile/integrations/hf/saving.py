@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from zcompile import compat
 from zcompile.checkpoint import folder as folders
 from zcompile.checkpoint import names, safetensors
-from zcompile.checkpoint.exporting import export_model
+from zcompile.checkpoint.exporting import export_model, refuse_cast
 from zcompile.checkpoint.group import CheckpointGroup, checkpoint_runtime, runtime_of_model
 from zcompile.errors import CheckpointError
 from zcompile.tensor import packed
@@ -33,8 +33,8 @@ def export(
     group: CheckpointGroup, model: nn.Module, folder: Path, dtype: torch.dtype | None, trainable_only: bool
 ) -> Path:
     split, own = checkpoint_runtime(model) is not runtime_of_model(model), compat.unwrap_compiled(model)
-    if dtype and not (has_adapters(own) or trainable_only) and any(map(packed.is_packed, own.parameters())):
-        raise CheckpointError("A quantized model cannot be exported in another dtype, which would spoil its scales.")
+    if not (has_adapters(own) or trainable_only) and any(map(packed.is_packed, own.parameters())):
+        refuse_cast(dtype)
     if has_adapters(own) and split:
         raise CheckpointError("Adapters cannot be exported under tensor parallelism. Use zcompile.full_state_dict.")
     savers = {kind.__module__.partition(".")[0] for kind in type(own).__mro__ if "save_pretrained" in vars(kind)}
