@@ -1,6 +1,7 @@
-"""A step of `zcompile.optim.Muon` and of torch's, in turns, on the sharded matrices of the reference model's blocks.
+"""A step of `zcompile.optim.Muon` and of torch's, in turns, on the sharded matrices of a Llama's blocks.
 
-Run it under torchrun: `torchrun --nproc-per-node=2 benchmarks/muon.py`.
+Run it under torchrun: `torchrun --nproc-per-node=2 benchmarks/muon.py`. The model is smaller than the reference one,
+because most CPUs are slow in bfloat16.
 """
 
 import statistics
@@ -27,7 +28,7 @@ def seconds(optimizer: torch.optim.Optimizer) -> float:
 
 
 if __name__ == "__main__":
-    model = zcompile.shard(llama(), transport="collective")
+    model = zcompile.shard(llama(256, 704, 4), transport="collective")
     tokens = torch.arange(8, device=model.device)[None]
     model(input_ids=tokens, labels=tokens).loss.backward()
     matrices = [param for param in model.model.layers.parameters() if param.ndim == 2]

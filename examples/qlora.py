@@ -43,6 +43,5 @@ zcompile.export(peft.PeftModel.from_pretrained(dense, given.out / "adapter").mer
 if trainer.is_world_process_zero():
     tokenizer.save_pretrained(given.out / "merged")
     plain = transformers.AutoModelForCausalLM.from_pretrained(given.out / "merged")
-    print(
-        tokenizer.decode(plain.generate(torch.tensor([tokens[:5]]), max_new_tokens=len(tokens) - 5, do_sample=False)[0])
-    )
+    prompt = torch.tensor([tokens[:5]])
+    print(tokenizer.decode(plain.generate(prompt, max_new_tokens=len(tokens) - 5, do_sample=False)[0]))

@@ -28,6 +28,7 @@ with mock.patch.object(atexit, "register", wraps=atexit.register) as at_exit:
     run(torch.ones(3)).sum().backward()
     torch.optim.AdamW(model.parameters()).step()
 
+assert not {"bitsandbytes", "torchao", "liger_kernel", "peft", "transformers"} & set(sys.modules)
 found = {}
 for name, module in list(sys.modules.items()):
     if name.partition(".")[0] == "torch" and type(module) is type(sys):
