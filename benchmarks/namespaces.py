@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -16,7 +17,7 @@ class Hosts:
     def __init__(self, stack: contextlib.ExitStack) -> None:
         self._stack, self._holders, self._port = stack, [], 29500
         self._hold(["unshare", "--net", *(["--map-root-user"] if _AS_ROOT else [])])
-        self._hold([*self._inside(0), "unshare", "--net"])
+        self._hold([*self.inside(0), "unshare", "--net"])
         self.run(0, f"ip link add {INTERFACE} type veth peer name {INTERFACE} netns {self._holders[1].pid}")
         for host in (0, 1):
             self.run(host, f"ip addr add 10.0.0.{host + 1}/24 dev {INTERFACE}; ip link set lo up")
@@ -29,11 +30,11 @@ class Hosts:
         if not self._holders[-1].stdout.readline():
             raise OSError("cannot make a network namespace")
 
-    def _inside(self, host: int) -> list[str]:
+    def inside(self, host: int) -> list[str]:
         return ["nsenter", f"--target={self._holders[host].pid}", "--net", *_AS_ROOT]
 
     def run(self, host: int, script: str) -> None:
-        subprocess.run([*self._inside(host), "sh", "-ec", script], check=True)
+        subprocess.run([*self.inside(host), "sh", "-ec", script], check=True)
 
     def limit(self, rate: str) -> None:
         for host in (0, 1):
@@ -47,7 +48,7 @@ class Hosts:
         environment = os.environ | {"GLOO_SOCKET_IFNAME": INTERFACE, "OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
         launchers = []
         for host in (0, 1):
-            arguments = [*self._inside(host), *command, f"--node-rank={host}", *job]
+            arguments = [*self.inside(host), *command, f"--node-rank={host}", *job]
             launchers.append(subprocess.Popen(arguments, env=environment, text=True, **popen))
             self._stack.callback(_end, launchers[-1])
         return launchers
@@ -65,3 +66,11 @@ def _end(launcher: subprocess.Popen) -> None:
 def two_hosts() -> Iterator[Hosts]:
     with contextlib.ExitStack() as stack:
         yield Hosts(stack)
+
+
+def can_make_namespaces() -> bool:
+    probe = ["unshare", "--net", "--map-root-user", "ip", "link", "add", "type", "veth"]
+    return (
+        all(map(shutil.which, ("unshare", "nsenter", "ip")))
+        and not subprocess.run(probe, capture_output=True).returncode
+    )

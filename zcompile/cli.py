@@ -15,6 +15,7 @@ from zcompile.checkpoint.exporting import export_checkpoint
 from zcompile.deepspeed.reading import read_config
 from zcompile.deepspeed.review import Review, printable
 from zcompile.errors import CheckpointError, ConfigError
+from zcompile.launch import command
 from zcompile.options import parse_dtype
 from zcompile.planning.jobs import OPTIMIZERS, QUANTIZED, Job
 from zcompile.planning.trace import HardwareProfile
@@ -64,6 +65,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     check = commands.add_parser("check", help="say whether a DeepSpeed config can run", description=about)
     check.add_argument("config", help="a JSON file")
     check.set_defaults(run=_check)
+    about = "Start a script's ranks on this host, or over ssh on those of a hostfile. It takes DeepSpeed's flags."
+    launch = commands.add_parser("launch", help="start a training job", description=about, allow_abbrev=False)
+    command.add_arguments(launch)
+    launch.set_defaults(run=command.launch, refuse=launch.error)
     args = parser.parse_args(arguments)
     return args.run(args)
 

@@ -1,21 +1,12 @@
 """Two hosts made of network namespaces, under torchrun."""
 
 import re
-import shutil
 import subprocess
 import time
 
 import pytest
-from namespaces import INTERFACE, two_hosts
+from namespaces import INTERFACE, can_make_namespaces, two_hosts
 from support.ranks import SECONDS, TESTS
-
-
-def can_make_namespaces():
-    probe = ["unshare", "--net", "--map-root-user", "ip", "link", "add", "type", "veth"]
-    return (
-        all(map(shutil.which, ("unshare", "nsenter", "ip")))
-        and not subprocess.run(probe, capture_output=True).returncode
-    )
 
 
 @pytest.mark.skipif(not can_make_namespaces(), reason="needs network namespaces")

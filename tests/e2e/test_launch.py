@@ -1,0 +1,127 @@
+"""`zcompile launch`, on one host and on two that are made of network namespaces."""
+
+import contextlib
+import json
+import os
+import shlex
+import signal
+import socket
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+from namespaces import INTERFACE, can_make_namespaces, two_hosts
+from support.ranks import SECONDS, environment_for
+
+ARGUMENTS = ["--", "a  b", "", "$HOME", "$$", "${local_rank}", "it's", '"; touch x', "é\n*", "--num", "-epochs", "-h"]
+SCRIPT = """
+import json, os, sys, time
+rank, mode = int(os.environ["RANK"]), os.environ["MODE"]
+found = {"arguments": sys.argv[1:], "pid": os.getpid(), "variables": dict(os.environ)}
+if mode == "train":
+    import torch, zcompile
+    model = zcompile.shard(torch.nn.Linear(2, 5))
+    model(torch.full([2], float(rank))).sum().backward()
+    found["gradient"] = model.weight.grad.full_tensor().unique().tolist()
+with open(f"rank{rank}.part", "w") as file:
+    json.dump(found, file)
+os.rename(f"rank{rank}.part", f"rank{rank}.json")
+while mode == "wait" and not (rank == 2 and os.path.exists("fail")):
+    time.sleep(0.1)
+sys.exit(7 * (mode == "wait"))
+"""
+# As sshd does, it starts a shell elsewhere, in a bare environment, and only the connection ties the two together.
+SSH = """#!/bin/sh
+while [ "$1" != -- ]; do shift; done
+case $2 in first) inside="{}";; second) inside="{}";; *) exit 255;; esac
+cd /
+exec $inside setsid --fork --wait env -i PATH="$PATH" PYTHONPATH="$PYTHONPATH" sh -c "$3"
+"""
+needs_hosts = pytest.mark.skipif(not can_make_namespaces(), reason="needs network namespaces")
+one_or_two_hosts = pytest.mark.parametrize("remote", [False, pytest.param(True, marks=needs_hosts)])
+
+
+@contextlib.contextmanager
+def launched(folder, mode, remote, hostfile="first slots=2\nsecond slots=2", flags=("--exclude=second:0",)):
+    """Three ranks."""
+    (folder / "my job.py").write_text(SCRIPT)
+    variables = f"MODE={mode}\nPLACES=/x:$PATH\nTEXT=a 'b'; c\nGLOO_SOCKET_IFNAME={INTERFACE if remote else 'lo'}"
+    (folder / ".deepspeed_env").write_text(variables)
+    environment = environment_for("cpu") | {"HOME": str(folder), "NCCL_TEXT": "$PATH"}
+    environment["PATH"] = f"{folder}:{environment['PATH']}"
+    with contextlib.ExitStack() as stack:
+        if remote:
+            hosts = stack.enter_context(two_hosts())
+            (folder / "hosts").write_text(hostfile)
+            (folder / "ssh").write_text(SSH.format(*(shlex.join(hosts.inside(host)) for host in (0, 1))))
+            (folder / "ssh").chmod(0o755)
+        flags = ["--hostfile", "hosts", *flags] if remote else ["--num_gpus", "3"]
+        command = [sys.executable, "-m", "zcompile.cli", "launch", *flags, "my job.py", *ARGUMENTS]
+        job = stack.enter_context(subprocess.Popen(command, cwd=folder, env=environment, start_new_session=True))
+        stack.callback(job.terminate)
+        yield job
+
+
+def reports(folder):
+    paths, deadline = [folder / f"rank{rank}.json" for rank in range(3)], time.monotonic() + SECONDS
+    while not all(path.exists() for path in paths) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    return [json.loads(path.read_text()) for path in paths]
+
+
+@one_or_two_hosts
+def test_ranks_train_and_get_their_arguments_as_typed(remote, tmp_path):
+    with launched(tmp_path, "train", remote) as job:
+        assert job.wait(SECONDS) == 0
+    for found, local_rank, devices in zip(reports(tmp_path), [0, 1, 0 if remote else 2], ["0,1", "0,1", "1"]):
+        variables = found["variables"]
+        assert found["arguments"] == [f"--local_rank={local_rank}", *ARGUMENTS] and found["gradient"] == [1.0]
+        assert (variables["TEXT"], variables["NCCL_TEXT"]) == ("a 'b'; c", "$PATH")
+        assert variables["PLACES"] == f"/x:{variables['PATH']}"
+        assert not remote or (variables["CUDA_VISIBLE_DEVICES"], variables["MASTER_ADDR"]) == (devices, "10.0.0.1")
+
+
+@pytest.mark.parametrize("ending", ["failure", "interrupt"])
+@one_or_two_hosts
+def test_the_job_ends_with_the_right_status_and_leaves_no_process(remote, ending, tmp_path):
+    with launched(tmp_path, "wait", remote) as job:
+        ranks = [psutil.Process(found["pid"]) for found in reports(tmp_path)]
+        agents = {rank.parent() for rank in ranks} - {psutil.Process(job.pid)}
+        (tmp_path / "fail").touch() if ending == "failure" else os.killpg(job.pid, signal.SIGINT)
+        assert job.wait(SECONDS) == (7 if ending == "failure" else 130)
+        assert not [process for process in (*ranks, *agents) if process.is_running()]
+
+
+@pytest.mark.exhaustive
+@needs_hosts
+def test_ranks_do_not_outlive_a_killed_launcher(tmp_path):
+    with launched(tmp_path, "wait", True) as job:
+        ranks = [psutil.Process(found["pid"]) for found in reports(tmp_path)]
+        job.kill()
+        assert not psutil.wait_procs(ranks, SECONDS)[1]
+
+
+@needs_hosts
+def test_a_host_that_cannot_be_reached_is_named(tmp_path, capfd):
+    with launched(tmp_path, "wait", True, "first slots=1\nthird slots=1", ()) as job:
+        assert job.wait(SECONDS) == 255
+    assert "ssh to third failed" in capfd.readouterr().err
+
+
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize("kind", ["--module", "--no_python"])
+def test_each_host_started_by_hand_with_logs_for_each_rank(kind, tmp_path):
+    (tmp_path / "hosts").write_text("127.0.0.1 slots=1\nother slots=1")
+    (tmp_path / "job.py").write_text(
+        f"#!{sys.executable}\nimport os, sys\nprint(os.environ['RANK'], os.environ['WORLD_SIZE'], sys.argv[1:])"
+    )
+    (tmp_path / "job.py").chmod(0o755)
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        flags = f"-q -H hosts --no_ssh --no_local_rank --master_port={probe.getsockname()[1]} {kind}".split()
+    command = [sys.executable, "-m", "zcompile.cli", "launch", "--enable_each_rank_log=logs", *flags]
+    script, environment = "job" if kind == "--module" else "./job.py", environment_for("cpu") | {"HOME": str(tmp_path)}
+    jobs = [subprocess.Popen([*command, f"--node_rank={n}", script, "x"], cwd=tmp_path, env=environment) for n in "01"]
+    assert [job.wait(SECONDS) for job in jobs] == [0, 0]
+    assert sorted(path.read_text() for path in tmp_path.glob("logs/**/stdout.log")) == ["0 2 ['x']\n", "1 2 ['x']\n"]

@@ -1,0 +1,49 @@
+"""Reads a hostfile, and DeepSpeed's files of environment variables."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from zcompile.errors import ConfigError
+
+_VARIABLE = re.compile(r"""(?:export\s+)?([A-Za-z_]\w*)\s*=\s*(["']?)([^\0]*?)\2(?:\s+#.*)?""")
+
+
+def read_hostfile(path: Path) -> dict[str, int]:
+    """Each host with its number of slots, in the file's order."""
+    hosts: dict[str, int] = {}
+    for where, line in _lines(path):
+        if not (found := re.fullmatch(r"(\w[\w.:@%-]*)\s+slots=([0-9]{1,4})([\s#].*)?", line)):
+            raise ConfigError(f"{where} is not of the form 'HOST slots=N': {line[:80]!r}")
+        if found[1] in hosts:
+            raise ConfigError(f"{where} lists {found[1]} a second time.")
+        hosts[found[1]] = int(found[2])
+    if not hosts:
+        raise ConfigError(f"{path} lists no host.")
+    return hosts
+
+
+def read_variables() -> dict[str, str]:
+    """Those of the home folder's file, and over them those of the current folder's."""
+    name, variables = os.environ.get("DS_ENV_FILE", ".deepspeed_env"), {}
+    paths = [path for folder in (Path.home(), Path()) if (path := folder / name).exists()]
+    if "DS_ENV_FILE" in os.environ and not paths:
+        raise ConfigError(f"DS_ENV_FILE names {name}, which is in neither the home folder nor this one.")
+    for where, line in (found for path in paths for found in _lines(path)):
+        if not (found := _VARIABLE.fullmatch(line)):
+            raise ConfigError(f"{where} is not of the form 'NAME=VALUE'.")  # the line may hold a secret
+        variables[found[1]] = found[3]
+    return variables
+
+
+def _lines(path: Path) -> Iterator[tuple[str, str]]:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise ConfigError(f"Cannot read {path} as UTF-8 text: {error}") from error
+    for number, line in enumerate(map(str.strip, text.split("\n")), 1):
+        if line and not line.startswith("#"):
+            yield f"Line {number} of {path}", line

@@ -1,0 +1,80 @@
+"""Runs one host's ranks. As a program, it is the far end of an ssh connection, and reads its `Node` from that."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+import signal
+import sys
+import threading
+from collections.abc import Iterable
+
+from torch.distributed import DistError
+from torch.distributed.elastic.multiprocessing.api import SignalException
+from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+from torch.distributed.launcher.api import elastic_launch
+from torch.distributed.run import config_from_args, parse_args
+
+STOPPED = 128 + signal.SIGTERM
+
+
+@dataclasses.dataclass(frozen=True)
+class Node:
+    flags: list[str]  # torchrun's
+    command: list[str]  # up to the script's own arguments
+    arguments: list[str]
+    passes_local_rank: bool
+    folder: str
+    variables: dict[str, str]
+    expanded: dict[str, str]  # variables in which $NAME stands for this host's value
+
+
+def run(node: Node) -> int:
+    """The job's exit status, as far as this host can tell."""
+    os.environ.update(node.variables)
+    for name, value in node.expanded.items():
+        os.environ[name] = os.path.expandvars(value)
+    config = config_from_args(parse_args([*node.flags, "script"]))[0]
+    # torchrun treats each word as a template.
+    before, after = ([word.replace("$", "$$") for word in words] for words in (node.command[1:], node.arguments))
+    local_rank = ["--local_rank=${local_rank}"] * node.passes_local_rank
+    try:
+        os.chdir(node.folder)
+        elastic_launch(config, node.command[0])(*before, *local_rank, *after)
+    except ChildFailedError as error:
+        statuses = {rank: status_of(failure.exitcode) for rank, failure in error.failures.items()}
+        status = cause_among(statuses.values())
+        rank = min(rank for rank in statuses if statuses[rank] == status)
+        print(f"zcompile launch: rank {rank} ended with status {status}.", file=sys.stderr)
+        return status
+    except SignalException as error:
+        return 128 + error.sigval
+    except (OSError, DistError) as error:
+        print(f"zcompile launch: {error}", file=sys.stderr)
+        return 1
+    return 0
+
+
+def status_of(returncode: int) -> int:
+    """As a shell gives it."""
+    return returncode if returncode >= 0 else 128 - returncode
+
+
+def cause_among(statuses: Iterable[int]) -> int:
+    """When one rank fails, its peers raise, with status 1, or are stopped. So any other status is the cause."""
+    return min(statuses, key=lambda status: {1: 1, STOPPED: 2, 0: 3}.get(status, 0))
+
+
+def _stop_at_the_end_of(connection: int) -> None:
+    """The launcher holds it open for as long as it lives, so not even killing that leaves ranks behind."""
+    os.read(connection, 1)
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+if __name__ == "__main__":
+    given, connection = Node(**json.loads(sys.stdin.readline())), os.dup(0)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(STOPPED))  # until torchrun has its own handler
+    threading.Thread(target=_stop_at_the_end_of, args=[connection], daemon=True).start()
+    sys.exit(run(given))
