@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from zcompile import compat, compiler
-from zcompile.backend import regions
+from zcompile.backend import ddp, regions
 from zcompile.backend.compile import compiler_name, zero3
 from zcompile.sharding.module_state import model_of
 from zcompile.sharding.shard import shard
@@ -33,6 +33,7 @@ def _shard_on_compile(wrapper: nn.Module, name: str, module: nn.Module | None) -
         compat.allow_side_effects_in_checkpoints(context)
         if model:  # a graph with no weights, such as the loss's, could not tell
             arguments["options"] = {"compiler": model.options.compiler} | (arguments.get("options") or {})
+        ddp.add_attributes(wrapper, module)
         if model and model.options.regions and not compat.asks_for_one_graph(context):
             compat.replace_forward(wrapper, _by_regions)
 

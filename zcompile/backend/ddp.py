@@ -1,0 +1,39 @@
+"""Gives the result of `torch.compile` the attributes that scripts use on DDP's wrapper.
+
+Its class must stay torch's own, or Dynamo would not see through it. So the flag is read at each call, as DDP does.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from typing import Any
+
+from torch import nn
+
+from zcompile import compat, compiler
+from zcompile.sharding.contexts import no_sync
+
+_FLAG = "require_backward_grad_sync"  # the wrapper passes an assignment on to the model
+
+
+def add_attributes(wrapper: nn.Module, model: nn.Module) -> None:
+    """While `wrapper` is being made. An attribute that the model has itself comes first."""
+    model = compat.unwrap_compiled(model)
+    vars(model).setdefault(_FLAG, True)
+    ours = {"module": model, "no_sync": functools.partial(no_sync, model)}
+    vars(wrapper).update({name: value for name, value in ours.items() if not hasattr(model, name)})
+    wrapper.register_forward_pre_hook(_FollowFlag(model))
+
+
+class _FollowFlag:
+    """From a call with the flag off until one with it on, the model is in a `no_sync` block."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model, self._block = model, contextlib.ExitStack()
+
+    @compiler.disable
+    def __call__(self, wrapper: nn.Module, args: Any) -> None:
+        with self._block.pop_all():
+            if not vars(self._model).get(_FLAG, True):
+                self._block.enter_context(no_sync(self._model))
