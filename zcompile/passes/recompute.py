@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from typing import cast
+
 import torch
 from torch import fx
+from torch.utils.checkpoint import CheckpointPolicy
 
 from zcompile import compat
 from zcompile.passes import markers
@@ -23,8 +26,20 @@ def recompute_weights(joint: fx.Graph) -> None:
             source in derived or source in constant or _is_size(source) for source in inputs
         ):
             (derived if derived.intersection(inputs) else constant).add(node)
+    for write in joint.find_nodes(op="call_function", target=torch.ops.aten.copy_.default):
+        _save_what_reads(cast(fx.Node, write.args[0]))
     for node in derived | late:
         compat.force_recompute(node)
+
+
+def _save_what_reads(written: fx.Node) -> None:
+    """Left alone, the partitioner may compute them again in the backward pass, from the buffer's new value."""
+    for node in written.users:
+        if isinstance(node.target, compat.OpOverload) and not node.is_impure():
+            if node.target.is_view:
+                _save_what_reads(node)
+            elif isinstance(node.meta.get("val"), torch.Tensor):
+                node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
 
 
 def _is_repeatable(node: fx.Node) -> bool:

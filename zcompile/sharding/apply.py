@@ -121,7 +121,8 @@ def shard_parameter(
     if packed.is_4bit(param):
         four_bit.share_constants(runtime_of(model), param)
     if not is_wrapper_weight(param):
-        _shard_tensor(model, group, name, param, meta, home).exact = packed.is_4bit(param)  # its bits may be floats
+        exact = hasattr(param, "quant_state")  # packed bits may be kept in a float type
+        _shard_tensor(model, group, name, param, meta, home).exact = exact
     for key, (holder, attribute) in packed.places(param).items():
         part = nn.Parameter(getattr(holder, attribute).detach(), requires_grad=False)
         _shard_tensor(model, group, f"{name}.{key}", part, meta).exact = True

@@ -250,3 +250,21 @@ def test_a_mesh_of_some_ranks():
     model(torch.tensor([float(dist.get_rank())])).sum().backward()
     assert model.weight.to_local().shape == (3 - dist.get_rank(), 1)
     assert (model.weight.tolist(), model.weight.grad.tolist()) == ([[1.0]] * 3, [[1.5]] * 3)
+
+
+@both_paths
+@on_ranks(2)
+def test_a_buffer_that_is_written_and_then_read(path):
+    """Under plain `torch.compile`, the backward pass applies the write a second time."""
+
+    class Counting(nn.Linear):
+        def __init__(self):
+            super().__init__(11, 11)
+            self.calls, self.mean = nn.Buffer(torch.zeros(())), nn.Buffer(torch.zeros(2, 11))
+
+        def forward(self, x):
+            self.calls += 1
+            self.mean[1] += 0.5
+            return super().forward(x) * (self.calls.sqrt() + self.mean[1]) / 4
+
+    matches_unsharded(lambda trial: trial.fit(nn.Sequential(Counting(), Counting())), path)

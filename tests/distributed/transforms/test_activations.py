@@ -49,20 +49,20 @@ class Stateful(Block):
         self.calls = torch.zeros(())
 
     def forward(self, x):
-        self.calls += 1
+        self.calls.add_(1)
         (self.mean if torch.compiler.is_compiling() else self.mean.data).lerp_(x.detach().mean(0), 0.5)
         return super().forward(self.batch(x) * (self.calls + self.mean))
 
 
-@pytest.mark.parametrize("path", ["eager", "aot_eager"])
+@pytest.mark.parametrize(("path", "regions"), [("eager", True), ("aot_eager", True), ("aot_eager", False)])
 @on_ranks(3)
-def test_dropout_is_repeated_and_buffers_change_once(path):
+def test_dropout_is_repeated_and_buffers_change_once(path, regions):
     def script(trial):
         model = of_blocks(Stateful(), Stateful(), Stateful())
         trial.fit(model)
         trial.see([*model.buffers(), *(block.calls for block in model.blocks), torch.rand(1)])
 
-    recomputes(script, path, 9)
+    recomputes(script, path, 9 * regions, regions=regions)
 
 
 @pytest.mark.parametrize("path", ["eager", "aot_eager"])

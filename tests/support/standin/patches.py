@@ -50,6 +50,7 @@ def patch_cuda(library):
         name="Stand-in", major=8, minor=0, total_memory=16 << 30, multi_processor_count=108, warp_size=32,
         regs_per_multiprocessor=65536, max_threads_per_multi_processor=2048, max_threads_per_block=1024,
         shared_memory_per_block=49152, shared_memory_per_block_optin=166912, gcnArchName="Stand-in",
+        memory_clock_rate=1215000, memory_bus_width=5120,
     )  # fmt: skip
     for name, value in {
         "getDeviceCount": lambda: DEVICES,
