@@ -89,10 +89,8 @@ def train(job: str, compiler: str) -> None:
 
     model = build()
     if "quantize" in flags:
-        with tempfile.TemporaryDirectory() as folder:
-            model.save_pretrained(folder, is_main_process=True)
-            four_bit = transformers.BitsAndBytesConfig(load_in_4bit=True)
-            model = type(model).from_pretrained(folder, quantization_config=four_bit, device_map={"": device})
+        given = {"quantization_config": transformers.BitsAndBytesConfig(load_in_4bit=True), "device_map": {"": device}}
+        model = type(model).from_pretrained(None, config=model.config, state_dict=model.state_dict(), **given)
     if "lora" in flags:
         import peft
 

@@ -44,7 +44,13 @@ def patch_cuda(library):
         library.standin_resize(ctypes.c_void_p(storage._cdata), ctypes.c_size_t(nbytes))
         return storage
 
-    torch.UntypedStorage.resize_ = resize_storage
+    def histc(values, *args, on_floats=torch.histc, **kwargs):
+        """CUDA's counts whole numbers too, which transformers' experts rely on."""
+        if values.is_cuda and not values.is_floating_point():
+            return on_floats(values.double(), *args, **kwargs).to(values.dtype)
+        return on_floats(values, *args, **kwargs)
+
+    torch.UntypedStorage.resize_, torch.histc = resize_storage, histc
 
     properties = types.SimpleNamespace(
         name="Stand-in", major=8, minor=0, total_memory=16 << 30, multi_processor_count=108, warp_size=32,
