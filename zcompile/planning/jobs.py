@@ -103,6 +103,9 @@ class Prediction:
             w: dataclasses.replace(sizes[w], gathered=int(sizes[w].gathered * shrink)) for w in sizes.keys() & packed
         }
         decoded = max(packed.values(), default=0) * world * narrow  # one weight at a time, for its product
+        if packed:  # buckets follow the size of a block, which is nearly all such weights
+            scaled = {name: int(getattr(trace, name) * shrink) for name in ("bucket_bytes", "reuse_distance")}
+            trace = dataclasses.replace(trace, **scaled)  # type: ignore[arg-type]
         least, most = _MODES[job.activations]
         calls = {e.call: dataclasses.replace(e.call, least=least, most=most) for e in trace.events if e.call}
         events = [
