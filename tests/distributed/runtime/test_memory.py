@@ -1,5 +1,6 @@
 """What a rank holds when nothing is kept."""
 
+import gc
 import itertools
 
 import pytest
@@ -60,6 +61,7 @@ def test_a_rank_holds_its_shards_its_activations_and_the_window(path, use):
         optimizer.step()
         optimizer.zero_grad()
 
+    gc.collect()  # or an earlier test's shards could be freed in the measured step
     with patient():
         step()
         with live_bytes() as whole_step:
