@@ -103,10 +103,15 @@ def test_ranks_do_not_outlive_a_killed_launcher(tmp_path):
         assert not psutil.wait_procs(ranks, SECONDS)[1]
 
 
+def _is_agent(process, folder):
+    return process.info["cwd"] == str(folder) and "zcompile.launch.node" in process.info["cmdline"]
+
+
 @needs_hosts
 def test_a_host_that_cannot_be_reached_is_named(tmp_path, capfd):
     with launched(tmp_path, "wait", True, "first slots=1\nthird slots=1", ()) as job:
         assert job.wait(SECONDS) == 255
+        assert not [process for process in psutil.process_iter(["cwd", "cmdline"]) if _is_agent(process, tmp_path)]
     assert "ssh to third failed" in capfd.readouterr().err
 
 

@@ -8,8 +8,10 @@ import os
 import signal
 import sys
 import threading
+import time
 from collections.abc import Iterable
 
+import psutil
 from torch.distributed import DistError
 from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
@@ -70,6 +72,11 @@ def _stop_at_the_end_of(connection: int) -> None:
     """The launcher holds it open for as long as it lives, so not even killing that leaves ranks behind."""
     os.read(connection, 1)
     os.kill(os.getpid(), signal.SIGTERM)
+    while psutil.Process().children():
+        time.sleep(0.1)
+    time.sleep(2)
+    if not psutil.Process().children():
+        os._exit(STOPPED)  # it is still waiting for the other hosts, in a call that no signal ends
 
 
 if __name__ == "__main__":
