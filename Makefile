@@ -4,6 +4,7 @@ PYTHON ?= python3
 RANKS ?= 2
 VENV = .venv-$(TORCH)
 BIN = $(VENV)/bin
+PEERS = $(VENV)/peers
 # Few of the installed modules are ever imported, so Python compiles them on first use, and must keep the result.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -41,4 +42,6 @@ $(VENV)/ready: pyproject.toml
 	@# CUDA builds of torch bring their own Triton. The stand-in device runs Inductor's kernels in this one's interpreter.
 	[ "$$(uname)" != Linux ] || $(BIN)/python -c "import triton" 2>/dev/null || $(BIN)/pip install --quiet --no-compile triton==3.7.1
 	$(BIN)/pip install --quiet --no-compile torch==$(TORCH) --editable '.[dev]'
+	@# The tests compare with DeepSpeed. It is kept apart, since other libraries change when they can import it.
+	DS_BUILD_OPS=0 $(BIN)/pip install --quiet --no-compile --no-build-isolation --no-deps --upgrade --target $(PEERS) deepspeed
 	touch $@

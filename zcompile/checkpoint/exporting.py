@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -34,14 +34,25 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
     Raises:
         ShardingError: A tensor was built on the meta device and never filled.
     """
+    return whole_state(model)
+
+
+def whole_state(model: nn.Module, dtype: torch.dtype | None = None, left_out: Iterable[str] = ()) -> dict[str, Any]:
+    """Each tensor is narrowed as it comes, so that the host never holds a wide model."""
     runtime_of_model(model)
     names.require_filled(model)
     state = names.model_state(model)
+    for key in left_out:
+        state.pop(key, None)
     ties = names.ties(state)
     for key, value in state.items():
         if isinstance(value, Tensor):
-            state[key] = state[ties[key]] if key in ties else _on_host(value)
+            state[key] = state[ties[key]] if key in ties else _narrowed(_on_host(value), dtype)
     return state
+
+
+def _narrowed(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
+    return tensor.to(dtype) if dtype and tensor.is_floating_point() else tensor
 
 
 def _on_host(tensor: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import importlib.util
 import io
 import pickle
@@ -27,7 +28,7 @@ def to_bytes(key: str, value: Any) -> bytes:
 def from_bytes(key: str, data: bytes) -> Any:
     try:
         known = torch.serialization.get_safe_globals()
-        with torch.serialization.safe_globals([item for item in _numpy_globals() if item not in known]):
+        with torch.serialization.safe_globals([item for item in plain_classes() if item not in known]):
             return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         found = re.search(r"GLOBAL (\S+)|but got <class '(\S+)'>", str(error))
@@ -36,6 +37,11 @@ def from_bytes(key: str, data: bytes) -> Any:
             "Use tensors, arrays, numbers, strings and containers of them, such as an object's state_dict(); "
             "or allow its class with torch.serialization.add_safe_globals."
         ) from error
+
+
+def plain_classes() -> list[Any]:
+    """Those that only hold data."""
+    return [argparse.Namespace, *_numpy_globals()]
 
 
 def _numpy_globals() -> list[Any]:

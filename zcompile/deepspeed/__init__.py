@@ -1,1 +1,25 @@
-"""DeepSpeed's config files and its engine, on top of `zcompile.shard`. DeepSpeed itself is never imported."""
+"""DeepSpeed's names, config files and engine, on top of `zcompile.shard`: `import zcompile.deepspeed as deepspeed`.
+
+DeepSpeed itself is never imported. docs/deepspeed.md gives each name as the same, different or refused.
+"""
+
+from zcompile.deepspeed import aliases, checkpointing, comm, ops, utils, zero
+from zcompile.deepspeed.accelerator import get_accelerator
+from zcompile.deepspeed.engine import Engine as DeepSpeedEngine
+from zcompile.deepspeed.initializing import add_config_arguments, init_distributed, initialize
+
+__version__ = "0.20.4"  # of the DeepSpeed that this follows, since scripts compare it to choose among its functions
+__all__ = [
+    "DeepSpeedEngine",
+    "add_config_arguments",
+    "checkpointing",
+    "comm",
+    "get_accelerator",
+    "init_distributed",
+    "initialize",
+    "ops",
+    "utils",
+    "zero",
+]
+
+aliases.install()

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,23 +18,49 @@ from torch.optim import Optimizer
 from zcompile import compat
 from zcompile.backend.compile import compile_with
 from zcompile.checkpoint import folder as folders
-from zcompile.checkpoint.exporting import export_model, full_state_dict
+from zcompile.checkpoint.exporting import export_model, whole_state
 from zcompile.checkpoint.group import CheckpointGroup, checkpoint_runtime
 from zcompile.checkpoint.loading import load_checkpoint
 from zcompile.checkpoint.safetensors import SINGLE
 from zcompile.checkpoint.saving import save
+from zcompile.deepspeed.offloading import parts_to_offload
 from zcompile.deepspeed.scaling import LossScale
 from zcompile.deepspeed.settings import Settings
+from zcompile.deepspeed.utils import fragments
 from zcompile.errors import CheckpointError, ConfigError
 from zcompile.profiling import comm_log
 from zcompile.runtime.context import runtime_of
 from zcompile.sharding.contexts import accumulating, sharded_weights
+from zcompile.sharding.offloaded import on_host
 from zcompile.sizes import format_bytes
 
 _log = logging.getLogger("zcompile")
 _COUNTERS = ("global_steps", "global_samples", "micro_steps", "skipped_steps")
 _BY_BACKWARD, _BY_SCALE = 1, 2
 _Folder = str | os.PathLike[str]
+
+
+class _Config(dict[str, Any]):
+    """DeepSpeed's config, by key. Its attributes are those of the model's own `config`, if that has one."""
+
+    def __init__(self, config: Mapping[str, Any], module: nn.Module) -> None:
+        super().__init__(config)
+        vars(self)["_module"] = module
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):  # or a deep copy would be of the model's config
+            raise AttributeError(name)
+        return getattr(self._module.config, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._module.config, name, value)
+
+    def __reduce__(self) -> Any:
+        return dict, (dict(self),)
+
+
+def describe_totals(totals: Mapping[str, float]) -> str:
+    return f"{totals['count']:.0f} calls, {format_bytes(totals['bytes'])}, {totals['seconds']:.3f} s"
 
 
 class Engine(nn.Module):
@@ -53,6 +80,9 @@ class Engine(nn.Module):
         self._norm: Tensor | None = None
         self._applied = self._accumulating = False
         self._ways = 0  # by which this accumulation's losses came
+        self._offloaded, self._offloading = set[str](), contextlib.ExitStack()
+        if optimizer is not None:
+            fragments.optimizers.add(optimizer)
         # In a tuple, or it would count as a second child with the same parameters.
         self._run: tuple[Any] = (module,)
         if settings.compiles:
@@ -76,6 +106,10 @@ class Engine(nn.Module):
     @property
     def is_compiled(self) -> bool:
         return self._run[0] is not self.module
+
+    @functools.cached_property
+    def config(self) -> dict[str, Any]:
+        return _Config(self._settings.config, self.module)
 
     # A step
 
@@ -102,6 +136,7 @@ class Engine(nn.Module):
         """At an accumulation boundary: clip, update, clear the gradients and advance the scheduler."""
         optimizer, self._applied = self._require_optimizer(), False
         if self.is_gradient_accumulation_boundary():
+            self.reload_states()
             self._applied = self._unscale_and_clip(optimizer)
             if self._applied:
                 optimizer.step()
@@ -160,8 +195,7 @@ class Engine(nn.Module):
             asked = [name.replace("_", "") for name in logger.get("prof_ops", ())]
             for kind, totals in comm_log.summary().items():
                 if logger.get("prof_all", True) or any(kind.replace("_", "") in name for name in asked):
-                    figures = f"{totals['count']:.0f} calls, {format_bytes(totals['bytes'])}, {totals['seconds']:.3f} s"
-                    print(f"{kind} by step {self.global_steps}: {figures}", flush=True)
+                    print(f"{kind} by step {self.global_steps}: {describe_totals(totals)}", flush=True)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """From stage 2 on, DeepSpeed keeps the sums of an accumulation out of its reach."""
@@ -178,6 +212,53 @@ class Engine(nn.Module):
 
     def set_gradient_accumulation_boundary(self, is_boundary: bool) -> None:
         self._boundary = is_boundary
+
+    def set_train_batch_size(self, train_batch_size: int) -> None:
+        """By changing the accumulation steps. The micro-batch stays."""
+        per_step = self._batch // self._accumulation
+        if train_batch_size < 1 or train_batch_size % per_step:
+            raise ValueError(f"{train_batch_size} is no multiple of {per_step}, the micro-batches of all ranks.")
+        self._batch, self._accumulation = train_batch_size, train_batch_size // per_step
+
+    def set_train_micro_batch_size(self, micro_batch_size: int) -> None:
+        """The accumulation steps stay."""
+        if micro_batch_size < 1:
+            raise ValueError(f"A micro-batch cannot have {micro_batch_size} samples.")
+        self._batch, self._micro_batch = self._batch // self._micro_batch * micro_batch_size, micro_batch_size
+
+    # Memory
+
+    def empty_partition_cache(self) -> None:
+        """Free the whole copies of weights that this rank has kept. They are gathered again when needed."""
+        for weight in sharded_weights(self.module):
+            if not weight.pin_count:
+                weight.shard.keep(None)
+        self._runtime.comm.streams.empty_cache()
+
+    def offload_states(
+        self, include: Iterable[str] | None = None, device: str = "cpu", pin_memory: bool = True,
+        non_blocking: bool = False,
+    ) -> None:  # fmt: skip
+        """Until `reload_states`, or the next update. The memory is always pinned, and the copies done on return."""
+        parts = self._offloaded | parts_to_offload(include, device)
+        if parts != self._offloaded:
+            self.reload_states()
+            optimizers = [self.optimizer] if self.optimizer and "optimizer" in parts else []
+            self._offloading.enter_context(on_host(self.module, optimizers, "weights" in parts, "gradients" in parts))
+            self._offloaded = parts
+
+    def reload_states(self, non_blocking: bool = False) -> None:
+        self._offloaded = set()
+        self._offloading.close()
+
+    def destroy(self) -> None:
+        """Free the optimizer's state and the gradients. The model stays sharded, and can be initialized again."""
+        if self.optimizer is not None:
+            self.optimizer.state.clear()
+        self.reload_states()
+        self.module.zero_grad()
+        self.optimizer = self.lr_scheduler = None
+        self.empty_partition_cache()
 
     # What it can be asked
 
@@ -215,7 +296,31 @@ class Engine(nn.Module):
     def bfloat16_enabled(self) -> bool:
         return self._options.param_dtype == torch.bfloat16
 
-    # Files
+    # Weights and files
+
+    def module_state_dict(
+        self, destination: Any = None, prefix: str = "", keep_vars: bool = False,
+        exclude_frozen_parameters: bool = False,
+    ) -> dict[str, Any]:  # fmt: skip
+        """Its tensors are sharded, and read as whole ones."""
+        state = self.module.state_dict(destination=destination, prefix=prefix, keep_vars=keep_vars)
+        for name in self._frozen() if exclude_frozen_parameters else ():
+            state.pop(prefix + name, None)
+        return state
+
+    def _frozen(self) -> set[str]:
+        return {name for name, param in self.module.named_parameters(remove_duplicate=False) if not param.requires_grad}
+
+    def _consolidated_16bit_state_dict(self, exclude_frozen_parameters: bool = False) -> dict[str, Any] | None:
+        """On the first rank's host, in the dtype that the model computes in. Other ranks get None."""
+        split = checkpoint_runtime(self.module) is not self._runtime
+        if self.global_rank and not (split and self._runtime.client.rank == 0):
+            return None
+        left_out = self._frozen() if exclude_frozen_parameters else set()
+        state = whole_state(self.module, self._options.param_dtype, left_out)
+        return None if self.global_rank else state
+
+    _zero3_consolidated_16bit_state_dict = _consolidated_16bit_state_dict
 
     def save_checkpoint(
         self,
@@ -296,13 +401,8 @@ class Engine(nn.Module):
             raise ConfigError("A model split by tensor parallelism is saved as safetensors. Leave save_filename out.")
 
         def write() -> None:
-            dtype = self._options.param_dtype
-            frozen = {
-                name for name, param in self.module.named_parameters(remove_duplicate=False) if not param.requires_grad
-            }
-            state = {k: v for k, v in full_state_dict(self.module).items() if not (trainable_only and k in frozen)}
-            narrow = compat.map_tensors(lambda x: x.to(dtype) if x.is_floating_point() else x, state)
             path.parent.mkdir(parents=True, exist_ok=True)
-            torch.save(narrow, path)
+            left_out = self._frozen() if trainable_only else set()
+            torch.save(whole_state(self.module, self._options.param_dtype, left_out), path)
 
         CheckpointGroup(self._runtime, "saving the model").first(write)

@@ -22,6 +22,7 @@ from zcompile.deepspeed import optimizers, schedules
 from zcompile.deepspeed.engine import Engine
 from zcompile.deepspeed.reading import read_config
 from zcompile.deepspeed.settings import Settings
+from zcompile.deepspeed.zero import note_shape
 from zcompile.errors import ConfigError
 from zcompile.options import Options, parse_dtype
 from zcompile.runtime import startup
@@ -85,6 +86,8 @@ def initialize(
         settings.report()
     trains = optimizer is not None or settings.get("optimizer.type") is not None
     shard_as(settings, model, options | settings.mesh_option(), trains)
+    for param in model.parameters():
+        note_shape(param)
 
     if not isinstance(optimizer, Optimizer):
         params = [p for p in model.parameters() if p.requires_grad] if model_parameters is None else model_parameters

@@ -142,7 +142,7 @@ def one_cycle(
     return Schedule(optimizer, settings, last_batch_iteration)
 
 
-_OURS: dict[str, Any] = {
+OURS: dict[str, Any] = {
     "WarmupLR": warmup,
     "WarmupDecayLR": warmup_decay,
     "WarmupCosineLR": warmup_cosine,
@@ -153,7 +153,7 @@ _OURS: dict[str, Any] = {
 
 def find(name: str) -> Callable[..., Any]:
     torchs = [key for key in lr_scheduler.__all__ if key not in ("LRScheduler", "ReduceLROnPlateau")]
-    known = {key: getattr(lr_scheduler, key) for key in torchs} | _OURS
+    known = {key: getattr(lr_scheduler, key) for key in torchs} | OURS
     if name not in known:
         raise ConfigError(f"there is no such scheduler that a config can drive{nearest(name, known)}")
     return known[name]

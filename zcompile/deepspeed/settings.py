@@ -15,6 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from zcompile.deepspeed.keys import NOT_WRITTEN
 from zcompile.deepspeed.reading import AUTO, as_pattern
 from zcompile.deepspeed.review import BATCH_KEYS, UNKNOWN, Review
+from zcompile.deepspeed.utils.leaves import get_z3_leaf_modules, is_of_class
 from zcompile.errors import ConfigError
 from zcompile.options import REPLICATE, SHARD, parse_dtype
 from zcompile.transforms import selection
@@ -44,6 +45,7 @@ class Settings:
         self, config: Mapping[str, Any], model: nn.Module, supplied: Mapping[str, Any], replaced: tuple[str, ...] = ()
     ) -> None:
         """`supplied` has values for "auto" keys. The `replaced` sections give way to the caller's own objects."""
+        self.config = config
         self._review = review = Review({key: value for key, value in config.items() if key not in replaced})
         review.require_runnable()
         self.get, self.under = review.values.get, review.under
@@ -179,10 +181,12 @@ class Settings:
                 for name, module in model.named_modules()
                 if selection.matches(item, name, module)
                 or (item in suffixes and name.endswith(item))
-                or any(item in (cls.__name__, f"{cls.__module__}.{cls.__qualname__}") for cls in type(module).__mro__)
+                or is_of_class(module, item)
             ]
             self.notes += [f"the leaf module {item!r} matches nothing"] * (not found)
             leaves += found
+        marked = get_z3_leaf_modules(model)
+        leaves += [name for name, module in model.named_modules() if module in marked]
         experts = [name for name, module in model.named_modules() if selection.holds_experts(name, module)]
         return [glob.escape(name) for name in dict.fromkeys(leaves + experts)] if leaves else None
 

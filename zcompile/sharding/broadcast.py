@@ -13,10 +13,12 @@ from zcompile.comm.process_group import group_of
 from zcompile.comm.topology import tp_ranks
 from zcompile.runtime.context import Runtime
 from zcompile.runtime.state import ModelState
-from zcompile.tensor.subclass import ShardedTensor
+from zcompile.tensor.subclass import ShardedTensor, covers_shard, shard_of, weight_of
 
 
 def from_first_rank(runtime: Runtime, tensor: Tensor) -> Tensor:
+    if covers_shard(tensor) and not weight_of(tensor) and shard_of(tensor).comm is runtime.comm:
+        return tensor  # it was sharded as it was built, so all ranks have rows of one value
     comm, whole = runtime.comm, tensor.full_tensor() if isinstance(tensor, ShardedTensor) else tensor.detach()
     if len(runtime.client.names) == 1 or whole.layout != torch.strided:
         return whole.to(comm.device)

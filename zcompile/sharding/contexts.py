@@ -30,7 +30,12 @@ def gathered(model: nn.Module) -> Iterator[None]:
         TypeError: `model` is not a module.
         ShardingError: It is not sharded.
     """
-    weights = sharded_weights(model)
+    with pinned(sharded_weights(model)):
+        yield
+
+
+@contextlib.contextmanager
+def pinned(weights: list[ShardedParam]) -> Iterator[None]:
     for weight in weights:
         if weight.quantizer and not weight.pin_count:
             weight.shard.keep(None)

@@ -6,7 +6,8 @@ Each storage is emptied and later filled again, so every tensor that points at o
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -38,14 +39,23 @@ def offloaded(model: nn.Module, optimizer: Optimizer | Sequence[Optimizer] | Non
     optimizers = [] if optimizer is None else list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
     if wrong := [own for own in optimizers if not isinstance(own, Optimizer)]:
         raise TypeError(f"optimizer takes a torch.optim.Optimizer or a list of them, not {type(wrong[0]).__name__}.")
-    with contextlib.ExitStack() as stack:
-        for runtime in dict.fromkeys(map(runtime_of, sharded_weights(model))):
-            stack.enter_context(_on_host(runtime, model, optimizers))
+    with on_host(model, optimizers):
         yield
 
 
 @contextlib.contextmanager
-def _on_host(runtime: Runtime, model: nn.Module, optimizers: list[Optimizer]) -> Iterator[None]:
+def on_host(
+    model: nn.Module, optimizers: list[Optimizer], weights: bool = True, gradients: bool = True
+) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for runtime in dict.fromkeys(map(runtime_of, sharded_weights(model))):
+            find = functools.partial(_shards, runtime, model, optimizers, weights, gradients)
+            stack.enter_context(_on_host(runtime, model, find))
+        yield
+
+
+@contextlib.contextmanager
+def _on_host(runtime: Runtime, model: nn.Module, find: Callable[[], list[Shard]]) -> Iterator[None]:
     streams = runtime.comm.streams
     if runtime.reducer.dirty or not runtime.reducer.fenced:
         runtime.reducer.fence("offloading a model")
@@ -53,7 +63,7 @@ def _on_host(runtime: Runtime, model: nn.Module, optimizers: list[Optimizer]) ->
     with runtime.writing("offload", "offloading a model", new=True), compat.plain_ops():
         for weight in _weights(runtime, model):
             weight.shard.drop_copies()
-        shards = _shards(runtime, model, optimizers) if streams.has_queues else []
+        shards = find() if streams.has_queues else []
         mirrors = _to_host(runtime, [shard for shard in shards if not shard.on_host])
     streams.empty_cache()
     try:
@@ -63,7 +73,7 @@ def _on_host(runtime: Runtime, model: nn.Module, optimizers: list[Optimizer]) ->
         _to_device(runtime, mirrors, [])  # the other ranks may never come
         raise
     with runtime.writing("reload", "bringing an offloaded model back", new=True):
-        made = _shards(runtime, model, optimizers) if not nested else []
+        made = find() if not nested else []
         _to_device(runtime, mirrors, [shard for shard in made if shard.on_host])
 
 
@@ -71,10 +81,13 @@ def _weights(runtime: Runtime, model: nn.Module) -> list[ShardedParam]:
     return [weight for weight in sharded_weights(model) if weight.comm is runtime.comm]
 
 
-def _shards(runtime: Runtime, model: nn.Module, optimizers: list[Optimizer]) -> list[Shard]:
+def _shards(
+    runtime: Runtime, model: nn.Module, optimizers: list[Optimizer], weights: bool, gradients: bool
+) -> list[Shard]:
     values: list[Any] = compat.flatten([list(own.state.values()) for own in optimizers])[0]
     values += [getattr(v, name) for v in values if hasattr(v, "codes") for name in v.__tensor_flatten__()[0]]
-    shards = [shard for weight in _weights(runtime, model) for shard in (weight.shard, weight.grad) if shard]
+    shards = [weight.shard for weight in _weights(runtime, model) if weights]
+    shards += [weight.grad for weight in _weights(runtime, model) if gradients and weight.grad]
     shards += [shard_of(value) for value in values if has_local_shard(value)]
     return [shard for shard in dict.fromkeys(shards) if shard.comm is runtime.comm]
 

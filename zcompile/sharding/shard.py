@@ -118,10 +118,10 @@ def _join_whole_mesh(options: Options, device: torch.device, signature: list[str
         startup.join(group, device, Options(timeout=options.timeout), signature) as runtime,
         runtime.writing("mesh", "sharding a model"),
     ):
-        return _keepalive(runtime)
+        return keepalive_shard(runtime)
 
 
-def _keepalive(runtime: Runtime) -> Shard:
+def keepalive_shard(runtime: Runtime) -> Shard:
     """An empty shard. A runtime lasts for as long as any rank has a shard of it."""
     return runtime.registry.new_shard("the model", torch.empty(0, device=runtime.comm.device), (0,), (1,))
 
@@ -130,7 +130,7 @@ def _new_model(runtime: Runtime, root: nn.Module, options: Options, mesh_keepali
     comm, total = runtime.comm, groups.wire_bytes(root, options)
     if not hasattr(comm, "hardware"):
         comm.hardware = calibrate.measure(comm, total)
-    keepalive, routes = _keepalive(runtime), Routes(comm, options, {param.dtype for param in root.parameters()})
+    keepalive, routes = keepalive_shard(runtime), Routes(comm, options, {param.dtype for param in root.parameters()})
     model = ModelState(
         comm, options, Buckets(0, 0, 0, 0), keepalive, routes, shared.is_wanted(runtime, options), mesh_keepalive
     )

@@ -25,6 +25,11 @@ def check_model(root: nn.Module, options: Options) -> None:
         raise replicated(wrapper)
     spans = []
     for name, param in root.named_parameters():
+        if hasattr(param, "ds_tensor"):
+            raise ShardingError(
+                f"{name} was built in DeepSpeed's own deepspeed.zero.Init, which keeps its values out of reach. "
+                "Build the model in zcompile.deepspeed.zero.Init, or on the meta device."
+            )
         if isinstance(param, ShardedTensor) or weight_of(param) or is_lazy(param):
             continue
         if extension := extension_of(param):

@@ -26,11 +26,11 @@ from zcompile.tensor.subclass import ShardedTensor, covers_shard, shard_of, wrap
 def install(param: Tensor, model: ModelState, group: ParamGroup, shard: Shard) -> ShardedParam:
     """Turn `param` into a sharded parameter, in place."""
     weight = runtime_of(model).registry.new_param(model, group, shard)
-    _point_at(param, weight)
+    point_at(param, weight)
     return weight
 
 
-def _point_at(param: Tensor, weight: ShardedParam) -> None:
+def point_at(param: Tensor, weight: ShardedParam) -> None:
     with compat.plain_ops():
         new = wrap(weight.shard)
     new._weight = weight
@@ -73,7 +73,7 @@ def set_data(tensor: ShardedTensor, value: Tensor) -> None:
                 hold_gradient(weight, None)
             shard.version = max(shard.version, old.version)
             weight.assign(shard)
-            _point_at(tensor, weight)
+            point_at(tensor, weight)
         else:
             owner = old.gradient_of and old.gradient_of()
             compat.become(tensor, wrap(shard))
@@ -121,7 +121,7 @@ def convert(outer: Tensor, change: Callable[[Tensor], Tensor]) -> None:
                 hold_gradient(weight, _converted(grad, changed.dtype, stride))
                 _copy_own_value(grad, weight.grad)
             _copy_own_value(old, weight.shard)
-    _point_at(param, weight)
+    point_at(param, weight)
 
 
 def _converted(old: Shard, dtype: torch.dtype, stride: tuple[int, ...]) -> Shard:

@@ -1,0 +1,11 @@
+"""Runs a script with the real DeepSpeed, which would first spend minutes on a kernel that gloo can do without."""
+
+import runpy
+import sys
+
+import deepspeed
+
+deepspeed.ops.__compatible_ops__ = {}
+deepspeed.get_accelerator().is_fp16_supported = lambda: True  # torch emulates it on any CPU
+sys.argv.pop(0)
+runpy.run_path(sys.argv[0], run_name="__main__")

@@ -1,0 +1,74 @@
+"""The deeper paths under which scripts import DeepSpeed's names, and the names that are refused."""
+
+from __future__ import annotations
+
+import sys
+from types import ModuleType
+from typing import Any
+
+from zcompile.deepspeed import checkpointing, schedules, zero
+from zcompile.deepspeed.engine import Engine
+from zcompile.deepspeed.offloading import OffloadDeviceEnum, OffloadStateTypeEnum
+from zcompile.deepspeed.optimizers import Lion
+from zcompile.errors import ConfigError
+
+
+def _refused(name: str, way_out: str) -> type:
+    """A class, so that it can be imported, subclassed and given to `isinstance`. Only making one fails."""
+
+    def refuse(self: object, *args: Any, **kwargs: Any) -> None:
+        raise ConfigError(f"zcompile has no {name}. {way_out}")
+
+    return type(name, (), {"__init__": refuse})
+
+
+def _all_refused(names: str, way_out: str) -> dict[str, Any]:
+    return {name: _refused(name, way_out) for name in names.split()}
+
+
+def _public(module: ModuleType) -> dict[str, Any]:
+    return {name: value for name, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__}
+
+
+_PIPELINES = _all_refused(
+    "PipelineModule PipelineEngine LayerSpec TiedLayerSpec",
+    "In place of a pipeline, put the layers in an nn.Sequential and shard it at stage 3.",
+)
+_MOE = _all_refused(
+    "MoE", "Build the experts as ordinary modules, as transformers does. They are sharded like any other."
+)
+_INFERENCE = _all_refused(
+    "init_inference InferenceEngine",
+    "Call generate on the sharded model, or feed an inference engine from zcompile.stream_weights.",
+)
+_PATHS: dict[str, dict[str, Any]] = {
+    "": _PIPELINES | _INFERENCE,
+    "inference.engine": _INFERENCE,
+    "moe.layer": _MOE,
+    "ops.lamb": _all_refused("FusedLamb", "Pass another library's LAMB as optimizer=."),
+    "ops.lion": {"FusedLion": Lion, "DeepSpeedCPULion": Lion},
+    "pipe": _PIPELINES,
+    "runtime.activation_checkpointing.checkpointing": _public(checkpointing),
+    "runtime.engine": {"DeepSpeedEngine": Engine},
+    "runtime.lr_schedules": schedules.OURS,
+    "runtime.pipe": _PIPELINES,
+    "runtime.pipe.engine": _PIPELINES,
+    "runtime.pipe.module": _PIPELINES,
+    "runtime.zero": _public(zero),
+    "runtime.zero.offload_config": {kind.__name__: kind for kind in (OffloadDeviceEnum, OffloadStateTypeEnum)},
+    "runtime.zero.partition_parameters": _public(zero),
+}
+
+
+def _module(name: str) -> ModuleType:
+    if name not in sys.modules:
+        parent, _, child = name.rpartition(".")
+        sys.modules[name] = module = ModuleType(name)
+        module.__path__ = []
+        setattr(_module(parent), child, module)
+    return sys.modules[name]
+
+
+def install() -> None:
+    for path, names in _PATHS.items():
+        vars(_module(f"{__package__}.{path}".rstrip("."))).update(names)

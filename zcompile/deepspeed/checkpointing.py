@@ -1,0 +1,46 @@
+"""`deepspeed.checkpointing`: activation checkpointing, by torch's."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import torch.utils.checkpoint
+
+from zcompile.errors import ConfigError
+
+_configured = False
+
+
+def checkpoint(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Call `function`, and keep none of its activations: the backward pass computes them again."""
+    return torch.utils.checkpoint.checkpoint(function, *args, use_reentrant=False, **kwargs)
+
+
+non_reentrant_checkpoint = checkpoint
+
+
+def configure(
+    mpu_: None, deepspeed_config: Any = None, partition_activations: bool | None = None,
+    contiguous_checkpointing: bool | None = None, num_checkpoints: int | None = None,
+    checkpoint_in_cpu: bool | None = None, synchronize: bool | None = None, profile: bool | None = None,
+) -> None:  # fmt: skip
+    """None of these changes a result. Without an `mpu_`, there are no ranks to partition activations over."""
+    global _configured
+    if mpu_ is not None:
+        raise ConfigError("mpu is not supported. Give the ranks to shard over as the zcompile section's mesh.")
+    if checkpoint_in_cpu or synchronize or profile:
+        logging.getLogger("zcompile").warning(
+            "checkpoint_in_cpu, synchronize and profile have no effect. To have activations fit the memory, "
+            'set "activations": "auto" in the config\'s zcompile section.'
+        )
+    _configured = True
+
+
+def is_configured() -> bool:
+    return _configured
+
+
+def reset() -> None:
+    """DeepSpeed's frees its buffers for checkpoints. There are none here."""

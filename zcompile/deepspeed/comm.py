@@ -1,0 +1,34 @@
+"""`deepspeed.comm`: all of `torch.distributed`, and the few names that DeepSpeed adds or spells otherwise."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+import torch.distributed as dist
+
+from zcompile.deepspeed.engine import describe_totals
+from zcompile.deepspeed.initializing import init_distributed
+from zcompile.profiling import comm_log
+
+__all__ = ["get_local_rank", "get_world_group", "init_distributed", "log_summary"]
+
+
+def __getattr__(name: str) -> Any:
+    if name.startswith("__"):  # with a `__path__`, it would pass for a package
+        raise AttributeError(name)
+    return getattr(dist, name)
+
+
+def get_local_rank() -> int:
+    return int(os.environ.get("LOCAL_RANK", 0))
+
+
+def get_world_group() -> dist.ProcessGroup | None:
+    return dist.group.WORLD
+
+
+def log_summary() -> None:
+    """On the first rank, print the totals of zcompile's own collectives."""
+    for kind, totals in comm_log.summary().items() if not dist.get_rank() else ():
+        print(f"{kind}: {describe_totals(totals)}", flush=True)

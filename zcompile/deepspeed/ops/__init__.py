@@ -1,0 +1,5 @@
+"""`deepspeed.ops`: DeepSpeed's optimizers, on torch's kernels."""
+
+from zcompile.deepspeed.ops import adam
+
+__all__ = ["adam"]

@@ -1,0 +1,104 @@
+"""Shards parameters while a model is being built, so that no rank ever holds all of them.
+
+They are then sharded tensors of no model yet. `zcompile.shard` takes them over without communication.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import (
+    register_module_module_registration_hook,
+    register_module_parameter_registration_hook,
+)
+
+from zcompile import compat
+from zcompile.comm.layout import is_dense
+from zcompile.options import Options
+from zcompile.runtime import startup
+from zcompile.runtime.context import Runtime
+from zcompile.sharding.broadcast import from_first_rank
+from zcompile.sharding.shard import keepalive_shard
+from zcompile.tensor.making import shard_from
+from zcompile.tensor.subclass import wrap
+
+
+class Builder:
+    """All ranks make one together, and then build the same modules in the same order."""
+
+    def __init__(
+        self, options: Options, dtype: torch.dtype | None, on_host: bool, then: Callable[[Tensor], None]
+    ) -> None:
+        group = startup.process_group(options)
+        device = startup.device_for(group, options, set())
+        with (
+            startup.join(group, device, options, ["a model to build"]) as runtime,
+            runtime.writing("build", "starting to build a model"),
+        ):
+            self._keepalive = keepalive_shard(runtime)
+        self._runtime, self._dtype, self._then = runtime, dtype, then
+        self._on_host = on_host and runtime.comm.streams.has_queues
+        self._latest: nn.Module | None = None
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """A module's parameters stay whole until another module gets one, by when they have their first values."""
+        with (
+            _drawing_alike(self._runtime),
+            register_module_parameter_registration_hook(self._on_parameter),
+            register_module_module_registration_hook(self._on_module),
+        ):
+            try:
+                yield
+                self._move_on(None)
+            finally:
+                self._latest = None
+
+    def _on_parameter(self, module: nn.Module, name: str, param: nn.Parameter | None) -> None:
+        if module is not self._latest:
+            self._move_on(module)
+
+    def _on_module(self, parent: nn.Module, name: str, child: nn.Module | None) -> None:
+        """A deep copy has registered none of its parameters."""
+        if child is not None:
+            self.shard(child.named_parameters(name))
+
+    def _move_on(self, module: nn.Module | None) -> None:
+        done, self._latest = self._latest, module
+        if done is not None:
+            self.shard(done.named_parameters(type(done).__name__, recurse=False))
+
+    def shard(self, params: Iterable[tuple[str, Tensor]]) -> None:
+        """What is quantized, lazy or on the meta device is left for `zcompile.shard`."""
+        plain = {
+            name: param
+            for name, param in params
+            if type(param) is nn.Parameter and not param.is_meta and param.layout == torch.strided and is_dense(param)
+        }
+        if not plain:
+            return
+        runtime, made = self._runtime, [f"{name} {param.dtype}{list(param.shape)}" for name, param in plain.items()]
+        with runtime.writing(made, f"building {', '.join(made)}", new=True), compat.plain_ops():
+            for name, param in plain.items():
+                value = from_first_rank(runtime, param).to(self._dtype if param.is_floating_point() else None)
+                compat.become(param, wrap(shard_from(runtime, name, value, param, on_host=self._on_host)))
+                self._then(param)
+
+
+@contextlib.contextmanager
+def _drawing_alike(runtime: Runtime) -> Iterator[None]:
+    """Each rank keeps its rows of what it draws, so all draw the first rank's numbers. Then each has its own again."""
+    generators = [(torch.get_rng_state, torch.set_rng_state)]
+    if runtime.comm.device.type == "cuda":
+        generators.append((torch.cuda.get_rng_state, torch.cuda.set_rng_state))
+    with contextlib.ExitStack() as stack:
+        with runtime.writing("seeds", "starting to build a model", new=True), compat.plain_ops():
+            for get_state, set_state in generators:
+                own = get_state()
+                if not torch.equal(first := from_first_rank(runtime, own).cpu(), own):
+                    set_state(first)
+                    stack.callback(set_state, own)
+        yield

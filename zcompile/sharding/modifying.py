@@ -1,0 +1,68 @@
+"""A block in which parameters are plain tensors of each rank's own, and one rank's values are kept at the end."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from zcompile import compat
+from zcompile.errors import ShardingError
+from zcompile.runtime.context import runtime_of
+from zcompile.runtime.state import Shard
+from zcompile.tensor.parameter import point_at
+from zcompile.tensor.subclass import ShardedTensor, shard_of, weight_of, wrap
+
+
+@contextlib.contextmanager
+def modified_by(rank: int, params: Sequence[Tensor]) -> Iterator[None]:
+    """All ranks enter and leave together. Plain parameters are left alone. After an exception nothing is changed."""
+    for param in params:
+        if type(param) is not ShardedTensor and (weight := weight_of(param)):
+            raise ShardingError(
+                f"{weight.name} is quantized or split by tensor parallelism, so one rank cannot write to it alone. "
+                "Leave modifier_rank out, and write on all ranks."
+            )
+    sharded = [param for param in dict.fromkeys(params) if type(param) is ShardedTensor]
+    for shard in map(shard_of, sharded):
+        if rank not in (ranks := dist.get_process_group_ranks(shard.comm.group)):
+            raise ValueError(f"modifier_rank={rank!r} is none of the {len(ranks)} ranks that hold {shard.name}.")
+    with contextlib.ExitStack() as stack:
+        for param in sharded:
+            stack.enter_context(_plain(param))
+        yield
+        values = [param.detach() for param in sharded]
+    for param in sharded:
+        _write(param, values.pop(0), rank)
+
+
+@contextlib.contextmanager
+def _plain(param: ShardedTensor) -> Iterator[None]:
+    shard, weight, whole = shard_of(param), param._weight, param.detach().full_tensor()  # type: ignore[attr-defined]
+    compat.become(param, nn.Parameter(whole, requires_grad=False))
+    for name in ("_source", "_local", "_covers", "_weight"):
+        vars(param).pop(name, None)
+    try:
+        yield
+    finally:
+        if weight:
+            point_at(param, weight)
+        else:
+            compat.become(param, wrap(shard))
+
+
+def _write(param: Tensor, value: Tensor, rank: int) -> None:
+    shard: Shard = shard_of(param)
+    comm, what = shard.comm, f"taking {value.dtype}{list(value.shape)} for {shard.name} from rank {rank}"
+    with runtime_of(shard).writing((shard.id, what), what, new=True), compat.plain_ops():
+        # A copy, since `param.data = x` has made it the caller's own tensor.
+        value = value.to(comm.device, copy=True, memory_format=torch.contiguous_format)
+        if value.numel():
+            dist.broadcast(value.view(-1).view(torch.uint8), rank, comm.group)
+    if (value.shape, value.dtype) == (param.shape, param.dtype):
+        param.data.copy_(value)
+    else:
+        param.data = value
