@@ -79,8 +79,9 @@ def train(engine, until, seen=None):
             dist.all_reduce(total, op=dist.ReduceOp.SUM)
             seen[f"loss {engine.global_steps}"] = total
             seen[f"grad {engine.global_steps}"] = safe_get_full_grad(engine.module.embed.weight).clone()
-        if engine.micro_steps == 3:  # below stage 3, DeepSpeed's forward pass sees an edit only after the next update
-            weight = engine.module.last.weight  # and it can set only what the ranks divide
+        # Below stage 3, DeepSpeed's forward pass sees an edit only after the next update.
+        if engine.global_steps == 1 and engine.is_gradient_accumulation_boundary():
+            weight = engine.module.last.weight  # DeepSpeed can set only what the ranks divide
             safe_set_full_fp32_param(weight, safe_get_full_fp32_param(weight) * 0.5)
             safe_set_full_optimizer_state(weight, safe_get_full_optimizer_state(weight, "exp_avg") * -1, "exp_avg")
         engine.step()

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from zcompile import compiler
 from zcompile.checkpoint import names, safetensors
 from zcompile.checkpoint.group import CheckpointGroup, runtime_of_model
-from zcompile.checkpoint.index import open_newest
+from zcompile.checkpoint.opening import open_any
 from zcompile.checkpoint.safetensors import Spec
 from zcompile.errors import CheckpointError
 from zcompile.tensor import packed
@@ -81,14 +81,23 @@ def export_model(
     return write_export(group, folder, specs, read, names.export_facts(model, state), dtype, trainable_only, helps)
 
 
-def export_checkpoint(source: Path, folder: Path, dtype: torch.dtype | None, trainable_only: bool) -> Path:
+def export_checkpoint(
+    source: Path, folder: Path, dtype: torch.dtype | None, trainable_only: bool, file_bytes: int | None = None
+) -> Path:
     """In one process. It returns the checkpoint that it read."""
     group = CheckpointGroup(None, "exporting a checkpoint")
-    checkpoint = open_newest(group, source)
+    checkpoint = open_any(group, source)
     stored = {key: checkpoint.entries[f"model.{key}"] for key in checkpoint.keys("model.")}
     specs = {key: (entry.dtype, entry.shape) if entry.dtype else None for key, entry in stored.items()}
     write_export(
-        group, folder, specs, lambda key: checkpoint.read(f"model.{key}"), checkpoint.facts, dtype, trainable_only
+        group,
+        folder,
+        specs,
+        lambda key: checkpoint.read(f"model.{key}"),
+        checkpoint.facts,
+        dtype,
+        trainable_only,
+        file_bytes=file_bytes,
     )
     return checkpoint.path
 
@@ -96,6 +105,7 @@ def export_checkpoint(source: Path, folder: Path, dtype: torch.dtype | None, tra
 def write_export(
     group: CheckpointGroup, folder: Path, specs: Mapping[str, Spec | None], read: Callable[[str], Tensor],
     facts: Mapping[str, Any], dtype: torch.dtype | None, trainable_only: bool, helps: bool = False,
+    file_bytes: int | None = None,
 ) -> Path:  # fmt: skip
     """A rank that `helps` holds other parts of split weights than the first, and so must read along with it."""
     if facts.get("quantized") and not trainable_only:
@@ -112,7 +122,7 @@ def write_export(
         raise CheckpointError(f"{folder} holds a whole model, which a part must not replace. Use another folder.")
     if not chosen:
         raise CheckpointError(f"The model has no {'trainable ' * trainable_only}weights to export.")
-    files = safetensors.deal(chosen)
+    files = safetensors.deal(chosen, file_bytes)
     values: Iterator[Tensor] = (read(key) for file in files.values() for key in file)
     floats = [kind for kind, _ in chosen.values() if kind.is_floating_point]
     configs = {} if trainable_only else dict(facts["configs"])

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from zcompile.checkpoint import folder, objects
 from zcompile.checkpoint.group import CheckpointGroup
@@ -59,6 +60,10 @@ class Checkpoint:
     def fill(self, targets: Mapping[str, Tensor]) -> None:
         storage.read_entries(self.path, self.entries, {key: local_part(value) for key, value in targets.items()})
 
+    def outline(self, key: str, optimizer: Optimizer, groups: list[dict[str, Tensor]]) -> dict[str, Any]:
+        """All of an optimizer's state dict but the state of its parameters, which are in `groups` by name."""
+        return self.read(key)
+
     def keys(self, prefix: str) -> list[str]:
         return [key.removeprefix(prefix) for key in self.entries if key.startswith(prefix)]
 
@@ -94,7 +99,7 @@ def open_newest(group: CheckpointGroup, place: Path, by_shard: Communicator | No
         if len(set(seals)) > 1:
             raise CheckpointError(f"The ranks see different checkpoints as {place / name}.")
         if faults:
-            warnings.warn(f"Using the older {opened[0].path}, because {'; '.join(faults)}.", stacklevel=4)
+            warnings.warn(f"Using the older {opened[0].path}, because {'; '.join(faults)}.", stacklevel=6)
         return opened[0]
     raise CheckpointError(f"No whole checkpoint was found, and nothing was changed: {'; '.join(faults)}.")
 

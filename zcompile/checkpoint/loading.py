@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from zcompile import compat, compiler
 from zcompile.checkpoint import names, optimizers, randomness
 from zcompile.checkpoint.group import checkpoint_runtime, runtime_of_model
-from zcompile.checkpoint.index import Checkpoint, open_newest
+from zcompile.checkpoint.index import Checkpoint
+from zcompile.checkpoint.opening import open_any
 from zcompile.checkpoint.optimizers import Optimizers
 from zcompile.checkpoint.saving import join
 from zcompile.errors import CheckpointError, some
@@ -29,7 +30,7 @@ def load_checkpoint(folder: str | os.PathLike[str], model: nn.Module, optimizer:
     """Load a checkpoint into `model`. All ranks call this together, and need not be as many as saved it.
 
     Args:
-        folder: One checkpoint, or a folder of them, of which the newest whole one is taken.
+        folder: One checkpoint, or a folder of them, of which the newest whole one is taken. It may be DeepSpeed's.
         model: A sharded model, or in a single process a plain one.
         optimizer: One optimizer or a list, as it was saved. Without it, only the model is loaded.
 
@@ -41,9 +42,17 @@ def load_checkpoint(folder: str | os.PathLike[str], model: nn.Module, optimizer:
         CheckpointError: On all ranks, if it is damaged or does not suit the model. Nothing is changed then.
         RankMismatchError: Other ranks are doing something else.
     """
+    return load(Path(folder), model, optimizer)
+
+
+@compiler.disable
+def load(folder: Path, model: nn.Module, optimizer: Optimizers, strict: bool = True) -> Any:
+    """Unless it is `strict`, keys that only the model or only the checkpoint has are passed over."""
     runtime, given = runtime_of_model(model), list(optimizers.named(optimizer))
     group = join(checkpoint_runtime(model), "loading a checkpoint")
-    checkpoint = open_newest(group, Path(folder), runtime.comm if runtime and runtime is group.runtime else None)
+    state = names.stored_state(model)
+    ties = names.ties(state)
+    checkpoint = open_any(group, folder, runtime.comm if runtime and runtime is group.runtime else None, ties)
     same_ranks = checkpoint.facts["ranks"] == group.world
 
     def own(key: str, anyway: bool = False) -> str:
@@ -51,16 +60,15 @@ def load_checkpoint(folder: str | os.PathLike[str], model: nn.Module, optimizer:
         mine = f"rank{group.rank}.{f'model.{first}' if first else key}"
         return mine if (same_ranks or anyway) and mine in checkpoint.entries else key
 
-    state = names.stored_state(model)
-    ties = names.ties(state)
-    direct = {f"model.{key}": value for key, value in state.items() if key not in ties and has_local_shard(value)}
+    held = {key: value for key, value in state.items() if strict or f"model.{key}" in checkpoint.entries}
+    direct = {f"model.{key}": value for key, value in held.items() if key not in ties and has_local_shard(value)}
     restorations: list[optimizers.Restoration] = []
     small: dict[str, Any] = {}
 
     def prepare() -> None:
-        _check_model(checkpoint, state, ties, own)
+        _check_model(checkpoint, held, {a: b for a, b in ties.items() if a in held}, own, strict)
         restorations.extend(optimizers.Restoration(prefix, model, opt, checkpoint, own) for prefix, opt in given)
-        state.update({key: checkpoint.read(own(f"model.{key}")) for key in state if not has_local_shard(state[key])})
+        state.update({key: checkpoint.read(own(f"model.{key}")) for key in held if not has_local_shard(held[key])})
         small.update(extra=checkpoint.read(own("extra")), random=checkpoint.read(own("random", anyway=True)))
 
     def overwrite() -> None:
@@ -99,11 +107,11 @@ def load_checkpoint(folder: str | os.PathLike[str], model: nn.Module, optimizer:
 
 
 def _check_model(
-    checkpoint: Checkpoint, state: dict[str, Any], ties: dict[str, str], own: Callable[[str], str]
+    checkpoint: Checkpoint, state: dict[str, Any], ties: dict[str, str], own: Callable[[str], str], strict: bool
 ) -> None:
     saved, tied = checkpoint.keys("model."), checkpoint.facts["ties"]
     faults = [f"it lacks {key}" for key in state if f"model.{key}" not in checkpoint.entries]
-    faults += [f"the model has no {key}" for key in saved if key not in state]
+    faults += [f"the model has no {key}" for key in saved if strict and key not in state]
     for key in (key for key in saved if isinstance(state.get(key), Tensor)):
         stored = checkpoint.entries[own(f"model.{key}")]
         if stored.dtype is None and has_local_shard(state[key]):
@@ -121,5 +129,6 @@ def _check_model(
     faults += [
         f"the model ties {a} to {b}, and it does not" for a, b in ties.items() if tied.get(a, a) != tied.get(b, b)
     ]
+    faults += ["they have no key in common"] * bool(saved and not state and not strict)
     if faults:
         raise CheckpointError(f"{checkpoint.path} does not suit the model: {some(faults, between='; ')}.")

@@ -27,8 +27,7 @@ def to_bytes(key: str, value: Any) -> bytes:
 
 def from_bytes(key: str, data: bytes) -> Any:
     try:
-        known = torch.serialization.get_safe_globals()
-        with torch.serialization.safe_globals([item for item in plain_classes() if item not in known]):
+        with allowing(plain_classes()):
             return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         found = re.search(r"GLOBAL (\S+)|but got <class '(\S+)'>", str(error))
@@ -37,6 +36,12 @@ def from_bytes(key: str, data: bytes) -> Any:
             "Use tensors, arrays, numbers, strings and containers of them, such as an object's state_dict(); "
             "or allow its class with torch.serialization.add_safe_globals."
         ) from error
+
+
+def allowing(items: list[Any]) -> torch.serialization.safe_globals:
+    """What the user has allowed stays allowed afterwards."""
+    known = torch.serialization.get_safe_globals()
+    return torch.serialization.safe_globals([item for item in items if item not in known])
 
 
 def plain_classes() -> list[Any]:

@@ -92,8 +92,8 @@ class Restoration:
         if f"{prefix}.outline" not in checkpoint.entries:
             raise CheckpointError(f"{checkpoint.path} holds no {prefix}. Pass optimizer=None to load the model alone.")
         self._optimizer, self._checkpoint = optimizer, checkpoint
-        self._outline = outline = checkpoint.read(own(f"{prefix}.outline"))
         self._groups = _group_names(model, optimizer)
+        self._outline = outline = checkpoint.outline(own(f"{prefix}.outline"), optimizer, self._groups)
         if outline["class"] != type(optimizer).__name__:
             raise CheckpointError(
                 f"{checkpoint.path} holds the state of {outline['class']}, not {type(optimizer).__name__}."

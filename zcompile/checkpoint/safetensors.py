@@ -37,13 +37,13 @@ _CODES = {
 }
 
 
-def deal(specs: Mapping[str, Spec]) -> dict[str, dict[str, Spec]]:
+def deal(specs: Mapping[str, Spec], file_bytes: int | None = None) -> dict[str, dict[str, Spec]]:
     """Each file's tensors, in the order to write them."""
     files: list[dict[str, Spec]] = [{}]
     filled = 0
     for key, spec in specs.items():
         _code(key, spec[0])
-        if files[-1] and filled + _nbytes(spec) > FILE_BYTES:
+        if files[-1] and filled + _nbytes(spec) > (file_bytes or FILE_BYTES):
             files.append({})
             filled = 0
         files[-1][key] = spec

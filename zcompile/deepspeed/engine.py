@@ -18,16 +18,17 @@ from torch.optim import Optimizer
 from zcompile import compat
 from zcompile.backend.compile import compile_with
 from zcompile.checkpoint import folder as folders
+from zcompile.checkpoint.deepspeed.files import latest_tag
 from zcompile.checkpoint.exporting import export_model, whole_state
 from zcompile.checkpoint.group import CheckpointGroup, checkpoint_runtime
-from zcompile.checkpoint.loading import load_checkpoint
+from zcompile.checkpoint.loading import load
 from zcompile.checkpoint.safetensors import SINGLE
 from zcompile.checkpoint.saving import save
 from zcompile.deepspeed.offloading import parts_to_offload
 from zcompile.deepspeed.scaling import LossScale
 from zcompile.deepspeed.settings import Settings
 from zcompile.deepspeed.utils import fragments
-from zcompile.errors import CheckpointError, ConfigError
+from zcompile.errors import ConfigError
 from zcompile.profiling import comm_log
 from zcompile.runtime.context import runtime_of
 from zcompile.sharding.contexts import accumulating, sharded_weights
@@ -359,20 +360,15 @@ class Engine(nn.Module):
         load_optimizer_states: bool = True,
         load_lr_scheduler_states: bool = True, load_module_only: bool = False,
     ) -> tuple[str | None, Any]:  # fmt: skip
-        """Its path and `client_state`; or two Nones if nothing has been saved in `load_dir`."""
-        if not load_module_strict:
-            _log.warning("A checkpoint must have the model's own keys, whatever load_module_strict says.")
-        latest = Path(load_dir, "latest")
-        if tag is None and not latest.is_file():
-            _log.warning("There is no %s, so no checkpoint was loaded. Pass a tag to name one.", latest)
+        """Its path and `client_state`; or two Nones if nothing has been saved in `load_dir`. It may be DeepSpeed's."""
+        if tag is None:
+            tag = latest_tag(Path(load_dir), self._settings.get("checkpoint.load_universal", False))
+        if tag is None:
+            _log.warning("There is no %s, so nothing was loaded. Pass a tag to name one.", Path(load_dir, "latest"))
             return None, None
-        place = Path(load_dir, latest.read_text(encoding="utf-8").strip() if tag is None else str(tag))
-        if any(place.glob("*_states.pt")):
-            raise CheckpointError(
-                f"{place} is DeepSpeed's own. Convert it with its zero_to_fp32.py, and load the weights."
-            )
+        place = Path(load_dir, str(tag))
         optimizer = self.optimizer if load_optimizer_states and not load_module_only else None
-        state = load_checkpoint(place, self.module, optimizer)
+        state = load(place, self.module, optimizer, load_module_strict)
         if not (isinstance(state, dict) and state.keys() >= {"counters", "scale", "scheduler", "client"}):
             return str(place), state  # `zcompile.save_checkpoint` wrote it
         if not load_module_only:

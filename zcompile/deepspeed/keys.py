@@ -189,7 +189,8 @@ KEYS: dict[str, Any] = {
     },
     "checkpoint": {
         "use_node_local_storage": honoured(flag),
-        **_each("load_universal tag_validation parallel_write writer checkpoint_serialization", _INTERNAL),
+        "load_universal": honoured(flag),
+        **_each("tag_validation parallel_write writer checkpoint_serialization", _INTERNAL),
     },
     **_each("prescale_gradients gradient_predivide_factor", ignored("the mean is the same")),
     **_each(

@@ -19,7 +19,7 @@ from zcompile.options import Options
 from zcompile.sharding.building import Builder
 from zcompile.sharding.contexts import pinned
 from zcompile.sharding.modifying import modified_by
-from zcompile.tensor.subclass import weight_of
+from zcompile.tensor.subclass import ShardedTensor, weight_of
 
 _Config = str | os.PathLike[str] | Mapping[str, Any] | None
 
@@ -79,7 +79,7 @@ class Init(contextlib.ContextDecorator):
         options = Options.parse({key: value for key, value in review.under("zcompile.").items() if key == "timeout"})
         self._arguments = (options, dtype, on_host, note_shape)
         if module is not None:
-            Builder(*self._arguments).shard(module.named_parameters())
+            Builder(*self._arguments).shard(dict(module.named_parameters()))
 
     def __enter__(self) -> None:
         block = Builder(*self._arguments).watching() if self._enabled else contextlib.nullcontext()
@@ -95,7 +95,8 @@ _HALVES = {"bf16.enabled": torch.bfloat16, "fp16.enabled": torch.float16}
 
 def note_shape(param: Tensor) -> None:
     """Under DeepSpeed a sharded parameter is empty, so scripts ask these for its size."""
-    vars(param).update(ds_shape=param.shape, ds_numel=param.numel())
+    if isinstance(param, ShardedTensor):
+        vars(param).update(ds_shape=param.shape, ds_numel=param.numel())
 
 
 class GatheredParameters:

@@ -6,7 +6,7 @@ They are then sharded tensors of no model yet. `zcompile.shard` takes them over 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -27,10 +27,10 @@ from zcompile.tensor.subclass import wrap
 
 
 class Builder:
-    """All ranks make one together, and then build the same modules in the same order."""
+    """All ranks make one together, and then build the same modules in the same order. `note` sees each parameter."""
 
     def __init__(
-        self, options: Options, dtype: torch.dtype | None, on_host: bool, then: Callable[[Tensor], None]
+        self, options: Options, dtype: torch.dtype | None, on_host: bool, note: Callable[[Tensor], None]
     ) -> None:
         group = startup.process_group(options)
         device = startup.device_for(group, options, set())
@@ -39,7 +39,7 @@ class Builder:
             runtime.writing("build", "starting to build a model"),
         ):
             self._keepalive = keepalive_shard(runtime)
-        self._runtime, self._dtype, self._then = runtime, dtype, then
+        self._runtime, self._dtype, self._note = runtime, dtype, note
         self._on_host = on_host and runtime.comm.streams.has_queues
         self._latest: nn.Module | None = None
 
@@ -64,28 +64,31 @@ class Builder:
     def _on_module(self, parent: nn.Module, name: str, child: nn.Module | None) -> None:
         """A deep copy has registered none of its parameters."""
         if child is not None:
-            self.shard(child.named_parameters(name))
+            self.shard(dict(child.named_parameters(name)))
 
     def _move_on(self, module: nn.Module | None) -> None:
         done, self._latest = self._latest, module
         if done is not None:
-            self.shard(done.named_parameters(type(done).__name__, recurse=False))
+            self.shard(dict(done.named_parameters(type(done).__name__, recurse=False)))
 
-    def shard(self, params: Iterable[tuple[str, Tensor]]) -> None:
+    def shard(self, params: Mapping[str, Tensor]) -> None:
         """What is quantized, lazy or on the meta device is left for `zcompile.shard`."""
         plain = {
             name: param
-            for name, param in params
+            for name, param in params.items()
             if type(param) is nn.Parameter and not param.is_meta and param.layout == torch.strided and is_dense(param)
         }
-        if not plain:
-            return
+        if plain:
+            self._shard(plain)
+        for param in params.values():
+            self._note(param)
+
+    def _shard(self, plain: Mapping[str, Tensor]) -> None:
         runtime, made = self._runtime, [f"{name} {param.dtype}{list(param.shape)}" for name, param in plain.items()]
         with runtime.writing(made, f"building {', '.join(made)}", new=True), compat.plain_ops():
             for name, param in plain.items():
                 value = from_first_rank(runtime, param).to(self._dtype if param.is_floating_point() else None)
                 compat.become(param, wrap(shard_from(runtime, name, value, param, on_host=self._on_host)))
-                self._then(param)
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """`deepspeed.utils`: the `safe_*` helpers, leaf modules and logging."""
 
+from zcompile.deepspeed.utils import zero_to_fp32
 from zcompile.deepspeed.utils.fragments import (
     safe_get_full_fp32_param,
     safe_get_full_grad,
@@ -35,4 +36,5 @@ __all__ = [
     "safe_set_local_optimizer_state",
     "set_z3_leaf_modules",
     "unset_z3_leaf_modules",
+    "zero_to_fp32",
 ]

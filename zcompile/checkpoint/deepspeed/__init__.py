@@ -1,0 +1,1 @@
+"""Reads the checkpoints that DeepSpeed writes. DeepSpeed is not imported, and its files are never changed."""

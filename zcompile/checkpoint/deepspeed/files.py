@@ -1,0 +1,79 @@
+"""Finds the files of a DeepSpeed checkpoint, and maps them into memory without running any code that they name."""
+
+from __future__ import annotations
+
+import pickle
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from zcompile.checkpoint.objects import allowing, plain_classes
+from zcompile.errors import CheckpointError
+
+_OTHER_KINDS = {
+    r"layer_\d+-model_.*": "pipeline parallelism",
+    r".*expp_rank_.*|layer_\d+_expert_.*": "DeepSpeed's MoE layer",
+    r".*mp_rank_(?!00)\d+_.*": "tensor or pipeline parallelism",
+    r"offloaded_tensors": "NVMe offloading",
+}
+
+
+def latest_tag(place: Path, universal: bool = False) -> str | None:
+    """A converted checkpoint has a pointer of its own, which counts if it is asked for or is the only one."""
+    pointers = [place / "latest", place / "latest_universal"][:: -1 if universal else 1]
+    return next((path.read_text(encoding="utf-8-sig").strip() for path in pointers if path.is_file()), None)
+
+
+def find(place: Path) -> Path | None:
+    """`place` itself if DeepSpeed's files are in it, or else the folder that it points to, if they are in that."""
+    tag = latest_tag(place)
+    return next((path for path in (place, place / (tag or "")) if any(path.glob("*_states.pt"))), None)
+
+
+class Inert:
+    """Stands for a class or function that a pickle names. Calling it does nothing, and it keeps any attributes."""
+
+    def __init__(self, *args: Any) -> None:
+        pass
+
+
+class Files:
+    def __init__(self, folder: Path) -> None:
+        self.folder, self._mapped = folder, dict[str, Any]()
+        self.names = {path.name for path in folder.iterdir()}
+        for pattern, kind in _OTHER_KINDS.items():
+            if found := sorted(name for name in self.names if re.fullmatch(pattern, name)):
+                raise self.unreadable(f"it was written with {kind}, as {found[0]} shows")
+
+    def unreadable(self, cause: str) -> CheckpointError:
+        return CheckpointError(
+            f"{self.folder} cannot be read, because {cause}. Save the whole weights with DeepSpeed, and load those."
+        )
+
+    def require(self, name: str) -> Path:
+        if name not in self.names and not (self.folder / name).is_file():
+            raise CheckpointError(f"{self.folder / name} is missing.")
+        return self.folder / name
+
+    def __getitem__(self, name: str) -> Any:
+        """Its tensors stay on the disk until their elements are used."""
+        if name not in self._mapped:
+            self._mapped[name] = self.map(name)
+        return self._mapped[name]
+
+    def map(self, name: str) -> Any:
+        path = self.require(name)
+        try:
+            with allowing(plain_classes()):
+                unknown = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+                with allowing([(type(known_as, (Inert,), {}), known_as) for known_as in unknown]):
+                    return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        except pickle.UnpicklingError as error:
+            found = re.search(r"GLOBAL (\S+)", str(error))
+            raise CheckpointError(
+                f"{path} holds {found[1] if found else 'an object'} that cannot be read without running code."
+            ) from error
+        except (RuntimeError, ValueError, EOFError, OSError) as error:
+            raise CheckpointError(f"{path} is cut short, damaged or unreadable: {error}") from None

@@ -1,0 +1,165 @@
+"""Where in DeepSpeed's files each element of each tensor lies.
+
+At stages 1 and 2, a group's parameters lie end to end, and that run is cut into one equal partition for each rank. At
+stage 3 each parameter is cut so, and a rank's pieces lie end to end. A universal checkpoint has a file for each tensor.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from zcompile.checkpoint.deepspeed.files import Files
+from zcompile.errors import CheckpointError
+
+MASTER = "fp32"
+_WHOLE_MODEL, _UNIVERSAL = "mp_rank_00_model_states.pt", "zero/optimizer_state.pt"
+
+
+class Spread(NamedTuple):
+    """Element `i` is in partition `(first + i) // size`, at `skip + (first + i) % size`."""
+
+    shape: Sequence[int]
+    dtype: torch.dtype
+    partition: Callable[[int], Tensor]
+    size: int
+    first: int = 0
+    skip: int = 0
+
+    def read(self, start: int, stop: int) -> Tensor:
+        pieces, place = [], self.first + start
+        while place < self.first + stop:
+            rank, inside = divmod(place, self.size)
+            count = min(self.size - inside, self.first + stop - place)
+            pieces.append(self.partition(rank).reshape(-1).narrow(0, self.skip + inside, count))
+            place += count
+        return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+
+
+def whole(tensor: Tensor) -> Spread:
+    return Spread(tensor.shape, tensor.dtype, lambda _: tensor.detach(), tensor.numel())
+
+
+class Contents:
+    """It opens the first rank's files, and any other only when its elements are read."""
+
+    def __init__(self, files: Files) -> None:
+        self._files, self.needed = files, list[str]()
+        self.partitioned = _WHOLE_MODEL not in files.names and any(map(_is_ranks_model, files.names))
+        self.model: dict[str, Any] = files[self._model_file(0)]
+        # By parameter: its master weight, and its optimizer state.
+        self.trained: dict[str, dict[str, Any]] = {}
+        self.groups: list[dict[str, Any]] = []
+        self.scaler: Any = None
+        if self.model.get("param_shapes") is not None:
+            self._index(self.model["param_shapes"])
+        self.frozen = dict(self._frozen())
+
+    def _model_file(self, rank: int) -> str:
+        return f"zero_pp_rank_{rank}_{_WHOLE_MODEL}" if self.partitioned else _WHOLE_MODEL
+
+    def _optimizer_file(self, rank: int) -> str:
+        return f"{self._prefix}zero_pp_rank_{rank}_mp_rank_00_optim_states.pt"
+
+    @functools.cached_property
+    def _prefix(self) -> str:
+        return "bf16_" * any(name.startswith("bf16_") for name in self._files.names)
+
+    def _index(self, shapes: list[dict[str, torch.Size]]) -> None:
+        universal = "zero" in self._files.names
+        outer = self._files[_UNIVERSAL] if universal else self._outer(0)
+        counts = outer["partition_count"]
+        if isinstance(outer.get("base_optimizer_state"), list):
+            raise self._files.unreadable("it was written with elastic_checkpoint")
+        if isinstance(counts, list) and len(set(counts)) > 1:
+            raise self._files.unreadable("its groups are spread over different ranks, as with expert parallelism")
+        self._world, self.scaler = counts[0] if isinstance(counts, list) else counts, outer.get("loss_scaler")
+        for group in outer.get("param_groups") or _inner(outer)["param_groups"]:
+            self.groups.append(group | {"params": [name for run in group["params"] for name in shapes[run]]})
+            for run in group["params"]:
+                found = self._universal(outer, run, shapes[run]) if universal else self._flat(run, shapes[run])
+                # DeepSpeed's fused Adam once counted steps by group.
+                self.trained |= {name: _step_of(group) | values for name, values in found}
+        self.needed += [] if universal else map(self._optimizer_file, range(self._world))
+
+    def _outer(self, rank: int) -> dict[str, Any]:
+        return self._files[self._optimizer_file(rank)]["optimizer_state_dict"]
+
+    def _partition(self, run: int, key: str, rank: int) -> Tensor:
+        return _run_state(self._outer(rank), run)[key].detach()
+
+    def _flat(self, run: int, shapes: dict[str, torch.Size]) -> Iterator[tuple[str, dict[str, Any]]]:
+        """A `run` is a parameter group, or at stage 3 a sub-group."""
+        state, offset = _run_state(self._outer(0), run), 0
+        flats = {key: value for key, value in state.items() if isinstance(value, Tensor) and value.ndim}
+        paddings = self._outer(0).get("param_alignment_paddings")
+        for number, (name, shape) in enumerate(shapes.items()):
+            if self.partitioned:
+                size = math.ceil(math.prod(shape) / self._world)
+                place, taken = (size, 0, offset), size
+            else:  # the master weights may lack the padding that the moments have
+                place = (max(flat.numel() for flat in flats.values()), offset, 0)
+                taken = math.prod(shape) + (paddings[run][number] if paddings else 0)
+            partition = functools.partial(self._partition, run)
+            yield name, state | {
+                key: Spread(shape, flat.dtype, functools.partial(partition, key), *place) for key, flat in flats.items()
+            }  # fmt: skip
+            offset += taken
+
+    def _universal(
+        self, outer: dict[str, Any], run: int, shapes: dict[str, torch.Size]
+    ) -> Iterator[tuple[str, dict[str, Any]]]:
+        """DeepSpeed converts only Adam's state."""
+        for name, shape in shapes.items():
+            paths = {key: f"zero/{name}/{key}.pt" for key in (MASTER, "exp_avg", "exp_avg_sq")}
+            self.needed += paths.values()
+            step = _step_of(_run_state(outer, run)) if self.partitioned else self._universal_step(name)
+            yield name, step | {
+                key: Spread(shape, torch.float32, functools.partial(self._converted, path, shape), math.prod(shape))
+                for key, path in paths.items()
+            }  # fmt: skip
+
+    def _universal_step(self, name: str) -> dict[str, Any]:
+        path = f"zero/{name}/step.pt"
+        return {"step": self._files.map(path)} if (self._files.folder / path).exists() else {}
+
+    def _converted(self, path: str, shape: torch.Size, _: int) -> Tensor:
+        value = self._files.map(path)
+        value = value["param"] if isinstance(value, dict) else value
+        if value.numel() != math.prod(shape):
+            raise CheckpointError(f"{self._files.folder / path} has shape {list(value.shape)}, not {list(shape)}.")
+        return value.detach()
+
+    def _frozen(self) -> Iterator[tuple[str, Spread]]:
+        """Below stage 3 they are whole in the model's state dict."""
+        shapes = self.partitioned and self.model.get("frozen_param_shapes")
+        self.needed += map(self._model_file, range(self._world)) if shapes else ()
+        for name, shape in (shapes or {}).items():
+            first = self._fragment(name, 0)
+            yield name, Spread(shape, first.dtype, functools.partial(self._fragment, name), first.numel())
+
+    def _fragment(self, name: str, rank: int) -> Tensor:
+        return self._files[self._model_file(rank)]["frozen_param_fragments"][name].detach()
+
+
+def _is_ranks_model(name: str) -> bool:
+    return name.startswith("zero_pp_rank_") and name.endswith(_WHOLE_MODEL)
+
+
+def _inner(outer: dict[str, Any]) -> dict[str, Any]:
+    """The state dict of the optimizer that DeepSpeed's own wraps."""
+    return outer["optimizer_state_dict" if "fp32_flat_groups" in outer else "base_optimizer_state"]
+
+
+def _run_state(outer: dict[str, Any], run: int) -> dict[str, Any]:
+    masters = outer["fp32_flat_groups" if "fp32_flat_groups" in outer else "single_partition_of_fp32_groups"]
+    return {MASTER: masters[run], **_inner(outer)["state"].get(run, {})}
+
+
+def _step_of(values: dict[str, Any]) -> dict[str, Any]:
+    return {"step": values["step"]} if "step" in values else {}

@@ -1,0 +1,69 @@
+"""Whole master weights from a checkpoint, DeepSpeed's or ours, in one process."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from zcompile.checkpoint.deepspeed.files import latest_tag
+from zcompile.checkpoint.exporting import export_checkpoint
+from zcompile.checkpoint.group import CheckpointGroup
+from zcompile.checkpoint.index import Checkpoint
+from zcompile.checkpoint.opening import open_any
+from zcompile.sizes import parse_bytes
+
+_Folder = str | os.PathLike[str]
+
+
+class _Lazy(NamedTuple):
+    checkpoint: Checkpoint
+    key: str
+
+    def contiguous(self) -> Tensor:
+        value = self.checkpoint.read(self.key)
+        return value.float() if isinstance(value, Tensor) and value.is_floating_point() else value
+
+
+def _weights(folder: _Folder, tag: object, trainable_only: bool) -> tuple[Checkpoint, dict[str, _Lazy]]:
+    place = Path(folder, latest_tag(Path(folder)) or "" if tag is None else str(tag))
+    checkpoint = open_any(CheckpointGroup(None, "reading a checkpoint"), place)
+    keys = checkpoint.facts["trainable"] if trainable_only else checkpoint.keys("model.")
+    return checkpoint, {key: _Lazy(checkpoint, f"model.{key}") for key in keys}
+
+
+def get_fp32_state_dict_from_zero_checkpoint(
+    checkpoint_dir: _Folder, tag: object = None, exclude_frozen_parameters: bool = False, lazy_mode: bool = False
+) -> dict[str, Any]:
+    """In `lazy_mode` each value is read when its `contiguous()` is called."""
+    checkpoint, weights = _weights(checkpoint_dir, tag, exclude_frozen_parameters)
+    if lazy_mode:
+        return weights
+    firsts = {key: checkpoint.facts["ties"].get(key, key) for key in weights}
+    values = {key: weights[key].contiguous() for key in dict.fromkeys(firsts.values())}
+    return {key: values[first] for key, first in firsts.items()}
+
+
+def convert_zero_checkpoint_to_fp32_state_dict(
+    checkpoint_dir: _Folder, output_dir: _Folder, max_shard_size: int | str | None = "5GB",
+    safe_serialization: bool = False, tag: object = None, exclude_frozen_parameters: bool = False,
+) -> None:  # fmt: skip
+    """As safetensors, a tensor at a time and in files of `max_shard_size`; or else as one `pytorch_model.bin`."""
+    if not safe_serialization:
+        state = get_fp32_state_dict_from_zero_checkpoint(checkpoint_dir, tag, exclude_frozen_parameters)
+        Path(output_dir).mkdir(parents=True, exist_ok=True)
+        return torch.save(state, Path(output_dir, "pytorch_model.bin"))
+    if (size := 2**63 if max_shard_size is None else parse_bytes(max_shard_size)) is None:
+        raise ValueError(f'max_shard_size must be a size such as "5GB", not {max_shard_size!r}.')
+    checkpoint, _ = _weights(checkpoint_dir, tag, exclude_frozen_parameters)
+    export_checkpoint(checkpoint.path, Path(output_dir), torch.float32, exclude_frozen_parameters, size)
+
+
+def load_state_dict_from_zero_checkpoint(model: nn.Module, checkpoint_dir: _Folder, tag: object = None) -> nn.Module:
+    """Move a plain `model` to the CPU, and load the keys that it shares with the checkpoint."""
+    state = get_fp32_state_dict_from_zero_checkpoint(checkpoint_dir, tag)
+    model.cpu().load_state_dict(state, strict=False)
+    return model
