@@ -43,5 +43,5 @@ $(VENV)/ready: pyproject.toml
 	[ "$$(uname)" != Linux ] || $(BIN)/python -c "import triton" 2>/dev/null || $(BIN)/pip install --quiet --no-compile triton==3.7.1
 	$(BIN)/pip install --quiet --no-compile torch==$(TORCH) --editable '.[dev]'
 	@# The tests compare with DeepSpeed. It is kept apart, since other libraries change when they can import it.
-	DS_BUILD_OPS=0 $(BIN)/pip install --quiet --no-compile --no-build-isolation --no-deps --upgrade --target $(PEERS) deepspeed
+	DS_BUILD_OPS=0 $(BIN)/pip install --quiet --no-compile --no-build-isolation --no-deps --upgrade --target $(PEERS) deepspeed==0.20.4
 	touch $@

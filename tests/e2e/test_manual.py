@@ -11,6 +11,7 @@ from pathlib import Path
 from unittest import mock
 
 import bitsandbytes
+import lightning
 import peft
 import pytest
 import torch
@@ -53,6 +54,14 @@ class Net(nn.Module):
         return self.layers[0](x)
 
 
+class Lit(Net, lightning.LightningModule):
+    def training_step(self, batch):
+        return self(batch).sum()
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters())
+
+
 def _files():
     """What the snippets read."""
     if dist.get_rank() == 0:
@@ -79,6 +88,9 @@ def _context(page, source):
         names |= {"dataset": rows, "loader": torch.utils.data.DataLoader(rows, 2), "tokenizer": tokenizer()}
         names |= {"args": arguments("run", max_steps=1), "sft_args": arguments("run", trl.SFTConfig, max_steps=1)}
         names |= {"texts": Dataset.from_dict({"text": texts(8, 0)})}
+    if page == "lightning.md":
+        names |= {"lightning": lightning, "loader": torch.utils.data.DataLoader(torch.ones(8, 4), 2)}
+        names |= {"model": Lit()} if "Trainer" in source else {}
     if page == "finetuning.md":
         names |= {"transformers": transformers, "bitsandbytes": bitsandbytes, "engine": mock.Mock()}
     if "fsdp2-checkpoint" in source:
@@ -95,7 +107,11 @@ def _as_a_user(folder):
     before = os.getcwd()
     os.chdir(folder)
     try:
-        with launched(), torch.compiler.set_stance("force_eager"):
+        with (
+            launched(),
+            mock.patch.dict(os.environ, TORCHELASTIC_RUN_ID="manual"),
+            torch.compiler.set_stance("force_eager"),
+        ):
             _files()
             yield
     finally:

@@ -30,6 +30,7 @@ SECONDS = 400
 _SLOW = [
     *(f"transformers.models.{name}.modeling_{name}" for name in ("llama", "gpt2")),
     *(f"trl.trainer.{name}_trainer" for name in ("sft", "dpo", "grpo")),
+    "lightning.pytorch",
 ]
 # The gloo groups that tests leave behind keep polling. So old pools are replaced, and few are left idle.
 _MOST_RUNS, _MOST_POOLS = 50, 4

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import inspect
 import os
 import sys
 import threading
@@ -152,5 +153,6 @@ def compile_context(wrapper: nn.Module) -> Any:
 
 
 def inside_disabled_compile() -> bool:
-    frame = _find_frame(lambda frame: frame.f_code is torch.compile.__code__)
+    code = inspect.unwrap(torch.compile).__code__  # Lightning wraps it
+    frame = _find_frame(lambda frame: frame.f_code is code)
     return frame is not None and (frame.f_locals["disable"] or os.environ.get("TORCHDYNAMO_DISABLE") == "1")

@@ -30,10 +30,11 @@ class Builder:
     """All ranks make one together, and then build the same modules in the same order. `note` sees each parameter."""
 
     def __init__(
-        self, options: Options, dtype: torch.dtype | None, on_host: bool, note: Callable[[Tensor], None]
-    ) -> None:
+        self, options: Options, dtype: torch.dtype | None = None, on_host: bool = False,
+        note: Callable[[Tensor], None] = lambda _: None, device: torch.device | None = None,
+    ) -> None:  # fmt: skip
         group = startup.process_group(options)
-        device = startup.device_for(group, options, set())
+        device = device or startup.device_for(group, options, set())
         with (
             startup.join(group, device, options, ["a model to build"]) as runtime,
             runtime.writing("build", "starting to build a model"),

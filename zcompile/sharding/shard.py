@@ -56,6 +56,12 @@ def shard(model: _Module, **options: Any) -> _Module:
         RankMismatchError: The ranks passed different models or options.
         PeerError: A rank did not come within `timeout`.
     """
+    return shard_on(None, model, options)
+
+
+@compiler.disable
+def shard_on(device: torch.device | None, model: _Module, options: dict[str, Any]) -> _Module:
+    """With the `device` that a library has chosen for this rank, if one has."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"zcompile.shard takes a torch.nn.Module, not {type(model).__name__}.")
     root = compat.unwrap_compiled(model)
@@ -69,7 +75,7 @@ def shard(model: _Module, **options: Any) -> _Module:
     group = startup.process_group(parsed)
     if parsed.sequence_parallel > 1:
         sequence.check(root, parsed, group.size())
-    device = startup.device_for(group, parsed, {param.device for param in root.parameters()})
+    device = device or startup.device_for(group, parsed, {param.device for param in root.parameters()})
     signature = [*parsed.describe(), f"device {device.type}", *apply.signature(root, "")]
     mesh_keepalive = _join_whole_mesh(parsed, device, signature)
     with startup.join(group, device, parsed, signature) as runtime, runtime.writing("shard", "sharding a model"):

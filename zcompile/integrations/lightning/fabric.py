@@ -1,0 +1,103 @@
+"""The strategy for Lightning's Fabric."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.fabric.strategies import DDPStrategy
+from torch import nn
+from torch.optim import Optimizer
+
+from zcompile import compat
+from zcompile.checkpoint.loading import load
+from zcompile.errors import CheckpointError
+from zcompile.integrations.lightning.shared import Sharder, local_path, save
+from zcompile.sharding.contexts import no_sync
+from zcompile.sharding.module_state import model_of
+
+
+class _SyncControl:
+    def no_backward_sync(self, module: nn.Module, enabled: bool) -> contextlib.AbstractContextManager[None]:
+        return no_sync(module) if enabled else contextlib.nullcontext()
+
+
+class ZCompileFabricStrategy(DDPStrategy):
+    """Shards and compiles in `fabric.setup`: `Fabric(strategy=ZCompileFabricStrategy())`. All ranks make one.
+
+    Args:
+        **options: As for `ZCompileStrategy`.
+
+    Raises:
+        ValueError: An option is unknown or invalid, or is one that Lightning decides.
+    """
+
+    def __init__(self, **options: Any) -> None:
+        self._sharder = Sharder(options)
+        super().__init__(**self._sharder.lightnings)
+        self._backward_sync_control = _SyncControl()
+
+    @contextlib.contextmanager
+    def module_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
+        place = torch.device("meta") if empty_init else self._sharder.building(self.root_device)
+        with place, self.precision.module_init_context():
+            yield
+
+    def module_to_device(self, module: nn.Module) -> None:
+        """Sharding moves it, a tensor at a time."""
+
+    def setup_module(self, module: nn.Module) -> nn.Module:
+        if next(module.parameters(), None) is None:
+            return module.to(self.root_device)
+        self._sharder.shard(module, self.root_device, self.precision.precision)
+        return self._sharder.compiled(module.to(self.root_device))
+
+    def save_checkpoint(
+        self, path: str | Path, state: dict[str, Any], storage_options: Any = None, filter: Any = None
+    ) -> None:
+        """With a `filter`, the first rank writes one file of whole tensors, as under DDP."""
+        model, optimizers, rest = _sorted(state)
+        if model is None or filter:
+            return super().save_checkpoint(path, state, storage_options, filter)
+        extra = self._convert_stateful_objects_in_state(rest, {})
+        save(local_path(self.broadcast(path)), model, optimizers, extra, storage_options)
+
+    def load_checkpoint(
+        self, path: str | Path, state: Any = None, strict: bool = True, **kwargs: Any
+    ) -> dict[str, Any]:
+        """A single file, as other strategies write it, is read whole by each rank."""
+        if not (folder := Path(self.broadcast(path))).is_dir():
+            return super().load_checkpoint(path, state, strict, **kwargs)
+        model, optimizers, rest = _sorted(state if isinstance(state, Mapping) else {"model": state})
+        if model is None:
+            raise CheckpointError(f"{folder} is sharded. Pass a state that has a model from fabric.setup.")
+        saved = load(folder, model, optimizers, strict) or {}
+        if strict and (missing := [key for key in rest if key not in saved]):
+            raise KeyError(f"{folder} has no {missing[0]!r}. To load the rest, pass strict=False.")
+        for key in rest.keys() & saved.keys():
+            if hasattr(rest[key], "load_state_dict"):
+                rest[key].load_state_dict(saved.pop(key))
+            else:
+                state[key] = saved.pop(key)
+        return saved
+
+
+def _sorted(state: Mapping[str, Any]) -> tuple[nn.Module | None, list[Optimizer], dict[str, Any]]:
+    """The sharded modules as one, their optimizers by key, and all else."""
+    modules = {
+        key: compat.unwrap_compiled(value)
+        for key, value in state.items()
+        if isinstance(value, nn.Module) and model_of(value)
+    }
+    params = {param for module in modules.values() for param in module.parameters()}
+    optimizers = {
+        key: value
+        for key, value in sorted(state.items())
+        if isinstance(value, Optimizer) and all(p in params for group in value.param_groups for p in group["params"])
+    }
+    model = nn.ModuleDict(modules) if len(modules) > 1 else next(iter(modules.values()), None)
+    rest = {key: value for key, value in state.items() if key not in modules and key not in optimizers}
+    return model, list(optimizers.values()), rest

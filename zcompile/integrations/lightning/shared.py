@@ -1,0 +1,80 @@
+"""What the two strategies do alike."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.optim import Optimizer
+
+from zcompile.backend.compile import compile_with
+from zcompile.checkpoint.group import CheckpointGroup, checkpoint_runtime
+from zcompile.checkpoint.saving import save_checkpoint
+from zcompile.comm.topology import tp_ranks
+from zcompile.errors import CheckpointError
+from zcompile.options import Options, checked
+from zcompile.sharding.building import Builder
+from zcompile.sharding.module_state import model_of
+from zcompile.sharding.shard import shard_on
+
+_LIGHTNINGS = ("accelerator", "parallel_devices", "cluster_environment", "process_group_backend")
+_MIXED = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
+
+
+class Sharder:
+    """A strategy's arguments: some are Lightning's, and the rest are options."""
+
+    def __init__(self, arguments: Mapping[str, Any]) -> None:
+        self.lightnings = {key: value for key, value in arguments.items() if key in _LIGHTNINGS}
+        self._compiles = arguments.get("compiler", "") is not None
+        left_out = (*_LIGHTNINGS, *([] if self._compiles else ["compiler"]))
+        self._options = checked({key: value for key, value in arguments.items() if key not in left_out})
+        self._parsed = parsed = Options.parse(self._options)
+        if parsed.param_dtype:
+            raise ValueError(
+                'Lightning decides the precision. In place of param_dtype, give it precision="bf16-mixed".'
+            )
+        if parsed.sequence_parallel > 1 or tp_ranks(parsed.mesh):
+            raise ValueError("Lightning gives each rank its own batch, which sequence and tensor parallelism forbid.")
+
+    def building(self, device: torch.device) -> contextlib.AbstractContextManager[None]:
+        """Before the ranks have started, a model can only be built whole."""
+        if not dist.is_initialized():
+            return contextlib.nullcontext()
+        return Builder(self._parsed, on_host=bool(self._parsed.offload), device=device).watching()
+
+    def shard(self, module: nn.Module, device: torch.device, precision: str) -> None:
+        """A model that is sharded already keeps its own precision."""
+        mixed = {} if model_of(module) else {"param_dtype": _MIXED.get(precision)}
+        shard_on(device, module, self._options | mixed)
+
+    def compiled(self, module: nn.Module) -> nn.Module:
+        return compile_with(module, self._options.get("compiler"), {}) if self._compiles else module
+
+
+def local_path(path: str | Path) -> Path:
+    if "://" in str(path):
+        raise CheckpointError(f"{path} is not a local path. A sharded checkpoint needs a folder that all ranks share.")
+    return Path(path)
+
+
+def save(path: Path, model: nn.Module, optimizers: Sequence[Optimizer], extra: Any, storage_options: Any) -> None:
+    """As a folder. A file at `path`, as another strategy leaves it, goes only once the folder is whole."""
+    if storage_options is not None:
+        raise TypeError("A sharded checkpoint takes no storage_options.")
+    group = CheckpointGroup(checkpoint_runtime(model), "saving a checkpoint")
+    replaces = group.first(lambda: path.is_file() or path.is_symlink())
+    place = path.with_name(f"{path.name}.new") if replaces else path
+    save_checkpoint(place, model, list(optimizers), extra, keep=1)
+
+    def replace() -> None:
+        path.unlink()
+        place.rename(path)
+
+    if replaces:
+        group.first(replace)
