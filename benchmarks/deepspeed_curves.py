@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 import transformers
 
-import zcompile
+import zcompile.deepspeed
 
 STEPS = 20
 CONFIG = {
@@ -52,7 +52,7 @@ def main() -> None:
     agree = True
     for stage, bf16 in ((1, False), (2, False), (3, False), (3, True)):
         config = CONFIG | {"zero_optimization": {"stage": stage}, "bf16": {"enabled": bf16}}
-        theirs, ours = script(deepspeed, config), script(zcompile, config)
+        theirs, ours = script(deepspeed, config), script(zcompile.deepspeed, config)
         loss, rate, norm = (theirs - ours).abs().amax(0).tolist()
         agree &= loss <= (2**-8 * theirs[:, 0].max() if bf16 else 1e-4) and rate < 1e-12
         if dist.get_rank() == 0:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from zcompile import compat
+from zcompile.sizes import format_bytes
 
 
 class CommLog:
@@ -50,3 +51,7 @@ class logged:
             totals["count"] += self._count
             totals["bytes"] += self._nbytes
             totals["seconds"] += time.perf_counter() - self._start
+
+
+def describe_totals(totals: dict[str, float]) -> str:
+    return f"{totals['count']:.0f} calls, {format_bytes(totals['bytes'])}, {totals['seconds']:.3f} s"

@@ -173,6 +173,27 @@ def test_what_hooks_put_in_the_state_dict_is_kept(tmp_path):
     assert_same(zcompile.full_state_dict(other), expected)
 
 
+@on_ranks(2)
+def test_what_a_hook_does_to_a_loaded_checkpoint_counts_or_is_refused(tmp_path):
+    def resumed(name, hook):
+        module = Module(seed=1)
+        module.on_load_checkpoint, module.strict_loading = hook, False
+        strategy = name if name == "ddp" else ZCompileStrategy(compiler=None)
+        trainer_for(strategy).fit(module, loader(), ckpt_path=tmp_path / name)
+        return zcompile.full_state_dict(module)
+
+    for name, strategy in (("ddp", "ddp"), ("ours", ZCompileStrategy(compiler=None))):
+        (trainer := trainer_for(strategy, 1)).fit(Module(), loader())
+        trainer.save_checkpoint(tmp_path / name)
+    for hook in (
+        lambda checkpoint: checkpoint.update(optimizer_states=[]),
+        lambda checkpoint: checkpoint["optimizer_states"][0]["param_groups"][0].update(lr=0.1),
+    ):
+        assert_close(resumed("ours", hook), resumed("ddp", hook))
+    with pytest.raises(CheckpointError, match=r"removed net\.0\.bias"):
+        resumed("ours", lambda checkpoint: checkpoint["state_dict"].pop("net.0.bias"))
+
+
 def with_fabric(strategy, steps, precision="32-true", seed=0, load=None, save=None):
     fabric = lightning.Fabric(
         accelerator="cpu", strategy=strategy, devices=dist.get_world_size(), precision=precision, plugins=[Started()]
@@ -212,6 +233,21 @@ def with_fabric(strategy, steps, precision="32-true", seed=0, load=None, save=No
 def test_fabric_trains(compiler, precision):
     ours = with_fabric(ZCompileFabricStrategy(compiler=compiler), 4, precision)
     assert_close(ours, with_fabric("ddp", 4, precision), 1e-5 if compiler else 1e-3)
+
+
+@on_ranks(2)
+def test_an_empty_model_keeps_its_buffers_and_may_be_filled_before_setup():
+    strategy = ZCompileFabricStrategy(compiler=None)
+    fabric = lightning.Fabric(accelerator="cpu", strategy=strategy, devices=2, plugins=[Started()])
+    fabric.launch()
+    plain = network()
+    with fabric.init_module(empty_init=True):
+        model = network()
+        model.register_buffer("angles", torch.arange(3.0), persistent=False)
+    assert type(model[0].weight) is ShardedTensor
+    model.load_state_dict(plain.state_dict())
+    assert_close(fabric.setup(model)(torch.ones(5)), plain(torch.ones(5)))
+    assert model.angles.tolist() == [0, 1, 2]
 
 
 def fabric_saves(folder):

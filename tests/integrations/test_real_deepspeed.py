@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 from argparse import Namespace
+from collections import defaultdict
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -20,6 +21,7 @@ from support.jobs import assert_same
 from support.ranks import SECONDS, TESTS, environment_for, run_on, run_script
 
 import zcompile
+from zcompile.checkpoint.deepspeed.files import Files
 from zcompile.checkpoint.deepspeed.layouts import Spread
 from zcompile.deepspeed.utils import zero_to_fp32
 from zcompile.errors import CheckpointError, ShardingError
@@ -100,7 +102,8 @@ def resume(folder, results, job):
     with mock.patch.object(Spread, "read", lambda *args, real=Spread.read: read.append(real(*args)) or read[-1]):
         _, client = engine.load_checkpoint(folder)
     assert (client["epoch"], client["args"], engine.global_steps) == (4, Namespace(rate=0.5), 3)
-    assert engine.global_samples == 36 and engine.loss_scale() == (256 if job == "fp16-2" else 1)
+    assert client["own"] == {"rank": 0} and engine.global_samples == 36
+    assert engine.loss_scale() == (256 if job == "fp16-2" else 1)
     assert engine._scale.calm == (3 if job == "fp16-2" else 0)
     assert_same(script.state(engine), expected["saved"])
     assert engine.module.head.weight is engine.module.embed.weight
@@ -120,6 +123,29 @@ def test_a_checkpoint_of_2_ranks_resumes_on_3(theirs, job):
     before = digests(folder)
     run_on(3, resume, folder=folder, results=theirs / source / "results.pt", job=source)
     assert digests(folder) == before
+
+
+def go_on(source, scratch):
+    script, settings = moved_script(), {"compile": {"disable": True}, "checkpoint": {"load_universal": True}}
+    if not dist.get_rank():
+        (scratch / TAG).symlink_to(source / TAG)
+        (scratch / "latest_universal").write_text(TAG)
+        (scratch / "latest").write_text("global_step1")
+    dist.barrier()
+    engine = script.build(3, **settings)
+    assert engine.load_checkpoint(scratch)[1]["own"] == {"rank": dist.get_rank()}
+    script.train(engine, 4)
+    engine.save_checkpoint(scratch)
+    assert script.build(3, **settings).load_checkpoint(scratch)[1]["global_steps"] == 4
+    dist.barrier()
+    (scratch / "latest").write_text("\n")
+    dist.barrier()
+    with pytest.raises(CheckpointError, match="latest is empty"):
+        engine.load_checkpoint(scratch)
+
+
+def test_the_same_ranks_get_their_own_state_and_later_our_checkpoint_comes_first(theirs, tmp_path):
+    run_on(2, go_on, source=theirs / "3", scratch=tmp_path)
 
 
 @pytest.mark.parametrize("job", ["1", "bf16-3"])
@@ -176,7 +202,18 @@ def refuse(source, scratch):
     def cut(path):
         os.truncate(path, path.stat().st_size // 2)
 
+    def of_another_step(path):
+        saved = Files(path.parent).map(path.name)["optimizer_state_dict"]
+        for state in saved["optimizer_state_dict"]["state"].values():
+            state["step"] = state["step"] + 1
+        kept = {key: saved[key] for key in ("optimizer_state_dict", "fp32_flat_groups", "partition_count")}
+        torch.save({"optimizer_state_dict": kept}, new := path.with_suffix(".new"))
+        new.replace(path)
+
     for spoil, message in (
+        (lambda at: of_another_step(at / OPTIMIZER.format(1)), f"{OPTIMIZER.format(1)} and .* not of the same save"),
+        (lambda at: rewrite(at / MODEL.format(1), global_steps=2), f"{MODEL.format(1)} and .* not of the same save"),
+        (lambda at: torch.save({}, at / OPTIMIZER.format(1)), f"{OPTIMIZER.format(1)} is laid out in an unknown way"),
         (lambda at: (at / OPTIMIZER.format(1)).unlink(), f"{OPTIMIZER.format(1)} is missing"),
         (lambda at: (at / MODEL.format(0)).unlink(), f"{MODEL.format(0)} is missing"),
         (lambda at: cut(at / OPTIMIZER.format(1)), f"{OPTIMIZER.format(1)} is cut short"),
@@ -203,10 +240,10 @@ def refuse(source, scratch):
     after, saved = script.state(engine), torch.load(source / "results.pt")["saved"]
     assert_same((after["frozen.bias"], after["last.weight"]), (before["frozen.bias"], saved["last.weight"]))
     dist.barrier()
-    spoiled(lambda at: rewrite(at / MODEL.format(0), hook=[Touch(scratch / "ran")]))
+    spoiled(lambda at: rewrite(at / MODEL.format(0), hook=[Touch(scratch / "ran")], seen=defaultdict(int, a=1)))
     with pytest.warns(UserWarning, match=r"client_state\['hook'\] is left out"):
         _, client = engine.load_checkpoint(scratch, TAG)
-    assert client["epoch"] == 4 and "hook" not in client and not (scratch / "ran").exists()
+    assert client["seen"] == {"a": 1} and "hook" not in client and not (scratch / "ran").exists()
 
 
 def test_what_cannot_be_read_is_named_and_no_code_runs(theirs, tmp_path):

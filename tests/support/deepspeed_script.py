@@ -105,7 +105,8 @@ def state(engine):
 def run(folder, **settings):
     engine, seen = build(**settings), {}
     train(engine, SAVED_AT, seen)
-    engine.save_checkpoint(folder, client_state={"epoch": 4, "args": argparse.Namespace(rate=0.5)})
+    own = {"rank": engine.global_rank}
+    engine.save_checkpoint(folder, client_state={"epoch": 4, "args": argparse.Namespace(rate=0.5), "own": own})
     saved = state(engine)
     train(engine, STEPS, seen)
     results = {"seen": seen, "saved": saved, "end": state(engine)}

@@ -190,7 +190,7 @@ def _refuse_unsharded(placeholders: list[fx.Node], inputs: Sequence[Any]) -> Non
             raise ShardingError(
                 f"The zero3 backend met {compat.source_name(node)}, a parameter that is not sharded, so it would "
                 "train unsynchronized. Call zcompile.shard(model) before model.compile() or compiling a function, "
-                'or use torch.compile(model, backend="zero3").'
+                'or use torch.compile(model, backend="zero3") and no other torch.compile of the model.'
             )
 
 

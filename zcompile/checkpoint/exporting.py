@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from zcompile.errors import CheckpointError
 from zcompile.tensor import packed
 from zcompile.tensor.extension import extension_of, inner_of
 from zcompile.tensor.read import read_alone
-from zcompile.tensor.subclass import ShardedTensor, is_wrapper_weight
+from zcompile.tensor.subclass import ShardedTensor, is_wrapper_weight, weight_of
 
 
 @compiler.disable
@@ -44,15 +44,19 @@ def whole_state(model: nn.Module, dtype: torch.dtype | None = None, left_out: It
     state = names.model_state(model)
     for key in left_out:
         state.pop(key, None)
-    ties = names.ties(state)
+    ties, kept = names.ties(state), kept_wide(model) if dtype else set()
     for key, value in state.items():
-        if isinstance(value, Tensor):
-            state[key] = state[ties[key]] if key in ties else _narrowed(_on_host(value), dtype)
+        if key in ties:
+            state[key] = state[ties[key]]
+        elif isinstance(value, Tensor):
+            whole = _on_host(value)
+            state[key] = whole if key in kept or not dtype else whole.to(safetensors.cast(whole.dtype, dtype))
     return state
 
 
-def _narrowed(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
-    return tensor.to(dtype) if dtype and tensor.is_floating_point() else tensor
+def kept_wide(model: nn.Module) -> set[str]:
+    """The keys that mixed precision does not narrow: buffers, and weights that compute in their own dtype."""
+    return {key for key, value in names.model_state(model).items() if not (weight := weight_of(value)) or weight.exact}
 
 
 def _on_host(tensor: Tensor) -> Tensor:
@@ -63,8 +67,9 @@ def _on_host(tensor: Tensor) -> Tensor:
 
 
 def export_model(
-    group: CheckpointGroup, model: nn.Module, folder: Path, dtype: torch.dtype | None, trainable_only: bool
-) -> Path:
+    group: CheckpointGroup, model: nn.Module, folder: Path, dtype: torch.dtype | None, trainable_only: bool,
+    uncast: Container[str] = (),
+) -> Path:  # fmt: skip
     """The first of the `group` writes. Unless the model is split, that may be a group of this rank alone."""
     group.each(lambda: names.require_filled(model))
     state = names.stored_state(model)
@@ -77,8 +82,8 @@ def export_model(
 
     runtime = runtime_of_model(model)
     helps = runtime is not None and runtime.comm.tp_rank > 0 and runtime.client.rank == 0
-
-    return write_export(group, folder, specs, read, names.export_facts(model, state), dtype, trainable_only, helps)
+    facts = names.export_facts(model, state)
+    return write_export(group, folder, specs, read, facts, dtype, trainable_only, helps, uncast=uncast)
 
 
 def export_checkpoint(
@@ -105,7 +110,7 @@ def export_checkpoint(
 def write_export(
     group: CheckpointGroup, folder: Path, specs: Mapping[str, Spec | None], read: Callable[[str], Tensor],
     facts: Mapping[str, Any], dtype: torch.dtype | None, trainable_only: bool, helps: bool = False,
-    file_bytes: int | None = None,
+    file_bytes: int | None = None, uncast: Container[str] = (),
 ) -> Path:  # fmt: skip
     """A rank that `helps` holds other parts of split weights than the first, and so must read along with it."""
     if facts.get("quantized") and not trainable_only:
@@ -117,7 +122,7 @@ def write_export(
                 f"{key} is not a tensor, so safetensors cannot hold it. Use zcompile.full_state_dict."
             )
         if key not in facts["retied"]:
-            chosen[key] = (safetensors.cast(spec[0], dtype), spec[1])
+            chosen[key] = (safetensors.cast(spec[0], None if key in uncast else dtype), spec[1])
     if trainable_only and group.first((folder / "config.json").exists):
         raise CheckpointError(f"{folder} holds a whole model, which a part must not replace. Use another folder.")
     if not chosen:
@@ -127,7 +132,7 @@ def write_export(
     floats = [kind for kind, _ in chosen.values() if kind.is_floating_point]
     configs = {} if trainable_only else dict(facts["configs"])
     if "config.json" in configs and floats:
-        configs["config.json"] = configs["config.json"] | {"dtype": str(floats[0]).removeprefix("torch.")}
+        configs["config.json"] = configs["config.json"] | {"dtype": str(dtype or floats[0]).removeprefix("torch.")}
 
     def write() -> None:
         try:

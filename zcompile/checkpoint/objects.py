@@ -30,12 +30,16 @@ def from_bytes(key: str, data: bytes) -> Any:
         with allowing(plain_classes()):
             return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
-        found = re.search(r"GLOBAL (\S+)|but got <class '(\S+)'>", str(error))
         raise CheckpointError(
-            f"{key} holds {found[found.lastindex or 0] if found else 'an object'}, and reading that could run code. "
+            f"{key} holds {refused_in(error)}, and reading that could run code. "
             "Use tensors, arrays, numbers, strings and containers of them, such as an object's state_dict(); "
             "or allow its class with torch.serialization.add_safe_globals."
         ) from error
+
+
+def refused_in(error: pickle.UnpicklingError) -> str:
+    found = re.search(r"GLOBAL (\S+)|but got <class '(\S+)'>", str(error))
+    return found[found.lastindex or 0] if found else "an object"
 
 
 def allowing(items: list[Any]) -> torch.serialization.safe_globals:

@@ -21,6 +21,16 @@ _RENDEZVOUS_SECONDS = 600
 _own: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()
 
 
+def broadcast_copy(tensor: torch.Tensor, device: torch.device, source: int, group: dist.ProcessGroup) -> torch.Tensor:
+    """A contiguous copy of the `tensor` that `source`, a rank within `group`, has. Any dtype goes, as bytes."""
+    value = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
+    if group.rank() == source:
+        value.copy_(tensor)
+    if value.numel():
+        dist.broadcast(value.view(-1).view(torch.uint8), group=group, group_src=source)
+    return value
+
+
 def is_fake(group: dist.ProcessGroup) -> bool:
     return dist.get_backend(group) == "fake"
 

@@ -17,6 +17,9 @@ class Accelerator:
     def device_name(self, device_index: int | None = None) -> str:
         return "cuda" if device_index is None else f"cuda:{device_index}"
 
+    def device(self, device_index: int | None = None) -> torch.device:
+        return torch.device(self.device_name(device_index))
+
     def current_device_name(self) -> str:
         return self.device_name(self.current_device())
 

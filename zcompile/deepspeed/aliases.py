@@ -27,7 +27,7 @@ def _all_refused(names: str, way_out: str) -> dict[str, Any]:
 
 
 def _public(module: ModuleType) -> dict[str, Any]:
-    return {name: value for name, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__}
+    return {name: getattr(module, name) for name in module.__all__}
 
 
 _PIPELINES = _all_refused(

@@ -8,7 +8,10 @@ from typing import Any
 
 import torch.utils.checkpoint
 
-from zcompile.errors import ConfigError
+from zcompile.deepspeed.initializing import refuse_mpu
+from zcompile.deepspeed.reading import read_config
+
+__all__ = ["checkpoint", "configure", "is_configured", "non_reentrant_checkpoint", "reset"]
 
 _configured = False
 
@@ -28,9 +31,10 @@ def configure(
 ) -> None:  # fmt: skip
     """None of these changes a result. Without an `mpu_`, there are no ranks to partition activations over."""
     global _configured
-    if mpu_ is not None:
-        raise ConfigError("mpu is not supported. Give the ranks to shard over as the zcompile section's mesh.")
-    if checkpoint_in_cpu or synchronize or profile:
+    refuse_mpu(mpu_)
+    section = {} if deepspeed_config is None else read_config(deepspeed_config).get("activation_checkpointing") or {}
+    asked = map(section.get, ("cpu_checkpointing", "synchronize_checkpoint_boundary", "profile"))
+    if checkpoint_in_cpu or synchronize or profile or any(asked):
         logging.getLogger("zcompile").warning(
             "checkpoint_in_cpu, synchronize and profile have no effect. To have activations fit the memory, "
             'set "activations": "auto" in the config\'s zcompile section.'

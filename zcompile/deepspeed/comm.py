@@ -7,9 +7,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from zcompile.deepspeed.engine import describe_totals
 from zcompile.deepspeed.initializing import init_distributed
-from zcompile.profiling import comm_log
+from zcompile.profiling import comm_log, describe_totals
 
 __all__ = ["get_local_rank", "get_world_group", "init_distributed", "log_summary"]
 

@@ -19,7 +19,7 @@ from zcompile import compat
 from zcompile.backend.compile import compile_with
 from zcompile.checkpoint import folder as folders
 from zcompile.checkpoint.deepspeed.files import latest_tag
-from zcompile.checkpoint.exporting import export_model, whole_state
+from zcompile.checkpoint.exporting import export_model, kept_wide, whole_state
 from zcompile.checkpoint.group import CheckpointGroup, checkpoint_runtime
 from zcompile.checkpoint.loading import load
 from zcompile.checkpoint.safetensors import SINGLE
@@ -29,11 +29,10 @@ from zcompile.deepspeed.scaling import LossScale
 from zcompile.deepspeed.settings import Settings
 from zcompile.deepspeed.utils import fragments
 from zcompile.errors import ConfigError
-from zcompile.profiling import comm_log
+from zcompile.profiling import comm_log, describe_totals
 from zcompile.runtime.context import runtime_of
 from zcompile.sharding.contexts import accumulating, sharded_weights
 from zcompile.sharding.offloaded import on_host
-from zcompile.sizes import format_bytes
 
 _log = logging.getLogger("zcompile")
 _COUNTERS = ("global_steps", "global_samples", "micro_steps", "skipped_steps")
@@ -58,10 +57,6 @@ class _Config(dict[str, Any]):
 
     def __reduce__(self) -> Any:
         return dict, (dict(self),)
-
-
-def describe_totals(totals: Mapping[str, float]) -> str:
-    return f"{totals['count']:.0f} calls, {format_bytes(totals['bytes'])}, {totals['seconds']:.3f} s"
 
 
 class Engine(nn.Module):
@@ -387,7 +382,8 @@ class Engine(nn.Module):
             self._save_named(Path(save_dir, save_filename), exclude_frozen_parameters)
             return True
         group = CheckpointGroup(checkpoint_runtime(self.module), "exporting a model")
-        export_model(group, self.module, Path(save_dir), self._options.param_dtype, exclude_frozen_parameters)
+        dtype = self._options.param_dtype
+        export_model(group, self.module, Path(save_dir), dtype, exclude_frozen_parameters, kept_wide(self.module))
         return True
 
     def _save_named(self, path: Path, trainable_only: bool) -> None:

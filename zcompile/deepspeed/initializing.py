@@ -71,8 +71,7 @@ def initialize(
         raise TypeError(f"initialize needs a torch.nn.Module with parameters as model=, not {type(model).__name__}.")
     if dist_init_required is False and not dist.is_initialized():
         raise ConfigError("dist_init_required is False, but no process group has been started.")
-    if mpu is not None:
-        raise ConfigError("mpu is not supported. Give the ranks to shard over as the zcompile section's mesh.")
+    refuse_mpu(mpu)
     init_distributed(distributed_port=distributed_port)
     model = compat.unwrap_compiled(model)
     replaced = tuple(key for key, own in (("optimizer", optimizer), ("scheduler", lr_scheduler)) if own is not None)
@@ -189,3 +188,8 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentPa
     parser.add_argument("--deepspeed", action="store_true", help="for the script to read")
     parser.add_argument("--deepspeed_config", help="a DeepSpeed config file")
     return parser
+
+
+def refuse_mpu(mpu: object) -> None:
+    if mpu is not None:
+        raise ConfigError("mpu is not supported. Give the ranks to shard over as the zcompile section's mesh.")

@@ -21,6 +21,10 @@ from zcompile.sharding.contexts import pinned
 from zcompile.sharding.modifying import modified_by
 from zcompile.tensor.subclass import ShardedTensor, weight_of
 
+__all__ = [
+    "GatheredParameters", "Init", "ZeroParamStatus", "register_external_parameter", "unregister_external_parameter",
+]  # fmt: skip
+
 _Config = str | os.PathLike[str] | Mapping[str, Any] | None
 
 
@@ -75,7 +79,8 @@ class Init(contextlib.ContextDecorator):
         get = review.values.get
         if dtype is None:
             dtype = next((kind for key, kind in _HALVES.items() if get(key) is True), None)
-        on_host = str(remote_device or get("zero_optimization.offload_param.device")) == "cpu"
+        place = remote_device or get("zero_optimization.offload_param.device")
+        on_host = place in ("cpu", torch.device("cpu"))
         options = Options.parse({key: value for key, value in review.under("zcompile.").items() if key == "timeout"})
         self._arguments = (options, dtype, on_host, note_shape)
         if module is not None:

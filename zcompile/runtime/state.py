@@ -111,6 +111,7 @@ class Shard:
     layout: Layout
     stride: tuple[int, ...]  # of the whole tensor
     on_host: bool = False  # `local` is offloaded
+    unclaimed: bool = False  # of a parameter that no model has yet. Each write to it is the first rank's
     version: int = 0  # counts the writes that autograd would count
     writes: int = 0  # counts all of them
     shared: Region | None = None  # where the whole value lies, if `local` is a part of that

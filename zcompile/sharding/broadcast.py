@@ -9,25 +9,20 @@ import torch.distributed as dist
 from torch import Tensor
 
 from zcompile import compat
-from zcompile.comm.process_group import group_of
+from zcompile.comm.process_group import broadcast_copy, group_of
 from zcompile.comm.topology import tp_ranks
 from zcompile.runtime.context import Runtime
 from zcompile.runtime.state import ModelState
-from zcompile.tensor.subclass import ShardedTensor, covers_shard, shard_of, weight_of
+from zcompile.tensor.subclass import ShardedTensor, covers_shard, shard_of
 
 
 def from_first_rank(runtime: Runtime, tensor: Tensor) -> Tensor:
-    if covers_shard(tensor) and not weight_of(tensor) and shard_of(tensor).comm is runtime.comm:
-        return tensor  # it was sharded as it was built, so all ranks have rows of one value
+    if covers_shard(tensor) and shard_of(tensor).unclaimed and shard_of(tensor).comm is runtime.comm:
+        return tensor
     comm, whole = runtime.comm, tensor.full_tensor() if isinstance(tensor, ShardedTensor) else tensor.detach()
     if len(runtime.client.names) == 1 or whole.layout != torch.strided:
         return whole.to(comm.device)
-    value = torch.empty(whole.shape, dtype=whole.dtype, device=comm.device)
-    if not runtime.client.rank:
-        value.copy_(whole)
-    if value.numel():
-        dist.broadcast(value.view(-1).view(torch.uint8), group=comm.group, group_src=0)
-    return value
+    return broadcast_copy(whole, comm.device, 0, comm.group)
 
 
 def from_first_tp_rank(model: ModelState, tensors: Iterable[Tensor]) -> None:
@@ -36,9 +31,8 @@ def from_first_tp_rank(model: ModelState, tensors: Iterable[Tensor]) -> None:
     for tensor in tensors if len(ranks) > 1 else ():
         if not compat.is_wrapper(tensor) and tensor.numel() and not tensor.is_meta:
             with compat.plain_ops():
-                value = tensor.to(model.comm.device, copy=True, memory_format=torch.contiguous_format)
-                dist.broadcast(value.view(-1).view(torch.uint8), ranks[0], group_of(tuple(ranks)))
-                tensor.copy_(value)
+                group = group_of(tuple(ranks))
+                tensor.copy_(broadcast_copy(tensor, model.comm.device, dist.get_group_rank(group, ranks[0]), group))
 
 
 def without_values(runtime: Runtime, tensors: list[Tensor]) -> set[Tensor]:

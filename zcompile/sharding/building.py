@@ -19,9 +19,9 @@ from zcompile import compat
 from zcompile.comm.layout import is_dense
 from zcompile.options import Options
 from zcompile.runtime import startup
-from zcompile.runtime.context import Runtime
 from zcompile.sharding.broadcast import from_first_rank
 from zcompile.sharding.shard import keepalive_shard
+from zcompile.tensor.gradient import take_gradients
 from zcompile.tensor.making import shard_from
 from zcompile.tensor.subclass import wrap
 
@@ -48,7 +48,6 @@ class Builder:
     def watching(self) -> Iterator[None]:
         """A module's parameters stay whole until another module gets one, by when they have their first values."""
         with (
-            _drawing_alike(self._runtime),
             register_module_parameter_registration_hook(self._on_parameter),
             register_module_module_registration_hook(self._on_module),
         ):
@@ -89,20 +88,7 @@ class Builder:
         with runtime.writing(made, f"building {', '.join(made)}", new=True), compat.plain_ops():
             for name, param in plain.items():
                 value = from_first_rank(runtime, param).to(self._dtype if param.is_floating_point() else None)
-                compat.become(param, wrap(shard_from(runtime, name, value, param, on_host=self._on_host)))
-
-
-@contextlib.contextmanager
-def _drawing_alike(runtime: Runtime) -> Iterator[None]:
-    """Each rank keeps its rows of what it draws, so all draw the first rank's numbers. Then each has its own again."""
-    generators = [(torch.get_rng_state, torch.set_rng_state)]
-    if runtime.comm.device.type == "cuda":
-        generators.append((torch.cuda.get_rng_state, torch.cuda.set_rng_state))
-    with contextlib.ExitStack() as stack:
-        with runtime.writing("seeds", "starting to build a model", new=True), compat.plain_ops():
-            for get_state, set_state in generators:
-                own = get_state()
-                if not torch.equal(first := from_first_rank(runtime, own).cpu(), own):
-                    set_state(first)
-                    stack.callback(set_state, own)
-        yield
+                shard = shard_from(runtime, name, value, param, on_host=self._on_host)
+                shard.unclaimed = True
+                compat.become(param, wrap(shard))
+                take_gradients(param)  # to refuse them

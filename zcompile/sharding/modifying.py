@@ -5,11 +5,11 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator, Sequence
 
-import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from zcompile import compat
+from zcompile.comm.process_group import broadcast_copy
 from zcompile.errors import ShardingError
 from zcompile.runtime.context import runtime_of
 from zcompile.runtime.state import Shard
@@ -42,9 +42,11 @@ def modified_by(rank: int, params: Sequence[Tensor]) -> Iterator[None]:
 @contextlib.contextmanager
 def _plain(param: ShardedTensor) -> Iterator[None]:
     shard, weight, whole = shard_of(param), param._weight, param.detach().full_tensor()  # type: ignore[attr-defined]
-    compat.become(param, nn.Parameter(whole, requires_grad=False))
-    for name in ("_source", "_local", "_covers", "_weight"):
-        vars(param).pop(name, None)
+    compat.become(param, other := nn.Parameter(whole, requires_grad=False))
+    # After the swap `other` is the tensor that the graphs of earlier forward passes refer to.
+    other.__class__ = ShardedTensor  # type: ignore[assignment]
+    for name in vars(param).keys() & {"_source", "_local", "_covers", "_weight"}:
+        vars(other)[name] = vars(param).pop(name)
     try:
         yield
     finally:
@@ -58,10 +60,7 @@ def _write(param: Tensor, value: Tensor, rank: int) -> None:
     shard: Shard = shard_of(param)
     comm, what = shard.comm, f"taking {value.dtype}{list(value.shape)} for {shard.name} from rank {rank}"
     with runtime_of(shard).writing((shard.id, what), what, new=True), compat.plain_ops():
-        # A copy, since `param.data = x` has made it the caller's own tensor.
-        value = value.to(comm.device, copy=True, memory_format=torch.contiguous_format)
-        if value.numel():
-            dist.broadcast(value.view(-1).view(torch.uint8), rank, comm.group)
+        value = broadcast_copy(value, comm.device, dist.get_group_rank(comm.group, rank), comm.group)
     if (value.shape, value.dtype) == (param.shape, param.dtype):
         param.data.copy_(value)
     else:

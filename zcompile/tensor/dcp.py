@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from zcompile import compat
 from zcompile.compat import storage
 from zcompile.compat.storage import LocalPart
 from zcompile.errors import ShardingError
@@ -54,6 +55,14 @@ def note_loaded(shard: Shard) -> None:
     """In a write phase: the rows are being replaced."""
     shard.note_write(versioned=True)
     shard.edits = ()
+
+
+def write_rows(tensor: Tensor, rows: Tensor) -> None:
+    """All ranks replace their local shards of `tensor` together."""
+    shard, local = shard_of(tensor), inner_of(tensor).to_local()
+    with runtime_of(shard).writing(("set", shard.id), f"setting the rows of {shard.name}", [shard]), compat.plain_ops():
+        note_loaded(shard)
+        local.copy_(rows)
 
 
 def write_items(tensor: Tensor, key: str) -> list[Any]:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from zcompile import compat
+from zcompile.comm.process_group import broadcast_copy
 from zcompile.control.fingerprints import as_numbers, fingerprint
 from zcompile.control.votes import VOTE_BITS, unanimous, vote
 from zcompile.runtime.context import Runtime, runtime_of
@@ -69,6 +70,8 @@ def outside_step(call: Call, shards: list[Shard], runtime: Runtime, on_rows: OnR
         used = map(shard_of, call.sharded) if runtime.unsharder.has_own_values else ()
         owning = [shard for shard in used if shard.own is not None]
         random = torch.Tag.nondeterministic_seeded in call.operator.op.tags
+        if (random or not alike) and all(shard.unclaimed for shard in shards):
+            return _together(call, shards, runtime, read=False)
         if not flags & _NO_OWN_VALUES and (owning or random or not alike):
             if not runtime.agreement.barrier("room", what, flags=int(not runtime.own_values.has_room(shards))).flags:
                 return _together(call, shards, runtime, not alike or any(shard.reads_own for shard in owning))
@@ -110,6 +113,8 @@ def _together(call: Call, shards: list[Shard], runtime: Runtime, read: bool) -> 
         if call.operator.collective:
             compat.wait_for_c10d(result)
             compat.wait_for_functional(wholes.values())
+        for shard in (shard for shard in wholes if shard.unclaimed):
+            wholes[shard] = broadcast_copy(wholes[shard], runtime.comm.device, 0, runtime.comm.group)
         runtime.own_values.replace(wholes, read)
     note_zeroed(call, shards, runtime)
     return result

@@ -24,7 +24,13 @@ def take_gradients(param: Tensor) -> None:
 
 def take_gradient_now(param: Any) -> None:
     """Autograd calls it also for the parameters of a compiled graph, which has sent their gradients itself."""
-    param._weight.showing_local_gradient = False
+    if (weight := getattr(param, "_weight", None)) is None:
+        raise ShardingError(
+            "A gradient came for a parameter that is not in a sharded model, so nothing would average it. Give a model "
+            "from zero.Init to initialize or zcompile.shard first, and run no forward and backward pass inside "
+            "GatheredParameters with a modifier_rank."
+        )
+    weight.showing_local_gradient = False
     if compat.engine_grad(param) is not None:
         _collect(param)
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from zcompile import compat
+from zcompile.comm.process_group import broadcast_copy
 from zcompile.control.fingerprints import fingerprint
 from zcompile.errors import ShardingError
 from zcompile.runtime import replicas
@@ -47,6 +48,8 @@ def set_data(tensor: ShardedTensor, value: Tensor) -> None:
     runtime = runtime_of(old)
     if covers_shard(value) and covers_shard(tensor) and shard_of(value) is old:
         return
+    if old.unclaimed and not isinstance(value, ShardedTensor):
+        return _set_unclaimed(tensor, value)
     if value.device != runtime.comm.device:
         raise _cannot_move(old.name, runtime, value.device)
     reshaped = (value.shape, value.dtype) != (tensor.shape, tensor.dtype)
@@ -86,6 +89,17 @@ def set_data(tensor: ShardedTensor, value: Tensor) -> None:
                     runtime.own_values.replace({shard: restride(value.detach(), shard)}, read=True)
                 else:
                     checks.note_edit([shard], fingerprint(value.detach()))
+
+
+def _set_unclaimed(tensor: ShardedTensor, value: Tensor) -> None:
+    """The first rank's value, from any device: a constructor makes its tensors on the host."""
+    old, what = shard_of(tensor), f"assigning {value.dtype}{list(value.shape)}"
+    runtime, comm = runtime_of(old), old.comm
+    with runtime.writing((old.id, what), f"{what} to {old.name}", new=True), compat.plain_ops():
+        whole = broadcast_copy(value.detach(), comm.device, 0, comm.group)
+        shard = shard_from(runtime, old.name, whole, value, on_host=old.on_host)
+        shard.unclaimed = True
+        compat.become(tensor, wrap(shard))
 
 
 def convert(outer: Tensor, change: Callable[[Tensor], Tensor]) -> None:

@@ -1,5 +1,6 @@
 """The names of `zcompile.deepspeed`, against the plain model."""
 
+import contextlib
 import copy
 import importlib
 import json
@@ -9,6 +10,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.distributed as dist
+from safetensors.torch import load_file
 from support.jobs import assert_same
 from support.models import WIDTH, Stack, llama
 from support.ranks import on_gpus, on_ranks
@@ -88,11 +90,11 @@ class Assorted(nn.Module):
 def test_init_builds_the_first_ranks_model_in_shards(seeds):
     torch.manual_seed(0)
     plain, seen = Assorted([]), []
-    next_draws = [torch.rand(1), torch.rand(1, generator=torch.Generator().manual_seed(seeds[dist.get_rank()]))]
+    next_draw = torch.rand(1)
     torch.manual_seed(seeds[dist.get_rank()])
     with Init():
         model = Assorted(seen)
-    assert_same(torch.rand(1), next_draws[bool(seeds[dist.get_rank()])])
+    assert torch.equal(torch.rand(1), next_draw) is (seeds[dist.get_rank()] == 0)
     assert seen == [ShardedTensor, ShardedTensor, nn.Parameter] and type(nn.Linear(1, 1).weight) is nn.Parameter
     assert all(isinstance(param, ShardedTensor) and param.ds_shape == param.shape for param in model.parameters())
     model.double().float().to("cpu")
@@ -104,6 +106,58 @@ def test_init_builds_the_first_ranks_model_in_shards(seeds):
     plain(tokens).square().sum().backward()
     for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
         torch.testing.assert_close(utils.safe_get_full_grad(ours), theirs.grad, rtol=1e-4, atol=1e-4)
+
+
+@on_ranks(3)
+def test_until_it_is_initialized_a_model_takes_the_first_ranks_writes_and_no_gradient():
+    def build(building, rank):
+        torch.manual_seed(rank)
+        with building:
+            model = nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(3)))
+            with GatheredParameters(model[0].weight, modifier_rank=0):
+                if not rank:
+                    model[0].weight.data.normal_()
+            nn.init.orthogonal_(model[1].weight)
+        model[0].bias.data.fill_(rank)
+        model[1].bias.data.copy_(torch.randn(WIDTH))
+        model[2].bias.data = torch.randn(WIDTH)
+        nn.init.trunc_normal_(model[2].weight, a=-0.5, b=0.5)
+        return model
+
+    plain, model = build(contextlib.nullcontext(), 0), build(Init(), dist.get_rank())
+    with pytest.raises(ShardingError, match=r"Give a model from zero\.Init to initialize"):
+        model(batch()).sum().backward()
+    model.zero_grad()
+    engine = engine_for(model)
+    assert_same(zcompile.full_state_dict(model), plain.state_dict())
+    assert_follows(engine, plain, torch.optim.Adam(plain.parameters(), 0.01, eps=1e-3))
+
+
+@pytest.mark.parametrize("changes", [{}, {"compile": {"backend": "aot_eager"}}])
+@on_ranks(3)
+def test_a_block_with_a_modifier_may_come_between_forward_and_backward(changes):
+    engine, plain, _ = pair(**changes)
+    first, second = (engine(batch()).square().sum() for _ in range(2))
+    with GatheredParameters(engine.parameters(), modifier_rank=0):
+        first.backward()
+    second.backward()
+    (2 * plain(batch()).square().sum()).backward()
+    for ours, theirs in zip(engine.parameters(), plain.parameters(), strict=True):
+        torch.testing.assert_close(utils.safe_get_full_grad(ours), theirs.grad, rtol=1e-4, atol=1e-4)
+
+
+@on_ranks(2)
+def test_16_bit_weights_leave_buffers_and_float32_modules_wide(tmp_path):
+    model = nn.Sequential(nn.Linear(3, 3), nn.LayerNorm(3, bias=False))
+    model.register_buffer("scale", torch.tensor([1.001]))
+    engine = engine_for(model, bf16={"enabled": True}, data_types={"keep_in_fp32_modules": ["1"]})
+    expected = {
+        key: value.bfloat16() if key.startswith("0.") else value
+        for key, value in zcompile.full_state_dict(model).items()
+    }
+    assert_same(engine._consolidated_16bit_state_dict(), None if dist.get_rank() else expected)
+    engine.save_16bit_model(tmp_path)
+    assert_same(load_file(tmp_path / "model.safetensors"), expected)
 
 
 @on_ranks(2)
@@ -221,15 +275,18 @@ def test_what_rlhf_code_asks_of_the_engine():
 
 @on_gpus(2)
 def test_states_are_offloaded_by_kind_on_a_gpu():
-    with Init(remote_device="cpu"):
+    with Init(remote_device=deepspeed.runtime.zero.offload_config.OffloadDeviceEnum.cpu):
         model = Stack()
+        first = next(model.parameters())
+        first.data = torch.randn(first.shape) / 4
     assert all(shard_of(param).on_host for param in model.parameters())
     torch.manual_seed(0)
     plain = Stack()
     plain.load_state_dict(zcompile.full_state_dict(model))
     engine, optimizer = engine_for(model), torch.optim.Adam(plain.parameters(), 0.01, eps=1e-3)
     param = next(engine.parameters())
-    assert deepspeed.get_accelerator().on_accelerator(param)
+    accelerator = deepspeed.get_accelerator()
+    assert accelerator.on_accelerator(param) and accelerator.device(accelerator.current_device()) == param.device
 
     def on_host():
         return shard_of(param).on_host, shard_of(engine.optimizer.state[param]["exp_avg"]).on_host

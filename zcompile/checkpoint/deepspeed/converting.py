@@ -35,14 +35,14 @@ def open_checkpoint(group: CheckpointGroup, path: Path, ties: Mapping[str, str])
     opened: list[Checkpoint] = []
 
     def inspect() -> None:
-        files = Files(path)
+        files, reading = Files(path), "one of its files"
         try:
-            contents = Contents(files)
+            contents = Contents(files, group.rank, group.world)
             opened.append(_Converted(path, contents, ties))
+            for reading in list(contents.checks)[group.rank :: group.world]:
+                contents.checks[reading]()
         except (KeyError, TypeError, AttributeError, IndexError) as error:
-            raise files.unreadable(f"its files are laid out in an unknown way ({error!r})") from error
-        for name in contents.needed[group.rank :: group.world]:
-            files.map(name)
+            raise files.unreadable(f"{reading} is laid out in an unknown way ({error!r})") from error
 
     group.each(inspect)
     return opened[0]
@@ -119,6 +119,8 @@ class _Converted(Checkpoint):
                     f"{self.path} does not hold a state that {type(optimizer).__name__} can take: its groups have "
                     f"{', '.join(sorted(theirs.keys() - {'params'}))}."
                 )
+            if not theirs.get("bias_correction", True):
+                raise CheckpointError(f"{self.path} was trained without bias_correction, which cannot be turned off.")
             settings = {key: value for key, value in theirs.items() if key not in _NOT_SETTINGS}
             merged.append(own | settings | {"params": list(params)})
         if lost := sorted(self._states.keys() - {name for params in groups for name in params}):

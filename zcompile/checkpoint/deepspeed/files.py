@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from zcompile.checkpoint.objects import allowing, plain_classes
+from zcompile.checkpoint.folder import candidates
+from zcompile.checkpoint.objects import allowing, plain_classes, refused_in
 from zcompile.errors import CheckpointError
 
 _OTHER_KINDS = {
@@ -21,9 +22,22 @@ _OTHER_KINDS = {
 
 
 def latest_tag(place: Path, universal: bool = False) -> str | None:
-    """A converted checkpoint has a pointer of its own, which counts if it is asked for or is the only one."""
-    pointers = [place / "latest", place / "latest_universal"][:: -1 if universal else 1]
-    return next((path.read_text(encoding="utf-8-sig").strip() for path in pointers if path.is_file()), None)
+    """A converted checkpoint has a pointer of its own, which counts if it is asked for or is the only one.
+
+    Once the job has saved a checkpoint of ours, that is the newer.
+    """
+    latest = _pointed_to(place / "latest")
+    if latest is None or (universal and not candidates(place / latest)):
+        return _pointed_to(place / "latest_universal") or latest
+    return latest
+
+
+def _pointed_to(pointer: Path) -> str | None:
+    if not pointer.is_file():
+        return None
+    if not (tag := pointer.read_text(encoding="utf-8-sig", errors="replace").strip()).isprintable() or not tag:
+        raise CheckpointError(f"{pointer} is empty or damaged. Write a checkpoint's tag into it, as UTF-8 text.")
+    return tag
 
 
 def find(place: Path) -> Path | None:
@@ -66,14 +80,13 @@ class Files:
     def map(self, name: str) -> Any:
         path = self.require(name)
         try:
-            with allowing(plain_classes()):
+            with allowing([*plain_classes(), (lambda *_: {}, "collections.defaultdict")]):
                 unknown = torch.serialization.get_unsafe_globals_in_checkpoint(path)
                 with allowing([(type(known_as, (Inert,), {}), known_as) for known_as in unknown]):
                     return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
         except pickle.UnpicklingError as error:
-            found = re.search(r"GLOBAL (\S+)", str(error))
             raise CheckpointError(
-                f"{path} holds {found[1] if found else 'an object'} that cannot be read without running code."
+                f"{path} holds {refused_in(error)} that cannot be read without running code."
             ) from error
         except (RuntimeError, ValueError, EOFError, OSError) as error:
             raise CheckpointError(f"{path} is cut short, damaged or unreadable: {error}") from None

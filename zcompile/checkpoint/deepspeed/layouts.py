@@ -48,8 +48,9 @@ def whole(tensor: Tensor) -> Spread:
 class Contents:
     """It opens the first rank's files, and any other only when its elements are read."""
 
-    def __init__(self, files: Files) -> None:
-        self._files, self.needed = files, list[str]()
+    def __init__(self, files: Files, rank: int, world: int) -> None:
+        self._files, self._world = files, 0
+        self.checks: dict[str, Callable[[], object]] = {}  # by each file that is needed: what raises if it is wrong
         self.partitioned = _WHOLE_MODEL not in files.names and any(map(_is_ranks_model, files.names))
         self.model: dict[str, Any] = files[self._model_file(0)]
         # By parameter: its master weight, and its optimizer state.
@@ -59,6 +60,20 @@ class Contents:
         if self.model.get("param_shapes") is not None:
             self._index(self.model["param_shapes"])
         self.frozen = dict(self._frozen())
+        if self.partitioned and self._world == world:  # each rank saved its own buffers and `client_state`
+            self.model = self._of_same_save(self._model_file, _model_marks, rank)
+
+    def _of_same_save(self, name: Callable[[int], str], marks: Callable[[Any], object], rank: int) -> Any:
+        """Saving under a tag again overwrites its files, so a job that died then has left some of each save."""
+        saved = self._files[name(rank)]
+        if marks(saved) != marks(self._files[name(0)]):
+            raise CheckpointError(f"{self._files.folder / name(rank)} and {name(0)} are not of the same save.")
+        return saved
+
+    def _need_each(self, name: Callable[[int], str], marks: Callable[[Any], object]) -> None:
+        self.checks |= {
+            name(rank): functools.partial(self._of_same_save, name, marks, rank) for rank in range(self._world)
+        }
 
     def _model_file(self, rank: int) -> str:
         return f"zero_pp_rank_{rank}_{_WHOLE_MODEL}" if self.partitioned else _WHOLE_MODEL
@@ -85,7 +100,8 @@ class Contents:
                 found = self._universal(outer, run, shapes[run]) if universal else self._flat(run, shapes[run])
                 # DeepSpeed's fused Adam once counted steps by group.
                 self.trained |= {name: _step_of(group) | values for name, values in found}
-        self.needed += [] if universal else map(self._optimizer_file, range(self._world))
+        if not universal:
+            self._need_each(self._optimizer_file, _optimizer_marks)
 
     def _outer(self, rank: int) -> dict[str, Any]:
         return self._files[self._optimizer_file(rank)]["optimizer_state_dict"]
@@ -117,7 +133,7 @@ class Contents:
         """DeepSpeed converts only Adam's state."""
         for name, shape in shapes.items():
             paths = {key: f"zero/{name}/{key}.pt" for key in (MASTER, "exp_avg", "exp_avg_sq")}
-            self.needed += paths.values()
+            self.checks |= {path: functools.partial(self._converted, path, shape, 0) for path in paths.values()}
             step = _step_of(_run_state(outer, run)) if self.partitioned else self._universal_step(name)
             yield name, step | {
                 key: Spread(shape, torch.float32, functools.partial(self._converted, path, shape), math.prod(shape))
@@ -138,7 +154,8 @@ class Contents:
     def _frozen(self) -> Iterator[tuple[str, Spread]]:
         """Below stage 3 they are whole in the model's state dict."""
         shapes = self.partitioned and self.model.get("frozen_param_shapes")
-        self.needed += map(self._model_file, range(self._world)) if shapes else ()
+        if shapes:
+            self._need_each(self._model_file, _model_marks)
         for name, shape in (shapes or {}).items():
             first = self._fragment(name, 0)
             yield name, Spread(shape, first.dtype, functools.partial(self._fragment, name), first.numel())
@@ -163,3 +180,16 @@ def _run_state(outer: dict[str, Any], run: int) -> dict[str, Any]:
 
 def _step_of(values: dict[str, Any]) -> dict[str, Any]:
     return {"step": values["step"]} if "step" in values else {}
+
+
+def _model_marks(saved: dict[str, Any]) -> object:
+    return saved.get("global_steps"), saved.get("param_shapes"), saved.get("frozen_param_shapes")
+
+
+def _optimizer_marks(saved: dict[str, Any]) -> object:
+    """The step counts, and the sizes of the moments."""
+    outer = saved["optimizer_state_dict"]
+    inner = _inner(outer)
+    steps = [float(part["step"]) for part in (*inner["param_groups"], *inner["state"].values()) if "step" in part]
+    sizes = [value.shape for state in inner["state"].values() for value in state.values() if isinstance(value, Tensor)]
+    return outer["partition_count"], steps, sizes

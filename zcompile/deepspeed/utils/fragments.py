@@ -12,11 +12,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from zcompile import compat
-from zcompile.runtime.context import runtime_of
-from zcompile.tensor.dcp import note_loaded
+from zcompile.tensor.dcp import write_rows
 from zcompile.tensor.extension import inner_of
-from zcompile.tensor.subclass import has_local_shard, shard_of
+from zcompile.tensor.subclass import has_local_shard
 
 optimizers = weakref.WeakSet[Optimizer]()  # those of the engines
 
@@ -113,8 +111,4 @@ def _set_local(tensor: Tensor | None, value: Tensor) -> None:
     target = _existing(tensor)
     if not has_local_shard(target):
         return _set_full(target, value)
-    shard, rows = shard_of(target), _rows(target)
-    value = _shaped(value, rows)
-    with runtime_of(shard).writing(("set", shard.id), f"setting the rows of {shard.name}", [shard]), compat.plain_ops():
-        note_loaded(shard)
-        rows.copy_(value)
+    write_rows(target, _shaped(value, _rows(target)))

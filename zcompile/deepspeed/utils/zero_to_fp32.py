@@ -28,18 +28,17 @@ class _Lazy(NamedTuple):
         return value.float() if isinstance(value, Tensor) and value.is_floating_point() else value
 
 
-def _weights(folder: _Folder, tag: object, trainable_only: bool) -> tuple[Checkpoint, dict[str, _Lazy]]:
-    place = Path(folder, latest_tag(Path(folder)) or "" if tag is None else str(tag))
-    checkpoint = open_any(CheckpointGroup(None, "reading a checkpoint"), place)
-    keys = checkpoint.facts["trainable"] if trainable_only else checkpoint.keys("model.")
-    return checkpoint, {key: _Lazy(checkpoint, f"model.{key}") for key in keys}
+def _place(folder: _Folder, tag: object) -> Path:
+    return Path(folder, latest_tag(Path(folder)) or "" if tag is None else str(tag))
 
 
 def get_fp32_state_dict_from_zero_checkpoint(
     checkpoint_dir: _Folder, tag: object = None, exclude_frozen_parameters: bool = False, lazy_mode: bool = False
 ) -> dict[str, Any]:
     """In `lazy_mode` each value is read when its `contiguous()` is called."""
-    checkpoint, weights = _weights(checkpoint_dir, tag, exclude_frozen_parameters)
+    checkpoint = open_any(CheckpointGroup(None, "reading a checkpoint"), _place(checkpoint_dir, tag))
+    keys = checkpoint.facts["trainable"] if exclude_frozen_parameters else checkpoint.keys("model.")
+    weights = {key: _Lazy(checkpoint, f"model.{key}") for key in keys}
     if lazy_mode:
         return weights
     firsts = {key: checkpoint.facts["ties"].get(key, key) for key in weights}
@@ -58,8 +57,7 @@ def convert_zero_checkpoint_to_fp32_state_dict(
         return torch.save(state, Path(output_dir, "pytorch_model.bin"))
     if (size := 2**63 if max_shard_size is None else parse_bytes(max_shard_size)) is None:
         raise ValueError(f'max_shard_size must be a size such as "5GB", not {max_shard_size!r}.')
-    checkpoint, _ = _weights(checkpoint_dir, tag, exclude_frozen_parameters)
-    export_checkpoint(checkpoint.path, Path(output_dir), torch.float32, exclude_frozen_parameters, size)
+    export_checkpoint(_place(checkpoint_dir, tag), Path(output_dir), torch.float32, exclude_frozen_parameters, size)
 
 
 def load_state_dict_from_zero_checkpoint(model: nn.Module, checkpoint_dir: _Folder, tag: object = None) -> nn.Module:

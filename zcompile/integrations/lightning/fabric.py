@@ -7,7 +7,6 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
 from lightning.fabric.strategies import DDPStrategy
 from torch import nn
 from torch.optim import Optimizer
@@ -15,7 +14,7 @@ from torch.optim import Optimizer
 from zcompile import compat
 from zcompile.checkpoint.loading import load
 from zcompile.errors import CheckpointError
-from zcompile.integrations.lightning.shared import Sharder, local_path, save
+from zcompile.integrations.lightning.shared import Sharder, empty, local_path, save
 from zcompile.sharding.contexts import no_sync
 from zcompile.sharding.module_state import model_of
 
@@ -42,8 +41,7 @@ class ZCompileFabricStrategy(DDPStrategy):
 
     @contextlib.contextmanager
     def module_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
-        place = torch.device("meta") if empty_init else self._sharder.building(self.root_device)
-        with place, self.precision.module_init_context():
+        with self._sharder.building(self.root_device), empty(empty_init), self.precision.module_init_context():
             yield
 
     def module_to_device(self, module: nn.Module) -> None:

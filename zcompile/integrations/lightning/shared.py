@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from lightning.fabric.utilities.init import _EmptyInit
 from torch import nn
 from torch.optim import Optimizer
 
@@ -55,6 +56,11 @@ class Sharder:
 
     def compiled(self, module: nn.Module) -> nn.Module:
         return compile_with(module, self._options.get("compiler"), {}) if self._compiles else module
+
+
+def empty(enabled: bool | None) -> contextlib.AbstractContextManager[Any]:
+    """As under DDP, `torch.nn.init` does nothing. On the meta device, a constructor's buffers would be lost too."""
+    return _EmptyInit() if enabled else contextlib.nullcontext()
 
 
 def local_path(path: str | Path) -> Path:

@@ -14,9 +14,10 @@ from lightning.pytorch.trainer.states import TrainerFn
 from torch import nn
 from torch.optim import Optimizer
 
+from zcompile import compat
 from zcompile.checkpoint.loading import load
 from zcompile.errors import CheckpointError
-from zcompile.integrations.lightning.shared import Sharder, local_path, save
+from zcompile.integrations.lightning.shared import Sharder, empty, local_path, save
 from zcompile.sharding.contexts import no_sync
 from zcompile.sharding.module_state import model_of
 
@@ -50,14 +51,12 @@ class ZCompileStrategy(DDPStrategy):
         super().__init__(**self._sharder.lightnings)
         self._steps: tuple[LightningModule, nn.Module] | None = None
         self._lent: dict[str, Any] = {}  # the state dict that the hooks of a save or a load were given
+        self._fresh: list[dict[str, Any]] = []  # the optimizers' states before a folder was loaded
 
     @contextlib.contextmanager
     def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
         """Not on the GPU, where a whole model need not fit."""
-        with (
-            torch.device("meta") if empty_init else contextlib.nullcontext(),
-            self.precision_plugin.tensor_init_context(),
-        ):
+        with empty(empty_init), self.precision_plugin.tensor_init_context():
             yield
 
     def model_sharded_context(self) -> contextlib.AbstractContextManager[None]:
@@ -133,14 +132,40 @@ class ZCompileStrategy(DDPStrategy):
     def load_checkpoint(self, checkpoint_path: str | Path, *args: Any, **kwargs: Any) -> dict[str, Any]:
         """A single file, as other strategies write it, is read whole by each rank."""
         module, path = self.lightning_module, Path(self.broadcast(checkpoint_path))
+        self._lent, self._fresh = {}, []
         if not path.is_dir():
             return super().load_checkpoint(checkpoint_path, *args, **kwargs)
-        optimizers = list(self.optimizers) if module.trainer.state.fn == TrainerFn.FITTING else None
-        extra = load(path, module, optimizers, module.strict_loading)
+        optimizers = list(self.optimizers) if module.trainer.state.fn == TrainerFn.FITTING else []
+        self._fresh = [optimizer.state_dict() for optimizer in optimizers]
+        extra = load(path, module, optimizers or None, module.strict_loading)
         if not isinstance(extra, dict) or "pytorch-lightning_version" not in extra:
             raise CheckpointError(f"{path} has no state of a Trainer. Load it with zcompile.load_checkpoint.")
+        extra |= {"optimizer_states": [optimizer.state_dict() for optimizer in optimizers]} if optimizers else {}
         return extra | {"state_dict": self.lightning_module_state_dict() | extra["state_dict"]}
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        if removed := [key for key in self._lent if key not in checkpoint["state_dict"]]:
+            raise CheckpointError(
+                f"on_load_checkpoint removed {removed[0]}, but a sharded checkpoint is loaded before that hook runs. "
+                "Have the hook put the value that you want under that key."
+            )
         if self._changed(checkpoint["state_dict"]):
             super().load_model_state_dict(checkpoint, strict)
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        """After a folder, only what hooks have changed. An optimizer whose state they removed starts afresh."""
+        fresh, self._fresh = self._fresh, []
+        if not fresh:
+            return super().load_optimizer_state_dict(checkpoint)
+        states = checkpoint["optimizer_states"]
+        for optimizer, state in zip(self.optimizers, [*states, *fresh[len(states) :]]):
+            if not _is_same(state, optimizer.state_dict()):
+                optimizer.load_state_dict(state)
+
+
+def _is_same(first: Any, second: Any) -> bool:
+    """Tensors must be the same objects."""
+    (ours, shape), (theirs, other_shape) = compat.flatten(first), compat.flatten(second)
+    return shape == other_shape and all(
+        a is b or (type(a) is type(b) and not isinstance(a, torch.Tensor) and a == b) for a, b in zip(ours, theirs)
+    )
