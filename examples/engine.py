@@ -1,9 +1,9 @@
-"""A DeepSpeed script with one import changed. Run it with `torchrun --nproc-per-node=2 engine.py`."""
+"""A DeepSpeed script with one import changed. Run it with `zcompile launch --num_gpus=2 engine.py`."""
 
 import torch
 from torch import nn
 
-import zcompile as deepspeed
+import zcompile.deepspeed as deepspeed
 
 config = {
     "train_micro_batch_size_per_gpu": 16,
