@@ -55,6 +55,7 @@ def test_a_triton_kernel_in_a_custom_function(path):
     matches_unsharded(script, path, 1e-4, lockstep=True, device="cuda")
 
 
+@gpus.needs_gpus()
 @needs("transformers", "accelerate", "liger_kernel")
 @pytest.mark.sampled(2)
 @pytest.mark.parametrize("compiler", [None, "aot_eager"])

@@ -43,7 +43,8 @@ class Ssh:
         line = shlex.join(["exec", sys.executable, "-m", "zcompile.launch.node"])
         line = f". {shlex.quote(self.activate)} && {line}" if self.activate else line
         connections: dict[str, subprocess.Popen[bytes]] = {}
-        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+        for ending in (signal.SIGINT, signal.SIGTERM):  # as torchrun does, also if a shell's `&` had it ignored
+            signal.signal(ending, lambda number, _: sys.exit(128 + number))
         try:
             for host in nodes:  # in their own sessions, so that Ctrl-C does not cut them before the ranks have ended
                 command = self._command(host, line)

@@ -18,6 +18,7 @@ from zcompile import compiler
 from zcompile.errors import ShardingError
 
 _NAMES = ("cache", "past_key_values", "cache_params")
+_BUILTINS = (tuple, list, dict, set, str, int, float, slice, type(None))
 
 
 class NoCacheError(ShardingError, AttributeError):
@@ -35,8 +36,8 @@ class NoCache:
 
 
 def has_cache(values: Iterable[Any]) -> bool:
-    if compiler.is_compiling():  # Dynamo cannot walk the bases of a builtin
-        return any(type(value).__name__.endswith("Cache") for value in values)
+    if compiler.is_compiling():  # Dynamo cannot walk the bases of a builtin, nor in torch 2.11 read its name
+        return any(type(value).__name__.endswith("Cache") for value in values if not isinstance(value, _BUILTINS))
     return any(map(_is_cache, map(type, values)))
 
 
