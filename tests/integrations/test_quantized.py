@@ -2,6 +2,7 @@
 
 import copy
 import io
+from unittest import mock
 
 import bitsandbytes as bnb
 import peft
@@ -164,6 +165,18 @@ def test_loading_merging_and_exporting_match_transformers(settings, tmp_path):
         assert_alike(again(tokens).logits, wanted["merged"])
     with pytest.raises(CheckpointError, match="cannot be exported in another dtype"):
         zcompile.export(model, tmp_path / "narrow", dtype="bfloat16")
+
+
+@on_ranks(3)
+def test_layers_that_get_their_4bit_weights_after_sharding_load_scales_and_never_repack(tmp_path):
+    save_base(tmp_path / "base")
+    save_base(tmp_path / "other", initializer_range=0.1)
+    tokens, other = torch.arange(7)[None], stock_4bit(tmp_path / "other", double=True)
+    with mock.patch.object(bnb.nn.modules, "has_avx512bf16", lambda: True):  # as on the CPUs where it repacks
+        model = zcompile.from_pretrained(tmp_path / "base", quantization_config=bits())
+    model.load_state_dict(other.state_dict())
+    with patient(), torch.no_grad():
+        assert_alike(model.eval()(tokens).logits, other(tokens).logits)
 
 
 def qlora(folder, stock, options, resume=None, **changes):

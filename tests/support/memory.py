@@ -5,6 +5,7 @@ import gc
 import itertools
 import threading
 import time
+from collections import Counter
 from unittest import mock
 
 import torch
@@ -24,7 +25,13 @@ def live_bytes():
 
 
 def _events(profiler):
-    return sorted(profiler.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    """The profiler remembers the sizes of addresses from earlier runs, and so reports frees of what it never saw."""
+    live = Counter()
+    for event in sorted(profiler.profiler.kineto_results.events(), key=lambda event: event.start_ns()):
+        size = event.nbytes()
+        if size >= 0 or live[-size]:
+            live[abs(size)] += 1 if size >= 0 else -1
+            yield event
 
 
 def peak_bytes(prepare, measured):
@@ -48,7 +55,7 @@ def peak_bytes(prepare, measured):
             measured(prepared)
     for arguments in waiting:
         free(*arguments)
-    events = _events(profiler)
+    events = list(_events(profiler))
     start = next(index for index, event in enumerate(events) if event.name() == "measured")
     return max(itertools.accumulate((event.nbytes() for event in events[start:]), initial=resident)), prepared
 

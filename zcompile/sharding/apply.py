@@ -59,7 +59,7 @@ def signature(root: nn.Module, prefix: str) -> list[str]:
 def apply_sharding(model: ModelState, root: nn.Module, prefix: str) -> None:
     """One tensor at a time, so that the device never holds more than one unsharded."""
     for module in root.modules():
-        four_bit.prepare_layer(module)
+        four_bit.prepare_layer(module, compat.own_parameters(module).get("weight"))
     runtime, params, buffers = runtime_of(model), _new_parameters(root, prefix), list(_new_buffers(root, prefix))
     assigned = groups.assign_groups(root, prefix, model.options, model.buckets.nbytes)
     broadcast.from_first_tp_rank(model, [*params.values(), *(buffer for *_, buffer in buffers)])

@@ -17,9 +17,8 @@ from zcompile.tensor.subclass import weight_of
 from zcompile.transforms import wrap
 
 
-def prepare_layer(module: Any) -> None:
+def prepare_layer(module: Any, weight: Any) -> None:
     """In its forward pass the layer would write its bias and, on some CPUs, repack its weight. One rank may not."""
-    weight = compat.own_parameters(module).get("weight")
     if weight is None or not packed.is_4bit(weight) or weight_of(weight):
         return
     if getattr(weight.quant_state, "packing_format_for_cpu", False):
@@ -27,8 +26,9 @@ def prepare_layer(module: Any) -> None:
     module.support_avx512bf16_for_cpu = False
     if not weight.bnb_quantized and not weight.is_meta:
         weight.to(weight.device)  # this quantizes it, as the move to a GPU would have
-    if getattr(module, "bias", None) is not None and getattr(module, "compute_dtype", None):
-        module.bias.data = module.bias.data.to(module.compute_dtype)
+    bias, dtype = getattr(module, "bias", None), getattr(module, "compute_dtype", None)
+    if bias is not None and dtype not in (None, bias.dtype):
+        bias.data = bias.data.to(dtype)
     wrap.wrap(module, "_load_inside_four_bit", _load_scales, compat.LOAD_STATE)
 
 

@@ -15,7 +15,7 @@ from zcompile import compat, compiler
 from zcompile.errors import ShardingError
 from zcompile.runtime.context import runtime_of
 from zcompile.runtime.state import ParamGroup
-from zcompile.sharding import apply, broadcast, validate
+from zcompile.sharding import apply, broadcast, four_bit, validate
 from zcompile.sharding.module_state import module_state_of
 from zcompile.tensor.subclass import weight_of
 
@@ -38,6 +38,8 @@ def _on_module(parent: nn.Module, name: str, child: nn.Module | None) -> None:
 def _on_parameter(module: nn.Module, name: str, param: nn.Parameter) -> None:
     if compiler.is_compiling() or not (state := module_state_of(module)) or weight_of(param) or is_lazy(param):
         return
+    if name == "weight":
+        four_bit.prepare_layer(module, param)
     name, runtime = f"{state.name}.{name}".lstrip("."), runtime_of(state.model)
     if compat.is_dtensor(param):
         raise ShardingError(f"{name} cannot be split once it is sharded. Call parallelize_module first.")
