@@ -83,6 +83,7 @@ def test_ranks_train_and_get_their_arguments_as_typed(remote, tmp_path):
         assert not remote or (variables["CUDA_VISIBLE_DEVICES"], variables["MASTER_ADDR"]) == (devices, "10.0.0.1")
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("ending", ["failure", "interrupt"])
 @one_or_two_hosts
 def test_the_job_ends_with_the_right_status_and_leaves_no_process(remote, ending, tmp_path):

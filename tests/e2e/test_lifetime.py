@@ -6,6 +6,7 @@ import time
 import weakref
 
 import psutil
+import pytest
 import torch
 import torch.distributed as dist
 from support import strict
@@ -71,6 +72,7 @@ def ten_models():
     assert sizes[-1] <= sizes[1]
 
 
+@pytest.mark.exhaustive
 def test_memory_is_flat_over_1000_steps():
     pool = Pool(2)
     pool.run(a_thousand_steps)

@@ -24,6 +24,7 @@ def train(trial):
     trial.train(model, lambda _: language_loss(compiled, trial))
 
 
+@pytest.mark.sampled(1 if REAL else 3)  # the stand-in interprets Inductor's kernels, slowly
 @needs("transformers")
 @every_path
 @on_gpus(1, backend="nccl")
@@ -33,7 +34,7 @@ def test_one_nccl_rank(path):
     assert count("allgather") and count("reduce_scatter")
 
 
-@pytest.mark.sampled(2 if REAL else 3)  # the stand-in interprets Inductor's kernels, slowly
+@pytest.mark.sampled(2 if REAL else 3)
 @needs("transformers")
 @every_path
 @on_gpus(2, backend="gloo")

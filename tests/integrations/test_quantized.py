@@ -200,8 +200,7 @@ def qlora(folder, stock, options, resume=None, **changes):
     return outcome(trainer)
 
 
-@pytest.mark.sampled(3)
-@pytest.mark.parametrize("compiler", [None, "aot_eager"])
+@pytest.mark.parametrize("compiler", [None, pytest.param("aot_eager", marks=pytest.mark.exhaustive)])
 @on_ranks(2, 3)
 def test_qlora_with_8bit_adam_matches_the_stock_trainer(compiler, tmp_path):
     save_base(tmp_path / "base")

@@ -31,7 +31,8 @@ def every_style(path, kind, size):
 
 
 def _case(world, size, kind, path):
-    usual = path == "eager" or (path, world, kind) == ("aot_eager", 3, "mistral")
+    eager = [(2, 2, "llama"), (3, 3, "qwen3_moe"), (4, 4, "mistral"), (4, 2, "llama")]
+    usual = (world, size, kind) in {"eager": eager, "aot_eager": [(3, 3, "mistral")], "inductor": []}[path]
     return pytest.param(world, size, kind, path, marks=[pytest.mark.exhaustive] * (not usual))
 
 

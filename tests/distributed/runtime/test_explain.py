@@ -115,6 +115,7 @@ def test_plan_names_options_and_a_length_that_do_fit(config):
     assert _planned(config, *job, f"--length={longest * 103 // 100}", *flags)[0].returncode == 1
 
 
+@pytest.mark.exhaustive
 def test_plan_counts_adapters_a_reference_a_vision_tower_and_replicas(tmp_path):
     import transformers
 
@@ -131,6 +132,7 @@ def test_plan_counts_adapters_a_reference_a_vision_tower_and_replicas(tmp_path):
     assert parts["Optimizer state"] == 8 * adapters / 2
 
 
+@pytest.mark.exhaustive
 def test_plan_counts_4_bit_weights_and_8_bit_state(tmp_path):
     import transformers
 

@@ -164,7 +164,7 @@ def test_lora_tiling_and_the_default_cache(path):
 
 
 @pytest.mark.parametrize("options", [{"regions": False}, {"activations": "auto", "regions": False}])
-@pytest.mark.sampled(1)
+@pytest.mark.sampled(2)
 @on_ranks(2)
 def test_one_graph_for_the_model_recomputes_inside_it(options):
     def script(trial):
@@ -256,6 +256,7 @@ def measured(path, batches=(ROWS,) * 3, **options):
     return peak, counts, weights
 
 
+@pytest.mark.sampled(2)
 @both_paths
 @on_ranks(2)
 def test_the_memory_of_each_choice(path):
