@@ -4,7 +4,6 @@ import re
 import subprocess
 import sys
 
-import pytest
 from support import gpus
 from support.ranks import SECONDS, TESTS, environment_for
 
@@ -16,16 +15,14 @@ def gpu_check(arguments, device):
     )
 
 
-@pytest.mark.sampled(2)
-@pytest.mark.parametrize("others", [["nccl"], ["fake", "gloo", "nccl"]], ids="-".join)
 @gpus.needs_gpus()
-def test_it_runs_the_tests_and_the_arrangements_and_writes_one_report(others, tmp_path):
-    done = gpu_check(f"--tiny --out '{tmp_path}/report.md' --arrangements forced {' '.join(others)}", "cuda")
+def test_it_runs_the_tests_and_every_arrangement_and_writes_one_report(tmp_path):
+    done = gpu_check(f"--tiny --out '{tmp_path}/report.md' --arrangements forced fake gloo nccl", "cuda")
     report = (tmp_path / "report.md").read_text()
     assert done.returncode == 0 and "Nothing failed, and 0 parts ran out of time" in report, report + done.stderr
     assert re.search(r"^[1-9] passed", report, re.MULTILINE)
     rows = re.findall(r"^\| ([a-z]\S+) \| \d", report, re.MULTILINE)
-    assert rows == ["zcompile", "fsdp2", "fsdp2-compiled", "zcompile-eager", *["zcompile-eager", "fsdp2"] * len(others)]
+    assert rows == ["zcompile", "fsdp2", "fsdp2-compiled", "zcompile-eager", *["zcompile-eager", "fsdp2"] * 3]
 
 
 def test_without_a_gpu_it_says_so(tmp_path):

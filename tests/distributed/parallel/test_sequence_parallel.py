@@ -30,10 +30,17 @@ def every_style(path, kind, size):
     matches_unsplit(lambda trial: train_on_every_style(trial, kind, size), path, size)
 
 
-def _case(world, size, kind, path):
-    eager = [(2, 2, "llama"), (3, 3, "qwen3_moe"), (4, 4, "mistral"), (4, 2, "llama")]
-    usual = (world, size, kind) in {"eager": eager, "aot_eager": [(3, 3, "mistral")], "inductor": []}[path]
-    return pytest.param(world, size, kind, path, marks=[pytest.mark.exhaustive] * (not usual))
+USUAL = {
+    (2, 2, "llama", "eager"),
+    (3, 3, "qwen3_moe", "eager"),
+    (3, 3, "mistral", "aot_eager"),
+    (4, 4, "mistral", "eager"),
+    (4, 2, "llama", "eager"),
+}
+
+
+def _case(*case):
+    return pytest.param(*case, marks=[pytest.mark.exhaustive] * (case not in USUAL))
 
 
 @pytest.mark.parametrize(

@@ -73,7 +73,6 @@ BODIES = {
 BEYOND_TORCH = {("map", "inductor"), ("scan", "inductor"), *[("scan", "aot_eager")] * (torch.__version__ < "2.13")}
 
 
-@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("kind", "path"),
     [
