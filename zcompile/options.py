@@ -44,9 +44,14 @@ class Options:
         return cls(**checked(given))
 
     def wire_dtype(self, own: torch.dtype) -> torch.dtype:
-        """`param_dtype` only ever narrows."""
-        asked = self.param_dtype
-        return asked if asked and own.is_floating_point and asked.itemsize < own.itemsize else own
+        """What a weight of dtype `own` travels in, unless it is read under autocast."""
+        return narrower(own, self.param_dtype or own)
+
+    def sum_dtype(self, own: torch.dtype) -> torch.dtype:
+        """What the ranks' gradients of such a weight are added up in."""
+        if not own.is_floating_point or own.itemsize < 2:
+            return own
+        return self.reduce_dtype or torch.promote_types(own, torch.float32)
 
     def describe(self) -> list[str]:
         """The options that ranks must share, as text that is equal where they are."""
@@ -64,6 +69,11 @@ class Options:
                 f"The model is already sharded with {held}, so {asked} cannot apply. Pass that where the model is "
                 "first sharded."
             )
+
+
+def narrower(own: torch.dtype, read: torch.dtype) -> torch.dtype:
+    """A weight is cast before it travels only if that saves bytes."""
+    return read if own.is_floating_point and read.itemsize < own.itemsize else own
 
 
 def checked(given: Mapping[str, Any]) -> dict[str, Any]:

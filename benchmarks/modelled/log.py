@@ -214,7 +214,7 @@ def _watch_streams() -> None:
 
 def _watch_zcompile() -> None:
     propose = Agreement._propose
-    start_all_to_alls = getattr(compat, "start_all_to_alls", None)
+    start_all_to_alls = compat.start_all_to_alls
 
     def agree(*args):
         add("agreement")

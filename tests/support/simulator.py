@@ -147,7 +147,7 @@ class _Network(transport.NativeTransport):
         return _Network(self._simulator, super()._among(ranks)._group)
 
     def all_to_all(self, sent, received):
-        return self._on_network(super().all_to_all(sent, received), [sent], [received])
+        return self._on_network(super().all_to_all(sent, received), sent, received)
 
     def all_gather(self, buffers):
         return self._on_network(super().all_gather(buffers), [], buffers)

@@ -31,7 +31,7 @@ class StrictTransport(transport.Transport):
     max_delay, one_thread = 0.0, True
 
     def __init__(self, inner, store, rank, world):
-        self.inner, self.landings, self.launches = inner, inner.landings, inner.launches
+        self.inner, self.copies, self.launches = inner, inner.copies, inner.launches
         self._group = dist.ProcessGroupGloo(dist.PrefixStore("strict", store), rank, world)
         self.rank, self.world, self._thread = rank, world, threading.current_thread()
         self._store, self._parts = store, itertools.count()
@@ -47,7 +47,7 @@ class StrictTransport(transport.Transport):
         return self.inner.usable()
 
     def all_to_all(self, sent, received):
-        return self._checked("all_to_all", [sent], lambda: self.inner.all_to_all(sent, received))
+        return self._checked("all_to_all", sent, lambda: self.inner.all_to_all(sent, received))
 
     def all_gather(self, buffers):
         return self._checked("all_gather", buffers, lambda: self.inner.all_gather(buffers))

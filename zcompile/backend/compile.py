@@ -17,6 +17,7 @@ from zcompile.backend import regions, unpacking
 from zcompile.backend.anchor import Anchor
 from zcompile.errors import ShardingError
 from zcompile.options import checked
+from zcompile.passes.casts import narrow_transfers
 from zcompile.passes.markers import Param, mark_parameters
 from zcompile.passes.plan import Plan
 from zcompile.passes.recompute import recompute_weights
@@ -100,7 +101,7 @@ def _announce(name: str) -> None:
 def _describe(position: int, param: Tensor) -> Param:
     inner, extension = inner_of(param), extension_of(param)
     meta, rebuild = inner.__tensor_flatten__()[1], extension.rebuilder(param) if extension else None
-    return Param(position, inner, meta.wire_dtype, meta.reduce_dtype, param.requires_grad, rebuild)
+    return Param(position, inner, meta.sum_dtype, param.requires_grad, rebuild)
 
 
 def compile_with(model: nn.Module, name: str | None, arguments: dict[str, Any]) -> Any:
@@ -121,8 +122,12 @@ def _run(
     others: list[int],
     *args: Any,
 ) -> Any:
-    params = [args[place] for place in places]
-    weights: list[Any] = [(param if type(param) is ShardedTensor else inner_of(param))._weight for param in params]
+    params, weights = [], []
+    for place in places:
+        param = args[place]
+        inner = param if type(param) is ShardedTensor else inner_of(param)
+        params.append(param if inner._master is None else inner._master)
+        weights.append(inner._weight)
     runtime = runtime_of(weights[0])
     weights[0].model.require_initialized()
     runtime.agreement.note_call()
@@ -162,12 +167,16 @@ def _compile(
     def schedule(graph: fx.Graph) -> None:
         passes.schedule(graph, plan)
 
+    def prepare(joint: fx.Graph) -> None:
+        narrow_transfers(joint)
+        recompute_weights(joint)
+
     if name == "aot_eager":
-        return compat.compile_aot_eager(graph_module, inputs, recompute_weights, schedule)
+        return compat.compile_aot_eager(graph_module, inputs, prepare, schedule)
     return compat.compile_inductor(
         graph_module,
         inputs,
-        recompute_weights,
+        prepare,
         schedule,
         f"{_source_digest()} {plan} {[run.__name__ for run in passes.PASSES]}",
         mode,

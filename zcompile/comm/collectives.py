@@ -64,14 +64,15 @@ class Collectives:
         return self._start("gather", "allgather", packing.nbytes, what, send, unpack)
 
     def reduce(self, items: Sequence[BucketItem], what: object, deliver: Callable[[list[Tensor]], None]) -> None:
-        """Start summing each item over the ranks. `deliver` later gets this rank's rows, and may keep them.
+        """Start summing each item over the ranks, divided by its route's `divisor`.
 
-        A gradient may be sent from where it lies, so the caller must not write to it again.
+        `deliver` later gets this rank's rows, and may keep them. A gradient may be sent from where it lies, so the
+        caller must not write to it again.
         """
         packing, rank = self._packing(items), self.transport.rank
         # Packed on the compute stream, so that a gradient that is copied can be freed at once.
         buffers = [message.pack(items) for message in packing.messages]
-        sums = [buffer.new_empty(buffer.shape[1]) for buffer in buffers]
+        sums = [message.empty_sum() for message in packing.messages]
         rows: list[Any] = [None] * len(items)
         for index in packing.empty:
             _, layout, dtype, _ = items[index]

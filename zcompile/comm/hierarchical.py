@@ -21,6 +21,9 @@ class Staged(ReduceScatter):
     def __init__(self, side: SideStreams, nested: bool, *inner: ReduceScatter) -> None:
         """One that is `nested` is itself a stage, so it runs beside compute already."""
         self._side, self._nested, self.packs = side, nested, all(reducer.packs for reducer in inner)
+        self.widens = inner[0].widens
+        self.divisor = inner[0].divisor
+        self.copies = inner[0].copies
 
     def reduce_scatter(self, buffers: Sequence[Tensor], sums: Sequence[Tensor]) -> Finish:
         def stages(timeout: float) -> None:
@@ -35,19 +38,23 @@ class Staged(ReduceScatter):
 class HostFirst(Staged):
     """Neighbours add up first, so each sum crosses the slow link once for a whole host."""
 
-    def __init__(self, side: SideStreams, near: Transport, far: ReduceScatter, nested: bool) -> None:
+    def __init__(
+        self, side: SideStreams, near: ReduceScatter, neighbours: int, far: ReduceScatter, nested: bool
+    ) -> None:
         super().__init__(side, nested, near, far)
-        self._near, self._far = near, far
+        self._near, self._neighbours, self._far = near, neighbours, far
+        if neighbours > 1:
+            self.copies += 1 + (2 if near.widens else 1) / neighbours
 
     def _reduce(self, buffers: Sequence[Tensor], sums: Sequence[Tensor], timeout: float) -> None:
-        partial = self._on_host(buffers, timeout) if self._near.world > 1 else buffers
+        partial = self._on_host(buffers, sums, timeout) if self._neighbours > 1 else buffers
         with self._side.move_to("across"):
             self._far.reduce_scatter([part.view(-1, len(total)) for part, total in zip(partial, sums)], sums)(timeout)
 
-    def _on_host(self, buffers: Sequence[Tensor], timeout: float) -> list[Tensor]:
-        by_neighbour = (rows.unflatten(0, (-1, self._near.world)).transpose(0, 1) for rows in buffers)
+    def _on_host(self, buffers: Sequence[Tensor], sums: Sequence[Tensor], timeout: float) -> list[Tensor]:
+        by_neighbour = (rows.unflatten(0, (-1, self._neighbours)).transpose(0, 1) for rows in buffers)
         dealt = [self._side.empty(rows.shape, rows.dtype).copy_(rows).flatten(1) for rows in by_neighbour]
-        partial = [self._side.empty(rows.shape[1:], rows.dtype) for rows in dealt]
+        partial = [self._side.empty(rows.shape[1:], total.dtype) for rows, total in zip(dealt, sums)]
         self._near.reduce_scatter(dealt, partial)(timeout)
         return partial
 

@@ -81,6 +81,9 @@ class Message:
         parts = [self._padded(grad, layout) for grad, layout in zip(grads, self._layouts)]
         return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
 
+    def empty_sum(self) -> Tensor:
+        return torch.empty(self._width, dtype=torch.float32 if self.via.widens else self._dtype, device=self._device)
+
     def _padded(self, grad: Tensor | None, layout: Layout) -> Tensor:
         buffer = self.empty(layout.chunk)
         if grad is not None:

@@ -170,7 +170,7 @@ class QuantizedReduceScatter(ReduceScatter):
         (sent, outgoing), (received, incoming) = coder.message(), coder.message()
         for rows, part in zip(buffers, outgoing):
             coder.encode(rows, part)
-        arrived = self._inner.all_to_all(sent, received)
+        arrived = self._inner.all_to_all([sent], [received])
 
         def finish(timeout: float, held: Tensor = sent) -> None:
             arrived(timeout)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -11,7 +12,15 @@ from zcompile.comm.communicator import Communicator
 from zcompile.comm.hierarchical import HostFirst, Replicated
 from zcompile.comm.quantized import Codec, QuantizedAllGather, QuantizedReduceScatter
 from zcompile.comm.transport import AllGather, ReduceScatter, Transport
+from zcompile.comm.widening import WideningReduceScatter
 from zcompile.options import Options
+
+
+class Reductions(NamedTuple):
+    """The routes for the gradients of one kind of weight."""
+
+    usual: ReduceScatter  # It sends and adds in one dtype.
+    widening: ReduceScatter | None  # It sends 16 bits and adds in float32. Some topologies have none.
 
 
 class Routes:
@@ -20,39 +29,68 @@ class Routes:
     def __init__(self, comm: Communicator, options: Options, dtypes: set[torch.dtype]) -> None:
         """`dtypes` are those of the parameters. One that a parameter gets later is not quantized."""
         self._comm = comm
+        self._replicated = len(comm.topology.groups) > 1
         size = topology.run_size(options.secondary_shards or comm.world, comm.world)
         # The neighbours that share secondary shards, if there are any.
         self.near = self._among(topology.neighbours(comm.shard_rank, size)) if size < comm.world else None
-        self.exact_reduce = self._reduce(None)
+        self.exact_reductions = self._exact_reductions()
         self.quantized_gathers: dict[torch.dtype, AllGather] = {}
-        self.quantized_reduces: dict[torch.dtype, ReduceScatter] = {}
+        self.quantized_reductions: dict[torch.dtype, Reductions] = {}
         floats = (dtype for dtype in dtypes if dtype.is_floating_point and dtype.itemsize in (2, 4))
+        compiled = options.compiler == "inductor"
         for dtype in sorted(floats, key=str):
-            wire, compiled = options.wire_dtype(dtype), options.compiler == "inductor"
             if options.quantize_weights and not comm.solo:
+                wire = options.wire_dtype(dtype)
                 codec = Codec(8, wire, comm.side, compiled)
                 self.quantized_gathers[wire] = QuantizedAllGather(comm.collectives.transport, codec)
-            if options.quantize_gradients and comm.topology.size > 1:
-                sent = options.reduce_dtype or wire
-                self.quantized_reduces[sent] = self._reduce(Codec(4, sent, comm.side, compiled))
+            summed = options.sum_dtype(dtype)
+            if options.quantize_gradients and comm.topology.size > 1 and summed not in self.quantized_reductions:
+                self.quantized_reductions[summed] = self._quantized_reductions(Codec(4, summed, comm.side, compiled))
+
+    def _exact_reductions(self) -> Reductions:
+        comm = self._comm
+        within = self._among(range(comm.world)) if self._replicated else comm.collectives.transport
+        neighbours = comm.topology.per_host
+        widening: ReduceScatter | None
+        if comm.solo:
+            widening = None
+        elif neighbours == comm.world or not within.launches:  # The ranks share a host, or send pair by pair anyway.
+            widening = WideningReduceScatter(within, comm.side)
+        elif neighbours > 1:  # An all-to-all between hosts would cross their link once for each rank of a host.
+            widening = self._host_first(neighbours, None).widening
+        else:
+            widening = None
+        return self._with_replicas(Reductions(within, widening), None)
+
+    def _quantized_reductions(self, codec: Codec) -> Reductions:
+        comm = self._comm
+        neighbours = self.near.world if self.near else comm.topology.per_host
+        if self._replicated and neighbours == comm.world:
+            within = self._among(range(comm.world))
+            reductions = Reductions(within, None if comm.solo else WideningReduceScatter(within, comm.side))
+        else:
+            reductions = self._host_first(neighbours % comm.world or 1, codec)  # On one host, all links count as slow.
+        return self._with_replicas(reductions, codec)
+
+    def _host_first(self, neighbours: int, codec: Codec | None) -> Reductions:
+        comm = self._comm
+        near = self._among(topology.neighbours(comm.shard_rank, neighbours))
+        counterparts = self._among(topology.counterparts(comm.shard_rank, neighbours, comm.world))
+        far = QuantizedReduceScatter(counterparts, codec) if codec else counterparts
+        usual, widening = (
+            HostFirst(comm.side, first, neighbours, far, nested=self._replicated)
+            for first in (near, WideningReduceScatter(near, comm.side))
+        )
+        return Reductions(usual, widening if neighbours > 1 else None)
+
+    def _with_replicas(self, within: Reductions, codec: Codec | None) -> Reductions:
+        if not self._replicated:
+            return within
+        comm = self._comm
+        replicas = comm.dp_group.among(comm.topology.replicate_group)
+        across = QuantizedReduceScatter(replicas, codec) if codec else replicas
+        usual = Replicated(comm.side, within.usual, across, replicas)
+        return Reductions(usual, within.widening and Replicated(comm.side, within.widening, across, replicas))
 
     def _among(self, shard_ranks: Sequence[int]) -> Transport:
         return self._comm.dp_group.among([self._comm.topology.own[rank] for rank in shard_ranks])
-
-    def _reduce(self, codec: Codec | None) -> ReduceScatter:
-        comm, replicated = self._comm, len(self._comm.topology.groups) > 1
-        if codec is None and not replicated:
-            return comm.collectives.transport
-        size = self.near.world if self.near else comm.topology.per_host
-        within: ReduceScatter
-        if codec is None or (replicated and size == comm.world):
-            within = self._among(range(comm.world))
-        else:
-            size = size % comm.world or 1  # on one host, every link counts as slow
-            near = self._among(topology.neighbours(comm.shard_rank, size))
-            far = self._among(topology.counterparts(comm.shard_rank, size, comm.world))
-            within = HostFirst(comm.side, near, QuantizedReduceScatter(far, codec), nested=replicated)
-        if not replicated:
-            return within
-        replicas = comm.dp_group.among(comm.topology.replicate_group)
-        return Replicated(comm.side, within, QuantizedReduceScatter(replicas, codec) if codec else replicas, replicas)

@@ -110,11 +110,10 @@ class SharedTransport(ReduceScatter):
     is full. A rank that says so has emptied the slot `_DEPTH` before it, so twice as many slots need no reply.
     """
 
-    averages = True
-
     def __init__(self, comm: Communicator, any_failed: AnyFailed) -> None:
         self._comm, self._inner = comm, comm.collectives.transport
         self._rank, self._world = comm.shard_rank, comm.world
+        self.divisor = comm.world
         self._cell = max(SLOT_BYTES // (comm.world - 1) // ALIGNMENT, 1) * ALIGNMENT
         shape = (comm.world, 2 * _DEPTH, comm.world - 1, self._cell)
         nbytes = math.prod(shape)

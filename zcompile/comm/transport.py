@@ -34,8 +34,9 @@ class AllGather(abc.ABC):
 
 class ReduceScatter(abc.ABC):
     packs = True
-    averages = False  # it divides by the ranks as it goes, which spares a pass over the result
-    landings = 0  # temporaries of the size of its sum, that a reduction holds
+    widens = False  # It gives sums in float32, also of buffers in 16 bits.
+    divisor = 1  # It divides the sums by this as it goes, which spares a pass over them.
+    copies = 0.0  # The scratch memory that a reduction holds, as a multiple of its buffers.
 
     @abc.abstractmethod
     def reduce_scatter(self, buffers: Sequence[Tensor], sums: Sequence[Tensor]) -> Finish:
@@ -49,8 +50,8 @@ class Transport(AllGather, ReduceScatter):
     launches = False  # each collective costs a kernel launch and a ring's latency, so few and large ones are best
 
     @abc.abstractmethod
-    def all_to_all(self, sent: Tensor, received: Tensor) -> Finish:
-        """Each rank gets its row of every other's `sent`."""
+    def all_to_all(self, sent: Sequence[Tensor], received: Sequence[Tensor]) -> Finish:
+        """Each rank gets its row of every rank's buffers in `sent`, its own included."""
 
     def among(self, ranks: Sequence[int]) -> Transport:
         """A transport for some of the ranks, with an order of its own. All ranks make theirs at the same point."""
@@ -82,9 +83,9 @@ class NativeTransport(Transport):
             process_group.group_of(members) if self._nccl else process_group.private_group(members, "gloo")
         )
 
-    def all_to_all(self, sent: Tensor, received: Tensor) -> Finish:
+    def all_to_all(self, sent: Sequence[Tensor], received: Sequence[Tensor]) -> Finish:
         with self._starting():
-            return _waiting_for([compat.start_all_to_all(self._group, received, sent)])
+            return _waiting_for(compat.start_all_to_alls(self._group, received, sent))
 
     def all_gather(self, buffers: Sequence[Tensor]) -> Finish:
         raw = [buffer.view(torch.uint8) for buffer in buffers]
@@ -135,7 +136,8 @@ class PairwiseTransport(Transport):
     def _join(self, members: Sequence[int], rank: int) -> None:
         self._members, self.rank, self.world = members, rank, len(members)
         self._peers = [(rank + step) % self.world for step in range(1, self.world)]
-        self._channel, self._tag, self.landings = next(self._channels) % _CHANNELS, 0, self.world - 2
+        self._channel, self._tag = next(self._channels) % _CHANNELS, 0
+        self.copies = (self.world - 2) / self.world
 
     def _among(self, ranks: Sequence[int]) -> Transport:
         """It shares the connections, and has its own tags."""
@@ -143,8 +145,12 @@ class PairwiseTransport(Transport):
         part._join([self._members[rank] for rank in ranks], list(ranks).index(self.rank))
         return part
 
-    def all_to_all(self, sent: Tensor, received: Tensor) -> Finish:
-        return self._exchange([(peer, sent[peer], received[peer]) for peer in self._peers])
+    def all_to_all(self, sent: Sequence[Tensor], received: Sequence[Tensor]) -> Finish:
+        pairs = list(zip(sent, received))
+        arrived = self._exchange([(peer, rows[peer], into[peer]) for rows, into in pairs for peer in self._peers])
+        for rows, into in pairs:
+            into[self.rank].copy_(rows[self.rank])
+        return arrived
 
     def all_gather(self, buffers: Sequence[Tensor]) -> Finish:
         return self._exchange([(peer, rows[self.rank], rows[peer]) for rows in buffers for peer in self._peers])
@@ -196,8 +202,9 @@ class FakeTransport(Transport):
     def _among(self, ranks: Sequence[int]) -> Transport:
         return FakeTransport(list(ranks).index(self.rank), len(ranks))
 
-    def all_to_all(self, sent: Tensor, received: Tensor) -> Finish:
-        received.zero_()
+    def all_to_all(self, sent: Sequence[Tensor], received: Sequence[Tensor]) -> Finish:
+        for rows, into in zip(sent, received):
+            into.copy_(rows)
         return lambda timeout: None
 
     def all_gather(self, buffers: Sequence[Tensor]) -> Finish:

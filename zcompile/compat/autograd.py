@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -25,10 +26,29 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def when_backward_ends(callback: Callable[[], None]) -> None:
+    """Unlike `after_backward`, this also calls back if the pass raises, because the engine then drops its callbacks."""
+
+    def finish() -> None:
+        once()
+
+    once = weakref.finalize(finish, callback)
+    after_backward(finish)
+
+
+def run_first(node: Any) -> None:
+    """The engine then runs `node` as soon as it is ready, as it does an AccumulateGrad."""
+    node._set_sequence_nr(_LEAF)
+
+
+def running_edges() -> Any:
+    """The `next_functions` of the autograd node now running."""
+    return torch._C._current_autograd_node().next_functions  # type: ignore[attr-defined]
+
+
 def next_autograd_nodes() -> list[Any]:
     """The nodes that receive the results of the autograd node now running."""
-    node = torch._C._current_autograd_node()  # type: ignore[attr-defined]
-    return [following for following, _ in node.next_functions]
+    return [following for following, _ in running_edges()]
 
 
 def running_node_number() -> int:

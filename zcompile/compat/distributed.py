@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import importlib
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -47,14 +47,30 @@ def start_reduce_scatters(group: dist.ProcessGroup, results: list[Tensor], sourc
     return _start(_REDUCE, _REDUCES, group, results, sources, _on_callers_stream(ReduceScatterOptions()))
 
 
-def start_all_to_all(group: dist.ProcessGroup, result: Tensor, source: Tensor) -> Any:
+def start_all_to_alls(group: Any, results: Sequence[Tensor], sources: Sequence[Tensor]) -> list[Any]:
+    """torch has no coalesced all-to-all, but NCCL makes one launch of all that starts inside a coalescing block."""
+    options = _on_callers_stream(AllToAllOptions())
+    device = results[0].device
+    coalesces = len(results) > 1 and not _is_wrapped() and group._get_backend(device).supports_coalescing
     with own_collectives:
-        return _ALL_TO_ALL(group, result, source, [], [], _on_callers_stream(AllToAllOptions()))
+        if not coalesces:
+            return [_ALL_TO_ALL(group, result, source, [], [], options) for result, source in zip(results, sources)]
+        group._start_coalescing(device)
+        try:
+            for result, source in zip(results, sources):
+                _ALL_TO_ALL(group, result, source, [], [], options)
+        finally:
+            work = group._end_coalescing(device)
+        return [work]
+
+
+def _is_wrapped() -> bool:
+    """In torch 2.11, the wrapper that TORCH_DISTRIBUTED_DEBUG=DETAIL puts around each backend cannot coalesce."""
+    return dist.get_debug_level() == dist.DebugLevel.DETAIL
 
 
 def _start(one: Any, several: Any, group: Any, results: list[Tensor], sources: list[Tensor], options: Any) -> list[Any]:
-    # gloo cannot coalesce CUDA tensors. Nor, in torch 2.11, can the wrapper that TORCH_DISTRIBUTED_DEBUG=DETAIL adds.
-    unable = dist.get_debug_level() == dist.DebugLevel.DETAIL or (results[0].is_cuda and _has(group, "cuda:gloo"))
+    unable = _is_wrapped() or (results[0].is_cuda and _has(group, "cuda:gloo"))  # gloo cannot coalesce CUDA tensors.
     with own_collectives:
         if unable or len(results) == 1:
             return [one(group, result, source, options) for result, source in zip(results, sources)]

@@ -58,7 +58,16 @@ def compile_aot_eager(
         split_pass(part.graph)
         return _boxed(part)
 
-    backend = aot_autograd(fw_compiler=compile_one, partition_fn=partition, keep_inference_input_mutations=True)
+    def compile_inference(whole: fx.GraphModule, example: list[Tensor]) -> Any:
+        joint_pass(whole.graph)
+        return compile_one(whole, example)
+
+    backend = aot_autograd(
+        fw_compiler=compile_one,
+        inference_compiler=compile_inference,
+        partition_fn=partition,
+        keep_inference_input_mutations=True,
+    )
     with _backward_outside_autocast():
         return backend(graph_module, inputs)
 

@@ -50,6 +50,15 @@ def remove_forward_pre_hook(module: nn.Module, hook: Callable[..., Any]) -> None
         del module._forward_pre_hooks[key]
 
 
+def has_forward_pre_hook(module: nn.Module, hook: Callable[..., Any]) -> bool:
+    return hook in module._forward_pre_hooks.values()
+
+
+def children(module: nn.Module) -> list[nn.Module]:
+    """Several times quicker than `module.children()`. A child that has two names comes twice."""
+    return [child for child in module._modules.values() if child is not None]
+
+
 def has_backward_hooks(module: nn.Module) -> bool:
     return bool(module._backward_hooks)
 

@@ -128,6 +128,22 @@ def engine_data(tensor: Tensor) -> Any:
     return Tensor.data.__get__(tensor)  # type: ignore[attr-defined]
 
 
+def as_parameter_with_version_of(master: Tensor, new: Tensor) -> Tensor:
+    """A parameter that is `new` in all but its version counter, which it shares with `master`."""
+    alias = master.detach()
+    Tensor.data.__set__(alias, new)  # type: ignore[attr-defined]
+    vars(alias).update(vars(new), _is_param=True)
+    for slot in getattr(type(new).__mro__[1], "__slots__", ()):  # DTensor keeps its parts in slots.
+        setattr(alias, slot, getattr(new, slot))
+    return alias
+
+
+def view_base(tensor: Tensor) -> Tensor:
+    """The tensor that autograd knows `tensor` to be a view of, or else `tensor` itself."""
+    base = tensor._base
+    return tensor if base is None else base
+
+
 def allow_foreach(cls: type[Tensor]) -> None:
     _optimizer_foreach_types.append(cls)
     _utility_foreach_types.append(cls)
@@ -191,6 +207,13 @@ def _set_modes(modes: list[Any]) -> None:
         _pop_mode()
     for mode in modes:
         _push_mode(mode)
+
+
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    """None unless autocast is on for `device`."""
+    if not torch._C._is_any_autocast_enabled() or device.type == "meta" or not torch.is_autocast_enabled(device.type):
+        return None
+    return torch.get_autocast_dtype(device.type)
 
 
 def called_under_autocast(device: torch.device) -> bool:

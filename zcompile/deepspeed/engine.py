@@ -68,6 +68,7 @@ class Engine(nn.Module):
         self._options, self.device, self.world_size = sharded.options, sharded.comm.device, dist.get_world_size()
         self.global_rank, self.local_rank = dist.get_rank(), int(os.environ.get("LOCAL_RANK", 0))
         self._runtime = runtime_of(sharded)
+        self._precision = sharded.options.param_dtype or settings.precision
         groups = sharded.comm.topology.size // sharded.options.sequence_parallel
         self._batch, self._micro_batch, self._accumulation = settings.batch_sizes(groups)
         self.global_steps = self.global_samples = self.micro_steps = self.skipped_steps = 0
@@ -287,10 +288,10 @@ class Engine(nn.Module):
         return self._settings.get("zero_optimization.stage", 0)
 
     def fp16_enabled(self) -> bool:
-        return self._options.param_dtype == torch.float16
+        return self._precision == torch.float16
 
     def bfloat16_enabled(self) -> bool:
-        return self._options.param_dtype == torch.bfloat16
+        return self._precision == torch.bfloat16
 
     # Weights and files
 
@@ -313,7 +314,7 @@ class Engine(nn.Module):
         if self.global_rank and not (split and self._runtime.client.rank == 0):
             return None
         left_out = self._frozen() if exclude_frozen_parameters else set()
-        state = whole_state(self.module, self._options.param_dtype, left_out)
+        state = whole_state(self.module, self._precision, left_out)
         return None if self.global_rank else state
 
     _zero3_consolidated_16bit_state_dict = _consolidated_16bit_state_dict
@@ -382,7 +383,7 @@ class Engine(nn.Module):
             self._save_named(Path(save_dir, save_filename), exclude_frozen_parameters)
             return True
         group = CheckpointGroup(checkpoint_runtime(self.module), "exporting a model")
-        dtype = self._options.param_dtype
+        dtype = self._precision
         export_model(group, self.module, Path(save_dir), dtype, exclude_frozen_parameters, kept_wide(self.module))
         return True
 
@@ -395,6 +396,6 @@ class Engine(nn.Module):
         def write() -> None:
             path.parent.mkdir(parents=True, exist_ok=True)
             left_out = self._frozen() if trainable_only else set()
-            torch.save(whole_state(self.module, self._options.param_dtype, left_out), path)
+            torch.save(whole_state(self.module, self._precision, left_out), path)
 
         CheckpointGroup(self._runtime, "saving the model").first(write)

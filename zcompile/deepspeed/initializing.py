@@ -26,10 +26,12 @@ from zcompile.deepspeed.zero import note_shape
 from zcompile.errors import ConfigError
 from zcompile.options import Options, parse_dtype
 from zcompile.runtime import startup
+from zcompile.sharding.contexts import sharded_weights
 from zcompile.sharding.module_state import model_of
 from zcompile.sharding.shard import shard
 from zcompile.tensor.parameter import convert
 from zcompile.tensor.subclass import weight_of
+from zcompile.transforms.precision import run_under_autocast
 
 
 def initialize(
@@ -118,6 +120,8 @@ def initialize(
 def shard_as(settings: Settings, model: nn.Module, options: Mapping[str, Any], trains: bool = True) -> None:
     """Only a model that `trains` has master weights. They are widened after sharding, so no rank holds all of them."""
     shard(model, **options)
+    if settings.autocasts and settings.precision:
+        run_under_autocast(model, sharded_weights(model)[0].comm.device.type, settings.precision)
     master, buffers = (
         settings.master_dtype,
         parse_dtype("data_types.buffer_dtype", settings.get("data_types.buffer_dtype")),

@@ -108,6 +108,11 @@ class Settings:
         return None
 
     @property
+    def autocasts(self) -> bool:
+        """Whether `precision` is autocast's. The bf16 and fp16 sections narrow the weights themselves."""
+        return self.precision is not None and not (self.get("bf16.enabled") or self.get("fp16.enabled"))
+
+    @property
     def master_dtype(self) -> torch.dtype | None:
         """None leaves each parameter's own."""
         if self.get("bf16.enabled") and self.get("bf16.bf16_master_weights_and_grads"):
@@ -142,7 +147,7 @@ class Settings:
             "secondary_shards": size if (size := zero.get("zero_hpz_partition_size", 1)) > 1 else None,
             "quantize_weights": zero.get("zero_quantized_weights") or None,
             "quantize_gradients": zero.get("zero_quantized_gradients") or None,
-            "param_dtype": self.precision,
+            "param_dtype": None if self.autocasts else self.precision,
             "reduce_dtype": get("seq_parallel_communication_data_type" if split else "communication_data_type")
             or get("communication_data_type"),
             "sequence_parallel": get("sequence_parallel_size") if split else None,

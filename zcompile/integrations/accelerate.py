@@ -26,7 +26,7 @@ from zcompile.integrations.hf.recipe import Recipe, is_config
 from zcompile.sharding.contexts import no_sync, sharded_weights
 from zcompile.sharding.module_state import model_of
 from zcompile.tensor.packed import is_packed
-from zcompile.transforms import precision
+from zcompile.transforms import param_dtype
 
 __all__ = ["Accelerator"]
 
@@ -81,8 +81,7 @@ class Accelerator(GroupAccelerator):
             )
         if self.device.type == "cuda" and "nccl" not in dist.get_backend_config():
             model.to(self.device)  # without NCCL, sharding would leave it on the CPU
-        dtypes = {"bf16": torch.bfloat16, "fp16": torch.float16} if self.native_amp else {}
-        self._recipe.shard(model, dtypes.get(self.mixed_precision), trains)
+        self._recipe.shard(model, trains, mixed_precision=self.native_amp)
         sharded = sharded_weights(model)[0].model
         comm, self._group_size = sharded.comm, max(self._group_size, sharded.options.sequence_parallel)
         if (comm.device.type, comm.topology.size) != (self.device.type, self.state.num_processes):
@@ -97,8 +96,8 @@ class Accelerator(GroupAccelerator):
         if next(plain.parameters(), None) is None:
             return super().prepare_model(model, device_placement, evaluation_mode=True)
         self._shard(plain, trains=not evaluation_mode)
-        if sharded := model_of(plain):  # TRL replaces `forward`, and with it the autocast that sharding set up
-            precision.run_under_autocast(plain, self.device.type, sharded.options.param_dtype)
+        if sharded := model_of(plain):  # TRL replaces `forward`, and with it the wrapper that sharding set up.
+            param_dtype.install(plain, sharded.options.param_dtype)
         plugin = self.state.dynamo_plugin
         with replaced(self.state, dynamo_plugin=TorchDynamoPlugin(backend="no")):
             super().prepare_model(plain, device_placement=False, evaluation_mode=True)  # so, without DDP

@@ -60,6 +60,7 @@ def _gather(graph: fx.Graph, bucket: _Bucket) -> None:
         weights = [add_call(graph, library.take, (token, *marker.args[1:]), marker.meta["val"]) for marker in examples]
     start.meta.update(zcompile_indices=tuple(bucket.uses), zcompile_bytes=bucket.nbytes)
     wait.meta["zcompile_indices"] = tuple(bucket.uses)
+    wait.meta["zcompile_dtypes"] = tuple(marker.meta["val"].dtype for marker in examples)
     for weight, uses in zip(weights, bucket.uses.values()):
         copies = {marker: weight for marker, _ in uses}
         for marker, reader in uses:

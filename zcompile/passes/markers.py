@@ -14,6 +14,7 @@ from torch import Tensor, fx
 
 from zcompile import compat
 from zcompile.ops.library import define, fake_weight, library
+from zcompile.options import narrower
 
 
 def _unscheduled(*args: Any) -> Tensor:
@@ -32,20 +33,19 @@ gradient = define("gradient(Tensor grad, Tensor handle, int index) -> Tensor", _
 
 class _Tracked(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, anchor: Tensor, handle: Tensor, index: int, dtype: torch.dtype, *read: Any) -> Tensor:
-        ctx.marker, ctx.dtype = (handle, index), dtype
+    def forward(ctx: Any, anchor: Tensor, handle: Tensor, index: int, sum_dtype: torch.dtype, *read: Any) -> Tensor:
+        ctx.marker, ctx.sum_dtype = (handle, index), sum_dtype
         return _read(handle, index, anchor.device, *read)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        return gradient(grad.to(ctx.dtype), *ctx.marker), *[None] * 7
+        return gradient(grad.to(narrower(grad.dtype, ctx.sum_dtype)), *ctx.marker), *[None] * 6
 
 
 def _read(
-    handle: Tensor, index: int, device: torch.device, size: list[int], stride: list[int],
-    dtype: torch.dtype, wire_dtype: torch.dtype,
-) -> Tensor:  # fmt: skip
-    value = weight(handle, index, size, wire_dtype, device).to(dtype)
+    handle: Tensor, index: int, device: torch.device, size: list[int], stride: list[int], dtype: torch.dtype
+) -> Tensor:
+    value = weight(handle, index, size, dtype, device)
     if list(value.stride()) == list(stride):
         return value
     order = sorted(range(len(size)), key=lambda dim: -stride[dim])
@@ -54,18 +54,18 @@ def _read(
 
 def _parameter(
     anchor: Tensor, handle: Tensor, index: int, size: list[int], stride: list[int],
-    dtype: torch.dtype, wire_dtype: torch.dtype, reduce_dtype: torch.dtype, trainable: bool,
+    dtype: torch.dtype, sum_dtype: torch.dtype, trainable: bool,
 ) -> Tensor:  # fmt: skip
     if not trainable:
-        return _read(handle, index, anchor.device, size, stride, dtype, wire_dtype)
+        return _read(handle, index, anchor.device, size, stride, dtype)
     with torch.enable_grad():  # a parameter requires grad also where its first use is under no_grad
-        return _Tracked.apply(anchor, handle, index, reduce_dtype, size, stride, dtype, wire_dtype)
+        return _Tracked.apply(anchor, handle, index, sum_dtype, size, stride, dtype)
 
 
 # An operator, not a Python function, because torch's compile cache refuses graphs that call unknown functions.
 library.define(
     "parameter(Tensor anchor, Tensor handle, int index, int[] size, int[] stride, ScalarType dtype, "
-    "ScalarType wire_dtype, ScalarType reduce_dtype, bool trainable) -> Tensor"
+    "ScalarType sum_dtype, bool trainable) -> Tensor"
 )
 library.impl("parameter", _parameter, "CompositeImplicitAutograd")
 
@@ -75,8 +75,7 @@ class Param(NamedTuple):
 
     position: int
     like: Tensor  # has its geometry
-    wire_dtype: torch.dtype
-    reduce_dtype: torch.dtype
+    sum_dtype: torch.dtype
     trainable: bool
     rebuild: Callable[[Tensor], Tensor] | None  # makes the wrapper that the model holds, if it holds one
 
@@ -96,7 +95,7 @@ def mark_parameters(
             # Autograd runs nodes in reverse order of creation, so this yields each gradient as early as can be.
             with graph.inserting_before(outside[min(old.users, key=position.__getitem__)]):
                 geometry = (list(param.like.shape), list(param.like.stride()), param.like.dtype)
-                args: Any = (*new, index, *geometry, param.wire_dtype, param.reduce_dtype, param.trainable)
+                args: Any = (*new, index, *geometry, param.sum_dtype, param.trainable)
                 read = graph.call_function(torch.ops.zcompile.parameter.default, args)
                 if param.rebuild:
                     read = graph.call_function(param.rebuild, (read,))

@@ -17,7 +17,9 @@ def number_collectives(graph: fx.Graph, plan: Plan) -> fx.Graph:
     for number, node in enumerate(nodes):
         node.update_arg(1, number)
     for begin in calls(graph, library.begin):
-        begin.update_arg(
-            1, format_schedule([CommOp(KINDS[node.target], node.meta["zcompile_indices"]) for node in nodes])
-        )
+        begin.update_arg(1, format_schedule([_entry(node) for node in nodes]))
     return graph
+
+
+def _entry(node: fx.Node) -> CommOp:
+    return CommOp(KINDS[node.target], node.meta["zcompile_indices"], node.meta.get("zcompile_dtypes", ()))

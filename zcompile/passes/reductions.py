@@ -29,6 +29,7 @@ def place_reductions(graph: fx.Graph, plan: Plan) -> fx.Graph:
             grads = [_unshared(graph, marker) for marker in bucket]
             node = add_call(graph, library.reduce_scatter, (token, -1, grads))
         node.meta["zcompile_indices"] = tuple(marker.args[2] for marker in bucket)
+        node.meta["zcompile_dtypes"] = tuple(grad.meta["val"].dtype for grad in grads)
     _drop_markers(graph, found)
     return graph
 

@@ -15,6 +15,7 @@ from zcompile.planning.simulate import Simulation, Stretch, Timeline
 from zcompile.planning.trace import Activations, Decisions, HardwareProfile, ReshardPolicy, Trace, least
 
 MARGIN = 1.03  # on a predicted peak, for what the profile does not see
+_WORTH_MORE_TRAFFIC = 0.995  # A plan that sends more bytes must take at most this share of the time.
 _DEPTHS = (1, 2, 4, 8)  # times the least
 
 
@@ -67,7 +68,20 @@ def choose(trace: Trace, hardware: HardwareProfile, limit: int) -> Decisions:
 
 
 def _choose_for_weights(simulation: Simulation, room: int) -> tuple[Decisions, Timeline | None]:
-    offers, best, fastest = _offers(simulation), floor(simulation.trace), None
+    """Holding a gradient saves a reduction, but the device must add to it whole. On a fast link that takes longer."""
+    offers = _offers(simulation)
+    best, fastest = _choose_depth(simulation, offers, room)
+    gradients = [offer for offer in offers if offer.keep is None and offer.weight in best.defer_reduce]
+    for held in (gradients[: len(gradients) // 2], []) if gradients else ():
+        fewer = [offer for offer in offers if offer.keep is not None] + held
+        decisions, timeline = _choose_depth(simulation, fewer, room)
+        if timeline and fastest and timeline.seconds < _WORTH_MORE_TRAFFIC * fastest.seconds:
+            best, fastest = decisions, timeline
+    return best, fastest
+
+
+def _choose_depth(simulation: Simulation, offers: list[_Offer], room: int) -> tuple[Decisions, Timeline | None]:
+    best, fastest = floor(simulation.trace), None
     for times in _DEPTHS:
         decisions = _fill(simulation, offers, times * simulation.trace.prefetch_depth, room)
         timeline = simulation.run(decisions)

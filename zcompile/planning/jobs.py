@@ -94,6 +94,7 @@ class Prediction:
                 + (old.rows if job.offload == "parameters" or (job.offload and world == 1) else 0),
                 rows=old.rows * widening,
                 accumulated=old.accumulated * widening,
+                reduced_after_holding=old.reduced * widening,
                 frugal=False,
                 offloaded=bool(job.offload),
             )

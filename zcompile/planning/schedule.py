@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
+
+import torch
 
 
 def window_bytes(depth: int, bucket_bytes: int, eager: bool = False) -> int:
@@ -41,15 +44,28 @@ class CommOp(NamedTuple):
 
     kind: str  # "gather", "wait" or "reduce". The n-th wait is for the n-th gather
     indices: tuple[int, ...]  # into the graph's weights
+    dtypes: tuple[torch.dtype, ...] = ()  # of the weights that a wait brings, or of the gradients that are reduced
 
 
 def format_schedule(ops: Sequence[CommOp]) -> str:
-    return "; ".join(" ".join(map(str, (op.kind, *op.indices))) for op in ops)
+    """As in "gather 0 1; wait 0 1:bfloat16". A tensor with no suffix is float32."""
+
+    def words(op: CommOp) -> Iterator[str]:
+        yield op.kind
+        for index, dtype in itertools.zip_longest(op.indices, op.dtypes, fillvalue=torch.float32):
+            yield str(index) if dtype == torch.float32 else f"{index}:{str(dtype).removeprefix('torch.')}"
+
+    return "; ".join(" ".join(words(op)) for op in ops)
 
 
 @functools.lru_cache(maxsize=1024)
 def parse_schedule(schedule: str) -> tuple[CommOp, ...]:
-    return tuple(CommOp(kind, tuple(map(int, rest))) for kind, *rest in map(str.split, schedule.split(";")))
+    ops = []
+    for kind, *words in map(str.split, schedule.split(";")):
+        pairs = [word.partition(":")[::2] for word in words]
+        indices = tuple(int(index) for index, _ in pairs)
+        ops.append(CommOp(kind, indices, tuple(getattr(torch, dtype or "float32") for _, dtype in pairs)))
+    return tuple(ops)
 
 
 def gathers_due(ops: Sequence[CommOp], costs: Sequence[int], window: int) -> list[int]:

@@ -88,11 +88,12 @@ class Simulation:
         events = self.trace.events
         changes, gradients = [0] * (len(events) + 1), [0] * (len(events) + 1)
         gathers = self._gathers(decisions, changes)
-        reductions = self._reductions(decisions, changes, gradients)
+        additions = [0] * len(events)
+        reductions = self._reductions(decisions, changes, gradients, additions)
         extras = itertools.accumulate(map(operator.add, changes, gradients))
         memory = [self.trace.reserve + e.memory + extra for e, extra in zip(events, extras)]
         moves = sorted([*reductions, *gathers], key=lambda move: move.issued)
-        return Timeline(memory, self._play(moves), moves, list(itertools.accumulate(gradients)))
+        return Timeline(memory, self._play(moves, additions), moves, list(itertools.accumulate(gradients)))
 
     def _gathers(self, decisions: Decisions, changes: list[int]) -> list[Move]:
         trace, events = self.trace, self.trace.events
@@ -150,16 +151,32 @@ class Simulation:
         near = (self._distance[use] - self._distance[before + 1]) / 2 < horizon
         return near and (not first.graph or not second.graph or any(starts))
 
-    def _reductions(self, decisions: Decisions, changes: list[int], gradients: list[int]) -> list[Move]:
+    def _reductions(
+        self, decisions: Decisions, changes: list[int], gradients: list[int], additions: list[int]
+    ) -> list[Move]:
+        """`additions` gets, for each event, the bytes that the device moves to add up gradients."""
         trace, moves = self.trace, []
         for weight in decisions.defer_reduce.intersection(self.gradients):
             for start, stop in self.held(weight):
                 _add(gradients, start, stop, trace.sizes[weight].accumulated)
+        holding: set[int] = set()
         for index, event in enumerate(trace.events):
-            if event.kind == "gradient":
-                sent = tuple(w for w in event.weights if not (event.deferrable and w in decisions.defer_reduce))
-                if sent:
-                    moves.append(Move("reduce", sent, sum(trace.sizes[w].reduced for w in sent), index, self._update))
+            if event.kind != "gradient":
+                continue
+            deferred = decisions.defer_reduce.intersection(event.weights) if event.deferrable else set()
+            nbytes = 0
+            for weight in event.weights:
+                size = trace.sizes[weight]
+                if weight in holding:  # The new gradient is read, and the held one is read and written.
+                    additions[index] += size.reduced + 2 * size.accumulated
+                elif weight in deferred and size.reduced < size.accumulated:  # It is widened.
+                    additions[index] += size.reduced + size.accumulated
+                if weight not in deferred:
+                    nbytes += max(size.reduced, size.reduced_after_holding * (weight in holding))
+            holding.difference_update(event.weights)
+            holding.update(deferred)
+            if sent := tuple(weight for weight in event.weights if weight not in deferred):
+                moves.append(Move("reduce", sent, nbytes, index, self._update))
         summed: set[int] = set()
         for move, later in itertools.zip_longest(moves, moves[decisions.prefetch_depth :]):
             move.needed = move.released = later.issued if later else self._update
@@ -170,10 +187,11 @@ class Simulation:
                 passing = weight in summed or trace.sizes[weight].offloaded
                 total, stop = (changes, move.needed + 1) if passing else (gradients, self._update)
                 _add(total, move.issued, stop, trace.sizes[weight].rows)
+            additions[move.issued] += sum(3 * trace.sizes[weight].rows for weight in summed.intersection(move.weights))
             summed.update(move.weights)
         return moves
 
-    def _play(self, moves: list[Move]) -> list[tuple[float, float]]:
+    def _play(self, moves: list[Move], additions: list[int]) -> list[tuple[float, float]]:
         """The link takes buckets one at a time, in the order that they are issued."""
         pending, arrives = deque(moves), defaultdict[int, float](float)
         now = link = 0.0
@@ -187,7 +205,8 @@ class Simulation:
                 move.end = link = move.start + self._hardware.transfer_seconds(move.nbytes)
                 arrives[move.needed] = max(arrives[move.needed], link)
             now = max(now, arrives[index])
-            compute.append((now, now + self._hardware.compute_seconds(event)))
+            adding = additions[index] / self._hardware.memory_bandwidth
+            compute.append((now, now + self._hardware.compute_seconds(event) + adding))
             now = compute[-1][1]
         return compute
 

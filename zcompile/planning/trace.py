@@ -82,6 +82,7 @@ class Sizes:
     offloaded: bool = False  # its gradient's rows leave the device once they are summed
     copied: int = 0  # the buffer that its gradient is packed into, if that cannot be sent from where it lies
     landing: int = 0  # what the transport needs beside the sum, to receive into
+    reduced_after_holding: int = 0  # A held gradient has the weight's own dtype, so it may be larger than `reduced`.
 
 
 class GraphInfo(NamedTuple):

@@ -115,7 +115,10 @@ class Budget:
             self.limit, self._expected = snapshot["limit"], {False: forward, True: backward}
 
     def _purpose(self) -> str:
-        weights = [(w.id, w.nbytes, w.model.budget, w.model.options.stage) for w in self._params.values()]
+        weights = [
+            (w.id, w.shard.layout.numel * w.usual_wire_dtype.itemsize, w.model.budget, w.model.options.stage)
+            for w in self._params.values()
+        ]
         # A depth counts buckets, so it does not carry over between small ones and those as large as blocks.
         purpose = f"{weights}{' in blocks' * self._comm.dp_group.launches}"
         options = {(w.model.options.activations, w.model.options.sequence_parallel) for w in self._params.values()}
@@ -167,7 +170,7 @@ class Budget:
 
     def _doubts_plan(self) -> bool:
         """Before an update: whether this step may call for a new plan. If no rank says so, it ends with no barrier."""
-        if self._expected is None or self._stale:
+        if self._expected is None or self._stale or self._has_new_sizes():
             return True
         events = self._recorder.events
         crowded = any(event.memory > self._expected[event.backward] for event in events if event.kind != "update")
@@ -212,7 +215,13 @@ class Budget:
         trace.reserve = self._unseen
         if self._expected is None or self._unseen > unseen or shape == previous != self._planned:
             return True
+        if self._has_new_sizes():
+            return True
         return any(e.memory > self._expected[e.backward] for e in trace.events if e.kind != "update")
+
+    def _has_new_sizes(self) -> bool:
+        """Whether a weight has outgrown the plan, as when training leaves autocast."""
+        return any([weight.nbytes > weight.planned_nbytes for weight in self._params.values()])
 
     def _replan(self, trace: Trace | None, models: set[ModelState]) -> None:
         """Each rank plans for its own step. What all of them would keep fits on all of them."""
@@ -276,6 +285,7 @@ class Budget:
         for weight in self._params.values():
             reshard, defer = least(weight.model.options.stage)
             weight.reshard = max(reshard, decisions.reshard.get(weight.id, reshard))
+            weight.planned_nbytes = weight.nbytes
             weight.defer_reduce = defer or weight.id in decisions.defer_reduce
             if not weight.reshard.keeps(backward=True) and not weight.pin_count:
                 weight.shard.keep(None)

@@ -64,12 +64,21 @@ class GraphExecutor:
         self._reached = self._started = self._waited = 0
         self.arrived: dict[int, Tensor] = {}
         self._for_autograd: set[int] = set()
+        self._dtypes = self._wire_dtypes()
         self._reduced = self._route_gradients() if self._schedule.computed else {}
         plan = self._plan(serials)
         self._agree(plan)
         if self._trains:
             deferring = [weights[index].id for index in self._reduced if weights[index].deferring]
             runtime.recorder.note_graph(getattr(handle, "graph", _UNKNOWN), plan.points, costs, set(deferring))
+
+    def _wire_dtypes(self) -> dict[int, torch.dtype]:
+        """What each weight that the graph reads travels in."""
+        dtypes = self._schedule.read_dtypes
+        others = [index for index, dtype in dtypes.items() if dtype is not self._weights[index].wire_dtype]
+        for index in others:
+            self._runtime.prefetcher.expect_dtype(self._weights[index], dtypes[index])
+        return dtypes | {index: self._weights[index].wire_dtype_for(dtypes[index]) for index in others}
 
     def _route_gradients(self) -> dict[int, None]:
         """The gradients to reduce. Those that hooks or `autograd.grad` must see go to autograd instead."""
@@ -97,14 +106,16 @@ class GraphExecutor:
         at_hand, copied = [], []
         for index in self._last_use:
             weight = weights[index]
-            if weight.may_be_at_hand and (whole := prefetcher.at_hand(weight.shard, weight.wire_dtype)) is not None:
+            if weight.may_be_at_hand and (whole := prefetcher.at_hand(weight.shard, self._dtypes[index])) is not None:
                 self._present[index] = Copy(whole)
                 at_hand.append(index)
             elif self._trains and (copy := prefetcher.copies.get(weight.id)):
                 self._present[index] = copy
                 copied.append(index)
         sent = tuple([index for index in self._reduced if not weights[index].deferred])
-        situation = Situation(self._backward, tuple(at_hand), tuple(copied), tuple(self._reduced), sent)
+        held, computed = self._runtime.reducer.held, self._schedule.gradient_dtypes
+        widened = [i for i in self._reduced if held.has(weights[i]) and computed[i] != weights[i].shard.local.dtype]
+        situation = Situation(self._backward, tuple(at_hand), tuple(copied), tuple(self._reduced), sent, tuple(widened))
         key = (self._schedule.text, serials, situation, later.key, tuple(prefetcher.copies))
         return prefetcher.recall(key, GraphPlan, self._schedule, weights, situation, later, prefetcher)
 
@@ -113,8 +124,8 @@ class GraphExecutor:
         window = window_bytes(runtime.depth.buckets, weights[0].model.buckets.nbytes)
         self._stays, self._soon, self._lockstep = plan.stays, plan.soon, False
         self._beyond = [runtime.prefetcher.weights(ids) if ids else [] for ids in plan.beyond]
-        if flags or any(self._beyond):
-            key = (self._schedule.text, _on_the_wire(weights), tuple(self._reduced))
+        if plan.moving or any(self._beyond):
+            key = (self._schedule.text, tuple([weight.shard.source for weight in weights]), tuple(self._reduced))
             # What this rank would do beyond the graph's own nodes. That happens only if all would do the same.
             extras = tuple(map(_on_the_wire, self._beyond))
             asked = flags << VOTE_BITS | _vote(extras, plan.soon, tuple(plan.costs), window)
@@ -126,7 +137,7 @@ class GraphExecutor:
             self._lockstep, flags = verdict.lockstep, flags | verdict.flags >> VOTE_BITS
             if not (verdict.lockstep and unanimous(verdict.flags)):
                 self._soon, self._beyond, window = frozenset(), [], 0
-        self._moving, self._sent, self._due = plan.moves(flags, window)
+        self._moving, self._sent, self._widened, self._due = plan.moves(flags, window)
         if self._lockstep:
             runtime.agreement.lease.unfinished = self._finish_for_peers
 
@@ -140,10 +151,10 @@ class GraphExecutor:
         use, self._waited = self._waited, self._waited + 1
         moved = dict(zip(self._moving[use], self._gathers.pop(use).wait())) if self._moving[use] else {}
         after_use = self._runtime.prefetcher.after_use
-        for index in self._uses[use]:
+        for index, dtype in zip(self._uses[use], self._ops[number].dtypes):
             weight, copy, last = self._weights[index], self._present.pop(index, None), self._last_use[index] == use
             whole = copy.wait() if copy else moved[index]
-            self.arrived[index] = whole if whole.dtype == weight.wire_dtype else whole.to(weight.wire_dtype)
+            self.arrived[index] = whole if whole.dtype == dtype else whole.to(dtype)
             if not last and index in self._stays:
                 self._present[index] = Copy(whole)
             if self._trains:
@@ -159,8 +170,13 @@ class GraphExecutor:
             elif index in self._reduced and index not in self._sent:
                 reducer.hold(self._weights[index], grad)
         if sent := [index for index in by_index if index in self._sent]:
-            reducer.send(self._pick(sent), [by_index[index] for index in sent], self._lockstep)
+            agreed = self._agreed_dtypes(sent) if self._lockstep else None
+            reducer.send(self._pick(sent), [by_index[index] for index in sent], agreed)
         self._check_done()
+
+    def _agreed_dtypes(self, indices: Sequence[int]) -> list[torch.dtype]:
+        computed = self._schedule.gradient_dtypes
+        return [self._weights[i].shard.local.dtype if i in self._widened else computed[i] for i in indices]
 
     def _reach(self, number: int) -> None:
         if number != self._reached:
@@ -170,8 +186,9 @@ class GraphExecutor:
             use, self._started = self._started, self._started + 1
             if use >= len(self._uses):
                 self._runtime.prefetcher.start(self._beyond[use - len(self._uses)], self._lockstep)
-            elif weights := self._pick(self._moving[use]):
-                shards, dtypes = [weight.shard for weight in weights], [weight.wire_dtype for weight in weights]
+            elif moving := self._moving[use]:
+                shards = [self._weights[index].shard for index in moving]
+                dtypes = [self._dtypes[index] for index in moving]
                 self._gathers[use] = self._runtime.unsharder.gather(shards, dtypes, self._lockstep, working=True)
 
     def _check_done(self) -> None:
@@ -193,7 +210,7 @@ class GraphExecutor:
                     if use not in mine:
                         del self._gathers[use]
                 op = self._ops[number]
-                if op.kind == "reduce" and (sent := self._pick([i for i in op.indices if i in self._sent])):
-                    runtime.reducer.send(sent, [None] * len(sent), lockstep=True)
+                if op.kind == "reduce" and (sent := [index for index in op.indices if index in self._sent]):
+                    runtime.reducer.send(self._pick(sent), [None] * len(sent), self._agreed_dtypes(sent))
         self._lockstep, self._reached, self._started = False, reached, started
         self._beyond = [[] for _ in self._beyond]

@@ -6,10 +6,14 @@ import functools
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+import torch
+
 from zcompile.control.votes import as_flags, set_in
 from zcompile.planning.schedule import gathers_due, parse_schedule, window_cost
 from zcompile.runtime.prefetcher import Forecast, Ids, Prefetcher
 from zcompile.runtime.state import ShardedParam
+
+_SEND, _WIDEN = -1, -2
 
 
 class Schedule:
@@ -19,7 +23,12 @@ class Schedule:
         self.text, self.ops = text, parse_schedule(text)
         self.uses = [op.indices for op in self.ops if op.kind == "wait"]
         self.last_use = dict(sorted({i: use for use, indices in enumerate(self.uses) for i in indices}.items()))
-        self.computed = sorted({index for op in self.ops if op.kind == "reduce" for index in op.indices})
+        self.read_dtypes = self._dtypes("wait")
+        self.gradient_dtypes = self._dtypes("reduce")
+        self.computed = sorted(self.gradient_dtypes)
+
+    def _dtypes(self, kind: str) -> dict[int, torch.dtype]:
+        return {index: dtype for op in self.ops if op.kind == kind for index, dtype in zip(op.indices, op.dtypes)}
 
 
 schedule_of = functools.lru_cache(maxsize=1024)(Schedule)
@@ -33,11 +42,13 @@ class Situation(NamedTuple):
     copied: tuple[int, ...]  # prefetched
     reduced: tuple[int, ...]  # their gradients go to the reducer
     sent: tuple[int, ...]  # and of those, these are not held back
+    widened: tuple[int, ...]  # An earlier gradient is held for these, so what they send is wider than the graph's.
 
 
 class Moves(NamedTuple):
     gathered: list[list[int]]  # at each use
     sent: set[int]
+    widened: set[int]
     due: list[int]  # see `gathers_due`
 
 
@@ -52,19 +63,20 @@ class GraphPlan:
         self.stays = {
             index
             for index in schedule.last_use
-            if (weight := weights[index]).in_place or weight.pin_count or weight.reshard.keeps(situation.backward)
+            if (weight := weights[index]).in_place or weight.pin_count or weight.keeps(situation.backward)
         }
         self.costs: list[int] = []  # how much of the window each use takes, and then each group that follows
         lacking = self._find_lacking(weights, situation)
         self.soon = self._needed_soon(weights, later.wanted)
         self.beyond = self._look_ahead(weights, later, prefetcher)
 
-        # One flag for each transfer that a rank could want: a weight at the n-th use, or at -1 its gradient.
+        # There is a flag for each thing that a rank could want: a weight at the n-th use, or two things for a gradient.
         self._wishes = [(number, index) for number, indices in enumerate(schedule.uses) for index in indices]
-        self._wishes += [(-1, index) for index in situation.reduced]
-        mine = lacking | {(-1, index) for index in situation.sent}
-        self.flags = as_flags(bit for bit, wish in enumerate(self._wishes) if wish in mine)
+        self._wishes += [(wish, index) for wish in (_SEND, _WIDEN) for index in situation.reduced]
+        mine = lacking | {(_SEND, index) for index in situation.sent}
         self.moving = [index for _, index in sorted(mine)]
+        mine |= {(_WIDEN, index) for index in situation.widened}
+        self.flags = as_flags(bit for bit, wish in enumerate(self._wishes) if wish in mine)
         self._moves: dict[tuple[int, int], Moves] = {}
 
         # For the recorder: the graph's start, waits and reductions, each with the ids of its weights.
@@ -81,7 +93,8 @@ class GraphPlan:
             agreed = {self._wishes[bit] for bit in set_in(flags)}
             self._moves[flags, window] = Moves(
                 [[i for i in indices if (number, i) in agreed] for number, indices in enumerate(self._schedule.uses)],
-                {index for number, index in agreed if number < 0},
+                {index for wish, index in agreed if wish == _SEND},
+                {index for wish, index in agreed if wish == _WIDEN},
                 gathers_due(self._schedule.ops, self.costs, window),
             )
         return self._moves[flags, window]
@@ -112,7 +125,7 @@ class GraphPlan:
         known, extras = {weights[index] for index in self._schedule.last_use}, []
         for group in map(prefetcher.weights, later.groups):
             extras.append(tuple(w.id for w in group if w not in known and w.id not in prefetcher.copies))
-            self.costs.append(self._cost([w for w in group if w not in known or not w.reshard.keeps(backward=False)]))
+            self.costs.append(self._cost([w for w in group if w not in known or not w.keeps(backward=False)]))
             known.update(group)
         return extras
 

@@ -33,6 +33,10 @@ class HeldGradients:
         held = self.grads[weight] = held.detach() if compat.is_view(held) else held
         return held
 
+    def has(self, weight: ShardedParam) -> bool:
+        """Whether `take` would add anything to a gradient of `weight`."""
+        return weight in self.grads or self.shown.get(weight) is not None
+
     def take(self, weight: ShardedParam, grad: Tensor | None) -> Tensor | None:
         """What to send for `weight`, given its latest gradient."""
         held, average = self.grads.pop(weight, None), self.shown.pop(weight, None)

@@ -49,7 +49,7 @@ class Offload:
                 self.uploaded = streams.record()
         for index, copy in fresh.items():
             weight = shards[index].weight
-            if weight is None or weight.reshard.keeps(backward=True):  # then its whole copy lasts as long
+            if weight is None or weight.keeps(backward=True):  # then its whole copy lasts as long
                 continue
             if weight.model.options.offload == "optimizer" and copy.dtype == weight.wire_dtype:
                 shards[index].reside(copy)

@@ -71,7 +71,7 @@ class Prefetcher:
             if (copy := self.copies.get(weight.id)) is None:
                 copy = Copy(self._unsharder.gather([shard], [weight.wire_dtype], working=True))
             whole = copy.wait()
-            if weight.reshard.keeps(backward):
+            if weight.keeps(backward):
                 shard.keep(whole)
         return whole if whole.dtype == dtype else whole.to(dtype)
 
@@ -85,6 +85,17 @@ class Prefetcher:
         if weight.pin_count and shard.unsharded(shard.local.dtype) is None:
             shard.keep(self._unsharder.gather([shard], [shard.local.dtype]).wait()[0])
         return shard.unsharded(dtype)
+
+    def expect_dtype(self, weight: ShardedParam, read: torch.dtype) -> None:
+        """A module or a graph is about to read `weight` in the dtype `read`. Later prefetches assume the same."""
+        dtype = weight.wire_dtype_for(read)
+        if dtype == weight.wire_dtype or self._phases.off_training_thread:
+            return
+        if weight.wire_dtype != weight.shard.local.dtype and weight.id in self.copies:
+            self._drop([weight.id])
+        if not weight.pin_count and weight.shard.unsharded(dtype) is None:
+            weight.shard.keep(None)
+        weight.set_wire_dtype(dtype)
 
     def forget(self) -> None:
         """Drop every copy but the kept ones: weights may be about to change."""
@@ -101,6 +112,18 @@ class Prefetcher:
         return known
 
     # The eager path
+
+    def expect_precision(self, group: ParamGroup, precision: tuple[bool, torch.dtype | None]) -> None:
+        """The group's module is being called. `precision` says whether under `param_dtype`, and autocast's dtype."""
+        if self._phases.off_training_thread:
+            return
+        narrowed, autocast = precision
+        for weight in group.weights:
+            if autocast and weight.cast_by_autocast and not weight.exact:
+                self.expect_dtype(weight, autocast)
+            else:
+                self.expect_dtype(weight, weight.usual_wire_dtype if narrowed else weight.shard.local.dtype)
+        group.precision = precision
 
     def visit(self, group: ParamGroup) -> None:
         """Note that `group` is used now. Gather it if it is not here, and whatever should come next."""
@@ -192,7 +215,7 @@ class Prefetcher:
             copy.wait()
         if weight.in_place or weight.pin_count:
             return
-        keep = weight.reshard.keeps(backward)
+        keep = weight.keeps(backward)
         weight.shard.keep(whole if keep else None)
         if soon and not keep:
             self.copies[weight.id] = Copy(whole)

@@ -206,7 +206,8 @@ _KINDS: dict[str, Kind] = {"start": "start", "wait": "use", "reduce": "gradient"
 def _sizes(weight: ShardedParam) -> Sizes:
     layout, local, model = weight.shard.layout, weight.shard.local, weight.model
     padded = layout.chunk * layout.world
-    reduced = padded * weight.reduce_dtype.itemsize
+    sent_dtype, route = weight.gradient_route(weight.wire_dtype)
+    reduced = padded * sent_dtype.itemsize
     uploaded = layout.chunk * (weight.shard.on_host and model.options.offload == "parameters")
     weight.sizes = Sizes(
         weight.name,
@@ -218,6 +219,7 @@ def _sizes(weight: ShardedParam) -> Sizes:
         frugal=model.budget == "min",
         offloaded=weight.shard.on_host,
         copied=reduced * (padded > layout.numel or reduced < PACK_BELOW_BYTES),
-        landing=reduced // layout.world * weight.comm.collectives.transport.landings * (not model.shares_memory),
+        landing=round(reduced * route.copies),
+        reduced_after_holding=padded * weight.gradient_route(local.dtype)[0].itemsize,
     )
     return weight.sizes

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from zcompile import compat
 from zcompile.comm.communicator import Communicator
-from zcompile.comm.packing import BucketItem
+from zcompile.comm.packing import PACK_BELOW_BYTES, BucketItem
 from zcompile.control import interrupts
 from zcompile.control.agreement import Agreement
 from zcompile.control.one_sided import OneSided
@@ -29,6 +29,11 @@ from zcompile.runtime.offload import Offload
 from zcompile.runtime.recorder import Recorder
 from zcompile.runtime.registry import ShardRegistry
 from zcompile.runtime.state import CLEARING, ModelState, ParamGroup, PrefetchDepth, Shard, ShardedParam, names
+
+# Each rank says in two bits which dtype its gradient of a weight has. Their union names one that holds all of them.
+_DTYPE_BITS: dict[torch.dtype | None, int] = {None: 0b00, torch.bfloat16: 0b01, torch.float16: 0b10}
+_DTYPE_OF_BITS = {bits: dtype for dtype, bits in _DTYPE_BITS.items()}
+_OWN_DTYPE = 0b11
 
 
 class Sent(NamedTuple):
@@ -114,7 +119,11 @@ class GradReducer:
         """The same for a gradient that waits for its bucket. It still leaves with that."""
         if (grad := self._waiting.pop(weight, None)) is not None:
             self.unsent -= grad.nbytes
-            self.hold(weight, grad if weight in self._held else grad.clone())  # a hook may have kept it
+            self._hold_copy(weight, grad)
+
+    def _hold_copy(self, weight: ShardedParam, grad: Tensor) -> None:
+        """A hook may have kept `grad`, so nothing may be added to it."""
+        self.hold(weight, grad if weight in self._held else grad.to(weight.shard.local.dtype, copy=True))
 
     def push_held(self) -> None:
         """Give up, alone, the gradients that the plan no longer holds."""
@@ -122,7 +131,7 @@ class GradReducer:
             for weight in [
                 w for w in self._held if not (w.defer_reduce or w.model.keeps_local or w in self.held.shown)
             ]:
-                self.send([weight], [None], lockstep=False)
+                self.send([weight], [None], agreed=None)
 
     def collect(self, weight: ShardedParam, grad: Tensor) -> None:
         """Take one whole gradient from the eager path, and send a bucket when one is full."""
@@ -142,8 +151,11 @@ class GradReducer:
             self._cutter.add(weight.group.nbytes)
             self._groups[weight.group] = None
         known = self._waiting.get(weight)
-        self._waiting[weight] = grad if known is None else known + grad
-        self.unsent += grad.nbytes if known is None else 0
+        if known is not None:
+            self.unsent -= known.nbytes
+            grad = known.to(weight.shard.local.dtype) + grad
+        self._waiting[weight] = grad
+        self.unsent += grad.nbytes
         # Ranks fill a leaf differently, so only what follows it can close its bucket at the same point on all.
         group = weight.group
         if not (group.leaf or group.watched) and self._cutter.full and all(w in self._waiting for w in group.weights):
@@ -159,8 +171,7 @@ class GradReducer:
             self._recorder.note("gradient", tuple(w.id for w in weights), all(w.deferring for w in weights))
             with compat.plain_ops():
                 for weight in [weight for weight in waiting if weight.deferred]:
-                    grad = waiting.pop(weight)
-                    self.hold(weight, grad if weight in self._held else grad.clone())  # a hook may have kept it
+                    self._hold_copy(weight, waiting.pop(weight))
             weights = [weight for weight in weights if not weight.deferred]
         self._reduce(weights, waiting)
 
@@ -168,15 +179,24 @@ class GradReducer:
         """Send a bucket that ranks may have filled differently."""
         if not weights:
             return
-        held, shown = self._held, self.held.shown
-        mine = as_flags(n for n, w in enumerate(weights) if w in grads or w in held or shown.get(w) is not None)
-        key = ("reduce", tuple(weight.id for weight in weights))
+        mine = sum(
+            [_DTYPE_BITS.get(self._dtype_of(w, grads.get(w)), _OWN_DTYPE) << 2 * n for n, w in enumerate(weights)]
+        )
+        key = ("reduce", tuple([weight.id for weight in weights]))
         if not (verdict := self._agreement.leased(key, mine)):
             what, nbytes = f"reducing the gradients of {names(weights)}", sum(weight.nbytes for weight in weights)
             verdict = self._agreement.try_agree(key, what, nbytes, mine, training=True, in_pass=True)
-        used = [weights[index] for index in set_in(verdict.flags | mine)]
+        union = verdict.flags | mine
+        used = {weight: bits for n, weight in enumerate(weights) if (bits := union >> 2 * n & _OWN_DTYPE)}
+        dtypes = [_DTYPE_OF_BITS.get(bits) or weight.shard.local.dtype for weight, bits in used.items()]
         with compat.plain_ops():
-            self.send(used, [grads.get(weight) for weight in used], verdict.lockstep)
+            self.send(list(used), [grads.get(weight) for weight in used], dtypes if verdict.lockstep else None)
+
+    def _dtype_of(self, weight: ShardedParam, grad: Tensor | None) -> torch.dtype | None:
+        """Of all that this rank has to send for `weight`, given its latest gradient."""
+        if self.held.has(weight):
+            return weight.shard.local.dtype
+        return None if grad is None else grad.dtype
 
     def _flush_held(self) -> None:
         """No backward pass outside `no_sync` came for these."""
@@ -187,44 +207,53 @@ class GradReducer:
             for bucket in cut(groups, [group.nbytes for group in groups], model.buckets.nbytes):
                 self._reduce([weight for group in bucket for weight in group.weights], {})
 
-    def send(self, weights: Sequence[ShardedParam], grads: Sequence[Tensor | None], lockstep: bool) -> None:
-        """Start a reduction, of `grads` and what was held back. In lockstep, None stands for zeros."""
+    def send(
+        self, weights: Sequence[ShardedParam], grads: Sequence[Tensor | None], agreed: Sequence[torch.dtype] | None
+    ) -> None:
+        """Start a reduction, of `grads` and what was held back.
+
+        Ranks in lockstep have `agreed` on a dtype for each weight that holds all their gradients exactly, and a None
+        among the `grads` then stands for zeros. With no agreement the gradients are pushed to their owners.
+        """
         ids = [weight.id for weight in weights]
         if not ids:
             return
         self._sent.update(ids)
         self._access.dirty = True
         if self._held or self.held.shown:
-            grads = [self.held.take(weight, grad) for weight, grad in zip(weights, grads)]
+            # What was held back after the agreement may not fit its dtype. That waits for the fence.
+            fits = [agreed is None or agreed[n] == weight.shard.local.dtype for n, weight in enumerate(weights)]
+            grads = [self.held.take(w, grad) if fit else grad for w, grad, fit in zip(weights, grads, fits)]
         when = Sent(compat.backward_id(), self.is_unsynced(weights[0].model))
         if self.held.kept:  # the user's tensors are about to change their class
             grads = [None if grad is None else grad.detach() for grad in grads]
         self.computed.update([(number, when) for number, grad in zip(ids, grads) if grad is not None])
-        if lockstep:
-            self._reduce_scatter(weights, grads)
-            return self._agreement.lease.started(self._reduce_scatter, weights)
+        if agreed is not None:
+            self._reduce_scatter(agreed, weights, grads)
+            return self._agreement.lease.started(functools.partial(self._reduce_scatter, agreed), weights)
         self._one_sided.pushes.finish(max(self._depth.buckets - 1, 0))
         self._pushed.update(ids)
-        self._one_sided.push(ids, _items(weights, grads), self.fence_id, names(weights))
+        dtypes = [weight.sum_dtype if grad is None else grad.dtype for weight, grad in zip(weights, grads)]
+        self._one_sided.push(ids, _items(weights, grads, dtypes), self.fence_id, names(weights))
 
-    def _reduce_scatter(self, weights: Sequence[ShardedParam], grads: Sequence[Tensor | None] = ()) -> None:
+    def _reduce_scatter(
+        self, agreed: Sequence[torch.dtype], weights: Sequence[ShardedParam], grads: Sequence[Tensor | None] = ()
+    ) -> None:
         """With no `grads` it adds zeros, for the peers' sake. It may then run on another thread."""
         self._comm.collectives.reductions.finish(max(self._depth.buckets - 1, 0))
-        ids, parts = [weight.id for weight in weights], _items(weights, grads or [None] * len(weights))
-        # A sum can overflow float16 where the mean does not.
-        early = [part.dtype == torch.float16 and not part.via.averages for part in parts]
+        ids, parts = [weight.id for weight in weights], _items(weights, grads or [None] * len(weights), agreed)
         size = self._comm.topology.size
-        parts = [
-            part._replace(tensor=part.tensor / size) if divide and part.tensor is not None else part
-            for part, divide in zip(parts, early)
-        ]
+        scales = [part.via.divisor / size for part in parts]
+        for index, part in enumerate(parts):
+            if part.dtype == torch.float16 and part.via.divisor == 1:  # A sum can overflow where the mean does not.
+                parts[index] = part._replace(tensor=None if part.tensor is None else part.tensor / size)
+                scales[index] = 1
         dtypes = [weight.shard.local.dtype for weight in weights]
-        scales = [1 if done or part.via.averages else 1 / size for part, done in zip(parts, early)]
 
         def add(rows: list[Tensor]) -> None:
             self._add(ids, rows, dtypes, scales)
 
-        on_host = all(weight.shard.on_host for weight in weights)
+        on_host = all([weight.shard.on_host for weight in weights])
         deliver = functools.partial(self._offload.download, deliver=add) if on_host else add
         self._comm.collectives.reduce(parts, Text(some, [weight.name for weight in weights]), deliver)
 
@@ -233,10 +262,12 @@ class GradReducer:
         for weight, part, dtype, scale in zip(ids, rows, dtypes, scales):
             if (total := self._sums.get(weight)) is not None:
                 total.add_(part.to(total.device), alpha=scale)
-                continue
-            total = self._sums[weight] = part if part.dtype == dtype else part.to(dtype)
-            if scale != 1:
-                scaled.setdefault(scale, []).append(total)
+            elif part.itemsize > dtype.itemsize:  # The mean is rounded only once.
+                self._sums[weight] = (part if scale == 1 else part * scale).to(dtype)
+            else:
+                total = self._sums[weight] = part if part.dtype == dtype else part.to(dtype)
+                if scale != 1:
+                    scaled.setdefault(scale, []).append(total)
         for scale, totals in scaled.items():
             compat.foreach_mul_(totals, scale)
 
@@ -364,8 +395,17 @@ class GradReducer:
             grad.note_write(versioned=False)
 
 
-def _items(weights: Sequence[ShardedParam], grads: Sequence[Tensor | None]) -> list[BucketItem]:
-    return [
-        BucketItem(grad, weight.shard.layout, weight.reduce_dtype, weight.reduce_via)
-        for weight, grad in zip(weights, grads)
+def _items(
+    weights: Sequence[ShardedParam], grads: Sequence[Tensor | None], dtypes: Sequence[torch.dtype]
+) -> list[BucketItem]:
+    items = [
+        BucketItem(grad, weight.shard.layout, *weight.gradient_route(dtype))
+        for weight, grad, dtype in zip(weights, grads, dtypes)
     ]
+    # Under autocast a norm's gradient is float32. It goes with the others, since its own route would cost a launch.
+    widening = {item.via for item in items if item.via.widens}
+    for index, item in enumerate(items if widening else ()):
+        if not item.via.widens and item.nbytes < PACK_BELOW_BYTES:
+            route = weights[index].gradient_route(torch.bfloat16)[1]
+            items[index] = item._replace(via=route) if route in widening else item
+    return items

@@ -23,7 +23,7 @@ from zcompile.comm.shared_memory import Region
 from zcompile.comm.transport import AllGather, ReduceScatter
 from zcompile.comm.work import Work
 from zcompile.errors import ShardingError, some
-from zcompile.options import Options
+from zcompile.options import Options, narrower
 from zcompile.planning.buckets import Buckets
 from zcompile.planning.trace import Sizes, least
 
@@ -225,6 +225,19 @@ class Cast:
     dtype: torch.dtype
     version: int
     value: Tensor | None = None
+    hooked: bool = False  # Its autograd node has been told to leave the gradient in this dtype.
+
+
+@dataclasses.dataclass(eq=False)
+class Narrowed:
+    """A parameter as the model sees it under `param_dtype`. Unlike a `Cast` it is no copy: writes go to the shard."""
+
+    weight: ShardedParam
+    dtype: torch.dtype
+
+    @property
+    def shard(self) -> Shard:
+        return self.weight.shard
 
 
 @dataclasses.dataclass(eq=False)
@@ -247,6 +260,7 @@ class ModelState:
     shares_memory: bool = False
     mesh_keepalive: Shard | None = None  # under tensor parallelism, the same for the runtime of the whole mesh
     live_gradients: int = 0
+    narrowed: int = 0  # It is not zero while its modules hold their parameters in `param_dtype`.
     no_sync: int = 0  # the blocks of that name that all of it is in
     keeps_local: bool | None = None  # whether those hold every gradient, in case it is read. None before the first
     reads_local: bool = False  # one has been
@@ -285,7 +299,7 @@ class ModelState:
     def __deepcopy__(self, memo: dict[int, Any]) -> ModelState:
         self.require_initialized()
         return dataclasses.replace(
-            self, live_gradients=0, no_sync=0, cut_short="", first_used=math.inf, uninitialized=[]
+            self, live_gradients=0, narrowed=0, no_sync=0, cut_short="", first_used=math.inf, uninitialized=[]
         )
 
 
@@ -296,6 +310,7 @@ class ParamGroup:
     leaf: bool = False
     members: list[weakref.ref[ShardedParam]] = dataclasses.field(default_factory=list)
     watched: bool = False  # its module has backward hooks, which may read the gradients
+    precision: tuple[bool, torch.dtype | None] | None = None  # `param_dtype` and autocast, at its module's last call
     uses: tuple[int, int] | None = None  # its numbers in the order of execution, forward and backward
 
     @property
@@ -325,9 +340,14 @@ class ShardedParam:
         self.live = False  # it counts in `model.live_gradients`
         self.pin_count = self.deferring = 0  # the `gathered` and `no_sync` blocks that it is in
         self.reshard, self.defer_reduce = least(model.options.stage)  # the plan's decisions
+        self.planned_nbytes = math.inf  # The plan has room to keep a copy of at most this size.
+        self.cast_by_autocast = False  # Only layers that autocast narrows hold it.
+        self.narrow_grads: list[tuple[int | None, Tensor]] = []  # See `tensor/gradient.py`. Each has its pass's number.
+        self.installs = 0  # It counts the times that the parameter has got new contents, and so a new autograd node.
         self._exact = self._tp_sharded = False
         self.showing_local_gradient = False  # to a post-accumulate hook
         self._pin_token = residency.new_token()
+        self._wire_token = residency.new_token()
         self.twin: weakref.ref[ShardedParam] | None = None
         self.assign(shard)
         live_weights[self.serial] = self
@@ -340,25 +360,48 @@ class ShardedParam:
 
     def _derive(self) -> None:
         """A step reads these many times."""
-        own, routes, asked = self.shard.local.dtype, self.model.routes, self.model.options.reduce_dtype
+        own, routes, options = self.shard.local.dtype, self.model.routes, self.model.options
         self.in_place = self.shard.in_place
-        self.wire_dtype = own if self._exact else self.model.options.wire_dtype(own)  # what the model computes with
-        # float16 has too little range for a sum: a rank's share of a small gradient would vanish.
-        usual = own if self.wire_dtype == torch.float16 else self.wire_dtype
-        self.reduce_dtype = asked if asked and own.is_floating_point else usual
+        self.usual_wire_dtype = self.wire_dtype = own if self._exact else options.wire_dtype(own)
         self.nbytes = self.shard.layout.numel * self.wire_dtype.itemsize
+        self.sum_dtype = options.sum_dtype(own)
         # What its working copies come through, if they are quantized. Every other read then needs its own gather.
         self.quantizer: AllGather | None = (
             routes.quantized_gathers.get(self.wire_dtype) if self._is_quantizable else None
         )
-        quantized = routes.quantized_reduces.get(self.reduce_dtype) if self._is_quantizable else None
-        self._reduce_via = quantized or routes.exact_reduce
+        quantized = routes.quantized_reductions.get(self.sum_dtype) if self._is_quantizable else None
+        self._reductions = quantized or routes.exact_reductions
         self.sizes: Sizes | None = None  # the recorder's
+        self.group.precision = None
         residency.change()
+
+    def wire_dtype_for(self, read: torch.dtype) -> torch.dtype:
+        """What it travels in for a reader that wants the dtype `read`. A quantizer has only one dtype."""
+        return self.usual_wire_dtype if self.quantizer else narrower(self.shard.local.dtype, read)
+
+    def set_wire_dtype(self, dtype: torch.dtype) -> None:
+        """Only the prefetcher calls this, because its copies must stay as exact as the wire dtype."""
+        if (dtype == self.usual_wire_dtype) != (self.wire_dtype == self.usual_wire_dtype):
+            residency.toggle(self._wire_token)
+        self.wire_dtype = dtype
+        self.nbytes = self.shard.layout.numel * dtype.itemsize
+        self.sizes = self.group.precision = None
+
+    def keeps(self, backward: bool) -> bool:
+        """Whether its unsharded copy outlasts a use in the forward pass, or in the `backward` pass."""
+        return self.reshard > backward and (self.nbytes <= self.planned_nbytes or self.model.options.stage < 3)
+
+    def gradient_route(self, computed: torch.dtype) -> tuple[torch.dtype, ReduceScatter]:
+        """The dtype in which a gradient that was `computed` in some dtype travels, and the route that it takes."""
+        if self.model.shares_memory and self.comm.outbox:
+            return self.sum_dtype, self.comm.outbox
+        if computed.itemsize == 2 and self.sum_dtype == torch.float32 and self._reductions.widening:
+            return computed, self._reductions.widening
+        return self.sum_dtype, self._reductions.usual
 
     @property
     def exact(self) -> bool:
-        """It is never rounded: it is in `fp32_modules`, or the model writes it as it runs."""
+        """`param_dtype` leaves it alone: it is in `fp32_modules`, or the model overwrites it as it runs."""
         return self._exact
 
     @exact.setter
@@ -391,10 +434,6 @@ class ShardedParam:
     def deferred(self) -> bool:
         unsynced = self.model.no_sync or self.model.called_in_no_sync
         return bool((self.deferring or unsynced) and (self.defer_reduce or (unsynced and self.model.keeps_local)))
-
-    @property
-    def reduce_via(self) -> ReduceScatter:
-        return (self.model.shares_memory and self.comm.outbox) or self._reduce_via
 
     @property
     def _is_quantizable(self) -> bool:

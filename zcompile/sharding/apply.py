@@ -23,14 +23,24 @@ from zcompile.tensor.extension import extension_of
 from zcompile.tensor.making import shard_from
 from zcompile.tensor.parameter import install
 from zcompile.tensor.subclass import ShardedTensor, is_wrapper_weight, shard_of, weight_of
-from zcompile.transforms import activations, input_gradients, precision, selection, tiled_loss, tiling, wrap
+from zcompile.transforms import (
+    activations,
+    input_gradients,
+    param_dtype,
+    precision,
+    selection,
+    tiled_loss,
+    tiling,
+    wrap,
+)
 
 
 def apply_all(model: ModelState, root: nn.Module, prefix: str) -> None:
     """In a write phase. `prefix` is the name of `root` within the model. A new transform gets its line here."""
     apply_sharding(model, root, prefix)
     apply_tiling(model, root, prefix)
-    precision.narrow_experts(root, prefix, model.options, model.comm.device.type)
+    precision.mark_cast_by_autocast(root)
+    param_dtype.prepare_layers(model, root)
     precision.keep_in_fp32(root, prefix, model.options, model.comm.device.type)
     activations.install(root, prefix, model.options)
     apply_marks(model, root, prefix)
@@ -141,7 +151,7 @@ def _shard_tensor(
             model.uninitialized.append(meta_init.UninitializedParam(name, weakref.ref(weight)))
         checks.note_alias(weight, source)
         if grad is not None:
-            runtime.reducer.send([weight], [grad.detach().to_dense().to(runtime.comm.device)], lockstep=False)
+            runtime.reducer.send([weight], [grad.detach().to_dense().to(runtime.comm.device)], agreed=None)
     return weight
 
 

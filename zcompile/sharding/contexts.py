@@ -46,7 +46,7 @@ def pinned(weights: list[ShardedParam]) -> Iterator[None]:
     finally:
         for weight in weights:
             weight.pin(-1)
-            if not weight.pin_count and not weight.reshard.keeps(backward=True):
+            if not weight.pin_count and not weight.keeps(backward=True):
                 weight.shard.keep(None)
 
 

@@ -34,5 +34,8 @@ def _record(module: nn.Module) -> None:
             if weight.model.called_in_no_sync != weight.model.no_sync:
                 weight.model.note_call()
             weight.group.watched = compat.has_backward_hooks(module)
+            precision = (weight.model.narrowed > 0, compat.autocast_dtype(weight.comm.device))
             with compat.plain_ops():
+                if precision != weight.group.precision:
+                    runtime.prefetcher.expect_precision(weight.group, precision)
                 return runtime.prefetcher.visit(weight.group)

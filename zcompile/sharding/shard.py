@@ -23,7 +23,7 @@ from zcompile.runtime.context import Runtime
 from zcompile.runtime.state import ModelState, Shard
 from zcompile.sharding import apply, groups, hooks, shared, validate
 from zcompile.sharding.module_state import model_of, module_state_of
-from zcompile.transforms import activations, precision, selection
+from zcompile.transforms import activations, param_dtype, selection
 
 _Module = TypeVar("_Module", bound=nn.Module)
 
@@ -89,7 +89,7 @@ def shard_on(device: torch.device | None, model: _Module, options: dict[str, Any
         if parsed.sequence_parallel > 1:
             sequence.install(state, root)
     extend_timeouts(parsed.timeout)
-    precision.run_under_autocast(root, device.type, parsed.param_dtype)
+    param_dtype.install(root, parsed.param_dtype)
     runtime.budget.note_start()
     watch_optimizers()
     hooks.watch_registrations()
@@ -104,7 +104,7 @@ def _extend(model: ModelState, root: nn.Module, options: dict[str, Any]) -> None
     state = module_state_of(root)
     apply.adopt(model, root, state.name if state else "", wraps=not state)
     if not state and "param_dtype" in options:
-        precision.run_under_autocast(root, model.comm.device.type, model.options.param_dtype)
+        param_dtype.install(root, model.options.param_dtype)
 
 
 def _with_whole_mesh(options: Options, root: nn.Module) -> Options:

@@ -18,7 +18,7 @@ from zcompile.errors import ShardingError
 from zcompile.ops.traits import Operator, describe, is_tensor_list, replace
 from zcompile.runtime.context import runtime_of
 from zcompile.runtime.state import Traced
-from zcompile.tensor import blockwise, casts, norms, pointwise, write
+from zcompile.tensor import blockwise, casts, narrowed, norms, pointwise, write
 from zcompile.tensor.call import Call, replace_sharded
 from zcompile.tensor.read import geometry, read
 from zcompile.tensor.subclass import ShardedTensor, covers_shard, shard_of, view_of
@@ -167,7 +167,7 @@ def _without_values(call: Call) -> Any:
 
 def _read(call: Call) -> Any:
     """Any other call: gather, compute, and drop. The result is a plain tensor."""
-    operator, value = call.operator, _reader(call.operator, call.sharded[0])
+    operator, value = call.operator, _reader(call.operator)
     with compat.plain_ops():
         plain = {key: replace_sharded(argument, value) for key, argument in call.bound.items()}
     return _noted(operator, call.args, call.sharded, call.run(plain))
@@ -183,19 +183,19 @@ def _read_directly(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, 
     for tensor in sharded:
         if shard_of(tensor).gradient_of:
             return NotImplemented
-    value = _reader(operator, sharded[0])
+    value = _reader(operator)
     with compat.plain_ops():
         plain = [value(arg) if isinstance(arg, ShardedTensor) else arg for arg in args]
     return _noted(operator, args, sharded, operator.op(*plain))
 
 
-def _reader(operator: Operator, first: ShardedTensor) -> Callable[[ShardedTensor], Tensor]:
+def _reader(operator: Operator) -> Callable[[ShardedTensor], Tensor]:
     if operator.collective:
         return read
     name = operator.name
-    computing = compat.backward_id() is not None or compat.called_under_autocast(first.device)
-    hidden_view, working = name.startswith(("unsafe_", "_unsafe_view")), name.endswith("mm") or name in _LAYERS
-    return lambda tensor: read(tensor, hidden_view, computing, working)
+    hidden_view = name.startswith(("unsafe_", "_unsafe_view"))
+    working = name.endswith("mm") or name in _LAYERS or compat.backward_id() is not None
+    return lambda tensor: read(tensor, hidden_view, working)
 
 
 def _noted(operator: Operator, args: tuple[Any, ...], sharded: list[ShardedTensor], result: Any) -> Any:
@@ -234,6 +234,7 @@ HANDLERS: list[tuple[Callable[[Operator], bool], Handler]] = [
     (lambda op: True, _fence_gradients),
     (blockwise.is_update, blockwise.on_shards),
     (lambda op: bool(op.written), casts.write),
+    (lambda op: bool(op.written), narrowed.write),
     (lambda op: bool(op.written), write.write),
     (lambda op: op.pointwise and not op.written, pointwise.in_phase),
     (lambda op: op.norm, norms.on_shards),

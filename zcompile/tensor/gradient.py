@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from typing import Any
 
@@ -31,7 +32,7 @@ def take_gradient_now(param: Any) -> None:
             "GatheredParameters with a modifier_rank."
         )
     weight.showing_local_gradient = False
-    if compat.engine_grad(param) is not None:
+    if weight.narrow_grads or compat.engine_grad(param) is not None:
         _collect(param)
 
 
@@ -40,12 +41,44 @@ compat.only_inlined(take_gradient_now.__code__)
 
 @compiler.disable
 def _collect(param: Any) -> None:
-    grad: Any = compat.engine_grad(param)
-    compat.set_engine_grad(param, None)
+    weight = param._weight
+    grads = [grad for backward, grad in weight.narrow_grads if backward == compat.backward_id()]
+    weight.narrow_grads.clear()  # Any others are left from a pass that raised.
     with compat.plain_ops():
-        if type(grad) is not Tensor or grad.requires_grad or grad.layout != torch.strided:
-            grad = _plain(grad)
-        runtime_of(param._weight).reducer.collect(param._weight, grad)
+        if (grad := compat.engine_grad(param)) is not None:
+            compat.set_engine_grad(param, None)
+            is_plain = type(grad) is Tensor and not grad.requires_grad and grad.layout == torch.strided
+            grads.append(grad if is_plain else _plain(grad))
+        if grads:
+            total = grads[0] if len(grads) == 1 else functools.reduce(torch.add, grads[1:], grads[0].to(param.dtype))
+            runtime_of(weight).reducer.collect(weight, total)
+
+
+def divert_narrow_gradient(grad: Tensor | None) -> Tensor | None:
+    """Called in the backward pass of a parameter's cast. It returns what autograd should go on with.
+
+    Autograd would widen the gradient to the parameter's dtype. Unless some code may look at that, the gradient waits
+    as it is in `narrow_grads` for the parameter's last hook, and so can travel in 16 bits.
+    """
+    if type(grad) is not Tensor or grad.layout != torch.strided or torch.is_grad_enabled():
+        return grad
+    edges = compat.running_edges()
+    param = getattr(edges[0][0], "variable", None)
+    if type(param) is not ShardedTensor or not (param._weight and param.requires_grad):
+        return grad
+    if not compat.will_accumulate(edges[0][0]) or compat.has_user_hooks(param) or compat.has_node_hooks(edges, 0):
+        return grad
+    param._weight.narrow_grads.append((compat.backward_id(), grad))
+    return None
+
+
+def leave_gradient_narrow(view: Tensor) -> bool:
+    """Do that for the cast that autocast has made, of which this is a `view`. Returns whether its node was found."""
+    node: Any = compat.view_base(view).grad_fn
+    if node is None or node.name() != "ToCopyBackward0":
+        return False
+    node.register_prehook(lambda grads: (divert_narrow_gradient(grads[0]),))
+    return True
 
 
 def _plain(grad: Tensor) -> Tensor:

@@ -35,6 +35,7 @@ def point_at(param: Tensor, weight: ShardedParam) -> None:
     with compat.plain_ops():
         new = wrap(weight.shard)
     new._weight = weight
+    weight.installs += 1
     kind = packed.sharded_class(type(param)) if packed.is_4bit(param) else None
     compat.become(param, new)
     if kind:
@@ -69,7 +70,6 @@ def set_data(tensor: ShardedTensor, value: Tensor) -> None:
         if not stepping:
             runtime.budget.before_edit([weight] if weight else [])
         if weight is not None:
-            weight.exact |= torch.is_autocast_enabled(runtime.comm.device.type)
             if isinstance(value, ShardedTensor) and not covers_shard(value):
                 checks.note_alias(weight, shard_of(value).weight)
             if reshaped and weight.grad is not None:

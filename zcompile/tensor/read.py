@@ -8,29 +8,27 @@ from torch import Tensor
 from zcompile import compat
 from zcompile.errors import ShardingError
 from zcompile.runtime.context import runtime_of
-from zcompile.runtime.state import Cast, Shard, restride
-from zcompile.tensor.subclass import ShardedTensor, shard_of
+from zcompile.runtime.state import Cast, Narrowed, Shard, restride
+from zcompile.tensor.gradient import leave_gradient_narrow
+from zcompile.tensor.subclass import ShardedTensor, shard_of, stored_dtype
 
 
-def read(tensor: ShardedTensor, private: bool = False, computing: bool = False, working: bool = False) -> Tensor:
-    """The value of `tensor`. Unless `private`, others may share its memory.
-
-    When the model is `computing`, a parameter has the precision of `param_dtype`; its `.data` never has.
-    That, or a `working` read, may also be quantized.
-    """
+def read(tensor: ShardedTensor, private: bool = False, working: bool = False) -> Tensor:
+    """The value of `tensor`. Unless `private`, others may share its memory. A `working` read may be quantized."""
     source, shard = tensor._source, shard_of(tensor)
     runtime = runtime_of(shard)
     if shard.gradient_of:
         runtime.gate.before_use(shard)
-    if isinstance(source, Cast):
+    if isinstance(source, Narrowed):
+        flat = runtime.prefetcher.read(shard, source.dtype)
+    elif isinstance(source, Cast):
+        if not source.hooked:
+            source.hooked = leave_gradient_narrow(tensor)
         flat = cast_value(source)
     elif private and not shard.in_place and not (shard.weight and shard.weight.pin_count):
         return view_onto(private_copy(shard), tensor)
     else:
-        own = shard.local.dtype
-        dtype = weight.wire_dtype if computing and tensor._versioned and (weight := shard.weight) else own
-        flat = runtime.prefetcher.read(shard, dtype, (computing or working) and tensor._versioned)
-        flat = flat if dtype == own else flat.to(own)
+        flat = runtime.prefetcher.read(shard, shard.local.dtype, working and tensor._versioned)
     return view_onto(restride(flat.clone() if private else flat, shard), tensor)
 
 
@@ -66,6 +64,4 @@ def view_onto(whole: Tensor, tensor: ShardedTensor) -> Tensor:
 
 def geometry(tensor: ShardedTensor) -> Tensor:
     """A plain tensor laid out as `tensor` is, with no values."""
-    shard = shard_of(tensor)
-    dtype = tensor._source.dtype if isinstance(tensor._source, Cast) else shard.local.dtype
-    return view_onto(torch.empty(shard.layout.numel, dtype=dtype, device="meta"), tensor)
+    return view_onto(torch.empty(shard_of(tensor).layout.numel, dtype=stored_dtype(tensor), device="meta"), tensor)

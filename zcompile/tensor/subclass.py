@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
@@ -13,7 +14,7 @@ from zcompile import compat, compiler
 from zcompile.errors import ShardingError
 from zcompile.planning.buckets import Buckets
 from zcompile.runtime.context import runtime_of
-from zcompile.runtime.state import Cast, Shard, ShardedParam, Traced
+from zcompile.runtime.state import Cast, Narrowed, Shard, ShardedParam, Traced
 from zcompile.tensor import address
 from zcompile.tensor.extension import extension_of, inner_of
 
@@ -25,8 +26,8 @@ class OtherBackendError(ShardingError):
 class ParamMeta(NamedTuple):
     """All that a compiled graph assumes of a parameter, beside its geometry. Equal blocks share one graph."""
 
-    wire_dtype: torch.dtype
-    reduce_dtype: torch.dtype
+    exact: bool
+    sum_dtype: torch.dtype
     buckets: Buckets
 
 
@@ -52,9 +53,10 @@ class ShardedTensor(Tensor):
 
     _behavior: ClassVar[Behavior]
     _on_traced: ClassVar[Callable[[], None]]  # `backend/other_backends.py` gives it
-    _source: Shard | Cast | Traced
+    _source: Shard | Cast | Narrowed | Traced
     _local: Tensor  # for Dynamo, which takes the device from it
     _weight: ShardedParam | None = None
+    _master: Tensor | None = None  # the parameter that it stands for under `param_dtype`, if it is a narrowed one
     _covers: Shard | None = None  # its shard, if it is known to cover all of it
     _versioned = True  # False for `.data` and its views, whose writes autograd does not count
 
@@ -93,11 +95,11 @@ class ShardedTensor(Tensor):
 
     @compiler.disable
     def _find_grad(self) -> Tensor | None:
-        return self._behavior.get_grad(self)
+        return self._behavior.get_grad(self if self._master is None else inner_of(self._master))
 
     @compiler.disable
     def _set_grad(self, value: Tensor | None = None) -> None:
-        self._behavior.set_grad(self, value)
+        self._behavior.set_grad(self if self._master is None else inner_of(self._master), value)
 
     compat.only_inlined(_get_grad.__code__)
     grad = _grad = property(_get_grad, _set_grad, _set_grad)  # type: ignore[assignment]
@@ -112,10 +114,20 @@ class ShardedTensor(Tensor):
     @data.setter
     @compiler.disable
     def data(self, value: Tensor) -> None:
-        self._behavior.set_data(self, value)
+        if self._master is None or self._weight is None:
+            return self._behavior.set_data(self, value)
+        if getattr(value, "_source", None) is not self._source:
+            self._master.data = value.to(self._master.dtype)
+            self._weight.exact = True  # The value may have been computed from the rounded one.
+
+    @compiler.disable
+    def register_hook(self, hook: Callable[[Tensor], Tensor | None]) -> Any:
+        return super().register_hook(hook) if self._master is None else self._master.register_hook(hook)
 
     @compiler.disable
     def register_post_accumulate_grad_hook(self, hook: Callable[[Tensor], None]) -> Any:
+        if self._master is not None:
+            return self._master.register_post_accumulate_grad_hook(hook)
         handle = super().register_post_accumulate_grad_hook(hook)
         if self._weight:
             self._behavior.take_gradients(self)
@@ -123,6 +135,8 @@ class ShardedTensor(Tensor):
 
     @compiler.disable
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        if self._master is not None:
+            return copy.deepcopy(self._master, memo)
         return self._behavior.copy_parameter(self, memo) if self._weight else self._plain()
 
     @compiler.disable
@@ -157,8 +171,7 @@ class ShardedTensor(Tensor):
         if use in ("none", "triton"):
             return super().untyped_storage() if use == "none" else self._memory().untyped_storage()
         shard = shard_of(self)
-        dtype = self._source.dtype if isinstance(self._source, Cast) else shard.local.dtype
-        return address.storage_of(self._source, shard.layout.numel * dtype.itemsize, shard.name)
+        return address.storage_of(self._source, shard.layout.numel * stored_dtype(self).itemsize, shard.name)
 
     @compiler.disable
     def data_ptr(self) -> Any:
@@ -179,10 +192,9 @@ class ShardedTensor(Tensor):
         if scope is None:
             raise address.no_address(shard.name, "outside a custom autograd Function or a module's call")
         if (key := (self._source, shard.writes)) not in scope:
-            computing = compat.backward_id() is not None or torch.is_autocast_enabled(self.device.type)
-            count = shard.layout.numel * getattr(self._source, "dtype", shard.local.dtype).itemsize // self.itemsize
+            count = shard.layout.numel * stored_dtype(self).itemsize // self.itemsize
             with compat.plain_ops():
-                flat = self._behavior.read(self.as_strided([count], [1], 0), False, computing, True)
+                flat = self._behavior.read(self.as_strided([count], [1], 0), working=True)
                 scope[key] = flat.clone() if flat.storage_offset() else flat
         return scope[key]
 
@@ -208,7 +220,7 @@ class ShardedTensor(Tensor):
             return ["_local"], self._source.meta
         if (weight := self._weight) is None:
             return ["_local"], None
-        return ["_local"], ParamMeta(weight.wire_dtype, weight.reduce_dtype, weight.model.buckets)
+        return ["_local"], ParamMeta(weight.exact, weight.sum_dtype, weight.model.buckets)
 
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Tensor], meta: ParamMeta | None, size: Any, stride: Any) -> ShardedTensor:
@@ -246,7 +258,7 @@ def wrap(shard: Shard) -> ShardedTensor:
     return tensor
 
 
-def view_of(base: ShardedTensor, like: Tensor, source: Cast | None = None) -> ShardedTensor:
+def view_of(base: ShardedTensor, like: Tensor, source: Shard | Cast | None = None) -> ShardedTensor:
     """A lazy view with the geometry of `like`. It costs nothing until it is read."""
     geometry = (like.shape, like.stride(), like.storage_offset(), like.dtype, base.device)
     if base.is_inference() == torch.is_inference_mode_enabled():
@@ -279,7 +291,13 @@ def has_local_shard(tensor: Any) -> bool:
 
 def shard_of(tensor: Any) -> Shard:
     source: Any = (tensor if type(tensor) is ShardedTensor else inner_of(tensor))._source
-    return source.shard if isinstance(source, Cast) else source
+    return source if type(source) is Shard else getattr(source, "shard", source)
+
+
+def stored_dtype(tensor: ShardedTensor) -> torch.dtype:
+    """Of the elements that `tensor` is a view of."""
+    source: Any = tensor._source
+    return source.local.dtype if type(source) is Shard else source.dtype
 
 
 def weight_of(tensor: Any) -> ShardedParam | None:

@@ -27,9 +27,6 @@ def write(call: Call) -> Any:
     if any(shard.comm is not runtime.comm for shard in shards):
         raise ShardingError(f"{operator.name} cannot write to tensors of different meshes at once: {names(shards)}.")
     checks.check_write(operator.name, shards)
-    if not operator.collective and compat.called_under_autocast(runtime.comm.device):
-        for weight in filter(None, (shard.weight for shard in shards)):
-            weight.exact = True
     if not runtime.phases.current:
         return edits.outside_step(call, shards, runtime, _in_phase)
     if operator.collective:

@@ -1,4 +1,4 @@
-"""`param_dtype` is autocast over weights that travel in that dtype, so parameters keep their true one."""
+"""What mixed precision needs to know of modules, and the option `fp32_modules`."""
 
 from __future__ import annotations
 
@@ -14,41 +14,41 @@ from zcompile.tensor.subclass import weight_of
 from zcompile.transforms import selection, wrap
 
 _LOW = (torch.bfloat16, torch.float16)
+FLOATS = (*_LOW, torch.float32)
+_PRODUCTS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
 
-def run_under_autocast(root: nn.Module, device_type: str, dtype: torch.dtype | None) -> None:
+def _is_transformers_linear(module: nn.Module) -> bool:
+    return (type(module).__module__, type(module).__name__) == ("transformers.pytorch_utils", "Conv1D")
+
+
+def needs_one_dtype(module: nn.Module) -> bool:
+    """Whether it is a layer that raises if its input and its parameters differ in dtype."""
+    return isinstance(module, (*_PRODUCTS, nn.LayerNorm, nn.GroupNorm)) or _is_transformers_linear(module)
+
+
+def mark_cast_by_autocast(root: nn.Module) -> None:
+    """Outside a graph, only a module's class can tell before its call that autocast will narrow its weights.
+
+    All ranks come to the same answer. A wrong one would cost a second gather, and change no result.
+    """
+    forwards = {layer.forward for layer in _PRODUCTS}
+    verdicts: dict[Any, bool] = {}
+    for module in root.modules():
+        is_product = type(module).forward in forwards or _is_transformers_linear(module)
+        for weight in filter(None, map(weight_of, compat.own_parameters(module).values())):
+            verdicts[weight] = is_product and verdicts.get(weight, True)
+    for weight, verdict in verdicts.items():
+        weight.cast_by_autocast = verdict
+
+
+def run_under_autocast(root: nn.Module, device_type: str, dtype: torch.dtype) -> None:
     def forward(module: nn.Module, inner: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         with torch.autocast(device_type, dtype):
             return inner(*args, **kwargs)
 
     compat.only_inlined(forward.__code__)
-    if dtype in _LOW:
-        wrap.wrap(root, "_forward_inside_autocast", forward)
-
-
-def narrow_experts(root: nn.Module, prefix: str, options: Options, device_type: str) -> None:
-    """transformers multiplies stacked experts in their own dtype, which autocast does not cover. Show it casts."""
-
-    def forward(module: nn.Module, inner: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if not torch.is_autocast_enabled(device_type):
-            return inner(*args, **kwargs)
-        dtype = torch.get_autocast_dtype(device_type)
-        casts = [
-            param.to(dtype) if param.ndim == 3 and param.dtype == torch.float32 else param
-            for param in module.parameters()
-        ]
-        with compat.with_parameters(module, casts):
-            return inner(*args, **kwargs)
-
-    compat.only_inlined(forward.__code__)
-    for name, module in root.named_modules(prefix=prefix) if options.param_dtype in _LOW else ():
-        stacked = any(weight_of(param) and param.ndim == 3 for param in module.parameters(recurse=False))
-        if (
-            stacked
-            and selection.holds_experts(name, module)
-            and hasattr(getattr(module, "config", None), "_experts_implementation")
-        ):
-            wrap.wrap(module, "_forward_with_casts", forward)
+    wrap.wrap(root, "_forward_inside_autocast", forward)
 
 
 def listed_as_fp32(root: nn.Module, dtype: torch.dtype | None) -> set[str]:

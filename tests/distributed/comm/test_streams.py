@@ -122,7 +122,7 @@ def test_waiting_for_a_hybrid_reduction_waits_for_no_later_one_and_gathers_wait_
         runtime = runtime_of(weights[0])
         between_hosts = f"network {list(runtime.comm.topology.replicate_group)}"
         for weight in weights:
-            part = BucketItem(torch.ones(301, 301), weight.shard.layout, torch.float32, weight.reduce_via)
+            part = BucketItem(torch.ones(301, 301), weight.shard.layout, *weight.gradient_route(torch.float32))
             runtime.comm.collectives.reduce([part], weight.name, lambda rows: None)
         runtime.unsharder.gather([weights[0].shard], [torch.float32], lockstep=True).wait()
         waited = [simulator.progress(between_hosts)]

@@ -17,6 +17,7 @@ from zcompile.deepspeed.review import Review
 from zcompile.deepspeed.settings import Settings, group_size
 from zcompile.errors import ConfigError
 from zcompile.integrations.hf.recipe import Recipe
+from zcompile.sharding.masters import keep_master_weights
 
 _SCALING = ("loss_scale", "initial_scale_power", "loss_scale_window", "hysteresis", "min_loss_scale")
 _STEPS, _WARM_UP = "scheduler.params.total_num_steps", "scheduler.params.warmup_num_steps"
@@ -36,8 +37,10 @@ class ConfigRecipe(Recipe):
         if args.process_index == 0:
             settings.report()
 
-    def _shard_trained(self, model: nn.Module, options: Mapping[str, Any]) -> None:
-        shard_as(self._settings, model, options)
+    def _shard_trained(self, model: nn.Module, mixed_precision: bool) -> None:
+        shard_as(self._settings, model, self.options)
+        if mixed_precision and self._settings.master_dtype is None:  # The config leaves precision to the arguments.
+            keep_master_weights(model)
 
     def optimizer(self, model: nn.Module) -> torch.optim.Optimizer | None:
         name, params = self._settings.get("optimizer.type"), [p for p in model.parameters() if p.requires_grad]

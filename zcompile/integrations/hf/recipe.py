@@ -7,13 +7,13 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import nn
 
 from zcompile.deepspeed.keys import BUILT, KEYS
 from zcompile.errors import ShardingError
 from zcompile.options import checked
 from zcompile.parallel.sequence import checks as sequence_checks
+from zcompile.sharding.masters import keep_master_weights
 from zcompile.sharding.module_state import model_of
 from zcompile.sharding.shard import shard
 from zcompile.transforms import selection
@@ -38,19 +38,17 @@ class Recipe:
         self.compiles = options.get("compiler", "") is not None
         self.options = checked({key: value for key, value in options.items() if key != "compiler" or self.compiles})
 
-    def shard(self, model: nn.Module, precision: torch.dtype | None, trains: bool) -> None:
-        """`precision` is the library's mixed precision. A model that is sharded already keeps its own."""
-        if model_of(model):
-            options = self.options if trains else {}
-        else:
-            options = {"param_dtype": precision} | (self.options if trains else self._for_helper(model))
+    def shard(self, model: nn.Module, trains: bool, mixed_precision: bool) -> None:
+        """Under the library's `mixed_precision`, the library itself runs the model under autocast."""
         if trains:
-            self._shard_trained(model, options)
+            self._shard_trained(model, mixed_precision)
         else:
-            shard(model, **options)
+            shard(model, **{} if model_of(model) else self._for_helper(model))
 
-    def _shard_trained(self, model: nn.Module, options: Mapping[str, Any]) -> None:
-        shard(model, **options)
+    def _shard_trained(self, model: nn.Module, mixed_precision: bool) -> None:
+        shard(model, **self.options)
+        if mixed_precision:
+            keep_master_weights(model)
 
     def _for_helper(self, model: nn.Module) -> dict[str, Any]:
         """A reference or reward model may be of another architecture, and has no backward pass."""

@@ -20,11 +20,10 @@ from zcompile.comm.topology import tp_ranks
 from zcompile.errors import CheckpointError
 from zcompile.options import Options, checked
 from zcompile.sharding.building import Builder
-from zcompile.sharding.module_state import model_of
+from zcompile.sharding.masters import keep_master_weights
 from zcompile.sharding.shard import shard_on
 
 _LIGHTNINGS = ("accelerator", "parallel_devices", "cluster_environment", "process_group_backend")
-_MIXED = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 
 
 class Sharder:
@@ -50,9 +49,10 @@ class Sharder:
         return Builder(self._parsed, on_host=bool(self._parsed.offload), device=device).watching()
 
     def shard(self, module: nn.Module, device: torch.device, precision: str) -> None:
-        """A model that is sharded already keeps its own precision."""
-        mixed = {} if model_of(module) else {"param_dtype": _MIXED.get(precision)}
-        shard_on(device, module, self._options | mixed)
+        """Under a mixed `precision`, Lightning itself runs the model under autocast."""
+        shard_on(device, module, self._options)
+        if precision.endswith("-mixed"):
+            keep_master_weights(module)
 
     def compiled(self, module: nn.Module) -> nn.Module:
         return compile_with(module, self._options.get("compiler"), {}) if self._compiles else module

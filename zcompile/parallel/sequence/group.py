@@ -80,8 +80,7 @@ class Group:
         """Each rank gets its row of every rank's `parts`."""
         sent = parts.contiguous()
         received = torch.empty_like(sent)
-        self._run("all_to_all", sent, sent.view(self.size, -1), received.view(self.size, -1))
-        received[self.rank].copy_(sent[self.rank])
+        self._run("all_to_all", sent, [sent.view(self.size, -1)], [received.view(self.size, -1)])
         return received
 
     def all_gather(self, value: Tensor) -> Tensor:

@@ -1,0 +1,100 @@
+"""Moves a graph's casts to 16 bits across the wire, where that changes no value.
+
+A weight that is only ever read through such a cast is cast before its all-gather. A gradient that is only a widened
+16-bit one is sent as it was computed. Under autocast, that covers the weights of all products.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import fx
+
+from zcompile import compat
+from zcompile.passes import markers
+from zcompile.passes.nodes import calls, viewed
+
+_CASTS = (torch.ops.aten._to_copy.default, torch.ops.prims.convert_element_type.default)
+_NARROW = (torch.bfloat16, torch.float16)
+
+
+def narrow_transfers(graph: fx.Graph) -> None:
+    for marker in calls(graph, markers.weight):
+        _narrow_weight(graph, marker)
+    for marker in calls(graph, markers.gradient):
+        _narrow_gradient(graph, marker)
+
+
+def _narrow_weight(graph: fx.Graph, marker: fx.Node) -> None:
+    rearranged = [marker]
+    casts = []
+    for node in rearranged:
+        for user in node.users:
+            if _rearranges(user, node):
+                rearranged.append(user)
+            elif _is_cast(user):
+                casts.append(user)
+            else:
+                return
+    dtypes = {_dtype(cast) for cast in casts}
+    if len(dtypes) != 1 or (dtype := dtypes.pop()) not in _NARROW or _dtype(marker) != torch.float32:
+        return
+    marker.update_arg(3, dtype)
+    for node in rearranged:
+        _infer_value(node)
+    for cast in casts:
+        _drop_cast(graph, cast)
+
+
+def _narrow_gradient(graph: fx.Graph, marker: fx.Node) -> None:
+    chain = [marker.all_input_nodes[0]]
+    while chain[-1].all_input_nodes and _rearranges(chain[-1], chain[-1].all_input_nodes[0]):
+        chain.append(chain[-1].all_input_nodes[0])
+    *rearranged, cast = chain
+    if not _is_cast(cast) or any(len(node.users) > 1 for node in chain):
+        return
+    source = cast.all_input_nodes[0]
+    if _dtype(source) not in _NARROW or _dtype(cast) != torch.float32:
+        return
+    if "dtype" in cast.kwargs:
+        cast.update_kwarg("dtype", _dtype(source))
+    else:
+        cast.update_arg(1, _dtype(source))
+    cast.meta["val"] = _with_dtype(cast.meta["val"], _dtype(source))
+    for node in reversed(rearranged):
+        _infer_value(node)
+    _drop_cast(graph, cast)
+
+
+def _rearranges(node: fx.Node, source: fx.Node) -> bool:
+    """Whether `node` only moves the elements of `source` about, so that a cast may come before or after it."""
+    if node.target is torch.ops.aten.view.dtype:
+        return False
+    return viewed(node) is source or node.target is torch.ops.aten.clone.default
+
+
+def _is_cast(node: fx.Node) -> bool:
+    return node.target in _CASTS and node.meta["val"].device == node.all_input_nodes[0].meta["val"].device
+
+
+def _dtype(node: fx.Node) -> torch.dtype:
+    return node.meta["val"].dtype
+
+
+def _with_dtype(value: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    with compat.fake_mode_of(value):
+        return value.to(dtype)
+
+
+def _infer_value(node: fx.Node) -> None:
+    args, kwargs = fx.map_arg((node.args, node.kwargs), lambda source: source.meta["val"])
+    with compat.fake_mode_of(compat.flatten(args)[0][0]):
+        node.meta["val"] = node.target(*args, **kwargs)  # type: ignore[operator]
+    node.meta.pop("tensor_meta", None)
+
+
+def _drop_cast(graph: fx.Graph, cast: fx.Node) -> None:
+    """It no longer changes the dtype. One that also packs a strided view stays, as a copy."""
+    source = cast.all_input_nodes[0]
+    if cast.meta["val"].stride() == source.meta["val"].stride() and graph.output_node() not in cast.users:
+        cast.replace_all_uses_with(source)
+        graph.erase_node(cast)

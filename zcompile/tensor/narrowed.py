@@ -1,0 +1,84 @@
+"""A parameter as the model sees it under `param_dtype`.
+
+A *narrowed* parameter is a lazy view of a sharded one, its *master*, in another dtype. It takes the master's place in
+its module while the model runs. Reading it gathers the weight in that dtype. Everything else goes to the master:
+writes, gradients, hooks and `.grad`. The two share a version counter, so autograd notices a write to either.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from zcompile import compat
+from zcompile.runtime.state import Narrowed, Traced
+from zcompile.tensor.call import Call
+from zcompile.tensor.extension import inner_of, wrap_like
+from zcompile.tensor.gradient import divert_narrow_gradient
+from zcompile.tensor.subclass import ShardedTensor, view_of
+
+
+@torch.compiler.allow_in_graph
+def narrow(master: Tensor, dtype: torch.dtype) -> Tensor:
+    """The result serves any number of passes, until the master gets new contents or is frozen or unfrozen."""
+    if not isinstance(inner_of(master), ShardedTensor):  # AOTAutograd traces with plain tensors.
+        return master.to(dtype)
+    with compat.plain_ops(), torch.enable_grad():
+        narrowed = _Narrow.apply(master, dtype)
+    if narrowed.grad_fn is not None:
+        # Autograd runs older nodes later. This one is made before the pass, and would hold its gradient to the end.
+        compat.run_first(narrowed.grad_fn)
+    return narrowed
+
+
+class _Narrow(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(master: Tensor, dtype: torch.dtype) -> Tensor:
+        like = inner_of(master)
+        inner = compat.make_wrapper(ShardedTensor, like.shape, like.stride(), 0, dtype, like.device)
+        inner._local = like._local.new_empty(0, dtype=dtype)
+        if isinstance(like._source, Traced):
+            inner._source = like._source
+            return wrap_like(master, inner)
+        inner._source = Narrowed(like._weight, dtype)
+        inner._weight = like._weight
+        inner._master = master
+        return compat.as_parameter_with_version_of(master, wrap_like(master, inner))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        ctx.set_materialize_grads(False)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:  # type: ignore[override]
+        return divert_narrow_gradient(grad), None
+
+
+def write(call: Call) -> Any:
+    """A write to a narrowed parameter is made on the master, in the master's precision."""
+    sources = [target._source for target in call.targets if isinstance(target._source, Narrowed)]
+    if not sources:
+        return NotImplemented
+    narrow_dtype = sources[0].dtype
+    master_dtype = sources[0].shard.local.dtype
+
+    def on_master(tensor: Any) -> Tensor:
+        source = getattr(tensor, "_source", None)
+        if isinstance(source, Narrowed):
+            like = torch.empty(source.shard.layout.numel, dtype=source.shard.local.dtype, device="meta")
+            return view_of(
+                tensor, like.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()), source.shard
+            )
+        is_operand = source is None and tensor.dtype == narrow_dtype and not call.operator.collective
+        return tensor.to(master_dtype) if is_operand else tensor
+
+    result = call.operator.call_through(call.bound, len(call.args), on_master, Tensor)
+    if call.operator.name.removeprefix("_foreach_") == "copy_":
+        # The new value may have been computed from the old one, as a moving average is. Rounding would stall that.
+        for source in sources:
+            source.weight.exact = True
+    return result

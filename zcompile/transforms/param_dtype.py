@@ -1,0 +1,222 @@
+"""The `param_dtype` option: while the model runs, its modules hold their parameters in that dtype, as under FSDP2.
+
+The root's `forward` puts the narrowed parameters of `tensor/narrowed.py` into the modules, and takes them out at its
+end. They are put back for the backward pass, in which a checkpoint may run any of the model's code again.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from zcompile import compat, compiler
+from zcompile.runtime.state import ModelState
+from zcompile.tensor.extension import inner_of
+from zcompile.tensor.narrowed import narrow
+from zcompile.tensor.subclass import ShardedTensor
+from zcompile.transforms import precision, wrap
+
+_ATTRIBUTE = "_narrowing"
+_CASTABLE = (*precision.FLOATS, torch.float64)
+
+
+class _Place(NamedTuple):
+    table: dict[str, Any]  # a module's parameters
+    name: str
+    master: Tensor
+    narrowed: Tensor
+
+
+class Narrowing:
+    """The root's attribute. It keeps the narrowed parameters between calls, since making them takes time."""
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[int, int, bool], Tensor] = {}
+        self._places: list[_Place] = []
+        self._passes = 0  # Those that are running. Checkpoints nest them, and other threads may evaluate.
+        self._lock = threading.RLock()
+
+    def __reduce__(self) -> Any:
+        """A pickled model is plain."""
+        return tuple, ()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Narrowing:
+        return Narrowing()
+
+    def begin(self, root: nn.Module, dtype: torch.dtype, places: list[_Place] | None = None) -> list[_Place]:
+        """A backward pass gives the `places` that its forward pass got."""
+        with self._lock:
+            if not self._passes:
+                self._places = self._find_places(root, dtype) if places is None else places
+                for table, name, master, narrowed in self._places:
+                    if table.get(name) is master:
+                        table[name] = narrowed
+                self._note_model(1)
+            self._passes += 1
+            return self._places
+
+    def end(self) -> None:
+        with self._lock:
+            self._passes -= 1
+            if not self._passes:
+                for table, name, master, narrowed in self._places:
+                    if table.get(name) is narrowed:
+                        table[name] = master
+                self._note_model(-1)
+                self._places = []
+
+    def _note_model(self, change: int) -> None:
+        if self._places:
+            inner_of(self._places[0].master)._weight.model.narrowed += change
+
+    def _find_places(self, root: nn.Module, dtype: torch.dtype) -> list[_Place]:
+        places = []
+        used: dict[tuple[int, int, bool], Tensor] = {}
+        hooked = []
+        for table, name, master, weight in _narrowable(root, dtype):
+            key = (weight.serial, weight.installs, master.requires_grad)
+            if (narrowed := used.get(key)) is None:
+                narrowed = self._known.get(key)
+                narrowed = used[key] = narrow(master, dtype) if narrowed is None else narrowed
+                if compat.has_user_hooks(master):
+                    hooked.append(key)
+            places.append(_Place(table, name, master, narrowed))
+        # A hook may refer to the model, and the garbage collector cannot follow that cycle through autograd's nodes.
+        for key in hooked:
+            del used[key]
+        self._known = used
+        return places
+
+
+def _narrowable(root: nn.Module, dtype: torch.dtype) -> list[tuple[dict[str, Any], str, Tensor, Any]]:
+    """Each place that holds a master of another dtype: its module's table, its name, the master and its state."""
+    found = []
+    pending = [root]
+    while pending:
+        module = pending.pop()
+        pending += compat.children(module)
+        table = compat.own_parameters(module)
+        for name, param in table.items():
+            inner = param if type(param) is ShardedTensor else inner_of(param)
+            if type(inner) is not ShardedTensor or inner._master is not None or not (weight := inner._weight):
+                continue
+            if inner.dtype is dtype or inner.dtype not in _CASTABLE:
+                continue
+            if not weight.exact or _is_partly_narrow(module):
+                found.append((table, name, param, weight))
+    return found
+
+
+def _is_partly_narrow(module: nn.Module) -> bool:
+    """Whether it is a layer whose one operator needs its weight and its bias in the same dtype."""
+    if not precision.needs_one_dtype(module):
+        return False
+    weights = [getattr(inner_of(param), "_weight", None) for param in compat.own_parameters(module).values()]
+    return any(weight and not weight.exact for weight in weights)
+
+
+def prepare_layers(model: ModelState, root: nn.Module) -> None:
+    """Lets torch's layers take what FSDP2 would leave them to refuse: a float32 input, or float32 statistics."""
+    if model.options.param_dtype is None:
+        return
+    for module in root.modules():
+        if precision.needs_one_dtype(module) and not compat.has_forward_pre_hook(module, cast_input):
+            module.register_forward_pre_hook(cast_input)
+        if getattr(module, "running_mean", None) is not None:
+            for param in compat.own_parameters(module).values():
+                if weight := getattr(inner_of(param), "_weight", None):
+                    weight.exact = True
+
+
+def cast_input(module: Any, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    """A forward pre-hook that gives a layer its input in the dtype of its weight. Pickled models name it."""
+    weight = compat.own_parameters(module).get("weight")
+    if weight is None or not args or not isinstance(args[0], Tensor) or args[0].dtype == weight.dtype:
+        return None
+    if not (args[0].is_floating_point() and weight.dtype in precision.FLOATS) or hasattr(weight, "quant_state"):
+        return None
+    return (args[0].to(weight.dtype), *args[1:])
+
+
+def install(root: nn.Module, dtype: torch.dtype | None) -> None:
+    if dtype is not None:
+        if not isinstance(vars(root).get(_ATTRIBUTE), Narrowing):
+            vars(root)[_ATTRIBUTE] = Narrowing()
+        wrap.wrap(root, "_forward_inside_param_dtype", functools.partial(_forward, dtype))
+
+
+def _forward(dtype: torch.dtype, root: Any, inner: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    if compiler.is_compiling():
+        return _traced_forward(dtype, root, inner, args, kwargs)
+    args, kwargs, places = _begin(dtype, root, args, kwargs)
+    try:
+        output = inner(*args, **kwargs)
+    finally:
+        _end(root)
+    _narrow_again_in_backward(dtype, root, places, output)
+    return output
+
+
+def _traced_forward(dtype: torch.dtype, root: Any, inner: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Inside one graph, which also holds any recomputation. After a graph break Python runs `_forward` instead."""
+    args, kwargs = _cast_floats(dtype, (args, kwargs))
+    wanted = _narrowable_numbers(root, dtype)
+    params = [narrow(param, dtype) if number in wanted else param for number, param in enumerate(root.parameters())]
+    with compat.with_parameters(root, params):
+        return inner(*args, **kwargs)
+
+
+compat.only_inlined(_forward.__code__)
+compat.only_inlined(_traced_forward.__code__)
+
+
+@torch.compiler.assume_constant_result
+def _narrowable_numbers(root: nn.Module, dtype: torch.dtype) -> tuple[int, ...]:
+    """The graph's guards cover the result, since they compare each parameter's dtype and `ParamMeta`."""
+    masters = {id(master) for _, _, master, _ in _narrowable(root, dtype)}
+    return tuple(number for number, param in enumerate(root.parameters()) if id(param) in masters)
+
+
+def _cast_floats(dtype: torch.dtype, inputs: Any) -> Any:
+    """Containers are rebuilt only if a tensor in them has to change."""
+    leaves, structure = compat.flatten(inputs)
+    differs = [isinstance(leaf, Tensor) and leaf.is_floating_point() and leaf.dtype != dtype for leaf in leaves]
+    if not any(differs):
+        return inputs
+    return compat.unflatten([leaf.to(dtype) if cast else leaf for leaf, cast in zip(leaves, differs)], structure)
+
+
+@compiler.disable
+def _begin(dtype: torch.dtype, root: Any, args: Any, kwargs: Any) -> tuple[Any, Any, list[_Place]]:
+    args, kwargs = _cast_floats(dtype, (args, kwargs))
+    return args, kwargs, root._narrowing.begin(root, dtype)
+
+
+@compiler.disable
+def _end(root: Any) -> None:
+    root._narrowing.end()
+
+
+@compiler.disable
+def _narrow_again_in_backward(dtype: torch.dtype, root: nn.Module, places: list[_Place], output: Any) -> None:
+    leaves = compat.flatten(output)[0]
+    leaves += compat.flatten([vars(leaf) for leaf in leaves if dataclasses.is_dataclass(leaf)])[0]
+    results = [leaf for leaf in leaves if isinstance(leaf, Tensor) and not isinstance(inner_of(leaf), ShardedTensor)]
+    hook = functools.partial(_begin_backward, dtype, weakref.ref(root), places)
+    for result in results:
+        if result.grad_fn is not None:
+            result.register_hook(hook)
+
+
+@compiler.disable
+def _begin_backward(dtype: torch.dtype, root_ref: weakref.ref[Any], places: list[_Place], _: Tensor) -> None:
+    if (root := root_ref()) is not None:
+        root._narrowing.begin(root, dtype, places)
+        compat.when_backward_ends(root._narrowing.end)
