@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader
 import zcompile
 from zcompile.errors import CheckpointError
 from zcompile.integrations.accelerate import Accelerator
+from zcompile.transforms.param_dtype import Narrowing
 
 
 class Loop:
@@ -57,14 +58,16 @@ class Loop:
 
 
 @on_ranks(3)
-@pytest.mark.parametrize(("compiler", "precision", "tolerance"), [(None, "no", 2e-5), ("aot_eager", "bf16", 3e-3)])
+@pytest.mark.parametrize(("compiler", "precision", "tolerance"), [(None, "no", 2e-5), ("aot_eager", "bf16", 2e-5)])
 def test_a_loop_with_accumulation_clipping_and_autocast(compiler, precision, tolerance):
     with launched():
         expected = Loop(None, mixed_precision=precision).epoch().epoch().state()
         loop = Loop(EAGER | {"compiler": compiler, "stage": 1}, mixed_precision=precision)
         zcompile.comm_log.reset()
         loop.epoch().epoch()
-        wire = sum(param.numel() for model in loop.models for param in model.parameters()) * (4 - 2 * bool(compiler))
+        wire = (
+            sum(param.numel() for model in loop.models for param in model.parameters()) * 4
+        )  # They were held in float32.
         assert count("reduce_scatter", "bytes") == 4 * wire  # once a step, and not for each micro-batch
         assert_alike(loop.state(), expected, tolerance)
 
@@ -72,7 +75,7 @@ def test_a_loop_with_accumulation_clipping_and_autocast(compiler, precision, tol
 @on_ranks(2)
 @pytest.mark.parametrize("replacement", ["none", "calls ours", "stands alone"])
 def test_param_dtype_holds_when_other_code_has_replaced_forward(replacement):
-    """TRL replaces it. However often the model is prepared, autocast is entered no more often than it must be."""
+    """TRL replaces it. However often the model is prepared, it is wrapped no more often than it must be."""
     with launched():
         model = zcompile.shard(torch.nn.Linear(4, 4), param_dtype="bfloat16", transport="collective")
         ours = model.forward
@@ -81,18 +84,20 @@ def test_param_dtype_holds_when_other_code_has_replaced_forward(replacement):
         accelerator = Accelerator(cpu=True, zcompile=EAGER)
         for _ in range(2):
             accelerator.prepare_model(model)
-        with mock.patch("torch.autocast", wraps=torch.autocast) as autocast:
+        with mock.patch.object(Narrowing, "begin", autospec=True, side_effect=Narrowing.begin) as begin:
             assert model(torch.ones(4)).dtype == torch.bfloat16
-        assert autocast.call_count == 1 + (replacement == "calls ours")
+        assert begin.call_count == 1 + (replacement == "calls ours")
 
 
 @on_ranks(2)
-def test_taking_accelerates_autocast_off_leaves_ours():
+@pytest.mark.parametrize("param_dtype", [None, torch.bfloat16])
+def test_taking_accelerates_autocast_off_leaves_param_dtype(param_dtype):
     with launched():
-        accelerator = Accelerator(cpu=True, mixed_precision="bf16", zcompile=EAGER)
+        accelerator = Accelerator(cpu=True, mixed_precision="bf16", zcompile=EAGER | {"param_dtype": param_dtype})
         model = accelerator.prepare(torch.nn.Linear(4, 4))
         assert list(inspect.signature(model.forward).parameters) == ["input"]
-        assert accelerator.unwrap_model(model, keep_fp32_wrapper=False)(torch.ones(4)).dtype == torch.bfloat16
+        plain = accelerator.unwrap_model(model, keep_fp32_wrapper=False)
+        assert plain(torch.ones(4)).dtype == (param_dtype or torch.float32)
 
 
 def _named(folder):

@@ -139,12 +139,11 @@ class _Network(transport.NativeTransport):
     def __init__(self, simulator, group=None):
         super().__init__(group or dist.group.WORLD)
         self._simulator = simulator
-        self._name = (
-            "network" if self.world == dist.get_world_size() else f"network {dist.get_process_group_ranks(group)}"
-        )
+        self._name = "network" if self._group is dist.group.WORLD else f"network {self._group.group_name}"
 
-    def _among(self, ranks):
-        return _Network(self._simulator, super()._among(ranks)._group)
+    def _among(self, ranks, purpose):
+        with mock.patch.object(self, "_nccl", True):
+            return _Network(self._simulator, super()._among(ranks, purpose)._group)
 
     def all_to_all(self, sent, received):
         return self._on_network(super().all_to_all(sent, received), sent, received)

@@ -36,10 +36,10 @@ class StrictTransport(transport.Transport):
         self.rank, self.world, self._thread = rank, world, threading.current_thread()
         self._store, self._parts = store, itertools.count()
 
-    def _among(self, ranks):
+    def _among(self, ranks, purpose):
         """It belongs to the first thread that uses it."""
         store = dist.PrefixStore(f"{next(self._parts)} {list(ranks)}", self._store)
-        part = StrictTransport(self.inner.among(ranks), store, list(ranks).index(self.rank), len(ranks))
+        part = StrictTransport(self.inner.among(ranks, purpose), store, list(ranks).index(self.rank), len(ranks))
         part._thread = None
         return part
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 import logging
@@ -21,6 +22,7 @@ from zcompile.passes.casts import narrow_transfers
 from zcompile.passes.markers import Param, mark_parameters
 from zcompile.passes.plan import Plan
 from zcompile.passes.recompute import recompute_weights
+from zcompile.passes.selective import recompute_cheap_operators
 from zcompile.planning.buckets import Buckets
 from zcompile.planning.trace import GraphInfo
 from zcompile.runtime.context import runtime_of
@@ -30,6 +32,7 @@ from zcompile.sharding.module_state import model_of
 from zcompile.tensor.call import sharded_in
 from zcompile.tensor.extension import extension_of, inner_of
 from zcompile.tensor.subclass import ShardedTensor, weight_of
+from zcompile.transforms import products
 
 _log = logging.getLogger("zcompile")
 
@@ -69,7 +72,7 @@ def compile_graph(
 
     name = "aot_eager" if compat.has_flex_attention_on_cpu(graph_module) else name
     buckets = min((weight.model.buckets for weight in weights), default=Buckets(0, 0, 0, 0))
-    plan = Plan(buckets, fuses=name == "inductor")
+    plan = Plan(buckets, fuses=name == "inductor", selective=any(weight.model.is_selective for weight in weights))
     where = GraphInfo(*compat.describe_graph(graph_module))
     if weights and weights[0].comm.topology.rank == 0:
         _announce(where.name)
@@ -88,6 +91,7 @@ def compile_graph(
         compiled,
         compat.for_eager(graph_module).forward,
         where,
+        plan.selective,
         places,
         others,
     )
@@ -118,6 +122,7 @@ def _run(
     compiled: Callable[..., Any],
     eager: Callable[..., Any],
     where: GraphInfo,
+    selective: bool,
     places: list[int],
     others: list[int],
     *args: Any,
@@ -143,8 +148,10 @@ def _run(
     runtime.recorder.track_saved(inputs)
     with torch.enable_grad():  # the graph may switch it on for itself
         anchor = Anchor.apply(*params)
+    handle = make_handle(weights, where)
     try:
-        results = compiled(anchor, make_handle(weights, where), *inputs)
+        with products.forward_pass(handle, runtime.recorder) if selective else contextlib.nullcontext():
+            results = compiled(anchor, handle, *inputs)
     except Exception:
         if not runtime.phases.off_training_thread:
             runtime.agreement.end_pass()
@@ -169,7 +176,9 @@ def _compile(
 
     def prepare(joint: fx.Graph) -> None:
         narrow_transfers(joint)
-        recompute_weights(joint)
+        from_weights = recompute_weights(joint)
+        if plan.selective:
+            recompute_cheap_operators(joint, from_weights)
 
     if name == "aot_eager":
         return compat.compile_aot_eager(graph_module, inputs, prepare, schedule)
@@ -180,6 +189,7 @@ def _compile(
         schedule,
         f"{_source_digest()} {plan} {[run.__name__ for run in passes.PASSES]}",
         mode,
+        keeps_results=plan.selective,
     )
 
 

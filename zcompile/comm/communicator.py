@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from zcompile.comm.collectives import Collectives
+from zcompile.comm.compute_stream import ComputeStream
 from zcompile.comm.layout import Layout
 from zcompile.comm.packing import BucketItem
 from zcompile.comm.side_streams import SideStreams
@@ -36,6 +37,7 @@ class Communicator:
         self.replicate_group = transport.among(topology.replicate_group)  # those that hold the same shards
         shard_group = transport if len(topology.groups) == 1 else transport.among(topology.own)
         self.solo = isinstance(shard_group, SoloTransport)  # each shard is its whole tensor
+        self.compute = ComputeStream(streams)
         self.side = SideStreams(streams, device, timeout)
         self.collectives = Collectives(shard_group, self.side, self.complete)
         self.outbox: ReduceScatter | None = None  # for the gradients of models in shared memory

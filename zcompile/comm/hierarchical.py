@@ -1,4 +1,4 @@
-"""Reductions in several stages, each among some of the ranks.
+"""Reductions in several stages: an exchange and then a sum, or one stage for each level of the cluster.
 
 Stages between hosts have a stream of their own. On the first stage's, they would hold up the next bucket's first stage,
 and with it every gather that follows on the same communicator.
@@ -7,12 +7,54 @@ and with it every gather that follows on the same communicator.
 from __future__ import annotations
 
 import abc
+import itertools
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from zcompile.comm.side_streams import SideStreams
 from zcompile.comm.transport import Finish, ReduceScatter, Transport
+
+_ALIGNMENT = 256  # in bytes. Kernels read faster from aligned addresses.
+
+
+class WideningReduceScatter(ReduceScatter):
+    """Gradients that were computed in 16 bits travel in 16 bits, and their owners then add them up in float32.
+
+    NCCL's reduce-scatter adds in the dtype that it sends. An all-to-all moves as many elements and adds nothing, so
+    this gives the float32 sum for half the bytes. It suits ranks that are all linked directly, as one host's are.
+    """
+
+    widens = True
+    copies = 1.0
+
+    def __init__(self, inner: Transport, side: SideStreams) -> None:
+        self._inner = inner
+        self._side = side
+        self.divisor = inner.world
+
+    def reduce_scatter(self, buffers: Sequence[Tensor], sums: Sequence[Tensor]) -> Finish:
+        received = self._scratch_like(buffers)
+        arrived = self._inner.all_to_all(buffers, received)
+
+        def finish(timeout: float) -> None:
+            arrived(timeout)
+            for terms, total in zip(received, sums):
+                torch.mean(terms, 0, dtype=total.dtype, out=total)
+
+        return finish
+
+    def _scratch_like(self, buffers: Sequence[Tensor]) -> list[Tensor]:
+        """The tensors share one allocation, because each allocation for a side stream costs an event."""
+        sizes = [-(-rows.nbytes // _ALIGNMENT) * _ALIGNMENT for rows in buffers]
+        *offsets, total = itertools.accumulate(sizes, initial=0)
+        scratch = self._side.empty([total], torch.uint8)
+        by_dtype = {dtype: scratch.view(dtype) for dtype in {rows.dtype for rows in buffers}}
+        return [
+            by_dtype[rows.dtype].as_strided(rows.shape, rows.stride(), offset // rows.itemsize)
+            for rows, offset in zip(buffers, offsets)
+        ]
 
 
 class Staged(ReduceScatter):

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import functools
 import os
 import sys
 import weakref
+from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -80,20 +82,32 @@ def group_of(ranks: tuple[int, ...]) -> dist.ProcessGroup:
     return world if len(ranks) == world.size() else private_group(ranks)
 
 
-def private_group(ranks: tuple[int, ...], backend: str | None = None) -> dist.ProcessGroup:
-    """One that the user's own collectives never run on."""
-    return _new_group(dist.group.WORLD, ranks, backend)
+def private_group(ranks: tuple[int, ...], backend: str | None = None, purpose: str = "") -> dist.ProcessGroup:
+    """One that the user's own collectives never run on. Each `purpose` gets another."""
+    return _new_group(dist.group.WORLD, ranks, backend, purpose)
 
 
 @functools.cache
-def _new_group(world: dist.ProcessGroup, ranks: tuple[int, ...], backend: str | None) -> Any:
+def _new_group(world: dist.ProcessGroup, ranks: tuple[int, ...], backend: str | None, purpose: str) -> Any:
     if is_fake(world):
         return dist.new_group(list(ranks), use_local_synchronization=True)
     # The members would wait for ever under different names.
     rendezvous = Rendezvous(ranks, ranks.index(dist.get_rank()), _RENDEZVOUS_SECONDS)
     number = rendezvous.reduce("groups", compat.group_number(), max)
-    while compat.group_number() < number:
-        dist.new_group([dist.get_rank()], backend="gloo", use_local_synchronization=True)
-    group = dist.new_group(list(ranks), compat.timeout_of(world), backend, use_local_synchronization=True)
+    with _without_bound_device(world):
+        while compat.group_number() < number:
+            dist.new_group([dist.get_rank()], backend="gloo", use_local_synchronization=True)
+        group = dist.new_group(list(ranks), compat.timeout_of(world), backend, use_local_synchronization=True)
     _own.add(group)
     return group
+
+
+@contextlib.contextmanager
+def _without_bound_device(world: dist.ProcessGroup) -> Iterator[None]:
+    """Given a `device_id` at the start, torch makes each group by `ncclCommSplit`, which all ranks must call."""
+    device = world.bound_device_id
+    world.bound_device_id = None
+    try:
+        yield
+    finally:
+        world.bound_device_id = device

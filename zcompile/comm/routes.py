@@ -9,10 +9,9 @@ import torch
 
 from zcompile.comm import topology
 from zcompile.comm.communicator import Communicator
-from zcompile.comm.hierarchical import HostFirst, Replicated
+from zcompile.comm.hierarchical import HostFirst, Replicated, WideningReduceScatter
 from zcompile.comm.quantized import Codec, QuantizedAllGather, QuantizedReduceScatter
 from zcompile.comm.transport import AllGather, ReduceScatter, Transport
-from zcompile.comm.widening import WideningReduceScatter
 from zcompile.options import Options
 
 

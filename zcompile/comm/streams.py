@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from zcompile import compat
+
 
 class Memory(NamedTuple):
     capacity: int  # what this process has, and could still get
@@ -28,6 +30,9 @@ class Streams:
 
     def current(self) -> Any:
         return None
+
+    def is_current(self, stream: Any) -> bool:
+        return self.current() == stream
 
     def claim_thread(self) -> None:
         """Make this the device of the calling thread, which would otherwise start a context on the first GPU."""
@@ -69,6 +74,9 @@ class CudaStreams(Streams):
 
     def current(self) -> Any:
         return torch.cuda.current_stream(self._device)
+
+    def is_current(self, stream: Any) -> bool:
+        return compat.current_stream_id(stream.device_index) == stream.stream_id
 
     def claim_thread(self) -> None:
         torch.cuda.set_device(self._device)

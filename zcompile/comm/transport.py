@@ -53,12 +53,16 @@ class Transport(AllGather, ReduceScatter):
     def all_to_all(self, sent: Sequence[Tensor], received: Sequence[Tensor]) -> Finish:
         """Each rank gets its row of every rank's buffers in `sent`, its own included."""
 
-    def among(self, ranks: Sequence[int]) -> Transport:
-        """A transport for some of the ranks, with an order of its own. All ranks make theirs at the same point."""
-        return self._among(ranks) if len(ranks) > 1 else SoloTransport()
+    def among(self, ranks: Sequence[int], purpose: str = "") -> Transport:
+        """A transport for some of the ranks. All ranks make theirs at the same point.
+
+        NCCL runs a communicator's collectives one after another, whatever their streams. Each communicator also takes
+        memory. So transports of the same ranks share one, unless they give different `purpose`s.
+        """
+        return self._among(ranks, purpose) if len(ranks) > 1 else SoloTransport()
 
     @abc.abstractmethod
-    def _among(self, ranks: Sequence[int]) -> Transport: ...
+    def _among(self, ranks: Sequence[int], purpose: str) -> Transport: ...
 
     def usable(self) -> bool:
         return True
@@ -77,11 +81,11 @@ class NativeTransport(Transport):
         self._nccl = compat.is_nccl(group)
         self._starting = contextlib.nullcontext if self._nccl else compat.unprofiled
 
-    def _among(self, ranks: Sequence[int]) -> Transport:
+    def _among(self, ranks: Sequence[int], purpose: str) -> Transport:
         members = tuple(dist.get_global_rank(self._group, rank) for rank in ranks)
-        return NativeTransport(
-            process_group.group_of(members) if self._nccl else process_group.private_group(members, "gloo")
-        )
+        if self._nccl and not purpose:
+            return NativeTransport(process_group.group_of(members))
+        return NativeTransport(process_group.private_group(members, None if self._nccl else "gloo", purpose))
 
     def all_to_all(self, sent: Sequence[Tensor], received: Sequence[Tensor]) -> Finish:
         with self._starting():
@@ -139,7 +143,7 @@ class PairwiseTransport(Transport):
         self._channel, self._tag = next(self._channels) % _CHANNELS, 0
         self.copies = (self.world - 2) / self.world
 
-    def _among(self, ranks: Sequence[int]) -> Transport:
+    def _among(self, ranks: Sequence[int], purpose: str) -> Transport:
         """It shares the connections, and has its own tags."""
         part = copy.copy(self)
         part._join([self._members[rank] for rank in ranks], list(ranks).index(self.rank))
@@ -199,7 +203,7 @@ class FakeTransport(Transport):
     def __init__(self, rank: int = 0, world: int = 1) -> None:
         self.rank, self.world = rank, world
 
-    def _among(self, ranks: Sequence[int]) -> Transport:
+    def _among(self, ranks: Sequence[int], purpose: str) -> Transport:
         return FakeTransport(list(ranks).index(self.rank), len(ranks))
 
     def all_to_all(self, sent: Sequence[Tensor], received: Sequence[Tensor]) -> Finish:

@@ -99,8 +99,10 @@ from zcompile.compat.lowering import (
     expression,
     flop_registry,
     force_recompute,
+    is_in_checkpoint,
     is_tangent,
     present_value,
+    traced_function,
     uses_cuda_graphs,
     without_guards,
 )
@@ -135,6 +137,7 @@ from zcompile.compat.tensors import (
     call_directly,
     called_under_autocast,
     chunk_cat,
+    current_stream_id,
     engine_data,
     engine_grad,
     fake_mode_of,

@@ -51,7 +51,8 @@ def start_all_to_alls(group: Any, results: Sequence[Tensor], sources: Sequence[T
     """torch has no coalesced all-to-all, but NCCL makes one launch of all that starts inside a coalescing block."""
     options = _on_callers_stream(AllToAllOptions())
     device = results[0].device
-    coalesces = len(results) > 1 and not _is_wrapped() and group._get_backend(device).supports_coalescing
+    several = len(results) > 1 and device.type == "cuda"
+    coalesces = several and not _is_wrapped() and group._get_backend(device).supports_coalescing
     with own_collectives:
         if not coalesces:
             return [_ALL_TO_ALL(group, result, source, [], [], options) for result, source in zip(results, sources)]

@@ -44,6 +44,16 @@ def force_recompute(node: fx.Node) -> None:
     node.meta["ac_graph_id"] = sys.maxsize
 
 
+def traced_function(node: fx.Node) -> str:
+    """The name of the function or method in Dynamo's graph that `node` came from."""
+    stack = node.meta.get("source_fn_stack") or [("", "")]
+    return getattr(stack[-1][1], "__name__", stack[-1][1])
+
+
+def is_in_checkpoint(node: fx.Node) -> bool:
+    return node.meta.get("ac_graph_id", sys.maxsize) != sys.maxsize
+
+
 def compile_aot_eager(
     graph_module: fx.GraphModule, inputs: Sequence[Any], joint_pass: GraphPass, split_pass: GraphPass
 ) -> Callable[..., Any]:
@@ -119,8 +129,12 @@ def compile_inductor(
     split_pass: GraphPass,
     identity: str,
     mode: str | None,
+    keeps_results: bool,
 ) -> Callable[..., Any]:
-    """Compile with our passes after the user's own. `identity` stands for the passes in the compile cache's keys."""
+    """Compile with our passes after the user's own. `identity` stands for the passes in the compile cache's keys.
+
+    If an operator in the graph `keeps_results` beyond it, no kernel may write its own result over one of them.
+    """
     from torch._inductor import config, list_mode_options
     from torch._inductor.compile_fx import compile_fx
     from torch._inductor.custom_graph_pass import CustomGraphPass
@@ -150,6 +164,7 @@ def compile_inductor(
         "allow_buffer_reuse": False,
         "memory_planning": False,
         "reorder_for_peak_memory": False,
+        **({"inplace_buffers": False} if keeps_results else {}),
     }
     with _backward_outside_autocast():
         return compile_fx(graph_module, inputs, config_patches=patches)  # type: ignore[return-value]

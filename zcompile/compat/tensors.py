@@ -209,6 +209,11 @@ def _set_modes(modes: list[Any]) -> None:
         _push_mode(mode)
 
 
+def current_stream_id(device_index: int) -> int:
+    """It is many times quicker than `torch.cuda.current_stream`, which makes an object."""
+    return torch._C._cuda_getCurrentStream(device_index)[0]
+
+
 def autocast_dtype(device: torch.device) -> torch.dtype | None:
     """None unless autocast is on for `device`."""
     if not torch._C._is_any_autocast_enabled() or device.type == "meta" or not torch.is_autocast_enabled(device.type):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import time
 import weakref
@@ -38,11 +39,12 @@ class Agreement:
 
     def __init__(self, client: ControlClient, phases: WritePhases, comm: Communicator) -> None:
         self._client, self._phases, self._comm = client, phases, comm
-        self.fallbacks, self.lease = Fallbacks(), Lease(comm.streams)
+        self.fallbacks, self.lease = Fallbacks(), Lease(comm.streams, comm.compute)
         self.cleared: list[int] = []  # the gradients dropped since the last barrier
         self.unsettled = False
         self._grad_enabled = False  # when a model was last called
         self._shared_work: set[str] = set()  # what last ran in lockstep, outside training
+        self._compiled_at = -math.inf  # when the compiler was last seen running
         self._settling: threading.Thread | None = None
         if len(client.names) > 1:
             compat.before_each_collective(leave_any_pass)
@@ -181,7 +183,12 @@ class Agreement:
 
     def tend(self) -> None:
         """On the heartbeat's thread: this rank may be blocked, unseen, on peers that are waiting for it."""
-        patience = min(STRAGGLER_PATIENCE, self._client.timeout / 2)
+        longest = self._client.timeout / 2
+        if compat.compiler_is_busy():
+            self._compiled_at = time.monotonic()
+        # A rank that compiles will go on by itself. Settling would leave it to fetch the rest of its pass over TCP.
+        usual = min(STRAGGLER_PATIENCE, longest)
+        patience = longest if time.monotonic() - self._compiled_at < usual else usual
         if self.lease.overdue(patience) and not (self._settling and self._settling.is_alive()):
             self._settling = start_thread("settle", self._settle, patience)
 

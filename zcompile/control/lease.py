@@ -21,6 +21,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from zcompile import compat
+from zcompile.comm.compute_stream import ComputeStream
 from zcompile.comm.streams import Streams
 from zcompile.control.votes import vote
 
@@ -53,8 +54,8 @@ class _Record(NamedTuple):
 class Lease:
     """Its methods belong to the thread that trains, but for `overdue` and `settle_if_idle`."""
 
-    def __init__(self, streams: Streams) -> None:
-        self._streams, self._stream = streams, None
+    def __init__(self, streams: Streams, compute: ComputeStream) -> None:
+        self._streams, self._compute = streams, compute
         self.unfinished: Callable[[], None] | None = None  # starts what an interrupted graph still owes its peers
         self.behind = False  # it has left a script, and is still in that pass
         self._records: dict[tuple[Hashable, int], _Record] = {}
@@ -77,7 +78,7 @@ class Lease:
     def take(self, key: Hashable, flags: int) -> int | None:
         """The union of all ranks' flags, if the script has this agreement next, and it covers `flags`."""
         if self.unfinished:
-            self.unfinished()
+            self._compute.run(self.unfinished)
         with self._lock:
             if (compat.backward_id() is not None) != self._backward:
                 self.end_pass()
@@ -110,7 +111,7 @@ class Lease:
             if flags is None:
                 self._close_run()
             elif record and unanimous and self._weights and record.script[0].flags == flags:
-                self._script, self._stream, self.behind = deque(record.script), self._streams.current(), False
+                self._script, self.behind = deque(record.script), False
                 return self._reach_next()
             else:
                 self._run.append(_Entry(key, flags))
@@ -145,7 +146,7 @@ class Lease:
         """Before anything that involves the peers, other than the agreements of a pass."""
         with self._lock:
             if self.unfinished:
-                self.unfinished()
+                self._compute.run(self.unfinished)
             self._settle()
             self._close_run()
             self.behind = False
@@ -170,14 +171,15 @@ class Lease:
         with self._lock:
             if self.overdue(seconds):
                 self._streams.claim_thread()
-                with self._streams.on(self._stream):
-                    self._settle()
+                self._settle()
                 self.behind = True
 
     def _settle(self) -> None:
         """A collective stays owed until it has started, so this can go on after running out of memory."""
         if not self.owes:
             return
+        if self._compute.has_guest():
+            return self._compute.run(self._settle)
         with compat.plain_ops():
             while self.owes:
                 if not self._owed:

@@ -49,6 +49,12 @@ wait = define("wait(Tensor(a!) token, int number) -> ()", None, _nothing)
 take = define("take(Tensor token, int index, int[] size, ScalarType dtype, Device device) -> Tensor", None, fake_weight)
 release = define("release(Tensor(a!) token, Tensor(b!)[] weights) -> ()", None, _nothing)
 reduce_scatter = define("reduce_scatter(Tensor(a!) token, int number, Tensor[] grads) -> ()", None, None)
+# `left @ right + bias`, which a forward graph may keep for its backward graph. See `transforms/products.py`.
+product = define(
+    "product(Tensor handle, int number, Tensor left, Tensor right, Tensor? bias) -> Tensor",
+    None,
+    lambda handle, number, left, right, bias: left.new_empty(left.shape[0], right.shape[1]),
+)
 # An all-to-all among the ranks that split a sequence. `parallel/sequence/group.py` has its kernel.
 exchange = define(
     "exchange(Tensor parts, Tensor key, Tensor? token) -> Tensor", None, lambda parts, *_: parts.new_empty(parts.shape)

@@ -14,14 +14,47 @@ from zcompile.passes import markers
 from zcompile.passes.nodes import calls, viewed
 
 _CASTS = (torch.ops.aten._to_copy.default, torch.ops.prims.convert_element_type.default)
+_EXPLICIT = ("to", "type", "type_as", "bfloat16", "half", "narrow")
+_ADD = torch.ops.aten.add.Tensor
 _NARROW = (torch.bfloat16, torch.float16)
 
 
 def narrow_transfers(graph: fx.Graph) -> None:
+    shared = {marker.args[1] for marker in calls(graph, markers.weight) if _shares_one_cast(marker)}
     for marker in calls(graph, markers.weight):
         _narrow_weight(graph, marker)
     for marker in calls(graph, markers.gradient):
+        if marker.args[2] in shared:
+            _add_before_widening(graph, marker)
         _narrow_gradient(graph, marker)
+
+
+def _shares_one_cast(marker: fx.Node) -> bool:
+    """Whether it is only read through several of autocast's casts. In eager code autocast's cache makes those one."""
+    by_autocast = [_is_cast(user) and compat.traced_function(user) not in _EXPLICIT for user in marker.users]
+    return len(by_autocast) > 1 and all(by_autocast) and torch.is_autocast_cache_enabled()
+
+
+def _add_before_widening(graph: fx.Graph, marker: fx.Node) -> None:
+    """The gradients of a shared cast add up in 16 bits under DDP. Tracing has no cache, and widens each first."""
+    sums = []
+    casts = []
+    pending = [marker.all_input_nodes[0]]
+    for node in pending:
+        if len(node.users) > 1 or not (_is_cast(node) or (node.target is _ADD and not node.kwargs)):
+            return
+        if node.target is _ADD:
+            sums.append(node)
+            pending += node.all_input_nodes
+        else:
+            casts.append(node)
+    dtypes = {_dtype(cast.all_input_nodes[0]) for cast in casts}
+    if len(dtypes) == 1 and dtypes <= set(_NARROW):
+        for cast in casts:
+            cast.replace_all_uses_with(cast.all_input_nodes[0])
+            graph.erase_node(cast)
+        for node in reversed(sums):
+            _infer_value(node)
 
 
 def _narrow_weight(graph: fx.Graph, marker: fx.Node) -> None:

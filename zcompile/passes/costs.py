@@ -17,7 +17,7 @@ from torch import Tensor, fx
 
 from zcompile import compat
 from zcompile.ops import library
-from zcompile.passes.nodes import base, calls, viewed
+from zcompile.passes.nodes import base, calls, is_pointwise, name_of, viewed
 from zcompile.passes.plan import Plan
 from zcompile.planning.profile import Polynomial, format_profile
 
@@ -25,7 +25,6 @@ _log = logging.getLogger("zcompile")
 
 _EDGES = (library.begin, library.wait, library.reduce_scatter)
 _REDUCTIONS = {"sum", "mean", "amax", "amin", "var_mean", "prepare_softmax_online"}
-_CHEAP = {"convert_element_type", "clone", "full", "iota", "cat", "slice_scatter", "constant_pad_nd", "gather"}
 
 
 def write_costs(graph: fx.Graph, plan: Plan) -> fx.Graph:
@@ -118,17 +117,7 @@ def _is_fused_away(node: fx.Node) -> bool:
             users.append(user)
     # Inductor stores a value that several others read, unless it costs next to nothing to compute again.
     single = len(users) == 1 or len(node.all_input_nodes) <= 1
-    return _is_pointwise(node) and single and all(_is_pointwise(user) or _name(user) in _REDUCTIONS for user in users)
-
-
-def _is_pointwise(node: fx.Node) -> bool:
-    return isinstance(node.target, compat.OpOverload) and (
-        torch.Tag.pointwise in node.target.tags or _name(node) in _CHEAP
-    )
-
-
-def _name(node: fx.Node) -> str:
-    return node.target.overloadpacket.__name__ if isinstance(node.target, compat.OpOverload) else ""
+    return is_pointwise(node) and single and all(is_pointwise(user) or name_of(user) in _REDUCTIONS for user in users)
 
 
 def _rows(graph: fx.Graph, stored: dict[fx.Node, set[fx.Node]], sizes: _Sizes) -> list[_Row]:
@@ -163,7 +152,8 @@ def _rows(graph: fx.Graph, stored: dict[fx.Node, set[fx.Node]], sizes: _Sizes) -
         elif node in stored[node]:
             made = _bytes(node, sizes)
             _add(live, made)
-            _add(rows[-1].half_flops if _in_half_precision(node) else rows[-1].flops, _flops(node, sizes))
+            if not (backward and node.target is library.product):  # The planner adds those that it does not keep.
+                _add(rows[-1].half_flops if _in_half_precision(node) else rows[-1].flops, _flops(node, sizes))
             _add(rows[-1].traffic, made, 2)
             if sizes.now(live) > sizes.now(rows[-1].memory):
                 rows[-1].memory = dict(live)
@@ -184,6 +174,8 @@ def _in_half_precision(node: fx.Node) -> bool:
 
 
 def _flops(node: fx.Node, sizes: _Sizes) -> Polynomial:
+    if node.target is library.product:
+        return sizes.polynomial(2 * node.meta["val"].numel() * node.all_input_nodes[1].meta["val"].shape[1])
     formula = compat.flop_registry.get(getattr(node.target, "overloadpacket", None))
     if formula is None or "val" not in node.meta:
         return {}
@@ -198,7 +190,7 @@ def _flops(node: fx.Node, sizes: _Sizes) -> Polynomial:
 
 def _ungrouped(node: fx.Node, args: Any) -> list[Any]:
     """Attention's formulas take shapes, and in torch 2.11 need as many heads of keys and values as of queries."""
-    if not _name(node).startswith("_scaled_dot_product_"):
+    if not name_of(node).startswith("_scaled_dot_product_"):
         return list(args)
     assert isinstance(node.target, compat.OpOverload)
     named = dict(zip((argument.name for argument in compat.schema(node.target).arguments), args))

@@ -13,6 +13,18 @@ from zcompile import compat
 from zcompile.ops import library
 from zcompile.ops.traits import describe
 
+_CHEAP = {
+    "convert_element_type",
+    "_to_copy",
+    "clone",
+    "full",
+    "iota",
+    "cat",
+    "slice_scatter",
+    "constant_pad_nd",
+    "gather",
+}
+
 
 def calls(graph: fx.Graph, target: Any) -> list[fx.Node]:
     return list(graph.find_nodes(op="call_function", target=target))
@@ -37,6 +49,17 @@ def nbytes(node: fx.Node) -> int:
     """The size of a weight or a gradient, which is never symbolic."""
     value: Tensor = node.meta["val"]
     return int(value.numel()) * value.dtype.itemsize
+
+
+def name_of(node: fx.Node) -> str:
+    return node.target.overloadpacket.__name__ if isinstance(node.target, compat.OpOverload) else ""
+
+
+def is_pointwise(node: fx.Node) -> bool:
+    """Whether Inductor can fuse it into whatever reads it."""
+    return isinstance(node.target, compat.OpOverload) and (
+        torch.Tag.pointwise in node.target.tags or name_of(node) in _CHEAP
+    )
 
 
 def viewed(node: fx.Node) -> fx.Node | None:

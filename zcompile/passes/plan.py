@@ -9,3 +9,4 @@ from zcompile.planning.buckets import Buckets
 class Plan:
     buckets: Buckets
     fuses: bool = False  # whether the compiler fuses pointwise operators, whose results then take no memory
+    selective: bool = False  # whether the graph saves only its dear results. See `selective.py`.

@@ -12,7 +12,8 @@ from zcompile import compat
 from zcompile.passes import markers
 
 
-def recompute_weights(joint: fx.Graph) -> None:
+def recompute_weights(joint: fx.Graph) -> set[fx.Node]:
+    """Returns the nodes that are computed from weights alone."""
     derived: set[fx.Node] = set()
     constant: set[fx.Node] = set()
     late: set[fx.Node] = set()
@@ -30,6 +31,7 @@ def recompute_weights(joint: fx.Graph) -> None:
         _save_what_reads(cast(fx.Node, write.args[0]))
     for node in derived | late:
         compat.force_recompute(node)
+    return derived
 
 
 def _save_what_reads(written: fx.Node) -> None:

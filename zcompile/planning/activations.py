@@ -29,10 +29,11 @@ def with_activations(trace: Trace, modes: Mapping[int, Activations] | None) -> T
     if not spans:
         return trace
     changes, repeated = [0] * (len(events) + 1), dict[int, _Span]()
+    multiplied: dict[int, BlockCall] = {}  # by the event at which its products are computed again
     for span in spans:
         call = span.call
         mode = call.mode if modes is None else call.under(modes)
-        saved = call.saved * ((mode is Activations.KEEP) - (call.mode is Activations.KEEP))
+        saved = call.held(mode) - call.held(call.mode)
         inputs = call.input * ((call.mode is Activations.OFFLOAD) - (mode is Activations.OFFLOAD))
         if span.resumed is None:  # nothing says when its result was dropped
             changes[span.stop] += max(saved + inputs, 0)
@@ -40,11 +41,16 @@ def with_activations(trace: Trace, modes: Mapping[int, Activations] | None) -> T
         changes[span.stop] += saved + inputs
         changes[span.resumed + 1] -= saved
         changes[span.prefetched] -= inputs
-        if mode is not Activations.KEEP and call.saved:
+        if mode < Activations.SELECTIVE and call.saved:
             repeated[span.resumed] = span
+        elif mode is Activations.SELECTIVE:
+            multiplied[span.resumed] = call
     result: list[Event] = []
     for index, (event, change) in enumerate(zip(events, itertools.accumulate(changes))):
         result.append(dataclasses.replace(event, memory=event.memory + change))
+        if index in multiplied:
+            result[-1].flops += multiplied[index].product_flops
+            result[-1].half_flops += multiplied[index].product_half_flops
         if again := repeated.get(index):
             shift = result[-1].memory - events[again.start].memory
             result += [
@@ -57,6 +63,7 @@ def with_activations(trace: Trace, modes: Mapping[int, Activations] | None) -> T
 def upgrades(trace: Trace, hardware: HardwareProfile) -> list[Upgrade]:
     """Best first. No block keeps its activations while another is offloaded, since an input is so much smaller.
 
+    Nor does one keep its products while another runs again whole: they are most of its memory, and less of its time.
     Keeping is ranked by the time that it saves for each byte. Of equals the last come first: theirs stay shortest.
     """
     seconds, nbytes, calls = defaultdict[int, float](float), defaultdict[int, int](int), dict[int, BlockCall]()
@@ -70,7 +77,9 @@ def upgrades(trace: Trace, hardware: HardwareProfile) -> list[Upgrade]:
         return float(f"{seconds[block] / max(nbytes[block], 1):.1e}")  # rounded, so that equal blocks tie
 
     at_home = [(block, Activations.RECOMPUTE) for block, call in calls.items() if call.least is Activations.OFFLOAD]
-    return at_home + [(block, Activations.KEEP) for block in sorted(calls, key=worth, reverse=True)]
+    ranked = sorted(calls, key=worth, reverse=True)
+    selective = [(block, Activations.SELECTIVE) for block in ranked if calls[block].products]
+    return at_home + selective + [(block, Activations.KEEP) for block in ranked]
 
 
 def _spans(events: list[Event]) -> list[_Span]:

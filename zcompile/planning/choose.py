@@ -55,7 +55,7 @@ def choose(trace: Trace, hardware: HardwareProfile, limit: int) -> Decisions:
         return Simulation(with_activations(trace, dict(steps[:count])), hardware)
 
     most = bisect.bisect(range(1, len(steps) + 1), room, key=lambda count: after(count).run(floor(trace)).peak)
-    kept = sum(mode is Activations.KEEP for _, mode in steps[:most])
+    kept = sum(mode >= Activations.SELECTIVE for _, mode in steps[:most])
     best, seconds = floor(trace), math.inf
     for count in sorted({most - kept * quarters // 4 for quarters in range(5)}, reverse=True):
         decisions, timeline = _choose_for_weights(after(count), room)

@@ -76,7 +76,10 @@ def _summary(
 def _blocks(trace: Trace, decisions: Decisions) -> dict[str, str]:
     calls = {event.call.block: event.call for event in trace.events if event.call}
     modes = Counter(call.under(decisions.activations) for call in calls.values())
-    counts = [f"{modes[mode]} {word}" for mode, word in zip(reversed(Activations), ("kept", "recomputed", "offloaded"))]
+    words = {Activations.KEEP: "kept", Activations.RECOMPUTE: "recomputed", Activations.OFFLOAD: "offloaded"}
+    counts = [f"{modes[mode]} {word}" for mode, word in words.items()]
+    if modes[Activations.SELECTIVE]:
+        counts.insert(1, f"{modes[Activations.SELECTIVE]} kept but for their products")
     return {"Blocks' activations": ", ".join(counts)} if calls else {}
 
 

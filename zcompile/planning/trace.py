@@ -45,7 +45,8 @@ class Activations(enum.IntEnum):
 
     OFFLOAD = 0  # nothing: its input waits on the host, and the rest is recomputed
     RECOMPUTE = 1  # its input
-    KEEP = 2  # all that autograd saves
+    SELECTIVE = 2  # all that it saves but its products with weights. Only a compiled block has this choice.
+    KEEP = 3  # all that autograd saves
 
 
 @dataclass(eq=False)
@@ -57,7 +58,20 @@ class BlockCall:
     least: Activations  # a plan may choose from this
     most: Activations  # to this
     input: int  # in bytes
-    saved: int = 0  # beside its input and its result
+    saved: int = 0  # what keeping takes, beside its input and its result
+    products: int = 0  # the part of that which is products with weights
+    product_flops: float = 0.0
+    product_half_flops: float = 0.0  # those in 16 bits, which `product_flops` leaves out
+
+    def note_flops(self, flops: int, itemsize: int) -> None:
+        if itemsize < 4:
+            self.product_half_flops += flops
+        else:
+            self.product_flops += flops
+
+    def held(self, mode: Activations) -> int:
+        """The bytes of `saved` that wait for the backward pass."""
+        return {Activations.KEEP: self.saved, Activations.SELECTIVE: self.saved - self.products}.get(mode, 0)
 
     def under(self, modes: Mapping[int, Activations]) -> Activations:
         return min(max(modes.get(self.block, self.least), self.least), self.most)

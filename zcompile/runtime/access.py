@@ -105,7 +105,7 @@ class GradGate:
         if backward is None and not weight.model.no_sync and _reader()[1]:
             return False  # torch's clipping, unscaling and clearing lead to a step, which all ranks take together
         if weight in reducer.held.shown:
-            reducer.hold_waiting(weight)
+            weight.comm.compute.run(reducer.hold_waiting, weight)
             return True
         if backward is not None and weight.fenced_in == backward:  # an optimizer in its hook has taken the average
             return False
@@ -119,7 +119,7 @@ class GradGate:
                     f"already. What is added to it counts as under DDP, but it does not show the total. {_WAY_OUT}",
                     stacklevel=2,
                 )
-            self._show(weight, with_average=complete)
+            weight.comm.compute.run(self._show, weight, complete)
         return True
 
     def _complete_earlier_passes(self, weight: ShardedParam, backward: int | None) -> bool:

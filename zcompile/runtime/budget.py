@@ -15,6 +15,7 @@ import torch
 
 from zcompile import compat
 from zcompile.comm.communicator import Communicator
+from zcompile.comm.streams import Memory
 from zcompile.control.agreement import Agreement
 from zcompile.control.votes import set_in
 from zcompile.errors import BudgetError
@@ -30,7 +31,11 @@ from zcompile.sizes import format_bytes
 
 _DEVICE_SHARE = 0.9  # of the device's memory, for "auto": the allocator loses some to fragmentation
 _SPARE_SHARE = 1 / 16  # of a budget, for whole tensors that no plan allows for
+_DRIFT_SHARE = 1 / 400  # of a budget. Unseen memory that grows by less, as a list of losses does, needs no new plan.
 _DEPTH_BITS = 32
+_BLOCK_BITS = int(Activations.KEEP)
+# Checkpoints store a block's mode as its place in this.
+_STORED_MODES = (Activations.OFFLOAD, Activations.RECOMPUTE, Activations.KEEP, Activations.SELECTIVE)
 _DOUBTS, _UNSTEPPED = 1, 2
 
 
@@ -46,7 +51,7 @@ class Budget:
         self._expected: dict[bool, float] | None = None  # the most that the plan allows for, forward and backward
         self._accumulation = 0  # what gradients would add to a forward pass, if the plan saw none that follows one
         self._planned = self._previous = 0  # signatures
-        self._unseen = self._device_peak = 0
+        self._unseen = self._planned_unseen = self._device_peak = 0
         self._ceilings: list[tuple[tuple[int, ...], float]] = []  # for each planned event: its weights, and its room
         self._stepped: set[int] = set()  # the weights of optimizers that have stepped, while others have yet to
         self._awaits_optimizers = True
@@ -99,7 +104,9 @@ class Budget:
             "limit": self.limit,
             "bits": hex(_as_bits(self.decisions())),
             "watched": watched,
-            "blocks": [[block, int(mode), self._longest[block]] for block, mode in self._activations.items()],
+            "blocks": [
+                [block, _STORED_MODES.index(mode), self._longest[block]] for block, mode in self._activations.items()
+            ],
         }
 
     def restore(self, snapshot: dict[str, Any] | None) -> None:
@@ -108,7 +115,7 @@ class Budget:
         unsuited = snapshot is None or snapshot["for"] != self._purpose() or (limit or 0) * MARGIN < snapshot["limit"]
         if not self._agreement.barrier("plan", "restoring the plan", flags=int(unsuited)).flags and snapshot:
             decisions, blocks = _from_bits(int(snapshot["bits"], 16), self._params), snapshot.get("blocks", ())
-            decisions.activations = {block: Activations(mode) for block, mode, _ in blocks}
+            decisions.activations = {block: _STORED_MODES[mode] for block, mode, _ in blocks}
             self._longest = {block: nbytes for block, _, nbytes in blocks}
             self._apply(decisions)
             forward, backward, self._accumulation, self._planned = snapshot["watched"]
@@ -204,20 +211,31 @@ class Budget:
 
     def _is_stale(self, trace: Trace) -> bool:
         """A step of another shape is planned for once it has come twice running."""
-        shape, previous, unseen = signature(trace.events), self._previous, self._unseen
+        shape, previous = signature(trace.events), self._previous
         self._previous = shape
         if memory := self._comm.streams.memory():
-            fell_back = self._expected is None and self.limit is not None  # the peak may be the dropped plan's
-            if memory.peak > self._device_peak and not fell_back:  # so it was reached in this step
-                predicted = Simulation(with_activations(trace, None), self._comm.hardware).run(self.decisions()).peak
-                self._unseen = max(self._unseen, memory.peak - predicted)
-            self._device_peak = memory.peak
+            self._note_unseen(trace, memory)
         trace.reserve = self._unseen
-        if self._expected is None or self._unseen > unseen or shape == previous != self._planned:
+        if self._expected is None or shape == previous != self._planned or self._has_new_sizes():
             return True
-        if self._has_new_sizes():
+        if self._unseen - self._planned_unseen > (self.limit or 0) * _DRIFT_SHARE:
             return True
         return any(e.memory > self._expected[e.backward] for e in trace.events if e.kind != "update")
+
+    def _note_unseen(self, trace: Trace, memory: Memory) -> None:
+        """Reserve what the device holds that the record lacks, such as another model, or a library's workspace."""
+        fell_back = self._expected is None and self.limit is not None  # the peak may be the dropped plan's
+        if memory.peak > self._device_peak and not fell_back:  # so it was reached in this step
+            predicted = Simulation(with_activations(trace, None), self._comm.hardware).run(self.decisions()).peak
+            self._unseen = max(self._unseen, memory.peak - predicted)
+        self._device_peak = memory.peak
+        # The allocator's peak is that of the whole process, and an earlier one hides this step's. What is allocated
+        # between steps always shows.
+        untracked = memory.allocated - self._recorder.live
+        if untracked > self._unseen:
+            kept = sum([weight.shard.kept_bytes for weight in self._params.values()])
+            held = sum([grad.nbytes for grad in self._reducer.held.grads.values()])
+            self._unseen = max(self._unseen, untracked - kept - held)
 
     def _has_new_sizes(self) -> bool:
         """Whether a weight has outgrown the plan, as when training leaves autocast."""
@@ -227,7 +245,7 @@ class Budget:
         """Each rank plans for its own step. What all of them would keep fits on all of them."""
         limit = self.limit_for(models)
         assert limit is not None
-        self.limit, self._expected = limit, None
+        self.limit, self._expected, self._planned_unseen = limit, None, self._unseen
         stated = min((model.budget for model in models if isinstance(model.budget, int)), default=math.inf)
         needed = smallest_budget(dataclasses.replace(trace, reserve=0), self._comm.hardware) if trace else 0
         mine = choose(trace, self._comm.hardware, limit) if trace else Decisions(self._depth.least)
@@ -308,11 +326,11 @@ def _from_bits(bits: int, weights: Iterable[int]) -> Decisions:
 
 
 def _blocks_as_bits(activations: dict[int, Activations]) -> int:
-    return sum((1 << mode) - 1 << 2 * block for block, mode in activations.items())
+    return sum((1 << mode) - 1 << _BLOCK_BITS * block for block, mode in activations.items())
 
 
 def _blocks_from_bits(bits: int) -> dict[int, Activations]:
-    return {block: Activations(count) for block, count in Counter(bit // 2 for bit in set_in(bits)).items()}
+    return {block: Activations(count) for block, count in Counter(bit // _BLOCK_BITS for bit in set_in(bits)).items()}
 
 
 def _too_small(stated: int, needed: int, trace: Trace | None) -> BudgetError:

@@ -42,7 +42,7 @@ class Runtime:
         self.registry = registry = ShardRegistry(comm, server, phases, params, recorder.track)
         self.offload = offload = Offload(comm, recorder.track)
         self.unsharder = unsharder = Unsharder(comm, client, agreement, phases, one_sided, offload, recorder.track)
-        self.prefetcher = Prefetcher(unsharder, agreement, phases, recorder, params, depth)
+        self.prefetcher = Prefetcher(comm.compute, unsharder, agreement, phases, recorder, params, depth)
         self.reducer = GradReducer(comm, agreement, phases, one_sided, server, registry, offload, recorder, depth)
         self.gate = GradGate(agreement, phases, self.reducer, unsharder, recorder, registry.access)
         self.budget = Budget(comm, agreement, registry, recorder, self.reducer, depth)
@@ -50,7 +50,7 @@ class Runtime:
         # The calls that go the other way.
         agreement.settle = self.own_values.settle
         phases.on_begin += [self.prefetcher.forget, offload.before_writes]
-        phases.on_end.append(registry.share_new)
+        phases.on_end += [registry.share_new, comm.compute.join]
         recorder.on_event = self.budget.expect
         _runtimes[comm] = self
 
@@ -75,6 +75,13 @@ class Runtime:
             yield
         finally:
             self.phases.end()
+
+    def follow_training_stream(self) -> None:
+        """After an optimizer's step. A job that trains on a stream of its own should not be a guest for ever."""
+        if self.comm.compute.has_guest() and not self.reducer.pending:
+            for weight in self.registry.params.values():
+                weight.shard.drop_copies()
+            self.comm.compute.move_here()
 
     def close(self) -> None:
         self.client.close()

@@ -40,16 +40,20 @@ def make_handle(weights: Sequence[ShardedParam], graph: GraphInfo | None = None)
     return handle
 
 
+def weights_of(handle: Tensor) -> Sequence[ShardedParam]:
+    """A saved-tensor hook may have handed back a copy of the handle, which has only their numbers."""
+    return getattr(handle, "keeps_alive", None) or [live_weights[serial] for serial, _ in handle.tolist()]
+
+
 class GraphExecutor:
     """Ranks run a graph in lockstep if its schedule is the same. A weight then travels if any rank needs it to.
 
     Looking beyond the graph's own nodes rests on the order that each rank expects, so those must agree too.
     """
 
-    def __init__(self, handle: Tensor, schedule: str, costs: Sequence[Cost]) -> None:
+    def __init__(self, handle: Tensor, weights: Sequence[ShardedParam], schedule: str, costs: Sequence[Cost]) -> None:
         serials, versions = zip(*handle.tolist())
-        # A saved-tensor hook may have handed back a copy of the handle.
-        self._weights = weights = getattr(handle, "keeps_alive", None) or [live_weights[n] for n in serials]
+        self._weights = weights
         self._runtime = runtime = runtime_of(weights[0])
         self._schedule = schedule_of(schedule)
         self._ops, self._uses, self._last_use = self._schedule.ops, self._schedule.uses, self._schedule.last_use
@@ -146,33 +150,43 @@ class GraphExecutor:
     def allgather(self, number: int) -> None:
         self._reach(number)
 
-    def wait(self, number: int) -> None:
+    def wait(self, number: int) -> dict[int, Tensor]:
+        """Returns the weights that have arrived, by their indices."""
         self._reach(number)
+        arrived = {}
         use, self._waited = self._waited, self._waited + 1
         moved = dict(zip(self._moving[use], self._gathers.pop(use).wait())) if self._moving[use] else {}
         after_use = self._runtime.prefetcher.after_use
         for index, dtype in zip(self._uses[use], self._ops[number].dtypes):
             weight, copy, last = self._weights[index], self._present.pop(index, None), self._last_use[index] == use
             whole = copy.wait() if copy else moved[index]
-            self.arrived[index] = whole if whole.dtype == dtype else whole.to(dtype)
+            arrived[index] = whole if whole.dtype == dtype else whole.to(dtype)
             if not last and index in self._stays:
                 self._present[index] = Copy(whole)
             if self._trains:
                 after_use(weight, whole, self._backward, last and index in self._soon)
         self._check_done()
+        return arrived
 
-    def reduce_scatter(self, number: int, grads: Sequence[Tensor]) -> None:
+    def reduce_scatter(self, number: int, grads: Sequence[Tensor]) -> dict[int, Tensor]:
+        """Returns the gradients that must go to autograd instead, by their indices."""
         self._reach(number)
+        for_autograd = {}
         by_index, reducer = dict(zip(self._ops[number].indices, grads)), self._runtime.reducer
         for index, grad in by_index.items():
             if index in self._for_autograd:
-                self._anchor.handed[index] = grad.to(self._weights[index].shard.local.dtype)
+                for_autograd[index] = grad.to(self._weights[index].shard.local.dtype)
             elif index in self._reduced and index not in self._sent:
                 reducer.hold(self._weights[index], grad)
         if sent := [index for index in by_index if index in self._sent]:
             agreed = self._agreed_dtypes(sent) if self._lockstep else None
             reducer.send(self._pick(sent), [by_index[index] for index in sent], agreed)
         self._check_done()
+        return for_autograd
+
+    def hand_over(self, grads: dict[int, Tensor]) -> None:
+        if grads:
+            self._anchor.handed.update(grads)
 
     def _agreed_dtypes(self, indices: Sequence[int]) -> list[torch.dtype]:
         computed = self._schedule.gradient_dtypes

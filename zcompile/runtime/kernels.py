@@ -11,24 +11,26 @@ from torch.utils.checkpoint import SAC_IGNORED_OPS
 from zcompile import compat
 from zcompile.ops import library
 from zcompile.planning.profile import evaluate
-from zcompile.runtime.executor import GraphExecutor
+from zcompile.runtime.executor import GraphExecutor, weights_of
 
 
 def _begin(handle: Tensor, schedule: str, profile: str, sizes: list[int]) -> Tensor:
     token: Any = library.new_token(handle)
     with compat.plain_ops():
-        token.executor = GraphExecutor(handle, schedule, evaluate(profile, tuple(sizes)))
+        weights = weights_of(handle)
+        token.compute = weights[0].comm.compute
+        token.executor = token.compute.run(GraphExecutor, handle, weights, schedule, evaluate(profile, tuple(sizes)))
     return token
 
 
 def _allgather(token: Any, number: int) -> None:
     with compat.plain_ops():
-        token.executor.allgather(number)
+        token.compute.run(token.executor.allgather, number)
 
 
 def _wait(token: Any, number: int) -> None:
     with compat.plain_ops():
-        token.executor.wait(number)
+        token.executor.arrived |= token.compute.call(token.executor.wait, number)
 
 
 def _take(token: Any, index: int, size: list[int], dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -39,7 +41,7 @@ def _reduce_scatter(token: Any, number: int, grads: list[Tensor]) -> None:
     """Also the kernel for fake tensors, which have no executor, because torch uses that one for real meta tensors."""
     if hasattr(token, "executor"):
         with compat.plain_ops():
-            token.executor.reduce_scatter(number, grads)
+            token.executor.hand_over(token.compute.call(token.executor.reduce_scatter, number, grads))
 
 
 def _release(token: Any, weights: list[Tensor]) -> None:

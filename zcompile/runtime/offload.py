@@ -15,7 +15,6 @@ from torch import Tensor
 
 from zcompile import compat
 from zcompile.comm.communicator import Communicator
-from zcompile.comm.streams import Streams
 from zcompile.comm.work import WorkQueue
 from zcompile.profiling import logged
 from zcompile.runtime.state import Shard
@@ -96,7 +95,7 @@ class Offload:
         if tensor is None or storage is None or not 0 < storage.nbytes() <= 2 * tensor.nbytes:
             return None
         parked = Parked(
-            self._comm.streams, self._track, tensor.detach().as_strided([storage.nbytes() // tensor.itemsize], [1], 0)
+            self._comm, self._track, tensor.detach().as_strided([storage.nbytes() // tensor.itemsize], [1], 0)
         )
         self.last_parked = weakref.ref(parked)
         return parked
@@ -108,7 +107,8 @@ class Parked:
     The host waits for neither copy. The compute stream waits for each before it may free or read the memory.
     """
 
-    def __init__(self, streams: Streams, track: Callable[[Tensor], None], flat: Tensor) -> None:
+    def __init__(self, comm: Communicator, track: Callable[[Tensor], None], flat: Tensor) -> None:
+        streams, self._compute = comm.streams, comm.compute
         self._streams, self._track, self._device = streams, track, flat.device
         self._on_device: Tensor | None = None
         self._on_host = streams.pinned(flat.shape, flat.dtype)
@@ -128,16 +128,18 @@ class Parked:
         if flat is None or tensor.dtype != flat.dtype or compat.storage_of(tensor) is not compat.storage_of(flat):
             return None
         geometry = (tensor.shape, tensor.stride(), tensor.storage_offset())
-        return lambda: self._fetch().as_strided(*geometry)
+        return lambda: self._compute.call(self._fetch).as_strided(*geometry)
 
     def leave(self) -> None:
         if self._on_device is not None:
-            self._streams.wait(self._copied)
+            self._compute.run(self._streams.wait, self._copied)
             self._on_device = None
 
     __del__ = leave
 
     def prefetch(self) -> Tensor:
+        if self._compute.has_guest():
+            return self._compute.run(self.prefetch)
         if self._on_device is None:
             self._track(flat := torch.empty(self._on_host.shape, dtype=self._on_host.dtype, device=self._device))
             self._copy("upload", flat, self._on_host)

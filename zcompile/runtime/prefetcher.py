@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from zcompile import compat
+from zcompile.comm.compute_stream import ComputeStream
 from zcompile.comm.work import Work
 from zcompile.control.agreement import Agreement
 from zcompile.control.write_phase import WritePhases
@@ -45,9 +46,10 @@ class Forecast(NamedTuple):
 
 class Prefetcher:
     def __init__(
-        self, unsharder: Unsharder, agreement: Agreement, phases: WritePhases, recorder: Recorder, params: Params,
-        depth: PrefetchDepth,
+        self, compute: ComputeStream, unsharder: Unsharder, agreement: Agreement, phases: WritePhases,
+        recorder: Recorder, params: Params, depth: PrefetchDepth,
     ) -> None:  # fmt: skip
+        self._compute = compute
         self._unsharder, self._agreement, self._phases, self._recorder = unsharder, agreement, phases, recorder
         self._params, self._depth = params, depth
         self.order = ExecutionOrder()
@@ -56,6 +58,8 @@ class Prefetcher:
 
     def read(self, shard: Shard, dtype: torch.dtype, working: bool = True) -> Tensor:
         """The whole value, contiguous. It may be shared, so the caller must not write to it."""
+        if self._compute.has_guest():
+            return self._compute.call(self.read, shard, dtype, working)
         weight = shard.weight
         if weight and weight.quantizer and not (working or weight.pin_count):
             return self._unsharder.gather([shard], [dtype]).wait()[0]
@@ -128,7 +132,7 @@ class Prefetcher:
     def visit(self, group: ParamGroup) -> None:
         """Note that `group` is used now. Gather it if it is not here, and whatever should come next."""
         if not self._phases.current and not self._phases.off_training_thread:
-            self._visit(group, compat.backward_id() is not None)
+            self._compute.run(self._visit, group, compat.backward_id() is not None)
         elif not self._phases.current and (weights := group.weights):
             weights[0].model.require_initialized()
 
@@ -257,6 +261,8 @@ class Prefetcher:
             groups.append(tuple(weight.id for weight in group))
         return Forecast(tuple(groups), frozenset(seen), hash(tuple(groups)))
 
-    def _drop(self, ids: Iterable[int]) -> None:
+    def _drop(self, ids: Sequence[int]) -> None:
+        if ids and self._compute.has_guest():
+            return self._compute.run(self._drop, ids)
         for number in ids:
             self.copies.pop(number).wait()

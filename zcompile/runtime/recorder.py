@@ -33,6 +33,7 @@ class Recorder:
     def __init__(self, comm: Communicator, phases: WritePhases, params: Params, depth: PrefetchDepth) -> None:
         self._comm, self._phases, self._params, self._depth = comm, phases, params, depth
         self.live = 0
+        self.block: BlockCall | None = None  # the one whose forward pass is running
         self.last: dict[int, Trace] = {}  # each model's latest step, by the lowest id of its weights. Newest last
         self.events: list[Event] = []
         self._tracked: dict[int, weakref.ref[Any]] = {}
@@ -134,6 +135,14 @@ class Recorder:
         self.track(first)
         self.mark_block(call)
         return self.live
+
+    @contextlib.contextmanager
+    def running(self, call: BlockCall) -> Iterator[None]:
+        outer, self.block = self.block, call
+        try:
+            yield
+        finally:
+            self.block = outer
 
     def saved_in_block(self, results: list[Tensor], before: int) -> int:
         self.track_saved(results)

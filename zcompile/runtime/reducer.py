@@ -131,10 +131,12 @@ class GradReducer:
             for weight in [
                 w for w in self._held if not (w.defer_reduce or w.model.keeps_local or w in self.held.shown)
             ]:
-                self.send([weight], [None], agreed=None)
+                self._comm.compute.run(self.send, [weight], [None], None)
 
     def collect(self, weight: ShardedParam, grad: Tensor) -> None:
         """Take one whole gradient from the eager path, and send a bucket when one is full."""
+        if self._comm.compute.has_guest():
+            return self._comm.compute.call(self.collect, weight, grad)
         self._sent.add(weight.id)
         self._access.dirty = True
         backward = compat.backward_id()
@@ -163,6 +165,8 @@ class GradReducer:
 
     @torch.compiler.disable
     def flush(self) -> None:
+        if self._comm.compute.has_guest():
+            return self._comm.compute.run(self.flush)
         weights = [weight for group in self._groups for weight in group.weights]
         waiting, self._waiting, self._groups, self.unsent = self._waiting, {}, {}, 0
         if not weights:
@@ -285,6 +289,8 @@ class GradReducer:
 
     def fence(self, what: str, everything: bool = True) -> None:
         """Wait for all ranks, and add what they sent to each `.grad`. Unless `everything`, no more is sent first."""
+        if self._comm.compute.has_guest():
+            return self._comm.compute.run(self.fence, what, everything)
         peeked, self._access.sweep.peeked = self._access.sweep.peeked, None
         if peeked and peeked[0] == self.fence_id:
             raise ShardingError(

@@ -182,6 +182,10 @@ class Shard:
         if whole is not None:
             self._toggle()
 
+    @property
+    def kept_bytes(self) -> int:
+        return 0 if self._kept is None else self._kept[0].nbytes
+
     def _toggle(self) -> None:
         self._token = self._token or residency.new_token()
         residency.toggle(self._token)
@@ -274,6 +278,11 @@ class ModelState:
         """The option, with "auto" left only where the device can say what is free."""
         budget = self.options.memory_budget
         return "min" if budget == "auto" and not self.comm.streams.has_memory else budget
+
+    @functools.cached_property
+    def is_selective(self) -> bool:
+        """Whether the plan may choose, for each compiled block, to recompute only some of its operators."""
+        return self.options.activations == "auto" and self.budget != "min"
 
     @property
     def offloads(self) -> bool:

@@ -41,7 +41,8 @@ def pinned(weights: list[ShardedParam]) -> Iterator[None]:
             weight.shard.keep(None)
         weight.pin(1)
     try:
-        _keep_whole(weights)
+        if weights:
+            weights[0].comm.compute.run(_keep_whole, weights)
         yield
     finally:
         for weight in weights:

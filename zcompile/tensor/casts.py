@@ -1,4 +1,7 @@
-"""Autocast's copies of weights. They are lazy, or autocast's cache would hold the whole model unsharded."""
+"""Weights in another dtype: autocast's copies, and what `param_dtype` shows the model.
+
+Both are lazy. Otherwise autocast's cache, or the model's modules, would hold the whole model unsharded.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +12,7 @@ import torch
 from torch import Tensor
 
 from zcompile import compat
-from zcompile.runtime.state import Cast, Shard, restride
+from zcompile.runtime.state import Cast, Narrowed, Shard, restride
 from zcompile.tensor.call import Call
 from zcompile.tensor.read import cast_value, geometry, view_onto
 from zcompile.tensor.subclass import ShardedTensor, view_of
@@ -50,3 +53,29 @@ def write(call: Call) -> Any:
         return view_onto(cast.value, tensor)
 
     return call.run_on(own_value)
+
+
+def write_to_master(call: Call) -> Any:
+    """A write to a parameter that `param_dtype` has narrowed is made on its shard, in the shard's precision."""
+    sources = [target._source for target in call.targets if isinstance(target._source, Narrowed)]
+    if not sources:
+        return NotImplemented
+    narrow_dtype = sources[0].dtype
+    master_dtype = sources[0].shard.local.dtype
+
+    def on_master(tensor: Any) -> Tensor:
+        source = getattr(tensor, "_source", None)
+        if isinstance(source, Narrowed):
+            like = torch.empty(source.shard.layout.numel, dtype=source.shard.local.dtype, device="meta")
+            return view_of(
+                tensor, like.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()), source.shard
+            )
+        is_operand = source is None and tensor.dtype == narrow_dtype and not call.operator.collective
+        return tensor.to(master_dtype) if is_operand else tensor
+
+    result = call.operator.call_through(call.bound, len(call.args), on_master, Tensor)
+    if call.operator.name.removeprefix("_foreach_") == "copy_":
+        # The new value may have been computed from the old one, as a moving average is. Rounding would stall that.
+        for source in sources:
+            source.weight.exact = True
+    return result

@@ -18,7 +18,7 @@ from zcompile.errors import ShardingError
 from zcompile.ops.traits import Operator, describe, is_tensor_list, replace
 from zcompile.runtime.context import runtime_of
 from zcompile.runtime.state import Traced
-from zcompile.tensor import blockwise, casts, narrowed, norms, pointwise, write
+from zcompile.tensor import blockwise, casts, norms, pointwise, write
 from zcompile.tensor.call import Call, replace_sharded
 from zcompile.tensor.read import geometry, read
 from zcompile.tensor.subclass import ShardedTensor, covers_shard, shard_of, view_of
@@ -234,7 +234,7 @@ HANDLERS: list[tuple[Callable[[Operator], bool], Handler]] = [
     (lambda op: True, _fence_gradients),
     (blockwise.is_update, blockwise.on_shards),
     (lambda op: bool(op.written), casts.write),
-    (lambda op: bool(op.written), narrowed.write),
+    (lambda op: bool(op.written), casts.write_to_master),
     (lambda op: bool(op.written), write.write),
     (lambda op: op.pointwise and not op.written, pointwise.in_phase),
     (lambda op: op.norm, norms.on_shards),

@@ -115,6 +115,7 @@ def _with_earlier_passes(weight: ShardedParam, latest: Tensor) -> Tensor:
     if runtime.gate.is_own(weight) and (earlier := runtime.reducer.held.grads.pop(weight, None)) is not None:
         with compat.plain_ops():
             latest.add_(earlier.to_sparse(latest.sparse_dim()) if latest.is_sparse else earlier)
+        runtime.comm.compute.join()
     return latest
 
 

@@ -29,6 +29,7 @@ class ParamMeta(NamedTuple):
     exact: bool
     sum_dtype: torch.dtype
     buckets: Buckets
+    selective: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -220,7 +221,7 @@ class ShardedTensor(Tensor):
             return ["_local"], self._source.meta
         if (weight := self._weight) is None:
             return ["_local"], None
-        return ["_local"], ParamMeta(weight.exact, weight.sum_dtype, weight.model.buckets)
+        return ["_local"], ParamMeta(weight.exact, weight.sum_dtype, weight.model.buckets, weight.model.is_selective)
 
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Tensor], meta: ParamMeta | None, size: Any, stride: Any) -> ShardedTensor:

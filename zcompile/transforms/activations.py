@@ -94,12 +94,12 @@ def call(module: Any, inner: Callable[..., Any], args: Any, kwargs: dict[str, An
     nbytes = 0 if first is None or first.layout != torch.strided else first.nbytes
     record = BlockCall(weight.id, Activations.KEEP, *_range(weight.model), nbytes)
     record.mode = mode = runtime.budget.activations_for(record)
-    if mode is not Activations.KEEP and kv_cache.has_cache([*args, *kwargs.values()]):
+    if mode < Activations.SELECTIVE and kv_cache.has_cache([*args, *kwargs.values()]):
         _keep(record, block, "it is given a KV cache. Pass use_cache=False")
     earlier, runtime.offload.last_parked = runtime.offload.last_parked, None
     before = runtime.recorder.enter_block(record, first)
-    with replacing_hooks(tables, functools.partial(Hook, block)):
-        if record.mode is Activations.KEEP:
+    with replacing_hooks(tables, functools.partial(Hook, block)), runtime.recorder.running(record):
+        if record.mode >= Activations.SELECTIVE:
             with block.entered(None):
                 output = inner(*args, **kwargs)
             results = _measure(runtime, record, output, before)
@@ -142,6 +142,8 @@ def _keep(record: BlockCall, block: Block, reason: str) -> None:
 def _measure(runtime: Runtime, record: BlockCall, output: Any, before: int) -> list[Tensor]:
     results = [leaf for leaf in compat.flatten(output)[0] if isinstance(leaf, Tensor)]
     record.saved = runtime.recorder.saved_in_block(results, before)
+    if record.mode is Activations.SELECTIVE:
+        record.saved += record.products
     return results
 
 

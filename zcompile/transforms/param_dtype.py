@@ -1,6 +1,6 @@
 """The `param_dtype` option: while the model runs, its modules hold their parameters in that dtype, as under FSDP2.
 
-The root's `forward` puts the narrowed parameters of `tensor/narrowed.py` into the modules, and takes them out at its
+The root's `forward` puts the narrowed parameters of `narrowed.py` into the modules, and takes them out at its
 end. They are put back for the backward pass, in which a checkpoint may run any of the model's code again.
 """
 
@@ -19,9 +19,9 @@ from torch import Tensor, nn
 from zcompile import compat, compiler
 from zcompile.runtime.state import ModelState
 from zcompile.tensor.extension import inner_of
-from zcompile.tensor.narrowed import narrow
 from zcompile.tensor.subclass import ShardedTensor
 from zcompile.transforms import precision, wrap
+from zcompile.transforms.narrowed import narrow
 
 _ATTRIBUTE = "_narrowing"
 _CASTABLE = (*precision.FLOATS, torch.float64)

@@ -21,6 +21,7 @@ from zcompile.runtime.context import Runtime
 from zcompile.runtime.offload import Parked
 from zcompile.tensor.extension import inner_of
 from zcompile.tensor.subclass import ShardedTensor, weight_of
+from zcompile.transforms.products import carries_products
 from zcompile.transforms.snapshot import Snapshot, copy_of
 
 
@@ -130,7 +131,7 @@ class Recomputation:
         kept = list(self._inputs.values())
         for saved in filter(None, (ref() for ref in self._saved)):
             assert saved.value is not None
-            if _is_weight(saved.value) or not _is_activation(saved.value.dtype):
+            if _is_weight(saved.value) or not _is_activation(saved.value):
                 continue
             if id(compat.storage_of(saved.value)) in inputs:
                 kept.append(saved)
@@ -244,9 +245,9 @@ def _is_weight(tensor: Tensor) -> bool:
     return type(tensor) is not Tensor and isinstance(inner_of(tensor), ShardedTensor)
 
 
-def _is_activation(dtype: torch.dtype) -> bool:
-    """Whole numbers are kept: they are small, such as indices, a generator's state and a graph's handle."""
-    return dtype.is_floating_point or dtype.is_complex or dtype is torch.bool
+def _is_activation(tensor: Tensor) -> bool:
+    """Whole numbers are small and are kept, such as indices. A graph's handle is not, if it carries products."""
+    return tensor.is_floating_point() or tensor.is_complex() or tensor.dtype is torch.bool or carries_products(tensor)
 
 
 def _version(tensor: Tensor) -> int:

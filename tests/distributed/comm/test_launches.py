@@ -46,6 +46,7 @@ def llama_8b_among_8_ranks(compiled):
     with (
         mock.patch.object(choice, "transport_for", lambda *_: transport.NativeTransport(dist.group.WORLD)),
         mock.patch.multiple(compat.distributed, _GATHER=launch, _GATHERS=launch, _REDUCE=launch, _REDUCES=launch),
+        mock.patch.object(compat, "start_all_to_alls", lambda *_: [launch()]),
     ):
         zcompile.shard(model, compiler="aot_eager")
         for block in model.model.layers if compiled else ():

@@ -120,7 +120,7 @@ def test_waiting_for_a_hybrid_reduction_waits_for_no_later_one_and_gathers_wait_
         model = Trial("eager", mesh=mesh).prepare(Stack(depth=3, width=301))
         weights = [weight_of(layer.weight) for layer in model.layers]
         runtime = runtime_of(weights[0])
-        between_hosts = f"network {list(runtime.comm.topology.replicate_group)}"
+        between_hosts = runtime.comm.replicate_group._name
         for weight in weights:
             part = BucketItem(torch.ones(301, 301), weight.shard.layout, *weight.gradient_route(torch.float32))
             runtime.comm.collectives.reduce([part], weight.name, lambda rows: None)

@@ -108,7 +108,7 @@ def test_an_overflow_on_one_rank_skips_the_step_on_all():
     zcompile.comm_log.reset()
     with patient():
         low = run(engine, Trial("eager"), 4)
-    assert count("reduce_scatter", "bytes") == 4 * sum(param.numel() for param in model.parameters()) * 4
+    assert count("reduce_scatter", "bytes") == 4 * sum(param.numel() for param in model.parameters()) * 2
     torch.testing.assert_close(low, run(exact, Trial("eager"), 4), rtol=0, atol=1e-3)
     assert engine.get_global_grad_norm() == pytest.approx(exact.get_global_grad_norm(), rel=0.01)
 

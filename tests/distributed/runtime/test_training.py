@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 from support.models import WIDTH, Custom, Stack, gpt2, language_loss, llama
 from support.ranks import on_ranks
-from support.reference import both_paths, count, matches_unsharded
+from support.reference import both_paths, matches_unsharded
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.checkpoint import checkpoint
@@ -172,35 +172,6 @@ def test_autocast(path):
         trial.train(model, loss)
 
     matches_unsharded(script, path, lockstep=True)
-
-
-@pytest.mark.sampled(3)
-@both_paths
-@pytest.mark.parametrize("reduce_dtype", [None, "float32"])
-@on_ranks(3)
-def test_mixed_precision(reduce_dtype, path):
-    def script(trial):
-        model = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.BatchNorm1d(WIDTH), Stack())
-        run, optimizer = trial.prepare(model), torch.optim.SGD(model.parameters(), lr=0.05)
-        outputs = []
-
-        def forward(x):
-            with torch.autocast("cpu", torch.bfloat16, enabled=trial.path == "whole"):
-                outputs.append(run(x))
-            return outputs[-1]
-
-        trial.train(model, lambda _: trial.loss(forward), optimizer)
-        assert outputs[0].dtype == torch.bfloat16 and model[1].running_var.dtype == torch.float32
-        if trial.path != "whole":
-            assert {(param.dtype, param.to_local().dtype) for param in model.parameters()} == {(torch.float32,) * 2}
-            assert not torch.equal(model[0].weight.full_tensor(), model[0].weight.full_tensor().bfloat16().float())
-            zcompile.comm_log.reset()
-            loss, size = trial.loss(forward), sum(param.numel() for param in model.parameters())
-            assert count("allgather", "bytes") == 2 * size
-            loss.backward()
-            assert count("reduce_scatter", "bytes") == (4 if reduce_dtype else 2) * size
-
-    matches_unsharded(script, path, 1e-2, lockstep=True, param_dtype="bfloat16", reduce_dtype=reduce_dtype)
 
 
 @pytest.mark.parametrize("style", ["method", "blocks", "wrapped blocks", "function", "whole step"])

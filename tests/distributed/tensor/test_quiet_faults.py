@@ -26,7 +26,8 @@ def test_a_write_in_forward_does_not_round_the_shards(through_data, path):
     def script(trial):
         model = Custom(body, depth=0, slow=torch.ones(WIDTH))
         run = trial.prepare(model)
-        for _ in range(20):
+        # The first call computes in bfloat16, where its change is lost. The weight stays float32 from then on.
+        for _ in range(20 + (trial.path != "whole")):
             run(trial.inputs())
         trial.see_model(model)
 

@@ -17,7 +17,10 @@ from torch.utils.checkpoint import checkpoint
 
 import zcompile
 from zcompile.errors import ShardingError
+from zcompile.planning.trace import Activations
 from zcompile.runtime import startup
+from zcompile.runtime.budget import Budget
+from zcompile.transforms import products
 from zcompile.transforms.recompute import Recomputation
 
 DEPTH, WIDE, ROWS = 12, 32, 2048
@@ -324,3 +327,61 @@ def test_the_simulator_would_see_a_missing_wait(source):
     with Simulator(skip_wait=lambda *pair: pair == ("compute", source)).installed() as simulator:
         Trial("eager", activations="auto", memory_budget="min").fit(Blocks())
     assert simulator.races
+
+
+class Gated(nn.Module):
+    """Two of its three products are needed in the backward pass, and so is a mask."""
+
+    def __init__(self):
+        super().__init__()
+        self.norm, self.drop = nn.LayerNorm(WIDTH), nn.Dropout(0.2)
+        self.gate, self.up, self.down = nn.Linear(WIDTH, 29), nn.Linear(WIDTH, 29, bias=False), nn.Linear(29, WIDTH)
+
+    def forward(self, x):
+        normed = self.norm(x)
+        return x + self.down(self.drop(nn.functional.silu(self.gate(normed)) * self.up(normed)))
+
+
+@pytest.mark.parametrize("path", ["aot_eager", "inductor"])
+@on_ranks(3)
+def test_each_mode_multiplies_as_often_as_it_says_with_one_graph(path):
+    def script(trial):
+        model = of_blocks(Gated(), Gated())
+        run = trial.prepare(model.train(path != "inductor"))  # Inductor draws other masks.
+        for mode, again in (("KEEP", 0), ("SELECTIVE", 4), ("RECOMPUTE", 4), ("KEEP", 0)):
+            with mock.patch.object(Budget, "activations_for", lambda *_, mode=mode: Activations[mode]):
+                loss = trial.loss(run)
+            with mock.patch.object(products, "torch", wraps=torch) as multiplier:
+                loss.backward(retain_graph=True)
+            assert trial.path == "whole" or multiplier.mm.call_count + multiplier.addmm.call_count == again, mode
+            loss.backward()
+        trial.sync(model)
+        trial.see_model(model)
+
+    with torch._functorch.config.patch(donated_buffer=False):
+        matches_unsharded(script, path, lockstep=True, activations="auto", memory_budget="1GiB")
+
+
+@on_ranks(2)
+def test_between_the_budgets_of_keeping_and_recomputing_the_plan_drops_only_products():
+    def step(run, optimizer):
+        run(torch.ones(ROWS, WIDTH)).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    def train(budget):
+        def prepare():
+            model = of_blocks(*(Gated().eval() for _ in range(8)))
+            run = Trial("aot_eager", activations="auto", memory_budget=budget).prepare(model)
+            step(run, optimizer := torch.optim.SGD(model.parameters()))
+            again.reset_mock()
+            return run, optimizer
+
+        with patient(), watching() as again:
+            peak, (run, _) = peak_bytes(prepare, lambda job: step(*job))
+        return peak, again.call_count, str(zcompile.explain(run, None))
+
+    budget = train("1GiB")[0] // 2**20 * 2**20 * 9 // 10  # The same on all ranks.
+    forget_models()
+    peak, runs, report = train(budget)
+    assert peak <= budget and not runs and "kept but for their products" in report

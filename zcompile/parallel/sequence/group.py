@@ -36,7 +36,7 @@ class Group:
         self.model, self.size, comm = model, model.options.sequence_parallel, model.comm
         self.index, self.rank = divmod(comm.topology.rank, self.size)
         self._members = neighbours(comm.topology.rank, self.size)
-        self._transport = comm.dp_group.among(self._members)
+        self._transport = comm.dp_group.among(self._members, "sequence")  # Exchanges must not queue behind prefetches.
         self.key, self.rank_tensor = (
             torch.tensor(next(_serials), device="cpu"),
             torch.tensor(self.rank, device=comm.device),

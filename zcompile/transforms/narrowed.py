@@ -14,10 +14,9 @@ from torch import Tensor
 
 from zcompile import compat
 from zcompile.runtime.state import Narrowed, Traced
-from zcompile.tensor.call import Call
 from zcompile.tensor.extension import inner_of, wrap_like
 from zcompile.tensor.gradient import divert_narrow_gradient
-from zcompile.tensor.subclass import ShardedTensor, view_of
+from zcompile.tensor.subclass import ShardedTensor
 
 
 @torch.compiler.allow_in_graph
@@ -56,29 +55,3 @@ class _Narrow(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:  # type: ignore[override]
         return divert_narrow_gradient(grad), None
-
-
-def write(call: Call) -> Any:
-    """A write to a narrowed parameter is made on the master, in the master's precision."""
-    sources = [target._source for target in call.targets if isinstance(target._source, Narrowed)]
-    if not sources:
-        return NotImplemented
-    narrow_dtype = sources[0].dtype
-    master_dtype = sources[0].shard.local.dtype
-
-    def on_master(tensor: Any) -> Tensor:
-        source = getattr(tensor, "_source", None)
-        if isinstance(source, Narrowed):
-            like = torch.empty(source.shard.layout.numel, dtype=source.shard.local.dtype, device="meta")
-            return view_of(
-                tensor, like.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()), source.shard
-            )
-        is_operand = source is None and tensor.dtype == narrow_dtype and not call.operator.collective
-        return tensor.to(master_dtype) if is_operand else tensor
-
-    result = call.operator.call_through(call.bound, len(call.args), on_master, Tensor)
-    if call.operator.name.removeprefix("_foreach_") == "copy_":
-        # The new value may have been computed from the old one, as a moving average is. Rounding would stall that.
-        for source in sources:
-            source.weight.exact = True
-    return result

@@ -1,0 +1,68 @@
+"""The one stream on which the runtime allocates, waits and frees, and what happens when a model uses another.
+
+The allocator reuses freed memory at once on the stream that allocated it. So the runtime's buffers are safe only
+because one stream owns them all. A model that runs a layer on a stream of its own is a *guest* there. Each call from
+a guest runs on the compute stream, between two joins, and the tensors that cross in either direction are copied.
+That gives up the overlap of the two streams wherever a weight is used, and costs a model with one stream nothing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+from zcompile import compat
+from zcompile.comm.streams import Streams
+
+_Result = TypeVar("_Result")
+
+
+class ComputeStream:
+    def __init__(self, streams: Streams) -> None:
+        self._streams = streams
+        self._stream = streams.current()
+
+    def has_guest(self) -> bool:
+        """Whether the calling thread is on some other stream."""
+        return self._streams.has_queues and not self._streams.is_current(self._stream)
+
+    def call(self, function: Callable[..., _Result], *args: Any) -> _Result:
+        """For a function that keeps the tensors in `args`, or returns tensors that the runtime may free."""
+        if not self.has_guest():
+            return function(*args)
+        result = self.run(lambda: function(*compat.map_tensors(_copy, args)))
+        copy = compat.map_tensors(_copy, result)
+        self.join()  # The original must outlive the copying.
+        return copy
+
+    def run(self, function: Callable[..., _Result], *args: Any) -> _Result:
+        """For a function that does neither."""
+        if not self.has_guest():
+            return function(*args)
+        self.join()
+        try:
+            with self._streams.on(self._stream):
+                return function(*args)
+        finally:
+            with self._streams.on(self._stream):
+                done = self._streams.record()
+            self._streams.wait(done)
+
+    def join(self) -> None:
+        """Make the compute stream wait for all that a guest has queued."""
+        if self.has_guest():
+            queued = self._streams.record()
+            with self._streams.on(self._stream):
+                self._streams.wait(queued)
+
+    def move_here(self) -> None:
+        """Make the current stream the compute stream. The runtime must hold no buffer that it will free."""
+        self._streams.synchronize()
+        self._stream = self._streams.current()
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    with compat.plain_ops():
+        return tensor.clone()

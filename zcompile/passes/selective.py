@@ -1,0 +1,55 @@
+"""Under `activations="auto"`: a block saves only its dear results, and the plan may drop its products too.
+
+Pointwise operators and views are always computed again in the backward pass, where they fuse with their readers. So
+what is left to save is the block's input, attention's result, and the products with weights. Each of those products
+becomes a `zcompile::product` node in both graphs. At run time the backward one takes the forward one's result if the
+plan has kept that, and multiplies again if not. So a new plan needs no new graph, and no Python runs twice.
+"""
+
+from __future__ import annotations
+
+import operator
+
+import torch
+from torch import Tensor, fx
+
+from zcompile import compat
+from zcompile.ops import library
+from zcompile.passes import markers
+from zcompile.passes.nodes import base, calls, is_pointwise, viewed
+
+_PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
+
+
+def recompute_cheap_operators(joint: fx.Graph, from_weights: set[fx.Node]) -> None:
+    """`from_weights` are the nodes that are computed from weights alone."""
+    weights = calls(joint, markers.weight)
+    if not weights or any(compat.is_in_checkpoint(node) for node in joint.nodes):
+        return  # A checkpoint in the graph has decided already.
+    backward: set[fx.Node] = set()
+    for node in joint.nodes:
+        if compat.is_tangent(node) or (node.op != "output" and backward.intersection(node.all_input_nodes)):
+            backward.add(node)
+    needed = {source for node in backward for source in node.all_input_nodes} - backward - from_weights
+    handle = weights[0].all_input_nodes[0]
+    for number, node in enumerate(reversed(list(joint.nodes))):
+        if node not in needed or "recompute" in node.meta:
+            continue
+        is_product = node.target in _PRODUCTS and not node.kwargs and from_weights.intersection(node.all_input_nodes)
+        if is_product or _is_cheap(node):
+            needed.update(set(node.all_input_nodes) - from_weights)
+            compat.force_recompute(node)
+        if is_product:
+            *bias, left, right = node.args
+            node.target = library.product
+            node.args = (handle, number, left, right, bias[0] if bias else None)
+
+
+def _is_cheap(node: fx.Node) -> bool:
+    """A mask is not, since it is smaller than what it is made from. Nor is what a random operator has drawn."""
+    value = node.meta.get("val")
+    if node.target is operator.getitem or viewed(node):
+        return base(node) is not node
+    if not isinstance(value, Tensor) or not value.is_floating_point():
+        return False
+    return is_pointwise(node) and not node.is_impure() and torch.Tag.nondeterministic_seeded not in node.target.tags  # type: ignore[union-attr]
