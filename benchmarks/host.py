@@ -16,7 +16,8 @@ from collections.abc import Iterator
 
 from turns import Job, alternate, by_round, hand_over, ratio, started
 
-SYSTEMS = ("fsdp2", "fsdp2-compiled", "zcompile-eager", "zcompile")
+PEERS = {"fsdp2": "fsdp2", "fsdp2-compiled": "fsdp2", "zcompile-eager": "fsdp2", "zcompile": "fsdp2-compiled"}
+ARCHITECTURES = ("llama", "gpt2", "qwen3")
 WARM_UP, STEPS = 5, 15
 
 
@@ -30,6 +31,11 @@ def build(architecture: str, layers: int):
         model.loss_type = "ForCausalLM"  # unset, it causes a log message, which breaks the graph
         return model
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4, "num_hidden_layers": layers}
+    if architecture == "qwen3":
+        heads = {"num_key_value_heads": 2, "head_dim": 16}
+        return transformers.Qwen3ForCausalLM(
+            transformers.Qwen3Config(vocab_size=256, use_cache=False, **sizes, **heads)
+        )
     return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=256, use_cache=False, **sizes))
 
 
@@ -87,13 +93,13 @@ def warmed_up(system: str, architecture: str, layers: int = 32, timed: int = 0) 
 
 def steady(architecture: str, rounds: int) -> None:
     with contextlib.ExitStack() as stack:
-        jobs = {name: stack.enter_context(warmed_up(name, architecture, timed=rounds * STEPS)) for name in SYSTEMS}
+        jobs = {name: stack.enter_context(warmed_up(name, architecture, timed=rounds * STEPS)) for name in PEERS}
         alternate(list(jobs.values()), rounds * STEPS)
-    print(f"\n{architecture}: host time in ms, and against eager FSDP2")
+    print(f"\n{architecture}: host time in ms, against eager FSDP2, and for zcompile against compiled FSDP2")
     for system, job in jobs.items():
         line = f"{system:16}"
         for key, title in (("step", "whole step"), ("update", "clipping and the optimizer")):
-            own, peer = (by_round(one, key, rounds, STEPS) for one in (job, jobs["fsdp2"]))
+            own, peer = (by_round(one, key, rounds, STEPS) for one in (job, jobs[PEERS[system]]))
             line += f"  {title} {statistics.median(own):5.1f}, {ratio(own, peer)}"
         print(f"{line}  agreements {job.steps[-1]['agreements']}", flush=True)
 
@@ -116,7 +122,7 @@ def main() -> None:
     measures = {"steady": steady, "first": first_step}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--measures", nargs="+", choices=measures, default=list(measures))
-    parser.add_argument("--architectures", nargs="+", choices=["llama", "gpt2"], default=["llama", "gpt2"])
+    parser.add_argument("--architectures", nargs="+", choices=ARCHITECTURES, default=ARCHITECTURES)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--one", type=json.loads, help=argparse.SUPPRESS)
     args = parser.parse_args()
