@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from zcompile import compat
 from zcompile.tensor.extension import wrap_like
 
 
@@ -17,7 +18,7 @@ class Anchor(torch.autograd.Function):
     def forward(ctx: Any, *params: Tensor) -> Tensor:
         ctx.set_materialize_grads(False)
         ctx.anchored, ctx.handed = params, {}
-        return torch.zeros((), dtype=torch.float32, device=params[0].device)
+        return compat.allocator(params[0].device)((), (), torch.float32)  # Nothing reads its value.
 
     @staticmethod
     def backward(ctx: Any, _: Tensor | None) -> tuple[Tensor | None, ...]:  # type: ignore[override]

@@ -145,7 +145,7 @@ def _run(
     ):
         return eager(*args)
     inputs = [args[place] for place in others]
-    runtime.recorder.track_saved(inputs)
+    runtime.recorder.before_graph(inputs)
     with torch.enable_grad():  # the graph may switch it on for itself
         anchor = Anchor.apply(*params)
     handle = make_handle(weights, where)
@@ -153,12 +153,11 @@ def _run(
         with products.forward_pass(handle, runtime.recorder) if selective else contextlib.nullcontext():
             results = compiled(anchor, handle, *inputs)
     except Exception:
+        runtime.recorder.after_graph(())
         if not runtime.phases.off_training_thread:
             runtime.agreement.end_pass()
         raise
-    runtime.recorder.track_saved(results)
-    for result in results:
-        runtime.recorder.track(result)
+    runtime.recorder.after_graph(results)
     return results
 
 

@@ -63,8 +63,10 @@ class Collectives:
 
         return self._start("gather", "allgather", packing.nbytes, what, send, unpack)
 
-    def reduce(self, items: Sequence[BucketItem], what: object, deliver: Callable[[list[Tensor]], None]) -> None:
-        """Start summing each item over the ranks, divided by its route's `divisor`.
+    def reduce(
+        self, items: Sequence[BucketItem], what: object, deliver: Callable[[list[Tensor]], None], divisor: int = 1
+    ) -> None:
+        """Start summing each item over the ranks, and dividing the sum by `divisor`.
 
         `deliver` later gets this rank's rows, and may keep them. A gradient may be sent from where it lies, so the
         caller must not write to it again.
@@ -73,6 +75,14 @@ class Collectives:
         # Packed on the compute stream, so that a gradient that is copied can be freed at once.
         buffers = [message.pack(items) for message in packing.messages]
         sums = [message.empty_sum() for message in packing.messages]
+        unscaled: dict[float, list[Tensor]] = {}
+        for number, message in enumerate(packing.messages):
+            if (scale := message.via.divisor / divisor) == 1:
+                continue
+            if sums[number].dtype == torch.float16:  # A sum can overflow float16 where the mean does not.
+                buffers[number] = buffers[number] * scale
+            else:
+                unscaled.setdefault(scale, []).append(sums[number])
         rows: list[Any] = [None] * len(items)
         for index in packing.empty:
             _, layout, dtype, _ = items[index]
@@ -89,10 +99,17 @@ class Collectives:
             return rows
 
         transfer = self._start("reduce", "reduce_scatter", packing.nbytes, what, send, split)
-        self.reductions.append(lambda: deliver(transfer.wait()))
+
+        def finish() -> None:
+            arrived = transfer.wait()
+            for scale, totals in unscaled.items():
+                compat.foreach_mul_(totals, scale)
+            deliver(arrived)
+
+        self.reductions.append(finish)
 
     def _packing(self, items: Sequence[BucketItem]) -> Packing:
-        key = tuple([(layout.shape, layout.world, layout.run, dtype, via) for _, layout, dtype, via in items])
+        key = tuple([(layout.key, dtype, via) for _, layout, dtype, via in items])
         if (packing := self._packings.get(key)) is None:
             if len(self._packings) == _MOST_PACKINGS:
                 self._packings.clear()

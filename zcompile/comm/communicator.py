@@ -53,7 +53,8 @@ class Communicator:
     def exchange(self, values: Tensor, what: object, replicas: bool = False) -> Tensor:
         """The `values` of each rank in this replica, or in all `replicas`, stacked. The ranks must have agreed."""
         via = self.dp_group if replicas else self.collectives.transport
-        item = BucketItem(values.contiguous(), Layout((via.world, *values.shape), via.world), values.dtype, via)
+        layout = Layout((via.world, *values.shape), via.world)
+        item = BucketItem(values.reshape(layout.local_shape(via.rank)), layout, values.dtype, via)
         return self.collectives.gather([item], what).wait()[0]
 
     def close(self) -> None:

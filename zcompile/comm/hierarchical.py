@@ -13,6 +13,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from zcompile import compat
 from zcompile.comm.side_streams import SideStreams
 from zcompile.comm.transport import Finish, ReduceScatter, Transport
 
@@ -52,7 +53,7 @@ class WideningReduceScatter(ReduceScatter):
         scratch = self._side.empty([total], torch.uint8)
         by_dtype = {dtype: scratch.view(dtype) for dtype in {rows.dtype for rows in buffers}}
         return [
-            by_dtype[rows.dtype].as_strided(rows.shape, rows.stride(), offset // rows.itemsize)
+            compat.reinterpret(by_dtype[rows.dtype], rows.shape, rows.stride(), offset // rows.itemsize)
             for rows, offset in zip(buffers, offsets)
         ]
 

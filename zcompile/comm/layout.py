@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -25,6 +26,11 @@ class Layout:
     shape: tuple[int, ...]
     world: int
     run: int | None = None  # the rows that each rank gets, where that follows from another layout
+
+    @cached_property
+    def key(self) -> str:
+        """Equal layouts have equal keys. A string keeps its hash, which a layout works out each time."""
+        return sys.intern(repr(self))
 
     @cached_property
     def numel(self) -> int:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -41,29 +43,49 @@ class Message:
         self._folds = [layout.row_dims - 1 for layout in self._layouts]
 
     def empty(self, width: int | None = None) -> Tensor:
-        return torch.empty(self._world, width or self._width, dtype=self._dtype, device=self._device)
+        width = width or self._width
+        return compat.allocator(self._device)((self._world, width), (width, 1), self._dtype)
 
     # Gathers
 
     def landings(self, buffer: Tensor) -> list[Tensor]:
         """Where each item will lie, padded. Packed ones get memory of their own, so that they can be freed apart."""
-        return [buffer] if len(self.indices) == 1 else [self.empty(width) for width in self._widths]
+        if len(self.indices) == 1:
+            return [buffer]
+        allocate, dtype = compat.allocator(self._device), self._dtype
+        return [allocate(size, stride, dtype) for size, stride in self._landings]
+
+    @functools.cached_property
+    def _landings(self) -> list[tuple[tuple[int, int], tuple[int, int]]]:
+        return [((self._world, width), (width, 1)) for width in self._widths]
 
     def own_row(self, buffer: Tensor, items: Sequence[BucketItem], targets: list[Tensor], sources: list[Any]) -> None:
         """List the copies that fill this rank's row."""
-        row = self.via.rank * self._width
-        for index, offset, width in zip(self.indices, self._offsets, self._widths):
-            local: Any = items[index].tensor
-            if count := local.numel():
-                targets.append(buffer.as_strided(local.shape, local.stride(), row + offset))
-                sources.append(local)
-            if count < width:  # padding would count in a quantized block's scale
-                buffer.as_strided((width - count,), (1,), row + offset + count).zero_()
+        parts, paddings = self._own_row
+        for index, size, stride, offset in parts:
+            targets.append(compat.reinterpret(buffer, size, stride, offset))
+            sources.append(items[index].tensor)
+        for count, offset in paddings:  # padding would count in a quantized block's scale
+            compat.reinterpret(buffer, (count,), (1,), offset).zero_()
+
+    @functools.cached_property
+    def _own_row(self) -> tuple[list[tuple[int, Any, Any, int]], list[tuple[int, int]]]:
+        """Where this rank's rows of each item lie in the buffer, and where the padding after them lies."""
+        parts, paddings = [], []
+        rank = self.via.rank
+        for index, layout, offset in zip(self.indices, self._layouts, self._offsets):
+            size, start = layout.local_shape(rank), rank * self._width + offset
+            if count := math.prod(size):
+                parts.append((index, size, layout.local_stride, start))
+            if count < layout.chunk:
+                paddings.append((layout.chunk - count, start + count))
+        return parts, paddings
 
     def unpack(self, buffer: Tensor, landings: list[Tensor]) -> list[Tensor]:
         if len(landings) > 1:
             torch.split_with_sizes_copy(buffer, self._widths, 1, out=landings)
-        return [rows.as_strided(layout.shape, layout.stride) for rows, layout in zip(landings, self._layouts)]
+        reinterpret = compat.reinterpret
+        return [reinterpret(rows, layout.shape, layout.stride, 0) for rows, layout in zip(landings, self._layouts)]
 
     # Reductions
 
@@ -74,7 +96,7 @@ class Message:
         if len(grads) == 1:
             divides = self._layouts[0].numel == self._width * self._world
             if dtypes == {self._dtype} and divides and grads[0].is_contiguous():
-                return grads[0].view(self._world, self._width)
+                return compat.reinterpret(grads[0], (self._world, self._width), (self._width, 1), 0)
         elif len(dtypes) == 1 and dtypes <= set(_FUSED):
             grads = [grad.flatten(0, last) for grad, last in zip(grads, self._folds)] if any(self._folds) else grads
             return compat.chunk_cat(grads, 0, self._world, out=self.empty())
@@ -82,7 +104,7 @@ class Message:
         return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
 
     def empty_sum(self) -> Tensor:
-        return torch.empty(self._width, dtype=torch.float32 if self.via.widens else self._dtype, device=self._device)
+        return compat.allocator(self._device)((self._width,), (1,), torch.float32 if self.via.widens else self._dtype)
 
     def _padded(self, grad: Tensor | None, layout: Layout) -> Tensor:
         buffer = self.empty(layout.chunk)
@@ -94,7 +116,7 @@ class Message:
     def split(self, total: Tensor, rank: int) -> list[Tensor]:
         """This rank's rows of each sum, in the shape of its local shard."""
         return [
-            total.as_strided(layout.local_shape(rank), layout.local_stride, offset)
+            compat.reinterpret(total, layout.local_shape(rank), layout.local_stride, offset)
             for layout, offset in zip(self._layouts, self._offsets)
         ]
 

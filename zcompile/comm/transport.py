@@ -92,8 +92,12 @@ class NativeTransport(Transport):
             return _waiting_for(compat.start_all_to_alls(self._group, received, sent))
 
     def all_gather(self, buffers: Sequence[Tensor]) -> Finish:
-        raw = [buffer.view(torch.uint8) for buffer in buffers]
-        results, sources = [rows.view(-1) for rows in raw], [rows[self.rank] for rows in raw]
+        results, sources = [], []
+        for buffer in buffers:
+            raw = buffer.view(torch.uint8)
+            width = raw.shape[1]
+            results.append(compat.reinterpret(raw, (self.world * width,), (1,), 0))
+            sources.append(compat.reinterpret(raw, (width,), (1,), self.rank * width))
         with self._starting():
             return _waiting_for(compat.start_all_gathers(self._group, results, sources))
 

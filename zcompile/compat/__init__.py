@@ -66,6 +66,7 @@ from zcompile.compat.dynamo import (
     keep_graphs_in_order,
     leaves_transform,
     never_starts_a_graph,
+    never_traced,
     only_inlined,
     outside_dynamo_and_backward,
     own_copy,
@@ -130,6 +131,7 @@ from zcompile.compat.subclasses import add_higher_order_rule, parametrize_throug
 from zcompile.compat.tensors import (
     OpOverload,
     TorchDispatchMode,
+    allocator,
     allow_foreach,
     as_parameter_with_version_of,
     autocast_dtype,
@@ -155,6 +157,7 @@ from zcompile.compat.tensors import (
     map_tensors,
     no_torch_function,
     plain_ops,
+    reinterpret,
     run_last_after_accumulation,
     schema,
     set_engine_grad,

@@ -6,7 +6,7 @@ import copy
 import os
 import types
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch._dynamo
@@ -14,7 +14,10 @@ from torch import Tensor, fx, nn
 
 from zcompile.compat.modules import call_module
 
-_compile_context, _graph_task = torch._guards.CompileContext.try_get, torch._C._current_graph_task_id
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_graph_task = torch._C._current_graph_task_id
+# `CompileContext.try_get` reads this too, but by way of an AttributeError on a thread that has never compiled.
+_dynamos_thread = torch._guards._TLS
 
 
 def compiler_is_busy() -> bool:
@@ -25,11 +28,11 @@ def compiler_is_busy() -> bool:
 
 def inside_dynamo() -> bool:
     """Whether this thread is running the compiler itself."""
-    return _compile_context() is not None
+    return _dynamos_thread.__dict__.get("compile_context") is not None
 
 
 def outside_dynamo_and_backward() -> bool:
-    return _graph_task() == -1 and _compile_context() is None
+    return _graph_task() == -1 and _dynamos_thread.__dict__.get("compile_context") is None
 
 
 def break_graph(what: str, why: str) -> None:
@@ -65,6 +68,15 @@ def only_inlined(code: types.CodeType) -> types.CodeType:
     """Dynamo traces this code within a caller's graph, but starts none in it, and so none again after a break."""
     torch._dynamo.eval_frame.skip_code(code)
     return code
+
+
+def never_traced(function: _Function) -> _Function:
+    """As `torch.compiler.disable`, for a function that a step calls thousands of times. It adds no wrapper."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    vars(function).update(_torchdynamo_disable=True, _torchdynamo_disable_msg=None)
+    return function
 
 
 def never_starts_a_graph(function: Callable[..., Any]) -> bool:

@@ -19,19 +19,33 @@ from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from zcompile.compat.accumulators import accumulator_of, hand_over_hooks
 
+_guards: Any = torch._C._dynamo.guards
 no_torch_function = torch._C._disabled_torch_function_impl
 without_torch_function = torch._C.DisableTorchFunctionSubclass
 foreach_norm, foreach_mul_, foreach_copy_ = torch._foreach_norm, torch._foreach_mul_, torch._foreach_copy_
 chunk_cat = torch._chunk_cat
+# `reinterpret(tensor, size, stride, further_offset)` is `as_strided` without the dispatcher, as Inductor's code has it.
+# Autograd does not know its result to be a view.
+reinterpret: Callable[[Tensor, Sequence[int], Sequence[int], int], Tensor] = _guards._reinterpret_tensor
 is_profiling = torch.autograd._profiler_enabled
 engine_grad: Callable[[Tensor], Tensor | None] = Tensor.grad.__get__  # type: ignore[union-attr]  # beneath our property
+
+
+def allocator(device: torch.device) -> Callable[[Sequence[int], Sequence[int], torch.dtype], Tensor]:
+    """A function that makes an empty tensor from its size, stride and dtype, in under half of `torch.empty`'s time."""
+    if not torch._C._len_torch_dispatch_stack():  # A dispatch mode must see each allocation.
+        if device.type == "cpu":
+            return _guards._empty_strided_cpu
+        if device.type == "cuda" and device.index == torch._C._cuda_getDevice():
+            return _guards._empty_strided_cuda
+    return lambda size, stride, dtype: torch.empty_strided(size, stride, dtype=dtype, device=device)
 
 
 def make_wrapper(
     cls: Any, size: Sequence[int], stride: Sequence[int], offset: Any, dtype: torch.dtype, device: torch.device
 ) -> Any:
     """A tensor of class `cls` with no data. A C++ extension that asks for its pointer gets an error, and not null."""
-    tensor = Tensor._make_wrapper_subclass(cls, size, strides=stride, storage_offset=offset, dtype=dtype, device=device)
+    tensor = Tensor._make_wrapper_subclass(cls, size, stride, offset, None, dtype, torch.strided, device)
     torch._C._set_throw_on_mutable_data_ptr(tensor)
     return tensor
 
@@ -132,6 +146,7 @@ def as_parameter_with_version_of(master: Tensor, new: Tensor) -> Tensor:
     """A parameter that is `new` in all but its version counter, which it shares with `master`."""
     alias = master.detach()
     Tensor.data.__set__(alias, new)  # type: ignore[attr-defined]
+    vars(alias).clear()
     vars(alias).update(vars(new), _is_param=True)
     for slot in getattr(type(new).__mro__[1], "__slots__", ()):  # DTensor keeps its parts in slots.
         setattr(alias, slot, getattr(new, slot))
@@ -234,15 +249,13 @@ def call_directly(op: Any, kernel: Callable[..., Any], applies: Callable[[Any], 
     """
     dispatched = op._op
 
-    class Direct:
-        def __call__(self, first: Any, *args: Any, **kwargs: Any) -> Any:
-            return (kernel if applies(first) and not is_profiling() else dispatched)(first, *args, **kwargs)
+    class Direct(type(op)):  # type: ignore[misc]
+        def __call__(self, *args: Any, **kwargs: Any) -> Any:
+            if args and not kwargs and applies(args[0]) and not is_profiling():
+                return kernel(*args)
+            return dispatched(*args, **kwargs)
 
-        def __hash__(self) -> int:
-            """The operator's own hash is this one."""
-            return hash(dispatched)
-
-    op._op = Direct()
+    op.__class__ = Direct
 
 
 def schema(op: OpOverload) -> torch.FunctionSchema:

@@ -20,13 +20,12 @@ def allow_side_effects_in_checkpoints(context: Any) -> None:
 
     The change then happens once, and not again on recomputation.
     """
-    context.enter_exit_hooks.append(functools.partial(_patch, skip_fwd_side_effects_in_bwd_under_checkpoint=True))
+    context.enter_exit_hooks.append(_patcher(skip_fwd_side_effects_in_bwd_under_checkpoint=True))
 
 
-def _patch(**config: Any) -> Callable[[], Any]:
-    patch = torch._dynamo.config.patch(**config)
-    patch.__enter__()
-    return functools.partial(patch.__exit__, None, None, None)
+def _patcher(**config: Any) -> Callable[[], Callable[[], None]]:
+    """It runs at each call of a block. `config.patch` would make a class each time."""
+    return torch._dynamo.config._make_closure_patcher(**config)  # type: ignore[attr-defined]
 
 
 def compile_shared(context: Any, function: Callable[..., Any], modules: int) -> Callable[..., Any]:
@@ -37,7 +36,7 @@ def compile_shared(context: Any, function: Callable[..., Any], modules: int) -> 
     """
     own, limit = object.__new__(type(context)), 2 * torch._dynamo.config.recompile_limit + modules
     vars(own).update(vars(context))  # `copy.copy` would lose some of the arguments
-    patch = functools.partial(_patch, skip_nnmodule_hook_guards=False, recompile_limit=limit)
+    patch = _patcher(skip_nnmodule_hook_guards=False, recompile_limit=limit)
     own.enter_exit_hooks = [*context.enter_exit_hooks, patch]
     return own(function)
 

@@ -15,6 +15,7 @@ _CONSTANT_LIKE = {"empty_like", "zeros_like", "ones_like", "full_like"}
 _GEOMETRY_ONLY = _CONSTANT_LIKE | {"rand_like", "randn_like", "randint_like", "is_same_size", "is_pinned"}
 _UNTAGGED_POINTWISE = _CONSTANT_LIKE | {"copy", "fill", "zero", "clone", "_to_copy", "masked_fill", "floor_divide"}
 _FUSED = {"_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_"}
+_LAYERS = {"convolution", "embedding", "linear", "matmul", "tiled", "gemm_4bit"}
 UNSCALE = "_amp_foreach_non_finite_check_and_unscale_"
 
 
@@ -32,6 +33,8 @@ class Operator:
     flat: bool  # no argument is a list of tensors
     collective: bool  # one of torch.distributed's
     norm: bool  # a vector norm, or one for each tensor of a list
+    is_layer: bool  # It is how a layer computes with its weight.
+    hides_a_view: bool  # Its result may share an argument's memory, though its schema does not say so.
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         return dict(zip(self.arguments, args)) | kwargs
@@ -84,6 +87,8 @@ def describe(op: compat.OpOverload) -> Operator:
         flat=not any("List" in str(arg.type) and "Tensor" in str(arg.type) for arg in schema.arguments),
         collective=op.namespace in ("c10d", "_c10d_functional"),
         norm=aten and not written and name in ("linalg_vector_norm", "_foreach_norm"),
+        is_layer=name.endswith("mm") or name in _LAYERS,
+        hides_a_view=name.startswith(("unsafe_", "_unsafe_view")),
     )
 
 

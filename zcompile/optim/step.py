@@ -57,10 +57,15 @@ def _after_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, A
 
 
 def _by_runtime(optimizer: Optimizer) -> dict[Runtime, _Pairs]:
-    pairs = [(param, weight) for param in _parameters(optimizer) if (weight := weight_of(param))]
-    pairs = [pair for pair in pairs if type(pair[0]) is ShardedTensor or not packed.is_packed(pair[0])]
-    some_of_each = {weight.comm: weight for _, weight in pairs}
-    return {runtime_of(one): [pair for pair in pairs if pair[1].comm is comm] for comm, one in some_of_each.items()}
+    by_comm: dict[object, _Pairs] = {}
+    for param in _parameters(optimizer):
+        if type(param) is ShardedTensor:
+            weight = param._weight
+        else:
+            weight = None if packed.is_packed(param) else weight_of(param)
+        if weight is not None:
+            by_comm.setdefault(weight.comm, []).append((param, weight))
+    return {runtime_of(pairs[0][1]): pairs for pairs in by_comm.values()}
 
 
 @compiler.disable
@@ -108,16 +113,20 @@ def _begin(runtime: Runtime, pairs: _Pairs, optimizer: Optimizer, frame: FrameTy
         model.require_initialized()
     for param, _ in pairs:
         # There is one if the user assigned it, or steps inside a post-accumulate hook.
-        extension = None if type(param) is ShardedTensor else extension_of(param)
-        (extension.take_gradient_now if extension else take_gradient_now)(param)
+        if type(param) is not ShardedTensor and (extension := extension_of(param)):
+            extension.take_gradient_now(param)
+        else:
+            take_gradient_now(param)
     if runtime.reducer.dirty or not runtime.reducer.fenced:
         runtime.reducer.fence(f"{what}, with new gradients" if runtime.reducer.dirty else what)
     with compat.plain_ops():
-        runtime.unsharder.detach_casts(weight.shard for weight in weights)
+        runtime.unsharder.detach_casts([weight.shard for weight in weights])
     # State that was loaded or made before the step is whole. Keep only the rows of it from here on.
+    states = [state.values() for state in optimizer.state.values() if isinstance(state, dict)]
+    any_whole = any([value.ndim for state in states for value in state if type(value) is Tensor])
     whole = {
         value: weight
-        for param, weight in pairs
+        for param, weight in (pairs if any_whole else ())
         for value in optimizer.state.get(param, {}).values()
         if type(value) is Tensor and value.ndim and value.shape == param.shape and not compat.is_view(value)
         if type(param) is ShardedTensor
@@ -162,9 +171,8 @@ def _refuse_half_sharded(optimizer: Optimizer) -> None:
     Modules do not know their parents, so this searches all live objects, once for each unsharded parameter.
     """
     vetted = _vetted.setdefault(optimizer, set())
-    plain = {
-        id(p) for p in _parameters(optimizer) if not (compat.is_wrapper(p) or is_lazy(p)) and p.requires_grad
-    } - vetted
+    others = [param for param in _parameters(optimizer) if type(param) is not ShardedTensor]
+    plain = {id(p) for p in others if not (compat.is_wrapper(p) or is_lazy(p)) and p.requires_grad} - vetted
     if not plain:
         return
     modules = compat.live_modules()

@@ -122,6 +122,10 @@ class Event:
     half_flops: float = 0.0  # those in 16 bits or fewer, which `flops` leaves out
     call: BlockCall | None = None
     repeated: bool = False  # part of a recomputation. Those are not recorded, so a step has one shape under any plan
+    # These say how large the event's work was, so that a later step can tell whether its own is any larger.
+    size: int = 0  # the bytes of the largest result of an eager operator, or what a graph's profile says is live
+    length: int = 0  # the longest second-last dimension of those results, which is a sequence's
+    trains: bool = False  # An eager operator read a weight that needs a gradient.
 
 
 @dataclass

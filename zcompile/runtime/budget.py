@@ -196,6 +196,7 @@ class Budget:
             return
         self._stepped = set()
         trace, models = self._recorder.finish(), {weight.model for weight in weights}
+        self._recorder.follow()
         if all(model.budget == "min" for model in models):
             return
         stale = trace is not None and self._is_stale(trace)
@@ -231,7 +232,7 @@ class Budget:
         self._device_peak = memory.peak
         # The allocator's peak is that of the whole process, and an earlier one hides this step's. What is allocated
         # between steps always shows.
-        untracked = memory.allocated - self._recorder.live
+        untracked = memory.allocated - max(self._recorder.live, self._recorder.last_live)
         if untracked > self._unseen:
             kept = sum([weight.shard.kept_bytes for weight in self._params.values()])
             held = sum([grad.nbytes for grad in self._reducer.held.grads.values()])

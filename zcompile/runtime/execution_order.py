@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from typing import NamedTuple
 
 WRITE = 0
@@ -23,6 +24,8 @@ class ExecutionOrder:
         self._numbers: dict[Use, int] = {}
         self.uses = [Use((), False)]  # by number
         self._past = [WRITE]
+        self._dropped = 0  # The places in `_after` and `_writes` also count the uses that have left `_past`.
+        self._writes = deque([0], maxlen=_WRITES_REMEMBERED + 1)
         self.latest = WRITE
         # Two uses of context tell the uses of a shared weight apart, and recomputation from the backward pass.
         self._after: dict[tuple[int, int], int] = {}
@@ -44,22 +47,30 @@ class ExecutionOrder:
         if context == (WRITE, WRITE):
             return
         # After a write, start from the latest like step, so that ranks with different pasts soon guess alike.
-        on_track = cursor and self.latest != WRITE and past[cursor] == use
-        self._cursor = cursor + 1 if on_track and cursor else self._after.get(context)
+        if cursor and self.latest != WRITE and past[cursor] == use:
+            self._cursor = cursor + 1
+        else:
+            found = self._after.get(context, 0) - self._dropped
+            self._cursor = found if found > 0 else None
         past.append(use)
-        self._after[context], self.latest = len(past), use
+        self._after[context] = self._dropped + len(past)
+        self.latest = use
         if use == WRITE:
-            writes = [index for index, known in enumerate(past) if known == WRITE]
-            self._drop(writes[-_WRITES_REMEMBERED - 1 :][0])
+            self._writes.append(self._dropped + len(past) - 1)
+            self._drop(max(self._writes[0] - self._dropped, 0))
         elif len(past) > 2 * _USES_REMEMBERED:  # a loop that never writes
             self._drop(_USES_REMEMBERED)
 
     def _drop(self, count: int) -> None:
         del self._past[:count]
-        self._after = {context: index - count for context, index in self._after.items() if index > count}
+        self._dropped += count
         self._cursor = None
+        if len(self._after) > 4 * _USES_REMEMBERED:
+            self._after = {context: place for context, place in self._after.items() if place > self._dropped}
 
     def upcoming(self) -> tuple[int, ...]:
         """Up to the next write."""
-        uses = self._past[self._cursor : self._cursor + _LOOKAHEAD] if self._cursor else []
+        if not (cursor := self._cursor):
+            return ()
+        uses = self._past[cursor : cursor + _LOOKAHEAD]
         return tuple(uses[: uses.index(WRITE)] if WRITE in uses else uses)

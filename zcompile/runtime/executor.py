@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import array
 import functools
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,31 +20,40 @@ from zcompile.planning.trace import GraphInfo
 from zcompile.runtime.context import runtime_of
 from zcompile.runtime.graph_plan import GraphPlan, Situation, schedule_of
 from zcompile.runtime.prefetcher import Copy, Forecast
-from zcompile.runtime.state import ShardedParam, live_weights, names
+from zcompile.runtime.state import ShardedParam, live_weights, names, sources_of
 
 _UNKNOWN, _NOTHING = GraphInfo("a graph"), Forecast((), frozenset(), 0)
 
 
 @functools.lru_cache(maxsize=4096)
-def _vote(extras: object, soon: frozenset[int], costs: object, window: int) -> int:
-    return vote((extras, sorted(soon), costs, window))
+def _vote(outlook: int, alive: tuple[int, ...], secondaries: object, window: int) -> int:
+    return vote((outlook, alive, secondaries, window))
 
 
-def _on_the_wire(weights: Sequence[ShardedParam]) -> tuple[object, ...]:
-    """All that decides how they are gathered."""
-    return tuple([(weight.shard.source, weight.wire_dtype) for weight in weights])
+class Handle(NamedTuple):
+    """What a handle stands for."""
+
+    weights: Sequence[ShardedParam]
+    serials: tuple[int, ...]
+    versions: tuple[int, ...]  # of their shards, in the forward pass
+    graph: GraphInfo
 
 
-def make_handle(weights: Sequence[ShardedParam], graph: GraphInfo | None = None) -> Tensor:
+def make_handle(weights: Sequence[ShardedParam], graph: GraphInfo = _UNKNOWN) -> Tensor:
     """Names a call's weights to its graphs, forward and backward, as a tensor that autograd can save."""
-    handle = torch.tensor([(weight.serial, weight.shard.version) for weight in weights], device="cpu")
-    handle.keeps_alive, handle.graph = weights, graph  # type: ignore[attr-defined]
+    serials = tuple([weight.serial for weight in weights])
+    versions = tuple([weight.shard.version for weight in weights])
+    handle: Any = torch.frombuffer(array.array("q", serials + versions), dtype=torch.int64)
+    handle.stands_for = Handle(weights, serials, versions, graph)
     return handle
 
 
-def weights_of(handle: Tensor) -> Sequence[ShardedParam]:
-    """A saved-tensor hook may have handed back a copy of the handle, which has only their numbers."""
-    return getattr(handle, "keeps_alive", None) or [live_weights[serial] for serial, _ in handle.tolist()]
+def read_handle(handle: Tensor) -> Handle:
+    """A saved-tensor hook may have handed back a copy of the tensor, which has only the numbers."""
+    if known := getattr(handle, "stands_for", None):
+        return known
+    serials, versions = map(tuple, handle.view(2, -1).tolist())
+    return Handle([live_weights[serial] for serial in serials], serials, versions, _UNKNOWN)
 
 
 class GraphExecutor:
@@ -51,8 +62,8 @@ class GraphExecutor:
     Looking beyond the graph's own nodes rests on the order that each rank expects, so those must agree too.
     """
 
-    def __init__(self, handle: Tensor, weights: Sequence[ShardedParam], schedule: str, costs: Sequence[Cost]) -> None:
-        serials, versions = zip(*handle.tolist())
+    def __init__(self, handle: Handle, schedule: str, costs: Sequence[Cost]) -> None:
+        weights, serials, versions, graph = handle
         self._weights = weights
         self._runtime = runtime = runtime_of(weights[0])
         self._schedule = schedule_of(schedule)
@@ -74,7 +85,7 @@ class GraphExecutor:
         self._agree(plan)
         if self._trains:
             deferring = [weights[index].id for index in self._reduced if weights[index].deferring]
-            runtime.recorder.note_graph(getattr(handle, "graph", _UNKNOWN), plan.points, costs, set(deferring))
+            runtime.recorder.note_graph(graph, plan.points, costs, set(deferring))
 
     def _wire_dtypes(self) -> dict[int, torch.dtype]:
         """What each weight that the graph reads travels in."""
@@ -87,7 +98,8 @@ class GraphExecutor:
     def _route_gradients(self) -> dict[int, None]:
         """The gradients to reduce. Those that hooks or `autograd.grad` must see go to autograd instead."""
         self._anchor = next(node for node in compat.next_autograd_nodes() if hasattr(node, "anchored"))
-        params, following, reduced = self._anchor.anchored, self._anchor.next_functions, dict[int, None]()
+        params, following = self._anchor.anchored, self._anchor.next_functions
+        reduced: dict[int, None] = {}
         for index in self._schedule.computed:
             accumulates = compat.will_accumulate(following[index][0])
             hooked = accumulates and (compat.has_user_hooks(params[index]) or compat.has_node_hooks(following, index))
@@ -118,7 +130,8 @@ class GraphExecutor:
                 copied.append(index)
         sent = tuple([index for index in self._reduced if not weights[index].deferred])
         held, computed = self._runtime.reducer.held, self._schedule.gradient_dtypes
-        widened = [i for i in self._reduced if held.has(weights[i]) and computed[i] != weights[i].shard.local.dtype]
+        holding = [index for index in self._reduced if held.has(weights[index])] if held.grads or held.shown else ()
+        widened = [index for index in holding if computed[index] != weights[index].shard.local.dtype]
         situation = Situation(self._backward, tuple(at_hand), tuple(copied), tuple(self._reduced), sent, tuple(widened))
         key = (self._schedule.text, serials, situation, later.key, tuple(prefetcher.copies))
         return prefetcher.recall(key, GraphPlan, self._schedule, weights, situation, later, prefetcher)
@@ -127,12 +140,14 @@ class GraphExecutor:
         runtime, agreement, weights, flags = self._runtime, self._runtime.agreement, self._weights, plan.flags
         window = window_bytes(runtime.depth.buckets, weights[0].model.buckets.nbytes)
         self._stays, self._soon, self._lockstep = plan.stays, plan.soon, False
-        self._beyond = [runtime.prefetcher.weights(ids) if ids else [] for ids in plan.beyond]
+        self._beyond = [runtime.prefetcher.weights(ids) if ids else () for ids in plan.beyond]
         if plan.moving or any(self._beyond):
-            key = (self._schedule.text, tuple([weight.shard.source for weight in weights]), tuple(self._reduced))
+            # Secondary shards come and go within a step, so the plan cannot say which there are.
+            secondaries = [sources_of([w.shard for w in group]) for group in (weights, *self._beyond) if plan.is_near]
+            key = (plan.key, *secondaries[:1])
             # What this rank would do beyond the graph's own nodes. That happens only if all would do the same.
-            extras = tuple(map(_on_the_wire, self._beyond))
-            asked = flags << VOTE_BITS | _vote(extras, plan.soon, tuple(plan.costs), window)
+            alive = tuple(map(len, self._beyond))
+            asked = flags << VOTE_BITS | _vote(plan.outlook, alive, tuple(secondaries[1:]), window)
             if not (verdict := agreement.leased(key, asked)):
                 moving = [*self._pick(plan.moving), *(weight for extra in self._beyond for weight in extra)]
                 what = f"running a {'backward' if self._backward else 'forward'} graph on {names(moving)}"
@@ -199,7 +214,8 @@ class GraphExecutor:
         while self._started < self._due[number]:
             use, self._started = self._started, self._started + 1
             if use >= len(self._uses):
-                self._runtime.prefetcher.start(self._beyond[use - len(self._uses)], self._lockstep)
+                if extra := self._beyond[use - len(self._uses)]:
+                    self._runtime.prefetcher.start(extra, self._lockstep)
             elif moving := self._moving[use]:
                 shards = [self._weights[index].shard for index in moving]
                 dtypes = [self._dtypes[index] for index in moving]

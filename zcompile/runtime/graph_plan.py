@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import torch
 
-from zcompile.control.votes import as_flags, set_in
+from zcompile.control.votes import as_flags, set_in, vote
 from zcompile.planning.schedule import gathers_due, parse_schedule, window_cost
 from zcompile.runtime.prefetcher import Forecast, Ids, Prefetcher
 from zcompile.runtime.state import ShardedParam
@@ -69,6 +70,13 @@ class GraphPlan:
         lacking = self._find_lacking(weights, situation)
         self.soon = self._needed_soon(weights, later.wanted)
         self.beyond = self._look_ahead(weights, later, prefetcher)
+
+        # Ranks run the graph in lockstep if their keys are equal, and look beyond it if their outlooks are too.
+        extras = [prefetcher.weights(ids) for ids in self.beyond]
+        self.key = (schedule.text, tuple(weight.shard.id for weight in weights), situation.reduced)
+        ahead = [[(weight.shard.id, weight.wire_dtype) for weight in extra] for extra in extras]
+        self.outlook = vote((ahead, sorted(self.soon), self.costs))
+        self.is_near = any(weight.model.routes.near for weight in itertools.chain(weights, *extras))
 
         # There is a flag for each thing that a rank could want: a weight at the n-th use, or two things for a gradient.
         self._wishes = [(number, index) for number, indices in enumerate(schedule.uses) for index in indices]

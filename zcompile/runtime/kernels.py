@@ -11,21 +11,20 @@ from torch.utils.checkpoint import SAC_IGNORED_OPS
 from zcompile import compat
 from zcompile.ops import library
 from zcompile.planning.profile import evaluate
-from zcompile.runtime.executor import GraphExecutor, weights_of
+from zcompile.runtime.executor import GraphExecutor, read_handle
 
 
 def _begin(handle: Tensor, schedule: str, profile: str, sizes: list[int]) -> Tensor:
-    token: Any = library.new_token(handle)
     with compat.plain_ops():
-        weights = weights_of(handle)
-        token.compute = weights[0].comm.compute
-        token.executor = token.compute.run(GraphExecutor, handle, weights, schedule, evaluate(profile, tuple(sizes)))
+        token: Any = compat.allocator(handle.device)((1,), (1,), handle.dtype)
+        call = read_handle(handle)
+        token.compute = call.weights[0].comm.compute
+        token.executor = token.compute.run(GraphExecutor, call, schedule, evaluate(profile, tuple(sizes)))
     return token
 
 
 def _allgather(token: Any, number: int) -> None:
-    with compat.plain_ops():
-        token.compute.run(token.executor.allgather, number)
+    token.compute.run(token.executor.allgather, number)
 
 
 def _wait(token: Any, number: int) -> None:
@@ -54,6 +53,7 @@ def _is_running(token: Any) -> bool:
 
 def install() -> None:
     library.implement(library.begin, _begin)
+    compat.call_directly(library.begin, _begin, lambda handle: type(handle) is Tensor and "stands_for" in vars(handle))
     kernels: dict[Any, Any] = {
         library.allgather: _allgather,
         library.wait: _wait,

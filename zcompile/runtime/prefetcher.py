@@ -27,11 +27,14 @@ _Value = TypeVar("_Value")
 class Copy:
     """One weight of a bucket. Taking it out lets it be freed apart from the others."""
 
+    __slots__ = ("_index", "_source")
+
     def __init__(self, source: Work | Tensor, index: int = 0) -> None:
-        self._source, self._index = source, index
+        self._source: Any = source
+        self._index = index
 
     def wait(self) -> Tensor:
-        if isinstance(self._source, Work):
+        if type(self._source) is Work:
             self._source = self._source.take(self._index)
         return self._source
 
@@ -63,13 +66,14 @@ class Prefetcher:
         weight = shard.weight
         if weight and weight.quantizer and not (working or weight.pin_count):
             return self._unsharder.gather([shard], [dtype]).wait()[0]
-        if self._phases.current or self._phases.off_training_thread:
-            weight = None
         backward = compat.backward_id() is not None
+        if self._phases.current or (not backward and self._phases.off_training_thread):
+            weight = None
         # No hook announces a backward pass, a leaf whose hook Dynamo has traced away, or a layer that is not called.
         if weight and (weight.group.leaf or backward or working):
             self._visit(weight.group, backward)
-        if (whole := self.at_hand(shard, dtype)) is None:
+        whole = self.at_hand(shard, dtype) if weight is None or weight.may_be_at_hand else None
+        if whole is None:
             if weight is None or weight.wire_dtype not in (dtype, shard.local.dtype):
                 return self._unsharder.gather([shard], [dtype]).wait()[0]
             if (copy := self.copies.get(weight.id)) is None:
@@ -131,9 +135,11 @@ class Prefetcher:
 
     def visit(self, group: ParamGroup) -> None:
         """Note that `group` is used now. Gather it if it is not here, and whatever should come next."""
-        if not self._phases.current and not self._phases.off_training_thread:
+        if self._phases.current:
+            return
+        if not self._phases.off_training_thread:
             self._compute.run(self._visit, group, compat.backward_id() is not None)
-        elif not self._phases.current and (weights := group.weights):
+        elif weights := group.weights:
             weights[0].model.require_initialized()
 
     def _visit(self, group: ParamGroup, backward: bool) -> None:
@@ -167,7 +173,8 @@ class Prefetcher:
         upcoming = self._upcoming()
         key = (here, before, upcoming, tuple(self.copies))
         stale, buckets = self.recall(key, self._decide, model, here, before, upcoming)
-        self._drop(stale)
+        if stale:
+            self._drop(stale)
         for bucket in buckets:
             self.start(self.weights(bucket))
 

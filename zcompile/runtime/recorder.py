@@ -2,11 +2,16 @@
 
 Inside a compiled graph the figures come from its profile. Outside, live memory is that of the tensors seen so far:
 shards, what autograd has saved, and the results of graphs and of operators that read a weight.
+
+Measuring takes much of a step's Python time. So after an optimizer's step the recorder *follows* the last step that it
+measured: while each event is the same and no larger, it takes over that event's figures. At the first that is not, it
+finds what autograd has saved so far, and measures the rest of the step.
 """
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -41,6 +46,12 @@ class Recorder:
         self._recomputed, self._temporaries = 0, _TEMPORARIES
         self._before_update: int | None = None
         self._repeated: list[Event] | None = None  # the events of a recomputation, which are not part of the record
+        self._followed: list[Event] | None = None  # It is None while the recorder measures.
+        self._reference: list[Event] = []  # the events of the last step that was measured in full
+        self._first_live = self._reference_first_live = 0  # what was live as this step began, and as that one did
+        self.last_live = 0  # what was live as that one ended
+        self._complete = True  # Nothing of this step has escaped measuring.
+        self._graph_inputs: Sequence[Any] = ()
 
     # Memory
 
@@ -60,31 +71,90 @@ class Recorder:
 
     def track_saved(self, tensors: Iterable[Any]) -> None:
         """Track what autograd has saved on the way to `tensors`, since the last call."""
-        if not self._phases.off_training_thread and compat.backward_id() is None:
+        if self._followed is None and not self._phases.off_training_thread and compat.backward_id() is None:
             saved, self._walked = compat.saved_since(tensors, self._walked)
             for tensor in saved:
                 self.track(tensor)
+
+    def track_gradient(self, rows: Tensor) -> None:
+        if self._followed is None:
+            self.track(rows)
+
+    def before_graph(self, inputs: Sequence[Any]) -> None:
+        self.track_saved(inputs)
+        if self._followed is not None:
+            self._graph_inputs = inputs
+
+    def after_graph(self, results: Sequence[Any]) -> None:
+        self._graph_inputs = ()
+        if self._followed is None:
+            self.track_saved(results)
+            for result in results:
+                self.track(result)
+
+    # Following
+
+    def follow(self) -> None:
+        """Call this after `finish`. Blocks whose activations the plan decides are measured in every step."""
+        if self._reference and self._reference[-1].kind == "update" and not any(e.call for e in self._reference):
+            self._followed = self._reference
+
+    def _known(self, count: int) -> list[Event]:
+        """The next events of the step that it follows."""
+        assert self._followed is not None
+        if not self.events and self.live > self._reference_first_live:
+            return []
+        start = len(self.events)
+        return self._followed[start : start + count] if self._before_update is None else []
+
+    def _measure(self) -> None:
+        """Only a forward pass has a tensor from which to find what autograd has saved."""
+        if self._followed is not None:
+            self._followed = None
+            self._complete = compat.backward_id() is None
+            self._first_live = self._reference_first_live
+            self.events = [dataclasses.replace(event) for event in self.events]
+            self.track_saved(self._graph_inputs)
+            for weight in self._params.values():
+                self.track(weight.grad and weight.grad.local)
+
+    def must_measure(self, result: Tensor, trains: bool) -> bool:
+        """Whether to call `note_operator` for an eager operator that has read a weight, which `trains` or not."""
+        if not self.events or result.layout != torch.strided:
+            return False
+        event, size = self.events[-1], result.shape
+        length = size[-2] if len(size) > 2 else 0
+        if self._followed is not None:
+            is_covered = result.nbytes <= event.size and length <= event.length and trains <= event.trains
+            if is_covered and not event.graph:
+                return False
+        if self._phases.off_training_thread or self._phases.current or self._repeated is not None:
+            return False
+        self._measure()
+        if not (event := self.events[-1]).graph:
+            event.size = max(event.size, result.nbytes)
+            event.length = max(event.length, length)
+            event.trains |= trains
+        return True
 
     # Events
 
     def note(self, kind: Kind, weights: tuple[int, ...], deferrable: bool = False) -> None:
         """A use or a gradient on the eager path."""
+        backward = compat.backward_id() is not None
+        if self._followed is not None:
+            for known in self._known(1):
+                alike = known.weights == weights and known.kind == kind and known.backward == backward
+                if alike and known.deferrable == deferrable and not known.graph:
+                    return self.events.append(known)
         self._recomputed *= kind == "use"
-        self._add([Event(kind, weights, compat.backward_id() is not None, self.live, deferrable=deferrable)])
+        self._add([Event(kind, weights, backward, self.live, deferrable=deferrable)])
 
     def note_operator(
         self, weight: ShardedParam, arguments: Iterable[Any], result: Tensor, multiplies: bool, unsent: int
     ) -> None:
         """An eager operator has read `weight`, while gradients of `unsent` bytes waited for their bucket."""
         backward = compat.backward_id() is not None
-        if (
-            self._phases.off_training_thread
-            or self._phases.current
-            or not self.events
-            or self._repeated is not None
-            or result.layout != torch.strided
-        ):
-            return
         self.track_saved(arguments)
         self.track(result)
         if backward and torch.is_grad_enabled():  # a checkpoint hides what it recomputes
@@ -120,9 +190,18 @@ class Recorder:
     ) -> None:  # fmt: skip
         """A graph is about to run. Its `points` are its start, waits and reductions."""
         backward, events = compat.backward_id() is not None, []
+        if self._followed is not None and len(known := self._known(len(points))) == len(points):
+            for event, (kind, ids), cost in zip(known, points, costs):
+                deferrable = kind == "reduce" and deferring.issuperset(ids)
+                alike = event.weights == ids and event.kind == _KINDS[kind] and event.backward == backward
+                if not (alike and event.graph and event.deferrable == deferrable and abs(cost.memory) <= event.size):
+                    break
+            else:
+                return self.events.extend(known)
+        self._measure()
         for (kind, ids), (memory, flops, half_flops, traffic, span) in zip(points, costs, strict=True):
             figures = (self.live + memory, flops, traffic, span, kind == "reduce" and deferring.issuperset(ids))
-            events.append(Event(_KINDS[kind], ids, backward, *figures, graph, half_flops))
+            events.append(Event(_KINDS[kind], ids, backward, *figures, graph, half_flops, size=abs(memory)))
         self._add(events)
         for index, event in enumerate(events if self._repeated is None else (), len(self.events) - len(events)):
             self.on_event(max(index, 0), event.weights, backward, event.memory)
@@ -131,6 +210,7 @@ class Recorder:
 
     def enter_block(self, call: BlockCall, first: Tensor | None) -> int:
         """Returns the bytes that are live, its `first` input among them."""
+        self._measure()
         self.track_saved([first])
         self.track(first)
         self.mark_block(call)
@@ -168,15 +248,18 @@ class Recorder:
         if self._repeated is not None:
             self._repeated += events
             return
+        self._measure()
         if self._before_update is not None:  # the step before was waiting for an optimizer that never came
             self.events, self._before_update = [], None
+        if not self.events:
+            self._first_live = self.live
         if len(self.events) < _MAX_EVENTS:
             self.events += events
 
     # The end of a step
 
     def begin_update(self, weights: Iterable[ShardedParam]) -> None:
-        traffic = 8 * sum(weight.shard.local.nbytes for weight in weights if weight.grad)
+        traffic = 8 * sum([(weight.sizes or _sizes(weight)).rows for weight in weights if weight.grad])
         if self._before_update is None:  # several optimizers make one update
             self.events.append(Event("update", memory=self.live))
             self._before_update = self.live
@@ -189,7 +272,11 @@ class Recorder:
         for event in self.events[:-1] if grown else ():
             event.memory += grown
         trace = self.so_far()
-        self.events, self._before_update = [], None
+        if self._followed is None:
+            self._reference = self.events if self._complete else []
+            self._reference_first_live = self._first_live
+            self.last_live = self.live
+        self.events, self._before_update, self._followed, self._complete = [], None, None, True
         if trace:
             first = min(trace.sizes)
             self.last = {n: old for n, old in self.last.items() if n != first and n in self._params} | {first: trace}

@@ -56,6 +56,7 @@ class GradReducer:
         self.fenced = False  # gradients have arrived since the last optimizer step or clearing
         self.fence_id = 0
         self._sums: dict[int, Tensor] = {}
+        self._prepared: dict[int, tuple[Shard, Tensor]] = {}  # for those sums that will become a `.grad`
         self._sent: set[int] = set()
         self.computed: dict[int, Sent] = {}  # of those, the ones for which this rank has more than zeros
         self._pushed: set[int] = set()  # and the ones that went one-sided
@@ -145,25 +146,26 @@ class GradReducer:
         if backward not in (None, self._backward):
             self._backward = backward
             compat.after_backward(self.flush)
-        if weight.group not in self._groups:
+        group = weight.group
+        if group not in self._groups:
             if self._cutter.full:
                 self.flush()
             if not self._groups:
                 self._cutter = Cutter(weight.model.buckets.nbytes)
-            self._cutter.add(weight.group.nbytes)
-            self._groups[weight.group] = None
+            self._cutter.add(group.nbytes)
+            self._groups[group] = None
         known = self._waiting.get(weight)
         if known is not None:
             self.unsent -= known.nbytes
-            grad = known.to(weight.shard.local.dtype) + grad
+            with compat.plain_ops():
+                grad = known.to(weight.shard.local.dtype) + grad
         self._waiting[weight] = grad
         self.unsent += grad.nbytes
         # Ranks fill a leaf differently, so only what follows it can close its bucket at the same point on all.
-        group = weight.group
-        if not (group.leaf or group.watched) and self._cutter.full and all(w in self._waiting for w in group.weights):
+        if self._cutter.full and not (group.leaf or group.watched) and all(w in self._waiting for w in group.weights):
             self.flush()
 
-    @torch.compiler.disable
+    @compat.never_traced
     def flush(self) -> None:
         if self._comm.compute.has_guest():
             return self._comm.compute.run(self.flush)
@@ -245,35 +247,36 @@ class GradReducer:
     ) -> None:
         """With no `grads` it adds zeros, for the peers' sake. It may then run on another thread."""
         self._comm.collectives.reductions.finish(max(self._depth.buckets - 1, 0))
-        ids, parts = [weight.id for weight in weights], _items(weights, grads or [None] * len(weights), agreed)
-        size = self._comm.topology.size
-        scales = [part.via.divisor / size for part in parts]
-        for index, part in enumerate(parts):
-            if part.dtype == torch.float16 and part.via.divisor == 1:  # A sum can overflow where the mean does not.
-                parts[index] = part._replace(tensor=None if part.tensor is None else part.tensor / size)
-                scales[index] = 1
-        dtypes = [weight.shard.local.dtype for weight in weights]
+        items = _items(weights, grads or [None] * len(weights), agreed)
+        # The references are weak, or a reduction in flight would keep its model alive.
+        deliver = functools.partial(self._add, [weight.id for weight in weights])
+        if all([weight.shard.on_host for weight in weights]):
+            deliver = functools.partial(self._offload.download, deliver=deliver)
+        what = Text(some, [weight.name for weight in weights])
+        self._comm.collectives.reduce(items, what, deliver, divisor=self._comm.topology.size)
 
-        def add(rows: list[Tensor]) -> None:
-            self._add(ids, rows, dtypes, scales)
-
-        on_host = all([weight.shard.on_host for weight in weights])
-        deliver = functools.partial(self._offload.download, deliver=add) if on_host else add
-        self._comm.collectives.reduce(parts, Text(some, [weight.name for weight in weights]), deliver)
-
-    def _add(self, ids: list[int], rows: list[Tensor], dtypes: list[torch.dtype], scales: list[float]) -> None:
-        scaled: dict[float, list[Tensor]] = {}
-        for weight, part, dtype, scale in zip(ids, rows, dtypes, scales):
-            if (total := self._sums.get(weight)) is not None:
-                total.add_(part.to(total.device), alpha=scale)
-            elif part.itemsize > dtype.itemsize:  # The mean is rounded only once.
-                self._sums[weight] = (part if scale == 1 else part * scale).to(dtype)
+    def _add(self, ids: list[int], means: list[Tensor]) -> None:
+        """Add each rank's share of some gradients to what has arrived since the last fence."""
+        sums, params = self._sums, self._registry.params
+        for number, rows in zip(ids, means):
+            if (total := sums.get(number)) is not None:
+                total.add_(rows.to(total.device))
+            elif (weight := params.get(number)) is None:
+                sums[number] = rows
             else:
-                total = self._sums[weight] = part if part.dtype == dtype else part.to(dtype)
-                if scale != 1:
-                    scaled.setdefault(scale, []).append(total)
-        for scale, totals in scaled.items():
-            compat.foreach_mul_(totals, scale)
+                local = weight.shard.local
+                total = sums[number] = rows if rows.dtype == local.dtype else rows.to(local.dtype)
+                # The fence would do this. Here the device is busy with the backward pass, and there it is waiting.
+                if weight.grad is None and not weight.shard.on_host:
+                    self._prepared[number] = self._new_gradient(weight, total)
+
+    def _new_gradient(self, weight: ShardedParam, rows: Tensor) -> tuple[Shard, Tensor]:
+        """The shard and the tensor that the next fence makes the `.grad` of `weight`."""
+        like = weight.shard
+        shard_id = _gradient_id(self.fence_id, weight.id)
+        shard = Shard(self._comm, shard_id, weight.grad_name, rows, like.layout, like.stride, like.on_host)
+        shard.gradient_of = weakref.ref(weight)
+        return shard, GradReducer.wrap(shard)
 
     # The fence
 
@@ -308,7 +311,7 @@ class GradReducer:
             self._offload.downloads.finish()
             self._one_sided.pushes.finish()
             # Bit 0 asks for a delivery. Each weight then has two: it was computed, and it was pushed.
-            mine = as_flags([*(2 * number for number in self.computed), *(2 * number + 1 for number in self._pushed)])
+            mine = as_flags([2 * number for number in self.computed] + [2 * number + 1 for number in self._pushed])
             flags = (self.dirty | mine) << VOTE_BITS | vote(sorted(self._agreement.cleared))
             flags = flags << 1 | bool(interrupts.remark())
             verdict = self._agreement.barrier("gradients", what, "must" if self.dirty else "ask", flags, False)
@@ -317,7 +320,7 @@ class GradReducer:
             verdict.flags, interrupted = divmod(verdict.flags, 2)
             self._compare_cleared(verdict.flags, what, bool(interrupted))
             if not verdict.flags >> VOTE_BITS:
-                self._sums = {}
+                self._sums, self._prepared = {}, {}
                 return
             nested = self._phases.current is not None
             if not nested:
@@ -343,18 +346,15 @@ class GradReducer:
 
     def _deliver(self, flags: int, everything: bool) -> None:
         bits = set_in(flags)
-        computed, numbers = {bit // 2 for bit in bits if not bit % 2}, [bit // 2 for bit in bits if bit % 2]
-        for number, rows in replicas.add_pushed(
-            self._comm, self._registry.params, self._server.take_pushed(self.fence_id), numbers
-        ).items():
-            weight = self._registry.params.get(number)
-            local = weight.shard.local if weight else rows
-            if weight or number not in self._sums:
-                self._add([number], [rows.view(local.shape)], [local.dtype], [1 / self._comm.topology.size])
+        computed = {bit // 2 for bit in bits if not bit % 2}
+        self._add_pushed([bit // 2 for bit in bits if bit % 2])
         # A lease also reduces weights that no rank turned out to use. Their `.grad` must stay None.
-        sums, self._sums = {number: rows for number, rows in self._sums.items() if number in computed}, {}
-        self.fence_id += 1
-        early = {number for number, when in self.computed.items() if when.unsynced and not everything}
+        sums = self._sums
+        for number in sums.keys() - computed:
+            del sums[number]
+        prepared = self._prepared
+        self._sums, self._prepared = {}, {}
+        early = set() if everything else {number for number, when in self.computed.items() if when.unsynced}
         unsynced = [model for model, is_unsynced in self._unsynced.items() if is_unsynced and everything]
         self._sent, self.computed, self._pushed, self.fenced = set(), {}, set(), True
         early |= self.averaged_early - sums.keys()  # of other models
@@ -366,29 +366,40 @@ class GradReducer:
         if self._registry.access.has_own_values:
             self._average_own_values(sums)
         for number, rows in sums.items():
-            weight, shard_id = self._registry.params.get(number), -(self.fence_id << 32 | number)
-            if weight is None:
-                self._server.dropped.append(shard_id)
+            if (weight := self._registry.params.get(number)) is None:
+                self._server.dropped.append(_gradient_id(self.fence_id, number))
                 continue
-            like, weight.fenced_in = weight.shard, backward
-            if weight.model in unsynced:
+            weight.fenced_in = backward
+            if unsynced and weight.model in unsynced:
                 early.add(number)
-            if rows.device != like.local.device:
-                rows = rows.to(like.local.device)
             if weight.grad is None:
-                name = f"the gradient of {weight.name}"
-                weight.grad = Shard(self._comm, shard_id, name, rows, like.layout, like.stride)
-                weight.grad.gradient_of, weight.grad.on_host = weakref.ref(weight), like.on_host
-                self._registry.share(weight.grad)
-                self._recorder.track(rows)
-                weight.grad_tensor = GradReducer.wrap(weight.grad)
+                self._set_gradient(weight, rows, prepared.get(number))
             else:
                 weight.grad.local.add_(rows.to(weight.grad.local.device))
             for tensor in self.held.release(weight) if self.held.kept and everything else ():
                 compat.become(tensor, GradReducer.wrap(weight.grad))
             self.set_live(weight, True)
+        self.fence_id += 1
         for weight in list(self.held.kept) if everything else ():  # no rank has a gradient for these
             self.held.release(weight)
+
+    def _add_pushed(self, numbers: list[int]) -> None:
+        params = self._registry.params
+        pushed = replicas.add_pushed(self._comm, params, self._server.take_pushed(self.fence_id), numbers)
+        for number, total in pushed.items():
+            if weight := params.get(number):
+                local = weight.shard.local
+                self._add([number], [total.view(local.shape).div_(self._comm.topology.size).to(local.device)])
+            else:
+                self._sums.setdefault(number, total)
+
+    def _set_gradient(self, weight: ShardedParam, rows: Tensor, prepared: tuple[Shard, Tensor] | None) -> None:
+        like = weight.shard
+        if prepared is None or prepared[0].stride != like.stride or like.on_host:
+            prepared = self._new_gradient(weight, rows.to(like.local.device))
+        weight.grad, weight.grad_tensor = prepared
+        self._registry.share(weight.grad)
+        self._recorder.track_gradient(weight.grad.local)
 
     def _average_own_values(self, numbers: Collection[int]) -> None:
         """Gradients that the ranks have edited differently, before more is added to them."""
@@ -399,6 +410,11 @@ class GradReducer:
             dist.all_reduce(total, group=self._comm.group)
             grad.local.copy_(grad.layout.take(total, self._comm.shard_rank) / self._comm.topology.size)
             grad.note_write(versioned=False)
+
+
+def _gradient_id(fence_id: int, weight_id: int) -> int:
+    """Of the shard that a fence makes. It is negative, and so unlike the ids that write phases give."""
+    return -(fence_id + 1 << 32 | weight_id)
 
 
 def _items(

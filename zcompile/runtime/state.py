@@ -9,6 +9,7 @@ import math
 import random
 import threading
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
@@ -153,11 +154,6 @@ class Shard:
     def valid_secondary(self) -> Secondary | None:
         return self.secondary if self.secondary and self.secondary.version == compat.version(self.local) else None
 
-    @property
-    def source(self) -> tuple[int, bool]:
-        """Ranks can gather it together only if this is the same on all."""
-        return self.id, self.secondary is not None and self.valid_secondary is not None
-
     def reside(self, rows: Tensor) -> None:
         self._resident = (rows, compat.version(self.local))
 
@@ -200,10 +196,11 @@ class Shard:
 
     def note_write(self, versioned: bool) -> None:
         self.version += versioned
+        self.writes += 1
         if self._kept is not None:
             self.keep(None)
         self._resident = self._narrowed = self.secondary = self.own = None
-        self.writes, self.reads_own = self.writes + 1, False
+        self.reads_own = False
 
     def drop_copies(self) -> None:
         """All that could be made again from the rows."""
@@ -340,6 +337,7 @@ class ShardedParam:
     def __init__(self, id: int, model: ModelState, group: ParamGroup, shard: Shard, access: GradAccess) -> None:
         self.access = access
         self.model, self.comm, self.group, self.name = model, model.comm, group, shard.name
+        self.grad_name = f"the gradient of {self.name}"
         self.id = id  # the same on every rank
         self.serial = next(_serials)  # unique in this process
         self.grad: Shard | None = None
@@ -356,7 +354,7 @@ class ShardedParam:
         self._exact = self._tp_sharded = False
         self.showing_local_gradient = False  # to a post-accumulate hook
         self._pin_token = residency.new_token()
-        self._wire_token = residency.new_token()
+        self._wire_tokens: dict[torch.dtype, int] = defaultdict(residency.new_token)
         self.twin: weakref.ref[ShardedParam] | None = None
         self.assign(shard)
         live_weights[self.serial] = self
@@ -381,6 +379,7 @@ class ShardedParam:
         quantized = routes.quantized_reductions.get(self.sum_dtype) if self._is_quantizable else None
         self._reductions = quantized or routes.exact_reductions
         self.sizes: Sizes | None = None  # the recorder's
+        self.flattened: Any = None  # what Dynamo's guards compare at each call of a graph
         self.group.precision = None
         residency.change()
 
@@ -390,8 +389,7 @@ class ShardedParam:
 
     def set_wire_dtype(self, dtype: torch.dtype) -> None:
         """Only the prefetcher calls this, because its copies must stay as exact as the wire dtype."""
-        if (dtype == self.usual_wire_dtype) != (self.wire_dtype == self.usual_wire_dtype):
-            residency.toggle(self._wire_token)
+        residency.toggle(self._wire_tokens[self.wire_dtype] ^ self._wire_tokens[dtype])
         self.wire_dtype = dtype
         self.nbytes = self.shard.layout.numel * dtype.itemsize
         self.sizes = self.group.precision = None
@@ -460,6 +458,11 @@ Params = weakref.WeakValueDictionary[int, ShardedParam]  # by id
 
 def names(items: Iterable[Shard | ShardedParam]) -> str:
     return some([item.name for item in items])
+
+
+def sources_of(shards: Iterable[Shard]) -> tuple[tuple[int, bool], ...]:
+    """Each one's id, and whether it has a secondary shard. Ranks can gather together only if these are the same."""
+    return tuple([(shard.id, shard.secondary is not None and shard.valid_secondary is not None) for shard in shards])
 
 
 def restride(whole: Tensor, shard: Shard) -> Tensor:

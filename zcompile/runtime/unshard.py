@@ -20,7 +20,7 @@ from zcompile.control.one_sided import OneSided
 from zcompile.control.write_phase import WritePhases
 from zcompile.errors import Text
 from zcompile.runtime.offload import Offload
-from zcompile.runtime.state import Secondary, Shard, ShardedParam, names
+from zcompile.runtime.state import Secondary, Shard, ShardedParam, names, sources_of
 
 
 class Unsharder:
@@ -42,7 +42,7 @@ class Unsharder:
         A `working` copy is for the model to compute with, so it may be quantized, or come from secondary shards.
         """
         what, self._client.active = Text(names, shards), True
-        sources, weights = tuple([shard.source for shard in shards]), [shard.weight for shard in shards]
+        sources, weights = sources_of(shards), [shard.weight for shard in shards]
         if lockstep is None:
             key, in_pass = ("gather", sources, tuple(dtypes), working), working and None not in weights
             if not (verdict := in_pass and self._agreement.leased(key)):
@@ -50,12 +50,13 @@ class Unsharder:
                 training = working and self._agreement.training
                 verdict = self._agreement.try_agree(key, f"reading {what}", nbytes, 0, training, in_pass)
             lockstep = verdict.lockstep
-        if lockstep:
-            work = self._all_gather(shards, dtypes, working, what)
-            self._agreement.lease.started(functools.partial(self._lend, sources, dtypes, working), weights)
-        else:
-            items = [BucketItem(shard.local, shard.layout, dtype) for shard, dtype in zip(shards, dtypes)]
-            work = self._one_sided.fetch([shard.id for shard in shards], items, self._phases.version, str(what))
+        with compat.plain_ops():
+            if lockstep:
+                work = self._all_gather(shards, weights if working else None, dtypes, what)
+                self._agreement.lease.started(functools.partial(self._lend, sources, dtypes, working), weights)
+            else:
+                items = [BucketItem(shard.local, shard.layout, dtype) for shard, dtype in zip(shards, dtypes)]
+                work = self._one_sided.fetch([shard.id for shard in shards], items, self._phases.version, str(what))
         return Work(functools.partial(_with_own_values, work, shards)) if self.has_own_values else work
 
     def in_place(self, shard: Shard, in_phase: bool) -> Tensor | None:
@@ -106,12 +107,16 @@ class Unsharder:
                 shard.secondary.version = compat.version(shard.local)
                 borrowed.append(shard)
         self._client.active = True
-        self._all_gather(shards, dtypes, working, names(shards)).wait()
+        self._all_gather(shards, weights if working else None, dtypes, names(shards)).wait()
         for shard in borrowed:
             shard.secondary = None
 
-    def _all_gather(self, shards: Sequence[Shard], dtypes: Sequence[torch.dtype], working: bool, what: object) -> Work:
-        weights = [shard.weight if working else None for shard in shards]
+    def _all_gather(
+        self, shards: Sequence[Shard], working: Sequence[ShardedParam | None] | None, dtypes: Sequence[torch.dtype],
+        what: object,
+    ) -> Work:  # fmt: skip
+        """If the copies are `working` ones, that has each shard's weight."""
+        weights = working or [None] * len(shards)
         if not any([shard.on_host or (weight and weight.model.routes.near) for shard, weight in zip(shards, weights)]):
             plain = [
                 BucketItem(s.local, s.layout, dtype, w and w.quantizer) for s, dtype, w in zip(shards, dtypes, weights)

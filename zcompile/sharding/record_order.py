@@ -24,18 +24,17 @@ def record_module(module: nn.Module, args: Any = ()) -> None:
         _record(module)
 
 
-@compiler.disable
+@compat.never_traced
 def _record(module: nn.Module) -> None:
     # A module with several groups is too large to gather on entry: its later ones are gathered as they are read.
-    for param in iter_params(module):
+    for param in compat.own_parameters(module).values():
         if weight := weight_of(param):
-            runtime = runtime_of(weight)
+            runtime, model, group = runtime_of(weight), weight.model, weight.group
             runtime.agreement.note_call()
-            if weight.model.called_in_no_sync != weight.model.no_sync:
-                weight.model.note_call()
-            weight.group.watched = compat.has_backward_hooks(module)
-            precision = (weight.model.narrowed > 0, compat.autocast_dtype(weight.comm.device))
-            with compat.plain_ops():
-                if precision != weight.group.precision:
-                    runtime.prefetcher.expect_precision(weight.group, precision)
-                return runtime.prefetcher.visit(weight.group)
+            if model.called_in_no_sync != model.no_sync:
+                model.note_call()
+            group.watched = compat.has_backward_hooks(module)
+            precision = (model.narrowed > 0, compat.autocast_dtype(weight.comm.device))
+            if precision != group.precision:
+                runtime.prefetcher.expect_precision(group, precision)
+            return runtime.prefetcher.visit(group)

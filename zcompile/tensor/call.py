@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from zcompile.ops.traits import Operator, replace
-from zcompile.tensor.subclass import ShardedTensor
+from zcompile.tensor.subclass import ShardedTensor, shard_of
 
 
 class Call:
@@ -15,6 +15,7 @@ class Call:
         self.bound = operator.bind(args, kwargs)  # all arguments, by name
         self.sharded = sharded_in(self.bound.values())
         self.targets = sharded_in([self.bound.get(name) for name in operator.written])  # those that it writes
+        self.shards = [tensor._covers or shard_of(tensor) for tensor in self.sharded]
 
     def run(self, bound: dict[str, Any]) -> Any:
         """Call the operator with other arguments in the same places."""
@@ -28,7 +29,7 @@ class Call:
 def sharded_in(values: Iterable[Any]) -> list[ShardedTensor]:
     found = []
     for value in values:
-        if isinstance(value, ShardedTensor):
+        if type(value) is ShardedTensor or isinstance(value, ShardedTensor):
             found.append(value)
         elif isinstance(value, (list, tuple)):
             found += sharded_in(value)

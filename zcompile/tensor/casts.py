@@ -39,7 +39,7 @@ def lazily(call: Call) -> Any:
 
 def write(call: Call) -> Any:
     """A lazy copy is private to this rank, so once it has a value it is written as a plain tensor is."""
-    if not any(isinstance(target._source, Cast) for target in call.targets):
+    if Cast not in [type(target._source) for target in call.targets]:
         return NotImplemented
 
     def own_value(tensor: ShardedTensor) -> Tensor:
@@ -57,7 +57,7 @@ def write(call: Call) -> Any:
 
 def write_to_master(call: Call) -> Any:
     """A write to a parameter that `param_dtype` has narrowed is made on its shard, in the shard's precision."""
-    sources = [target._source for target in call.targets if isinstance(target._source, Narrowed)]
+    sources = [target._source for target in call.targets if type(target._source) is Narrowed]
     if not sources:
         return NotImplemented
     narrow_dtype = sources[0].dtype

@@ -21,7 +21,7 @@ def check_write(name: str, shards: list[Shard]) -> None:
             f"{names(shards)} is an embedding with max_norm, which rewrites different rows on each rank. "
             "Drop max_norm, and call weight.data.renorm_(2, 0, max_norm) after each step."
         )
-    for weight in (shard.weight for shard in shards if shard.owner):
+    for weight in [shard.weight for shard in shards if shard.owner]:
         if weight and weight.showing_local_gradient:
             raise ShardingError(
                 f"{weight.name} is written in its post-accumulate hook, where .grad is this rank's alone. "

@@ -21,18 +21,17 @@ from zcompile.runtime.state import Traced
 from zcompile.tensor import blockwise, casts, norms, pointwise, write
 from zcompile.tensor.call import Call, replace_sharded
 from zcompile.tensor.read import geometry, read
-from zcompile.tensor.subclass import ShardedTensor, covers_shard, shard_of, view_of
+from zcompile.tensor.subclass import Geometry, ShardedTensor, covers_shard, shard_of, view_of, view_with
 
 # Each returns the operator's result, or NotImplemented to pass the call on to the next.
 Shortcut = Callable[[Operator, tuple[Any, ...], dict[str, Any]], Any]
 Handler = Callable[[Call], Any]
 
-_LAYERS = {"convolution", "embedding", "linear", "matmul", "tiled", "gemm_4bit"}
 _SIMPLE_VIEWS = {"t", "transpose", "permute", "unsqueeze", "expand"}
 
 
 def dispatch(op: compat.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    operator, shortcuts, handlers = _rules_for(op)
+    operator, shortcuts, handlers = _rules.get(id(op)) or _rules_for(op)
     for shortcut in shortcuts:
         if (result := shortcut(operator, args, kwargs)) is not NotImplemented:
             return result
@@ -43,11 +42,14 @@ def dispatch(op: compat.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any
     return _read(call)
 
 
-@functools.cache
+_rules: dict[int, tuple[Operator, list[Shortcut], list[Handler]]] = {}  # by id, since an operator's hash is Python code
+
+
 def _rules_for(op: compat.OpOverload) -> tuple[Operator, list[Shortcut], list[Handler]]:
     operator = describe(op)
     shortcuts = [shortcut for applies, shortcut in SHORTCUTS if applies(operator)]
-    return operator, shortcuts, [handler for applies, handler in HANDLERS if applies(operator)]
+    handlers = [handler for applies, handler in HANDLERS if applies(operator)]
+    return _rules.setdefault(id(operator.op), (operator, shortcuts, handlers))
 
 
 def _trace(call: Call) -> Any:
@@ -86,7 +88,7 @@ def _view_in_place(call: Call) -> Any:
     if tensor._weight or like.untyped_storage().nbytes() != nbytes:
         return _refuse_new_storage(call)
     compat.set_geometry(tensor, like)
-    tensor._covers = None
+    tensor._covers = tensor._geometry = None
     tensor._covers = tensor._source if covers_shard(tensor) else None
     return tensor
 
@@ -118,21 +120,28 @@ def _view(call: Call) -> Any:
 
 def _view_again(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The same, for the views that layers take in every step."""
-    base, *others = args
-    if kwargs or type(base._source) is Traced or base.is_conj() or base.is_neg():
+    base = args[0]
+    if kwargs or type(base._source) is Traced:
         return NotImplemented
-    numbers = [tuple(other) if type(other) is list else other for other in others]
-    return view_of(base, _viewed(operator.op, base.dtype, base.shape, base.stride(), base.storage_offset(), *numbers))
+    known = base._geometry
+    if known is None and (base.is_conj() or base.is_neg()):
+        return NotImplemented
+    numbers = [tuple(other) if type(other) is list else other for other in args[1:]] if len(args) > 1 else ()
+    geometry = _viewed(operator.name, known or (base.shape, base.stride(), base.storage_offset()), *numbers)
+    view = view_with(base, *geometry, base.dtype)
+    view._geometry = known and geometry
+    return view
 
 
 @functools.lru_cache(maxsize=4096, typed=True)
-def _viewed(op: Any, dtype: torch.dtype, shape: Any, stride: Any, offset: int, *others: Any) -> Tensor:
-    return op(torch.empty(0, dtype=dtype, device="meta").as_strided(shape, stride, offset), *others)
+def _viewed(name: str, base: Geometry, *others: Any) -> Geometry:
+    view = getattr(torch.ops.aten, name)(torch.empty(0, device="meta").as_strided(*base), *others)
+    return tuple(view.shape), view.stride(), view.storage_offset()
 
 
 def _fence_gradients(call: Call) -> Any:
     """All that follows looks at values, so a `.grad` among them must be complete."""
-    shards = [shard for tensor in call.sharded if (shard := tensor._covers or shard_of(tensor)).gradient_of]
+    shards = [shard for shard in call.shards if shard.gradient_of]
     for runtime in map(runtime_of, {shard.comm: shard for shard in shards}.values()):
         if runtime.reducer.dirty or runtime.reducer.averaged_early:
             looks = not _commutes_with_averaging(call)
@@ -167,7 +176,8 @@ def _without_values(call: Call) -> Any:
 
 def _read(call: Call) -> Any:
     """Any other call: gather, compute, and drop. The result is a plain tensor."""
-    operator, value = call.operator, _reader(call.operator)
+    operator = call.operator
+    value = functools.partial(_read_for, operator)
     with compat.plain_ops():
         plain = {key: replace_sharded(argument, value) for key, argument in call.bound.items()}
     return _noted(operator, call.args, call.sharded, call.run(plain))
@@ -175,35 +185,37 @@ def _read(call: Call) -> Any:
 
 def _read_directly(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The same, for a layer's operator on weights, which no handler would take."""
-    sharded = [arg for arg in args if isinstance(arg, ShardedTensor)]
-    if not sharded or kwargs or type(sharded[0]._source) is Traced:
+    if kwargs:
         return NotImplemented
-    if operator.pointwise and runtime_of(shard_of(sharded[0])).phases.is_open:
+    places = []
+    for place, arg in enumerate(args):
+        if type(arg) is not Tensor and isinstance(arg, ShardedTensor):
+            if type(arg._source) is Traced or (shard := shard_of(arg)).gradient_of:
+                return NotImplemented
+            places.append(place)
+    if not places or (operator.pointwise and runtime_of(shard).phases.is_open):
         return NotImplemented
-    for tensor in sharded:
-        if shard_of(tensor).gradient_of:
-            return NotImplemented
-    value = _reader(operator)
-    with compat.plain_ops():
-        plain = [value(arg) if isinstance(arg, ShardedTensor) else arg for arg in args]
+    plain, sharded = list(args), []
+    for place in places:
+        sharded.append(args[place])
+        plain[place] = _read_for(operator, args[place])
     return _noted(operator, args, sharded, operator.op(*plain))
 
 
-def _reader(operator: Operator) -> Callable[[ShardedTensor], Tensor]:
+def _read_for(operator: Operator, tensor: ShardedTensor) -> Tensor:
     if operator.collective:
-        return read
-    name = operator.name
-    hidden_view = name.startswith(("unsafe_", "_unsafe_view"))
-    working = name.endswith("mm") or name in _LAYERS or compat.backward_id() is not None
-    return lambda tensor: read(tensor, hidden_view, working)
+        return read(tensor)
+    return read(tensor, operator.hides_a_view, operator.is_layer or compat.backward_id() is not None)
 
 
 def _noted(operator: Operator, args: tuple[Any, ...], sharded: list[ShardedTensor], result: Any) -> Any:
-    largest = shard_of(sharded[0]) if len(sharded) == 1 else max(map(shard_of, sharded), key=lambda s: s.layout.numel)
-    first = result[0] if isinstance(result, (tuple, list)) and result else result
-    if (weight := largest.weight) and isinstance(first, Tensor):
+    largest = sharded[0] if len(sharded) == 1 else max(sharded, key=lambda tensor: shard_of(tensor).layout.numel)
+    first = result[0] if type(result) is not Tensor and isinstance(result, (tuple, list)) and result else result
+    if (weight := shard_of(largest).weight) and isinstance(first, Tensor):
         runtime = runtime_of(weight)
-        runtime.recorder.note_operator(weight, args, first, operator.name.endswith("mm"), runtime.reducer.unsent)
+        if runtime.recorder.must_measure(first, largest.requires_grad):
+            multiplies = operator.name.endswith("mm")
+            runtime.recorder.note_operator(weight, args, first, multiplies, runtime.reducer.unsent)
     return result
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zcompile import compat, compiler
+from zcompile import compat
 from zcompile.control.fingerprints import as_numbers, fingerprint
 from zcompile.errors import ShardingError
 from zcompile.runtime.context import Runtime, runtime_of
@@ -39,19 +39,24 @@ def take_gradient_now(param: Any) -> None:
 compat.only_inlined(take_gradient_now.__code__)
 
 
-@compiler.disable
+@compat.never_traced
 def _collect(param: Any) -> None:
     weight = param._weight
-    grads = [grad for backward, grad in weight.narrow_grads if backward == compat.backward_id()]
-    weight.narrow_grads.clear()  # Any others are left from a pass that raised.
-    with compat.plain_ops():
-        if (grad := compat.engine_grad(param)) is not None:
-            compat.set_engine_grad(param, None)
-            is_plain = type(grad) is Tensor and not grad.requires_grad and grad.layout == torch.strided
-            grads.append(grad if is_plain else _plain(grad))
-        if grads:
-            total = grads[0] if len(grads) == 1 else functools.reduce(torch.add, grads[1:], grads[0].to(param.dtype))
-            runtime_of(weight).reducer.collect(weight, total)
+    grads = []
+    if weight.narrow_grads:
+        grads = [grad for backward, grad in weight.narrow_grads if backward == compat.backward_id()]
+        weight.narrow_grads.clear()  # Any others are left from a pass that raised.
+    if (grad := compat.engine_grad(param)) is not None:
+        compat.set_engine_grad(param, None)
+        grads.append(grad)
+    if not grads:
+        return
+    total = grads[0]
+    if len(grads) > 1 or type(total) is not Tensor or total.requires_grad or total.layout is not torch.strided:
+        with compat.plain_ops():
+            first, *others = map(_plain, grads)
+            total = functools.reduce(torch.add, others, first.to(param.dtype))
+    runtime_of(weight).reducer.collect(weight, total)
 
 
 def divert_narrow_gradient(grad: Tensor | None) -> Tensor | None:

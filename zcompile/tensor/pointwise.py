@@ -7,12 +7,14 @@ copies, of which each rank keeps its own part.
 
 from __future__ import annotations
 
+import itertools
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from zcompile import compat
+from zcompile.comm.layout import Layout
 from zcompile.control.fingerprints import fingerprint
 from zcompile.ops.traits import UNSCALE, Operator, replace
 from zcompile.runtime import offload
@@ -33,16 +35,22 @@ class _Unlike(Exception):
 
 def quickly(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     listed = operator.listwise
+    if not listed and (not (like := getattr(args[0], "_covers", None)) or not runtime_of(like).phases.is_open):
+        return NotImplemented
     likes: list[Any] = [getattr(tensor, "_covers", None) for tensor in (args[0] if listed else args[:1])]
     if not likes or None in likes or operator.name in _BOOKKEEPING or not _is_plain_step(likes[0], operator, kwargs):
         return NotImplemented
+    layouts = [like.layout for like in likes]
     try:
-        plain = [_locals_like(arg, likes) if type(arg) is list else _local_like(arg, likes[0], listed) for arg in args]
+        plain = [
+            _locals_like(arg, likes, layouts) if type(arg) is list else _local_like(arg, likes[0], listed)
+            for arg in args
+        ]
     except _Unlike:
         return NotImplemented
     written = [arg for name, arg in zip(operator.arguments, args) if name in operator.written]
-    targets = [tensor for arg in written for tensor in arg] if listed else written
-    if any(type(tensor) is not ShardedTensor for tensor in targets) or (not written and torch.is_grad_enabled()):
+    targets = list(itertools.chain(*written)) if listed else written
+    if set(map(type, targets)) - {ShardedTensor} or (not written and torch.is_grad_enabled()):
         return NotImplemented
     result = operator.op(*plain, **kwargs)
     for tensor in targets:
@@ -78,19 +86,22 @@ def _local_like(value: Any, like: Shard, scalars_only: bool = False) -> Any:
     raise _Unlike
 
 
-def _locals_like(values: list[Any], likes: list[Any]) -> list[Any]:
+def _locals_like(values: list[Any], likes: list[Any], layouts: list[Layout]) -> list[Any]:
     if len(values) not in (0, len(likes)) or likes[0].comm is not likes[-1].comm:
         raise _Unlike
-    # A parameter's gradient and state share its layout.
-    return [
-        shard.local
-        if (shard := getattr(value, "_covers", None))
-        and shard.layout is like.layout
-        and like.layout.shape
-        and not (shard.on_host or like.on_host)
-        else _local_like(value, like)
-        for value, like in zip(values, likes)
-    ]
+    kinds = set(map(type, values))
+    if kinds == {ShardedTensor}:  # A parameter's gradient and state share its layout.
+        shards = [value._covers for value in values]
+        found = [
+            shard.local
+            for shard, layout in zip(shards, layouts)
+            if shard and shard.layout is layout and layout.shape and not shard.on_host
+        ]
+        if len(found) == len(values):
+            return found
+    elif kinds == {Tensor} and not any([value.ndim for value in values]):  # such as the counts of steps
+        return values
+    return [_local_like(value, like) for value, like in zip(values, likes)]
 
 
 # The general case
@@ -110,7 +121,7 @@ def compute(call: Call) -> Any:
     operator, bound, operands = call.operator, call.bound, _Operands(call.operator)
     if _scales_a_list(call):
         with compat.plain_ops():
-            return operator.op([tensor._source.local for tensor in call.args[0]], *call.args[1:])
+            return operator.op([shard.local for shard in call.shards], *call.args[1:])
     with compat.plain_ops():
         lists, columns = operator.columns(bound)
         plain = operator.from_columns(bound, lists, [operands.column(column) for column in columns])
@@ -143,8 +154,8 @@ def _scales_a_list(call: Call) -> bool:
     operator, (tensors, *others) = call.operator, call.args
     if not (operator.listwise and operator.simple and operator.written and all(map(_is_scalar, others))) or call.kwargs:
         return False
-    shards: list[Any] = [getattr(tensor, "_covers", None) for tensor in tensors]
-    return all([shard and shard.layout.shape and not shard.on_host for shard in shards])
+    covers = len(call.sharded) == len(tensors) and all([tensor._covers for tensor in tensors])
+    return covers and all([shard.layout.shape and not shard.on_host for shard in call.shards])
 
 
 class _Operands:

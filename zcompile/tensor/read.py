@@ -19,9 +19,9 @@ def read(tensor: ShardedTensor, private: bool = False, working: bool = False) ->
     runtime = runtime_of(shard)
     if shard.gradient_of:
         runtime.gate.before_use(shard)
-    if isinstance(source, Narrowed):
+    if type(source) is Narrowed:
         flat = runtime.prefetcher.read(shard, source.dtype)
-    elif isinstance(source, Cast):
+    elif type(source) is Cast:
         if not source.hooked:
             source.hooked = leave_gradient_narrow(tensor)
         flat = cast_value(source)
@@ -55,10 +55,12 @@ def read_alone(tensor: ShardedTensor) -> Tensor:
 
 def view_onto(whole: Tensor, tensor: ShardedTensor) -> Tensor:
     """The view of `whole` that `tensor` is of its shard."""
+    if tensor._geometry:
+        return compat.reinterpret(whole, *tensor._geometry)
     if whole.dtype != tensor.dtype:
         usable = whole.nbytes // tensor.itemsize * tensor.itemsize
         whole = whole.as_strided((whole.numel(),), (1,)).view(torch.uint8)[:usable].view(tensor.dtype)
-    view = whole.as_strided(tensor.shape, tensor.stride(), whole.storage_offset() + tensor.storage_offset())
+    view = compat.reinterpret(whole, tensor.shape, tensor.stride(), tensor.storage_offset())
     return compat.with_sign_bits(view, tensor)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -17,6 +17,8 @@ from zcompile.runtime.context import runtime_of
 from zcompile.runtime.state import Cast, Narrowed, Shard, ShardedParam, Traced
 from zcompile.tensor import address
 from zcompile.tensor.extension import extension_of, inner_of
+
+Geometry = tuple[Sequence[int], Sequence[int], int]  # size, stride and storage offset
 
 
 class OtherBackendError(ShardingError):
@@ -59,12 +61,13 @@ class ShardedTensor(Tensor):
     _weight: ShardedParam | None = None
     _master: Tensor | None = None  # the parameter that it stands for under `param_dtype`, if it is a narrowed one
     _covers: Shard | None = None  # its shard, if it is known to cover all of it
+    _geometry: Geometry | None = None  # if it is known, and the tensor has its source's dtype and no sign bit
     _versioned = True  # False for `.data` and its views, whose writes autograd does not count
 
     __torch_function__ = compat.no_torch_function  # type: ignore[assignment]
 
     @classmethod
-    @compiler.disable
+    @compat.never_traced
     def __torch_dispatch__(cls, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         return cls._behavior.dispatch(op, args, kwargs or {})
 
@@ -87,18 +90,20 @@ class ShardedTensor(Tensor):
     def _get_grad(self) -> Tensor | None:
         """Clipping and the optimizer read each gradient many times, so one that is in place takes the short way."""
         weight = self._weight
-        held = weight.grad_tensor if weight and weight.live and not weight.access.dirty else None
-        if weight and held is not None and compat.outside_dynamo_and_backward():
-            sweep = weight.access.sweep
-            sweep.last, sweep.place = weight.id, None
-            return held
+        if weight is not None and weight.live and (held := weight.grad_tensor) is not None:
+            access = weight.access
+            if not access.dirty and compat.outside_dynamo_and_backward():
+                sweep = access.sweep
+                sweep.last = weight.id
+                sweep.place = None
+                return held
         return self._find_grad()
 
     @compiler.disable
     def _find_grad(self) -> Tensor | None:
         return self._behavior.get_grad(self if self._master is None else inner_of(self._master))
 
-    @compiler.disable
+    @compat.never_traced
     def _set_grad(self, value: Tensor | None = None) -> None:
         self._behavior.set_grad(self if self._master is None else inner_of(self._master), value)
 
@@ -217,11 +222,13 @@ class ShardedTensor(Tensor):
         return value.requires_grad_(self.requires_grad)
 
     def __tensor_flatten__(self) -> tuple[list[str], ParamMeta | None]:
-        if isinstance(self._source, Traced):
-            return ["_local"], self._source.meta
         if (weight := self._weight) is None:
-            return ["_local"], None
-        return ["_local"], ParamMeta(weight.exact, weight.sum_dtype, weight.model.buckets, weight.model.is_selective)
+            return ["_local"], self._source.meta if isinstance(self._source, Traced) else None
+        if weight.flattened is None:
+            weight.flattened = ParamMeta(
+                weight.exact, weight.sum_dtype, weight.model.buckets, weight.model.is_selective
+            )
+        return ["_local"], weight.flattened
 
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Tensor], meta: ParamMeta | None, size: Any, stride: Any) -> ShardedTensor:
@@ -256,20 +263,33 @@ def wrap(shard: Shard) -> ShardedTensor:
     local = shard.local.new_empty(0, device=shard.comm.device) if shard.on_host else shard.local
     tensor = compat.make_wrapper(ShardedTensor, shard.layout.shape, shard.stride, 0, local.dtype, local.device)
     tensor._source, tensor._local, tensor._covers = shard, local, shard
+    tensor._geometry = (shard.layout.shape, shard.stride, 0)
     return tensor
 
 
 def view_of(base: ShardedTensor, like: Tensor, source: Shard | Cast | None = None) -> ShardedTensor:
     """A lazy view with the geometry of `like`. It costs nothing until it is read."""
-    geometry = (like.shape, like.stride(), like.storage_offset(), like.dtype, base.device)
+    view = view_with(base, like.shape, like.stride(), like.storage_offset(), like.dtype)
+    if source:
+        view._source = source
+    if like is base:
+        view._covers = base._covers
+    compat.with_sign_bits(view, like)
+    return view
+
+
+def view_with(
+    base: ShardedTensor, size: Sequence[int], stride: Sequence[int], offset: Any, dtype: torch.dtype
+) -> ShardedTensor:
     if base.is_inference() == torch.is_inference_mode_enabled():
-        view = compat.make_wrapper(ShardedTensor, *geometry)
+        view = compat.make_wrapper(ShardedTensor, size, stride, offset, dtype, base.device)
     else:
         with torch.inference_mode(base.is_inference()):
-            view = compat.make_wrapper(ShardedTensor, *geometry)
-    view._source, view._local, view._versioned = source or base._source, base._local, base._versioned
-    view._covers = base._covers if like is base else None
-    compat.with_sign_bits(view, like)
+            view = compat.make_wrapper(ShardedTensor, size, stride, offset, dtype, base.device)
+    view._source = base._source
+    view._local = base._local
+    if not base._versioned:
+        view._versioned = False
     return view
 
 

@@ -22,9 +22,9 @@ def write(call: Call) -> Any:
     operator, targets = call.operator, call.targets
     if not targets:
         return NotImplemented
-    shards = [shard_of(target) for target in targets]
+    shards = [target._covers or shard_of(target) for target in targets]
     runtime = runtime_of(shards[0])
-    if any(shard.comm is not runtime.comm for shard in shards):
+    if len({shard.comm for shard in shards}) > 1:
         raise ShardingError(f"{operator.name} cannot write to tensors of different meshes at once: {names(shards)}.")
     checks.check_write(operator.name, shards)
     if not runtime.phases.current:

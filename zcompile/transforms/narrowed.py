@@ -46,6 +46,7 @@ class _Narrow(torch.autograd.Function):
         inner._source = Narrowed(like._weight, dtype)
         inner._weight = like._weight
         inner._master = master
+        inner._geometry = like._geometry
         return compat.as_parameter_with_version_of(master, wrap_like(master, inner))
 
     @staticmethod
