@@ -8,7 +8,7 @@ PEERS = $(VENV)/peers
 # Few of the installed modules are ever imported, so Python compiles them on first use, and must keep the result.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: train test test-fast test-cuda gpu-check lint benchmark
+.PHONY: train test test-fast test-cuda gpu-check lint benchmark modelled
 
 train: $(VENV)/ready
 	$(BIN)/torchrun --standalone --local-addr=127.0.0.1 --nproc-per-node=$(RANKS) examples/train.py $(ARGS)
@@ -35,6 +35,9 @@ lint: $(VENV)/ready
 benchmark: $(VENV)/ready
 	DS_BUILD_OPS=0 $(BIN)/pip install --quiet deepspeed
 	PATH="$(CURDIR)/$(BIN):$$PATH" python benchmarks/run.py $(ARGS)
+
+modelled: $(VENV)/ready
+	PYTHONPATH=benchmarks $(BIN)/python -m modelled $(ARGS)
 
 $(VENV)/ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -1,4 +1,4 @@
-"""Run the CUDA tests, time a model of 1B parameters beside FSDP2, and write one report, all within 8 minutes.
+"""Run the CUDA tests, time a model of 1B parameters beside FSDP2 and beside modelled H100s, all within 8 minutes.
 
 It uses the Python that runs it, and installs nothing. What needs a missing library, or does not fit in the time, is
 named in the report.
@@ -23,8 +23,9 @@ START = time.monotonic()
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))  # the checkout need not be installed
 
-SYSTEMS = ("zcompile", "fsdp2", "fsdp2-compiled", "zcompile-eager")
+SYSTEMS = ("zcompile", "fsdp2-tuned-prefetch", "zcompile-eager", "fsdp2-eager")
 TESTS_SHARE = 0.4  # of the time
+BARRIER_TEST = "tests/gpu/test_nccl_rules.py::test_a_rank_in_a_barrier_serves_with_plain_copies_alone"
 LOSS_TOLERANCE = 0.02  # relative, in bfloat16
 TITLES = {
     "nccl": "NCCL, a rank on each GPU",
@@ -48,26 +49,21 @@ def run_tests(folder: Path, tiny: bool, deadline: float) -> tuple[list[str], boo
     if not importlib.util.find_spec("pytest"):
         return ["Skipped: they need pytest."], True
     files = sorted(ROOT.glob("tests/gpu/test_kernels.py" if tiny else "tests/gpu/test_*.py"))
+    # Each run has a name, what pytest is given, and further variables.
+    runs = {file.stem: (str(file.relative_to(ROOT)), {}) for file in files}
+    if not tiny:
+        runs["one hardware queue"] = (BARRIER_TEST, {"CUDA_DEVICE_MAX_CONNECTIONS": "1"})
     jobs = {}
-    for file in files:
-        command = [
-            sys.executable,
-            "-m",
-            "pytest",
-            "-q",
-            "-p",
-            "no:cacheprovider",
-            f"--junitxml={folder / file.stem}.xml",
-        ]
-        with open(folder / f"{file.stem}.log", "w") as log:
-            jobs[file] = subprocess.Popen([*command, file], cwd=ROOT, stdout=log, stderr=log, start_new_session=True)
+    for name, (tests, variables) in runs.items():
+        command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", f"--junitxml={folder / name}.xml"]
+        with open(folder / f"{name}.log", "w") as log:
+            options = {"cwd": ROOT, "env": os.environ | variables, "start_new_session": True}
+            jobs[name] = subprocess.Popen([*command, tests], stdout=log, stderr=log, **options)
     passed, notes, good = 0, [], True
     try:
-        for file, job in jobs.items():
+        for name, job in jobs.items():
             if not finishes(job, deadline - 5):
-                notes.append(
-                    f"- **Out of time:** the rest of `{file.name}`. Run `python -m pytest {file.relative_to(ROOT)}`."
-                )
+                notes.append(f"- **Out of time:** the rest of `{name}`. Run `python -m pytest {runs[name][0]}`.")
                 job.send_signal(signal.SIGINT)  # pytest then reports what has run
         for job in jobs.values():
             finishes(job, deadline)
@@ -75,16 +71,16 @@ def run_tests(folder: Path, tiny: bool, deadline: float) -> tuple[list[str], boo
         for job in jobs.values():
             if job.poll() is None:
                 os.killpg(job.pid, signal.SIGKILL)
-    for file in files:
-        if not (folder / f"{file.stem}.xml").exists():
-            notes += [f"- **No result:** `{file.name}`", *quoted((folder / f"{file.stem}.log").read_text())]
+    for name in runs:
+        if not (folder / f"{name}.xml").exists():
+            notes += [f"- **No result:** `{name}`", *quoted((folder / f"{name}.log").read_text())]
             good = False
             continue
-        for case in ElementTree.parse(folder / f"{file.stem}.xml").iterfind(".//testcase[@name]"):
+        for case in ElementTree.parse(folder / f"{name}.xml").iterfind(".//testcase[@name]"):
             if (skipped := case.find("skipped")) is not None:
                 notes.append(f"- Skipped: `{case.get('name')}` {skipped.get('message')}")
             elif faults := [*case.findall("failure"), *case.findall("error")]:
-                notes += [f"- **Failed:** `{case.get('name')}`", *quoted(faults[0].text or "")]
+                notes += [f"- **Failed:** `{case.get('name')}`, in `{name}`", *quoted(faults[0].text or "")]
                 good = False
             else:
                 passed += 1
@@ -111,7 +107,7 @@ def measure(arrangement: str, system: str, gpus: int, folder: Path, tiny: bool, 
         multiprocessing.get_context("forkserver"),
         {"nccl": min(gpus, 2) if tiny else gpus, "gloo": 2}.get(arrangement, 1),
     )
-    context.set_forkserver_preload(["gpu_rank", "torch.distributed.fsdp"])  # not Inductor, which may start CUDA
+    context.set_forkserver_preload(["gpu_rank"])  # not Inductor, which may start CUDA
     job = Path(tempfile.mkdtemp(dir=folder))
     arguments = (world, arrangement, system, tiny, job, folder / f"cache of {system}")
     ranks = [context.Process(target=gpu_rank.main, args=(rank, *arguments)) for rank in range(world)]
@@ -131,11 +127,12 @@ def measure(arrangement: str, system: str, gpus: int, folder: Path, tiny: bool, 
     if any(codes):
         return {"fault": "".join(path.read_text() for path in job.glob("*.fault")) or f"The exit codes were {codes}."}
     results = [json.loads((job / f"{rank}.json").read_text()) for rank in range(world)]
-    return results[0] | {"peak_mib": max(result["peak_mib"] for result in results)}
+    return results[0] | {"peak_mib": max(result.get("peak_mib", 0) for result in results)}
 
 
 def table(arrangement: str, results: dict[str, dict]) -> tuple[list[str], bool]:
-    lines = ["| System | Step, ms | Range | Peak, MiB | First step, s | Last loss |", "|---|---|---|---|---|---|"]
+    columns = ["System", "Step, ms", "Range", "Modelled, ms", "Host, ms", "Peak, MiB", "First step, s", "Last loss"]
+    lines = [f"| {' | '.join(columns)} |", "|---" * len(columns) + "|"]
     notes, losses = [], []
     for system, result in results.items():
         if not result:
@@ -144,13 +141,26 @@ def table(arrangement: str, results: dict[str, dict]) -> tuple[list[str], bool]:
             notes += [f"- **Failed:** {system}", *quoted(result["fault"])]
         else:
             losses.append(result["loss"])
+            modelled = f"{result['modelled_ms']:.1f}" if "modelled_ms" in result else ""
             lines.append(
                 f"| {system} | {result['step_ms']:.1f} | {min(result['steps_ms']):.1f}-{max(result['steps_ms']):.1f} "
-                f"| {result['peak_mib']:.0f} | {result['first_s']:.1f} | {result['loss']:.4f} |"
+                f"| {modelled} | {result['host_ms']:.1f} | {result['peak_mib']:.0f} "
+                f"| {result['first_s']:.1f} | {result['loss']:.4f} |"
             )
     agree = arrangement == "fake" or all(abs(loss / losses[0] - 1) <= LOSS_TOLERANCE for loss in losses)
     notes += [] if agree else [f"- **Failed:** the losses differ by more than {LOSS_TOLERANCE:.0%}."]
     return [*lines, "", *notes], agree and not any("fault" in result for result in results.values())
+
+
+def launches_table(result: dict) -> tuple[list[str], bool]:
+    if not result:
+        return ["- **Out of time.** Pass `--arrangements nccl`, or more `--minutes`."], True
+    if "fault" in result:
+        return ["- **Failed.**", *quoted(result["fault"])], False
+    rows = [
+        f"| {name} | {measured:.3f} | {modelled:.3f} |" for name, (measured, modelled) in result["launches"].items()
+    ]
+    return ["| Transfer of one block of Llama-3-8B | Measured, ms | Modelled, ms |", "|---|---|---|", *rows], True
 
 
 def versions() -> str:
@@ -190,11 +200,14 @@ def main() -> None:
             add("## Speed and memory", [gpu_rank.describe(args.tiny)])
             arrangements = args.arrangements or (["nccl"] if gpus > 1 else ["forced", "fake", "gloo"])
             for number, arrangement in enumerate(arrangements):
-                systems = ("zcompile-eager", "fsdp2") if args.tiny and number else SYSTEMS
+                systems = SYSTEMS[2:] if args.tiny and number else SYSTEMS
                 results = {
                     name: measure(arrangement, name, gpus, folder, args.tiny, START + seconds) for name in systems
                 }
                 add(f"### {TITLES[arrangement]}", *table(arrangement, results))
+                if arrangement == "nccl":
+                    result = measure(arrangement, gpu_rank.LAUNCHES, gpus, folder, args.tiny, START + seconds)
+                    add("### Coalesced launches against flat ones", *launches_table(result))
         else:
             add("## Speed and memory", ["Skipped: the model needs transformers."])
     late, took = "".join(report).count("**Out of time"), time.monotonic() - START

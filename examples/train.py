@@ -28,6 +28,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--length", type=positive, default=128, help="tokens in a sequence")
     parser.add_argument("--lr", type=float, help="default: 2e-3, or 1e-4 with --model")
     parser.add_argument("--compiler", choices=["inductor", "aot_eager"], default="inductor")
+    parser.add_argument("--param-dtype", choices=["bfloat16"], help="compute in this, over float32 master weights")
     parser.add_argument("--save", type=Path, help="a folder to keep the two newest checkpoints in")
     parser.add_argument("--save-every", type=positive, default=100, help="steps between them; also saved at the end")
     parser.add_argument("--resume", type=Path, help="a checkpoint or a folder of them, to go on from until --steps")
@@ -47,14 +48,16 @@ def read_text(path: Path | None) -> str:
         sys.exit(f"Cannot read --text {path} as UTF-8 text: {error}")
 
 
-def load(name: str | None, text: str) -> tuple[torch.nn.Module, torch.Tensor]:
+def load(name: str | None, text: str, **precision: str | None) -> tuple[torch.nn.Module, torch.Tensor]:
     if name is None:
         sizes = {"hidden_size": 192, "intermediate_size": 512, "num_hidden_layers": 4, "num_attention_heads": 4}
         model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=256, **sizes))
         return model, torch.tensor(list(text.encode()))
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-        model = zcompile.from_pretrained(name, model_class=transformers.AutoModelForCausalLM, dtype=torch.float32)
+        model = zcompile.from_pretrained(
+            name, model_class=transformers.AutoModelForCausalLM, dtype=torch.float32, **precision
+        )
     except (OSError, ValueError, zcompile.errors.CheckpointError) as error:
         sys.exit(f"Cannot load --model {name} as a causal language model: {error}")
     model.loss_type = model.loss_type or "ForCausalLM"  # unset, it causes a log message, which breaks the graph
@@ -80,13 +83,14 @@ def main() -> None:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     torch.manual_seed(0)
-    model, tokens = load(args.model, read_text(args.text))
+    precision = {"param_dtype": args.param_dtype}
+    model, tokens = load(args.model, read_text(args.text), **precision)
     if len(tokens) < args.length:
         sys.exit(f"The text has {len(tokens)} tokens, fewer than --length {args.length}.")
     if args.length > getattr(model.config, "max_position_embeddings", args.length):
         sys.exit(f"--length {args.length} is more than the model's {model.config.max_position_embeddings} positions.")
 
-    model = torch.compile(model.train(), backend="zero3", options={"compiler": args.compiler})
+    model = torch.compile(model.train(), backend="zero3", options={"compiler": args.compiler, **precision})
 
     rank, world, device = dist.get_rank(), dist.get_world_size(), next(model.parameters()).device
     optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr or (1e-4 if args.model else 2e-3), fused=True)

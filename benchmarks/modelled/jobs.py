@@ -15,6 +15,8 @@ def _sizes(hidden: int, mlp: int, layers: int, heads: int, vocabulary: int, **ot
 MODELS = {
     "llama-8b": ("llama", _sizes(4096, 14336, 32, 32, 128256, tie_word_embeddings=False)),
     "qwen3-4b": ("qwen3", _sizes(2560, 9728, 36, 32, 151936, tie_word_embeddings=True, head_dim=128)),
+    "llama-1b": ("llama", _sizes(2048, 8192, 16, 32, 32000, tie_word_embeddings=False)),  # `make gpu-check` runs it.
+    "tiny": ("llama", _sizes(32, 64, 2, 4, 256, tie_word_embeddings=False)),
     "small": ("llama", _sizes(1024, 3584, 8, 8, 4096, tie_word_embeddings=False)),  # The tests count its launches.
 }
 
@@ -40,6 +42,10 @@ class Job(NamedTuple):
     @property
     def words(self) -> list[str]:
         return self.system.split("-")
+
+    @property
+    def compiler(self) -> str:
+        return "aot_eager" if self.model == "tiny" else "inductor"  # Interpreted Triton would take minutes.
 
     @property
     def layers(self) -> int:

@@ -26,8 +26,12 @@ ENTRIES: list[dict] = []
 _CUDA_ONLY = ("_foreach_", "_chunk_cat", "split_with_sizes_copy", "_scaled_dot_product_", "copy_")
 _NO_KERNEL = ("empty", "resize_", "set_", "is_set_to", "is_pinned", "record_stream", "_reshape_alias", "_fused_sdp")
 _OVERWRITES = ("copy_", "_foreach_copy_", "fill_", "zero_", "_foreach_zero_")
-_COLLECTIVES = {"all_?gather": "all_gather", "reduce_scatter": "reduce_scatter", "allreduce": "all_reduce"}
-_COLLECTIVES["alltoall_base"] = "all_to_all"
+_COLLECTIVES = {
+    "all_?gather": "all_gather",
+    "reduce_scatter": "reduce_scatter",
+    "allreduce": "all_reduce",
+    "alltoall_base": "all_to_all",
+}
 _MOVERS = re.compile(
     r".*/(zcompile/(?:comm|runtime/(?:reducer|held|prefetcher)|tensor/read).*"
     r"|fsdp/_fully_shard/_fsdp_(?:collectives|param)\.py)"
@@ -41,6 +45,10 @@ def add(kind: str, **fields: object) -> None:
     """`live` is the allocator's own count of bytes."""
     stream = torch._C._accelerator_getStream(torch.cuda.current_device()).stream_id
     ENTRIES.append({"kind": kind, "stream": stream, "live": live_bytes(), **fields})
+
+
+def add_phase(name: str) -> None:
+    add("phase", op=name)
 
 
 def live_bytes() -> int:
@@ -87,7 +95,14 @@ def _is_kernel(full_name: str, name: str) -> bool:
 
 
 def _run_real(op, real, keys, *args, **kwargs):
-    return real.call_boxed(keys, *args, **kwargs)
+    """The dispatcher hands Python a number where `x + 1` had a tensor, and does not take that back."""
+
+    def as_given(argument, value):
+        if isinstance(value, int | float) and str(argument.type) == "Tensor":
+            return torch.tensor(value, dtype=torch.result_type(tensors_in(args)[0], value), device="cpu")
+        return value
+
+    return real.call_boxed(keys, *map(as_given, op._schema.arguments, args), **kwargs)
 
 
 # Kernels

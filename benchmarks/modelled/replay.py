@@ -44,8 +44,8 @@ CLUSTERS = {
 HOST_TIMES = {
     "fsdp2-eager": HostTime(0.107, 0.015),
     "fsdp2": HostTime(0.084, 0.015),
-    "zcompile-eager": HostTime(0.183, 0.021),
-    "zcompile": HostTime(0.081, 0.018),
+    "zcompile-eager": HostTime(0.133, 0.016),
+    "zcompile": HostTime(0.068, 0.015),
 }
 LAUNCHES = ("kernel", "collective")
 

@@ -22,7 +22,10 @@ def test_it_runs_the_tests_and_every_arrangement_and_writes_one_report(tmp_path)
     assert done.returncode == 0 and "Nothing failed, and 0 parts ran out of time" in report, report + done.stderr
     assert re.search(r"^[1-9] passed", report, re.MULTILINE)
     rows = re.findall(r"^\| ([a-z]\S+) \| \d", report, re.MULTILINE)
-    assert rows == ["zcompile", "fsdp2", "fsdp2-compiled", "zcompile-eager", *["zcompile-eager", "fsdp2"] * 3]
+    assert rows == ["zcompile", "fsdp2-tuned-prefetch", *["zcompile-eager", "fsdp2-eager"] * 4]
+    beside_modelled = re.findall(r"^\| \S+ \| [\d.]+ \| [\d.-]+ \| [\d.]+ \|", report, re.MULTILINE)
+    assert len(beside_modelled) == len(rows) - 2  # The model has no gloo.
+    assert re.search(r"^\| Gather, coalesced \| [\d.]+ \| [\d.]+ \|\n\| Gather, flat", report, re.MULTILINE)
 
 
 def test_without_a_gpu_it_says_so(tmp_path):

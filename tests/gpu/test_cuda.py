@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from support.gpus import REAL, every_path, needs
-from support.models import Stack, language_loss, llama
+from support.models import Blocks, Stack, language_loss, llama
 from support.ranks import on_gpus
 from support.reference import Trial, count, matches_unsharded
 from support.stress import collectives
@@ -138,3 +138,15 @@ def test_a_steady_step_never_waits_for_the_device(path):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert model.layers[0].weight.full_tensor().isfinite().all()
+
+
+@pytest.mark.parametrize("earlier_peak", [False, True])
+@on_gpus(1)
+def test_the_plan_reserves_a_foreign_tensor_whatever_the_earlier_peak(earlier_peak):
+    if earlier_peak:
+        torch.empty(2**28, dtype=torch.uint8, device="cuda")
+    model = Trial("eager", "cuda").prepare(Blocks())
+    foreign, optimizer = torch.empty(2**25, dtype=torch.uint8, device="cuda"), torch.optim.SGD(model.parameters())
+    model(torch.ones(11, device="cuda")).sum().backward()
+    optimizer.step()
+    assert zcompile.explain(model, None).peak_bytes > foreign.nbytes

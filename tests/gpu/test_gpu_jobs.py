@@ -1,6 +1,9 @@
 """Whole jobs on CUDA tensors: the main job, Trainer, the engine, and ranks that srun starts."""
 
+import contextlib
+import io
 import os
+import re
 import runpy
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -12,13 +15,17 @@ import torch.distributed as dist
 from support import gpus
 from support.gpus import needs, needs_gpus
 from support.models import Stack, llama
-from support.ranks import TESTS, on_gpus, run_script
-from support.reference import count, matches_unsharded
+from support.ranks import TESTS, on_gpus, run_on, run_script
+from support.reference import count, matches_unsharded, patient
 from support.sequences import train_on_every_style
+from support.simulator import Simulator
 from support.stress import SlowStreams
 
 import zcompile
 from zcompile.comm import streams
+from zcompile.comm.hierarchical import WideningReduceScatter
+from zcompile.runtime import startup
+from zcompile.sharding import shared
 
 
 @needs_gpus()
@@ -36,6 +43,35 @@ def test_the_main_job_has_the_losses_of_the_cpu_run(tmp_path):
         losses[device] = torch.tensor(zcompile.load_checkpoint(tmp_path / device, model)["losses"])
     assert losses["cuda"][-1] < losses["cuda"][0] - 1
     torch.testing.assert_close(losses["cuda"], losses["cpu"], rtol=0, atol=1e-3 if gpus.REAL else 1e-5)
+
+
+@needs("transformers", "tqdm")
+@pytest.mark.parametrize("where", ["cuda", "simulator"])
+def test_the_main_job_in_bfloat16_learns_through_the_16_bit_exchange(where):
+    if where == "cuda" and not gpus.COUNT:
+        pytest.skip("needs a GPU or the stand-in")
+    run_on(2, _main_job_in_bfloat16, *((None, "cuda") if where == "cuda" else ("gloo", "cpu")), where=where)
+
+
+def _main_job_in_bfloat16(where):
+    arguments = ["train.py", "--param-dtype=bfloat16", "--compiler=aot_eager", "--length=16", "--batch=2", "--steps=10"]
+    exchange = WideningReduceScatter.reduce_scatter
+    # On one GPU the ranks use gloo, under which a model stays where it was built.
+    device = torch.device("cuda", torch.cuda.current_device()) if where == "cuda" else torch.device("cpu")
+    with (
+        Simulator().installed() if where == "simulator" else contextlib.nullcontext() as simulator,
+        mock.patch.object(startup, "device_for", lambda *_: device),
+        mock.patch.object(WideningReduceScatter, "reduce_scatter", autospec=True, side_effect=exchange) as exchanges,
+        mock.patch.object(shared, "is_wanted", lambda *_: False),
+        mock.patch("sys.argv", arguments),
+        contextlib.redirect_stdout(printed := io.StringIO()),
+        patient(),
+    ):
+        runpy.run_path(str(TESTS.parent / "examples/train.py"), run_name="__main__")
+        assert exchanges.called and (where == "cuda" or not simulator.races)
+    if dist.get_rank() == 0:
+        first, last = map(float, re.match(r"loss (\S+) -> (\S+)", printed.getvalue()).groups())
+        assert last < first - 1
 
 
 @needs("transformers", "accelerate")

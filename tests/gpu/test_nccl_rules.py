@@ -3,6 +3,7 @@
 The stand-in's blocking calls hold the host, so where that matters the user's collectives here are asynchronous.
 """
 
+import contextlib
 import time
 from unittest import mock
 
@@ -10,7 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from support.gpus import needs_gpus
-from support.models import WIDTH, Stack
+from support.models import WIDTH, Blocks, Stack
 from support.ranks import Pool, on_gpus, run_script
 from support.reference import Trial, both_paths, count, matches_unsharded, patient
 from support.stress import collectives
@@ -19,9 +20,11 @@ from torch.utils._pytree import tree_leaves
 
 import zcompile
 from zcompile import compat
-from zcompile.comm import streams
+from zcompile.comm import process_group, streams
 from zcompile.control import shard_server
 from zcompile.errors import RankMismatchError
+from zcompile.runtime.context import runtime_of
+from zcompile.tensor.subclass import weight_of
 
 
 def evaluating_alone(group_ranks):
@@ -210,3 +213,39 @@ def test_a_job_that_fails_aborts_its_groups_and_one_that_ends_does_not(how, tmp_
         f"{verb} 1",
     ], done.stderr
     assert (done.returncode == 0) == (how == "ends") and "atexit" not in done.stderr
+
+
+@on_gpus(2, backend="nccl")
+def test_the_host_waits_for_a_collective_of_the_users_only_where_it_is_new():
+    model = Trial("eager", "cuda").prepare(Blocks())
+    optimizer, total = torch.optim.SGD(model.parameters()), torch.ones(1, device="cuda")
+    streams, waits = runtime_of(weight_of(model.blocks[0].norm.weight)).comm.streams, []
+    for step in range(6):
+        with mock.patch.object(streams, "hold_host", wraps=streams.hold_host) as hold_host, patient():
+            model(torch.ones(11, device="cuda")).sum().backward()
+            optimizer.step()
+            dist.all_reduce(total)
+            dist.all_reduce(total, async_op=True).wait()
+            if step % 3 == 2:
+                dist.broadcast(total, 0)
+        waits.append(hold_host.call_count)
+    assert waits == [1, 0, 1, 0, 0, 1]
+
+
+@on_gpus(2)
+def test_one_hardware_queue_draws_a_warning():
+    with mock.patch.dict("os.environ", CUDA_DEVICE_MAX_CONNECTIONS="1"), pytest.warns(match="Unset the variable"):
+        zcompile.shard(Blocks().cuda())
+
+
+@on_gpus(3, backend="nccl")
+def test_a_group_of_some_ranks_needs_no_others_when_the_world_has_a_device():
+    """torch would split the world's communicator, which waits for all ranks."""
+    world = dist.group.WORLD
+    world.bound_device_id = torch.device("cuda", dist.get_rank())
+    with contextlib.ExitStack() as stack:
+        stack.callback(setattr, world, "bound_device_id", None)
+        stack.enter_context(mock.patch.object(dist.distributed_c10d, "_get_split_source", side_effect=AssertionError))
+        if dist.get_rank():
+            assert process_group.private_group((1, 2), purpose="a test").size() == 2
+        assert world.bound_device_id.index == dist.get_rank()

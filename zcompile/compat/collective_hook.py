@@ -8,7 +8,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
+from torch.utils._pytree import tree_leaves
 
+AfterCollective = Callable[[str, torch.Tensor], None]  # It takes the operator's name and its first tensor.
 # The first is on for every call, and the second outside inference mode. Each operator gets one that is free.
 _KEYS = (torch._C.DispatchKey.BackendSelect, torch._C.DispatchKey.ADInplaceOrView)
 
@@ -30,19 +33,35 @@ own_collectives = _Own()
 in_nested_lists: set[type] = set()
 
 
+def _is_nccl(boxed_group: Any) -> bool:
+    configs = dist.distributed_c10d._world.pg_backend_config
+    return "cuda:nccl" in configs.get(dist.ProcessGroup.unbox(boxed_group), "")
+
+
 @functools.cache
-def before_each_collective(callback: Callable[[], None]) -> torch.library.Library:
-    """The cache holds the library, and so its kernels."""
+def _argument_names(op: Any) -> list[str]:
+    return [argument.name for argument in op._schema.arguments]
+
+
+@functools.cache
+def before_each_collective(callback: Callable[[], None], after: AfterCollective) -> torch.library.Library:
+    """`after` hears only of blocking collectives on NCCL. The cache holds the library, and so its kernels."""
     library = torch.library.Library("c10d", "IMPL")
 
     @torch.compiler.disable
     def kernel(op: Any, key: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
-        if not own_collectives.inside:
-            nested = (item for arg in args if type(arg) is list for row in arg if type(row) is list for item in row)
-            if kind := next((type(item) for item in nested if type(item) in in_nested_lists), None):
-                return kind.__torch_dispatch__(op, (kind,), args, kwargs)
-            callback()
-        return op.redispatch(keys.remove(key), *args, **kwargs)
+        if own_collectives.inside:
+            return op.redispatch(keys.remove(key), *args, **kwargs)
+        nested = (item for arg in args if type(arg) is list for row in arg if type(row) is list for item in row)
+        if kind := next((type(item) for item in nested if type(item) in in_nested_lists), None):
+            return kind.__torch_dispatch__(op, (kind,), args, kwargs)
+        callback()
+        result = op.redispatch(keys.remove(key), *args, **kwargs)
+        if keys.has(torch._C.DispatchKey.CUDA):
+            named = dict(zip(_argument_names(op), args)) | kwargs
+            if not named.get("async_op", True) and _is_nccl(named["process_group"]):
+                after(op.name(), tree_leaves(args)[0])
+        return result
 
     for name in torch._C._dispatch_get_all_op_names():
         namespace, _, short = name.partition("::")

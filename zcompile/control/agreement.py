@@ -16,6 +16,7 @@ from zcompile.control import interrupts
 from zcompile.control.ballots import Ballot, Need, Verdict
 from zcompile.control.client import ControlClient
 from zcompile.control.fallbacks import Fallbacks
+from zcompile.control.kernel_loads import KernelLoads, warn_of_one_queue
 from zcompile.control.lease import Lease
 from zcompile.control.votes import VOTE_BITS, digest, unanimous, vote
 from zcompile.control.wire import start_thread
@@ -40,6 +41,7 @@ class Agreement:
     def __init__(self, client: ControlClient, phases: WritePhases, comm: Communicator) -> None:
         self._client, self._phases, self._comm = client, phases, comm
         self.fallbacks, self.lease = Fallbacks(), Lease(comm.streams, comm.compute)
+        self.kernel_loads = KernelLoads(comm.streams)
         self.cleared: list[int] = []  # the gradients dropped since the last barrier
         self.unsettled = False
         self._grad_enabled = False  # when a model was last called
@@ -47,7 +49,9 @@ class Agreement:
         self._compiled_at = -math.inf  # when the compiler was last seen running
         self._settling: threading.Thread | None = None
         if len(client.names) > 1:
-            compat.before_each_collective(leave_any_pass)
+            compat.before_each_collective(leave_any_pass, _after_users_collective)
+            if comm.device.type == "cuda":
+                warn_of_one_queue()
             interrupts.watch(self)
 
     def note_call(self) -> None:
@@ -155,6 +159,10 @@ class Agreement:
                 ballot.started = {f"{count} {group}": [self._client.rank] for group, count in started.items()}
             return self._client.propose(ballot)
 
+    def next_step(self) -> None:
+        self.fallbacks.next_step()
+        self.kernel_loads.next_step()
+
     def on_interrupt(self) -> bool:
         """Stop waiting for the other ranks. True if this rank is in a write phase, which it must finish."""
         if self._phases.current:
@@ -208,3 +216,9 @@ def leave_any_pass() -> None:
     """Before this rank starts a collective, or waits for peers, outside the runtime that may hold a lease."""
     if Agreement._latest and (agreement := Agreement._latest()) and not compat.inside_dynamo():
         agreement.before_foreign_collective()
+
+
+def _after_users_collective(name: str, tensor: torch.Tensor) -> None:
+    agreement = Agreement._latest() if Agreement._latest else None
+    if agreement and not compat.inside_dynamo():
+        agreement.kernel_loads.after_collective(name, tensor)

@@ -159,7 +159,7 @@ def _leave(optimizer: Optimizer) -> None:
             runtime.phases.end()
         if not runtime.phases.current:
             runtime.gate.after_step([weight for _, weight in pairs])
-            runtime.agreement.fallbacks.next_step()
+            runtime.agreement.next_step()
             if compat.backward_id() is None:
                 runtime.follow_training_stream()
             runtime.budget.end_step(weight for _, weight in pairs)

@@ -1,0 +1,55 @@
+"""Keeps CUDA's lazy loading of kernels from stalling a rank that works alone.
+
+A rank in a collective of the user's may be waiting for a peer that is still fetching weights from it. NCCL lets its
+host go on meanwhile. If the host then launches a kernel for the first time, CUDA loads that kernel, which can wait for
+all that is pending and hold up the copies that serve the peer. Neither rank would ever go on.
+
+New kernels follow new code. So the host waits for a collective unless this step or the last had the same one, from the
+same line. A steady step therefore never waits.
+"""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Hashable
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from zcompile import compat
+from zcompile.comm.streams import Streams
+
+_NOT_THE_USERS = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[1]}{os.sep}")
+_MOST_REMEMBERED = 4096  # A loop that never steps must not grow without end.
+
+
+class KernelLoads:
+    def __init__(self, streams: Streams) -> None:
+        self._streams = streams
+        self._this_step: set[Hashable] = set()
+        self._last_step: set[Hashable] = set()
+
+    def after_collective(self, name: str, tensor: Tensor) -> None:
+        """The user has started a blocking collective on NCCL."""
+        place = (name, tensor.dtype, tensor.ndim, compat.first_place_outside(_NOT_THE_USERS))
+        is_steady = place in self._this_step or place in self._last_step
+        if len(self._this_step) < _MOST_REMEMBERED:
+            self._this_step.add(place)
+        if not is_steady and not torch.cuda.is_current_stream_capturing():
+            self._streams.hold_host(self._streams.record())
+
+    def next_step(self) -> None:
+        self._last_step = self._this_step
+        self._this_step = set()
+
+
+def warn_of_one_queue() -> None:
+    if os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS") == "1":
+        warnings.warn(
+            "CUDA_DEVICE_MAX_CONNECTIONS=1 puts all streams into one hardware queue. A rank that waits in an NCCL "
+            "collective may then be unable to serve its weights, so a rank that evaluates or logs alone would hang. "
+            "Unset the variable.",
+            stacklevel=2,
+        )
