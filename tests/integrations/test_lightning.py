@@ -119,8 +119,8 @@ def test_the_trainer_fits_validates_and_predicts(options, precision, blocks):
         scores = trainer.validate(module, loader(), verbose=False)
         results.append((zcompile.full_state_dict(module), scores, trainer.predict(module, loader())))
     assert module.built_as is ShardedTensor and bool(counters["stats"]["unique_graphs"]) is bool(options["compiler"])
-    assert_close(results[1][0], results[0][0], 1e-3 if precision == "bf16-mixed" else 1e-5)
-    assert_close(results[1][1:], results[0][1:], 1e-2 if precision == "bf16-mixed" else 1e-5)
+    assert_close(results[1][0], results[0][0], 1e-5)
+    assert_close(results[1][1:], results[0][1:], 1e-5)
 
 
 def fit_and_save(folder):
@@ -232,7 +232,7 @@ def with_fabric(strategy, steps, precision="32-true", seed=0, load=None, save=No
 @on_ranks(3)
 def test_fabric_trains(compiler, precision):
     ours = with_fabric(ZCompileFabricStrategy(compiler=compiler), 4, precision)
-    assert_close(ours, with_fabric("ddp", 4, precision), 1e-5 if compiler else 1e-3)
+    assert_close(ours, with_fabric("ddp", 4, precision), 1e-5)
 
 
 @on_ranks(2)

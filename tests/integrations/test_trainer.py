@@ -47,6 +47,34 @@ def test_it_matches_the_stock_trainer_with_accumulation_and_lengths_that_vary(co
         assert_alike(outcome(trainer), expected)
 
 
+@on_ranks(2)
+def test_bf16_gives_the_stock_trainers_result(tmp_path):
+    changes = {"bf16": True, "max_steps": 2}
+    with launched():
+        assert_alike(outcome(trained(tmp_path, **changes)), outcome(trained(tmp_path, False, **changes)))
+
+
+@on_ranks(2)
+def test_bf16_keeps_float32_masters_of_what_trains_also_from_a_checkpoint_in_bfloat16(tmp_path):
+    def train(resume=None, **changes):
+        torch.manual_seed(0)
+        model = llama(num_hidden_layers=1).bfloat16()
+        model.model.embed_tokens.requires_grad_(False)
+        before = model.lm_head.weight.detach().clone()
+        args = arguments(tmp_path, learning_rate=1e-5, adam_epsilon=1e-8, weight_decay=0, **changes)
+        Trainer(model, args, padded, sequences(36), zcompile=EAGER).train(resume)
+        return model, (model.lm_head.weight.full_tensor() != before).float().mean()
+
+    with launched():
+        model, moved = train(save_strategy="steps", save_steps=2)
+        assert model.lm_head.weight.dtype == torch.bfloat16 and moved < 0.5
+    for resume in (None, str(tmp_path / "checkpoint-2")):
+        with launched():
+            model, moved = train(resume, bf16=True)
+        assert (model.lm_head.weight.dtype, model.model.embed_tokens.weight.dtype) == (torch.float32, torch.bfloat16)
+        assert moved > 0.99
+
+
 def _save_on_two(folder):
     with launched():
         whole = outcome(trained(folder / "ours", per_device_train_batch_size=3, save_strategy="steps", save_steps=2))

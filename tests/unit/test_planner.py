@@ -134,7 +134,7 @@ def test_the_search_for_the_longest_sequence_takes_few_guesses(bend, start):
     )
 
 
-@pytest.mark.parametrize(("bandwidth", "reduced"), [(1000 * MIB, 24), (10**6 * MIB, 4 * 24)], ids=["slow", "fast"])
+@pytest.mark.parametrize(("bandwidth", "reduced"), [(200 * MIB, 24), (10**6 * MIB, 4 * 24)], ids=["slow", "fast"])
 def test_gradients_are_held_only_if_adding_them_up_takes_less_than_sending_them(bandwidth, reduced):
     hardware = HardwareProfile(latency=0, bandwidth=bandwidth, flops=1e9, memory_bandwidth=10**4 * MIB)
     trace = step(micro_batches=4)

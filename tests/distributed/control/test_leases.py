@@ -216,6 +216,33 @@ def test_a_rank_that_leaves_and_waits_for_its_peers_in_some_other_way(path):
 
 
 @on_ranks(2)
+def test_a_rank_that_compiles_in_mid_pass_keeps_its_lease():
+    compile_aot_eager = compat.compile_aot_eager
+
+    def slowly(*arguments):
+        time.sleep(5)  # Its heartbeat comes every 2 s, and would settle for a rank that is merely idle.
+        return compile_aot_eager(*arguments)
+
+    def script(trial):
+        model = Blocks(DEPTH, WIDTH)
+        run = trial.prepare(model)
+
+        def loss(step):
+            def call(number, block, x):
+                if (step, number, trial.rank) != (4, 2, 1):
+                    return block(x)
+                with mock.patch.object(compat, "compile_aot_eager", slowly):
+                    return block(x.t().contiguous().t())  # Other strides need another graph, of the same schedule.
+
+            return run(trial.inputs(2, WIDTH).requires_grad_(), call).square().mean()
+
+        trial.train(model, loss, steps=5)
+
+    matches_unsharded(script, "aot_eager", patience=(60, 2.5))
+    assert not count("fetch")
+
+
+@on_ranks(2)
 def test_no_lease_spans_a_collective_that_the_user_starts_in_every_step():
     def script(trial):
         model = trial.prepare(Blocks(12, WIDTH))

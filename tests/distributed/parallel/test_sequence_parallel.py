@@ -18,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 import zcompile
 from zcompile.errors import RankMismatchError, ShardingError
+from zcompile.parallel.sequence.group import Group
 
 
 def matches_unsplit(script, path, size=None, **options):
@@ -287,3 +288,19 @@ def test_no_race(path):
     with Simulator().installed() as simulator, mock.patch.object(simulator, "hold_host") as hold_host:
         matches_unsplit(script, path, activations="auto", memory_budget="min")
     assert not simulator.races and not hold_host.called and count("upload")
+
+
+@on_ranks(2)
+def test_an_exchange_among_all_ranks_does_not_wait_for_the_prefetch():
+    exchange, waited = Group.exchange, []
+
+    def watched(group, parts):
+        before = simulator.progress("network")[0]
+        received = exchange(group, parts)
+        waited.append(simulator.progress("network")[0] - before)
+        return received
+
+    with Simulator().installed() as simulator, mock.patch.object(Group, "exchange", watched), patient():
+        trial, model = Trial("eager", sequence_parallel=2), language_model("llama")
+        trial.train(trial.prepare(model), lambda step: model(**batch(trial, 2, step)).loss)
+    assert waited and not any(waited)
