@@ -29,6 +29,7 @@ LONG, SHORT = "--length 2048", "--length 64"
 JOBS = {
     "plain": LONG,
     "bfloat16": f"{LONG} --dtype bfloat16",
+    "autocast": f"{LONG} --dtype bfloat16 --autocast",
     "lora": f"{LONG} --lora 8",
     "freeze": f"{SHORT} --freeze mlp,embed_tokens",
     "tiling": f"{LONG} --tile-tokens 256",
@@ -73,7 +74,8 @@ def train(job: str, compiler: str) -> None:
     flags, device = flags_of(job), "cuda" if torch.cuda.is_available() else "cpu"
     PairwiseTransport.launches = True
     zcompile.init_distributed()
-    options = {"compiler": compiler, "transport": "collective", "param_dtype": flags["dtype"]}
+    options = {"compiler": compiler, "transport": "collective"}
+    options |= {} if "autocast" in flags else {"param_dtype": flags["dtype"]}
     options["memory_budget"] = "min" if flags["memory"] == "1" else flags["memory"]
     options |= {name: flags[name] for name in ("activations", "offload") if name in flags}
     options |= {
@@ -106,7 +108,9 @@ def train(job: str, compiler: str) -> None:
         for reference in references:
             with torch.no_grad():
                 reference(input_ids=tokens, labels=tokens, use_cache=False)
-        run(input_ids=tokens, labels=tokens).loss.backward()
+        with torch.autocast(device, torch.bfloat16, enabled="autocast" in flags):
+            loss = run(input_ids=tokens, labels=tokens).loss
+        loss.backward()
         optimizer.step()
         optimizer.zero_grad()
 

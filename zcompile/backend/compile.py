@@ -127,7 +127,8 @@ def _run(
     others: list[int],
     *args: Any,
 ) -> Any:
-    params, weights = [], []
+    params: list[Tensor] = []
+    weights: list[Any] = []
     for place in places:
         param = args[place]
         inner = param if type(param) is ShardedTensor else inner_of(param)

@@ -20,17 +20,28 @@ _graph_task = torch._C._current_graph_task_id
 _dynamos_thread = torch._guards._TLS
 
 
+def never_traced(function: _Function) -> _Function:
+    """As `torch.compiler.disable`, for a function that a step calls thousands of times. It adds no wrapper."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    vars(function).update(_torchdynamo_disable=True, _torchdynamo_disable_msg=None)
+    return function
+
+
 def compiler_is_busy() -> bool:
     """Whether any thread of this process is compiling."""
     handler: Any = torch._dynamo.callback_handler
     return handler._CompilationCallbackHandler__pending_callbacks_counter > 0
 
 
+@never_traced
 def inside_dynamo() -> bool:
-    """Whether this thread is running the compiler itself."""
+    """Whether this thread is running the compiler itself. Traced, it would say yes for good."""
     return _dynamos_thread.__dict__.get("compile_context") is not None
 
 
+@never_traced
 def outside_dynamo_and_backward() -> bool:
     return _graph_task() == -1 and _dynamos_thread.__dict__.get("compile_context") is None
 
@@ -68,15 +79,6 @@ def only_inlined(code: types.CodeType) -> types.CodeType:
     """Dynamo traces this code within a caller's graph, but starts none in it, and so none again after a break."""
     torch._dynamo.eval_frame.skip_code(code)
     return code
-
-
-def never_traced(function: _Function) -> _Function:
-    """As `torch.compiler.disable`, for a function that a step calls thousands of times. It adds no wrapper."""
-    frames: Any = torch._C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
-    vars(function).update(_torchdynamo_disable=True, _torchdynamo_disable_msg=None)
-    return function
 
 
 def never_starts_a_graph(function: Callable[..., Any]) -> bool:

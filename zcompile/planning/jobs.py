@@ -45,6 +45,7 @@ class Job:
     batch: int = 1
     micro_batches: int = 1
     dtype: torch.dtype = torch.bfloat16
+    autocast: bool = False
     checkpointing: bool = False
     stage: int = 3
     replicas: int = 1

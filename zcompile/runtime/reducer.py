@@ -372,12 +372,12 @@ class GradReducer:
             weight.fenced_in = backward
             if unsynced and weight.model in unsynced:
                 early.add(number)
-            if weight.grad is None:
-                self._set_gradient(weight, rows, prepared.get(number))
+            if (grad := weight.grad) is None:
+                grad = self._set_gradient(weight, rows, prepared.get(number))
             else:
-                weight.grad.local.add_(rows.to(weight.grad.local.device))
+                grad.local.add_(rows.to(grad.local.device))
             for tensor in self.held.release(weight) if self.held.kept and everything else ():
-                compat.become(tensor, GradReducer.wrap(weight.grad))
+                compat.become(tensor, GradReducer.wrap(grad))
             self.set_live(weight, True)
         self.fence_id += 1
         for weight in list(self.held.kept) if everything else ():  # no rank has a gradient for these
@@ -393,13 +393,14 @@ class GradReducer:
             else:
                 self._sums.setdefault(number, total)
 
-    def _set_gradient(self, weight: ShardedParam, rows: Tensor, prepared: tuple[Shard, Tensor] | None) -> None:
+    def _set_gradient(self, weight: ShardedParam, rows: Tensor, prepared: tuple[Shard, Tensor] | None) -> Shard:
         like = weight.shard
         if prepared is None or prepared[0].stride != like.stride or like.on_host:
             prepared = self._new_gradient(weight, rows.to(like.local.device))
         weight.grad, weight.grad_tensor = prepared
         self._registry.share(weight.grad)
         self._recorder.track_gradient(weight.grad.local)
+        return weight.grad
 
     def _average_own_values(self, numbers: Collection[int]) -> None:
         """Gradients that the ranks have edited differently, before more is added to them."""

@@ -60,7 +60,7 @@ def view_onto(whole: Tensor, tensor: ShardedTensor) -> Tensor:
     if whole.dtype != tensor.dtype:
         usable = whole.nbytes // tensor.itemsize * tensor.itemsize
         whole = whole.as_strided((whole.numel(),), (1,)).view(torch.uint8)[:usable].view(tensor.dtype)
-    view = compat.reinterpret(whole, tensor.shape, tensor.stride(), tensor.storage_offset())
+    view = compat.reinterpret(whole, tensor.shape, tensor.stride(), int(tensor.storage_offset()))
     return compat.with_sign_bits(view, tensor)
 
 

@@ -6,13 +6,14 @@ import contextlib
 import copy
 import dataclasses
 import fnmatch
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 import transformers
+from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 
 from zcompile import compat
@@ -22,7 +23,7 @@ from zcompile.planning.jobs import Job, Recording
 from zcompile.runtime.context import runtime_of
 from zcompile.sharding.contexts import accumulating, sharded_weights
 from zcompile.tensor.subclass import weight_of
-from zcompile.transforms import tiled_loss
+from zcompile.transforms import tiled_loss, wrap
 from zcompile.transforms.blocks import find_blocks
 
 
@@ -97,6 +98,8 @@ class DryRuns:
         if job.replicas > 1:
             shape = (job.replicas, job.ranks // job.replicas)
             options["mesh"] = init_device_mesh("cpu", shape, mesh_dim_names=(REPLICATE, SHARD))
+        if job.autocast and job.dtype != torch.float32 and model.get_input_embeddings().weight.requires_grad:
+            _as_under_autocast(model)
         return torch.compile(model, backend="zero3", options=options)
 
 
@@ -126,3 +129,22 @@ def _trainable(model: Any, job: Job) -> Any:
     if not any(param.requires_grad for param in model.parameters()):
         raise ValueError("--freeze leaves nothing to train")
     return model
+
+
+def _as_under_autocast(model: Any) -> None:
+    """The meta device has no autocast, so the model is built in the narrow dtype.
+
+    Float32 master weights would make the embeddings, and so all hidden states, float32 until a product casts them.
+    """
+
+    def widen(module: nn.Module, inner: Callable[..., Any], args: Any, kwargs: Any) -> Tensor:
+        return inner(*args, **kwargs).float()
+
+    def narrow(module: nn.Module, inner: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        dtype = next(module.parameters()).dtype
+        casts = [arg.to(dtype) if isinstance(arg, Tensor) and arg.is_floating_point() else arg for arg in args]
+        return inner(*casts, **kwargs)
+
+    for module in model.modules():
+        if any(param.ndim > 1 for param in module.parameters(recurse=False)):
+            wrap.wrap(module, "_forward_inside_dry_run", widen if isinstance(module, nn.Embedding) else narrow)
