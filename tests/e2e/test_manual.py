@@ -32,7 +32,7 @@ import zcompile
 from zcompile import cli, compat
 
 ROOT = TESTS.parent
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 PRETRAINED = "openai-community/gpt2"  # a folder of that name stands in for it
 
 
