@@ -127,13 +127,8 @@ def _run(
     others: list[int],
     *args: Any,
 ) -> Any:
-    params: list[Tensor] = []
-    weights: list[Any] = []
-    for place in places:
-        param = args[place]
-        inner = param if type(param) is ShardedTensor else inner_of(param)
-        params.append(param if inner._master is None else inner._master)
-        weights.append(inner._weight)
+    params = [args[place] for place in places]
+    weights: list[Any] = [(param if type(param) is ShardedTensor else inner_of(param))._weight for param in params]
     runtime = runtime_of(weights[0])
     weights[0].model.require_initialized()
     runtime.agreement.note_call()

@@ -21,7 +21,8 @@ from torch import Tensor, fx, nn
 
 from zcompile import compat, compiler
 from zcompile.backend import hugging_face
-from zcompile.transforms import activations
+from zcompile.sharding.module_state import module_state_of
+from zcompile.transforms import activations, param_dtype
 from zcompile.transforms.blocks import find_regions
 
 Compile = Callable[..., Callable[..., Any]]
@@ -69,6 +70,8 @@ class _Entry:
                 return self._latest
             call.kept_eager.add(self)
         elif compat.backward_id() is not None:
+            if state := module_state_of(self._module()):  # type: ignore[arg-type]
+                param_dtype.narrow_for_recomputation(state.model)
             return self._latest if not self._trained_eagerly or self._ran_compiled() else None
         self._trained_eagerly |= torch.is_grad_enabled() or self._module().training  # type: ignore[union-attr]
         return None

@@ -74,6 +74,12 @@ def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
     return tensor.untyped_storage() if torch._C._has_storage(tensor) else None
 
 
+def shares_memory(tensor: Tensor) -> bool:
+    """Whether any other tensor is alive on its storage. The count includes the storage's own Python object."""
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) > 2  # type: ignore[attr-defined]
+
+
 def with_sign_bits(tensor: Tensor, like: Tensor) -> Tensor:
     if like.is_conj():
         torch._C._set_conj(tensor, True)
@@ -136,6 +142,9 @@ def has_user_hooks(param: Tensor) -> bool:
 
 def set_engine_grad(param: Tensor, grad: Tensor | None) -> None:
     Tensor.grad.__set__(param, grad)  # type: ignore[union-attr]
+
+
+engine_requires_grad = Tensor.requires_grad.__get__  # type: ignore[attr-defined]
 
 
 def engine_data(tensor: Tensor) -> Any:

@@ -11,7 +11,7 @@ from torch import fx
 
 from zcompile import compat
 from zcompile.passes import markers
-from zcompile.passes.nodes import calls, viewed
+from zcompile.passes.nodes import aliases, calls, viewed
 
 _CASTS = (torch.ops.aten._to_copy.default, torch.ops.prims.convert_element_type.default)
 _EXPLICIT = ("to", "type", "type_as", "bfloat16", "half", "narrow")
@@ -126,8 +126,9 @@ def _infer_value(node: fx.Node) -> None:
 
 
 def _drop_cast(graph: fx.Graph, cast: fx.Node) -> None:
-    """It no longer changes the dtype. One that also packs a strided view stays, as a copy."""
+    """It no longer changes the dtype. One that also packs a strided view, or that the caller gets, stays as a copy."""
     source = cast.all_input_nodes[0]
-    if cast.meta["val"].stride() == source.meta["val"].stride() and graph.output_node() not in cast.users:
+    is_returned = any(graph.output_node() in alias.users for alias in aliases(cast))
+    if cast.meta["val"].stride() == source.meta["val"].stride() and not is_returned:
         cast.replace_all_uses_with(source)
         graph.erase_node(cast)

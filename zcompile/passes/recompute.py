@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from typing import cast
 
 import torch
@@ -28,18 +29,18 @@ def recompute_weights(joint: fx.Graph) -> set[fx.Node]:
         ):
             (derived if derived.intersection(inputs) else constant).add(node)
     for write in joint.find_nodes(op="call_function", target=torch.ops.aten.copy_.default):
-        _save_what_reads(cast(fx.Node, write.args[0]))
+        save_what_reads(cast(fx.Node, write.args[0]), among=set(joint.nodes))
     for node in derived | late:
         compat.force_recompute(node)
     return derived
 
 
-def _save_what_reads(written: fx.Node) -> None:
+def save_what_reads(written: fx.Node, among: Container[fx.Node]) -> None:
     """Left alone, the partitioner may compute them again in the backward pass, from the buffer's new value."""
     for node in written.users:
-        if isinstance(node.target, compat.OpOverload) and not node.is_impure():
+        if node in among and isinstance(node.target, compat.OpOverload) and not node.is_impure():
             if node.target.is_view:
-                _save_what_reads(node)
+                save_what_reads(node, among)
             elif isinstance(node.meta.get("val"), torch.Tensor):
                 node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
 

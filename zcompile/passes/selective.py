@@ -17,6 +17,7 @@ from zcompile import compat
 from zcompile.ops import library
 from zcompile.passes import markers
 from zcompile.passes.nodes import base, calls, is_pointwise, viewed
+from zcompile.passes.recompute import save_what_reads
 
 _PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
 
@@ -32,8 +33,13 @@ def recompute_cheap_operators(joint: fx.Graph, from_weights: set[fx.Node]) -> No
             backward.add(node)
     needed = {source for node in backward for source in node.all_input_nodes} - backward - from_weights
     handle = weights[0].all_input_nodes[0]
+    results = {base(node) for node in joint.output_node().all_input_nodes} - backward
+    constants = {node for node in joint.find_nodes(op="placeholder") if _is_constant(node)} - backward
+    # The caller may write to these before the backward pass, unless eager autograd would have saved them too.
+    for writable in (results | constants) - set(map(base, needed)) - from_weights:
+        save_what_reads(writable, among=set(joint.nodes) - backward - from_weights)
     for number, node in enumerate(reversed(list(joint.nodes))):
-        if node not in needed or "recompute" in node.meta:
+        if node not in needed or "recompute" in node.meta or node in results:
             continue
         is_product = node.target in _PRODUCTS and not node.kwargs and from_weights.intersection(node.all_input_nodes)
         if is_product or _is_cheap(node):
@@ -43,6 +49,12 @@ def recompute_cheap_operators(joint: fx.Graph, from_weights: set[fx.Node]) -> No
             *bias, left, right = node.args
             node.target = library.product
             node.args = (handle, number, left, right, bias[0] if bias else None)
+
+
+def _is_constant(placeholder: fx.Node) -> bool:
+    """Whether it is a tensor that takes no gradient, such as a buffer."""
+    value = placeholder.meta.get("val")
+    return isinstance(value, Tensor) and not value.requires_grad
 
 
 def _is_cheap(node: fx.Node) -> bool:

@@ -101,11 +101,18 @@ class GraphExecutor:
         params, following = self._anchor.anchored, self._anchor.next_functions
         reduced: dict[int, None] = {}
         for index in self._schedule.computed:
-            accumulates = compat.will_accumulate(following[index][0])
-            hooked = accumulates and (compat.has_user_hooks(params[index]) or compat.has_node_hooks(following, index))
-            if accumulates is None or hooked:
+            param, edges, edge = params[index], following, index
+            is_narrowed = hasattr(following[index][0], "narrowed")
+            if is_narrowed:  # The gradient would pass through that node, to the master.
+                if not compat.will_accumulate(following[index][0]):
+                    continue
+                edges, edge = following[index][0].next_functions, 0
+                param = edges[0][0].variable
+            accumulates = compat.will_accumulate(edges[edge][0])
+            hooked = accumulates and (compat.has_user_hooks(param) or compat.has_node_hooks(edges, edge))
+            if accumulates is None or hooked or (is_narrowed and not accumulates):
                 self._for_autograd.add(index)
-            elif accumulates and params[index].requires_grad:
+            elif accumulates and param.requires_grad:
                 reduced[index] = None
         for model in {self._weights[index].model for index in reduced}:
             self._runtime.reducer.note_pass(model)

@@ -11,7 +11,7 @@ import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -229,6 +229,14 @@ class Cast:
     hooked: bool = False  # Its autograd node has been told to leave the gradient in this dtype.
 
 
+class NarrowGradient(NamedTuple):
+    """A 16-bit gradient that `tensor/gradient.py` has taken from autograd before it was widened."""
+
+    backward: int | None  # the number of its pass
+    value: Tensor
+    version: int
+
+
 @dataclasses.dataclass(eq=False)
 class Narrowed:
     """A parameter as the model sees it under `param_dtype`. Unlike a `Cast` it is no copy: writes go to the shard."""
@@ -262,6 +270,7 @@ class ModelState:
     mesh_keepalive: Shard | None = None  # under tensor parallelism, the same for the runtime of the whole mesh
     live_gradients: int = 0
     narrowed: int = 0  # It is not zero while its modules hold their parameters in `param_dtype`.
+    narrowing: weakref.ref[Any] | None = None  # the root's `Narrowing`, once it has run under `param_dtype`
     no_sync: int = 0  # the blocks of that name that all of it is in
     keeps_local: bool | None = None  # whether those hold every gradient, in case it is read. None before the first
     reads_local: bool = False  # one has been
@@ -305,7 +314,14 @@ class ModelState:
     def __deepcopy__(self, memo: dict[int, Any]) -> ModelState:
         self.require_initialized()
         return dataclasses.replace(
-            self, live_gradients=0, narrowed=0, no_sync=0, cut_short="", first_used=math.inf, uninitialized=[]
+            self,
+            live_gradients=0,
+            narrowed=0,
+            narrowing=None,
+            no_sync=0,
+            cut_short="",
+            first_used=math.inf,
+            uninitialized=[],
         )
 
 
@@ -349,7 +365,7 @@ class ShardedParam:
         self.reshard, self.defer_reduce = least(model.options.stage)  # the plan's decisions
         self.planned_nbytes = math.inf  # The plan has room to keep a copy of at most this size.
         self.cast_by_autocast = False  # Only layers that autocast narrows hold it.
-        self.narrow_grads: list[tuple[int | None, Tensor]] = []  # See `tensor/gradient.py`. Each has its pass's number.
+        self.narrow_grads: list[NarrowGradient] = []
         self.installs = 0  # It counts the times that the parameter has got new contents, and so a new autograd node.
         self._exact = self._tp_sharded = False
         self.showing_local_gradient = False  # to a post-accumulate hook

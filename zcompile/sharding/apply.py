@@ -40,10 +40,10 @@ def apply_all(model: ModelState, root: nn.Module, prefix: str) -> None:
     apply_sharding(model, root, prefix)
     apply_tiling(model, root, prefix)
     precision.mark_cast_by_autocast(root)
-    param_dtype.prepare_layers(model, root)
     precision.keep_in_fp32(root, prefix, model.options, model.comm.device.type)
     activations.install(root, prefix, model.options)
     apply_marks(model, root, prefix)
+    param_dtype.prepare_layers(model, root)  # Its pre-hook must follow that of the marks, which may narrow the weight.
 
 
 def adopt(model: ModelState, root: nn.Module, prefix: str, wraps: bool = False) -> None:

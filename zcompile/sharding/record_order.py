@@ -10,6 +10,7 @@ from torch import nn
 from zcompile import compat, compiler
 from zcompile.runtime.context import runtime_of
 from zcompile.tensor.subclass import weight_of
+from zcompile.transforms.param_dtype import narrow_for_recomputation
 
 
 @compiler.enable(min_version="2.7.0")
@@ -33,6 +34,8 @@ def _record(module: nn.Module) -> None:
             runtime.agreement.note_call()
             if model.called_in_no_sync != model.no_sync:
                 model.note_call()
+            if model.narrowing:
+                narrow_for_recomputation(model)
             group.watched = compat.has_backward_hooks(module)
             precision = (model.narrowed > 0, compat.autocast_dtype(weight.comm.device))
             if precision != group.precision:

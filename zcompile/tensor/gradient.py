@@ -13,7 +13,7 @@ from zcompile import compat
 from zcompile.control.fingerprints import as_numbers, fingerprint
 from zcompile.errors import ShardingError
 from zcompile.runtime.context import Runtime, runtime_of
-from zcompile.runtime.state import Shard, ShardedParam
+from zcompile.runtime.state import NarrowGradient, Shard, ShardedParam
 from zcompile.tensor.making import same_or_new_shard
 from zcompile.tensor.subclass import ShardedTensor, wrap
 
@@ -44,7 +44,7 @@ def _collect(param: Any) -> None:
     weight = param._weight
     grads = []
     if weight.narrow_grads:
-        grads = [grad for backward, grad in weight.narrow_grads if backward == compat.backward_id()]
+        grads = [_own(weight, grad) for grad in weight.narrow_grads if grad.backward == compat.backward_id()]
         weight.narrow_grads.clear()  # Any others are left from a pass that raised.
     if (grad := compat.engine_grad(param)) is not None:
         compat.set_engine_grad(param, None)
@@ -57,6 +57,16 @@ def _collect(param: Any) -> None:
             first, *others = map(_plain, grads)
             total = functools.reduce(torch.add, others, first.to(param.dtype))
     runtime_of(weight).reducer.collect(weight, total)
+
+
+def _own(weight: ShardedParam, grad: NarrowGradient) -> Tensor:
+    """Autograd may have given the same memory to another node, as an addition does, and that node may write to it."""
+    if compat.version(grad.value) != grad.version:
+        raise ShardingError(
+            f"A backward function has overwritten the gradient that it was given, which was also the gradient of "
+            f"{weight.name}. Have that function work on a copy."
+        )
+    return grad.value.clone() if compat.shares_memory(grad.value) else grad.value
 
 
 def divert_narrow_gradient(grad: Tensor | None) -> Tensor | None:
@@ -73,7 +83,7 @@ def divert_narrow_gradient(grad: Tensor | None) -> Tensor | None:
         return grad
     if not compat.will_accumulate(edges[0][0]) or compat.has_user_hooks(param) or compat.has_node_hooks(edges, 0):
         return grad
-    param._weight.narrow_grads.append((compat.backward_id(), grad))
+    param._weight.narrow_grads.append(NarrowGradient(compat.backward_id(), grad.detach(), compat.version(grad)))
     return None
 
 

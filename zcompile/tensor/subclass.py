@@ -127,6 +127,17 @@ class ShardedTensor(Tensor):
             self._weight.exact = True  # The value may have been computed from the rounded one.
 
     @compiler.disable
+    def requires_grad_(self, requires_grad: bool = True) -> Any:
+        if self._master is None or self._weight is None:
+            return super().requires_grad_(requires_grad)
+        self._master.requires_grad_(requires_grad)
+        if self._weight.model.narrowing and (narrowing := self._weight.model.narrowing()):
+            narrowing.renew(self._master)
+        return self
+
+    requires_grad = property(compat.engine_requires_grad, requires_grad_)  # type: ignore[assignment]
+
+    @compiler.disable
     def register_hook(self, hook: Callable[[Tensor], Tensor | None]) -> Any:
         return super().register_hook(hook) if self._master is None else self._master.register_hook(hook)
 

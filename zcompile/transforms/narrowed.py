@@ -7,6 +7,7 @@ writes, gradients, hooks and `.grad`. The two share a version counter, so autogr
 
 from __future__ import annotations
 
+import weakref
 from typing import Any
 
 import torch
@@ -52,7 +53,16 @@ class _Narrow(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
         ctx.set_materialize_grads(False)
+        ctx.narrowed = weakref.ref(output)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:  # type: ignore[override]
+        if grad is None:
+            return None, None
+        if (narrowed := ctx.narrowed()) is not None and narrowed.retains_grad:
+            compat.set_engine_grad(narrowed, None)  # Nothing reads that whole copy, since `.grad` is the master's.
+        accumulator = ctx.next_functions[0][0]
+        if compat.will_accumulate(accumulator) is False:  # `backward(inputs=...)` has named the narrowed parameter.
+            torch.autograd.backward(accumulator.variable, grad.to(accumulator.variable.dtype))
+            return None, None
         return divert_narrow_gradient(grad), None

@@ -10,6 +10,7 @@ import dataclasses
 import functools
 import threading
 import weakref
+from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from zcompile import compat, compiler
+from zcompile.errors import ShardingError
 from zcompile.runtime.state import ModelState
 from zcompile.tensor.extension import inner_of
 from zcompile.tensor.subclass import ShardedTensor
@@ -42,6 +44,9 @@ class Narrowing:
         self._places: list[_Place] = []
         self._passes = 0  # Those that are running. Checkpoints nest them, and other threads may evaluate.
         self._lock = threading.RLock()
+        self._root: weakref.ref[nn.Module] | None = None
+        self._dtype = torch.float32
+        self.spans: deque[range] = deque(maxlen=4096)  # For each recent forward pass, its autograd nodes' numbers.
 
     def __reduce__(self) -> Any:
         """A pickled model is plain."""
@@ -54,6 +59,7 @@ class Narrowing:
         """A backward pass gives the `places` that its forward pass got."""
         with self._lock:
             if not self._passes:
+                self._root, self._dtype = weakref.ref(root), dtype
                 self._places = self._find_places(root, dtype) if places is None else places
                 for table, name, master, narrowed in self._places:
                     if table.get(name) is master:
@@ -72,9 +78,27 @@ class Narrowing:
                 self._note_model(-1)
                 self._places = []
 
+    def renew(self, master: Tensor) -> None:
+        """The model has frozen or unfrozen a parameter as it runs, so its modules need another narrowed one."""
+        with self._lock:
+            for number, (table, name, held, narrowed) in enumerate(self._places):
+                if held is master and narrowed.requires_grad != master.requires_grad and table.get(name) is narrowed:
+                    table[name] = narrow(master, self._dtype)
+                    self._places[number] = _Place(table, name, master, table[name])
+
+    def resume(self) -> None:
+        """Until this backward pass ends, if the node that it is running was made by the root's `forward`."""
+        node = compat.running_node_number()
+        root = self._root() if self._root else None
+        if root is not None and any(node in span for span in reversed(self.spans)):
+            self.begin(root, self._dtype)
+            compat.when_backward_ends(self.end)
+
     def _note_model(self, change: int) -> None:
         if self._places:
-            inner_of(self._places[0].master)._weight.model.narrowed += change
+            model = inner_of(self._places[0].master)._weight.model
+            model.narrowed += change
+            model.narrowing = weakref.ref(self)
 
     def _find_places(self, root: nn.Module, dtype: torch.dtype) -> list[_Place]:
         places = []
@@ -85,6 +109,8 @@ class Narrowing:
             if (narrowed := used.get(key)) is None:
                 narrowed = self._known.get(key)
                 narrowed = used[key] = narrow(master, dtype) if narrowed is None else narrowed
+                if narrowed.requires_grad != master.requires_grad:  # A wrapper such as DTensor hides that from us.
+                    raise ShardingError(f"Under param_dtype, {weight.name} cannot be unfrozen inside forward.")
                 if compat.has_user_hooks(master):
                     hooked.append(key)
             places.append(_Place(table, name, master, narrowed))
@@ -155,11 +181,11 @@ def install(root: nn.Module, dtype: torch.dtype | None) -> None:
 def _forward(dtype: torch.dtype, root: Any, inner: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     if compiler.is_compiling():
         return _traced_forward(dtype, root, inner, args, kwargs)
-    args, kwargs, places = _begin(dtype, root, args, kwargs)
+    args, kwargs, places, first_node = _begin(dtype, root, args, kwargs)
     try:
         output = inner(*args, **kwargs)
     finally:
-        _end(root)
+        _end(root, first_node)
     _narrow_again_in_backward(dtype, root, places, output)
     return output
 
@@ -194,14 +220,24 @@ def _cast_floats(dtype: torch.dtype, inputs: Any) -> Any:
 
 
 @compiler.disable
-def _begin(dtype: torch.dtype, root: Any, args: Any, kwargs: Any) -> tuple[Any, Any, list[_Place]]:
+def _begin(dtype: torch.dtype, root: Any, args: Any, kwargs: Any) -> tuple[Any, Any, list[_Place], int]:
     args, kwargs = _cast_floats(dtype, (args, kwargs))
-    return args, kwargs, root._narrowing.begin(root, dtype)
+    return args, kwargs, root._narrowing.begin(root, dtype), compat.next_node_number()
 
 
 @compiler.disable
-def _end(root: Any) -> None:
+def _end(root: Any, first_node: int) -> None:
     root._narrowing.end()
+    if span := range(first_node, compat.next_node_number()):
+        root._narrowing.spans.append(span)
+
+
+def narrow_for_recomputation(model: ModelState) -> None:
+    """Called as a module starts. A backward pass may reach a checkpoint before any of the root's results, or never."""
+    if model.narrowed or not model.narrowing or compat.backward_id() is None:
+        return
+    if narrowing := model.narrowing():
+        narrowing.resume()
 
 
 @compiler.disable

@@ -21,6 +21,7 @@ from zcompile.runtime.context import Runtime
 from zcompile.runtime.offload import Parked
 from zcompile.tensor.extension import inner_of
 from zcompile.tensor.subclass import ShardedTensor, weight_of
+from zcompile.transforms.param_dtype import narrow_for_recomputation
 from zcompile.transforms.products import carries_products
 from zcompile.transforms.snapshot import Snapshot, copy_of
 
@@ -195,6 +196,8 @@ class Recomputation:
     def _run_again(self) -> None:
         if self._count_writes() != self._writes:
             self._refuse("has a parameter that has been modified by an inplace operation since the forward pass")
+        for model in {weight.model for weight in self._weights}:
+            narrow_for_recomputation(model)
         wanted = [ref() for ref in self._saved]
         while not (wanted[-1] and wanted[-1].dropped):
             wanted.pop()

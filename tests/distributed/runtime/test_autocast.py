@@ -14,6 +14,7 @@ from support.simulator import Simulator
 from torch import nn
 
 import zcompile
+from zcompile.errors import ShardingError
 from zcompile.runtime import startup
 
 ROUNDING = 2e-6  # A sum in bfloat16 is off by a thousand times as much.
@@ -163,6 +164,41 @@ def test_a_weight_that_is_also_read_whole_is_not_rounded_and_hooks_see_float32(p
         trial.see_model(model)
 
     matches_unsharded(script, path, ROUNDING, lockstep=True)
+
+
+class HalvesInPlace(torch.autograd.Function):
+    """Fused kernels often overwrite the gradient that they are given."""
+
+    forward = staticmethod(lambda ctx, x: x / 2)
+    backward = staticmethod(lambda ctx, grad: grad.div_(2))
+
+
+@pytest.mark.parametrize("turned", [False, True])
+@on_ranks(3)
+def test_a_narrow_gradient_that_autograd_also_gave_to_another_node(turned):
+    def body(model, x):
+        offset = model.offset.bfloat16()
+        return HalvesInPlace.apply(model.layers[0](x)) + (offset.t() if turned else offset)
+
+    def script(trial):
+        model = Custom(body, 1, offset=torch.randn(WIDTH, WIDTH))
+        with autocast():
+            output = trial.prepare(model)(trial.inputs(WIDTH, WIDTH))
+        output.float().square().mean().backward()
+        trial.sync(model)
+        trial.see_model(model)
+
+    matches_unsharded(script, "eager", ROUNDING)
+
+
+@on_ranks(2)
+def test_an_overwritten_narrow_gradient_is_refused_if_it_had_to_wait_for_another():
+    x = torch.ones(WIDTH)
+    model = Custom(lambda m, x: HalvesInPlace.apply((x * m.offset).bfloat16()) + m.offset.bfloat16(), 0, offset=x)
+    with autocast():
+        loss = Trial("eager").prepare(model)(x).float().square().sum()
+    with pytest.raises(ShardingError, match=r"overwritten the gradient .* offset"):
+        loss.backward()
 
 
 @pytest.mark.parametrize("layout", ["two hosts", "a host each", "replicas", "shared memory"])

@@ -385,3 +385,34 @@ def test_between_the_budgets_of_keeping_and_recomputing_the_plan_drops_only_prod
     forget_models()
     peak, runs, report = train(budget)
     assert peak <= budget and not runs and "kept but for their products" in report
+
+
+class Centered(Gated):
+    """Eager autograd saves neither its buffer nor its first graph's result, so later code may write to both."""
+
+    def __init__(self):
+        super().__init__()
+        self.mean = nn.Buffer(torch.zeros(1, 29))
+
+    def forward(self, x):
+        result = self.down((self.gate(x) - self.mean[0]).tanh())
+        squashed = result.tanh().square()
+        torch._dynamo.graph_break()
+        return result.add_(x) + squashed
+
+
+@pytest.mark.parametrize("mode", ["KEEP", "SELECTIVE"])
+@on_ranks(2)
+def test_no_operator_is_recomputed_from_what_the_caller_has_written(mode):
+    def script(trial):
+        model = of_blocks(Centered(), Centered())
+        run = trial.prepare(model)
+        with mock.patch.object(Budget, "activations_for", lambda *_: Activations[mode]):
+            loss = trial.loss(run)
+        for block in model.blocks:
+            block.mean.data.add_(1)
+        loss.backward()
+        trial.sync(model)
+        trial.see_model(model)
+
+    matches_unsharded(script, "aot_eager", activations="auto", memory_budget="1GiB")

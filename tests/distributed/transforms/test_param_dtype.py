@@ -1,6 +1,7 @@
 """`param_dtype` computes what FSDP2's does, and a parameter is still one object with one gradient."""
 
 import copy
+import functools
 import gc
 import io
 import weakref
@@ -9,7 +10,7 @@ import pytest
 import torch
 from support.models import WIDTH, Blocks, Custom, Stack, gpt2, language_loss, llama
 from support.ranks import on_ranks
-from support.reference import Trial, count, patient, whole
+from support.reference import Trial, count, matches_unsharded, patient, whole
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.utils.checkpoint import checkpoint
@@ -120,6 +121,73 @@ def test_a_write_in_forward_reaches_the_master_and_a_later_one_is_noticed(path):
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
     assert {param.dtype for param in model.parameters()} == {torch.float32}  # also after a backward pass that raised
+
+
+def through_blocks(model, x):
+    return Blocks.forward(model, x).float().square().mean()
+
+
+def freezes_a_block_for_a_while(model, x):
+    model.blocks[1].requires_grad_(False)
+    loss = through_blocks(model, x)
+    model.blocks[1].requires_grad_(True)
+    return loss
+
+
+def unfreezes_a_block(model, x):
+    for param in model.blocks[0].parameters():
+        param.requires_grad = True
+    return through_blocks(model, x)
+
+
+def names_the_inputs_of_backward(model, x):
+    through_blocks(model, x).backward(inputs=list(model.blocks[1].parameters()))
+
+
+def scales_by_a_gradient(model, x):
+    (grad,) = torch.autograd.grad(through_blocks(model, x), model.blocks[2].linear.weight)
+    return through_blocks(model, x) * grad.float().norm()
+
+
+def keeps_its_loss(model, x, reentrant=None):
+    def call(number, block, x):
+        return block(x) if reentrant is None or not number else checkpoint(block, x, use_reentrant=reentrant)
+
+    model.kept_loss = Blocks.forward(model, x, call).float().square().mean()
+
+
+INSIDE_FORWARD = {
+    "freezes": (freezes_a_block_for_a_while, {}),
+    "unfreezes": (unfreezes_a_block, {}),
+    "inputs": (names_the_inputs_of_backward, {}),
+    "autograd.grad": (scales_by_a_gradient, {}),
+    "kept, checkpoint": (functools.partialmethod(keeps_its_loss, reentrant=False), {}),
+    "kept, reentrant": (functools.partialmethod(keeps_its_loss, reentrant=True), {}),
+    "kept, recomputed": (keeps_its_loss, {"activations": "recompute"}),
+}
+
+
+@exact_paths
+@pytest.mark.parametrize("name", INSIDE_FORWARD)
+@on_ranks(3)
+def test_forward_may_treat_a_narrowed_parameter_as_the_real_one(name, path):
+    body, options = INSIDE_FORWARD[name]
+
+    def script(trial):
+        model = type("Model", (Blocks,), {"forward": body, "kept_loss": None})()
+        model.blocks[0].requires_grad_(name != "unfreezes")
+        run = trial.prepare(model.bfloat16() if trial.path == "whole" else model)
+        for _ in range(2):
+            model.zero_grad()
+            if (loss := run(trial.inputs().bfloat16()) or model.kept_loss) is not None:
+                loss.backward()
+            for param in model.parameters():
+                grad = whole(param.grad)
+                if trial.path == "whole" and grad is not None:
+                    torch.distributed.all_reduce(grad := grad.float() / trial.world)
+                trial.see(grad)
+
+    matches_unsharded(script, path, 2e-6, param_dtype="bfloat16", **options)
 
 
 @on_ranks(2)
