@@ -6,6 +6,7 @@ vanishes, and nothing is sent, so the time is Python's and the dispatcher's.
 
 import argparse
 import contextlib
+import functools
 import json
 import os
 import statistics
@@ -39,18 +40,23 @@ def build(architecture: str, layers: int):
     return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=256, use_cache=False, **sizes))
 
 
-def prepare(system: str, model):
+def prepare(system: str, model, narrow: bool):
     import torch
     from systems import apply_fsdp2
+    from torch.distributed.fsdp import MixedPrecisionPolicy
 
     import zcompile
 
     if system.startswith("fsdp2"):
-        return apply_fsdp2(model, "inductor" if system == "fsdp2-compiled" else None)
-    return zcompile.shard(model) if system == "zcompile-eager" else torch.compile(model, backend="zero3")
+        policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32) if narrow else MixedPrecisionPolicy()
+        return apply_fsdp2(model, "inductor" if system == "fsdp2-compiled" else None, mp_policy=policy)
+    options = {"param_dtype": "bfloat16"} if narrow else {}
+    if system == "zcompile-eager":
+        return zcompile.shard(model, **options)
+    return torch.compile(model, backend="zero3", options=options)
 
 
-def one_process(system: str, architecture: str, layers: int, steps: int) -> None:
+def one_process(system: str, architecture: str, layers: int, steps: int, narrow: bool) -> None:
     import torch
     import torch.distributed as dist
 
@@ -61,7 +67,7 @@ def one_process(system: str, architecture: str, layers: int, steps: int) -> None
     dist.init_process_group("fake", store=dist.HashStore(), rank=0, world_size=8)
     model, tokens = build(architecture, layers), torch.arange(4)[None]
     began = time.perf_counter()
-    run = prepare(system, model)
+    run = prepare(system, model, narrow)
     params = list(model.parameters())
     optimizer = torch.optim.AdamW(params, fused=True)
     for _ in range(steps):
@@ -79,9 +85,9 @@ def one_process(system: str, architecture: str, layers: int, steps: int) -> None
 
 
 @contextlib.contextmanager
-def warmed_up(system: str, architecture: str, layers: int = 32, timed: int = 0) -> Iterator[Job]:
+def warmed_up(system: str, architecture: str, layers: int = 32, timed: int = 0, narrow: bool = False) -> Iterator[Job]:
     """With no steps to be `timed`, it runs one, with an empty cache."""
-    arguments = json.dumps([system, architecture, layers, WARM_UP + timed if timed else 1])
+    arguments = json.dumps([system, architecture, layers, WARM_UP + timed if timed else 1, narrow])
     with tempfile.TemporaryDirectory() as folder:
         # Inductor keeps its precompiled headers in the temporary folder.
         empty = {} if timed else {"TORCHINDUCTOR_CACHE_DIR": f"{folder}/cache", "TMPDIR": folder}
@@ -91,16 +97,20 @@ def warmed_up(system: str, architecture: str, layers: int = 32, timed: int = 0) 
             yield job
 
 
-def steady(architecture: str, rounds: int) -> None:
+def steady(architecture: str, rounds: int, narrow: bool = False) -> None:
     with contextlib.ExitStack() as stack:
-        jobs = {name: stack.enter_context(warmed_up(name, architecture, timed=rounds * STEPS)) for name in PEERS}
+        jobs = {
+            name: stack.enter_context(warmed_up(name, architecture, timed=rounds * STEPS, narrow=narrow))
+            for name in PEERS
+        }
         alternate(list(jobs.values()), rounds * STEPS)
-    print(f"\n{architecture}: host time in ms, against eager FSDP2, and for zcompile against compiled FSDP2")
+    title = f"{architecture} under param_dtype" if narrow else architecture
+    print(f"\n{title}: host time in ms, against eager FSDP2, and for zcompile against compiled FSDP2")
     for system, job in jobs.items():
         line = f"{system:16}"
-        for key, title in (("step", "whole step"), ("update", "clipping and the optimizer")):
+        for key, part in (("step", "whole step"), ("update", "clipping and the optimizer")):
             own, peer = (by_round(one, key, rounds, STEPS) for one in (job, jobs[PEERS[system]]))
-            line += f"  {title} {statistics.median(own):5.1f}, {ratio(own, peer)}"
+            line += f"  {part} {statistics.median(own):5.1f}, {ratio(own, peer)}"
         print(f"{line}  agreements {job.steps[-1]['agreements']}", flush=True)
 
 
@@ -119,7 +129,7 @@ def first_step(architecture: str, rounds: int) -> None:
 
 
 def main() -> None:
-    measures = {"steady": steady, "first": first_step}
+    measures = {"steady": steady, "param-dtype": functools.partial(steady, narrow=True), "first": first_step}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--measures", nargs="+", choices=measures, default=list(measures))
     parser.add_argument("--architectures", nargs="+", choices=ARCHITECTURES, default=ARCHITECTURES)

@@ -90,7 +90,7 @@ def fsdp2(model: torch.nn.Module, workload: Workload, **options: object) -> Step
 
 
 def apply_fsdp2(
-    model: torch.nn.Module, compiler: str | None = None, our_reduce: bool = False, **options: bool
+    model: torch.nn.Module, compiler: str | None = None, our_reduce: bool = False, **options: object
 ) -> torch.nn.Module:
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
