@@ -100,6 +100,7 @@ from zcompile.compat.lowering import (
     expression,
     flop_registry,
     force_recompute,
+    inputs_without_gradients,
     is_in_checkpoint,
     is_tangent,
     present_value,

@@ -38,6 +38,15 @@ def is_tangent(node: fx.Node) -> bool:
     return node.op == "placeholder" and node.name.startswith("tangents")
 
 
+def inputs_without_gradients(joint: fx.Graph) -> set[fx.Node]:
+    """Such as buffers. The values in a joint graph do not say whether they require grad."""
+    output = joint.output_node()
+    results = zip(torch.utils._pytree.tree_leaves(output.args), output.meta["desc"], strict=True)
+    differentiated = {getattr(described, "grad_of", None) for result, described in results if result is not None}
+    inputs = (node for node in joint.find_nodes(op="placeholder") if not is_tangent(node))
+    return {node for node in inputs if node.meta["desc"] not in differentiated}
+
+
 def force_recompute(node: fx.Node) -> None:
     node.meta["recompute"] = torch.utils.checkpoint.CheckpointPolicy.MUST_RECOMPUTE
     # The partitioner saves a node whose user belongs to a later checkpointed region, so be the latest.

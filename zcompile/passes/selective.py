@@ -34,7 +34,7 @@ def recompute_cheap_operators(joint: fx.Graph, from_weights: set[fx.Node]) -> No
     needed = {source for node in backward for source in node.all_input_nodes} - backward - from_weights
     handle = weights[0].all_input_nodes[0]
     results = {base(node) for node in joint.output_node().all_input_nodes} - backward
-    constants = {node for node in joint.find_nodes(op="placeholder") if _is_constant(node)} - backward
+    constants = {node for node in compat.inputs_without_gradients(joint) if isinstance(node.meta.get("val"), Tensor)}
     # The caller may write to these before the backward pass, unless eager autograd would have saved them too.
     for writable in (results | constants) - set(map(base, needed)) - from_weights:
         save_what_reads(writable, among=set(joint.nodes) - backward - from_weights)
@@ -49,12 +49,6 @@ def recompute_cheap_operators(joint: fx.Graph, from_weights: set[fx.Node]) -> No
             *bias, left, right = node.args
             node.target = library.product
             node.args = (handle, number, left, right, bias[0] if bias else None)
-
-
-def _is_constant(placeholder: fx.Node) -> bool:
-    """Whether it is a tensor that takes no gradient, such as a buffer."""
-    value = placeholder.meta.get("val")
-    return isinstance(value, Tensor) and not value.requires_grad
 
 
 def _is_cheap(node: fx.Node) -> bool:
