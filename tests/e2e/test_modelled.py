@@ -37,7 +37,7 @@ def whole_bytes(log, op):
 
 
 def test_each_weight_and_gradient_travels_once_in_16_bits(logs):
-    assert whole_bytes(logs["ours"], "all_gather") == whole_bytes(logs["fsdp2"], "all_gather").expected
+    assert whole_bytes(logs["ours"], "all_gather") == 2 * ELEMENTS
     assert whole_bytes(logs["ours"], "all_to_all") == 2 * ELEMENTS
     assert whole_bytes(logs["fsdp2"], "reduce_scatter") == 4 * ELEMENTS
     assert not collectives(logs["ours"], "reduce_scatter")
@@ -54,6 +54,11 @@ def test_it_copies_less_than_fsdp2_in_no_more_memory(logs):
     assert ours.copied_bytes < theirs.copied_bytes / 3
     assert not [entry for entry in logs["ours"] if (entry.get("mover") or "").startswith("a cast")]
     assert least.peak_bytes < ours.peak_bytes <= 1.02 * theirs.peak_bytes
+
+
+def test_the_last_steps_gradients_are_freed_before_the_first_gather(logs):
+    first = collectives(logs["ours"], "all_gather")[0]
+    assert first["live"] - first["bytes"] == pytest.approx(3 * 4 * ELEMENTS / 8, rel=0.01)  # weights and two moments
 
 
 def test_only_float32_sums_of_whole_hosts_cross_between_hosts(logs):

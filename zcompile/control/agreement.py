@@ -153,6 +153,7 @@ class Agreement:
             return Verdict(True, ballot.flags)
         with logged("agreement"):
             if len(self._client.names) == 1:  # on torch's fake group
+                self._client.free_alone()
                 return Verdict(True, ballot.flags)
             if self._comm.device.type == "cuda":
                 started = compat.collectives_started("cuda:nccl")
