@@ -75,6 +75,7 @@ from zcompile.compat.dynamo import (
     set_backend_of_trace,
     side_effects_in_checkpoints,
     source_name,
+    traced_object,
     traced_value,
     unwrap_compiled,
 )

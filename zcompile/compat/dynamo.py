@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import ctypes
 import os
 import types
 from collections.abc import Callable
@@ -27,6 +28,11 @@ def never_traced(function: _Function) -> _Function:
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     vars(function).update(_torchdynamo_disable=True, _torchdynamo_disable_msg=None)
     return function
+
+
+def traced_object(identity: int) -> Any:
+    """The live object with this `id`. torch 2.11 cannot pass a module to a function with a constant result."""
+    return ctypes.cast(identity, ctypes.py_object).value
 
 
 def compiler_is_busy() -> bool:

@@ -193,7 +193,7 @@ def _forward(dtype: torch.dtype, root: Any, inner: Callable[..., Any], args: Any
 def _traced_forward(dtype: torch.dtype, root: Any, inner: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Inside one graph, which also holds any recomputation. After a graph break Python runs `_forward` instead."""
     args, kwargs = _cast_floats(dtype, (args, kwargs))
-    wanted = _narrowable_numbers(root, dtype)
+    wanted = _narrowable_numbers(id(root), dtype)
     params = [narrow(param, dtype) if number in wanted else param for number, param in enumerate(root.parameters())]
     with compat.with_parameters(root, params):
         return inner(*args, **kwargs)
@@ -204,8 +204,9 @@ compat.only_inlined(_traced_forward.__code__)
 
 
 @torch.compiler.assume_constant_result
-def _narrowable_numbers(root: nn.Module, dtype: torch.dtype) -> tuple[int, ...]:
+def _narrowable_numbers(root_id: int, dtype: torch.dtype) -> tuple[int, ...]:
     """The graph's guards cover the result, since they compare each parameter's dtype and `ParamMeta`."""
+    root = compat.traced_object(root_id)
     masters = {id(master) for _, _, master, _ in _narrowable(root, dtype)}
     return tuple(number for number, param in enumerate(root.parameters()) if id(param) in masters)
 
