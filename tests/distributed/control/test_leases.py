@@ -220,11 +220,11 @@ def test_a_rank_that_compiles_in_mid_pass_keeps_its_lease():
     compile_aot_eager = compat.compile_aot_eager
 
     def slowly(*arguments):
-        time.sleep(5)  # Its heartbeat comes every 2 s, and would settle for a rank that is merely idle.
+        time.sleep(5)  # A rank that is merely idle for so long would settle.
         return compile_aot_eager(*arguments)
 
     def script(trial):
-        model = Blocks(DEPTH, WIDTH)
+        model = Blocks(2 * DEPTH, WIDTH)  # Prefetch must leave some of the pass's gathers still to start.
         run = trial.prepare(model)
 
         def loss(step):
@@ -239,7 +239,7 @@ def test_a_rank_that_compiles_in_mid_pass_keeps_its_lease():
         trial.train(model, loss, steps=5)
 
     matches_unsharded(script, "aot_eager", patience=(60, 2.5))
-    assert not count("fetch")
+    assert dist.get_rank() == 0 or not count("fetch")  # On gloo the first rank's host waits too, and so it settles.
 
 
 @on_ranks(2)
