@@ -13,15 +13,14 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Hashable
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from zcompile import compat
 from zcompile.comm.streams import Streams
+from zcompile.control.fallbacks import LIBRARY_FOLDERS
 
-_NOT_THE_USERS = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[1]}{os.sep}")
 _MOST_REMEMBERED = 4096  # A loop that never steps must not grow without end.
 
 
@@ -33,7 +32,7 @@ class KernelLoads:
 
     def after_collective(self, name: str, tensor: Tensor) -> None:
         """The user has started a blocking collective on NCCL."""
-        place = (name, tensor.dtype, tensor.ndim, compat.first_place_outside(_NOT_THE_USERS))
+        place = (name, tensor.dtype, tensor.ndim, compat.first_place_outside(LIBRARY_FOLDERS))
         is_steady = place in self._this_step or place in self._last_step
         if len(self._this_step) < _MOST_REMEMBERED:
             self._this_step.add(place)

@@ -123,5 +123,4 @@ def _run_round(comm: Communicator, matrices: list[_Matrix], function: Function) 
 def _exchange(comm: Communicator, sent: Tensor, received: Tensor) -> Tensor:
     with logged("all_to_all", sent.nbytes):
         comm.complete(comm.collectives.transport.all_to_all([sent], [received]), "the rows of matrices")
-    received[comm.shard_rank].copy_(sent[comm.shard_rank])
     return received

@@ -29,7 +29,7 @@ class Call:
 def sharded_in(values: Iterable[Any]) -> list[ShardedTensor]:
     found = []
     for value in values:
-        if type(value) is ShardedTensor or isinstance(value, ShardedTensor):
+        if isinstance(value, ShardedTensor):
             found.append(value)
         elif isinstance(value, (list, tuple)):
             found += sharded_in(value)
