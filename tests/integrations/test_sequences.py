@@ -15,7 +15,7 @@ import zcompile
 from zcompile.integrations.accelerate import Accelerator
 from zcompile.integrations.transformers import TrainerMixin
 
-CONFIG = {"train_batch_size": "auto", "sequence_parallel_size": 2, "activation_checkpointing": {"profile": False}}
+CONFIG = {"train_batch_size": "auto", "sequence_parallel_size": 2, "zcompile": {"activations": "auto"}}
 
 
 def model(kind="mistral", **changes):

@@ -76,6 +76,7 @@ class CheckpointGroup:
 
 def _meet(runtime: Runtime, what: str, flags: int) -> int:
     """After Ctrl-C the ranks may have stopped in different parts of a step. A fence brings their gradients in line."""
+    runtime.checks.finish()  # No file may hold weights that a failed check has spoiled.
     interrupted = bool(interrupts.remark())
     if interrupted and not runtime.reducer.dirty:  # a peer that got further may be waiting at one
         runtime.reducer.fence(what)

@@ -44,6 +44,10 @@ class Streams:
     def wait(self, event: Any) -> None:
         """Hold the current stream, but not the host, until `event`."""
 
+    def is_done(self, event: Any) -> bool:
+        """Whether all the work before `event` has run. This never waits."""
+        return True
+
     def hold_host(self, event: Any) -> None:
         """Hold the host, and so all work queued from now on, until `event`."""
 
@@ -87,6 +91,9 @@ class CudaStreams(Streams):
     def wait(self, event: Any) -> None:
         if event is not None:
             torch.cuda.current_stream(self._device).wait_event(event)
+
+    def is_done(self, event: Any) -> bool:
+        return event.query()
 
     def hold_host(self, event: Any) -> None:
         event.synchronize()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 
 _BITS = {1: torch.uint8, 2: torch.int16}
 _PIECE = 2**22  # bounds the scratch memory
+_LEAST_SAMPLED, _SHORTEST_ROW = 1024, 64
 
 
 def fingerprint(value: Any) -> Any:
@@ -29,6 +31,22 @@ def _hash(bits: Tensor, start: int) -> Tensor:
     mixed = torch.arange(len(bits), dtype=torch.int32, device=bits.device).add_(start % 2**31)
     mixed.mul_(0x3C6EF35F).add_(bits).mul_(0x2C1B3C6D)
     return mixed.bitwise_xor_(mixed >> 15).mul_(0x297A2D39).bitwise_xor_(mixed >> 13).sum(dtype=torch.int32)
+
+
+def sample(tensor: Tensor, offset: int = 0) -> Tensor:
+    """Evenly spaced elements of a dense tensor: all of a small one, and of a large one about one for each row.
+
+    The spacing shares no factor with a row's length, so the elements come from all columns. `offset` shifts them.
+    """
+    count = tensor.numel()
+    row = tensor.shape[-1] if tensor.ndim else 1
+    spacing = max(1, min(count // _LEAST_SAMPLED, max(row, _SHORTEST_ROW)))
+    while count and math.gcd(spacing, row) > 1:
+        spacing -= 1
+    first = offset % spacing
+    if tensor.is_contiguous():
+        return tensor.as_strided((len(range(first, count, spacing)),), (spacing,), tensor.storage_offset() + first)
+    return tensor.take(torch.arange(first, count, spacing, device=tensor.device))
 
 
 def as_numbers(marks: Any) -> Any:

@@ -70,9 +70,10 @@ def _judge_backend(name: str) -> tuple[Verdict, str]:
 def _judge_activations(value: Any) -> tuple[Verdict, str]:
     if not value:
         return "ignored", "it is off"
-    return "honoured", "as activations='auto': blocks are recomputed and offloaded as the memory budget demands"
+    return "ignored", NOT_RECOMPUTED
 
 
+NOT_RECOMPUTED = 'it recomputes and offloads nothing here. For that, set "activations": "auto" in the zcompile section'
 NOT_WRITTEN = "zcompile does not write this report"
 _PLANNED = ignored("the planner decides this")
 _SIZE = ignored("the planner sizes buckets", whole())
@@ -200,7 +201,7 @@ KEYS: dict[str, Any] = {
         _INTERNAL,
     ),
     "pipeline": ignored("it acts only through DeepSpeed's API of that name"),
-    "activation_checkpointing": Rule(anything, _judge_activations),
+    "activation_checkpointing": ignored("it only configures calls of deepspeed.checkpointing.checkpoint"),
     **_each(
         "wall_clock_breakdown memory_breakdown dump_state flops_profiler tensorboard wandb comet csv_monitor", _REPORT
     ),

@@ -12,14 +12,13 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from zcompile.deepspeed.keys import NOT_WRITTEN
+from zcompile.deepspeed.keys import NOT_RECOMPUTED, NOT_WRITTEN
 from zcompile.deepspeed.reading import AUTO, as_pattern
 from zcompile.deepspeed.review import BATCH_KEYS, UNKNOWN, Review
 from zcompile.deepspeed.utils.leaves import get_z3_leaf_modules, is_of_class
 from zcompile.errors import ConfigError
 from zcompile.options import REPLICATE, SHARD, parse_dtype
 from zcompile.transforms import selection
-from zcompile.transforms.blocks import find_blocks
 from zcompile.transforms.precision import listed_as_fp32
 
 _log = logging.getLogger("zcompile")
@@ -50,7 +49,8 @@ class Settings:
         review.require_runnable()
         self.get, self.under = review.values.get, review.under
         self.notes = [f"{key} is replaced by the one that was passed in" for key in replaced if config.get(key)]
-        self.notes += [f"ignoring {f}" for f in review.findings if f.note.startswith((UNKNOWN, NOT_WRITTEN))]
+        noteworthy = (UNKNOWN, NOT_WRITTEN, NOT_RECOMPUTED)
+        self.notes += [f"ignoring {finding}" for finding in review.findings if finding.note.startswith(noteworthy)]
         self._resolve(model, supplied)
         self._fp32_patterns = self.get("data_types.keep_in_fp32_modules", listed_as_fp32(model, self.precision))
 
@@ -151,18 +151,10 @@ class Settings:
             "reduce_dtype": get("seq_parallel_communication_data_type" if split else "communication_data_type")
             or get("communication_data_type"),
             "sequence_parallel": get("sequence_parallel_size") if split else None,
-            "activations": "auto" if self._plans_activations(model) else None,
             "leaf_modules": self._leaves(model),
             "fp32_modules": list(self._fp32_layers(model)) or None,
         }
         return {name: value for name, value in options.items() if value is not None} | self.under("zcompile.")
-
-    def _plans_activations(self, model: nn.Module) -> bool:
-        if not (self.get("activation_checkpointing") or self.get("compile.offload_activation")):
-            return False
-        blocks = find_blocks(model)
-        self.notes += ["activation_checkpointing has no effect, since the model has no blocks"] * (not blocks)
-        return bool(blocks)
 
     def mesh_option(self) -> dict[str, DeviceMesh]:
         """All ranks ask together, once there is a process group."""

@@ -109,6 +109,7 @@ def _begin(runtime: Runtime, pairs: _Pairs, optimizer: Optimizer, frame: FrameTy
     weights = [weight for _, weight in pairs]
     what = f"stepping {type(optimizer).__name__} on {names(weights)}"
     checks.check_aliases(weights)
+    runtime.checks.poll()
     for model in {weight.model for weight in weights}:
         model.require_initialized()
     for param, _ in pairs:

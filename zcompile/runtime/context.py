@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from zcompile.comm.communicator import Communicator
 from zcompile.control.agreement import Agreement
 from zcompile.control.client import ControlClient
+from zcompile.control.device_checks import DeviceChecks
 from zcompile.control.one_sided import OneSided
 from zcompile.control.shard_server import ShardServer
 from zcompile.control.write_phase import WritePhases
@@ -37,6 +38,7 @@ class Runtime:
         self.depth = depth = PrefetchDepth(least_depth(comm.dp_group.launches))
         self.phases = phases = WritePhases(server)
         self.agreement = agreement = Agreement(client, phases, comm)
+        self.checks = DeviceChecks(comm.streams)
         self.one_sided = one_sided = OneSided(client, server, comm)
         self.recorder = recorder = Recorder(comm, phases, params, depth)
         self.registry = registry = ShardRegistry(comm, server, phases, params, recorder.track)

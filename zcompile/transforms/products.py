@@ -41,6 +41,11 @@ def carries_products(tensor: Tensor) -> bool:
     return hasattr(compat.storage_of(tensor), "products")
 
 
+def kept_products(handle: Tensor) -> list[Tensor]:
+    storage: Any = handle.untyped_storage()
+    return list(storage.products.kept.values())
+
+
 def product(handle: Tensor, number: int, left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
     """A second backward pass finds nothing kept, and nor does one whose handle a hook has copied. Both multiply."""
     products: _Products | None = getattr(handle.untyped_storage(), "products", None)

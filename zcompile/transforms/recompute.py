@@ -2,6 +2,7 @@
 
 torch's `checkpoint` would update buffers and run the user's hooks a second time, and cannot say what it has dropped.
 Here the first run saves all as usual, so whether to drop it is decided once the block has been seen to allow that.
+The second run gets the first one's state from a `Snapshot`, and a `Witness` checks that it gave the same tensors.
 """
 
 from __future__ import annotations
@@ -22,8 +23,14 @@ from zcompile.runtime.offload import Parked
 from zcompile.tensor.extension import inner_of
 from zcompile.tensor.subclass import ShardedTensor, weight_of
 from zcompile.transforms.param_dtype import narrow_for_recomputation
-from zcompile.transforms.products import carries_products
+from zcompile.transforms.products import carries_products, kept_products
 from zcompile.transforms.snapshot import Snapshot, copy_of
+from zcompile.transforms.witness import Witness
+
+_OTHER_VALUES = (
+    "its second run gave other values than its forward pass, so its gradients are wrong. It reads state that has "
+    "changed in between, such as a global variable, a generator or a tensor that was written through .data"
+)
 
 
 class Block:
@@ -32,6 +39,7 @@ class Block:
     def __init__(self, name: str) -> None:
         self.name, self.running = name, False
         self.current: Recomputation | None = None
+        self.has_run_again = False
 
     def __reduce__(self) -> Any:
         """A pickled model is plain."""
@@ -92,7 +100,7 @@ class Recomputation:
     """It lives for as long as autograd holds any tensor that the call saved."""
 
     def __init__(self, block: Block, runtime: Runtime, tables: compat.ModuleTables, inputs: Any) -> None:
-        self._block, self._runtime, self._tables = block, runtime, tables
+        self._block, self._runtime = block, runtime
         self._leaves, self._structure = compat.flatten(inputs)
         self._inputs = {id(leaf): _Saved(leaf) for leaf in self._leaves if isinstance(leaf, Tensor)}
         self._weights = [weight for table in tables.parameters for p in table.values() if (weight := weight_of(p))]
@@ -104,7 +112,9 @@ class Recomputation:
         kinds = filter(torch.amp.is_autocast_available, {runtime.comm.device.type, "cpu"})
         self._autocast = [(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)) for kind in kinds]
         self._caches_casts = torch.is_autocast_cache_enabled()
-        self._before = Snapshot(tables, runtime.comm.device)
+        self._before = Snapshot(tables, runtime.comm.device, self._leaves)
+        self._witness: Witness | None = None
+        self._witnessed: list[int] = []  # the places in `_saved` of the tensors that the witness has seen
 
     # The forward pass
 
@@ -130,14 +140,20 @@ class Recomputation:
         """Inputs go to the host if they are `parked`, or else to the user's `outer` hooks for saved tensors."""
         inputs = {id(compat.storage_of(leaf)) for leaf in self._leaves if isinstance(leaf, Tensor)} - {id(None)}
         kept = list(self._inputs.values())
-        for saved in filter(None, (ref() for ref in self._saved)):
-            assert saved.value is not None
-            if _is_weight(saved.value) or not _is_activation(saved.value):
+        dropped: list[Tensor] = []
+        for place, saved in enumerate(ref() for ref in self._saved):
+            if saved is None or saved.value is None or _is_weight(saved.value) or not _is_activation(saved.value):
                 continue
             if id(compat.storage_of(saved.value)) in inputs:
                 kept.append(saved)
-            else:
+            elif parts := self._parts_to_check(saved.value):
+                dropped += parts
+                self._witnessed.append(place)
                 saved.value, saved.dropped = None, True
+        if dropped:
+            with compat.plain_ops():
+                self._witness = Witness(dropped)
+            self._runtime.recorder.track(self._witness.values)
         for saved in kept:
             value = saved.value
             assert value is not None
@@ -146,6 +162,16 @@ class Recomputation:
             elif outer and not _is_weight(value):
                 saved.value, saved.fetch = None, functools.partial(outer[1], outer[0](value))
         self._leaves = [_Input(id(x), x.requires_grad) if isinstance(x, Tensor) else x for x in self._leaves]
+
+    def _parts_to_check(self, tensor: Any) -> list[Tensor]:
+        """The plain tensors that hold its values. A tensor with none cannot be checked, and so is never dropped."""
+        if hasattr(tensor, "__tensor_flatten__"):
+            parts = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+            return [plain for part in parts if isinstance(part, Tensor) for plain in self._parts_to_check(part)]
+        if carries_products(tensor):
+            return kept_products(tensor)
+        is_dense = tensor.layout is torch.strided and not tensor.is_nested
+        return [tensor] if is_dense and tensor.device == self._runtime.comm.device else []
 
     def run_hook(self, hook: Callable[..., Any], args: tuple[Any, ...]) -> Any:
         tensors = [leaf for leaf in compat.flatten(args[1:])[0] if isinstance(leaf, Tensor)]
@@ -167,7 +193,7 @@ class Recomputation:
             written = {n: copy_of(t) for n, t in enumerate(tensors) if (_version(t), t.requires_grad) != before[n]}
             changed = {key: value for key, value in kwargs.items() if id(value) != given.get(key)}
             copies = compat.map_tensors(self._remember, (result, changed))
-            after = Snapshot(self._tables, self._runtime.comm.device)
+            after = self._before.present()
             self._effects.append(_Effects(copies[0], written, copies[1], after))
         return result
 
@@ -198,21 +224,39 @@ class Recomputation:
             self._refuse("has a parameter that has been modified by an inplace operation since the forward pass")
         for model in {weight.model for weight in self._weights}:
             narrow_for_recomputation(model)
-        wanted = [ref() for ref in self._saved]
-        while not (wanted[-1] and wanted[-1].dropped):
-            wanted.pop()
-        wanted.reverse()
+        again = self._second_run()
+        with compat.plain_ops():
+            parts = [part for place in self._witnessed for part in self._parts_to_check(again[place])]
+            assert self._witness is not None
+            contradicted = self._witness.contradicts(parts)
+        for place in self._witnessed:
+            if saved := self._saved[place]():
+                saved.hold(again[place])
+        # The first verdict on a block is awaited, so that a block which never repeats itself spoils no update.
+        is_first, self._block.has_run_again = not self._block.has_run_again, True
+        self._runtime.checks.add(contradicted, functools.partial(_refuse, self._block.name, _OTHER_VALUES), is_first)
+
+    def _second_run(self) -> list[Tensor]:
+        """Returns what the block saves, up to the last tensor that was dropped."""
+        again: list[Tensor] = []
+        wanted = self._witnessed[-1] + 1
+        is_running = True
 
         def pack(tensor: Tensor) -> Tensor:
-            saved = wanted.pop()
+            saved = self._saved[len(again)]()
             if saved and saved.kind != (tensor.shape, tensor.dtype):
                 self._refuse("computed something else than in its forward pass")
+            again.append(tensor if _is_weight(tensor) else tensor.detach())
             if saved and saved.dropped:
-                saved.hold(tensor)
                 self._runtime.recorder.track(tensor)
-            if not wanted:
+            if len(again) == wanted:
                 raise _Enough
-            return tensor if _is_weight(tensor) else tensor.detach()
+            return again[-1]
+
+        def unpack(tensor: Tensor) -> Tensor:
+            if not is_running:
+                self._refuse("the loss uses a tensor that its second run left behind, as in a global list")
+            return tensor
 
         found = {x: self._unpack(self._inputs[x.key]) for x in self._leaves if isinstance(x, _Input)}
         found = {x: t if _is_weight(t) else t.detach().requires_grad_(x.requires_grad) for x, t in found.items()}
@@ -226,17 +270,25 @@ class Recomputation:
             stack.enter_context(self._runtime.recorder.repeating())
             stack.enter_context(self._before.restored())
             stack.enter_context(self._block.entered(self))
-            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(pack, _itself))
+            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(pack, unpack))
             stack.enter_context(contextlib.suppress(_Enough))
             self._replayed = iter(self._effects)
             self._call(*args, **kwargs)
             self._refuse("computed less than in its forward pass")
+        is_running = False
+        result = again.copy()
+        again.clear()  # A graph that the block has left behind holds `pack`, and must not hold these.
+        return result
 
     def _count_writes(self) -> list[tuple[int, int]]:
         return [(weight.shard.id, weight.shard.writes) for weight in self._weights]
 
     def _refuse(self, fault: str) -> NoReturn:
-        raise ShardingError(f'{self._block.name} is recomputed, and {fault}. Use activations="keep" for this model.')
+        _refuse(self._block.name, fault)
+
+
+def _refuse(name: str, fault: str) -> NoReturn:
+    raise ShardingError(f'{name} is recomputed, and {fault}. Use activations="keep" for this model.')
 
 
 class _Input(NamedTuple):
@@ -255,7 +307,3 @@ def _is_activation(tensor: Tensor) -> bool:
 
 def _version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else compat.version(tensor)
-
-
-def _itself(tensor: Tensor) -> Tensor:
-    return tensor

@@ -3,42 +3,58 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import operator
-import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from zcompile import compat
+from zcompile.transforms.reachable import Reachable
 
 Table = dict[Any, Any]
 
 
 class Snapshot:
-    """What a module's code reads beside its arguments: attributes, buffers, hooks, and the random generators."""
+    """What a module's code reads beside its input tensors: attributes, buffers, hooks, and random generators."""
 
-    def __init__(self, tables: compat.ModuleTables, device: torch.device, values: bool = True) -> None:
+    def __init__(self, tables: compat.ModuleTables, device: torch.device, arguments: Iterable[Any] = ()) -> None:
+        """It also covers the objects that the attributes and the call's other `arguments` lead to."""
+        self._state_count = len(tables.state)
+        self._reachable = Reachable(tables.state, [*arguments, *generators(device)])
+        self._tables = [*tables.all, *self._reachable.dicts]
+        self._capture(values=True)
+
+    def present(self, values: bool = True) -> Snapshot:
+        """A snapshot of the same objects, as they are now."""
+        later = copy.copy(self)
+        later._capture(values)
+        return later
+
+    def _capture(self, values: bool) -> None:
         """With `values` it copies the tensors among buffers and attributes, which the module may write."""
-        self._tables, self._device, self._values = tables, device, values
-        self._contents = [table.copy() for table in tables.all]
-        self._drawn = [generator.get_state() for generator in generators(device)], random.getstate()
+        self._values = values
+        self._contents = [table.copy() for table in self._tables]
+        self._items = [items.copy() for items in self._reachable.lists]
+        self._drawn = [generator.get_state() for generator in self._reachable.generators]
         self._contents = self._fresh()
 
     def restore(self) -> None:
-        for table, contents in zip(self._tables.all, self._fresh()):
+        for table, contents in zip(self._tables, self._fresh()):
             if len(table) != len(contents) or (table and not all(map(operator.is_, table.values(), contents.values()))):
                 for key in table.keys() - contents.keys():
                     del table[key]
                 table.update(contents)
-        for generator, state in zip(generators(self._device), self._drawn[0]):
+        for items, contents in zip(self._reachable.lists, self._items):
+            items[:] = contents
+        for generator, state in zip(self._reachable.generators, self._drawn):
             generator.set_state(state)
-        random.setstate(self._drawn[1])
 
     @contextlib.contextmanager
     def restored(self) -> Iterator[None]:
-        present = Snapshot(self._tables, self._device, values=False)
+        present = self.present(values=False)
         try:
             self.restore()
             yield
@@ -48,7 +64,7 @@ class Snapshot:
     def _fresh(self) -> list[Table]:
         """The contents, with their own copy of each tensor that may be written."""
         contents, copies = list(self._contents), dict[int, Tensor]()
-        for index in range(len(self._tables.state) if self._values else 0):
+        for index in range(self._state_count if self._values else 0):
             if Tensor in map(type, (table := contents[index]).values()):
                 tensors = {key: value for key, value in table.items() if type(value) is Tensor}
                 copies |= {id(value): copy_of(value) for value in tensors.values() if id(value) not in copies}

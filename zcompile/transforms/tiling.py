@@ -8,11 +8,10 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import hashlib
 import itertools
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -20,7 +19,7 @@ from torch import Tensor, nn
 from zcompile import compat, compiler
 from zcompile.errors import ShardingError, some
 from zcompile.ops.library import define, library
-from zcompile.transforms import wrap
+from zcompile.transforms import tiling_checks, wrap
 from zcompile.transforms.snapshot import generators
 
 SLOT = "_forward_inside_tiling"
@@ -33,6 +32,7 @@ class Tiling:
 
     def __init__(self, module: nn.Module, tokens: int) -> None:
         self.tokens, self.key, self.deferring = tokens, torch.tensor(next(_serials), device="cpu"), False
+        self.has_run = self.has_run_again = False
         _modules[int(self.key)] = module
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tiling:
@@ -53,7 +53,7 @@ def install(module: nn.Module, tokens: int, around: Callable[..., Any] | None = 
 def _token_by_token(module: nn.Module, inner: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Tensor:
     given = [*args, *kwargs.values()]
     if len(given) != 1 or not isinstance(given[0], Tensor):
-        _refuse(module, "does not take exactly one tensor")
+        tiling_checks.refuse(module, "does not take exactly one tensor")
     return run(module, given[0].reshape(-1, given[0].shape[-1]), autocast_dtype(given[0])).view(given[0].shape)
 
 
@@ -83,7 +83,7 @@ def _on_tiles(
         if labels is not None:
             return nn.functional.cross_entropy(result.float(), labels, ignore_index=ignored, reduction="none")
         if not isinstance(result, Tensor) or result.shape != rows.shape:
-            _refuse(module, "does not keep its input's shape")
+            tiling_checks.refuse(module, "does not keep its input's shape")
         return result.to(dtype or rows.dtype)
 
     with compat.autograd_inside_operator(), compat.with_parameters(module, weights):
@@ -99,121 +99,118 @@ def _tiles(rows: Tensor, labels: Tensor | None, tokens: int) -> Iterator[tuple[s
 def _results(
     rows: Tensor, weights: list[Tensor], labels: Tensor | None, key: Tensor, tokens: int, ignored: int,
     dtype: torch.dtype | None,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """The second is the random generator's state, from which the backward pass draws the same dropout."""
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    """The result, and two things for the backward pass, which runs the module again.
+
+    Those are the random generator's state, so that it draws the same dropout, and a sample of the result to check it.
+    """
     shape, kind = (rows.shape, dtype or rows.dtype) if labels is None else (rows.shape[:1], torch.float32)
-    return rows.new_empty(shape, dtype=kind), key.new_empty(_STATE_BYTES, dtype=torch.uint8)
+    result = rows.new_empty(shape, dtype=kind)
+    return result, key.new_empty(_STATE_BYTES, dtype=torch.uint8), result.new_empty(_sampled(result).shape)
+
+
+def _sampled(result: Tensor) -> Tensor:
+    """A view of a few elements of each row."""
+    return result if result.ndim == 1 else result[:, :: max(1, result.shape[1] // _SAMPLED_COLUMNS)]
 
 
 _STATE_BYTES = 8192  # more than any generator's, and a digest after it
-_DIGEST_BYTES = 8
-
-
-def _switches(module: nn.Module) -> Tensor:
-    """A digest of what steers a module beside its parameters: `training`, the active adapter, buffers and so on."""
-
-    def mark(value: Any) -> Any:
-        if isinstance(value, Tensor):
-            return id(value), value.is_inference() or compat.version(value)
-        names = type(value) is list and all(isinstance(item, str) for item in value)
-        return value if names or type(value) in (bool, int, float, str) else None
-
-    attributes = ((vars(part) | compat.own_buffers(part)).items() for part in module.modules())
-    found = [[(name, known) for name, value in own if (known := mark(value)) is not None] for own in attributes]
-    digest = hashlib.blake2b(repr(found).encode(), digest_size=_DIGEST_BYTES).digest()
-    return torch.tensor(list(digest), dtype=torch.uint8, device="cpu")
-
-
-def _refuse(module: nn.Module, fault: str) -> NoReturn:
-    raise ShardingError(f"{type(module).__name__} is tiled, and {fault}. Leave it out of tile_modules.")
-
-
-def _require_repeatable(module: nn.Module, state: Tensor) -> None:
-    if not torch.equal(state[-_DIGEST_BYTES:], _switches(module)):
-        _refuse(module, "has been switched since its forward pass, as by eval(), set_adapter or a new attribute")
-    if any(compat.forward_hooks(part) for part in module.modules() if part is not module):
-        _refuse(module, "has a forward hook inside it, whose tensors have no gradients")
+_SAMPLED_COLUMNS = 16
 
 
 @compiler.disable
 def _forward(
     rows: Tensor, weights: list[Tensor], labels: Tensor | None, key: Tensor, tokens: int, ignored: int,
     dtype: torch.dtype | None,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
-    result, state = _results(rows, weights, labels, key, tokens, ignored, dtype)
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    result, state, sample = _results(rows, weights, labels, key, tokens, ignored, dtype)
     module, drawn = _modules[int(key)], generators(rows.device)[-1].get_state()
     state.zero_()[: len(drawn)] = drawn
-    state[-_DIGEST_BYTES:] = _switches(module)
+    state[-tiling_checks.DIGEST_BYTES :] = tiling_checks.switches(module)
     # All that the operator takes is detached, so autograd records only what it would miss.
     detached = [weight.detach() for weight in weights]
     with _on_tiles(key, detached, ignored, dtype, rows.device) as compute, torch.enable_grad():
         for part, tile, targets in _tiles(rows, labels, tokens):
             value = compute(tile, targets)
             if value.requires_grad:
-                _refuse(module, "uses a tensor that needs a gradient, but is neither its input nor its parameter")
-            if not part.start and not torch.equal(state[-_DIGEST_BYTES:], _switches(module)):
-                _refuse(module, "changes its own buffers or attributes, which each tile would do again")
+                tiling_checks.refuse(
+                    module, "uses a tensor that needs a gradient, but is neither its input nor its parameter"
+                )
+            if not part.start and not torch.equal(state[-tiling_checks.DIGEST_BYTES :], tiling_checks.switches(module)):
+                tiling_checks.refuse(module, "changes its own buffers or attributes, which each tile would do again")
             result[part] = value
             del value
-    return result, state
+        if labels is None and len(rows) and not rows.is_meta:
+            tiling_checks.require_token_by_token(module, compute, rows)
+    return result, state, sample.copy_(_sampled(result))
 
 
 def _gradients(
-    grad: Tensor, state: Tensor, wanted: list[bool], rows: Tensor, weights: list[Tensor], *_: Any
+    grad: Tensor, state: Tensor, sample: Tensor, wanted: list[bool], rows: Tensor, weights: list[Tensor], *_: Any
 ) -> list[Tensor]:
     return [tensor.new_zeros(tensor.shape) for tensor, needed in zip([rows, *weights], wanted) if needed]
 
 
 @compiler.disable
 def _backward(
-    grad: Tensor, state: Tensor, wanted: list[bool], rows: Tensor, weights: list[Tensor], labels: Tensor | None,
-    key: Tensor, tokens: int, ignored: int, dtype: torch.dtype | None,
+    grad: Tensor, state: Tensor, sample: Tensor, wanted: list[bool], rows: Tensor, weights: list[Tensor],
+    labels: Tensor | None, key: Tensor, tokens: int, ignored: int, dtype: torch.dtype | None,
 ) -> list[Tensor]:  # fmt: skip
     module = _modules[int(key)]
-    _require_repeatable(module, state)
+    tiling_checks.require_repeatable(module, state)
     sources, generator = list(itertools.compress([rows, *weights], wanted)), generators(rows.device)[-1]
     # A weight's sum over many tiles would lose its later terms in a narrow dtype.
     sums = [t.new_zeros(t.shape, dtype=torch.float32 if t is not rows and t.itemsize < 4 else None) for t in sources]
     leaves = [weight.detach().requires_grad_(needed) for weight, needed in zip(weights, wanted[1:])]
     unused = {id(leaf): name for (name, _), leaf in zip(module.named_parameters(), leaves) if leaf.requires_grad}
+    again = torch.empty_like(sample)
     present = generator.get_state()
     generator.set_state(state[: len(present)].clone())
     try:
         with _on_tiles(key, leaves, ignored, dtype, rows.device) as compute, torch.enable_grad():
             for part, tile, targets in _tiles(rows, labels, tokens):
                 inputs = [tensor for tensor in (tile.requires_grad_(wanted[0]), *leaves) if tensor.requires_grad]
-                found = torch.autograd.grad(compute(tile, targets), inputs, grad[part].detach(), allow_unused=True)
+                value = compute(tile, targets)
+                again[part] = _sampled(value.detach())
+                found = torch.autograd.grad(value, inputs, grad[part].detach(), allow_unused=True)
                 for source, total, share in zip(inputs, sums, found):
                     if share is not None:
                         (total[part] if source is tile else total).add_(share)
                         unused.pop(id(source), None)
-                del found
+                del found, value
     finally:
         generator.set_state(present)
+    tiling_checks.require_same_results(module, sample, again, dtype)
     if unused and len(rows):  # an optimizer passes over None, but decays a weight whose gradient is zero
-        _refuse(module, f"does not use {some(unused.values())}, whose gradient would be zero in place of None")
+        tiling_checks.refuse(
+            module, f"does not use {some(unused.values())}, whose gradient would be zero in place of None"
+        )
     return [total.to(source.dtype) for total, source in zip(sums, sources)]
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
     rows, weights, labels, key, *ctx.settings = inputs
     ctx.wanted = [tensor.requires_grad for tensor in (rows, *weights)]
-    ctx.save_for_backward(output[1], labels, key, rows, *weights)
+    ctx.save_for_backward(*output[1:], labels, key, rows, *weights)
 
 
-def _differentiate(ctx: Any, grad: Tensor, _: Any) -> tuple[Any, ...]:
+def _differentiate(ctx: Any, grad: Tensor, *_: Any) -> tuple[Any, ...]:
     if torch.is_grad_enabled():
         raise ShardingError("A tiled module has no second derivatives. Leave it out of tile_modules.")
-    state, labels, key, rows, *weights = ctx.saved_tensors
-    found = iter(_tiled_backward(grad, state, ctx.wanted, rows, weights, labels, key, *ctx.settings))
+    state, sample, labels, key, rows, *weights = ctx.saved_tensors
+    found = iter(_tiled_backward(grad, state, sample, ctx.wanted, rows, weights, labels, key, *ctx.settings))
     first, *others = (next(found) if needed else None for needed in ctx.wanted)
     return first, others, *[None] * 5
 
 
 _ARGUMENTS = "Tensor rows, Tensor[] weights, Tensor? labels, Tensor key, int tokens, int ignored, ScalarType? dtype"
 # Tagged as random, so that activation checkpointing repeats its dropout.
-_tiled = define(f"tiled({_ARGUMENTS}) -> (Tensor, Tensor)", _forward, _results, torch.Tag.nondeterministic_seeded)
+_tiled = define(
+    f"tiled({_ARGUMENTS}) -> (Tensor, Tensor, Tensor)", _forward, _results, torch.Tag.nondeterministic_seeded
+)
 _tiled_backward = define(
-    f"tiled_backward(Tensor grad, Tensor state, bool[] wanted, {_ARGUMENTS}) -> Tensor[]", _backward, _gradients
+    f"tiled_backward(Tensor grad, Tensor state, Tensor sample, bool[] wanted, {_ARGUMENTS}) -> Tensor[]",
+    _backward,
+    _gradients,
 )
 torch.library.register_autograd("zcompile::tiled", _differentiate, setup_context=_save, lib=library)

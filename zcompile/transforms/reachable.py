@@ -1,0 +1,93 @@
+"""Finds the mutable Python objects that a module's attributes and a call's arguments lead to.
+
+It looks a few steps deep, and passes over large containers, so that it costs little at each call of a block. What it
+misses is not restored for a second run, and `witness.py` then notices if that changes a result.
+"""
+
+from __future__ import annotations
+
+import collections
+import enum
+import functools
+import random
+import sys
+import types
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+_DEPTH, _MOST_ITEMS = 3, 256
+_TORCHS_ATTRIBUTES = frozenset(vars(nn.Module()))
+
+
+class Generator(NamedTuple):
+    """A random generator of any library."""
+
+    get_state: Callable[[], Any]
+    set_state: Callable[[Any], Any]
+
+
+class _Kind(enum.Enum):
+    DICT = enum.auto()
+    LIST = enum.auto()
+    TUPLE = enum.auto()
+    OBJECT = enum.auto()
+    GENERATOR = enum.auto()
+
+
+class Reachable:
+    def __init__(self, attributes: Iterable[dict[str, Any]], arguments: Iterable[Any]) -> None:
+        self.dicts: list[dict[Any, Any]] = []  # An object is here as its `__dict__`.
+        self.lists: list[list[Any]] = []
+        self.generators = [Generator(random.getstate, random.setstate)]
+        if numpy_random := sys.modules.get("numpy.random"):
+            self.generators.append(Generator(numpy_random.get_state, numpy_random.set_state))
+        values = [*arguments, *(table[name] for table in attributes for name in table.keys() - _TORCHS_ATTRIBUTES)]
+        seen: set[int] = set()
+        for _ in range(_DEPTH):
+            found = {id(value): value for value in values if _kind_of(type(value)) and id(value) not in seen}
+            seen.update(found)
+            values = [inner for value in found.values() for inner in self._add(value)]
+
+    def _add(self, value: Any) -> Iterable[Any]:
+        """Returns the values inside it."""
+        kind = _kind_of(type(value))
+        if kind is _Kind.GENERATOR:
+            self.generators.append(_as_generator(value))
+            return ()
+        container = vars(value) if kind is _Kind.OBJECT else value
+        if len(container) > _MOST_ITEMS:
+            return ()
+        if kind is _Kind.LIST:
+            self.lists.append(container)
+        elif kind is not _Kind.TUPLE:
+            self.dicts.append(container)
+            return container.values()
+        return container
+
+
+@functools.lru_cache(maxsize=1024)
+def _kind_of(cls: type) -> _Kind | None:
+    """None for what is immutable, and for the machinery of Python and torch, such as a queue that threads share."""
+    library = str(cls.__module__).partition(".")[0]
+    if cls in (dict, collections.OrderedDict, collections.defaultdict):
+        return _Kind.DICT
+    if cls in (list, tuple):
+        return _Kind.LIST if cls is list else _Kind.TUPLE
+    if cls in (torch.Generator, random.Random) or (library == "numpy" and cls.__name__ in ("Generator", "RandomState")):
+        return _Kind.GENERATOR
+    if cls is types.SimpleNamespace:
+        return _Kind.OBJECT
+    if library in sys.stdlib_module_names or library in ("torch", "zcompile") or not cls.__dictoffset__:
+        return None
+    return None if issubclass(cls, nn.Module | torch.Tensor | type | dict | types.ModuleType) else _Kind.OBJECT
+
+
+def _as_generator(value: Any) -> Generator:
+    if isinstance(value, random.Random):
+        return Generator(value.getstate, value.setstate)
+    if bits := getattr(value, "bit_generator", None):
+        return Generator(lambda: bits.state, functools.partial(setattr, bits, "state"))
+    return Generator(value.get_state, value.set_state)
