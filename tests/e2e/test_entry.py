@@ -53,10 +53,21 @@ def test_compiling_only_some_blocks_of_an_unsharded_model_is_refused():
         torch.optim.SGD(model.parameters()).step()
 
 
-def test_a_disabled_compile_is_refused(monkeypatch):
+def test_with_the_compiler_switched_off_the_one_line_script_still_trains(monkeypatch):
     monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")
-    done = run_script(EXAMPLES / "one_line.py")
-    assert "torch.compile is disabled" in done.stderr and not done.stdout
+    done = run_script(EXAMPLES / "one_line.py", ranks=2)
+    first, *_, last = (float(line.split()[-1]) for line in done.stdout.splitlines())
+    assert last < first / 2 and "is compiling" not in done.stderr
+
+
+def test_a_script_that_names_the_backend_and_shards_nothing_is_refused(tmp_path):
+    (script := tmp_path / "train.py").write_text(
+        "import torch\n"
+        "model = torch.nn.Linear(2, 2)\n"
+        "torch.compile(lambda x: model(x), backend='zero3', disable=True)(torch.ones(2)).sum().backward()\n"
+        "torch.optim.SGD(model.parameters()).step()\n"
+    )
+    assert "has sharded no model" in run_script(script, variables={"WORLD_SIZE": "2"}).stderr
 
 
 def test_another_backend_leaves_a_plain_model_alone():

@@ -12,6 +12,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from zcompile import compat, compiler
 from zcompile.backend import ddp, regions
 from zcompile.backend.compile import compiler_name, zero3
+from zcompile.optim.step import watch_optimizers
 from zcompile.sharding.module_state import model_of
 from zcompile.sharding.shard import shard
 
@@ -19,6 +20,20 @@ from zcompile.sharding.shard import shard
 def install() -> None:
     register_module_module_registration_hook(_shard_on_compile)
     compat.register_backend("zero3", zero3)
+    compat.on_disabled_compile(zero3, _shard_without_compiling)
+
+
+def _shard_without_compiling(target: Any, options: dict[str, Any]) -> Any:
+    """Under `disable=True` or TORCHDYNAMO_DISABLE, a model is sharded all the same, and runs eagerly."""
+    owner = getattr(target, "__self__", None)  # `Module.compile` passes a method.
+    if isinstance(target, nn.Module):
+        wrapper = compiler.disable(shard(compat.unwrap_compiled(target), **options))
+        ddp.add_attributes(wrapper, target)  # type: ignore[arg-type]
+        return wrapper
+    if isinstance(owner, nn.Module):
+        shard(owner, **options)
+    watch_optimizers()
+    return target
 
 
 def _shard_on_compile(wrapper: nn.Module, name: str, module: nn.Module | None) -> None:

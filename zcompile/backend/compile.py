@@ -17,6 +17,7 @@ from zcompile import compat, passes
 from zcompile.backend import regions, unpacking
 from zcompile.backend.anchor import Anchor
 from zcompile.errors import ShardingError
+from zcompile.optim.step import watch_optimizers
 from zcompile.options import checked
 from zcompile.passes.casts import narrow_transfers
 from zcompile.passes.markers import Param, mark_parameters
@@ -42,6 +43,7 @@ def zero3(
 ) -> Callable[..., Any]:
     """Compile one of Dynamo's graphs."""
     weights = [weight for value in inputs if (weight := weight_of(value))]
+    watch_optimizers()
     try:
         _refuse_unsharded(graph_module.graph.find_nodes(op="placeholder"), inputs)
         for model in dict.fromkeys(weight.model for weight in weights):
@@ -148,8 +150,9 @@ def _run(
     try:
         with products.forward_pass(handle, runtime.recorder) if selective else contextlib.nullcontext():
             results = compiled(anchor, handle, *inputs)
-    except Exception:
+    except Exception as error:
         runtime.recorder.after_graph(())
+        runtime.meetings.note_exception(type(error).__name__)  # Ending the pass may wait for ranks that wait for this.
         if not runtime.phases.off_training_thread:
             runtime.agreement.end_pass()
         raise
@@ -209,7 +212,8 @@ def _refuse_unsharded(placeholders: list[fx.Node], inputs: Sequence[Any]) -> Non
 
 
 def _is_held(param: nn.Parameter) -> bool:
-    return any(own is param for module in compat.live_modules() for own in compat.own_parameters(module).values())
+    held = (own for module in compat.live_modules() for own in compat.own_parameters(module).values())
+    return any(own is param for own in held) or compat.is_frozen(param)
 
 
 def _needs_real_parameters(graph_module: fx.GraphModule) -> bool:

@@ -10,8 +10,10 @@ from zcompile.compat.autograd import (
     allows_saved_tensors_hooks,
     autograd_inside_operator,
     backward_id,
+    makes_a_scalar,
     next_autograd_nodes,
     next_node_number,
+    node_number,
     run_first,
     running_edges,
     running_node_number,
@@ -80,11 +82,12 @@ from zcompile.compat.dynamo import (
     unwrap_compiled,
 )
 from zcompile.compat.frames import (
+    backward_roots,
     caller_frame,
     compile_call,
     compile_context,
     first_place_outside,
-    inside_disabled_compile,
+    is_frozen,
     is_kept_from_compiling,
     is_running,
     kernel_scope,
@@ -111,6 +114,7 @@ from zcompile.compat.lowering import (
 )
 from zcompile.compat.modules import (
     APPLY,
+    GLOBAL_HOOK_TABLES,
     LOAD_STATE,
     ModuleTables,
     apply_to_module,
@@ -177,5 +181,6 @@ from zcompile.compat.wrapper import (
     allow_side_effects_in_checkpoints,
     asks_for_one_graph,
     compile_shared,
+    on_disabled_compile,
     replace_forward,
 )

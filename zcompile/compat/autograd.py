@@ -57,6 +57,15 @@ def running_node_number() -> int:
     return -1 if node is None else node._sequence_nr()
 
 
+def node_number(node: Any) -> int:
+    return node._sequence_nr()
+
+
+def makes_a_scalar(node: Any) -> bool:
+    """Whether the forward operator of `node` gave nothing but tensors of no dimensions."""
+    return all(not result.shape for result in node._input_metadata)
+
+
 def next_node_number() -> int:
     """What the next autograd node that this thread makes will have."""
     return torch.autograd._get_sequence_nr()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import threading
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -31,6 +32,9 @@ class _Own(threading.local):
 own_collectives = _Own()
 # Tensor subclasses to dispatch to from a list of lists, such as the inputs of `scatter`. torch does not look there.
 in_nested_lists: set[type] = set()
+# The script's sends and receives, by their group's name. gloo counts them among its collectives.
+messages: Counter[str] = Counter()
+_POINT_TO_POINT = ("c10d::send", "c10d::recv_", "c10d::recv_any_source_")
 
 
 def _is_nccl(boxed_group: Any) -> bool:
@@ -56,6 +60,8 @@ def before_each_collective(callback: Callable[[], None], after: AfterCollective)
         if kind := next((type(item) for item in nested if type(item) in in_nested_lists), None):
             return kind.__torch_dispatch__(op, (kind,), args, kwargs)
         callback()
+        if op.name() in _POINT_TO_POINT:
+            messages[dist.ProcessGroup.unbox(args[1]).group_name] += 1
         result = op.redispatch(keys.remove(key), *args, **kwargs)
         if keys.has(torch._C.DispatchKey.CUDA):
             named = dict(zip(_argument_names(op), args)) | kwargs

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import AllgatherOptions, AllToAllOptions, ReduceScatterOptions
 
-from zcompile.compat.collective_hook import own_collectives
+from zcompile.compat.collective_hook import messages, own_collectives
 
 _CUDA = torch.device("cuda")
 
@@ -94,8 +94,8 @@ def nccl_groups() -> list[dist.ProcessGroup]:
 def collectives_started(backend: str) -> dict[str, int]:
     """For each group that has `backend`, such as "cuda:nccl", by name: how many collectives this rank has started.
 
-    NCCL's count leaves out sends and receives. gloo's does not, so it may differ between ranks for good. A
-    backend that keeps no count is left out.
+    Sends and receives do not count, but on gloo those from before the first sharding do. A backend that keeps no count
+    is left out.
     """
     device = torch.device(backend.partition(":")[0])
     counts: dict[str, int] = {}
@@ -103,7 +103,8 @@ def collectives_started(backend: str) -> dict[str, int]:
     for group in list(dist.distributed_c10d._world.pg_backend_config):
         try:
             if _has(group, backend):
-                counts[group.group_name] = group._get_backend(device)._get_sequence_number_for_group()
+                count = group._get_backend(device)._get_sequence_number_for_group()
+                counts[group.group_name] = count - (messages[group.group_name] if "gloo" in backend else 0)
         except RuntimeError as error:  # such as nccl-lazy's
             if "sequence numbers" not in str(error):
                 raise

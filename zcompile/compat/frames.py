@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import gc
-import inspect
-import os
 import sys
 import threading
 from collections.abc import Callable
@@ -117,9 +115,21 @@ def outermost_backward_node() -> Any:
     return found
 
 
+def backward_roots(thread: int) -> list[Any]:
+    """The nodes at which the backward pass starts that `thread` is in. The engine does not tell its hooks."""
+    frame = _find_frame(lambda frame: frame.f_code is torch.autograd.graph._engine_run_backward.__code__, thread)
+    outputs = frame.f_locals["t_outputs"] if frame else ()
+    return [output.grad_fn if isinstance(output, torch.Tensor) else output.node for output in outputs]
+
+
 def live_modules() -> list[nn.Module]:
-    """All in this process that are fully built."""
+    """All in this process that are fully built, but for those that `gc.freeze` has hidden."""
     return [item for item in gc.get_objects() if issubclass(type(item), nn.Module) and "_modules" in vars(item)]
+
+
+def is_frozen(value: object) -> bool:
+    """Whether it was there at a call of `gc.freeze`. So may a module that holds it have been."""
+    return gc.get_freeze_count() > 0 and not any(item is value for item in gc.get_objects())
 
 
 def refuse_to_trace_grad() -> None:
@@ -150,9 +160,3 @@ def compile_context(wrapper: nn.Module) -> Any:
     frame = _find_frame(lambda frame: frame.f_code is type(wrapper).__init__.__code__)
     assert frame is not None
     return frame.f_locals["dynamo_ctx"]
-
-
-def inside_disabled_compile() -> bool:
-    code = inspect.unwrap(torch.compile).__code__  # Lightning wraps it
-    frame = _find_frame(lambda frame: frame.f_code is code)
-    return frame is not None and (frame.f_locals["disable"] or os.environ.get("TORCHDYNAMO_DISABLE") == "1")

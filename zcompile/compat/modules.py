@@ -104,4 +104,5 @@ def replaced_call(module: nn.Module) -> Any:
     return module._compiled_call_impl
 
 
+GLOBAL_HOOK_TABLES = 2  # They come last in `ModuleTables.hooks`.
 APPLY, LOAD_STATE = "_apply", "_load_from_state_dict"

@@ -11,6 +11,24 @@ import torch._dynamo
 from torch import nn
 
 
+def on_disabled_compile(backend: Callable[..., Any], instead: Callable[[Any, dict[str, Any]], Any]) -> None:
+    """A `torch.compile` with `backend` that is switched off then returns `instead(target, options)`.
+
+    torch would return its target as it is, and call no hook and no backend.
+    """
+    original = torch._dynamo.optimize
+
+    @functools.wraps(original)
+    def optimize(*args: Any, **kwargs: Any) -> Any:
+        decorator, asked = original(*args, **kwargs), kwargs.get("backend")
+        is_off = isinstance(decorator, torch._dynamo.eval_frame._NullDecorator)
+        if not is_off or getattr(asked, "compiler_fn", None) is not backend:
+            return decorator
+        return lambda target: instead(target, asked.kwargs.get("options") or {})  # type: ignore[union-attr]
+
+    torch._dynamo.optimize = optimize
+
+
 def asks_for_one_graph(context: Any) -> bool:
     return context.fullgraph
 

@@ -6,6 +6,7 @@
 - A *lease* is an agreement on a whole forward or backward pass.
 - Otherwise a rank goes *one-sided*: it fetches shards from their owners' `ShardServer`, and pushes gradients there.
 - A *barrier* is a point that all ranks must reach. If they reach different ones, all get an error.
+- A *meeting* is an agreement among the ranks that split a sequence. It does not involve the coordinator.
 - A *write phase* follows a barrier. Shards change only inside one.
 
 Serving never needs the thread that trains, and never waits for the asker.

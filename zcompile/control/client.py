@@ -31,6 +31,12 @@ class ControlClient:
         self.rank, self.names, self._server, self._token, self.timeout = rank, names, server, token, timeout
         self.active = False  # set by work that sends no ballot, so that waiting peers know of it
         self.failure = ""
+        self.barrier = ""  # what this rank is waiting for all ranks to do, if anything
+        # Each answers a peer's request of one kind, on a thread of its own.
+        self.handlers: dict[str, Callable[[Connection, Message], None]] = {
+            "fetch": server.serve_fetch,
+            "push": server.serve_push,
+        }
         self._stopped = threading.Event()
         self._verdicts: queue.SimpleQueue[Verdict] = queue.SimpleQueue()
         self._freed: deque[list[int]] = deque()
@@ -79,6 +85,7 @@ class ControlClient:
         if self.failure:
             return Verdict(False, error="peer")
         ballot.grace = _GRACE * (time.monotonic() - self._answered)
+        self.barrier = "" if ballot.need == "try" else ballot.what
         try:
             self._soon(self._relay.submit, [ballot], self._server.take_dropped())
             self._waiting = True
@@ -96,6 +103,7 @@ class ControlClient:
             self._soon(self._relay.withdraw, self.rank)
 
     def on_verdict(self, verdict: Verdict) -> None:
+        self.barrier = ""
         self._verdicts.put(verdict)
 
     def on_freed(self, shards: list[int]) -> None:
@@ -113,8 +121,8 @@ class ControlClient:
 
     # One-sided transfers
 
-    def request(self, peer: int, header: Message, send: Iterable[Tensor], receive: Sequence[Tensor]) -> None:
-        """Fetch from `peer`, or push to it. Raises OSError if it is lost.
+    def request(self, peer: int, header: Message, send: Iterable[Tensor], receive: Sequence[Tensor]) -> Message:
+        """Fetch from `peer`, push to it, or ask it something. Returns its reply, or raises OSError if it is lost.
 
         A connection is kept only in a job so small that every rank can serve all the others at once.
         """
@@ -132,11 +140,16 @@ class ControlClient:
             if not kept:
                 self._connections.discard(connection)
                 connection.close()
+        return reply
 
-    def _connect(self, peer: int) -> Connection:
+    def open_line(self, peer: int) -> Connection:
+        """A connection that stays open, and does not count against those that `peer` serves at once."""
+        return self._connect(peer, "line")
+
+    def _connect(self, peer: int, role: str = "data") -> Connection:
         if self.failure:
             raise ConnectionError(self.failure)
-        connection = Connection.open(self._address_of(peer), self._greeting("data"), self.timeout)
+        connection = Connection.open(self._address_of(peer), self._greeting(role), self.timeout)
         self._connections.add(connection)
         return connection
 
@@ -146,10 +159,17 @@ class ControlClient:
     def _serve(self, connection: Connection, greeting: Message) -> None:
         if greeting["role"] == "child":
             return self._attach(greeting["rank"], connection)
+        if greeting["role"] == "line":
+            self._connections.add(line := Connection(connection.detach()))
+            start_thread("line", self._answer_requests, line)
+        else:
+            self._answer_requests(connection)
+
+    def _answer_requests(self, connection: Connection) -> None:
         with contextlib.suppress(OSError):  # how a connection ends. A peer that is lost is named by its neighbours
             while True:
                 request = connection.receive()
-                (self._server.serve_push if "fence" in request else self._server.serve_fetch)(connection, request)
+                self.handlers[request["kind"]](connection, request)
 
     # Liveness
 
@@ -163,7 +183,7 @@ class ControlClient:
             compiling, active, self.active, reports = compat.compiler_is_busy(), self.active, False, []
             if active or compiling:
                 active_at = time.monotonic()
-            if self._relay.inquiring and (news := (active_at, compiling, _collectives_started())) != told:
+            if self._relay.inquiring and (news := (active_at, compiling, collectives_started())) != told:
                 told, reports = news, [Report(self.rank, time.monotonic() - active_at, *news[1:])]
             if len(self.names) == 1:
                 self.free_alone()
@@ -219,6 +239,6 @@ class ControlClient:
                 self._loop.call_soon_threadsafe(call, *args)
 
 
-def _collectives_started() -> dict[str, int]:
+def collectives_started() -> dict[str, int]:
     backends = ("cuda:nccl", "cpu:gloo")
     return {f"{group} {name}": n for name in backends for group, n in compat.collectives_started(name).items()}

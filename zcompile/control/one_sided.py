@@ -36,7 +36,11 @@ class OneSided:
     def fetch(self, ids: Sequence[int], parts: Sequence[BucketItem], version: int, what: str) -> Work:
         locals_ = [part.tensor for part in parts if part.tensor is not None]
         flats = [torch.empty(part.layout.numel, dtype=part.dtype, device="cpu") for part in parts]
-        header = {"version": version, "items": [(shard, str(part.dtype)) for shard, part in zip(ids, parts)]}
+        header = {
+            "kind": "fetch",
+            "version": version,
+            "items": [(shard, str(part.dtype)) for shard, part in zip(ids, parts)],
+        }
         with logged("fetch", sum(part.nbytes for part in parts)):
             arrived = self._ask_all(lambda peer: (header, [], _rows(parts, flats, peer)), f"the rows of {what}")
             self._await_device()
@@ -54,7 +58,9 @@ class OneSided:
 
     def await_version(self, version: int) -> None:
         """Wait until every peer has made the writes of `version`."""
-        self._ask_all(lambda peer: ({"version": version, "items": []}, [], []), "the others to finish writing")()
+        self._ask_all(
+            lambda peer: ({"kind": "fetch", "version": version, "items": []}, [], []), "the others to finish writing"
+        )()
 
     def push(self, ids: Sequence[int], parts: Sequence[BucketItem], fence_id: int, what: str) -> None:
         """Every owner gets a message, also one with no rows, so that all ranks know that the gradient exists."""
@@ -65,7 +71,7 @@ class OneSided:
         def request(peer: int) -> tuple[Message, list[Tensor], list[Tensor]]:
             rows = _rows(parts, flats, peer)
             items = [(weight, row.numel(), str(row.dtype)) for weight, row in zip(ids, rows)]
-            return {"fence": fence_id, "items": items}, rows, []
+            return {"kind": "push", "fence": fence_id, "items": items}, rows, []
 
         with logged("push", sum(part.nbytes for part in parts)):
             taken = self._ask_all(request, f"the owners to take the gradients of {what}")

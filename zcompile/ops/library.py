@@ -55,7 +55,10 @@ product = define(
     None,
     lambda handle, number, left, right, bias: left.new_empty(left.shape[0], right.shape[1]),
 )
-# An all-to-all among the ranks that split a sequence. `parallel/sequence/group.py` has its kernel.
+# An all-to-all among the ranks that split a sequence. `parallel/sequence/slices.py` has its kernel.
+# `derivative` is 0 in a forward pass, and one more in each backward pass through it.
 exchange = define(
-    "exchange(Tensor parts, Tensor key, Tensor? token) -> Tensor", None, lambda parts, *_: parts.new_empty(parts.shape)
+    "exchange(Tensor parts, Tensor key, Tensor? token, int derivative) -> Tensor",
+    None,
+    lambda parts, *_: parts.new_empty(parts.shape),
 )

@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 import functools
-import weakref
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
+from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from zcompile import compat, compiler
 from zcompile.control import interrupts
-from zcompile.errors import ShardingError
-from zcompile.optim import low_bit
+from zcompile.optim import low_bit, unsharded
 from zcompile.runtime.context import Runtime, runtime_of
 from zcompile.runtime.state import ShardedParam, names
 from zcompile.tensor import checks, packed
@@ -27,11 +24,11 @@ from zcompile.tensor.subclass import ShardedTensor, weight_of, wrap
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 _Pairs = list[tuple[Tensor, ShardedParam]]
-_vetted: weakref.WeakKeyDictionary[Optimizer, set[int]] = weakref.WeakKeyDictionary()
 
 
 @functools.cache
 def watch_optimizers() -> None:
+    """From when a model is sharded, or the "zero3" backend is used without one."""
     register_optimizer_step_pre_hook(_before_step)  # type: ignore[arg-type]
     register_optimizer_step_post_hook(_after_step)
 
@@ -70,11 +67,11 @@ def _by_runtime(optimizer: Optimizer) -> dict[Runtime, _Pairs]:
 
 @compiler.disable
 def _enter(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Arguments:
-    _refuse_half_sharded(optimizer)
     frame = compat.optimizer_step_frame()
     # An optimizer that another one calls is already inside the step.
     runtimes = {runtime: weights for runtime, weights in _by_runtime(optimizer).items() if not runtime.phases.current}
 
+    unsharded.check(optimizer, _parameters(optimizer), list(runtimes))
     if runtimes and low_bit.is_bitsandbytes(optimizer):
         low_bit.unpage(optimizer)
 
@@ -164,26 +161,3 @@ def _leave(optimizer: Optimizer) -> None:
             if compat.backward_id() is None:
                 runtime.follow_training_stream()
             runtime.budget.end_step(weight for _, weight in pairs)
-
-
-def _refuse_half_sharded(optimizer: Optimizer) -> None:
-    """Catch a model of which only some blocks were sharded: the rest would train unsynchronized.
-
-    Modules do not know their parents, so this searches all live objects, once for each unsharded parameter.
-    """
-    vetted = _vetted.setdefault(optimizer, set())
-    others = [param for param in _parameters(optimizer) if type(param) is not ShardedTensor]
-    plain = {id(p) for p in others if not (compat.is_wrapper(p) or is_lazy(p)) and p.requires_grad} - vetted
-    if not plain:
-        return
-    modules = compat.live_modules()
-    synced = (module for module in modules if isinstance(module, nn.parallel.DistributedDataParallel))
-    suspects = plain - {id(param) for module in synced for param in module.parameters()}
-    for params in sorted((dict(nn.Module.named_parameters(module)) for module in modules), key=len, reverse=True):
-        left = [name for name, param in params.items() if id(param) in suspects]
-        if left and any(weight_of(param) for param in params.values()):
-            raise ShardingError(
-                f"{left[0]} is not sharded, though other parts of its model are, so it would train unsynchronized. "
-                "Call zcompile.shard on the whole model: before compiling parts of it, and again after an insert()."
-            )
-    vetted |= plain

@@ -10,6 +10,7 @@ from zcompile.comm.communicator import Communicator
 from zcompile.control.agreement import Agreement
 from zcompile.control.client import ControlClient
 from zcompile.control.device_checks import DeviceChecks
+from zcompile.control.meetings import Meetings
 from zcompile.control.one_sided import OneSided
 from zcompile.control.shard_server import ShardServer
 from zcompile.control.write_phase import WritePhases
@@ -32,6 +33,8 @@ _runtimes: dict[Communicator, Runtime] = {}
 class Runtime:
     """Each part is given the parts that it needs, which are made before it. None is given the `Runtime`."""
 
+    has_existed = False  # in this process
+
     def __init__(self, comm: Communicator, client: ControlClient, server: ShardServer) -> None:
         self.comm, self.client, self.server = comm, client, server
         params: Params = weakref.WeakValueDictionary()
@@ -39,6 +42,7 @@ class Runtime:
         self.phases = phases = WritePhases(server)
         self.agreement = agreement = Agreement(client, phases, comm)
         self.checks = DeviceChecks(comm.streams)
+        self.meetings = Meetings(client)
         self.one_sided = one_sided = OneSided(client, server, comm)
         self.recorder = recorder = Recorder(comm, phases, params, depth)
         self.registry = registry = ShardRegistry(comm, server, phases, params, recorder.track)
@@ -55,6 +59,7 @@ class Runtime:
         phases.on_end += [registry.share_new, comm.compute.join]
         recorder.on_event = self.budget.expect
         _runtimes[comm] = self
+        Runtime.has_existed = True
 
     @contextlib.contextmanager
     def writing(self, key: object, what: str, shards: Iterable[Shard] = (), new: bool = False) -> Iterator[None]:
@@ -95,6 +100,10 @@ class Runtime:
         self.agreement.lease.forget()
         del _runtimes[self.comm], self.recorder.on_event, self.prefetcher, self.reducer, self.gate, self.budget
         del self.agreement.settle, self.own_values
+
+
+def live_runtimes() -> list[Runtime]:
+    return list(_runtimes.values())
 
 
 def runtime_of(state: Shard | ShardedParam | ModelState) -> Runtime:

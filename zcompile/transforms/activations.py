@@ -5,6 +5,7 @@ The choice is made around a block's compiled graphs and never inside them, so a 
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import warnings
 import weakref
@@ -55,6 +56,11 @@ def install(root: nn.Module, prefix: str, options: Options) -> None:
 
 def is_managed(module: nn.Module) -> bool:
     return isinstance(vars(module).get(_ATTRIBUTE), Block)
+
+
+def unmanaged(module: Any) -> contextlib.AbstractContextManager[None]:
+    """Inside this, a block runs as it would without the option."""
+    return module._activations.entered(None) if is_managed(module) else contextlib.nullcontext()
 
 
 def _without_cache(names: list[str], model: Any, inner: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:

@@ -292,15 +292,14 @@ def test_no_race(path):
 
 @on_ranks(2)
 def test_an_exchange_among_all_ranks_does_not_wait_for_the_prefetch():
-    exchange, waited = Group.exchange, []
+    exchange, waited = Group.run, []
 
-    def watched(group, parts):
+    def watched(*arguments):
         before = simulator.progress("network")[0]
-        received = exchange(group, parts)
+        exchange(*arguments)
         waited.append(simulator.progress("network")[0] - before)
-        return received
 
-    with Simulator().installed() as simulator, mock.patch.object(Group, "exchange", watched), patient():
+    with Simulator().installed() as simulator, mock.patch.object(Group, "run", watched), patient():
         trial, model = Trial("eager", sequence_parallel=2), language_model("llama")
         trial.train(trial.prepare(model), lambda step: model(**batch(trial, 2, step)).loss)
     assert waited and not any(waited)

@@ -27,7 +27,7 @@ class Split(NamedTuple):
 
     ranks: int
     rank: Tensor
-    key: Tensor | None  # the group's. With None, no token attends to another
+    key: Tensor | None  # of the call's `Slices`. With None, no token attends to another
     tokens: Tensor  # as long as the whole sequence
     position_ids: Tensor | None  # whole
 
@@ -120,7 +120,7 @@ def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, 
     result = attend(_ModuleView(module, changes), query, key, value, *map(for_my_heads, args), **extras)[0]
 
     padded = nn.functional.pad(result, (0, 0, 0, 0, 0, share * ranks - tokens))
-    back = library.exchange(padded.reshape(batch, ranks, share, own, -1).transpose(0, 1), split.key, None)
+    back = library.exchange(padded.reshape(batch, ranks, share, own, -1).transpose(0, 1), split.key, None, 0)
     return back.permute(1, 2, 0, 3, 4).flatten(2, 3)[:, :, :heads].contiguous(), None
 
 
@@ -129,7 +129,7 @@ def _trade_tokens_for_heads(tensors: list[Tensor], split: Split) -> list[Tensor]
     dtype = autocast_dtype(tensors[0]) or tensors[0].dtype
     # [ranks, tokens, batch, a rank's heads x width]. What arrives is then the whole sequence in order, with no copy.
     parts = [t.to(dtype).unflatten(1, (split.ranks, -1)).permute(1, 3, 0, 2, 4).flatten(3) for t in tensors]
-    arrived = library.exchange(torch.cat(parts, dim=3), split.key, None).flatten(0, 1)[: split.tokens.shape[0]]
+    arrived = library.exchange(torch.cat(parts, dim=3), split.key, None, 0).flatten(0, 1)[: split.tokens.shape[0]]
     pieces = arrived.split([part.shape[3] for part in parts], dim=2)
     return [piece.unflatten(2, (-1, t.shape[3])).permute(1, 2, 0, 3) for piece, t in zip(pieces, tensors)]
 

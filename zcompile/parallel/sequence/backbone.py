@@ -16,12 +16,13 @@ from torch import Tensor, nn
 from zcompile import compat
 from zcompile.control.votes import digest
 from zcompile.control.wire import raw_bytes
-from zcompile.errors import ShardingError
-from zcompile.parallel.sequence import attention, checks
+from zcompile.errors import ShardingError, some
+from zcompile.parallel.sequence import attention, checks, hooks
 from zcompile.parallel.sequence.calls import Around, intercepted
 from zcompile.parallel.sequence.group import Group
+from zcompile.parallel.sequence.slices import Slices
 from zcompile.runtime.context import runtime_of
-from zcompile.transforms.snapshot import generators, users_hooks
+from zcompile.transforms.snapshot import generators
 
 _FINAL_NORMS = ("norm", "ln_f", "final_norm", "final_layernorm", "final_layer_norm")
 
@@ -32,7 +33,6 @@ class Backbone:
     def __init__(self, stack: str) -> None:
         self.stack = stack
         self.views: list[attention.ConfigView] = []
-        self.unprobed: set[nn.Module] = set()
         self._seen: object = None
 
     def __reduce__(self) -> Any:
@@ -42,15 +42,15 @@ class Backbone:
     def __deepcopy__(self, memo: dict[int, Any]) -> Backbone:
         return Backbone(self.stack)
 
-    def warn_of_hooks(self) -> None:
-        for _, _, hook in users_hooks(self._tables):
-            if not str(getattr(hook, "__module__", "")).startswith(("accelerate.", "peft.", "transformers.")):
-                name = getattr(hook, "__name__", type(hook).__name__)
-                warnings.warn(
-                    f"The hook {name} is on or inside a block of {self.stack}, and so sees only this rank's slice of "
-                    "the tokens. For all of them, pass output_hidden_states=True.",
-                    stacklevel=1,
-                )
+    def watch_hooks(self, model: nn.Module) -> list[hooks.WatchedHook]:
+        watched = hooks.watch(model.get_submodule(self.stack))
+        for hook in watched:
+            warnings.warn(
+                f"The hook {hook.name} is on or inside a block of {self.stack}, and so sees only this rank's slice of "
+                "the tokens. For all of them, pass output_hidden_states=True.",
+                stacklevel=1,
+            )
+        return watched
 
     def prepare(self, model: nn.Module, group: Group) -> None:
         """Before each call. The blocks are looked at again once they have changed, as when adapters are added."""
@@ -61,27 +61,54 @@ class Backbone:
             for module in found:
                 attention.install(module)
             self.views = list({id(module.config._config): module.config for module in found}.values())
-            self.unprobed = set({tuple(map(type, block.modules())): block for block in reversed(blocks)}.values())
-            self._seen, self._tables = seen, compat.module_tables(model.get_submodule(self.stack))
+            self._seen = seen
         for view in self.views:
             view.register()
 
 
 class Pass:
-    """One call of the outermost model, which may call the backbone more than once."""
+    """One call of the outermost model, which may call the backbone more than once.
 
-    def __init__(self, group: Group) -> None:
-        self._group, self._tokens, self._sliced = group, 0, False
+    `trial.py` overrides the methods that mark where slices begin and end, and where they pass between modules.
+    """
+
+    def __init__(self, slices: Slices) -> None:
+        self.slices = slices
+        self.splits_head = False
+        self.watched_hooks: list[hooks.WatchedHook] = []
+        self._tokens = 0
+        self._visited: list[str] = []  # the blocks that have run on the present slices. It is empty outside them.
         self._slices: dict[int, tuple[Tensor, Tensor]] = {}  # of what all blocks are given, by the id of the whole
         self._while_sliced = contextlib.ExitStack()
         self._joined: tuple[Tensor, int, Tensor] | None = None  # the last result, its version, and its slice
+
+    def begin_slices(self, batch: int, tokens: int, backbone: nn.Module) -> None:
+        self.record_nodes()
+
+    def record_nodes(self) -> None:
+        """Until `end_slices`."""
+        self._while_sliced.enter_context(self.slices.group.sliced_nodes.recording())
+
+    def end_slices(self, at_loss: bool) -> None:
+        self._while_sliced.close()
+
+    def enter(self, hidden: Tensor) -> Tensor:
+        """Returns the slice that a module is to get."""
+        return hidden
+
+    def inspect(self, name: str, module: nn.Module, value: Any) -> None:
+        """The code of `module` has computed this slice."""
+
+    def close(self) -> None:
+        self._slices.clear()
+        self._while_sliced.close()
 
     def run(self, model: Any, inner: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         """`inner` must return a `ModelOutput`."""
         if kwargs.get("output_attentions", getattr(model.config, "output_attentions", False)):
             raise ShardingError("With sequence_parallel no rank has all heads, so output_attentions cannot be given.")
-        state = self._state = model._sequence_backbone
-        state.warn_of_hooks()
+        state, self._backbone = model._sequence_backbone, model
+        self.watched_hooks += state.watch_hooks(model)
         blocks = {block: name for name, block in model.get_submodule(state.stack).named_children()}
         parent = model.get_submodule(state.stack.rpartition(".")[0])
         norm = next((module for name, module in parent.named_children() if name in _FINAL_NORMS), None)
@@ -89,14 +116,14 @@ class Pass:
             block: functools.partial(self._block, block, f"{state.stack}.{name}") for block, name in blocks.items()
         }
         end = list(blocks)[-1] if norm is None else norm
-        arounds[end] = functools.partial(self._end, arounds.get(end))
+        self.watched_hooks += hooks.watch(end)
+        arounds[end] = functools.partial(self._end, end, arounds.get(end))
         try:
             with intercepted(arounds), checks.naming_shape_errors(state.stack, model):
                 output = inner(*args, **self._with_sliced_images(kwargs))
         finally:
-            self._slices.clear()
-            self._while_sliced.close()
-        if self._sliced:
+            self.close()
+        if self._visited:
             checks.refuse(state.stack, end, "does not follow the blocks that ran")
         self._join_collected(output)
         return output
@@ -106,36 +133,36 @@ class Pass:
         mask, features = kwargs.get("visual_pos_masks"), kwargs.get("deepstack_visual_embeds")
         if mask is None or features is None:
             return kwargs
-        mine = self._group.slice(mask)
-        rows = self._group.slice(mask.flatten().cumsum(0).view(mask.shape) - 1)[mine]
+        mine = self.slices.slice(mask)
+        rows = self.slices.slice(mask.flatten().cumsum(0).view(mask.shape) - 1)[mine]
         return kwargs | {"visual_pos_masks": mine, "deepstack_visual_embeds": [part[rows] for part in features]}
 
     def _block(self, block: nn.Module, name: str, inner: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         hidden, args = (args[0], args[1:]) if args else (kwargs.pop("hidden_states"), args)
         names = _later_arguments(type(block).forward)
-        if not self._sliced:
-            if hidden.ndim != 3:
-                checks.refuse(name, block, "does not take [batch, tokens, width]")
-            group, self._tokens, self._batch = self._group, hidden.shape[1], hidden.shape[0]
-            positions = (dict(zip(names, args)) | kwargs).get("position_ids")
-            whole = torch.empty(self._tokens, dtype=torch.bool, device=hidden.device)
-            self._split = attention.Split(group.size, group.rank_tensor, group.key, whole, positions)
-            hidden, self._sliced = group.slice(hidden), True
-            self._while_sliced.enter_context(_drawing_apart(group.rank, hidden.device))
-        if block in self._state.unprobed and not hidden.is_meta:
-            self._probe(block, name, hidden, args, kwargs)
+        if self._visited:
+            self.inspect(f"the code after {self._visited[-1]}", self._backbone, hidden)
+        elif hidden.ndim != 3:
+            checks.refuse(name, block, "does not take [batch, tokens, width]")
+        else:
+            hidden = self._first_slice(hidden, (dict(zip(names, args)) | kwargs).get("position_ids"))
+        self._visited.append(name)
         args, kwargs = self._by_token(self._slice, names, args, kwargs)
-        return inner(hidden, *args, **kwargs, **{attention.KEYWORD: self._split})
+        output = inner(self.enter(hidden), *args, **kwargs, **{attention.KEYWORD: self._split})
+        self.inspect(name, block, output[0] if isinstance(output, tuple) else output)
+        return output
 
-    @torch.no_grad()
-    def _probe(self, block: nn.Module, name: str, hidden: Tensor, args: Any, kwargs: dict[str, Any]) -> None:
-        def copies(tensor: Tensor, dim: int) -> Tensor:
-            return tensor.index_select(dim, torch.zeros(checks.PROBE_TOKENS, dtype=torch.long, device=tensor.device))
-
-        args, kwargs = self._by_token(copies, _later_arguments(type(block).forward), args, kwargs)
-        kwargs[attention.KEYWORD] = self._split._replace(key=None)
-        checks.probe(name, block, copies(hidden, 1), lambda x: compat.call_module(block, x, *args, **kwargs))
-        self._state.unprobed.discard(block)
+    def _first_slice(self, hidden: Tensor, positions: Tensor | None) -> Tensor:
+        group = self.slices.group
+        self._batch, self._tokens = hidden.shape[:2]
+        whole = torch.empty(self._tokens, dtype=torch.bool, device=hidden.device)
+        self._split = attention.Split(group.size, group.rank_tensor, self.slices.key, whole, positions)
+        self._while_sliced.enter_context(_drawing_apart(group.rank, hidden.device))
+        self.begin_slices(self._batch, self._tokens, self._backbone)
+        part = self.slices.slice(hidden)
+        if part.requires_grad:  # A backward pass may get here by way of no collective.
+            part.register_hook(lambda _: group.watch_backward())
+        return part
 
     def _by_token(
         self, take: Callable[[Tensor, int], Tensor], names: tuple[str, ...], args: Any, kwargs: dict[str, Any]
@@ -155,17 +182,26 @@ class Pass:
 
     def _slice(self, whole: Tensor, dim: int) -> Tensor:
         if id(whole) not in self._slices:
-            self._slices[id(whole)] = whole, self._group.slice(whole, dim)
+            self._slices[id(whole)] = whole, self.slices.slice(whole, dim)
         return self._slices[id(whole)][1]
 
-    def _end(self, around: Around | None, inner: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    def _end(
+        self, end: nn.Module, around: Around | None, inner: Callable[..., Any], args: Any, kwargs: dict[str, Any]
+    ) -> Any:
+        if self._visited and not around:
+            self.inspect(f"the code after {self._visited[-1]}", self._backbone, next(iter(args), None))
         output = around(inner, args, kwargs) if around else inner(*args, **kwargs)
-        if not self._sliced:
+        if not self._visited:
             return output
         part = output[0] if isinstance(output, tuple) else output
-        self._while_sliced.close()
-        whole = self._group.join(part, self._tokens)
-        self._joined, self._sliced = (whole, 0 if whole.is_inference() else compat.version(whole), part), False
+        self.inspect("the last layer", end, part)
+        self.end_slices(at_loss=False)
+        # Ranks that ran different blocks would have paired one block's exchanges with another's.
+        whole = self.slices.join(
+            part, self._tokens, f"the results of {some(self._visited, 3)} ({digest(self._visited)[:6]})"
+        )
+        self._visited = []
+        self._joined = (whole, 0 if whole.is_inference() else compat.version(whole), part)
         return (whole, *output[1:]) if isinstance(output, tuple) else whole
 
     def slice_again(self, hidden: Tensor) -> Tensor:
@@ -173,16 +209,16 @@ class Pass:
         joined, self._joined = self._joined, None
         if joined and hidden.grad_fn is not None and _is_same(hidden, *joined[:2]):
             return joined[2]
-        return self._group.slice(hidden)
+        return self.slices.slice(hidden)
 
     def _join_collected(self, output: Any) -> None:
         """What the library has collected from inside the blocks. A router's balancing loss needs all tokens."""
-        share = len(self._group.places(self._tokens))
+        share = len(self.slices.places(self._tokens))
 
         def join(part: Any) -> Any:
             if not isinstance(part, Tensor) or part.shape[:-1].numel() != self._batch * share:
                 return part
-            whole = self._group.join(part.reshape(self._batch, share, -1), self._tokens)
+            whole = self.slices.join(part.reshape(self._batch, share, -1), self._tokens, "an output")
             return whole if part.ndim == 3 else whole.flatten(0, 1)
 
         for name in ("hidden_states", "router_logits"):

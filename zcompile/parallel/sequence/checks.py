@@ -3,23 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple, NoReturn
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
-from zcompile import compat
 from zcompile.errors import ShardingError
-from zcompile.parallel.sequence.attention import KEYWORD, is_attention, names_used_by
+from zcompile.parallel.sequence.attention import is_attention, names_used_by
 from zcompile.transforms import kv_cache
 from zcompile.transforms.blocks import find_blocks
-from zcompile.transforms.snapshot import Snapshot, replacing_hooks
 
-PROBE_TOKENS = 33
-_POISONED, _ROUNDING = PROBE_TOKENS // 2, 0.03
 # By a part of the name of one of torch's own classes, or of a base class.
 _MIXING = {
     "RNN": "is recurrent",
@@ -51,7 +45,7 @@ def find_stack(root: nn.Module) -> Stack:
 
 
 def check(stack: Stack) -> None:
-    """What can be told without running the blocks."""
+    """What can be told without running the model. `trial.py` finds the rest."""
     backbone: Any = stack.backbone
     modules = dict(backbone.get_submodule(stack.name).named_modules(prefix=stack.name))
     for name, module in modules.items():
@@ -72,44 +66,6 @@ def check(stack: Stack) -> None:
         refuse(*list(modules.items())[1], "is skipped at random, by layerdrop")
 
 
-def probe(name: str, block: nn.Module, hidden: Tensor, run: Callable[[Tensor], Any]) -> None:
-    """`run` the block with its attention cut, on copies of one token. It leaves no trace, and calls no user's hook.
-
-    If the results differ, a layer depends on a token's place. If one NaN among the copies spreads, a layer mixes
-    tokens. That finds what no list of classes would, such as an expert's capacity or a mean over time.
-    """
-    tables, outputs = compat.module_tables(block), list[tuple[str, nn.Module, Tensor]]()
-
-    def watch(name: str, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
-        if is_attention(module) and KEYWORD not in kwargs:
-            refuse(name, module, "is not given its block's keyword arguments")
-        first = output[0] if isinstance(output, tuple) else output
-        if isinstance(first, Tensor) and first.shape[:2] == hidden.shape[:2] and first.ndim == 3:
-            outputs.append((name, module, first.clone()))
-
-    def trial(tokens: Tensor, is_wrong: Callable[[Tensor], Any], fault: str) -> None:
-        outputs.clear()
-        with naming_shape_errors(name, block):
-            run(tokens)
-        if outputs and is_wrong(outputs[-1][2]):
-            refuse(*next((name, module) for name, module, output in outputs if is_wrong(output)), fault)
-
-    def spreads(output: Tensor) -> Tensor:
-        return output[:, torch.arange(PROBE_TOKENS) != _POISONED].isnan().any()
-
-    def varies(output: Tensor) -> Tensor:
-        return (output - output[:, :1]).abs().max() > _ROUNDING * output.abs().max()
-
-    poisoned = hidden.clone()
-    poisoned[:, _POISONED] = torch.nan
-    with replacing_hooks(tables, lambda hook: _nothing), Snapshot(tables, hidden.device).restored():
-        for inner, module in block.eval().named_modules(prefix=name):
-            module.register_forward_hook(functools.partial(watch, inner), with_kwargs=True)
-        if hidden.isfinite().all():
-            trial(poisoned, spreads, "mixes tokens outside attention")
-            trial(hidden.clone(), varies, "depends on a token's place among the others")
-
-
 @contextlib.contextmanager
 def naming_shape_errors(name: str, module: nn.Module) -> Iterator[None]:
     """Such an error means that the code has paired a slice with something whole."""
@@ -126,7 +82,3 @@ def refuse(name: str, module: nn.Module, fault: str) -> NoReturn:
         f"sequence_parallel cannot split this model: {name} ({type(module).__name__}) {fault}, and so would be wrong "
         'on a slice of the tokens. Use activations="auto" and tile_tokens without it.'
     )
-
-
-def _nothing(*args: Any) -> None:
-    """Stands in for a hook."""

@@ -8,10 +8,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from zcompile.parallel.sequence import hooks
 from zcompile.parallel.sequence.attention import names_used_by
 from zcompile.parallel.sequence.backbone import Pass
 from zcompile.parallel.sequence.calls import intercepted
-from zcompile.parallel.sequence.group import Group
 from zcompile.transforms import tiled_loss
 
 _LOSS = "_loss_function"
@@ -26,38 +26,45 @@ def can_split(model: Any, given: Mapping[str, Any]) -> bool:
     return given.get("labels") is not None and keeps_all and has_head and tiled_loss.is_causal(model.loss_function)
 
 
-def run(group: Group, backbone: Pass, model: Any, inner: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+def run(current: Pass, model: Any, inner: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     """`inner` must return a `ModelOutput`. As under tiling, it has logits only in evaluation."""
     tokens = 0
 
     def project(head: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         nonlocal tokens
         tokens = args[0].shape[1]
-        return head(backbone.slice_again(args[0]), *args[1:], **kwargs)
+        current.record_nodes()
+        return head(current.enter(current.slice_again(args[0])), *args[1:], **kwargs)
 
     own = vars(model).get(_LOSS)
-    vars(model)[_LOSS] = functools.partial(_loss, group, model.loss_function)
+    vars(model)[_LOSS] = functools.partial(_loss, current, model, model.loss_function)
+    current.splits_head = True
+    current.watched_hooks += hooks.watch(model.lm_head)
     try:
         with intercepted({model.lm_head: project}):
             output = inner(*args, **kwargs)
     finally:
+        current.close()
         vars(model).pop(_LOSS)
         vars(model).update({} if own is None else {_LOSS: own})
     if not tokens or output.get("logits") is None:
         return output
-    logits = group.join(output["logits"], tokens) if tiled_loss.wants_logits() else None
+    logits = current.slices.join(output["logits"], tokens, "the logits") if tiled_loss.wants_logits() else None
     return type(output)(**dict(output) | {"logits": logits})
 
 
 def _loss(
-    group: Group, plain: Callable[..., Tensor], logits: Any, labels: Tensor, vocab_size: int,
+    current: Pass, model: nn.Module, plain: Callable[..., Tensor], logits: Any, labels: Tensor, vocab_size: int,
     num_items_in_batch: Any = None, ignore_index: int = -100, shift_labels: Tensor | None = None, **kwargs: Any,
 ) -> Tensor:  # fmt: skip
     """Labels are shifted before they are sliced, and each rank takes a sum: a slice may have no valid label."""
+    current.inspect("the code from lm_head to the loss", model, logits)
+    current.end_slices(at_loss=True)
+    slices = current.slices
     if shift_labels is None:
         shift_labels = nn.functional.pad(labels[..., 1:], (0, 1), value=ignore_index)
-    past_end = group.places(shift_labels.shape[1]).to(shift_labels.device) >= shift_labels.shape[1]
-    targets = group.slice(shift_labels).masked_fill(past_end, ignore_index)
+    past_end = slices.places(shift_labels.shape[1]).to(shift_labels.device) >= shift_labels.shape[1]
+    targets = slices.slice(shift_labels).masked_fill(past_end, ignore_index)
     count = shift_labels.ne(ignore_index).sum() if num_items_in_batch is None else num_items_in_batch
     own = {"num_items_in_batch": count, "ignore_index": ignore_index, "shift_labels": targets}
-    return group.stack(plain(logits, targets, vocab_size, **own)).sum(0)
+    return slices.stack(plain(logits, targets, vocab_size, **own), "the loss").sum(0)

@@ -16,7 +16,10 @@ from zcompile.comm.topology import tp_ranks
 from zcompile.options import Options
 from zcompile.parallel.sequence import checks, head
 from zcompile.parallel.sequence.backbone import Backbone, Pass
-from zcompile.parallel.sequence.group import Group
+from zcompile.parallel.sequence.group import Group, marks_of
+from zcompile.parallel.sequence.slices import Slices
+from zcompile.parallel.sequence.trial import Trials
+from zcompile.runtime.context import runtime_of
 from zcompile.runtime.state import ModelState
 from zcompile.transforms import kv_cache, wrap
 
@@ -45,7 +48,7 @@ def install(model: ModelState, root: nn.Module) -> None:
     vars(backbone)["_sequence_backbone"] = Backbone(stack)
     for module in root.modules():
         if kv_cache.is_library_model(module) and backbone in module.modules():
-            vars(module)["_sequence_group"] = group
+            vars(module).update(_sequence_group=group, _sequence_trials=Trials())
             wrap.wrap(module, "_forward_inside_split", functools.partial(_forward, kv_cache.argument_names(module)))
 
 
@@ -60,28 +63,54 @@ def _call_eagerly(*arguments: Any) -> Any:
 
 
 def _call(names: list[str], model: Any, inner: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    call = functools.partial(_call_in_pass, names, model, inner)
+    group = model._sequence_group
+    if group in _thread.passes:
+        return call(args, kwargs)
+    if backbone := next(filter(_is_backbone, model.modules()), None):
+        backbone._sequence_backbone.prepare(backbone, group)
+    given = dict(zip(names, args)) | kwargs
+    if (marks := _marks_if_split(group, given, model.training)) is None:
+        return _with_pass(group, call, args, kwargs, None)
+    slices = Slices(group, group.begin_pass(marks))
+    trial = functools.partial(_with_pass, group, call, args, kwargs)
+    try:
+        model._sequence_trials.require_passed(model, group, "labels" in given, trial)
+        args = tuple(map(slices.alike, args))
+        kwargs = {name: slices.alike(value) for name, value in kwargs.items()}
+        output = _with_pass(group, call, args, kwargs, current := Pass(slices))
+        if current.watched_hooks:  # Only the call itself shows which of them change a tensor.
+            model._sequence_trials.require_passed(model, group, "labels" in given, trial)
+    except Exception as error:
+        runtime_of(group.model).meetings.note_exception(type(error).__name__)
+        raise
+    return output
+
+
+def _is_backbone(module: nn.Module) -> bool:
+    return isinstance(vars(module).get("_sequence_backbone"), Backbone)
+
+
+def _with_pass(group: Group, call: Callable[..., Any], args: Any, kwargs: dict[str, Any], current: Pass | None) -> Any:
+    _thread.passes[group] = current
+    try:
+        return call(args, kwargs)
+    finally:
+        del _thread.passes[group]
+
+
+def _call_in_pass(names: list[str], model: Any, inner: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     group, passes, given = model._sequence_group, _thread.passes, dict(zip(names, args)) | kwargs
-    if group not in passes:
-        passes[group] = Pass(group) if _is_split(group, given, model.training) else None
-        if passes[group]:
-            args, kwargs = tuple(map(group.alike, args)), {name: group.alike(value) for name, value in kwargs.items()}
-        try:
-            return _call(names, model, inner, args, kwargs)
-        finally:
-            del passes[group]
-    is_backbone = isinstance(state := vars(model).get("_sequence_backbone"), Backbone)
-    if is_backbone:
-        state.prepare(model, group)  # type: ignore[union-attr]
     if (current := passes[group]) is None:
         return inner(*args, **kwargs)
 
     def split(*args: Any, **kwargs: Any) -> Any:
         as_tuple = kwargs.get("return_dict", getattr(model.config, "return_dict", True)) is False
         kwargs |= {"return_dict": True} if as_tuple else {}
-        if is_backbone:
+        if _is_backbone(model):
             output = current.run(model, inner, args, kwargs)
         elif head.can_split(model, given):
-            output = head.run(group, current, model, inner, args, kwargs)
+            output = head.run(current, model, inner, args, kwargs)
         else:
             output = inner(*args, **kwargs)
         return output.to_tuple() if as_tuple else output
@@ -91,17 +120,16 @@ def _call(names: list[str], model: Any, inner: Callable[..., Any], args: Any, kw
     )
 
 
-def _is_split(group: Group, given: dict[str, Any], training: bool) -> bool:
+def _marks_if_split(group: Group, given: dict[str, Any], training: bool) -> list[int] | None:
     """A call that is not split gives the same result, in more memory, and involves no other rank."""
     if kv_cache.is_asked_for(given):
         if torch.is_grad_enabled():
             warnings.warn("sequence_parallel does not split a call that uses a KV cache.", stacklevel=1)
-        return False
+        return None
+    marks = marks_of(given)
     if not torch.is_grad_enabled():
-        return bool(group.shares(given))
-    if not training and (shared := group.shares(given)) is not False:
-        if shared is None:
-            warnings.warn("In evaluation mode, sequence_parallel splits only a call that all ranks make.", stacklevel=1)
-        return bool(shared)
-    group.require_same(given)
-    return True
+        return marks if group.shares(marks) else None
+    if not training and group.shares(marks) is None:
+        warnings.warn("In evaluation mode, sequence_parallel splits only a call that all ranks make.", stacklevel=1)
+        return None
+    return marks

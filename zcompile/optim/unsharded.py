@@ -1,0 +1,108 @@
+"""Refuses to step a parameter that is not sharded, if the ranks would then train apart.
+
+Nothing of ours averages such a parameter's gradient. So what is done depends on where the parameter is:
+
+- In a model of which other parts are sharded, it is refused.
+- In an optimizer with sharded parameters, or in no known module, it is refused once it differs by rank.
+- Inside DDP, or in a module with an optimizer of its own, as a probe on one rank is, it is left alone.
+"""
+
+from __future__ import annotations
+
+import os
+import weakref
+from dataclasses import dataclass, field
+
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
+
+from zcompile import compat
+from zcompile.control.fingerprints import as_numbers, fingerprint
+from zcompile.control.votes import unanimous, vote
+from zcompile.errors import ShardingError
+from zcompile.runtime.context import Runtime, live_runtimes
+from zcompile.tensor.subclass import ShardedTensor, weight_of
+
+
+@dataclass
+class _Record:
+    """What is known of one optimizer's unsharded parameters, by their ids."""
+
+    placed: set[int] = field(default_factory=set)
+    compared: dict[int, str] = field(default_factory=dict)  # with a name for each
+    steps: int = 0
+
+
+_records: weakref.WeakKeyDictionary[Optimizer, _Record] = weakref.WeakKeyDictionary()
+
+
+def check(optimizer: Optimizer, params: list[Tensor], runtimes: list[Runtime]) -> None:
+    """Before a step. `runtimes` are those of its sharded parameters."""
+    others = [param for param in params if type(param) is not ShardedTensor]
+    plain = {id(p): p for p in others if not (compat.is_wrapper(p) or is_lazy(p)) and p.requires_grad}
+    if not plain:
+        return
+    record = _records.setdefault(optimizer, _Record())
+    if new := {key: param for key, param in plain.items() if key not in record.placed}:
+        record.compared |= _place(new, beside_sharded=bool(runtimes))
+        record.placed |= new.keys()
+        record.steps = 0
+    record.steps += 1
+    # A comparison waits for the device, so it is made at the steps 1, 2, 4, 8 and so on.
+    if record.steps.bit_count() == 1 and (keys := [key for key in plain if key in record.compared]):
+        _require_alike([plain[key] for key in keys], [record.compared[key] for key in keys], runtimes)
+
+
+def _place(params: dict[int, Tensor], beside_sharded: bool) -> dict[int, str]:
+    """Returns those to compare. Modules do not know their parents, so this searches all live objects."""
+    modules = compat.live_modules()
+    synced = (module for module in modules if isinstance(module, nn.parallel.DistributedDataParallel))
+    suspects = params.keys() - {id(param) for module in synced for param in module.parameters()}
+    names: dict[int, str] = {}
+    for members in sorted((dict(nn.Module.named_parameters(module)) for module in modules), key=len, reverse=True):
+        found = {id(param): name for name, param in members.items() if id(param) in suspects}
+        if found and any(weight_of(param) for param in members.values()):
+            raise ShardingError(
+                f"{next(iter(found.values()))} is not sharded, though other parts of its model are, so it would train "
+                "unsynchronized. Call zcompile.shard on the whole model: before compiling parts of it, and again "
+                "after an insert()."
+            )
+        names = found | names
+    if suspects and not Runtime.has_existed and _has_peers():
+        raise ShardingError(
+            'The script uses backend="zero3", but has sharded no model, so this optimizer would train '
+            "unsynchronized. Pass the model itself to torch.compile, or call zcompile.shard(model)."
+        )
+    # A tensor that is no Parameter is an input that each rank optimizes for itself.
+    loose = {key for key in suspects - names.keys() if isinstance(params[key], nn.Parameter)}
+    compared = suspects if beside_sharded else loose
+    return {key: names.get(key) or f"a parameter of shape {list(params[key].shape)}" for key in compared}
+
+
+def _has_peers() -> bool:
+    return (dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))) > 1
+
+
+def _require_alike(params: list[Tensor], names: list[str], runtimes: list[Runtime]) -> None:
+    """An optimizer with no sharded parameter may be one rank's own, so the others are not required to come."""
+    runtime = max(runtimes or live_runtimes(), key=lambda runtime: len(runtime.client.names), default=None)
+    if runtime is None or len(runtime.client.names) == 1 or runtime.phases.current:
+        return
+    with compat.plain_ops():
+        marks = as_numbers([fingerprint([param, param.grad]) for param in params])
+    what = f"stepping {names[0]}, which is not sharded"
+    if runtimes and (
+        runtime.reducer.dirty or not runtime.reducer.fenced
+    ):  # Peers that have read a gradient are waiting there.
+        runtime.reducer.fence(what)
+    verdict = runtime.agreement.try_agree(("unsharded", len(params)), what, flags=vote(marks), training=bool(runtimes))
+    if not verdict.lockstep or unanimous(verdict.flags):
+        return
+    differing = (name for name, mark in zip(names, marks) if not runtime.agreement.all_equal(mark, what))
+    raise ShardingError(
+        f"The ranks have different values or gradients of {next(differing)}, which is not in a sharded model, so they "
+        "would train apart. Make it a parameter of the model before sharding, or all-reduce its gradient. If it is "
+        "meant to differ by rank, keep it in a module of its own, with an optimizer of its own."
+    )

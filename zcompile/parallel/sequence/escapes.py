@@ -1,0 +1,62 @@
+"""Refuses a loss that is computed from one rank's slice, as a router's that is kept in an attribute would be.
+
+A gradient may reach the slices only through a collective that joins them. However a tensor has escaped, the backward
+pass shows it: the nodes that lie before those collectives are few, and none of them may have been made on slices.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+from zcompile import compat
+from zcompile.errors import ShardingError
+
+_MOST_SPANS = 256
+
+
+class SlicedNodes:
+    """The numbers of the autograd nodes that recent calls made on slices. Each thread numbers its own nodes."""
+
+    def __init__(self) -> None:
+        self._spans: dict[int, deque[range]] = {}
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        first = compat.next_node_number()
+        try:
+            yield
+        finally:
+            if span := range(first, compat.next_node_number()):
+                self._spans.setdefault(threading.get_ident(), deque(maxlen=_MOST_SPANS)).append(span)
+
+    def refuse_other_gradients(self) -> None:
+        """Inside a backward pass."""
+        for thread, spans in list(self._spans.items()):
+            if node := _first_within(compat.backward_roots(thread), spans):
+                raise ShardingError(
+                    f"With sequence_parallel, the loss uses a tensor ({node.name()}) that was computed on one rank's "
+                    "slice of the tokens, so its gradients would be wrong. A hook or an attribute has carried it out "
+                    "of a block. Take such values from the model's output, with output_hidden_states=True or "
+                    "output_router_logits=True, which have all tokens."
+                )
+
+
+def _first_within(roots: list[Any], spans: deque[range]) -> Any:
+    pending, seen = list(roots), set()
+    while pending:
+        node = pending.pop()
+        if node is None or node in seen or hasattr(node, "joined_slices"):
+            continue
+        seen.add(node)
+        following = [edge for edge, _ in node.next_functions]
+        # Autocast keeps a weight's cast, and may use it again outside the blocks.
+        is_cast_weight = node.name() == "ToCopyBackward0" and hasattr(following[0], "variable")
+        number = compat.node_number(node)
+        if not is_cast_weight and any(number in span for span in spans):
+            return node
+        pending += following
+    return None

@@ -1,0 +1,272 @@
+"""Tries the whole model, as it really runs, for code outside attention that would be wrong on a slice.
+
+A *trial* is the real call with three changes: attention is cut, random tensors are constant, and in place of its slice
+each block gets copies of one token. Code that treats each token by itself then gives the same result for every copy,
+whatever lies between the copies and however many they are. So there are three runs:
+
+1. A few copies. If their results differ, a layer depends on a token's place.
+2. A long slice, with NaN between the copies. If NaN spreads, a layer mixes tokens, even if its effect is still zero.
+3. A long slice, with other values between the copies. That finds mixing which NaN does not survive, as in a comparison.
+
+Trials leave no trace, involve no other rank of the group, and call only those hooks that change a tensor.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from zcompile import compat
+from zcompile.errors import ShardingError
+from zcompile.parallel.sequence import checks
+from zcompile.parallel.sequence.attention import KEYWORD, is_attention
+from zcompile.parallel.sequence.backbone import Pass
+from zcompile.parallel.sequence.group import Group
+from zcompile.parallel.sequence.slices import Slices
+from zcompile.runtime.context import runtime_of
+from zcompile.transforms import activations
+from zcompile.transforms.noise import ConstantNoise
+from zcompile.transforms.selection import holds_experts
+from zcompile.transforms.snapshot import Snapshot, replacing_hooks
+
+_FEW_TOKENS, _MANY_TOKENS = 33, 1024
+_ROUNDING_16, _ROUNDING_32 = 0.03, 0.002  # as shares of a tensor's largest value
+_MOST_TRIALS = 16  # A model that sets its flags at random must not be tried in every step.
+_MIXES, _DEPENDS_ON_PLACE = "mixes tokens outside attention", "depends on a token's place among the others"
+
+
+class _Between(enum.Enum):
+    """What lies between the copies."""
+
+    NOTHING = enum.auto()
+    NAN = enum.auto()
+    NOISE = enum.auto()
+
+
+class _Ended(BaseException):
+    """Ends a run where the slices end. No handler of errors should see it."""
+
+
+class Trials:
+    """The outermost model's record of the states that it has been tried in."""
+
+    def __init__(self) -> None:
+        self._passed: set[int] = set()
+
+    def __reduce__(self) -> Any:
+        """A pickled model is plain."""
+        return tuple, ()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Trials:
+        return Trials()
+
+    def require_passed(self, model: nn.Module, group: Group, splits_head: bool, run: Callable[[Pass], Any]) -> None:
+        """`run` makes the call with the pass that it is given."""
+        if group.model.comm.device.type == "meta" or len(self._passed) == _MOST_TRIALS:
+            return
+        tables = compat.module_tables(model)
+        state = hash((_steering(model, tables), splits_head, torch.is_grad_enabled()))
+        if state in self._passed:
+            return
+        first: dict[str, Tensor] = {}
+        buffers: dict[str, Tensor] = {}
+        for between in _Between:
+            trial = _Trial(group, between, first)
+            with _leaving_no_trace(model, group, tables):
+                with contextlib.suppress(_Ended):
+                    run(trial)
+                if trial.overflowed:
+                    return
+                _require_same_buffers(model, buffers)
+        self._passed.add(state)
+
+
+def _steering(model: nn.Module, tables: compat.ModuleTables) -> tuple[Any, ...]:
+    """What decides which code runs: the modules, their public flags and names, and the hooks that change tensors."""
+    modules = [(id(module), type(module)) for module in model.modules()]
+    flags = [
+        value
+        for table in tables.state
+        for name, value in table.items()
+        if type(value) in (bool, str) and name[0] != "_"
+    ]
+    hooks = [id(hook) for table in tables.hooks for hook in table.values() if _changes_tensors(hook)]
+    return (*modules, *flags, *hooks)
+
+
+def _changes_tensors(hook: Any) -> bool:
+    return getattr(hook, "has_changed_a_tensor", False)
+
+
+@contextlib.contextmanager
+def _leaving_no_trace(model: nn.Module, group: Group, tables: compat.ModuleTables) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(replacing_hooks(tables, lambda hook: hook if _changes_tensors(hook) else _nothing))
+        stack.enter_context(Snapshot(tables, group.model.comm.device).restored())
+        stack.enter_context(runtime_of(group.model).recorder.repeating())
+        if compat.allows_saved_tensors_hooks():
+            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(_nothing, _refuse_backward))
+        else:
+            stack.enter_context(torch.no_grad())
+        # The snapshot undoes these. Each module then runs eagerly, once.
+        for module in model.modules():
+            compat.replace_call(module, None)
+            if vars(module).get("gradient_checkpointing") is True:
+                vars(module)["gradient_checkpointing"] = False
+            stack.enter_context(activations.unmanaged(module))
+        yield
+
+
+def _require_same_buffers(model: nn.Module, first: dict[str, Tensor]) -> None:
+    """`first` has them as the first run left them. Each run works on its own copies."""
+    for name, value in model.named_buffers():
+        known = first.setdefault(name, value)
+        if known.shape != value.shape or not ((known == value) | ((known != known) & (value != value))).all():
+            owner, _, key = name.rpartition(".")
+            checks.refuse(owner, model.get_submodule(owner), f"keeps a statistic of its tokens in the buffer {key}")
+
+
+class _Copies(Slices):
+    """A slice that is all copies of the first token. No collective joins it to anything."""
+
+    def __init__(self, group: Group) -> None:
+        super().__init__(group, 0)
+        self.key = None
+        self.length = _FEW_TOKENS
+
+    def places(self, tokens: int) -> Tensor:
+        return torch.zeros(self.length, dtype=torch.long, device=self.group.model.comm.device)
+
+    def join(self, part: Tensor, tokens: int, what: str) -> Tensor:
+        return part.detach()[:, :1].expand(-1, tokens, *part.shape[2:]).contiguous()
+
+
+class _Trial(Pass):
+    """One run. `first` has the values of the token in the first run, which fills it."""
+
+    def __init__(self, group: Group, between: _Between, first: dict[str, Tensor]) -> None:
+        self._copies = _Copies(group)
+        super().__init__(self._copies)
+        self._between, self._first = between, first
+        self._input: Tensor | None = None  # what the code that is now running was given
+        self._culprits: list[tuple[str, nn.Module, Tensor]] = []
+        self._stages = 0
+        self.overflowed = False
+
+    def begin_slices(self, batch: int, tokens: int, backbone: nn.Module) -> None:
+        self._choose_length(batch, tokens)
+        device = self.slices.group.model.comm.device
+        generator = torch.Generator().manual_seed(0)
+        drawn = torch.rand(self._copies.length, generator=generator, device="cpu") < 0.5
+        drawn[0] = True
+        self._gains = 2 * torch.randn(self._copies.length, 1, generator=generator, device="cpu")
+        self._is_copy = (drawn | (self._between is _Between.NOTHING)).to(device)
+        is_narrow = compat.autocast_dtype(device) or any(param.itemsize < 4 for param in backbone.parameters())
+        self._rounding = _ROUNDING_16 if is_narrow else _ROUNDING_32
+        self._while_sliced.enter_context(ConstantNoise())
+        for name, module in backbone.named_modules():
+            hook = module.register_forward_hook(functools.partial(self._watch, name), with_kwargs=True)
+            self._while_sliced.callback(hook.remove)
+
+    def _choose_length(self, batch: int, tokens: int) -> None:
+        if self._between is not _Between.NOTHING:
+            share = -(-tokens // self.slices.group.size)
+            self._copies.length = max(share, _MANY_TOKENS // batch, 2 * _FEW_TOKENS)
+
+    def _with_sliced_images(self, kwargs: dict[str, Any]) -> dict[str, Any]:
+        """No copy is an image's."""
+        mask = kwargs.get("visual_pos_masks")
+        if mask is None:
+            return kwargs
+        self._choose_length(*mask.shape)
+        return super()._with_sliced_images(kwargs | {"visual_pos_masks": torch.zeros_like(mask)})
+
+    def end_slices(self, at_loss: bool) -> None:
+        super().end_slices(at_loss)
+        if at_loss or not self.splits_head:
+            raise _Ended
+
+    def enter(self, hidden: Tensor) -> Tensor:
+        """Fresh copies, so that rounding does not add up from one block to the next."""
+        self._stages += 1
+        token = self._first.setdefault(f"{self._stages} input", hidden.detach()[:, :1].clone())
+        if not token.isfinite().all():  # Float16 has overflowed, so this call can show nothing.
+            self.overflowed = True
+            raise _Ended
+        fresh = token.repeat(1, self._copies.length, 1)
+        if self._between is _Between.NAN:
+            fresh[:, ~self._is_copy] = torch.nan
+        elif self._between is _Between.NOISE:
+            fresh = torch.where(self._is_copy[:, None], fresh, fresh.roll(1, 2) * self._gains.to(fresh))
+        self._culprits.clear()
+        self._input = fresh.requires_grad_()
+        return fresh.clone()
+
+    def _watch(self, name: str, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        """Note which layers go wrong, in case their block does."""
+        if is_attention(module) and KEYWORD not in kwargs:
+            checks.refuse(name, module, "is not given its block's keyword arguments")
+        value = output[0] if isinstance(output, tuple) else output
+        if self._is_by_token(value):
+            self._culprits.append((name, module, self._is_uneven(value)))
+
+    def inspect(self, name: str, module: nn.Module, value: Any) -> None:
+        if not self._is_by_token(value):
+            return
+        self._stages += 1
+        token = value.detach()[:, :1]
+        expected = self._first.setdefault(f"{self._stages} result", token.clone())
+        if not expected.isfinite().all():
+            self.overflowed = True
+            raise _Ended
+        if self._is_uneven(value):
+            culprits = ((name, module) for name, module, is_uneven in self._culprits if is_uneven)
+            mixes = self._between is _Between.NOISE or not value[:, self._is_copy].isfinite().all()
+            checks.refuse(*next(culprits, (name, module)), _MIXES if mixes else _DEPENDS_ON_PLACE)
+        # In 16 bits, another length rounds otherwise, which can send a token to another expert.
+        is_routed = self._rounding == _ROUNDING_16 and any(holds_experts(*pair) for pair in module.named_modules())
+        if not is_routed and (token - expected).abs().max() > self._rounding * expected.abs().max():
+            checks.refuse(name, module, "depends on the other tokens, or on their number")
+        if self._between is _Between.NOTHING and _has_scalar_between(value, self._input):
+            checks.refuse(name, module, "adds a loss over its tokens to the backward pass")
+        self._culprits.clear()
+
+    def _is_by_token(self, value: Any) -> bool:
+        return isinstance(value, Tensor) and value.ndim == 3 and value.shape[1] == self._copies.length
+
+    def _is_uneven(self, value: Tensor) -> Tensor:
+        with compat.plain_ops():
+            highest, lowest = (reduce(value[:, self._is_copy], 1) for reduce in (torch.amax, torch.amin))
+            return ~((highest.float() - lowest).max() <= self._rounding * highest.abs().max())
+
+
+def _has_scalar_between(output: Tensor, source: Tensor | None) -> bool:
+    """Whether a gradient would flow from `output` to `source` through a scalar, as a balancing loss's can."""
+    pending: list[tuple[Any, bool]] = [(output.grad_fn, False)]
+    seen = set()
+    while pending:
+        node, after_scalar = state = pending.pop()
+        if node is None or state in seen:
+            continue
+        seen.add(state)
+        if after_scalar and getattr(node, "variable", None) is source:
+            return source is not None
+        pending += [(edge, after_scalar or compat.makes_a_scalar(node)) for edge, _ in node.next_functions]
+    return False
+
+
+def _nothing(*args: Any) -> None:
+    """Stands in for a hook, and for what autograd would save."""
+
+
+def _refuse_backward(_: None) -> Tensor:
+    raise ShardingError(
+        "With sequence_parallel, the loss uses a tensor that a block has left behind, as in a global list. It would "
+        "cover only one rank's slice of the tokens. Take such values from the model's output."
+    )
