@@ -15,6 +15,7 @@ from zcompile.errors import nearest
 from zcompile.sizes import parse_bytes
 
 REPLICATE, SHARD, TP = "dp_replicate", "dp_shard", "tp"
+CHANGEABLE = {"regions", "broadcast_buffers"}  # These may still be given to a model that is sharded.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +39,7 @@ class Options:
     regions: bool = True
     activations: str = "keep"
     sequence_parallel: int = 1
+    broadcast_buffers: bool = True
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Options:
@@ -60,7 +62,7 @@ class Options:
 
     def require_same(self, given: Mapping[str, Any]) -> None:
         """Refuse options that come too late to do what they say."""
-        wanted = {name: value for name, value in checked(given).items() if name not in ("compiler", "regions")}
+        wanted = {name: value for name, value in checked(given).items() if name not in ("compiler", *CHANGEABLE)}
         if wanted.get("mesh") not in (None, self.mesh) and TP in (getattr(self.mesh, "mesh_dim_names", None) or ()):
             wanted["mesh"] = compat.root_mesh(wanted["mesh"])  # a split model is sharded over the whole of its mesh
         if differing := [name for name, value in wanted.items() if value != getattr(self, name)]:
@@ -163,6 +165,7 @@ def _modules(name: str, value: Any) -> tuple[type | str, ...] | None:
 _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "compiler": _one_of("inductor", "aot_eager"),
     "regions": _one_of(True, False),
+    "broadcast_buffers": _one_of(True, False),
     "stage": _stage,
     "memory_budget": _budget,
     "transport": _one_of("auto", "collective", "shared_memory"),

@@ -1,6 +1,5 @@
 """Runs a training script unsharded, with gradients averaged as DDP does, then sharded, and compares the two."""
 
-import contextlib
 from unittest import mock
 
 import pytest
@@ -27,7 +26,7 @@ class Trial:
         self.path, self.device, self.options = path, device, {"transport": "collective"} | options
         self.rank, self.world = dist.get_rank(), dist.get_world_size()
         self.generator = torch.Generator().manual_seed(7 + self.rank)
-        self.seen = {}
+        self.seen, self._accumulating = {}, False
         torch.manual_seed(0)
 
     def prepare(self, model):
@@ -38,7 +37,23 @@ class Trial:
             return torch.compile(model, backend="zero3", options={"compiler": self.path} | self.options)
         for tensor in model.state_dict().values():
             tensor.copy_(_collective(dist.broadcast, tensor, 0))
+        if self.options.get("broadcast_buffers", True):
+            self._follow_first_ranks_buffers(model)
         return model
+
+    def _follow_first_ranks_buffers(self, model):
+        """As DDP does. A model whose buffers never change is left alone, so that its ranks may differ freely."""
+        first, due = [buffer.clone() for buffer in model.buffers()], True
+
+        def broadcast(module, args):
+            nonlocal due
+            if due and not all(map(torch.equal, first, model.buffers())):
+                for buffer in model.buffers():
+                    buffer.data.copy_(_collective(dist.broadcast, buffer, 0))
+            due = torch.is_grad_enabled() and not self._accumulating
+
+        if first:
+            model.register_forward_pre_hook(broadcast, prepend=True)
 
     def inputs(self, *shape):
         return torch.randn(shape or (5, WIDTH), generator=self.generator).to(self.device)
@@ -49,7 +64,7 @@ class Trial:
 
     def no_sync(self, model):
         """The reference's gradients are local until `sync`."""
-        return contextlib.nullcontext() if self.path == "whole" else zcompile.no_sync(model)
+        return mock.patch.object(self, "_accumulating", True) if self.path == "whole" else zcompile.no_sync(model)
 
     def sync(self, model):
         """Average the reference's gradients. A sharded model does it by itself."""

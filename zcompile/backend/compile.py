@@ -29,6 +29,7 @@ from zcompile.planning.trace import GraphInfo
 from zcompile.runtime.context import runtime_of
 from zcompile.runtime.executor import make_handle
 from zcompile.runtime.state import ShardedParam
+from zcompile.sharding import buffers
 from zcompile.sharding.module_state import model_of
 from zcompile.tensor.call import sharded_in
 from zcompile.tensor.extension import extension_of, inner_of
@@ -60,6 +61,10 @@ def compile_graph(
     graph_module: fx.GraphModule, inputs: Sequence[Any], name: str, mode: str | None
 ) -> Callable[..., Any]:
     """With the compiler `name`. The eager path is always right, so it takes whatever this cannot schedule."""
+    if compat.take_root_in_trace():
+        one_of_each = {weight.model: place for place, value in enumerate(inputs) if (weight := weight_of(value))}
+        compiled = compile_graph(graph_module, inputs, name, mode)
+        return functools.partial(_after_buffers, compiled, list(one_of_each.values()))
     if unpacking.has_wrappers(inputs):
         graph_module, unpack = unpacking.unpacked(graph_module, inputs)
         compiled = compile_graph(graph_module, unpack(*inputs), name, mode)
@@ -97,6 +102,14 @@ def compile_graph(
         places,
         others,
     )
+
+
+def _after_buffers(compiled: Callable[..., Any], places: list[int], *args: Any) -> Any:
+    """The graph holds the start of a model's call. `places` has a weight of each of its models."""
+    for place in places:
+        if weight := weight_of(args[place]):
+            buffers.before_graph(weight.model)
+    return compiled(*args)
 
 
 @functools.cache

@@ -69,6 +69,7 @@ from zcompile.compat.dynamo import (
     leaves_transform,
     never_starts_a_graph,
     never_traced,
+    note_root_in_trace,
     only_inlined,
     outside_dynamo_and_backward,
     own_copy,
@@ -77,6 +78,7 @@ from zcompile.compat.dynamo import (
     set_backend_of_trace,
     side_effects_in_checkpoints,
     source_name,
+    take_root_in_trace,
     traced_object,
     traced_value,
     unwrap_compiled,
@@ -114,6 +116,7 @@ from zcompile.compat.lowering import (
 )
 from zcompile.compat.modules import (
     APPLY,
+    DDP_IGNORED,
     GLOBAL_HOOK_TABLES,
     LOAD_STATE,
     ModuleTables,

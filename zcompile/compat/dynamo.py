@@ -16,6 +16,7 @@ from torch import Tensor, fx, nn
 from zcompile.compat.modules import call_module
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+_HAS_ROOT = "zcompile_has_root"
 _graph_task = torch._C._current_graph_task_id
 # `CompileContext.try_get` reads this too, but by way of an AttributeError on a thread that has never compiled.
 _dynamos_thread = torch._guards._TLS
@@ -122,6 +123,19 @@ def backend_of_trace() -> Backend | None:
 
 def set_backend_of_trace(call: Callable[..., Any]) -> None:
     torch._dynamo.symbolic_convert.tls.current_tx.output.compiler_fn = call
+
+
+@torch.compiler.assume_constant_result
+def note_root_in_trace() -> bool:
+    """Traced code calls this to tell the backend that the graph holds the start of a call of a model."""
+    vars(torch._dynamo.symbolic_convert.tls.current_tx.output)[_HAS_ROOT] = True
+    return True
+
+
+def take_root_in_trace() -> bool:
+    """Whether it did, in the graph that is being compiled."""
+    tracer = getattr(torch._dynamo.symbolic_convert.tls, "current_tx", None)
+    return tracer is not None and vars(tracer.output).pop(_HAS_ROOT, False)
 
 
 def has_flex_attention_on_cpu(graph_module: fx.GraphModule) -> bool:

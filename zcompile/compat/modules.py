@@ -105,4 +105,5 @@ def replaced_call(module: nn.Module) -> Any:
 
 
 GLOBAL_HOOK_TABLES = 2  # They come last in `ModuleTables.hooks`.
+DDP_IGNORED = "_ddp_params_and_buffers_to_ignore"
 APPLY, LOAD_STATE = "_apply", "_load_from_state_dict"

@@ -132,8 +132,14 @@ class Lease:
         """The open pass will not run like this again, so it is not worth recording."""
         self._spoiled = True
 
+    def leave_out_last(self) -> None:
+        """End the pass before its last agreement, which the ranks must make anew each time."""
+        with self._lock:
+            del self._run[-1:]
+            self._close_run()
+
     def forget(self) -> None:
-        """Nor will those on record."""
+        """The passes on record will not run like that again."""
         self._records.clear()
 
     def _reach_next(self) -> None:

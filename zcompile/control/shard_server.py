@@ -61,18 +61,21 @@ class ShardServer:
             self._open = False
             self._changed.notify_all()
 
-    def serve_fetch(self, connection: Connection, request: Message) -> None:
+    def await_version(self, version: int) -> None:
+        """An asker may have made a write that this rank is still making. It cannot be a write behind."""
         with self._changed:
-            # The asker has made a write that this rank is still making. It cannot be a write behind: writes are fences.
-            self._changed.wait_for(lambda: self._version >= request["version"] or not self._open)
-            held = [self.shards.get(shard) for shard, _ in request["items"]]
+            self._changed.wait_for(lambda: self._version >= version or not self._open)
+
+    def serve_fetch(self, connection: Connection, request: Message) -> None:
+        self.await_version(request["version"])
+        held = [self.shards.get(shard) for shard, _ in request["items"]]
         rows = [local for local in held if local is not None]
         if len(rows) < len(held) or not self._open:
             return connection.send({"missing": True})
-        staged = [self._on_host(local).to(dtype_named(name)) for local, (_, name) in zip(rows, request["items"])]
+        staged = [self.on_host(local).to(dtype_named(name)) for local, (_, name) in zip(rows, request["items"])]
         connection.send({"sizes": [tensor.nbytes for tensor in staged]}, staged)
 
-    def _on_host(self, local: Tensor) -> Tensor:
+    def on_host(self, local: Tensor) -> Tensor:
         """This rank may be in an NCCL kernel that waits for the asker. So this only copies bytes, to memory that is
         pinned already: pinning more, allocating on the device or launching a kernel could wait for that kernel.
         """

@@ -151,6 +151,7 @@ class Settings:
             "reduce_dtype": get("seq_parallel_communication_data_type" if split else "communication_data_type")
             or get("communication_data_type"),
             "sequence_parallel": get("sequence_parallel_size") if split else None,
+            "broadcast_buffers": False,  # DeepSpeed leaves each rank its own.
             "leaf_modules": self._leaves(model),
             "fp32_modules": list(self._fp32_layers(model)) or None,
         }

@@ -25,6 +25,7 @@ from zcompile.integrations.hf.groups import GroupAccelerator, replaced
 from zcompile.integrations.hf.recipe import Recipe, is_config
 from zcompile.sharding.contexts import no_sync, sharded_weights
 from zcompile.sharding.module_state import model_of
+from zcompile.sharding.shard import shard
 from zcompile.tensor.packed import is_packed
 from zcompile.transforms import param_dtype
 
@@ -82,6 +83,8 @@ class Accelerator(GroupAccelerator):
         if self.device.type == "cuda" and "nccl" not in dist.get_backend_config():
             model.to(self.device)  # without NCCL, sharding would leave it on the CPU
         self._recipe.shard(model, trains, mixed_precision=self.native_amp)
+        if not getattr(self.ddp_handler, "broadcast_buffers", True) and "broadcast_buffers" not in self._recipe.options:
+            shard(model, broadcast_buffers=False)
         sharded = sharded_weights(model)[0].model
         comm, self._group_size = sharded.comm, max(self._group_size, sharded.options.sequence_parallel)
         if (comm.device.type, comm.topology.size) != (self.device.type, self.state.num_processes):

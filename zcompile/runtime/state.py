@@ -278,6 +278,8 @@ class ModelState:
     cut_short: str = ""  # the weight whose clipping has ended an accumulation, if no step or clearing has followed
     first_used: float = math.inf  # the lowest id of a weight that the eager path has used
     uninitialized: list[Uninitialized] = dataclasses.field(default_factory=list)
+    modules: list[weakref.ref[torch.nn.Module]] = dataclasses.field(default_factory=list)  # in the order of joining
+    buffer_sync: Any = None  # `sharding/buffers.py` keeps its state here.
 
     @property
     def budget(self) -> str | int:
@@ -322,6 +324,8 @@ class ModelState:
             cut_short="",
             first_used=math.inf,
             uninitialized=[],
+            modules=[],
+            buffer_sync=None,
         )
 
 

@@ -79,6 +79,10 @@ class Unsharder:
                 self._one_sided.await_version(version)
             self._awaited = version
 
+    def note_lockstep(self) -> None:
+        """All ranks have come to an agreement, so they have all left the last write phase."""
+        self._awaited = self._phases.version
+
     def detach_casts(self, shards: Iterable[Shard]) -> None:
         """Give lazy copies their own values, before the shards change."""
         copied = [shard for shard in shards if shard.casts]

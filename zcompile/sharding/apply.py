@@ -17,6 +17,7 @@ from zcompile.runtime import meta_init
 from zcompile.runtime.context import Runtime, runtime_of
 from zcompile.runtime.state import ModelState, ParamGroup, ShardedParam
 from zcompile.sharding import broadcast, four_bit, groups, shared
+from zcompile.sharding import buffers as buffer_sync
 from zcompile.sharding.module_state import mark_modules, module_state_of
 from zcompile.tensor import checks, packed
 from zcompile.tensor.extension import extension_of
@@ -102,6 +103,8 @@ def apply_tiling(model: ModelState, root: nn.Module, prefix: str) -> None:
 def apply_marks(model: ModelState, root: nn.Module, prefix: str) -> None:
     for module in mark_modules(model, root, prefix):
         input_gradients.make_traceable(module)
+        if module is root and not prefix:
+            buffer_sync.watch_calls(module)
         if any(map(is_lazy, compat.own_parameters(module).values())):
             module.register_forward_pre_hook(_adopt_materialized)
             if hasattr(module, "initialize_parameters"):

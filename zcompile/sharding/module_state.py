@@ -36,6 +36,7 @@ class ModuleState:
 
     def __init__(self, module: nn.Module, model: ModelState, name: str) -> None:
         self._module, self.model, self.name = weakref.ref(module), model, name
+        model.modules.append(self._module)
 
     @compiler.disable
     def __call__(self, change: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> nn.Module:

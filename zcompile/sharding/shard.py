@@ -15,13 +15,13 @@ from zcompile.comm.process_group import extend_timeouts, group_of
 from zcompile.comm.routes import Routes
 from zcompile.comm.topology import tp_ranks
 from zcompile.optim.step import watch_optimizers
-from zcompile.options import Options, checked
+from zcompile.options import CHANGEABLE, Options, checked
 from zcompile.parallel.sequence import model as sequence
 from zcompile.planning.buckets import Buckets, choose_buckets
 from zcompile.runtime import startup
 from zcompile.runtime.context import Runtime
 from zcompile.runtime.state import ModelState, Shard
-from zcompile.sharding import apply, groups, hooks, shared, validate
+from zcompile.sharding import apply, buffers, groups, hooks, shared, validate
 from zcompile.sharding.module_state import model_of, module_state_of
 from zcompile.transforms import activations, param_dtype, selection
 
@@ -43,7 +43,7 @@ def shard(model: _Module, **options: Any) -> _Module:
             Memory: `memory_budget`, `stage`, `offload`, `tile_tokens`, `tile_modules`.
             Long sequences: `activations`, `sequence_parallel`.
             Precision: `param_dtype`, `reduce_dtype`, `fp32_modules`, `quantize_weights`, `quantize_gradients`.
-            Ranks: `mesh`, `secondary_shards`, `transport`, `timeout`, `leaf_modules`.
+            Ranks: `mesh`, `secondary_shards`, `transport`, `timeout`, `leaf_modules`, `broadcast_buffers`.
             For a later `torch.compile`: `compiler`, `regions`.
 
     Returns:
@@ -86,6 +86,7 @@ def shard_on(device: torch.device | None, model: _Module, options: dict[str, Any
         with compat.plain_ops():
             state = _new_model(runtime, root, parsed, mesh_keepalive)
         apply.apply_all(state, root, "")
+        buffers.prepare(state)
         if parsed.sequence_parallel > 1:
             sequence.install(state, root)
     extend_timeouts(parsed.timeout)
@@ -99,8 +100,7 @@ def shard_on(device: torch.device | None, model: _Module, options: dict[str, Any
 def _extend(model: ModelState, root: nn.Module, options: dict[str, Any]) -> None:
     """`root` is part of a sharded model already, or wraps one."""
     model.options.require_same(options)
-    if "regions" in options:  # it changes nothing until the next `torch.compile`
-        model.options = dataclasses.replace(model.options, regions=options["regions"])
+    model.options = dataclasses.replace(model.options, **{name: options[name] for name in CHANGEABLE & options.keys()})
     state = module_state_of(root)
     apply.adopt(model, root, state.name if state else "", wraps=not state)
     if not state and "param_dtype" in options:

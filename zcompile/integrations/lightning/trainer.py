@@ -20,10 +20,11 @@ from zcompile.errors import CheckpointError
 from zcompile.integrations.lightning.shared import Sharder, empty, local_path, save
 from zcompile.sharding.contexts import no_sync
 from zcompile.sharding.module_state import model_of
+from zcompile.sharding.shard import shard
 
 
 class _Steps(nn.Module):
-    """A step need not call the module's `forward`. So the step is what is compiled, as a model's forward pass is."""
+    """A step need not call the module's `forward`. So a step is what is compiled, and what syncs the buffers."""
 
     def __init__(self, module: LightningModule) -> None:
         super().__init__()
@@ -72,7 +73,7 @@ class ZCompileStrategy(DDPStrategy):
         self._sharder.shard(module, self.root_device, self.precision_plugin.precision)
         module.to(self.root_device)  # it tells the module and its metrics where they are
         if self._steps is None or self._steps[0] is not module:
-            self._steps = (module, self._sharder.compiled(_Steps(module)))
+            self._steps = (module, self._sharder.compiled(shard(_Steps(module))))
         if fitting:
             self.setup_optimizers(trainer)
         self.setup_precision_plugin()

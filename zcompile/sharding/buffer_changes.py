@@ -1,0 +1,100 @@
+"""Finds the buffers that this rank has changed, so that those which never change need never travel.
+
+Most writes raise a tensor's version. Some do not: batch norm's, and any through `.data`. So a sample of each other
+buffer is compared with a copy, on the device. A buffer that is caught changing so counts as changed from then on.
+"""
+
+from __future__ import annotations
+
+import weakref
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from zcompile import compat
+from zcompile.comm.layout import is_dense
+from zcompile.control.device_checks import DeviceChecks
+from zcompile.control.fingerprints import sample
+
+Buffers = dict[str, Tensor]
+
+
+class _Settled(NamedTuple):
+    """A buffer as it was when the ranks last had the same."""
+
+    buffer: weakref.ref[Tensor]
+    version: int
+    address: int
+    sample: Tensor  # a view of the buffer
+    copy: Tensor  # of that view
+
+
+class BufferChanges:
+    def __init__(self, checks: DeviceChecks) -> None:
+        self._checks = checks
+        self._settled: dict[str, _Settled] = {}
+        self.unversioned: set[str] = set()  # These have changed without a new version.
+        self._ever_changed: set[str] = set()
+        self._has_compared = False
+
+    def find(self, buffers: Buffers) -> list[str]:
+        """The names of those that are new, or may have changed since `settle`."""
+        changed = {name for name, buffer in buffers.items() if not self._looks_settled(name, buffer)}
+        written = changed & self._settled.keys()
+        quiet = {name: self._settled[name] for name in buffers if name not in changed and name not in self.unversioned}
+        # The verdict is awaited when the model starts to do something new. In a steady step it may come a call later.
+        is_new = not self._has_compared or not written <= self._ever_changed
+        self._ever_changed |= written
+        if quiet:
+            self._has_compared = True
+            self._compare(quiet, at_once=is_new)
+        return [name for name in buffers if name in changed or name in self.unversioned]
+
+    def was_replaced(self, name: str, buffer: Tensor) -> bool:
+        return name in self._settled and self._settled[name].buffer() is not buffer
+
+    def settle(self, buffers: Buffers) -> None:
+        for name, buffer in buffers.items():
+            view = sample(buffer.detach() if buffer.is_contiguous() else memory_of(buffer))
+            copy = view if name in self.unversioned else view.clone()
+            self._settled[name] = _Settled(weakref.ref(buffer), compat.version(buffer), buffer.data_ptr(), view, copy)
+
+    def _looks_settled(self, name: str, buffer: Tensor) -> bool:
+        known = self._settled.get(name)
+        if known is None or known.buffer() is not buffer:
+            return False
+        return known.version == compat.version(buffer) and known.address == buffer.data_ptr()
+
+    def _compare(self, quiet: dict[str, _Settled], at_once: bool) -> None:
+        def mark_unversioned() -> None:
+            for name, known in quiet.items():
+                buffer = known.buffer()
+                is_unmarked = buffer is not None and self._settled[name] is known and self._looks_settled(name, buffer)
+                if is_unmarked and _differ([known]):
+                    self.unversioned.add(name)
+
+        alike: dict[tuple[torch.dtype, torch.device], list[_Settled]] = {}
+        for known in quiet.values():
+            alike.setdefault((known.copy.dtype, known.copy.device), []).append(known)
+        for group in alike.values():
+            self._checks.add(_differ(group), mark_unversioned, at_once)
+
+
+def _differ(group: list[_Settled]) -> Tensor:
+    """By their bytes, so that a NaN equals itself."""
+    now = torch.cat([known.sample for known in group])
+    before = torch.cat([known.copy for known in group])
+    return now.view(torch.uint8).ne(before.view(torch.uint8)).any()
+
+
+def can_travel(buffer: object) -> bool:
+    """Any other is a view of less memory than it shows, or cannot be written."""
+    if type(buffer) is not Tensor or buffer.layout is not torch.strided or buffer.is_inference() or buffer.is_meta:
+        return False
+    return buffer.numel() > 0 and not buffer.is_quantized and (buffer.is_contiguous() or is_dense(buffer))
+
+
+def memory_of(buffer: Tensor) -> Tensor:
+    """A flat view, whose writes autograd does not count."""
+    return buffer.data.as_strided((buffer.numel(),), (1,))
