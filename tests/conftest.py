@@ -1,5 +1,6 @@
 import os
-from collections import Counter
+import re
+from collections import defaultdict
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
@@ -16,15 +17,30 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
-    seen, left_out = Counter(), []
-    for item in () if config.getoption("--exhaustive") else items:
-        if item.get_closest_marker("exhaustive"):
-            left_out.append(item)
-        elif marker := item.get_closest_marker("sampled"):
-            left_out += [item] * (seen[item.function] % marker.args[0] != 0)
-            seen[item.function] += 1
-    config.hook.pytest_deselected(items=left_out)
-    items[:] = [item for item in items if item not in left_out]
+    if config.getoption("--exhaustive"):
+        return
+    cases = defaultdict(list)
+    for item in items:
+        cases[item.function].append(item)
+    kept = {item for own in cases.values() for item in sample(own)}
+    config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+    items[:] = [item for item in items if item in kept]
+
+
+def sample(cases):
+    """Of one test's cases. If it runs at all, it runs compiled at least once, and likewise eagerly."""
+    usual = [case for case in cases if not case.get_closest_marker("exhaustive")]
+    marker = cases[0].get_closest_marker("sampled")
+    kept = usual[:: marker.args[0]] if marker else usual
+    for compiled in (True, False) if kept else ():
+        if all(is_compiled(case) != compiled for case in kept):
+            lacking = [case for case in usual + cases * compiled if is_compiled(case) == compiled][:1]
+            kept = kept[: -1 if lacking and len(kept) > 1 else None] + lacking
+    return kept
+
+
+def is_compiled(case):
+    return bool(re.search("aot_eager|inductor", repr(getattr(case, "callspec", None) and case.callspec.params)))
 
 
 def pytest_sessionfinish():

@@ -138,6 +138,11 @@ if sys.argv[1] == "raise":
     if rank == 1:
         raise ValueError("a bad batch")
     model.bias.data.zero_()
+if sys.argv[1] == "exit":
+    import signal; signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    if rank == int(sys.argv[2]):
+        sys.exit(3)
+    torch.distributed.all_reduce(torch.ones(1))
 torch.distributed.destroy_process_group()
 if rank == int(sys.argv[1]):
     time.sleep(1)
@@ -149,6 +154,15 @@ def test_a_rank_that_raises_tells_the_others_why(tmp_path):
     (tmp_path / "job.py").write_text(SCRIPT)
     done = run_script(tmp_path / "job.py", "raise", ranks=2)
     assert "waiting for writing to bias with zero_, but rank 1 raised ValueError: a bad batch" in done.stderr
+
+
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize("leaver", ["1", "0"])
+def test_a_rank_that_exits_does_not_leave_the_others_in_a_collective(leaver, tmp_path):
+    """The default timeout is longer than this test's own."""
+    (tmp_path / "job.py").write_text(SCRIPT)
+    done = run_script(tmp_path / "job.py", "exit", leaver, ranks=2)
+    assert done.returncode and re.search(r"exitcode *: 3", done.stderr), done.stderr
 
 
 @pytest.mark.sampled(2)

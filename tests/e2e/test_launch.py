@@ -16,6 +16,7 @@ from namespaces import INTERFACE, can_make_namespaces, two_hosts
 from support.ranks import SECONDS, environment_for
 
 ARGUMENTS = ["--", "a  b", "", "$HOME", "$$", "${local_rank}", "it's", '"; touch x', "é\n*", "--num", "-epochs", "-h"]
+FORWARDED = {"OMP_NUM_THREADS": "2", "CUDA_MODULE_LOADING": "EAGER", "TORCH_X": "1", "PYTORCH_X": "2"}
 SCRIPT = """
 import json, os, sys, time
 rank, mode = int(os.environ["RANK"]), os.environ["MODE"]
@@ -49,7 +50,7 @@ def launched(folder, mode, remote, hostfile="first slots=2\nsecond slots=2", fla
     (folder / "my job.py").write_text(SCRIPT)
     variables = f"MODE={mode}\nPLACES=/x:$PATH\nTEXT=a 'b'; c\nGLOO_SOCKET_IFNAME={INTERFACE if remote else 'lo'}"
     (folder / ".deepspeed_env").write_text(variables)
-    environment = environment_for("cpu") | {"HOME": str(folder), "NCCL_TEXT": "$PATH"}
+    environment = environment_for("cpu") | {"HOME": str(folder), "NCCL_TEXT": "$PATH"} | FORWARDED
     environment["PATH"] = f"{folder}:{environment['PATH']}"
     with contextlib.ExitStack() as stack:
         if remote:
@@ -79,6 +80,7 @@ def test_ranks_train_and_get_their_arguments_as_typed(remote, tmp_path):
         variables = found["variables"]
         assert found["arguments"] == [f"--local_rank={local_rank}", *ARGUMENTS] and found["gradient"] == [1.0]
         assert (variables["TEXT"], variables["NCCL_TEXT"]) == ("a 'b'; c", "$PATH")
+        assert FORWARDED.items() <= variables.items()
         assert variables["PLACES"] == f"/x:{variables['PATH']}"
         assert not remote or (variables["CUDA_VISIBLE_DEVICES"], variables["MASTER_ADDR"]) == (devices, "10.0.0.1")
 
@@ -95,13 +97,24 @@ def test_the_job_ends_with_the_right_status_and_leaves_no_process(remote, ending
         assert not [process for process in (*ranks, *agents) if process.is_running()]
 
 
-@pytest.mark.exhaustive
-@needs_hosts
-def test_ranks_do_not_outlive_a_killed_launcher(tmp_path):
-    with launched(tmp_path, "wait", True) as job:
+@pytest.mark.sampled(2)
+@one_or_two_hosts
+def test_ranks_do_not_outlive_a_killed_launcher(remote, tmp_path):
+    with launched(tmp_path, "wait", remote) as job:
         ranks = [psutil.Process(found["pid"]) for found in reports(tmp_path)]
-        job.kill()
-        assert not psutil.wait_procs(ranks, SECONDS)[1]
+        os.killpg(job.pid, signal.SIGKILL)
+        deadline = time.monotonic() + 60
+        while any(map(_is_alive, ranks)):
+            assert time.monotonic() < deadline
+            time.sleep(0.1)
+
+
+def _is_alive(process):
+    """In a container, nobody may reap an orphan."""
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
 
 
 def _is_agent(process, folder):

@@ -40,6 +40,8 @@ IN_NEW_PICKLES = {
     "zcompile.backend.compile zero3",
     "zcompile.compat.modules apply_to_module",
     "zcompile.deepspeed.optimizers Lion",
+    "zcompile.sharding.buffers begin_call",
+    "zcompile.sharding.buffers end_call",
     "zcompile.sharding.record_order record_module",
     "zcompile.transforms.input_gradients _require",
     "zcompile.transforms.tiled_loss _loss",

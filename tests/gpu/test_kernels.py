@@ -9,7 +9,7 @@ from support import gpus
 from support.gpus import needs
 from support.models import llama
 from support.ranks import Pool, on_gpus
-from support.reference import matches_unsharded
+from support.reference import Trial, matches_unsharded
 from torch import nn
 
 import zcompile
@@ -53,6 +53,25 @@ def test_a_triton_kernel_in_a_custom_function(path):
         assert trial.path != "aot_eager" or "Graphs: 1." in str(zcompile.explain(model, None))
 
     matches_unsharded(script, path, 1e-4, lockstep=True, device="cuda")
+
+
+@needs("triton")
+@pytest.mark.parametrize("path", ["eager", "aot_eager"])
+@on_gpus(2)
+def test_a_triton_kernel_that_writes_a_weight_is_refused(path):
+    from support.kernels import halve
+
+    class Decaying(nn.Linear):
+        def forward(self, x):
+            halve[(1,)](self.bias.detach(), 16)
+            return x * self.bias
+
+    model = Decaying(16, 16)
+    run = Trial(path, "cuda").prepare(model)
+    with pytest.raises(ShardingError, match="A kernel has written to bias"):
+        for _ in range(3):
+            run(torch.ones(16, device="cuda"))
+            torch.cuda.synchronize()
 
 
 @gpus.needs_gpus()

@@ -143,3 +143,52 @@ def test_set_ups_that_would_train_wrongly_are_refused():
         os.environ["WORLD_SIZE"] = "3"
         with pytest.raises(ValueError, match="3 ranks were started, but Accelerate sees 2"):
             Accelerator(cpu=True)
+
+
+def _on_the_first_rank(edit):
+    return lambda models, weights, folder: dist.get_rank() or edit(models, weights, folder)
+
+
+def _write_the_last(models, weights, folder):
+    torch.save(weights.pop(), f"{folder}/own.pt")
+
+
+def _read_the_last(models, folder):
+    models.pop().load_state_dict(torch.load(f"{folder}/own.pt"))
+
+
+def _double_a_bias(models, weights, folder):
+    key = next(key for key in weights[0] if key.endswith("0.bias"))
+    weights[0][key] = weights[0][key] * 2
+
+
+HOOKS = {
+    "popping": (_on_the_first_rank(_write_the_last), _read_the_last),
+    "editing": (_double_a_bias, None),
+    "editing on one rank": (_on_the_first_rank(_double_a_bias), None),
+    "loading one model": (None, lambda models, folder: models.pop()),
+}
+
+
+@pytest.mark.parametrize("compiler", [None, "aot_eager"])
+@pytest.mark.parametrize("case", HOOKS)
+@on_ranks(3)
+def test_state_hooks_see_and_change_what_they_would_under_ddp(compiler, case, tmp_path):
+    on_save, on_load = HOOKS[case]
+
+    def resumed(options, folder):
+        first = Loop(options).epoch()
+        if on_save:
+            first.accelerator.register_save_state_pre_hook(on_save)
+        first.accelerator.save_state(folder)
+        dist.barrier()
+        second = Loop(options, seed=1)
+        if on_load:
+            second.accelerator.register_load_state_pre_hook(on_load)
+        second.accelerator.load_state(folder)
+        return second.epoch().state()
+
+    with launched():
+        assert_alike(resumed({"compiler": compiler}, tmp_path / "ours"), resumed(None, tmp_path / "stock"))
+    saved = (tmp_path / "ours/zcompile/checkpoint-000001/index.json").read_text()
+    assert ("model.1.layers" in saved) is (case != "popping")

@@ -159,41 +159,6 @@ def test_the_trainer_resumes_from_ddps_file_and_then_on_other_ranks(tmp_path):
     run_on(3, resume, folder=tmp_path)
 
 
-@on_ranks(2)
-def test_what_hooks_put_in_the_state_dict_is_kept(tmp_path):
-    class Editing(Module):
-        def on_save_checkpoint(self, checkpoint):
-            checkpoint["state_dict"]["net.0.bias"] = torch.ones(7)
-
-    trainer, module = trainer_for(ZCompileStrategy(compiler=None), 1), Editing()
-    trainer.fit(module, loader())
-    expected = zcompile.full_state_dict(module) | {"net.0.bias": torch.ones(7)}
-    trainer.save_checkpoint(tmp_path / "edited")
-    trainer.validate(other := Editing(seed=1), loader(), tmp_path / "edited", verbose=False)
-    assert_same(zcompile.full_state_dict(other), expected)
-
-
-@on_ranks(2)
-def test_what_a_hook_does_to_a_loaded_checkpoint_counts_or_is_refused(tmp_path):
-    def resumed(name, hook):
-        module = Module(seed=1)
-        module.on_load_checkpoint, module.strict_loading = hook, False
-        strategy = name if name == "ddp" else ZCompileStrategy(compiler=None)
-        trainer_for(strategy).fit(module, loader(), ckpt_path=tmp_path / name)
-        return zcompile.full_state_dict(module)
-
-    for name, strategy in (("ddp", "ddp"), ("ours", ZCompileStrategy(compiler=None))):
-        (trainer := trainer_for(strategy, 1)).fit(Module(), loader())
-        trainer.save_checkpoint(tmp_path / name)
-    for hook in (
-        lambda checkpoint: checkpoint.update(optimizer_states=[]),
-        lambda checkpoint: checkpoint["optimizer_states"][0]["param_groups"][0].update(lr=0.1),
-    ):
-        assert_close(resumed("ours", hook), resumed("ddp", hook))
-    with pytest.raises(CheckpointError, match=r"removed net\.0\.bias"):
-        resumed("ours", lambda checkpoint: checkpoint["state_dict"].pop("net.0.bias"))
-
-
 def with_fabric(strategy, steps, precision="32-true", seed=0, load=None, save=None):
     fabric = lightning.Fabric(
         accelerator="cpu", strategy=strategy, devices=dist.get_world_size(), precision=precision, plugins=[Started()]

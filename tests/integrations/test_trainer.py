@@ -187,3 +187,20 @@ def test_what_cannot_work_points_to_the_fix(tmp_path):
         with pytest.raises(ShardingError, match="DeepSpeed or FSDP may have written it"):
             trained(tmp_path, resume=str(tmp_path / "checkpoint-2"))
         assert build(tmp_path, torch_compile_backend="zero3").evaluate()["eval_loss"] > 0
+
+
+@on_ranks(2)
+def test_the_stock_trainer_refuses_to_resume_our_checkpoint(tmp_path):
+    with launched():
+        trained(tmp_path, max_steps=2, save_strategy="steps", save_steps=2)
+        with pytest.raises(RuntimeError, match=r"zcompile wrote this checkpoint.*TrainerMixin"):
+            trained(tmp_path, False, resume=True)
+
+
+@on_ranks(2)
+def test_a_configs_lion_takes_the_closure_that_trainers_pass(tmp_path):
+    optimizer = {"type": "Lion", "params": {"lr": "auto"}}
+    config = {"train_batch_size": "auto", "optimizer": optimizer, "compile": {"disable": True}}
+    with launched():
+        losses = outcome(trained(tmp_path, config | {"gradient_accumulation_steps": "auto"}, max_steps=8))["loss"]
+    assert losses[-1] < losses[0]

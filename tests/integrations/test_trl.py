@@ -55,6 +55,23 @@ def test_sft_with_lora_in_bfloat16(compiler, tmp_path):
 
 
 @on_ranks(2)
+def test_dpo_with_the_references_scores_computed_beforehand(tmp_path):
+    def run(options):
+        data = Dataset.from_dict({key: texts(8, n) for n, key in enumerate(["prompt", "chosen", "rejected"])})
+        if not torch.distributed.get_rank():
+            data.save_to_disk(tmp_path / f"{bool(options)}")
+        torch.distributed.barrier()
+        data = Dataset.load_from_disk(tmp_path / f"{bool(options)}")
+        args = arguments(tmp_path, trl.DPOConfig, max_steps=2, precompute_ref_log_probs=True, pad_to_multiple_of=32)
+        return outcome(
+            trained(trl.DPOTrainer, options, model=model(), ref_model=model(1), args=args, train_dataset=data)
+        )
+
+    with launched():
+        assert_alike(run(EAGER | {"compiler": "aot_eager"}), run(None))
+
+
+@on_ranks(2)
 @pytest.mark.sampled(2)
 @pytest.mark.parametrize("compiler", [None, "aot_eager"])
 def test_dpo_with_a_sharded_reference_that_follows_the_model(compiler, tmp_path):

@@ -49,3 +49,10 @@ class ScaleRows(torch.autograd.Function):
     def backward(ctx, grad):
         rows, weight = ctx.saved_tensors
         return scale_rows(grad, weight), (grad * rows).sum(0)
+
+
+@traceable
+@triton.jit
+def halve(values, count: tl.constexpr):
+    places = tl.arange(0, count)
+    tl.store(values + places, tl.load(values + places) / 2)

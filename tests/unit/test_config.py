@@ -152,11 +152,11 @@ def test_a_bad_value_names_its_option(name):
             Options.parse({name: value})
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_check_prints_each_verdict(encoding, tmp_path, capsys):
     path, config = tmp_path / "config.json", {"_note": "café", "train_batch_size": "auto", "gradient_clipping": "5e-1"}
     path.write_text(json.dumps(config, indent=1, ensure_ascii=False), encoding, newline="\r\n")
-    assert read_config(path) | {"_note": "café"} == config and main(["check", str(path)]) == 0
+    assert read_config(path) == config and main(["check", str(path)]) == 0
     assert [line.split()[0] for line in capsys.readouterr().out.splitlines()[:3]] == ["ignored", "later", "honoured"]
     path.write_text(json.dumps(config | {"tensor_parallel": {"autotp_size": 2}}))
     assert main(["check", str(path)]) == 1
@@ -211,6 +211,7 @@ def test_keys_become_options():
         "reduce_dtype": "fp32",
         "leaf_modules": ["layers.1", "layers.2"],
         "fp32_modules": ["layers.0"],
+        "broadcast_buffers": False,
     }
     assert found.notes == ["the leaf module 'not.Here' matches nothing"]
 

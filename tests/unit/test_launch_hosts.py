@@ -37,8 +37,8 @@ def test_flags_choose_slots_in_the_hostfiles_order(flags, expected):
 
 def test_variables_of_the_current_folder_win(tmp_path):
     (tmp_path / "home/.deepspeed_env").write_text("A=1  # why\nB=2\n")
-    (tmp_path / ".deepspeed_env").write_text('# note\n\nexport B="x #y"\r\nC=a=b; `c`\nD=\n')
-    assert files.read_variables() == {"A": "1", "B": "x #y", "C": "a=b; `c`", "D": ""}
+    (tmp_path / ".deepspeed_env").write_text('# note\n\nexport B="x #y"\r\nC=a=b; `c`\nD=\nE= # off\nF=#1\n')
+    assert files.read_variables() == {"A": "1", "B": "x #y", "C": "a=b; `c`", "D": "", "E": "", "F": "#1"}
 
 
 @pytest.mark.parametrize(

@@ -23,6 +23,8 @@ MASTER = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}
         ({}, (0, 1)),
         (SRUN | MASTER, (9, 16)),
         (SRUN | {"RANK": "1", "WORLD_SIZE": "2"}, (1, 2)),  # torchrun under srun
+        (SRUN | {"WORLD_SIZE": "16"}, (9, 16)),
+        (SRUN | {"WORLD_SIZE": "16", "OMPI_COMM_WORLD_RANK": "4"}, (4, 16)),
         ({"SLURM_NTASKS": "16", "SLURM_PROCID": "0"}, (0, 1)),  # a batch script
         (SRUN | {"SLURM_PTY_PORT": "1"}, (0, 1)),
     ],
@@ -44,6 +46,8 @@ def test_tasks_of_srun_do_not_train_alone_in_silence():
         (SRUN, 4, 2),
         (SRUN, 1, 0),  # --gpus-per-task=1
         ({"OMPI_COMM_WORLD_RANK": "9", "OMPI_COMM_WORLD_LOCAL_RANK": "3"}, 4, 3),
+        ({"SLURM_LOCALID": "0", "OMPI_COMM_WORLD_LOCAL_RANK": "3"}, 4, 3),  # mpirun inside sbatch
+        ({"SLURM_LOCALID": "0", "MPI_LOCALRANKID": "1"}, 4, 1),
         (SRUN, 2, 0),
         (SRUN | {"WORLD_SIZE": "1"}, 4, 2),
         ({"RANK": "9"}, 4, 0),
@@ -93,3 +97,42 @@ def test_nccls_interface_is_followed_between_hosts_with_gpus(patterns, expected,
 def test_an_interface_that_is_not_there_is_named(name, interfaces):
     with mock.patch.dict(os.environ, {name: "bond0"}, clear=True), pytest.raises(ValueError, match=f"{name}.*bond0"):
         address.own_address(one_host=False, on_gpu=True)
+
+
+@pytest.mark.parametrize(
+    ("addresses", "expected"),
+    [
+        ({"docker0": "172.17.0.1", "eth0": "10.0.0.1", "ib0": "10.1.0.1"}, "10.1.0.1"),
+        ({"docker0": "172.17.0.1", "usb0": "169.254.3.1", "eth0": "10.0.0.1"}, "10.0.0.1"),
+        ({"docker0": "172.17.0.1"}, "127.0.0.1"),
+    ],
+)
+def test_a_host_whose_name_is_a_loopback_address_gives_other_hosts_a_real_one(addresses, expected):
+    found = {name: [SimpleNamespace(family=socket.AF_INET, address=value)] for name, value in addresses.items()}
+    with (
+        mock.patch.dict(os.environ, {"MASTER_ADDR": "127.0.1.1"}, clear=True),
+        mock.patch.multiple(psutil, net_if_addrs=lambda: found, net_if_stats=dict),
+    ):
+        assert address.own_address(one_host=False, on_gpu=True) == expected
+
+
+@pytest.mark.parametrize(
+    ("variables", "device", "expected"),
+    [(SRUN, "cuda:2", 2), (SRUN, "cuda:0", 0), (SRUN, "cpu", 2), (SRUN | {"LOCAL_RANK": "3"}, "cuda:0", 3)],
+)
+def test_the_local_rank_that_scripts_move_their_inputs_to(variables, device, expected):
+    with mock.patch.dict(os.environ, variables, clear=True):
+        assert launchers.local_rank(torch.device(device)) == expected
+
+
+@pytest.mark.parametrize(
+    ("cores", "sharing", "on_gpu", "warns"),
+    [(1, 1, False, True), (8, 8, True, True), (16, 8, True, False), (64, 64, False, False)],
+)
+def test_ranks_with_too_few_cores_are_told(cores, sharing, on_gpu, warns, caplog):
+    with (
+        mock.patch.dict(os.environ, {"LOCAL_WORLD_SIZE": str(sharing)}),
+        mock.patch.multiple(os, create=True, sched_getaffinity=lambda _: range(cores), cpu_count=lambda: 64),
+    ):
+        launchers.warn_of_few_cores(on_gpu)
+    assert ("--cpus-per-task" in caplog.text) is warns

@@ -234,6 +234,8 @@ def _needs_real_parameters(graph_module: fx.GraphModule) -> bool:
     graph = graph_module.graph
     taken = sharded_in([inner_of(compat.traced_value(node)) for node in graph.find_nodes(op="placeholder")])
     returned = sharded_in([inner_of(compat.traced_value(node)) for node in graph.output_node().all_input_nodes])
+    if sharded_in(map(inner_of, compat.written_by_triton(graph_module))):
+        return True
     return any(tensor._source.written for tensor in taken) or bool(returned)  # type: ignore[union-attr]
 
 

@@ -2,23 +2,44 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from zcompile import compiler
-from zcompile.checkpoint import names, safetensors
+from zcompile.checkpoint import library_keys, names, safetensors
 from zcompile.checkpoint.group import CheckpointGroup, runtime_of_model
+from zcompile.checkpoint.library_keys import Conversion, Read
 from zcompile.checkpoint.opening import open_any
 from zcompile.checkpoint.safetensors import Spec
 from zcompile.errors import CheckpointError
+from zcompile.files import stays_inside
 from zcompile.tensor import packed
 from zcompile.tensor.extension import extension_of, inner_of
 from zcompile.tensor.read import read_alone
 from zcompile.tensor.subclass import ShardedTensor, is_wrapper_weight, weight_of
+
+_CONFIGS = ("config.json", "generation_config.json")
+
+
+class _Source(NamedTuple):
+    """A model's weights, in memory or in a checkpoint. A value that is no tensor has None for its spec."""
+
+    specs: Mapping[str, Spec | None]
+    read: Read
+    facts: Mapping[str, Any]
+    conversion: Conversion | None
+
+
+class _Layout(NamedTuple):
+    """What an export writes. `values` gives the tensors in the order of `files`."""
+
+    files: dict[str, dict[str, Spec]]
+    values: Iterator[Tensor]
+    documents: dict[str, Any]
 
 
 @compiler.disable
@@ -82,8 +103,8 @@ def export_model(
 
     runtime = runtime_of_model(model)
     helps = runtime is not None and runtime.comm.tp_rank > 0 and runtime.client.rank == 0
-    facts = names.export_facts(model, state)
-    return write_export(group, folder, specs, read, facts, dtype, trainable_only, helps, uncast=uncast)
+    source = _Source(specs, read, library_keys.export_facts(model, state), library_keys.conversion_of_model(model))
+    return _write_export(group, folder, source, dtype, trainable_only, helps, uncast=uncast)
 
 
 def export_checkpoint(
@@ -94,56 +115,84 @@ def export_checkpoint(
     checkpoint = open_any(group, source)
     stored = {key: checkpoint.entries[f"model.{key}"] for key in checkpoint.keys("model.")}
     specs = {key: (entry.dtype, entry.shape) if entry.dtype else None for key, entry in stored.items()}
-    write_export(
-        group,
-        folder,
-        specs,
-        lambda key: checkpoint.read(f"model.{key}"),
-        checkpoint.facts,
-        dtype,
-        trainable_only,
-        file_bytes=file_bytes,
-    )
+    conversion = library_keys.conversion_of_checkpoint(checkpoint.facts, specs)
+    weights = _Source(specs, lambda key: checkpoint.read(f"model.{key}"), checkpoint.facts, conversion)
+    _write_export(group, folder, weights, dtype, trainable_only, file_bytes=file_bytes)
     return checkpoint.path
 
 
-def write_export(
-    group: CheckpointGroup, folder: Path, specs: Mapping[str, Spec | None], read: Callable[[str], Tensor],
-    facts: Mapping[str, Any], dtype: torch.dtype | None, trainable_only: bool, helps: bool = False,
-    file_bytes: int | None = None, uncast: Container[str] = (),
+def _write_export(
+    group: CheckpointGroup, folder: Path, source: _Source, dtype: torch.dtype | None, trainable_only: bool,
+    helps: bool = False, file_bytes: int | None = None, uncast: Container[str] = (),
 ) -> Path:  # fmt: skip
     """A rank that `helps` holds other parts of split weights than the first, and so must read along with it."""
-    if facts.get("quantized") and not trainable_only:
+    adapters = source.facts.get("adapters")
+    if source.facts.get("quantized") and not (trainable_only or adapters):
         refuse_cast(dtype)
-    chosen: dict[str, Spec] = {}
-    for key in facts["trainable"] if trainable_only else specs:
-        if (spec := specs[key]) is None:
-            raise CheckpointError(
-                f"{key} is not a tensor, so safetensors cannot hold it. Use zcompile.full_state_dict."
-            )
-        if key not in facts["retied"]:
-            chosen[key] = (safetensors.cast(spec[0], None if key in uncast else dtype), spec[1])
-    if trainable_only and group.first((folder / "config.json").exists):
+    if trainable_only and not adapters and group.first((folder / "config.json").exists):
         raise CheckpointError(f"{folder} holds a whole model, which a part must not replace. Use another folder.")
-    if not chosen:
-        raise CheckpointError(f"The model has no {'trainable ' * trainable_only}weights to export.")
-    files = safetensors.deal(chosen, file_bytes)
-    values: Iterator[Tensor] = (read(key) for file in files.values() for key in file)
-    floats = [kind for kind, _ in chosen.values() if kind.is_floating_point]
-    configs = {} if trainable_only else dict(facts["configs"])
-    if "config.json" in configs and floats:
-        configs["config.json"] = configs["config.json"] | {"dtype": str(dtype or floats[0]).removeprefix("torch.")}
+    cast = {
+        key: (safetensors.cast(spec[0], None if key in uncast else dtype), spec[1])
+        for key, spec in source.specs.items()
+        if spec is not None
+    }
 
     def write() -> None:
+        if group.rank and not helps:
+            return
+        layout = _adapter_layout(source, cast) if adapters else _layout(source, cast, dtype, trainable_only, file_bytes)
         try:
             if group.rank == 0:
-                safetensors.write_folder(folder, files, values, configs)
+                safetensors.write_folder(folder, *layout)
         finally:
-            while (helps or group.rank == 0) and next(values, None) is not None:
+            while group.world > 1 and next(layout.values, None) is not None:
                 pass
 
     group.each(write)
     return folder
+
+
+def _layout(
+    source: _Source, specs: dict[str, Spec], dtype: torch.dtype | None, trainable_only: bool, file_bytes: int | None
+) -> _Layout:
+    facts = source.facts
+    unsaved = {*facts["retied"], *facts.get("unsaved", ())}
+    wanted = set(facts["trainable"] if trainable_only else source.specs) - unsaved
+    if others := wanted - specs.keys():
+        raise CheckpointError(
+            f"{min(others)} is not a tensor, so safetensors cannot hold it. Use zcompile.full_state_dict."
+        )
+    if not wanted:
+        raise CheckpointError(f"The model has no {'trainable ' * trainable_only}weights to export.")
+    if source.conversion:
+        saved = {key: spec for key, spec in specs.items() if key not in unsaved}
+        chosen, read = library_keys.converted(saved, source.read, source.conversion, wanted)
+    else:
+        chosen = {key: spec for key, spec in specs.items() if key in wanted}
+        read = source.read
+    files = safetensors.deal(chosen, file_bytes)
+    documents = {} if trainable_only else dict(facts["configs"])
+    if unknown := documents.keys() - _CONFIGS:
+        raise CheckpointError(f"The checkpoint names the config file {min(unknown)}, which zcompile never writes.")
+    floats = [kind for kind, _ in chosen.values() if kind.is_floating_point]
+    if "config.json" in documents and floats:
+        documents["config.json"] = documents["config.json"] | {"dtype": str(dtype or floats[0]).removeprefix("torch.")}
+    values = (read(key) for file in files.values() for key in file)
+    return _Layout(files, values, documents | safetensors.index_of(files))
+
+
+def _adapter_layout(source: _Source, specs: dict[str, Spec]) -> _Layout:
+    """As in PEFT, each adapter but the default one has a folder of its own."""
+    files, documents, order = {}, {}, []
+    for name, adapter in source.facts["adapters"].items():
+        if not stays_inside(name):
+            raise CheckpointError(f"The adapter {name} would be written outside the folder.")
+        place = "" if name == "default" else f"./{name}/"
+        own = safetensors.widest_first({key: specs[in_model] for key, in_model in adapter["keys"].items()})
+        files[f"{place}adapter_model.safetensors"] = own
+        documents[f"{place}adapter_config.json"] = adapter["config"]
+        order += [adapter["keys"][key] for key in own]
+    return _Layout(files, map(source.read, order), documents)
 
 
 def refuse_cast(dtype: torch.dtype | None) -> None:

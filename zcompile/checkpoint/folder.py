@@ -13,9 +13,11 @@ from pathlib import Path
 from typing import Any
 
 from zcompile.errors import CheckpointError
+from zcompile.files import MIB, Unreadable, read_json
 
 FORMAT = 1
 MANIFEST, INDEX, METADATA = "manifest.json", "index.json", ".metadata"
+_MAX_BYTES = {MANIFEST: 64 * MIB, INDEX: 4096 * MIB}
 _FINISHED, _UNFINISHED = re.compile(r"checkpoint-(\d{6,})"), re.compile(r"\.unfinished-[0-9a-f]{16}")
 damaged: set[Path] = set()  # the checkpoints that a load has passed over
 
@@ -117,18 +119,28 @@ def prune(folder: Path, keep: int | None) -> None:
 def read_manifest(checkpoint: Path) -> dict[str, Any]:
     """Its files, each with its size and digest."""
     path = checkpoint / MANIFEST
-    _require_file(path)
-    try:
-        manifest = json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise Damage(f"{path} is damaged: {error}") from error
+    manifest = read_document(path)
     if not isinstance(manifest, dict) or manifest.pop("sha256", None) != seal(manifest):
         raise Damage(f"{path} is damaged: it does not match its own checksum")
-    if manifest["format"] != FORMAT:
-        raise CheckpointError(f"{path} has format {manifest['format']}, which needs a later release of zcompile")
-    if INDEX not in manifest["files"] or any(Path(name).name != name for name in manifest["files"]):
+    if (version := manifest.get("format")) != FORMAT:
+        raise CheckpointError(f"{path} has format {version}, which needs a later release of zcompile")
+    files = manifest.get("files")
+    if not isinstance(files, dict) or INDEX not in files or not all(map(_is_listed_file, files, files.values())):
         raise Damage(f"{path} does not list a checkpoint's files")
-    return manifest["files"]
+    return files
+
+
+def _is_listed_file(name: str, description: Any) -> bool:
+    return Path(name).name == name and isinstance(description, dict) and "bytes" in description
+
+
+def read_document(path: Path) -> Any:
+    """Parse a checkpoint's manifest or its index."""
+    _require_file(path)
+    try:
+        return read_json(path, _MAX_BYTES[path.name])
+    except Unreadable as error:
+        raise Damage(str(error).removesuffix(".")) from error
 
 
 def verify(checkpoint: Path, files: Iterable[tuple[str, Any]]) -> None:
@@ -137,6 +149,8 @@ def verify(checkpoint: Path, files: Iterable[tuple[str, Any]]) -> None:
         _require_file(path)
         if (size := path.stat().st_size) != expected["bytes"]:
             raise Damage(f"{path} has {size} bytes, and was written with {expected['bytes']}")
+        if size > _MAX_BYTES.get(name, size):
+            raise Damage(f"{path} is larger than {_MAX_BYTES[name] // MIB:,} MiB, which is the limit")
         if describe(path) != expected:
             raise Damage(f"{path} is damaged: it does not match its checksum")
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import re
 import warnings
 from collections.abc import Iterable, Mapping
@@ -128,8 +127,11 @@ def _overlap(box: Box, chunk: Chunk) -> bool:
 
 
 def _open(path: Path, files: Mapping[str, Any]) -> Checkpoint:
-    facts = json.loads((path / folder.INDEX).read_bytes())
-    entries = decode([facts.pop("entries")])
+    facts = folder.read_document(path / folder.INDEX)
+    try:
+        entries = decode([facts.pop("entries")])
+    except (AttributeError, KeyError, TypeError) as error:
+        raise folder.Damage(f"{path / folder.INDEX} is not a checkpoint's index: {error!r}") from error
     for file in {chunk.file for stored in entries.values() for chunk in stored.chunks} - set(files):
         raise folder.Damage(f"{path / folder.INDEX} refers to {file}, which the manifest does not list")
     return Checkpoint(path, facts, entries)

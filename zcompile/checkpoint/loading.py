@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -22,7 +23,7 @@ from zcompile.errors import CheckpointError, some
 from zcompile.sharding.contexts import sharded_weights
 from zcompile.tensor import packed
 from zcompile.tensor.dcp import note_loaded
-from zcompile.tensor.subclass import has_local_shard, shard_of, weight_of
+from zcompile.tensor.subclass import has_local_shard, is_wrapper_weight, shard_of, weight_of
 
 
 @compiler.disable
@@ -45,37 +46,136 @@ def load_checkpoint(folder: str | os.PathLike[str], model: nn.Module, optimizer:
     return load(Path(folder), model, optimizer)
 
 
+class _Opened:
+    """A checkpoint that all ranks have checked, as this rank is to read it."""
+
+    def __init__(self, folder: Path, model: nn.Module) -> None:
+        self._model = model
+        self.runtime = runtime = runtime_of_model(model)
+        self.group = group = join(checkpoint_runtime(model), "loading a checkpoint")
+        self.state = names.stored_state(model)
+        self.ties = names.ties(self.state)
+        by_shard = runtime.comm if runtime and runtime is group.runtime else None
+        self.checkpoint = open_any(group, folder, by_shard, self.ties)
+        self._same_ranks = self.checkpoint.facts["ranks"] == group.world
+        self.extra: Any = None
+        self._random: Any = None
+
+    def own(self, key: str, anyway: bool = False) -> str:
+        """The entry that this rank reads for `key`: the one that it wrote itself, if there is one."""
+        first = self.checkpoint.facts["ties"].get(key.removeprefix("model."))
+        mine = f"rank{self.group.rank}.{f'model.{first}' if first else key}"
+        return mine if (self._same_ranks or anyway) and mine in self.checkpoint.entries else key
+
+    def read_small(self) -> None:
+        self.extra = self.checkpoint.read(self.own("extra"))
+        self._random = self.checkpoint.read(self.own("random", anyway=True))
+
+    def writing(self, tensors: Iterable[Tensor]) -> contextlib.AbstractContextManager[Any]:
+        if self.runtime is None:
+            return contextlib.nullcontext()
+        return self.runtime.writing("load", "loading a checkpoint", map(shard_of, tensors))
+
+    def fill(self, targets: dict[str, Tensor]) -> None:
+        for value in targets.values():
+            note_loaded(shard_of(value))
+        self.checkpoint.fill(targets)
+
+    def resume(self, trains: bool) -> None:
+        """Restore the random generators and, for a job that `trains` on, what fixes the order of its sums."""
+        facts, runtime = self.checkpoint.facts, self.runtime
+        if self.group.rank < facts["ranks"]:  # A new rank must not draw another's numbers.
+            randomness.restore(self._random, runtime.comm.device if runtime else torch.device("cpu"))
+        if runtime and self._same_ranks and trains:
+            runtime.budget.restore(facts["plan"])
+            for weight in () if facts.get("keeps_local") else sharded_weights(self._model):
+                weight.model.keeps_local = bool(weight.model.keeps_local and weight.model.reads_local)
+
+
+class Loaded(NamedTuple):
+    """A checkpoint's contents, which nothing has taken up yet. Training goes on after a call of `resume`."""
+
+    state_dict: dict[str, Any]
+    optimizer_states: list[dict[str, Any]]
+    extra: Any
+    resume: Callable[[], None]
+
+
 @compiler.disable
-def load(folder: Path, model: nn.Module, optimizer: Optimizers, strict: bool = True) -> Any:
-    """Unless it is `strict`, keys that only the model or only the checkpoint has are passed over."""
-    runtime, given = runtime_of_model(model), list(optimizers.named(optimizer))
-    group = join(checkpoint_runtime(model), "loading a checkpoint")
-    state = names.stored_state(model)
-    ties = names.ties(state)
-    checkpoint = open_any(group, folder, runtime.comm if runtime and runtime is group.runtime else None, ties)
-    same_ranks = checkpoint.facts["ranks"] == group.world
+def read_state_dicts(folder: Path, model: nn.Module, with_optimizers: bool) -> Loaded:
+    """For a framework whose hooks may edit the state dicts before it loads them itself.
 
-    def own(key: str, anyway: bool = False) -> str:
-        first = checkpoint.facts["ties"].get(key.removeprefix("model."))
-        mine = f"rank{group.rank}.{f'model.{first}' if first else key}"
-        return mine if (same_ranks or anyway) and mine in checkpoint.entries else key
+    A weight that `model` has too is read into a new sharded tensor, and any other is read whole. Only quantized
+    weights go straight into the model.
+    """
+    opened = _Opened(folder, model)
+    checkpoint = opened.checkpoint
+    state_dict = model.state_dict(keep_vars=True)  # It carries the modules' versions.
+    own_keys = {compat.plain_key(key): key for key in state_dict}
+    plain = {
+        name for name, key in own_keys.items() if weight_of(state_dict[key]) and not packed.is_packed(state_dict[key])
+    }
+    values: dict[str, Any] = {}
+    targets: dict[str, Tensor] = {}
+    optimizer_states: list[dict[str, Any]] = []
 
+    def read() -> None:
+        opened.read_small()
+        keys, ties = checkpoint.keys("model."), checkpoint.facts["ties"]
+        for key in (key for key in keys if key not in ties):
+            entry, like = opened.own(f"model.{key}"), opened.state.get(key)
+            stored = checkpoint.entries[entry]
+            if like is None or not (has_local_shard(like) and stored.dtype and like.shape == tuple(stored.shape)):
+                values[key] = checkpoint.read(entry)
+            else:
+                new = optimizers.empty_like(like, shard_of(like).layout, like.dtype) if key in plain else like
+                values[key] = targets[entry] = new
+        values.update({key: values[first] for key, first in ties.items()})
+        for prefix in optimizers.saved_prefixes(checkpoint) if with_optimizers else ():
+            optimizer_states.append(optimizers.read_state_dict(prefix, model, checkpoint, opened.own, targets))
+        opened.fill(targets)
+
+    in_place = [value for key, value in opened.state.items() if key not in plain and has_local_shard(value)]
+    with opened.writing(in_place), compat.plain_ops():
+        opened.group.each(read)
+    for name, key in own_keys.items():
+        weight = state_dict.pop(key)
+        parts = [f"{name}.{part}" for part in packed.places(weight)] if is_wrapper_weight(weight) else []
+        if name in values:
+            state_dict[key] = values.pop(name)
+        elif parts and all(values.pop(part, None) is opened.state[part] for part in parts):
+            state_dict[key] = weight
+    state_dict.update(values)
+    return Loaded(state_dict, optimizer_states, opened.extra, functools.partial(opened.resume, trains=True))
+
+
+@compiler.disable
+def load(
+    folder: Path, model: nn.Module, optimizer: Optimizers, strict: bool = True, skipped: tuple[str, ...] = ()
+) -> Any:
+    """Unless it is `strict`, keys that only the model or only the checkpoint has are passed over.
+
+    So are, in any case, the keys that start with one of the `skipped` prefixes.
+    """
+    given = list(optimizers.named(optimizer))
+    opened = _Opened(folder, model)
+    checkpoint, own, state, ties = opened.checkpoint, opened.own, opened.state, opened.ties
+    saved = [key for key in checkpoint.keys("model.") if not key.startswith(skipped)]
     held = {key: value for key, value in state.items() if strict or f"model.{key}" in checkpoint.entries}
+    held = {key: value for key, value in held.items() if not key.startswith(skipped)}
+    ties = {key: first for key, first in ties.items() if key in held and not first.startswith(skipped)}
     direct = {f"model.{key}": value for key, value in held.items() if key not in ties and has_local_shard(value)}
     restorations: list[optimizers.Restoration] = []
-    small: dict[str, Any] = {}
 
     def prepare() -> None:
-        _check_model(checkpoint, held, {a: b for a, b in ties.items() if a in held}, own, strict)
+        _check_model(checkpoint, saved, held, ties, own, strict)
         restorations.extend(optimizers.Restoration(prefix, model, opt, checkpoint, own) for prefix, opt in given)
         state.update({key: checkpoint.read(own(f"model.{key}")) for key in held if not has_local_shard(held[key])})
-        small.update(extra=checkpoint.read(own("extra")), random=checkpoint.read(own("random", anyway=True)))
+        opened.read_small()
 
     def overwrite() -> None:
         targets = direct | {key: value for restoration in restorations for key, value in restoration.targets().items()}
-        for value in targets.values():
-            note_loaded(shard_of(value))
-        checkpoint.fill(targets)
+        opened.fill(targets)
 
     def finish() -> None:
         """Each sharded tensor is copied onto itself, and the modules' own hooks see a whole state dict."""
@@ -90,26 +190,20 @@ def load(folder: Path, model: nn.Module, optimizer: Optimizers, strict: bool = T
         for restoration in restorations:
             restoration.apply()
 
-    group.each(prepare)
-    shards = map(shard_of, direct.values())
-    with runtime.writing("load", "loading a checkpoint", shards) if runtime else contextlib.nullcontext():
+    opened.group.each(prepare)
+    with opened.writing(direct.values()):
         with compat.plain_ops():
-            group.each(overwrite)
-        group.each(finish)
-    if group.rank < checkpoint.facts["ranks"]:  # a new rank must not draw another's numbers
-        randomness.restore(small["random"], runtime.comm.device if runtime else torch.device("cpu"))
-    if runtime and same_ranks and given:
-        runtime.budget.restore(checkpoint.facts["plan"])
-        if not checkpoint.facts.get("keeps_local"):  # like the plan, it decides the order in which gradients add up
-            for weight in sharded_weights(model):
-                weight.model.keeps_local = bool(weight.model.keeps_local and weight.model.reads_local)
-    return small["extra"]
+            opened.group.each(overwrite)
+        opened.group.each(finish)
+    opened.resume(trains=bool(given))
+    return opened.extra
 
 
 def _check_model(
-    checkpoint: Checkpoint, state: dict[str, Any], ties: dict[str, str], own: Callable[[str], str], strict: bool
-) -> None:
-    saved, tied = checkpoint.keys("model."), checkpoint.facts["ties"]
+    checkpoint: Checkpoint, saved: list[str], state: dict[str, Any], ties: dict[str, str], own: Callable[[str], str],
+    strict: bool,
+) -> None:  # fmt: skip
+    tied = checkpoint.facts["ties"]
     faults = [f"it lacks {key}" for key in state if f"model.{key}" not in checkpoint.entries]
     faults += [f"the model has no {key}" for key in saved if strict and key not in state]
     for key in (key for key in saved if isinstance(state.get(key), Tensor)):

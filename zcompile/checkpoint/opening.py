@@ -16,7 +16,16 @@ from zcompile.comm.communicator import Communicator
 def open_any(
     group: CheckpointGroup, place: Path, by_shard: Communicator | None = None, ties: Mapping[str, str] | None = None
 ) -> Checkpoint:
-    """If a folder has both kinds, the job has moved over, so ours is the newer."""
+    """`place` may be an engine's folder, whose file `latest` names a checkpoint.
+
+    If a folder has both kinds, the job has moved over, so ours is the newer.
+    """
+
+    def find_tag() -> str:
+        tag = None if folder.candidates(place) else files.latest_tag(place)
+        return tag if tag and folder.candidates(place / tag) else ""
+
+    place /= group.first(find_tag)
 
     def find() -> str | None:
         found = None if folder.candidates(place) else files.find(place)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -31,6 +33,11 @@ def named(optimizers: Optimizers) -> Iterator[tuple[str, Optimizer]]:
         yield f"optimizer{number or ''}", optimizer
 
 
+def saved_prefixes(checkpoint: Checkpoint) -> Iterator[str]:
+    prefixes = (f"optimizer{number or ''}" for number in itertools.count())
+    return itertools.takewhile(lambda prefix: f"{prefix}.outline" in checkpoint.entries, prefixes)
+
+
 def _group_names(model: nn.Module, optimizer: Optimizer) -> list[dict[str, Tensor]]:
     names: dict[Tensor, str] = {param: compat.plain_key(name) for name, param in model.named_parameters()}
     if any(param not in names for group in optimizer.param_groups for param in group["params"]):
@@ -41,8 +48,9 @@ def _group_names(model: nn.Module, optimizer: Optimizer) -> list[dict[str, Tenso
     return [{names[param]: param for param in group["params"]} for group in optimizer.param_groups]
 
 
-def entries(prefix: str, model: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
-    groups, packed = _group_names(model, optimizer), optimizer.state_dict()
+def entries(prefix: str, model: nn.Module, optimizer: Optimizer, packed: dict[str, Any]) -> dict[str, Any]:
+    """`packed` is the optimizer's state dict."""
+    groups = _group_names(model, optimizer)
     names = {n: name for group, own in zip(packed["param_groups"], groups) for n, name in zip(group["params"], own)}
     states = {names[number]: _flat(state) for number, state in packed["state"].items() if number in names}
     outline = {
@@ -83,6 +91,72 @@ def _layout_for(param: Tensor, stored: Stored, was_sharded: bool) -> Layout | No
     return shard_of(param).layout.in_blocks(param.numel() // stored.shape[0]) if in_blocks else None
 
 
+def empty_like(param: Tensor, layout: Layout, dtype: torch.dtype | None) -> Tensor:
+    """In a write phase: a new sharded tensor, which lives where `param` does."""
+    like = shard_of(param)
+    rows = like.local.new_empty(layout.local_shape(like.comm.shard_rank), dtype=dtype)
+    own = None if layout is like.layout else layout
+    return wrap_like(param, wrap(runtime_of(like).registry.state_like(like, rows, own)))
+
+
+def read_state_dict(
+    prefix: str, model: nn.Module, checkpoint: Checkpoint, own: Callable[[str], str], targets: dict[str, Tensor]
+) -> dict[str, Any]:
+    """In a write phase: a state dict in torch's form, for an optimizer that need not exist yet.
+
+    Its sharded tensors are added to `targets`, for the caller to fill. The state of a parameter that `model` lacks is
+    read whole.
+    """
+    outline = checkpoint.read(own(f"{prefix}.outline"))
+    params = {compat.plain_key(name): param for name, param in model.named_parameters()}
+    listed = [name for group in outline["param_groups"] for name in group["params"]]
+    numbers = {name: number for number, name in enumerate(listed)}
+    state: dict[Any, dict[Any, Any]] = {}
+    for name, keys in outline["sharded"].items():
+        values = state[numbers[name]] = {}
+        for key, was_sharded in keys.items():
+            entry = own(_entry(prefix, name, key))
+            stored = checkpoint.entries[entry]
+            if name in params and (layout := _layout_for(params[name], stored, was_sharded)):
+                values[key] = targets[entry] = empty_like(params[name], layout, stored.dtype)
+            else:
+                values[key] = checkpoint.read(entry)
+    groups = [group | {"params": [numbers[name] for name in group["params"]]} for group in outline["param_groups"]]
+    return outline["other"] | {"state": state | outline["other_state"], "param_groups": groups}
+
+
+def load_state_dict(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
+    """torch's own loading would cast the items of low-bit state, which have pairs for keys, or copy them whole."""
+    numbers = [number for group in state_dict["param_groups"] for number in group["params"]]
+    state = dict(state_dict["state"])
+    for number in state.keys() & numbers:
+        state[number] = {key: value for key, value in state[number].items() if not isinstance(key, tuple)}
+    optimizer.load_state_dict(state_dict | {"state": state})
+    for number, param in zip(numbers, (param for group in optimizer.param_groups for param in group["params"])):
+        nested: dict[str, dict[str, Tensor]] = {}
+        for key, value in state_dict["state"].get(number, {}).items():
+            if isinstance(key, tuple):
+                nested.setdefault(key[0], {})[key[1]] = value.to(param.device)
+        if nested:
+            low_bit.restore(optimizer, param, nested)
+
+
+def _regrouped(optimizer: Optimizer, groups: list[dict[str, Tensor]], saved: list[Any]) -> list[dict[str, Tensor]]:
+    """The saved groups, if they differ only in parameters that the optimizer allows to have changed their group."""
+    params = {name: param for group in groups for name, param in group.items()}
+    may_change = getattr(optimizer, "may_change_group", None)
+    if may_change is None or params.keys() != {name for group in saved for name in group["params"]}:
+        return groups
+
+    def fixed(lists: list[Any]) -> list[set[str]]:
+        return list(filter(None, ({name for name in names if not may_change(params[name])} for names in lists)))
+
+    theirs = [group["params"] for group in saved]
+    if list(map(set, theirs)) == list(map(set, groups)) or fixed(theirs) != fixed(groups):
+        return groups
+    return [{name: params[name] for name in names} for names in theirs]
+
+
 class Restoration:
     """Checks that an optimizer suits the checkpoint, before anything changes."""
 
@@ -98,6 +172,7 @@ class Restoration:
             raise CheckpointError(
                 f"{checkpoint.path} holds the state of {outline['class']}, not {type(optimizer).__name__}."
             )
+        self._groups = _regrouped(optimizer, self._groups, outline["param_groups"])
         saved, given = [set(group["params"]) for group in outline["param_groups"]], list(map(set, self._groups))
         if saved != given:
             odd = sorted(name for ours, theirs in zip(saved, given) for name in ours ^ theirs)
@@ -120,12 +195,10 @@ class Restoration:
         """In a write phase: the sharded tensors to fill. Those that the optimizer has already are used again."""
         targets = {}
         for entry, (name, key, param, layout) in self._sharded.items():
-            like, dtype = shard_of(param), self._checkpoint.entries[entry].dtype
+            dtype = self._checkpoint.entries[entry].dtype
             value = self._optimizer.state.get(param, {}).get(key)
             if not (has_local_shard(value) and (value.shape, value.dtype) == (param.shape, dtype)):
-                rows = like.local.new_empty(layout.local_shape(like.comm.shard_rank), dtype=dtype)
-                own = None if layout is like.layout else layout
-                value = wrap_like(param, wrap(runtime_of(like).registry.state_like(like, rows, own)))
+                value = empty_like(param, layout, dtype)
             self._state[name][key] = targets[entry] = value
         return targets
 
@@ -135,16 +208,8 @@ class Restoration:
             saved | {"params": [numbers[name] for name in group]}
             for saved, group in zip(self._outline["param_groups"], self._groups)
         ]
-        state = {
-            numbers[name]: {key: value for key, value in values.items() if not isinstance(key, tuple)}
-            for name, values in self._state.items()
-        }
-        state |= self._outline["other_state"]
-        self._optimizer.load_state_dict(self._outline["other"] | {"state": state, "param_groups": groups})
-        for name, param in (item for group in self._groups for item in group.items()):
-            nested: dict[str, dict[str, Tensor]] = {}
-            for key, value in self._state.get(name, {}).items():
-                if isinstance(key, tuple):
-                    nested.setdefault(key[0], {})[key[1]] = value.to(param.device)
-            if nested:  # `load_state_dict` would have cast these, or copied them whole
-                low_bit.restore(self._optimizer, param, nested)
+        state = {numbers[name]: values for name, values in self._state.items()} | self._outline["other_state"]
+        members = [list(group.values()) for group in self._groups]
+        if list(map(set, members)) != [set(group["params"]) for group in self._optimizer.param_groups]:
+            self._optimizer.param_groups = [{"params": params} for params in members]
+        load_state_dict(self._optimizer, self._outline["other"] | {"state": state, "param_groups": groups})

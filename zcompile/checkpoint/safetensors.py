@@ -59,15 +59,19 @@ def widest_first(specs: Mapping[str, Spec]) -> dict[str, Spec]:
     return dict(sorted(specs.items(), key=lambda item: -item[1][0].itemsize))
 
 
+def index_of(files: Mapping[str, Mapping[str, Spec]]) -> dict[str, Any]:
+    """The document that says which file holds which key, by its name. A single file needs none."""
+    total = sum(_nbytes(spec) for file in files.values() for spec in file.values())
+    where = {key: name for name, file in files.items() for key in file}
+    return {INDEX: {"metadata": {"total_size": total}, "weight_map": where}} if len(files) > 1 else {}
+
+
 def write_folder(
     folder: Path, files: Mapping[str, Mapping[str, Spec]], values: Iterator[Tensor], documents: Mapping[str, Any]
 ) -> None:
-    if len(files) > 1:
-        total = sum(_nbytes(spec) for file in files.values() for spec in file.values())
-        where = {key: name for name, file in files.items() for key in file}
-        documents = {**documents, INDEX: {"metadata": {"total_size": total}, "weight_map": where}}
     with replacing(folder) as staging:
         for name, specs in files.items():
+            (staging / name).parent.mkdir(parents=True, exist_ok=True)
             write_file(staging / name, specs, values, {"format": "pt"})
         for name, document in documents.items():
             folders.write(staging / name, json.dumps(document, indent=2).encode())

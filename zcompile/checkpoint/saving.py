@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import hashlib
 import json
 import logging
@@ -18,12 +19,14 @@ import torch
 from torch import Tensor, nn
 
 from zcompile import compat, compiler
-from zcompile.checkpoint import disks, index, names, objects, optimizers, randomness
+from zcompile.checkpoint import disks, index, library_keys, names, objects, optimizers, randomness
 from zcompile.checkpoint import folder as folders
 from zcompile.checkpoint.group import CheckpointGroup, checkpoint_runtime, runtime_of_model
 from zcompile.checkpoint.optimizers import Optimizers
+from zcompile.checkpoint.state_dicts import StateDicts
 from zcompile.compat import storage
 from zcompile.compat.storage import LocalPart
+from zcompile.control import exit_status
 from zcompile.control.wire import raw_bytes
 from zcompile.errors import CheckpointError, ShardingError
 from zcompile.runtime.context import Runtime
@@ -93,11 +96,15 @@ def save_checkpoint(
     return save(folder, model, optimizer, extra, keep, background)
 
 
+@compiler.disable
 def save(
     folder: _Folder, model: nn.Module, optimizer: Optimizers, extra: Any, keep: int | None, background: bool = False,
-    node_local: bool = False,
+    node_local: bool = False, edited: StateDicts | None = None,
 ) -> Path | futures.Future[Path]:  # fmt: skip
-    """With `node_local`, hosts need not share `folder`. That takes a collective, so it is not for the `background`."""
+    """With `node_local`, hosts need not share `folder`. That takes a collective, so it is not for the `background`.
+
+    If a framework's hooks have `edited` the state dicts, those are saved in place of the model's and optimizers' own.
+    """
     place, runtime = Path(folder).absolute(), runtime_of_model(model)
     if runtime is None:
         raise ShardingError(f"{type(model).__name__} is not sharded. Call zcompile.shard on it first.")
@@ -109,14 +116,16 @@ def save(
     def collect() -> None:
         names.require_filled(model)
         state = names.stored_state(model)
-        facts.update(names.export_facts(model, state), ties=names.ties(state), plan=runtime.budget.snapshot())
+        facts.update(library_keys.export_facts(model, state), ties=names.ties(state), plan=runtime.budget.snapshot())
         facts["keeps_local"] = any(weight.model.keeps_local is not False for weight in sharded_weights(model))
         values.update({f"model.{key}": value for key, value in state.items() if key not in facts["ties"]})
         for prefix, own in optimizers.named(optimizer):
-            values.update(optimizers.entries(prefix, model, own))
-        values.update(random=randomness.capture(runtime.comm.device), extra=extra)
+            values.update(optimizers.entries(prefix, model, own, own.state_dict()))
 
     group.each(collect)
+    if edited is not None:
+        values = edited.entries(group, values, facts)
+    values.update(random=randomness.capture(runtime.comm.device), extra=extra)
     entries = _own_entries(group, everyone, values, background)
 
     def write(keeps_alive: object = model) -> Path:
@@ -131,7 +140,7 @@ def join(runtime: Runtime | None, what: str) -> CheckpointGroup:
     if last is not None:
         futures.wait([last])
     group = CheckpointGroup(runtime, what, flags=int(last is None or last.seen))
-    if last is not None and not group.flags and (error := last.exception()):
+    if last is not None and (error := last.exception()) and not group.flags:
         raise CheckpointError(f"The last save, in the background, did not finish. {error}") from error
     return group
 
@@ -255,6 +264,13 @@ def _in_background(runtime: Runtime, write: Callable[[], Path]) -> _Saving:
         except Exception as error:
             _log.error("A checkpoint was not saved. %s", error)
             saving.set_exception(error)
+            atexit.register(_fail_if_unseen, saving, os.getpid())
 
     threading.Thread(target=run, name="zcompile-save").start()  # no daemon, so the script's end waits for it
     return saving
+
+
+def _fail_if_unseen(saving: _Saving, pid: int) -> None:
+    """A scheduler would take a job that exits with 0 to have saved its last checkpoint."""
+    if not saving.seen and os.getpid() == pid:
+        exit_status.fail(f"The last save, in the background, did not finish. {saving.exception()}")

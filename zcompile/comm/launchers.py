@@ -2,20 +2,28 @@
 
 from __future__ import annotations
 
+import logging
 import os
 
 import torch
 
 from zcompile.errors import ShardingError
 
-_SCHEDULERS = ("SLURM_LOCALID", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID")  # name the rank within its host
+_log = logging.getLogger("zcompile")
+# Slurm comes last, since the ranks that mpirun starts inside sbatch all inherit its variables as 0.
+_RANKS = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
+_LOCAL_RANKS = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID")
+
+
+def _first_set(names: tuple[str, ...], default: int) -> int:
+    return next((int(os.environ[name]) for name in names if name in os.environ), default)
 
 
 def rank_and_world(needs_address: bool) -> tuple[int, int]:
     """As torchrun or srun set them. A rank of -1 is for torch to find missing."""
     environment = os.environ
     if "WORLD_SIZE" in environment:
-        return int(environment.get("RANK", -1)), int(environment["WORLD_SIZE"])
+        return _first_set(_RANKS, -1), int(environment["WORLD_SIZE"])
     # sbatch sets SLURM_NTASKS too, for a script that runs once. Under `srun --pty`, only the first task is a shell.
     tasks = 1 if "SLURM_PTY_PORT" in environment else int(environment.get("SLURM_STEP_NUM_TASKS", 1))
     if tasks == 1:
@@ -34,8 +42,29 @@ def own_gpu() -> torch.device:
     if torch.cuda.current_device() or count == 1:
         return torch.device("cuda", torch.cuda.current_device())
     # A scheduler may show each task only the GPUs that are its own.
-    scheduled = next((int(os.environ[name]) % count for name in _SCHEDULERS if name in os.environ), 0)
-    local = int(os.environ.get("LOCAL_RANK", scheduled))
+    local = int(os.environ.get("LOCAL_RANK", _first_set(_LOCAL_RANKS, 0) % count))
     if local >= count:
         raise ShardingError(f"Local rank {local} has no GPU: this host has {count}. Start at most {count} ranks on it.")
     return torch.device("cuda", local)
+
+
+def local_rank(device: torch.device | None = None) -> int:
+    """Scripts use this as their GPU's index. So without torchrun's variable, it is the index of `device`, if any."""
+    if "LOCAL_RANK" not in os.environ and device is not None and device.type == "cuda":
+        return device.index
+    return _first_set(_LOCAL_RANKS, 0)
+
+
+def warn_of_few_cores(on_gpu: bool) -> None:
+    """Slurm gives a task one core by default. A CPU job that may use all of a small host is left in peace."""
+    if not hasattr(os, "sched_getaffinity"):
+        return
+    cores = len(os.sched_getaffinity(0))
+    sharing = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    if cores < 2 * sharing and (on_gpu or cores < (os.cpu_count() or 0)):
+        _log.warning(
+            "This rank may run on %d CPU core(s), which %d rank(s) share. Its training, autograd and communication "
+            "threads need at least 2 of their own, or steps are slow. Under Slurm, raise --cpus-per-task.",
+            cores,
+            sharing,
+        )

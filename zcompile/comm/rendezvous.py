@@ -65,11 +65,13 @@ class Rendezvous:
         return [value for value, count in self.reduce(topic, value, runs, watch) for _ in range(count)]
 
     def reduce(
-        self, topic: str, value: Any, combine: Callable[[list[Any]], Any], watch: Callable[[], None] | None = None
-    ) -> Any:
+        self, topic: str, value: Any, combine: Callable[[list[Any]], Any], watch: Callable[[], None] | None = None,
+        keep_values: bool = False,
+    ) -> Any:  # fmt: skip
         """What the first rank makes of every rank's value. Each of the others polls and reads a single key.
 
-        With `watch`, which raises if a rank is lost, there is no deadline.
+        With `watch`, which raises if a rank is lost, there is no deadline. The store outlives many saves, so the
+        keys are deleted afterwards, each by the rank that wrote it.
         """
         store, world, joined = self.store, len(self.members), f"{topic}/joined"
         store.set(f"{topic}/{self.rank}", json.dumps(value))
@@ -82,22 +84,27 @@ class Rendezvous:
             else:
                 store.set(joined, json.dumps({"late": [n for n, k in zip(self.members, keys) if not store.check([k])]}))
         elif not self._poll(lambda: store.check([joined]), watch, self.timeout) and not (
-            store.check([f"{topic}/0"]) and self._poll(lambda: store.check([joined]), watch, self.timeout)
+            (store.check([f"{topic}/0"]) or store.check([joined]))
+            and self._poll(lambda: store.check([joined]), watch, self.timeout)
         ):
             raise self._late(self.members[:1])
         outcome = json.loads(store.get(joined))
+        if not keep_values:
+            store.delete_key(f"{topic}/{self.rank}")
         # The first rank may host the store, and must not leave, as it does on an error, before all have read it.
         store.add(f"{topic}/read", 1)
         if not self.rank:
             readers = world - len(outcome.get("late", ()))
-            self._poll(lambda: store.add(f"{topic}/read", 0) >= readers, None, min(self.timeout, 10))
+            all_read = self._poll(lambda: store.add(f"{topic}/read", 0) >= readers, None, min(self.timeout, 10))
+            for name in ("arrived", "joined", "read") if all_read and readers == world else ():
+                store.delete_key(f"{topic}/{name}")
         if "late" in outcome:
             raise self._late(outcome["late"])
         return outcome["value"]
 
     def publish(self, address: tuple[str, int]) -> None:
         """Returns once every rank's address can be looked up."""
-        self.reduce("address", address, len)
+        self.reduce("address", address, len, keep_values=True)
 
     def address_of(self, rank: int) -> tuple[str, int]:
         """They are read a page at a time, as needed: in a large job most ranks only ever need their parent's."""

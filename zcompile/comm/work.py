@@ -10,12 +10,18 @@ import torch
 from torch import Tensor
 
 from zcompile import compat
+from zcompile.errors import ShardingError
 
 _TAKEN = torch.empty(0, device="cpu")
 
 
 class Work:
-    """A bucket on its way. It holds its buffers until `wait`."""
+    """A bucket on its way. It holds its buffers until `wait`.
+
+    If that raises, as it does when memory runs out, the bucket is lost. Whoever keeps it discards it in `on_failure`.
+    """
+
+    on_failure: Callable[[Work], None] | None = None
 
     def __init__(self, finish: Callable[[], list[Tensor]]) -> None:
         self._finish: Callable[[], list[Tensor]] | None = finish
@@ -27,11 +33,23 @@ class Work:
         """Its tensors, safe to use on the current stream."""
         if not self._done:
             with self._lock, compat.plain_ops():
-                finish, self._finish = self._finish, None
-                if finish is not None:
-                    self._result = finish()
-                self._done = True
+                if not self._done:
+                    self._result = self._finish_once()
+                    self._done = True
         return self._result
+
+    def _finish_once(self) -> list[Tensor]:
+        finish, self._finish = self._finish, None
+        if finish is None:
+            raise ShardingError(
+                "An earlier error has lost a transfer that this pass needs. Run the forward pass again."
+            )
+        try:
+            return finish()
+        except BaseException:
+            if self.on_failure:
+                self.on_failure(self)
+            raise
 
     def take(self, index: int) -> Tensor:
         """One of its tensors, which it then no longer holds."""

@@ -136,7 +136,12 @@ from zcompile.compat.modules import (
     with_parameters,
 )
 from zcompile.compat.optimizers import muon_rate, newton_schulz
-from zcompile.compat.subclasses import add_higher_order_rule, parametrize_through_data
+from zcompile.compat.subclasses import (
+    add_higher_order_rule,
+    parametrize_through_data,
+    triton_launch_of,
+    written_by_triton,
+)
 from zcompile.compat.tensors import (
     OpOverload,
     TorchDispatchMode,
@@ -151,6 +156,7 @@ from zcompile.compat.tensors import (
     current_stream_id,
     engine_data,
     engine_grad,
+    engine_grad_dtype,
     engine_requires_grad,
     fake_mode_of,
     flatten,
@@ -184,6 +190,9 @@ from zcompile.compat.wrapper import (
     allow_side_effects_in_checkpoints,
     asks_for_one_graph,
     compile_shared,
+    give_wrappers_a_truth_value,
     on_disabled_compile,
+    pass_over_compiled_autograd,
     replace_forward,
+    stop_compiled_autograd,
 )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import inspect
 import sys
 import threading
 from collections.abc import Callable
@@ -54,7 +55,10 @@ def kernel_scope() -> dict[Any, Any] | None:
     """A dict that lives as long as the running custom Function, or else Triton launch, or else module call."""
     paths = (torch.autograd.function.__file__, torch.nn.modules.module.__file__)
     call = _find_frame(lambda f: f.f_code.co_filename in paths and f.f_code.co_name.startswith(("apply", "_call_impl")))
-    launch = _find_frame(lambda frame: frame is call or (_is_tritons(frame) and not _is_tritons(frame.f_back)))
+    launch, frame = call, inspect.currentframe()
+    while frame is not None and frame is not call:  # The outermost of Triton's frames outlives the kernel's start.
+        launch = frame if _is_tritons(frame) else launch
+        frame = frame.f_back
     owner = call if call and call.f_code.co_filename == paths[0] else launch
     return owner.f_locals.setdefault("zcompile: whole weights", {}) if owner else None
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._dynamo.variables import higher_order_ops
-from torch._higher_order_ops import utils
+from torch._higher_order_ops import triton_kernel_wrap, utils
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn.utils import parametrize
 from torch.utils._pytree import tree_leaves
@@ -50,6 +50,25 @@ def add_higher_order_rule(cls: type[Tensor], rule: Callable[..., Any]) -> None:
     _wrap(higher_order_ops, "get_tensor_storages", storages_of)
     if torch.__version__ < "2.13":
         _wrap(utils, "_collect_fake_inputs", examples_of)
+
+
+def triton_launch_of(op: Any) -> Callable[..., Any] | None:
+    """If `op` is the operator that stands for a Triton launch in a graph, the function that launches the kernel."""
+    is_launch = op is triton_kernel_wrap.triton_kernel_wrapper_mutation
+    return triton_kernel_wrap.triton_kernel_wrapper_mutation_dense if is_launch else None
+
+
+def written_by_triton(graph_module: torch.fx.GraphModule) -> list[Any]:
+    """The traced values that Triton launches in one of Dynamo's graphs may write to, by torch's analysis of kernels."""
+    graphs = [module.graph for module in graph_module.modules() if isinstance(module, torch.fx.GraphModule)]
+    launch, written = triton_kernel_wrap.triton_kernel_wrapper_mutation, []
+    for node in (node for graph in graphs for node in graph.find_nodes(op="call_function", target=launch)):
+        given: Any = node.kwargs
+        values: Any = torch.fx.node.map_arg(given["kwargs"], lambda operand: operand.meta["example_value"])
+        kernel = (given["kernel_idx"], given["constant_args_idx"])
+        names = triton_kernel_wrap.get_mutated_tensors(*kernel, dict(values), given["tma_descriptor_metadata"])
+        written += [values[name] for name in names]
+    return written
 
 
 def parametrize_through_data(cls: type[Tensor]) -> None:

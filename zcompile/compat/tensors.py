@@ -22,6 +22,7 @@ from zcompile.compat.accumulators import accumulator_of, hand_over_hooks
 _guards: Any = torch._C._dynamo.guards
 no_torch_function = torch._C._disabled_torch_function_impl
 without_torch_function = torch._C.DisableTorchFunctionSubclass
+engine_grad_dtype: Any = vars(torch._C.TensorBase)["grad_dtype"]  # the descriptor
 foreach_norm, foreach_mul_, foreach_copy_ = torch._foreach_norm, torch._foreach_mul_, torch._foreach_copy_
 chunk_cat = torch._chunk_cat
 # `reinterpret(tensor, size, stride, further_offset)` is `as_strided` without the dispatcher, as Inductor's code has it.

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch._dynamo
+import torch._dynamo.compiled_autograd
 from torch import nn
 
 
@@ -67,3 +69,33 @@ def replace_forward(wrapper: nn.Module, make: Callable[..., Callable[..., Any]])
 def _initialize(wrapper: Any, make: Callable[..., Callable[..., Any]]) -> None:
     type(wrapper)._initialize(wrapper)
     wrapper.forward = make(wrapper._orig_mod, wrapper.dynamo_ctx, wrapper.forward)
+
+
+def give_wrappers_a_truth_value() -> None:
+    """torch's wrapper has a `__len__` that raises for most models, and with it `reference or model` raises too."""
+    kind: Any = torch._dynamo.eval_frame.OptimizedModule
+    if not hasattr(kind, "__bool__"):
+        kind.__bool__ = lambda wrapper: bool(wrapper._orig_mod)
+
+
+@functools.cache
+def pass_over_compiled_autograd(applies: Callable[[], bool]) -> None:
+    """Whenever `applies()`, a request for compiled autograd does nothing, and backward passes run as usual."""
+    module: Any = torch._dynamo.compiled_autograd
+    original = module._enable
+
+    @functools.wraps(original)
+    def enable(*args: Any, **kwargs: Any) -> Any:
+        return contextlib.nullcontext() if applies() else original(*args, **kwargs)
+
+    module._enable = enable
+
+
+def stop_compiled_autograd() -> bool:
+    """End a request that is open now. The result says whether there was one."""
+    module: Any = torch._dynamo.compiled_autograd
+    if not module.compiled_autograd_enabled:
+        return False
+    torch._C._dynamo.compiled_autograd.set_autograd_compiler(None, False)
+    module.compiled_autograd_enabled = False
+    return True

@@ -27,7 +27,18 @@ def own_address(one_host: bool, on_gpu: bool) -> str:
         if len(remote) > 1 and (routed := _routed()) in remote:
             return routed
         return (remote or addresses)[0]
-    return _routed()
+    routed = _routed()
+    # Debian maps a host's own name to 127.0.1.1, so on the first host the route to that name leads nowhere.
+    return next(iter(_outward_addresses()), routed) if ipaddress.ip_address(routed).is_loopback else routed
+
+
+def _outward_addresses() -> list[str]:
+    """In NCCL's order: InfiniBand first, and no bridge to containers or virtual machines."""
+    down = {name for name, stats in psutil.net_if_stats().items() if not stats.isup}
+    found = _addresses(lambda name: name not in down and name.startswith("ib"))
+    found += _addresses(lambda name: name not in down and not name.startswith(("docker", "virbr", "br-", "lo")))
+    parsed = {address: ipaddress.ip_address(address) for address in found}
+    return [address for address, kind in parsed.items() if not (kind.is_loopback or kind.is_link_local)]
 
 
 def _nccl_filter(patterns: str) -> Callable[[str], bool]:

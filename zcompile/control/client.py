@@ -79,7 +79,8 @@ class ControlClient:
 
     def leave(self) -> bool:
         """Keep serving until the peers are done too, or have long been idle. False if the job has failed instead."""
-        return not self._ask(Ballot([self.rank], "exit", "the end of the script", "exit")).error
+        started = {f"{count} {group}": [self.rank] for group, count in collectives_started().items()}
+        return not self._ask(Ballot([self.rank], "exit", "the end of the script", "exit", started=started)).error
 
     def _ask(self, ballot: Ballot) -> Verdict:
         if self.failure:

@@ -75,15 +75,28 @@ class Coordinator:
         for waiting in [] if self._is_complete() else list(self._waiting.values()):
             ballot = waiting.ballot
             soon = min(_INQUIRE_AFTER, ballot.patience / 3) if ballot.need == "try" else self._timeout() / 3
+            if ballot.need == "exit":
+                soon = min(soon, _INQUIRE_AFTER)
             self.inquiring |= now - waiting.since >= soon
             if self._compiling and self._compiling & self._missing():
                 waiting.patient_since = now
+            if ballot.need == "exit" and (abandoned := self._abandoned_by(ballot)):
+                return self._fail(
+                    f"the script ended on {self._named(ballot.ranks)}, perhaps by sys.exit, without the collective "
+                    f"that {self._named(abandoned)} had started"
+                )
             if ballot.need != "try":
                 self._time_out(waiting, now)
             elif self._is_impatient(ballot, now - waiting.patient_since):
                 missing = self._missing()
                 self._absent |= {rank for rank in missing if self._active.get(rank, 0) < waiting.since}
                 return self._answer(self._ranks("try"), Verdict(False, reason=f"{self._named(missing)} stayed silent"))
+
+    def _abandoned_by(self, leaving: Ballot) -> list[int]:
+        """The ranks that have started a collective which a leaving rank never will."""
+        last = [(group, int(count)) for count, group in (text.split(" ", 1) for text in leaving.started)]
+        started = ((rank, self._started.get(rank, {})) for rank in self._missing())
+        return [rank for rank, counts in started if any(counts.get(group, 0) > count for group, count in last)]
 
     def _is_hasty(self, ballot: Ballot) -> bool:
         return ballot.need == "try" and bool(self._absent) and not self._absent & self._compiling
@@ -121,7 +134,7 @@ class Coordinator:
         complete, differ = self._is_complete(), len({ballot.key for ballot in ballots}) > 1
         if not (complete or differ):
             return
-        late = _late(ballots)
+        late = _late([ballot for ballot in ballots if ballot.need != "exit"])
         if not differ and not late:
             flags = 0
             for ballot in ballots:

@@ -17,7 +17,7 @@ from zcompile.comm.streams import Streams
 
 
 class _Pending(NamedTuple):
-    verdict: Tensor  # It is in pinned host memory, and valid after the event `copied`.
+    verdict: Tensor  # It is on the host, and valid after the event `copied`, if there is one.
     copied: Any
     respond: Callable[[], None]
 
@@ -25,29 +25,34 @@ class _Pending(NamedTuple):
 class DeviceChecks:
     def __init__(self, streams: Streams) -> None:
         self._streams = streams
-        self._pending: deque[_Pending] = deque()
+        self.pending: deque[_Pending] = deque()
 
     def add(self, verdict: Tensor, respond: Callable[[], None], at_once: bool = False) -> None:
         """Call `respond` if the boolean scalar `verdict` is true: now on the CPU or if `at_once`, and else later."""
-        if verdict.is_meta:
-            return
-        if at_once or verdict.is_cpu:
-            if verdict.item():
-                respond()
-            return
-        on_host = self._streams.pinned((), torch.bool).copy_(verdict, non_blocking=True)
-        self._pending.append(_Pending(on_host, self._streams.record(), respond))
+        if at_once and not verdict.is_meta:
+            verdict = verdict.cpu()
+        self.postpone(verdict, respond)
         self.poll()
+
+    def postpone(self, verdict: Tensor, respond: Callable[[], None]) -> None:
+        """The same, but only a later call responds."""
+        if verdict.is_cpu:
+            if verdict.item():
+                self.pending.appendleft(_Pending(verdict, None, respond))
+        elif not verdict.is_meta:
+            on_host = self._streams.pinned((), torch.bool).copy_(verdict, non_blocking=True)
+            self.pending.append(_Pending(on_host, self._streams.record(), respond))
 
     def poll(self) -> None:
         """Respond to the verdicts that have arrived. This never waits."""
-        while self._pending and self._streams.is_done(self._pending[0].copied):
-            check = self._pending.popleft()
+        while self.pending and (self.pending[0].copied is None or self._streams.is_done(self.pending[0].copied)):
+            check = self.pending.popleft()
             if check.verdict.item():
                 check.respond()
 
     def finish(self) -> None:
         """Wait for all verdicts, and respond to them."""
-        while self._pending:
-            self._streams.hold_host(self._pending[0].copied)
+        self.poll()
+        while self.pending:
+            self._streams.hold_host(self.pending[0].copied)
             self.poll()

@@ -5,8 +5,10 @@ from __future__ import annotations
 import os
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
+from zcompile.comm import launchers
 from zcompile.deepspeed.initializing import init_distributed
 from zcompile.profiling import comm_log, describe_totals
 
@@ -20,7 +22,8 @@ def __getattr__(name: str) -> Any:
 
 
 def get_local_rank() -> int:
-    return int(os.environ.get("LOCAL_RANK", 0))
+    uses_gpu = "LOCAL_RANK" not in os.environ and torch.cuda.is_available()
+    return launchers.local_rank(launchers.own_gpu() if uses_gpu else None)
 
 
 def get_world_group() -> dist.ProcessGroup | None:

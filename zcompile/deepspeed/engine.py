@@ -6,7 +6,8 @@ import contextlib
 import functools
 import logging
 import os
-from collections.abc import Iterable, Iterator, Mapping
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,15 +16,17 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from zcompile import compat
+from zcompile import compat, files
 from zcompile.backend.compile import compile_with
-from zcompile.checkpoint import folder as folders
 from zcompile.checkpoint.deepspeed.files import latest_tag
 from zcompile.checkpoint.exporting import export_model, kept_wide, whole_state
 from zcompile.checkpoint.group import CheckpointGroup, checkpoint_runtime
+from zcompile.checkpoint.library_keys import conversion_of_model
 from zcompile.checkpoint.loading import load
 from zcompile.checkpoint.safetensors import SINGLE
 from zcompile.checkpoint.saving import save
+from zcompile.comm import launchers
+from zcompile.deepspeed import scaling
 from zcompile.deepspeed.offloading import parts_to_offload
 from zcompile.deepspeed.scaling import LossScale
 from zcompile.deepspeed.settings import Settings
@@ -36,7 +39,6 @@ from zcompile.sharding.offloaded import on_host
 
 _log = logging.getLogger("zcompile")
 _COUNTERS = ("global_steps", "global_samples", "micro_steps", "skipped_steps")
-_BY_BACKWARD, _BY_SCALE = 1, 2
 _Folder = str | os.PathLike[str]
 
 
@@ -66,7 +68,7 @@ class Engine(nn.Module):
         self.training = module.training
         sharded = sharded_weights(module)[0].model
         self._options, self.device, self.world_size = sharded.options, sharded.comm.device, dist.get_world_size()
-        self.global_rank, self.local_rank = dist.get_rank(), int(os.environ.get("LOCAL_RANK", 0))
+        self.global_rank, self.local_rank = dist.get_rank(), launchers.local_rank(self.device)
         self._runtime = runtime_of(sharded)
         self._precision = sharded.options.param_dtype or settings.precision
         groups = sharded.comm.topology.size // sharded.options.sequence_parallel
@@ -76,14 +78,18 @@ class Engine(nn.Module):
         self._boundary: bool | None = None
         self._norm: Tensor | None = None
         self._applied = self._accumulating = False
-        self._ways = 0  # by which this accumulation's losses came
         self._offloaded, self._offloading = set[str](), contextlib.ExitStack()
         if optimizer is not None:
             fragments.optimizers.add(optimizer)
+            self._set_gradient_factor(functools.partial(_gradient_factor, weakref.ref(self)))
         # In a tuple, or it would count as a second child with the same parameters.
         self._run: tuple[Any] = (module,)
         if settings.compiles:
             self.compile()
+
+    def _set_gradient_factor(self, factor: Callable[[], float] | None) -> None:
+        for model in {weight.model for weight in sharded_weights(self.module)}:
+            model.gradient_factor = factor
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -119,15 +125,14 @@ class Engine(nn.Module):
         """It returns the loss divided by the accumulation steps."""
         self._require_optimizer()
         share = loss / self._accumulation if scale_wrt_gas else loss
-        with contextlib.nullcontext() if self.is_gradient_accumulation_boundary() else self.no_sync():
+        syncing = contextlib.nullcontext() if self.is_gradient_accumulation_boundary() else self.no_sync()
+        with syncing, scaling.prepared_loss(self._scale.scale):
             (share.float() * self._scale.scale).backward(retain_graph=retain_graph)
-        self._ways |= _BY_BACKWARD
         return share
 
     def scale(self, loss: Tensor) -> Tensor:
         """For a loop that calls `backward()` on the loss itself."""
-        self._ways |= _BY_SCALE
-        return loss.float() * self._scale.scale
+        return scaling.scaled(loss, self._scale.scale)
 
     def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
         """At an accumulation boundary: clip, update, clear the gradients and advance the scheduler."""
@@ -152,7 +157,7 @@ class Engine(nn.Module):
     def _unscale_and_clip(self, optimizer: Optimizer) -> bool:
         """Whether the gradients are fit for a step."""
         grads = [param.grad for group in optimizer.param_groups for param in group["params"] if param.grad is not None]
-        excess = self._excess() if grads else 1
+        excess = self._scale.scale if grads else 1
         self._norm = norm = nn.utils.get_total_norm(grads) / excess
         checks = self.fp16_enabled() or (
             self.bfloat16_enabled() and self._settings.get("bf16.check_grad_overflow", True)
@@ -165,18 +170,6 @@ class Engine(nn.Module):
             with torch.no_grad():
                 compat.foreach_mul_(grads, factor / excess)
         return True
-
-    def _excess(self) -> float:
-        """How many times too large the gradients are. A rank that ran no backward pass learns it from the others."""
-        ways, self._ways = self._ways, 0
-        if self._accumulation == 1 and self._scale.scale == 1:
-            return 1
-        ways = self._runtime.agreement.barrier("losses", "ending an accumulation", flags=ways).flags
-        if not ways and self._scale.scale != 1:
-            raise ConfigError("fp16 needs a scaled loss. Call engine.backward(loss), or engine.scale(loss).backward().")
-        if ways == _BY_BACKWARD | _BY_SCALE:
-            raise ConfigError("One accumulation cannot have both engine.backward(loss) and engine.scale(loss).")
-        return self._scale.scale * (1 if ways == _BY_BACKWARD else self._accumulation)
 
     def _require_optimizer(self) -> Optimizer:
         if self.optimizer is None:
@@ -255,6 +248,7 @@ class Engine(nn.Module):
         self.reload_states()
         self.module.zero_grad()
         self.optimizer = self.lr_scheduler = None
+        self._set_gradient_factor(None)
         self.empty_partition_cache()
 
     # What it can be asked
@@ -331,6 +325,8 @@ class Engine(nn.Module):
         if exclude_frozen_parameters:
             _log.warning("A checkpoint always holds frozen weights too, whatever exclude_frozen_parameters says.")
         tag = f"global_step{self.global_steps}" if tag is None else str(tag)
+        if save_latest and not files.stays_inside(tag):
+            raise ValueError(f"The tag {tag} leads outside {save_dir}. Pass its parent as the folder.")
         counters = {name: getattr(self, name) for name in _COUNTERS}
         counters["micro_steps"] -= self.micro_steps % self._accumulation
         state = {
@@ -343,8 +339,8 @@ class Engine(nn.Module):
         save(Path(save_dir, tag), self.module, self.optimizer, state, keep=1, node_local=node_local)
 
         def point() -> None:
-            folders.write(unfinished := Path(save_dir, f".latest-{group.rank}"), tag.encode())
-            unfinished.replace(Path(save_dir, "latest"))
+            with files.replacing(Path(save_dir, "latest")) as unfinished:
+                unfinished.write_text(tag, encoding="utf-8")
 
         if save_latest:
             group = CheckpointGroup(checkpoint_runtime(self.module), "saving a checkpoint")
@@ -396,6 +392,15 @@ class Engine(nn.Module):
         def write() -> None:
             path.parent.mkdir(parents=True, exist_ok=True)
             left_out = self._frozen() if trainable_only else set()
-            torch.save(whole_state(self.module, self._precision, left_out), path)
+            state = whole_state(self.module, self._precision, left_out)
+            if conversion := conversion_of_model(self.module):
+                state = conversion(state)
+            with files.replacing(path) as unfinished:
+                torch.save(state, unfinished)
 
         CheckpointGroup(self._runtime, "saving the model").first(write)
+
+
+def _gradient_factor(engine_ref: weakref.ref[Engine]) -> float:
+    engine = engine_ref()
+    return 1 if engine is None else scaling.gradient_factor(engine.loss_scale(), engine.gradient_accumulation_steps())

@@ -83,9 +83,9 @@ def initialize(
     size = (sharded.options if (sharded := model_of(model)) else parsed).sequence_parallel
     readers, reader = max(group.size() // size, 1), group.rank() // size  # a group's ranks read the same samples
     _, micro_batch, _ = settings.batch_sizes(readers)
-    if not dist.get_rank():
-        settings.report()
     trains = optimizer is not None or settings.get("optimizer.type") is not None
+    if not dist.get_rank():
+        settings.report(clips=trains)
     shard_as(settings, model, options | settings.mesh_option(), trains)
     for param in model.parameters():
         note_shape(param)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -58,7 +59,9 @@ class Lion(Optimizer):
         super().__init__(params, {"lr": lr, "betas": (first, second), "weight_decay": weight_decay})
 
     @torch.no_grad()
-    def step(self) -> None:  # type: ignore[override]
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = closure() if closure else None
         for group in self.param_groups:
             for param in (param for param in group["params"] if param.grad is not None):
                 if not self.state[param]:
@@ -67,10 +70,13 @@ class Lion(Optimizer):
                 param.mul_(1 - group["lr"] * group["weight_decay"])
                 param.add_(average.lerp(param.grad, 1 - first).sign_(), alpha=-group["lr"])
                 average.lerp_(param.grad, 1 - second)
+        return loss
 
 
 class MuonWithAdamW(Muon):
-    """DeepSpeed's "Muon": what is named as an embedding or a head, or is no matrix, goes to AdamW, in own groups."""
+    """DeepSpeed's "Muon": what is named as an embedding or a head, or is a vector, goes to AdamW, in own groups."""
+
+    _most_dimensions = math.inf
 
     def __init__(
         self, params: Any, lr: float | None = None, momentum: float = 0.95, weight_decay: float = 0.0,
@@ -96,6 +102,11 @@ class MuonWithAdamW(Muon):
         """It steps our state and groups, so a copy of this optimizer can make its own."""
         return adam([torch.empty(0, device="cpu")], fused=False)
 
+    @staticmethod
+    def may_change_group(param: torch.Tensor) -> bool:
+        """Checkpoints of version 0.2 have convolutions under AdamW. They stay there, with their state."""
+        return param.ndim > 3
+
     def _takes(self, group: dict[str, Any]) -> bool:
         return group.get("use_muon", True)
 
@@ -107,7 +118,7 @@ class MuonWithAdamW(Muon):
 
 def _is_hidden_matrix(param: torch.Tensor) -> bool:
     name = weight.name.lower() if (weight := weight_of(param)) else ""
-    return param.ndim in (2, 3) and "embed" not in name and "lm_head" not in name
+    return param.ndim >= 2 and "embed" not in name and "lm_head" not in name
 
 
 def find(name: str) -> Callable[..., Optimizer]:

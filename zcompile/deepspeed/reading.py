@@ -10,10 +10,11 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from zcompile import files
 from zcompile.errors import ConfigError
 
-MAX_BYTES, MAX_DEPTH = 2**20, 32
 AUTO = "auto"
+_MAX_HJSON_LINE = 4096
 Parser = Callable[[Any], Any]
 
 
@@ -21,15 +22,13 @@ def read_config(source: str | os.PathLike[str] | Mapping[str, Any]) -> Mapping[s
     if not isinstance(source, str | os.PathLike | Mapping):
         raise ConfigError(f"config must be a JSON file's path or a dict, not {type(source).__name__}.")
     name = "The config" if isinstance(source, Mapping) else os.fspath(source)
-    config = source if isinstance(source, Mapping) else _load(name)
+    try:
+        config = source if isinstance(source, Mapping) else _load(name)
+        files.require_shallow(config, name)
+    except files.Unreadable as error:
+        raise ConfigError(str(error)) from error
     if not isinstance(config, Mapping):
         raise ConfigError(f"{name} must hold a JSON object, in braces.")
-    level: list[Any] = [config]
-    for _ in range(MAX_DEPTH):
-        inside = (item for outer in level for item in (outer.values() if isinstance(outer, Mapping) else outer))
-        level = list({id(item): item for item in inside if isinstance(item, Mapping | list | tuple)}.values())
-    if level:
-        raise _too_deep(name)
     return config
 
 
@@ -44,24 +43,30 @@ def _load(name: str) -> Any:
         return dict(pairs)
 
     try:
-        with open(name, "rb") as file:
-            data = file.read(MAX_BYTES + 1)
+        lines = files.read_lines(name)
     except OSError as error:
         raise ConfigError(f"Cannot read {name[:200]}: {error.strerror}.") from error
-    if len(data) > MAX_BYTES:
-        raise ConfigError(f"{name} is larger than 1 MiB, which no config is.")
+    text = "\n".join(lines)
     try:
-        return hjson.loads(data.decode(json.detect_encoding(data), "replace"), object_pairs_hook=unique)
+        if max(map(len, lines)) > _MAX_HJSON_LINE:
+            _require_plain_json(name, text)
+        return hjson.loads(text, object_pairs_hook=unique)
     except RecursionError:
-        raise _too_deep(name) from None
+        raise files.too_deep(name) from None
     except ConfigError:
         raise
     except (ValueError, IndexError, OverflowError) as error:  # hjson has the last two for a cut file, and for 1e999
         raise ConfigError(f"{name} is not valid JSON or Hjson: {error}.") from error
 
 
-def _too_deep(name: str) -> ConfigError:
-    return ConfigError(f"{name} is nested more than {MAX_DEPTH} deep, which no config is.")
+def _require_plain_json(name: str, text: str) -> None:
+    """Hjson's parser takes a time that is quadratic in a line's length, for what Hjson adds to JSON."""
+    try:
+        json.loads(text)
+    except json.JSONDecodeError as error:
+        raise ConfigError(
+            f"{name} is not valid JSON, as a file with a line of over {_MAX_HJSON_LINE:,} characters must be: {error}."
+        ) from error
 
 
 # Each parser returns the value as Python uses it, or raises ValueError with what was expected.

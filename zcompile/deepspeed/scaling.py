@@ -1,13 +1,66 @@
-"""Loss scaling for float16, by DeepSpeed's rules. Ranks see the same gradient norm, so they decide alike."""
+"""What a loss is multiplied by: the loss scale of float16, and one over the accumulation steps.
+
+An engine's gradients always carry both factors, once. A backward pass may have been started by that engine, by another
+one whose model follows it, or by the script. `gradient_factor` makes up for what that pass's loss has lacked.
+"""
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from zcompile import compat
+from zcompile.errors import ConfigError
+
+
+class _Loss(NamedTuple):
+    scale: float
+    is_divided: bool  # by the accumulation steps, as far as its engine was asked to
+
+
+# The losses of the backward passes that are running, if engines have prepared them. Autograd's threads read it too.
+_running: list[_Loss] = []
+
+
+@contextlib.contextmanager
+def prepared_loss(scale: float) -> Iterator[None]:
+    """Around a backward pass that an engine starts."""
+    _running.append(loss := _Loss(scale, is_divided=True))
+    try:
+        yield
+    finally:
+        _running.remove(loss)
+
+
+def scaled(loss: Tensor, scale: float) -> Tensor:
+    """Any backward pass through the result is known to have that scale."""
+
+    def note_pass(_: Tensor) -> None:
+        _running.append(running := _Loss(scale, is_divided=False))
+        compat.when_backward_ends(lambda: _running.remove(running))
+
+    result = loss.float() * scale
+    if result.requires_grad:
+        result.register_hook(note_pass)
+    return result
+
+
+def gradient_factor(scale: float, accumulation_steps: int) -> float:
+    """Inside a backward pass, for an engine with these settings."""
+    if not _running and scale != 1:
+        raise ConfigError("fp16 needs a scaled loss. Call engine.backward(loss), or engine.scale(loss).backward().")
+    loss = _running[0] if _running else _Loss(1, is_divided=False)
+    return scale / loss.scale / (1 if loss.is_divided else accumulation_steps)
 
 
 @dataclass
 class LossScale:
+    """By DeepSpeed's rules. Ranks see the same gradient norm, so they decide alike."""
+
     scale: float = 1.0
     window: int = 0  # steps without overflow before the scale doubles; 0 keeps it fixed
     hysteresis: int = 1  # overflows before it halves

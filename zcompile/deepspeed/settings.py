@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import glob
 import logging
 from collections.abc import Iterator, Mapping
@@ -79,7 +80,10 @@ class Settings:
         for key in (key for key in autos if key.startswith(matter) and key not in supplied):
             self.notes.append(f'{key} was "auto", and is {values.get(key, "left to its default")}')
 
-    def report(self) -> None:
+    def report(self, clips: bool = False) -> None:
+        """`clips` says that the caller clips gradients by the config's value."""
+        if clips and "gradient_clipping" not in self.config:
+            _announce_default_clipping()
         for note in self.notes:
             _log.warning("zcompile config: %s.", note.rstrip("."))
 
@@ -197,3 +201,11 @@ class Settings:
             kept = [self.keeps_in_fp32(key) for key, _ in module.named_parameters(name)]
             if kept and all(kept) and next(module.children(), None) is None:
                 yield glob.escape(name)
+
+
+@functools.cache
+def _announce_default_clipping() -> None:
+    _log.warning(
+        "zcompile config: gradient_clipping is missing, so gradients are clipped to a norm of 1.0, as in DeepSpeed "
+        "since June 2026. Earlier releases did not clip. Set the key, to 0 for no clipping."
+    )

@@ -17,8 +17,9 @@ from torch import nn
 from zcompile import compat
 from zcompile.backend.compile import compile_with
 from zcompile.checkpoint.exporting import full_state_dict
-from zcompile.checkpoint.loading import load_checkpoint
-from zcompile.checkpoint.saving import save_checkpoint
+from zcompile.checkpoint.loading import load
+from zcompile.checkpoint.saving import save
+from zcompile.checkpoint.state_dicts import StateDicts
 from zcompile.deepspeed.initializing import init_distributed
 from zcompile.errors import ShardingError
 from zcompile.integrations.hf.groups import GroupAccelerator, replaced
@@ -133,23 +134,43 @@ class Accelerator(GroupAccelerator):
         return full_state_dict(model)
 
     def save_state(self, *args: Any, **kwargs: Any) -> Any:
-        """Accelerate saves all but the models and the optimizers."""
+        """Accelerate saves all but the models and the optimizers. Its hooks get those models all the same."""
         state = self._sharded_state()
-        with replaced(self, _models=[], _optimizers=[]):
+        if state is None:
+            return super().save_state(*args, **kwargs)
+        models, hooks = self._models, list(self._save_model_state_pre_hook.values())
+        edited = StateDicts(state[0])
+        edited.optimizer_states = [(optimizer, optimizer.state_dict()) for optimizer in state[1]]
+
+        def run_hooks(_models: object, _weights: object, folder: str) -> None:
+            plain = [compat.unwrap_compiled(model) for model in models]
+            lent = [edited.lend(model.state_dict(), model) for model in plain]
+            weights = list(lent)
+            for hook in hooks:
+                hook(list(models), weights, folder)
+            for place, own in _places(lent, weights):
+                edited.model_state.update({_prefix(place, models) + key: value for key, value in own.items()})
+
+        with replaced(self, _models=[], _optimizers=[], _save_model_state_pre_hook={0: run_hooks}):
             folder = super().save_state(*args, **kwargs)
-        if state:
-            save_checkpoint(Path(folder, SUBFOLDER), *state, keep=1)
+        save(Path(folder, SUBFOLDER), *state, None, keep=1, edited=edited)
         return folder
 
     def load_state(self, *args: Any, **kwargs: Any) -> None:
         state = self._sharded_state()
+        if state is None:
+            return super().load_state(*args, **kwargs)
+        models, hooks = self._models, list(self._load_model_state_pre_hook.values())
 
-        def load(models: list[nn.Module], folder: str) -> None:
-            """It comes before Accelerate's own loading, so a refusal changes nothing."""
-            if state:
-                load_checkpoint(Path(folder, SUBFOLDER), *state)
+        def run_hooks_and_load(_models: object, folder: str) -> None:
+            """It comes before Accelerate's own loading, so a refusal changes nothing of that."""
+            left = list(models)
+            for hook in hooks:
+                hook(left, folder)
+            taken = tuple(_prefix(place, models) for place, model in enumerate(models) if model not in left)
+            load(Path(folder, SUBFOLDER), *state, strict=kwargs.get("strict", True), skipped=taken)
 
-        with replaced(self, _models=[], _optimizers=[]), self.register_load_state_pre_hook(load):
+        with replaced(self, _models=[], _optimizers=[], _load_model_state_pre_hook={0: run_hooks_and_load}):
             super().load_state(*args, **kwargs)
 
     def _sharded_state(self) -> tuple[nn.Module, list[torch.optim.Optimizer]] | None:
@@ -157,6 +178,20 @@ class Accelerator(GroupAccelerator):
             return None
         model = self._models[0] if len(self._models) == 1 else nn.ModuleList(self._models)
         return model, [unwrapped(optimizer) for optimizer in self._optimizers]
+
+
+def _prefix(place: int, models: list[nn.Module]) -> str:
+    """Of a model's keys in the checkpoint."""
+    return f"{place}." if len(models) > 1 else ""
+
+
+def _places(lent: list[dict[str, Any]], left: list[dict[str, Any]]) -> Iterator[tuple[int, dict[str, Any]]]:
+    """The state dicts that hooks have left, each with its model's place. A new one follows the one before it."""
+    known = {id(state_dict): place for place, state_dict in enumerate(lent)}
+    place = -1
+    for state_dict in left:
+        place = known.get(id(state_dict), place + 1)
+        yield place, state_dict
 
 
 def unwrapped(optimizer: Any) -> torch.optim.Optimizer:

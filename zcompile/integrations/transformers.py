@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import json
+import io
 import logging
 import os
 import shutil
@@ -17,8 +17,9 @@ import transformers
 from torch import nn
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME
 
-from zcompile import compat
+from zcompile import compat, files
 from zcompile.checkpoint import names
+from zcompile.checkpoint.library_keys import has_adapters
 from zcompile.checkpoint.loading import load_checkpoint
 from zcompile.checkpoint.saving import save
 from zcompile.checkpoint.streaming import stream_weights
@@ -34,6 +35,21 @@ __all__ = ["Seq2SeqTrainer", "Trainer", "TrainerMixin"]
 
 _log = logging.getLogger("zcompile")
 _Base: Any = transformers.Trainer if TYPE_CHECKING else object
+_MAX_STATE_BYTES = 4096 * files.MIB
+_ONLY_WITH_ZCOMPILE = (
+    f"zcompile wrote this checkpoint, and keeps the optimizer state in the folder {SUBFOLDER}. Resume it with "
+    "zcompile.integrations.transformers.Trainer or TrainerMixin, or start a new run from its weights."
+)
+
+
+class _StopsTheStockTrainer:
+    """It is pickled as the optimizer file. Without one, the stock Trainer would resume with a new optimizer.
+
+    `torch.load` may call `torch.device` even with `weights_only`, and that raises an error which quotes its argument.
+    """
+
+    def __reduce__(self) -> Any:
+        return torch.device, (_ONLY_WITH_ZCOMPILE,)
 
 
 class TrainerMixin(_Base):
@@ -150,6 +166,7 @@ class TrainerMixin(_Base):
         folder, optimizer = Path(output_dir, SUBFOLDER), unwrapped(self.optimizer)
         save(folder, self._checkpointed(), optimizer, None, keep=1, node_local=self.args.save_on_each_node)
         if self.args.should_save:
+            torch.save(_StopsTheStockTrainer(), Path(output_dir, OPTIMIZER_NAME))
             torch.save(self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_NAME))
 
     def _save_rng_state(self, output_dir: str) -> None:
@@ -159,7 +176,7 @@ class TrainerMixin(_Base):
 
     def _checkpointed(self) -> nn.Module:
         """Beside adapters, frozen weights would be nearly all of each checkpoint."""
-        if not saving.has_adapters(self.model):
+        if not has_adapters(self.model):
             return self.model
         stepped, part = {param for group in self.optimizer.param_groups for param in group["params"]}, nn.Module()
         for name, param in self.model.named_parameters():
@@ -201,7 +218,7 @@ class TrainerMixin(_Base):
         load_checkpoint(Path(self.state.best_model_checkpoint, SUBFOLDER), self.model)
 
     def _holds_the_model(self, checkpoint: str | os.PathLike[str]) -> bool:
-        return _is_ours(checkpoint) and not saving.has_adapters(self.model)
+        return _is_ours(checkpoint) and not has_adapters(self.model)
 
 
 class Trainer(TrainerMixin, transformers.Trainer):
@@ -224,13 +241,20 @@ def _gathered(model: nn.Module, generate: Callable[..., Any], args: Any, kwargs:
 
 def _is_ours(checkpoint: str | os.PathLike[str]) -> bool:
     """Where the stock Trainer's optimizer file is there too, it was written later."""
-    return Path(checkpoint, SUBFOLDER).is_dir() and not Path(checkpoint, OPTIMIZER_NAME).exists()
+    return Path(checkpoint, SUBFOLDER).is_dir() and not _has_stock_optimizer(Path(checkpoint))
+
+
+def _has_stock_optimizer(checkpoint: Path) -> bool:
+    if not (checkpoint / OPTIMIZER_NAME).exists():
+        return False
+    with open(checkpoint / OPTIMIZER_NAME, "rb") as file:
+        return _ONLY_WITH_ZCOMPILE[:30].encode() not in file.read(io.DEFAULT_BUFFER_SIZE)
 
 
 def _refuse_foreign(checkpoint: Path) -> None:
     """Trainer would go on from it with a new optimizer and schedule, and say nothing."""
     had_state = (checkpoint / SCHEDULER_NAME).exists() or any(checkpoint.glob("global_step*"))
-    if had_state and not _is_ours(checkpoint) and not (checkpoint / OPTIMIZER_NAME).exists():
+    if had_state and not _is_ours(checkpoint) and not _has_stock_optimizer(checkpoint):
         raise CheckpointError(
             f"{checkpoint} has no optimizer state that zcompile can read; DeepSpeed or FSDP may have written it. "
             "Start a new run from its weights, with from_pretrained."
@@ -241,7 +265,7 @@ def _last_finished(folder: Path) -> str:
     found = [path for path in folder.glob("checkpoint-*") if path.name.partition("-")[2].isdecimal()]
     for path in sorted(found, key=lambda path: int(path.name.partition("-")[2]), reverse=True):
         try:
-            json.loads((path / TRAINER_STATE_NAME).read_bytes())
+            files.read_json(path / TRAINER_STATE_NAME, _MAX_STATE_BYTES)
         except (OSError, ValueError) as error:
             _log.warning("%s was never finished, so it is passed over: %s", path, error)
         else:

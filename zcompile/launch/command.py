@@ -15,7 +15,11 @@ from zcompile.launch import files, node, slots
 from zcompile.launch.ssh import Ssh
 
 _HOSTFILE, _PORT, _VISIBLE = Path("/job/hostfile"), 29500, "CUDA_VISIBLE_DEVICES"
-_FORWARDED = ("MLFLOW", "MV2", "NCCL", "PYTHON", "UCX")  # by the start of the name, as DeepSpeed does
+# Variables go to every host by the start of their names. The first five are DeepSpeed's.
+_FORWARDED = (
+    *("MLFLOW", "MV2", "NCCL", "PYTHON", "UCX"),
+    *("CUDA_DEVICE_MAX_CONNECTIONS", "CUDA_MODULE_LOADING", "GLOO_", "OMP_NUM_THREADS", "PYTORCH", "TORCH"),
+)
 _REFUSED = {
     "--autotuning": "zcompile plans its memory by itself",
     "--bind_cores_to_rank": "run the script under numactl, with --no_python",

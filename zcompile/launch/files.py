@@ -7,9 +7,12 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from zcompile import files
 from zcompile.errors import ConfigError
 
-_VARIABLE = re.compile(r"""(?:export\s+)?([A-Za-z_]\w*)\s*=\s*(["']?)([^\0]*?)\2(?:\s+#.*)?""")
+_NAME = re.compile(r"(?:export\s+)?([A-Za-z_]\w*)\s*=")
+_QUOTED = re.compile(r"""(["'])(.*?)\1(?:\s+#.*)?""")
+_COMMENT = re.compile(r"\s#")
 
 
 def read_hostfile(path: Path) -> dict[str, int]:
@@ -33,17 +36,26 @@ def read_variables() -> dict[str, str]:
     if "DS_ENV_FILE" in os.environ and not paths:
         raise ConfigError(f"DS_ENV_FILE names {name}, which is in neither the home folder nor this one.")
     for where, line in (found for path in paths for found in _lines(path)):
-        if not (found := _VARIABLE.fullmatch(line)):
+        if not (found := _NAME.match(line)):
             raise ConfigError(f"{where} is not of the form 'NAME=VALUE'.")  # the line may hold a secret
-        variables[found[1]] = found[3]
+        variables[found[1]] = _value(line[found.end() :])
     return variables
+
+
+def _value(text: str) -> str:
+    """As in a shell, a comment starts at a # that follows a space and is outside the quotes."""
+    if quoted := _QUOTED.fullmatch(text.strip()):
+        return quoted[2]
+    return _COMMENT.split(text, maxsplit=1)[0].strip()
 
 
 def _lines(path: Path) -> Iterator[tuple[str, str]]:
     try:
-        text = path.read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeDecodeError) as error:
-        raise ConfigError(f"Cannot read {path} as UTF-8 text: {error}") from error
-    for number, line in enumerate(map(str.strip, text.split("\n")), 1):
+        lines = files.read_lines(path)
+    except OSError as error:
+        raise ConfigError(f"Cannot read {path}: {error.strerror}.") from error
+    except files.Unreadable as error:
+        raise ConfigError(str(error)) from error
+    for number, line in enumerate(map(str.strip, lines), 1):
         if line and not line.startswith("#"):
             yield f"Line {number} of {path}", line

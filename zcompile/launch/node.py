@@ -18,6 +18,8 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher.api import elastic_launch
 from torch.distributed.run import config_from_args, parse_args
 
+from zcompile.launch import watchdog
+
 STOPPED = 128 + signal.SIGTERM
 
 
@@ -43,7 +45,8 @@ def run(node: Node) -> int:
     local_rank = ["--local_rank=${local_rank}"] * node.passes_local_rank
     try:
         os.chdir(node.folder)
-        elastic_launch(config, node.command[0])(*before, *local_rank, *after)
+        with watchdog.watching():
+            elastic_launch(config, node.command[0])(*before, *local_rank, *after)
     except ChildFailedError as error:
         statuses = {rank: status_of(failure.exitcode) for rank, failure in error.failures.items()}
         status = cause_among(statuses.values())

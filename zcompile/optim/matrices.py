@@ -62,8 +62,13 @@ class _Matrix(NamedTuple):
         return [(slice(start, stop), count) for start, stop, count in runs if start < stop and count]
 
 
+def matrix_shape(shape: Sequence[int]) -> torch.Size:
+    """A convolution's filters have a row for each output. Any other tensor is a stack over its last two dimensions."""
+    return torch.Size((shape[0], math.prod(shape[1:])) if len(shape) == 4 else shape[-2:])
+
+
 def transform(shards: Sequence[Shard], function: Function) -> None:
-    """In a write phase, and in place. The last two dimensions make a matrix, and all of `shards` have one dtype."""
+    """In a write phase, and in place. All of `shards` have one dtype."""
     for comm in dict.fromkeys(shard.comm for shard in shards):
         own = [shard for shard in shards if shard.comm is comm and shard.layout.numel]
         runtime_of(shards[0] if not own else own[0]).agreement.barrier(
@@ -78,7 +83,7 @@ def _transform(comm: Communicator, shards: list[Shard], function: Function) -> N
     found = [
         _Matrix(shard, start, shape)
         for shard in shards
-        for shape in [shard.layout.shape[-2:]]
+        for shape in [matrix_shape(shard.layout.shape)]
         for start in range(0, shard.layout.numel, math.prod(shape))
     ]
     found.sort(key=lambda matrix: -min(matrix.shape) * matrix.size)  # so that a round's take equally long

@@ -23,6 +23,8 @@ class Muon(torch.optim.Muon):
         ValueError: An argument is out of range, or a parameter is neither a matrix nor a stack of them.
     """
 
+    _most_dimensions: float = 3
+
     def __init__(self, params: Any, *args: Any, **kwargs: Any) -> None:
         super().__init__([torch.empty(1, 1, device="cpu")], *args, **kwargs)  # it would refuse a stack
         torch.optim.Optimizer.__init__(self, params, self.defaults)
@@ -30,7 +32,7 @@ class Muon(torch.optim.Muon):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
         for param in self.param_groups[-1]["params"] if self._takes(self.param_groups[-1]) else ():
-            if param.ndim not in (2, 3) or param.is_complex():
+            if not 2 <= param.ndim <= self._most_dimensions or param.is_complex():
                 self.param_groups.pop()
                 raise ValueError(
                     f"Muon takes real matrices and stacks of them, not {param.dtype}{list(param.shape)}. "
@@ -60,7 +62,7 @@ class Muon(torch.optim.Muon):
                 update = _orthogonalized(update, group)
             rate = float(group["lr"])
             param.mul_(1 - rate * group["weight_decay"])
-            param.add_(update, alpha=-compat.muon_rate(rate, group["adjust_lr_fn"], param.shape[-2:]))
+            param.add_(update, alpha=-compat.muon_rate(rate, group["adjust_lr_fn"], matrices.matrix_shape(param.shape)))
 
     def _direction(self, param: Any, group: dict[str, Any]) -> Tensor:
         grad, state = param.grad, self.state[param]
@@ -71,6 +73,7 @@ class Muon(torch.optim.Muon):
 
 
 def _orthogonalized(update: Tensor, group: dict[str, Any]) -> Tensor:
-    if update.ndim == 3:
-        return torch.stack([_orthogonalized(matrix, group) for matrix in update])
+    if update.ndim > 2:
+        stack = update.reshape(-1, *matrices.matrix_shape(update.shape))
+        return torch.stack([_orthogonalized(matrix, group) for matrix in stack]).view(update.shape)
     return compat.newton_schulz(update, group["ns_coefficients"], group["ns_steps"], group["eps"])

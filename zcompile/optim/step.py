@@ -19,6 +19,7 @@ from zcompile.runtime.state import ShardedParam, names
 from zcompile.tensor import checks, packed
 from zcompile.tensor.extension import extension_of, inner_of
 from zcompile.tensor.gradient import take_gradient_now
+from zcompile.tensor.guards import sources
 from zcompile.tensor.making import shard_from
 from zcompile.tensor.subclass import ShardedTensor, weight_of, wrap
 
@@ -71,6 +72,7 @@ def _enter(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     # An optimizer that another one calls is already inside the step.
     runtimes = {runtime: weights for runtime, weights in _by_runtime(optimizer).items() if not runtime.phases.current}
 
+    sources.check()
     unsharded.check(optimizer, _parameters(optimizer), list(runtimes))
     if runtimes and low_bit.is_bitsandbytes(optimizer):
         low_bit.unpage(optimizer)
@@ -137,6 +139,7 @@ def _begin(runtime: Runtime, pairs: _Pairs, optimizer: Optimizer, frame: FrameTy
     runtime.reducer.fenced = False
     for weight in weights:
         weight.shard.edits = ()
+        weight.grad_source = None
         if weight.grad and weight.may_be_at_hand:
             weight.shard.keep(None)  # it is about to be stale, and the step may need the memory
     for value, weight in whole.items():  # in place: the optimizer may hold it elsewhere too

@@ -87,15 +87,16 @@ def _has_peers() -> bool:
 
 def _require_alike(params: list[Tensor], names: list[str], runtimes: list[Runtime]) -> None:
     """An optimizer with no sharded parameter may be one rank's own, so the others are not required to come."""
-    runtime = max(runtimes or live_runtimes(), key=lambda runtime: len(runtime.client.names), default=None)
+    # A runtime closes once all its weights are gone, so one of them is held for as long as the peers are asked.
+    held = {runtime: next(iter(runtime.registry.params.values()), None) for runtime in runtimes or live_runtimes()}
+    runtime = max(filter(held.get, held), key=lambda runtime: len(runtime.client.names), default=None)
     if runtime is None or len(runtime.client.names) == 1 or runtime.phases.current:
         return
     with compat.plain_ops():
         marks = as_numbers([fingerprint([param, param.grad]) for param in params])
     what = f"stepping {names[0]}, which is not sharded"
-    if runtimes and (
-        runtime.reducer.dirty or not runtime.reducer.fenced
-    ):  # Peers that have read a gradient are waiting there.
+    # Peers that have read a gradient are waiting at its fence.
+    if runtimes and (runtime.reducer.dirty or not runtime.reducer.fenced):
         runtime.reducer.fence(what)
     verdict = runtime.agreement.try_agree(("unsharded", len(params)), what, flags=vote(marks), training=bool(runtimes))
     if not verdict.lockstep or unanimous(verdict.flags):

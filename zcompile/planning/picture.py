@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
-from pathlib import Path
 
+from zcompile import files
 from zcompile.planning.simulate import Timeline
 from zcompile.planning.trace import Trace
 from zcompile.sizes import format_bytes
@@ -14,9 +14,8 @@ _COLOURS = {"forward": "#56b4e9", "backward": "#0072b2", "update": "#999", "gath
 
 
 def draw(path: str | os.PathLike[str], trace: Trace, timeline: Timeline, limit: int | None) -> None:
-    partial = Path(f"{os.fspath(path)}.{os.getpid()}.tmp")  # several ranks may write at once
-    partial.write_text(_svg(trace, timeline, limit), encoding="utf-8")
-    partial.replace(path)
+    with files.replacing(path) as unfinished:  # Several ranks may write at once.
+        unfinished.write_text(_svg(trace, timeline, limit), encoding="utf-8")
 
 
 def _svg(trace: Trace, timeline: Timeline, limit: int | None) -> str:

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import math
 import os
-import warnings
 from pathlib import Path
 
 import torch
@@ -27,7 +26,7 @@ _ON_THE_WAY = (
     f"{_TORCH}_dynamo",
     *(f"{Path(__file__).parents[1] / folder}{os.sep}" for folder in ("compat", "runtime", "tensor", "parallel")),
 )
-_WAY_OUT = "Shard with stage=1, which keeps whole gradients, or with a larger memory_budget."
+WAY_OUT = "Shard with stage=1, which keeps whole gradients, or with a larger memory_budget."
 
 
 class GradGate:
@@ -82,7 +81,7 @@ class GradGate:
         if looks and weight.id in reducer.averaged_early and not self._phases.current:
             raise ShardingError(
                 f"After a backward pass under no_sync, {shard.name} should be this rank's own, but it has been "
-                f"averaged already, for lack of memory or by another model's step. {_WAY_OUT}"
+                f"averaged already, for lack of memory or by another model's step. {WAY_OUT}"
             )
 
     def after_step(self, weights: list[ShardedParam]) -> None:
@@ -113,12 +112,6 @@ class GradGate:
             complete = self._complete_earlier_passes(weight, backward)
             if not complete and backward is None:
                 return False
-            if not complete:
-                warnings.warn(
-                    f"Inside this backward pass, the .grad of {weight.name} lacks what has been sent to other ranks "
-                    f"already. What is added to it counts as under DDP, but it does not show the total. {_WAY_OUT}",
-                    stacklevel=2,
-                )
             weight.comm.compute.run(self._show, weight, complete)
         return True
 
@@ -146,6 +139,7 @@ class GradGate:
         elif shard and weight not in reducer.held.grads:
             reducer.hold(weight, torch.zeros(shard.layout.shape, dtype=shard.local.dtype, device=shard.comm.device))
         reducer.held.shown[weight] = average
+        (reducer.held.partial.discard if with_average else reducer.held.partial.add)(weight)
         if not weight.defer_reduce:  # so the plan does not allow for it
             self._recorder.track(reducer.held.grads.get(weight))
 

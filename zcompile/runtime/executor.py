@@ -138,7 +138,7 @@ class GraphExecutor:
         sent = tuple([index for index in self._reduced if not weights[index].deferred])
         held, computed = self._runtime.reducer.held, self._schedule.gradient_dtypes
         holding = [index for index in self._reduced if held.has(weights[index])] if held.grads or held.shown else ()
-        widened = [index for index in holding if computed[index] != weights[index].shard.local.dtype]
+        widened = [index for index in holding if computed[index] != weights[index].grad_dtype]
         situation = Situation(self._backward, tuple(at_hand), tuple(copied), tuple(self._reduced), sent, tuple(widened))
         key = (self._schedule.text, serials, situation, later.key, tuple(prefetcher.copies))
         return prefetcher.recall(key, GraphPlan, self._schedule, weights, situation, later, prefetcher)
@@ -196,8 +196,10 @@ class GraphExecutor:
         for_autograd = {}
         by_index, reducer = dict(zip(self._ops[number].indices, grads)), self._runtime.reducer
         for index, grad in by_index.items():
+            if (factor := self._weights[index].model.gradient_factor) and index in self._reduced and factor() != 1:
+                grad = by_index[index] = grad * factor()
             if index in self._for_autograd:
-                for_autograd[index] = grad.to(self._weights[index].shard.local.dtype)
+                for_autograd[index] = grad.to(self._weights[index].grad_dtype)
             elif index in self._reduced and index not in self._sent:
                 reducer.hold(self._weights[index], grad)
         if sent := [index for index in by_index if index in self._sent]:
@@ -212,7 +214,7 @@ class GraphExecutor:
 
     def _agreed_dtypes(self, indices: Sequence[int]) -> list[torch.dtype]:
         computed = self._schedule.gradient_dtypes
-        return [self._weights[i].shard.local.dtype if i in self._widened else computed[i] for i in indices]
+        return [self._weights[i].grad_dtype if i in self._widened else computed[i] for i in indices]
 
     def _reach(self, number: int) -> None:
         if number != self._reached:

@@ -23,13 +23,14 @@ class HeldGradients:
     def __init__(self) -> None:
         self.grads: dict[ShardedParam, Tensor] = {}
         self.shown: dict[ShardedParam, Tensor | None] = {}  # with the average that each includes
+        self.partial: weakref.WeakSet[ShardedParam] = weakref.WeakSet()  # If shown, these lack a part that was sent.
         self.kept: dict[ShardedParam, Any] = {}  # weakly, the plain tensors that `.grad` has been since the fence
 
     def add(self, weight: ShardedParam, grad: Tensor) -> Tensor:
         """This may write to `grad`."""
         if (held := self.grads.get(weight)) is not None:
             return held.add_(grad)
-        held = grad.to(weight.shard.local.dtype).contiguous()
+        held = grad.to(weight.grad_dtype).contiguous()
         held = self.grads[weight] = held.detach() if compat.is_view(held) else held
         return held
 

@@ -217,8 +217,13 @@ class Prefetcher:
         if weights:
             shards = [weight.shard for weight in weights]
             work = self._unsharder.gather(shards, [weight.wire_dtype for weight in weights], lockstep, working=True)
+            work.on_failure = self._discard
             for index, weight in enumerate(weights):
                 self.copies[weight.id] = Copy(work, index)
+
+    def _discard(self, failed: Work) -> None:
+        for number in [number for number, copy in self.copies.items() if copy._source is failed]:
+            del self.copies[number]
 
     def after_use(self, weight: ShardedParam, whole: Tensor, backward: bool, soon: bool) -> None:
         """Keep `whole` if the plan says so, or else leave it in the window if it is needed again `soon`."""

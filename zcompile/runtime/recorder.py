@@ -309,13 +309,13 @@ def _sizes(weight: ShardedParam) -> Sizes:
         weight.name,
         gathered=0 if weight.in_place else (padded + uploaded) * weight.wire_dtype.itemsize,
         reduced=reduced,
-        accumulated=layout.numel * local.itemsize,
+        accumulated=layout.numel * weight.grad_dtype.itemsize,
         rows=layout.chunk * local.itemsize,
         stage=model.options.stage,
         frugal=model.budget == "min",
         offloaded=weight.shard.on_host,
         copied=reduced * (padded > layout.numel or reduced < PACK_BELOW_BYTES),
         landing=round(reduced * route.copies),
-        reduced_after_holding=padded * weight.gradient_route(local.dtype)[0].itemsize,
+        reduced_after_holding=padded * weight.gradient_route(weight.grad_dtype)[0].itemsize,
     )
     return weight.sizes

@@ -124,7 +124,7 @@ class GradReducer:
 
     def _hold_copy(self, weight: ShardedParam, grad: Tensor) -> None:
         """A hook may have kept `grad`, so nothing may be added to it."""
-        self.hold(weight, grad if weight in self._held else grad.to(weight.shard.local.dtype, copy=True))
+        self.hold(weight, grad if weight in self._held else grad.to(weight.grad_dtype, copy=True))
 
     def push_held(self) -> None:
         """Give up, alone, the gradients that the plan no longer holds."""
@@ -158,7 +158,7 @@ class GradReducer:
         if known is not None:
             self.unsent -= known.nbytes
             with compat.plain_ops():
-                grad = known.to(weight.shard.local.dtype) + grad
+                grad = known.to(weight.grad_dtype) + grad
         self._waiting[weight] = grad
         self.unsent += grad.nbytes
         # Ranks fill a leaf differently, so only what follows it can close its bucket at the same point on all.
@@ -194,14 +194,14 @@ class GradReducer:
             verdict = self._agreement.try_agree(key, what, nbytes, mine, training=True, in_pass=True)
         union = verdict.flags | mine
         used = {weight: bits for n, weight in enumerate(weights) if (bits := union >> 2 * n & _OWN_DTYPE)}
-        dtypes = [_DTYPE_OF_BITS.get(bits) or weight.shard.local.dtype for weight, bits in used.items()]
+        dtypes = [_DTYPE_OF_BITS.get(bits) or weight.grad_dtype for weight, bits in used.items()]
         with compat.plain_ops():
             self.send(list(used), [grads.get(weight) for weight in used], dtypes if verdict.lockstep else None)
 
     def _dtype_of(self, weight: ShardedParam, grad: Tensor | None) -> torch.dtype | None:
         """Of all that this rank has to send for `weight`, given its latest gradient."""
         if self.held.has(weight):
-            return weight.shard.local.dtype
+            return weight.grad_dtype
         return None if grad is None else grad.dtype
 
     def _flush_held(self) -> None:
@@ -228,7 +228,7 @@ class GradReducer:
         self._access.dirty = True
         if self._held or self.held.shown:
             # What was held back after the agreement may not fit its dtype. That waits for the fence.
-            fits = [agreed is None or agreed[n] == weight.shard.local.dtype for n, weight in enumerate(weights)]
+            fits = [agreed is None or agreed[n] == weight.grad_dtype for n, weight in enumerate(weights)]
             grads = [self.held.take(w, grad) if fit else grad for w, grad, fit in zip(weights, grads, fits)]
         when = Sent(compat.backward_id(), self.is_unsynced(weights[0].model))
         if self.held.kept:  # the user's tensors are about to change their class
@@ -264,8 +264,7 @@ class GradReducer:
             elif (weight := params.get(number)) is None:
                 sums[number] = rows
             else:
-                local = weight.shard.local
-                total = sums[number] = rows if rows.dtype == local.dtype else rows.to(local.dtype)
+                total = sums[number] = rows if rows.dtype == weight.grad_dtype else rows.to(weight.grad_dtype)
                 # The fence would do this. Here the device is busy with the backward pass, and there it is waiting.
                 if weight.grad is None and not weight.shard.on_host:
                     self._prepared[number] = self._new_gradient(weight, total)

@@ -25,7 +25,7 @@ def add_pushed(
         if weight := params.get(number):
             local = weight.shard.local
             total = sums[number] = torch.zeros(
-                local.numel(), dtype=torch.promote_types(local.dtype, torch.float32), device=comm.device
+                local.numel(), dtype=torch.promote_types(weight.grad_dtype, torch.float32), device=comm.device
             )
             if number in pushed:
                 total.copy_(pushed[number])

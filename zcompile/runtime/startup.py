@@ -8,6 +8,7 @@ import functools
 import hashlib
 import itertools
 import json
+import logging
 import os
 import secrets
 import socket
@@ -19,12 +20,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from zcompile import compat
 from zcompile.comm import choice, launchers, streams
 from zcompile.comm import process_group as process_groups
 from zcompile.comm.communicator import Communicator
 from zcompile.comm.process_group import is_fake
 from zcompile.comm.rendezvous import Rendezvous
 from zcompile.comm.topology import Groups, Topology, per_host, shard_groups, tp_ranks
+from zcompile.control import exit_status
 from zcompile.control.address import own_address
 from zcompile.control.agreement import leave_any_pass
 from zcompile.control.client import ControlClient
@@ -69,6 +72,9 @@ def device_for(group: dist.ProcessGroup, options: Options, devices: set[torch.de
 def join(group: dist.ProcessGroup, device: torch.device, options: Options, signature: list[str]) -> Iterator[Runtime]:
     """Join the other ranks, check that they bring the same `signature`, and hold a runtime open for new shards."""
     leave_any_pass()
+    compat.pass_over_compiled_autograd(_excludes_compiled_autograd)
+    if compat.stop_compiled_autograd():
+        _announce_no_compiled_autograd()
     fake = is_fake(group)  # the other ranks do not exist, so there is nobody to wait for
     members = (dist.get_rank(),) if fake else tuple(dist.get_process_group_ranks(group))
     rendezvous = Rendezvous(members, 0 if fake else group.rank(), options.timeout)
@@ -97,11 +103,27 @@ def join(group: dist.ProcessGroup, device: torch.device, options: Options, signa
         yield runtime
 
 
+def _excludes_compiled_autograd() -> bool:
+    """It would trace the backward pass, whose gathers and reductions depend on what the other ranks do."""
+    if _runtimes_by_ranks:
+        _announce_no_compiled_autograd()
+    return bool(_runtimes_by_ranks)
+
+
+@functools.cache
+def _announce_no_compiled_autograd() -> None:
+    logging.getLogger("zcompile").warning(
+        "Compiled autograd is off while a model is sharded. The backend still compiles each graph's backward pass."
+    )
+
+
 def _build(
     group: dist.ProcessGroup, device: torch.device, rendezvous: Rendezvous, topology: Topology, token: str
 ) -> Runtime:
     key = (rendezvous.members, topology.groups, device)
     device_streams = streams.streams_for(device)
+    if rendezvous.rank == 0:
+        launchers.warn_of_few_cores(on_gpu=device.type == "cuda")
     server = ShardServer(device_streams)
     address = own_address(topology.one_host, on_gpu=device.type == "cuda")
     client = ControlClient(rendezvous.rank, rendezvous.members, server, address, token, rendezvous.timeout)
@@ -135,6 +157,12 @@ def _build(
         if os.getpid() != pid:
             return
         error = getattr(sys, "last_value", None)
+        if error is None:
+            try:
+                runtime.checks.finish()
+            except ShardingError as late:
+                exit_status.fail(late)
+                error = late
         if error is None:
             with contextlib.suppress(PeerError):  # the client has then failed, which `leave` reports
                 runtime.agreement.end_pass()

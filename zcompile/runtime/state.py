@@ -126,6 +126,7 @@ class Shard:
     own: Tensor | None = None  # this rank's whole value, with the true strides, while the ranks' values differ
     reads_own: bool = False  # all reads give that. Otherwise only writes and collectives use it
     casts: weakref.WeakSet[Cast] | None = None
+    lent: weakref.WeakSet[Any] | None = None  # the whole copies whose addresses kernels have
     on_drop: Callable[[int], None] | None = None  # hears its id once this rank no longer has it
     _token: int = 0  # of the kept copy, in `residency`
 
@@ -279,6 +280,8 @@ class ModelState:
     first_used: float = math.inf  # the lowest id of a weight that the eager path has used
     uninitialized: list[Uninitialized] = dataclasses.field(default_factory=list)
     modules: list[weakref.ref[torch.nn.Module]] = dataclasses.field(default_factory=list)  # in the order of joining
+    # What the running backward pass's gradients are multiplied by. DeepSpeed's engine sets it.
+    gradient_factor: Callable[[], float] | None = None
     buffer_sync: Any = None  # `sharding/buffers.py` keeps its state here.
 
     @property
@@ -326,6 +329,7 @@ class ModelState:
             uninitialized=[],
             modules=[],
             buffer_sync=None,
+            gradient_factor=None,
         )
 
 
@@ -372,9 +376,13 @@ class ShardedParam:
         self.narrow_grads: list[NarrowGradient] = []
         self.installs = 0  # It counts the times that the parameter has got new contents, and so a new autograd node.
         self._exact = self._tp_sharded = False
+        self._asked_grad_dtype: torch.dtype | None = None
         self.showing_local_gradient = False  # to a post-accumulate hook
         self._pin_token = residency.new_token()
         self._wire_tokens: dict[torch.dtype, int] = defaultdict(residency.new_token)
+        # The plain tensors that were last assigned to its `.data` and `.grad`. See `tensor/guards/sources.py`.
+        self.data_source: Any = None
+        self.grad_source: Any = None
         self.twin: weakref.ref[ShardedParam] | None = None
         self.assign(shard)
         live_weights[self.serial] = self
@@ -391,7 +399,8 @@ class ShardedParam:
         self.in_place = self.shard.in_place
         self.usual_wire_dtype = self.wire_dtype = own if self._exact else options.wire_dtype(own)
         self.nbytes = self.shard.layout.numel * self.wire_dtype.itemsize
-        self.sum_dtype = options.sum_dtype(own)
+        self.grad_dtype = self._asked_grad_dtype or own
+        self.sum_dtype = options.sum_dtype(self.grad_dtype)
         # What its working copies come through, if they are quantized. Every other read then needs its own gather.
         self.quantizer: AllGather | None = (
             routes.quantized_gathers.get(self.wire_dtype) if self._is_quantizable else None
@@ -413,6 +422,13 @@ class ShardedParam:
         self.wire_dtype = dtype
         self.nbytes = self.shard.layout.numel * dtype.itemsize
         self.sizes = self.group.precision = None
+
+    def ask_grad_dtype(self, dtype: torch.dtype | None) -> None:
+        """From the parameter's `grad_dtype`. With None, or with its own dtype, the gradient follows the parameter."""
+        asked = None if dtype == self.shard.local.dtype else dtype
+        if asked != self._asked_grad_dtype:
+            self._asked_grad_dtype = asked
+            self._derive()
 
     def keeps(self, backward: bool) -> bool:
         """Whether its unsharded copy outlasts a use in the forward pass, or in the `backward` pass."""

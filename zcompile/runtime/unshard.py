@@ -147,7 +147,12 @@ class Unsharder:
                 secondary.pending = None
             return wholes
 
+        def discard(_: Work) -> None:
+            for index in begun:
+                shards[index].secondary = None
+
         filling = Work(finish)
+        filling.on_failure = discard
         for secondary, _ in begun.values():
             secondary.pending = filling
         return filling

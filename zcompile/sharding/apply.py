@@ -77,6 +77,7 @@ def apply_sharding(model: ModelState, root: nn.Module, prefix: str) -> None:
     wrappers = {name: (param, found) for name, param in params.items() if (found := extension_of(param))}
     for name, (wrapper, extension) in wrappers.items():
         params[name] = extension.inner_parameter(wrapper)
+        params[name].grad_dtype = wrapper.grad_dtype
         assigned[params[name]] = assigned[wrapper]
     homes = shared.regions(model, [param for param in params.values() if not packed.is_packed(param)])
     meta = broadcast.without_values(runtime, [*params.values(), *(buffer for *_, buffer in buffers)])

@@ -15,8 +15,12 @@ import torch
 from torch import Tensor
 
 from zcompile import compat, compiler
+from zcompile.control.fingerprints import sample
 from zcompile.errors import ShardingError
+from zcompile.runtime.context import runtime_of
+from zcompile.runtime.state import Shard
 
+_WATCHED_WHOLE = 2**20  # elements. Of a larger copy, one element of each row is watched.
 _storages: weakref.WeakKeyDictionary[object, Storage] = weakref.WeakKeyDictionary()
 
 
@@ -81,6 +85,46 @@ class Storage(torch.UntypedStorage):
         raise ShardingError(f"{self.address._name} is sharded, so its storage has no bytes. Use its full_tensor().")
 
     resize_ = copy_ = fill_ = share_memory_ = clone = cpu = __getitem__ = __setitem__ = __reduce__ = _refuse
+
+
+class LentCopy:
+    """A whole copy whose address a kernel has. A write to it would reach no shard, so it is refused.
+
+    The copy is checked when its weight is next read, and when it is dropped.
+    """
+
+    def __init__(self, shard: Shard, flat: Tensor) -> None:
+        self._shard, self._runtime = shard, runtime_of(shard)
+        self._before: Tensor | None = None
+        is_borrowed = flat.storage_offset() or shard.shared or shard.reads_own
+        self.memory = flat.clone() if is_borrowed else flat
+        if shard.comm.solo and self.memory.data_ptr() == shard.local.data_ptr():  # It is the weight itself.
+            return
+        rows = self.memory.view(shard.layout.shape) if flat.numel() == shard.layout.numel else self.memory
+        self._watched = self.memory if flat.numel() <= _WATCHED_WHOLE else sample(rows)
+        self._before = self._watched.clone()
+        shard.lent = shard.lent or weakref.WeakSet()
+        shard.lent.add(self)
+
+    def check(self) -> None:
+        """The error comes from a later `poll`, since this may be running in a finalizer."""
+        if self._before is not None:
+            with compat.plain_ops():
+                written = self._watched.contiguous().view(torch.uint8).ne(self._before.view(torch.uint8)).any()
+                self._runtime.checks.postpone(written, functools.partial(_refuse_write, self._shard))
+
+    __del__ = check
+
+
+def _refuse_write(shard: Shard) -> None:
+    for lent in shard.lent or ():
+        lent._before = None
+    shard.keep(None)
+    runtime_of(shard).prefetcher.forget()
+    raise ShardingError(
+        f"A kernel has written to {shard.name} through its address, which is that of a copy, so the weight has not "
+        "changed. Have the kernel write to its full_tensor(), and then copy_ that into the weight."
+    )
 
 
 def storage_of(source: object, nbytes: int, name: str) -> Storage:

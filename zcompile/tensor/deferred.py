@@ -9,7 +9,7 @@ import functools
 import itertools
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -29,6 +29,7 @@ class Deferred(Tensor):
 
     _compute: Callable[[], Tensor]
     _value: Tensor | None = None
+    origins: frozenset[str]  # The names of the sources that it is computed from.
     _like: Tensor
     _mode: Deferring
     __torch_function__ = compat.no_torch_function  # type: ignore[assignment]
@@ -91,11 +92,18 @@ class Deferring(compat.TorchDispatchMode):
             return compute()
         device = kwargs.get("device") or lazy[0].device
         likes = run(_without_values, **{"device": "meta"} if "device" in kwargs else {})
+        origins = frozenset().union(*(tensor.origins for tensor in lazy if isinstance(tensor, Deferred)))
+        defer = functools.partial(self._defer, origins, device)
         if isinstance(likes, Tensor):
-            return self._defer(likes, device, compute)
+            return defer(likes, compute)
         if not isinstance(likes, list | tuple):
             return likes
-        return type(likes)(self._defer(like, device, lambda n=n: compute()[n]) for n, like in enumerate(likes))  # type: ignore[misc]
+        return type(likes)(defer(like, lambda n=n: compute()[n]) for n, like in enumerate(likes))  # type: ignore[misc]
+
+    def source(self, name: str, dtype: torch.dtype, shape: Sequence[int], read: Callable[[], Tensor]) -> Deferred:
+        """A tensor on the CPU that is read only when it is needed. What is computed from it is deferred too."""
+        like = torch.empty(tuple(shape), dtype=dtype, device="meta")
+        return self._defer(frozenset([name]), torch.device("cpu"), like, lambda: read().contiguous())
 
     def value(self, tensor: Any, keep: bool = False) -> Tensor:
         """Of any tensor. The caller must not write to it."""
@@ -117,9 +125,12 @@ class Deferring(compat.TorchDispatchMode):
             self._recent.append((source, value))
         return value
 
-    def _defer(self, like: Tensor, device: torch.device, compute: Callable[[], Tensor]) -> Deferred:
+    def _defer(
+        self, origins: frozenset[str], device: torch.device, like: Tensor, compute: Callable[[], Tensor]
+    ) -> Deferred:
         tensor = compat.make_wrapper(Deferred, like.shape, like.stride(), like.storage_offset(), like.dtype, device)
         tensor._compute, tensor._like, tensor._mode = compute, like, self
+        tensor.origins = origins
         self._waiting[next(self._numbers)] = tensor
         return tensor
 

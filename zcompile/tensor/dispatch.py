@@ -19,7 +19,7 @@ from zcompile.ops.traits import Operator, describe, is_tensor_list, replace
 from zcompile.runtime.context import runtime_of
 from zcompile.runtime.state import Traced
 from zcompile.tensor import blockwise, casts, norms, pointwise, write
-from zcompile.tensor.call import Call, replace_sharded
+from zcompile.tensor.call import Call, replace_sharded, sharded_in
 from zcompile.tensor.read import geometry, read
 from zcompile.tensor.subclass import Geometry, ShardedTensor, covers_shard, shard_of, view_of, view_with
 
@@ -100,6 +100,10 @@ def _is_set_to(call: Call) -> bool:
 
 def on_whole_operands(op: Any, *args: Any, **kwargs: Any) -> Any:
     """For an operator that takes functions, such as `cond`. The weights that they read are among its operands."""
+
+    is_traced = any(isinstance(tensor._source, Traced) for tensor in sharded_in(compat.flatten((args, kwargs))[0]))
+    if not is_traced and (launch := compat.triton_launch_of(op)):
+        return launch(*args, **kwargs)  # The kernel asks for addresses, and a write through one is then found.
 
     def whole(tensor: Any) -> Tensor:
         if not isinstance(tensor, ShardedTensor):

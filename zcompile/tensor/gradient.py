@@ -14,6 +14,8 @@ from zcompile.control.fingerprints import as_numbers, fingerprint
 from zcompile.errors import ShardingError
 from zcompile.runtime.context import Runtime, runtime_of
 from zcompile.runtime.state import NarrowGradient, Shard, ShardedParam
+from zcompile.tensor.guards import sources
+from zcompile.tensor.guards.partial import PartialGradient
 from zcompile.tensor.making import same_or_new_shard
 from zcompile.tensor.subclass import ShardedTensor, wrap
 
@@ -48,6 +50,11 @@ def _collect(param: Any) -> None:
         weight.narrow_grads.clear()  # Any others are left from a pass that raised.
     if (grad := compat.engine_grad(param)) is not None:
         compat.set_engine_grad(param, None)
+        if grad.dtype != weight.grad_dtype:
+            raise ShardingError(
+                f"{weight.name} has grad_dtype=None, and got a {grad.dtype} gradient. All ranks must know the dtype of "
+                f"a sharded gradient beforehand, so set grad_dtype={grad.dtype}."
+            )
         grads.append(grad)
     if not grads:
         return
@@ -55,8 +62,16 @@ def _collect(param: Any) -> None:
     if len(grads) > 1 or type(total) is not Tensor or total.requires_grad or total.layout is not torch.strided:
         with compat.plain_ops():
             first, *others = map(_plain, grads)
-            total = functools.reduce(torch.add, others, first.to(param.dtype))
+            total = functools.reduce(torch.add, others, first.to(weight.grad_dtype))
+    if (factor := _factor_of_pass(weight)) != 1:
+        with compat.plain_ops():
+            total = total * factor
     runtime_of(weight).reducer.collect(weight, total)
+
+
+def _factor_of_pass(weight: ShardedParam) -> float:
+    factor = weight.model.gradient_factor
+    return 1 if factor is None or compat.backward_id() is None else factor()
 
 
 def _own(weight: ShardedParam, grad: NarrowGradient) -> Tensor:
@@ -120,8 +135,12 @@ def get_grad(param: ShardedTensor) -> Tensor | None:
 
 
 def _shown(weight: ShardedParam, own: Tensor | None) -> Tensor | None:
-    if own is not None:
-        runtime_of(weight).reducer.held.note_kept(weight, own)
+    held = runtime_of(weight).reducer.held
+    if own is None:
+        return None
+    if weight in held.shown and weight in held.partial:
+        return PartialGradient.of(own, weight.name)
+    held.note_kept(weight, own)
     return own
 
 
@@ -129,7 +148,9 @@ def _with_earlier_passes(weight: ShardedParam, latest: Tensor) -> Tensor:
     runtime, weight.showing_local_gradient = runtime_of(weight), True
     if runtime.gate.is_own(weight) and (earlier := runtime.reducer.held.grads.pop(weight, None)) is not None:
         with compat.plain_ops():
-            latest.add_(earlier.to_sparse(latest.sparse_dim()) if latest.is_sparse else earlier)
+            # The sum is about to be multiplied by this pass's factor, which the earlier passes have had already.
+            earlier = earlier.to_sparse(latest.sparse_dim()) if latest.is_sparse else earlier
+            latest.add_(earlier, alpha=1 / _factor_of_pass(weight))
         runtime.comm.compute.join()
     return latest
 
@@ -138,6 +159,9 @@ def set_grad(param: ShardedTensor, value: Tensor | None) -> None:
     weight = param._weight
     if weight is None:
         return compat.set_engine_grad(param, value)
+    weight.grad_source = None
+    if type(value) is PartialGradient:
+        value = value.plain
     if (local := compat.engine_grad(param)) is not None:
         if compat.backward_id() is not None:
             _with_earlier_passes(weight, local)  # they are replaced too
@@ -148,10 +172,10 @@ def set_grad(param: ShardedTensor, value: Tensor | None) -> None:
     if value is None and weight.live and not weight.access.dirty and compat.backward_id() is None:  # as in `zero_grad`
         weight.access.sweep.last = weight.id
         return _clear(runtime, weight)
-    if value is not None and (value.shape, value.dtype, value.device) != (param.shape, param.dtype, param.device):
+    if value is not None and (value.shape, value.dtype, value.device) != (param.shape, weight.grad_dtype, param.device):
         raise ShardingError(
             f"The gradient assigned to {weight.name} is {value.dtype}{list(value.shape)} on {value.device}, "
-            f"but the parameter is {param.dtype}{list(param.shape)} on {param.device}."
+            f"but the parameter takes {weight.grad_dtype}{list(param.shape)} on {param.device}."
         )
     if param.requires_grad and (value is not None or _clears_alone(weight)) and runtime.gate.is_own(weight):
         with compat.plain_ops():
@@ -169,6 +193,8 @@ def set_grad(param: ShardedTensor, value: Tensor | None) -> None:
             return compat.set_engine_grad(param, value)
         with runtime.writing(("grad", weight.id), what):
             hold_gradient(weight, same_or_new_shard(weight.shard, f"the gradient of {weight.name}", value))
+        if not runtime.phases.current:
+            weight.grad_source = sources.watch(value, weight, "grad")
 
 
 def _clears_alone(weight: ShardedParam) -> bool:

@@ -20,6 +20,7 @@ from zcompile.runtime.state import ModelState, ParamGroup, Shard, ShardedParam, 
 from zcompile.tensor import checks, edits, packed
 from zcompile.tensor.extension import inner_of
 from zcompile.tensor.gradient import hold_gradient, take_gradients
+from zcompile.tensor.guards import sources
 from zcompile.tensor.making import empty_rows, same_or_new_shard, shard_from
 from zcompile.tensor.subclass import ShardedTensor, covers_shard, shard_of, wrap
 
@@ -38,6 +39,7 @@ def point_at(param: Tensor, weight: ShardedParam) -> None:
     weight.installs += 1
     kind = packed.sharded_class(type(param)) if packed.is_4bit(param) else None
     compat.become(param, new)
+    weight.ask_grad_dtype(param.grad_dtype)
     if kind:
         param.__class__ = kind
     take_gradients(param)
@@ -58,6 +60,10 @@ def set_data(tensor: ShardedTensor, value: Tensor) -> None:
         runtime.reducer.fence(f"replacing {old.name}")
     checks.check_write("data", [old])
     stepping = runtime.phases.current is not None
+    if weight is not None and weight.data_source is not None:
+        with compat.plain_ops():
+            weight.data_source.catch_up(tensor)
+        weight.data_source = None
     what = f"assigning {value.dtype}{list(value.shape)} to {old.name}"
     if not stepping and edits.meet(runtime, (old.id, what), what, not reshaped and edits.may_differ([old])) is None:
         with compat.plain_ops():
@@ -89,6 +95,8 @@ def set_data(tensor: ShardedTensor, value: Tensor) -> None:
                     runtime.own_values.replace({shard: restride(value.detach(), shard)}, read=True)
                 else:
                     checks.note_edit([shard], fingerprint(value.detach()))
+    if weight is not None and not stepping:
+        weight.data_source = sources.watch(value, weight, "data")
 
 
 def _set_unclaimed(tensor: ShardedTensor, value: Tensor) -> None:
@@ -132,7 +140,7 @@ def convert(outer: Tensor, change: Callable[[Tensor], Tensor]) -> None:
         with runtime.writing(("convert", old.id, changed.dtype, stride), what):
             weight.assign(_converted(old, changed.dtype, stride))
             if grad := weight.grad:
-                hold_gradient(weight, _converted(grad, changed.dtype, stride))
+                hold_gradient(weight, _converted(grad, weight.grad_dtype, stride))
                 _copy_own_value(grad, weight.grad)
             _copy_own_value(old, weight.shard)
     point_at(param, weight)

@@ -17,6 +17,11 @@ def read(tensor: ShardedTensor, private: bool = False, working: bool = False) ->
     """The value of `tensor`. Unless `private`, others may share its memory. A `working` read may be quantized."""
     source, shard = tensor._source, shard_of(tensor)
     runtime = runtime_of(shard)
+    if shard.lent is not None:
+        for lent in shard.lent:
+            lent.check()
+    if runtime.checks.pending:
+        runtime.checks.poll()
     if shard.gradient_of:
         runtime.gate.before_use(shard)
     if type(source) is Narrowed:

@@ -16,6 +16,7 @@ from zcompile.planning.buckets import Buckets
 from zcompile.runtime.context import runtime_of
 from zcompile.runtime.state import Cast, Narrowed, Shard, ShardedParam, Traced
 from zcompile.tensor import address
+from zcompile.tensor.address import LentCopy
 from zcompile.tensor.extension import extension_of, inner_of
 
 Geometry = tuple[Sequence[int], Sequence[int], int]  # size, stride and storage offset
@@ -138,6 +139,17 @@ class ShardedTensor(Tensor):
     requires_grad = property(compat.engine_requires_grad, requires_grad_)  # type: ignore[assignment]
 
     @compiler.disable
+    def _set_grad_dtype(self, dtype: torch.dtype | None) -> None:
+        weight = self._weight
+        if weight and self.requires_grad and dtype not in (None, weight.grad_dtype) and self.grad is not None:
+            raise ShardingError(f"{weight.name} has a gradient, so its grad_dtype cannot change. Clear that first.")
+        compat.engine_grad_dtype.__set__(self, dtype)
+        if weight:
+            weight.ask_grad_dtype(dtype)
+
+    grad_dtype = property(compat.engine_grad_dtype.__get__, _set_grad_dtype)  # type: ignore[assignment]
+
+    @compiler.disable
     def register_hook(self, hook: Callable[[Tensor], Tensor | None]) -> Any:
         return super().register_hook(hook) if self._master is None else self._master.register_hook(hook)
 
@@ -212,8 +224,8 @@ class ShardedTensor(Tensor):
             count = shard.layout.numel * stored_dtype(self).itemsize // self.itemsize
             with compat.plain_ops():
                 flat = self._behavior.read(self.as_strided([count], [1], 0), working=True)
-                scope[key] = flat.clone() if flat.storage_offset() else flat
-        return scope[key]
+                scope[key] = LentCopy(shard, flat)
+        return scope[key].memory
 
     # torch.distributed.checkpoint
 

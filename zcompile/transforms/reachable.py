@@ -47,13 +47,13 @@ class Reachable:
         values = [*arguments, *(table[name] for table in attributes for name in table.keys() - _TORCHS_ATTRIBUTES)]
         seen: set[int] = set()
         for _ in range(_DEPTH):
-            found = {id(value): value for value in values if _kind_of(type(value)) and id(value) not in seen}
+            found = {id(value): value for value in values if _kind_of(type(value)) and id(value) not in seen}  # type: ignore[arg-type]
             seen.update(found)
             values = [inner for value in found.values() for inner in self._add(value)]
 
     def _add(self, value: Any) -> Iterable[Any]:
         """Returns the values inside it."""
-        kind = _kind_of(type(value))
+        kind = _kind_of(type(value))  # type: ignore[arg-type]
         if kind is _Kind.GENERATOR:
             self.generators.append(_as_generator(value))
             return ()

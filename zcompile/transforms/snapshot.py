@@ -47,8 +47,8 @@ class Snapshot:
                 for key in table.keys() - contents.keys():
                     del table[key]
                 table.update(contents)
-        for items, contents in zip(self._reachable.lists, self._items):
-            items[:] = contents
+        for items, former in zip(self._reachable.lists, self._items):
+            items[:] = former
         for generator, state in zip(self._reachable.generators, self._drawn):
             generator.set_state(state)
 

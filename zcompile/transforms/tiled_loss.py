@@ -68,13 +68,24 @@ class _Logits:
     def float(self) -> _Logits:
         return self
 
-    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+    @staticmethod
+    def _refuse(*args: Any, **kwargs: Any) -> NoReturn:
         raise ShardingError(
-            "This model changes its logits before its loss, so the loss cannot be tiled. "
+            "This model uses or changes its logits outside its loss_function, so the loss cannot be tiled. "
             "Name only the MLPs in tile_modules."
         )
 
-    __mul__ = __rmul__ = __truediv__ = __add__ = __getitem__ = to = view = contiguous = _refuse
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_"):  # Libraries probe for protocols under such names.
+            raise AttributeError(name)
+        self._refuse()
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
+        cls._refuse()
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _refuse
+    __neg__ = __pow__ = __matmul__ = __getitem__ = __setitem__ = __lt__ = __gt__ = _refuse
 
 
 def _without_logits(place: int, model: Any, inner: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:

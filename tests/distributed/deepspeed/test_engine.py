@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from torch import nn
 from torch._dynamo.utils import counters
 
 import zcompile
+from zcompile.deepspeed import settings
 from zcompile.errors import ConfigError
 
 EAGER = {"compile": {"disable": True}}
@@ -237,3 +239,51 @@ def test_a_compile_mode_is_taken_and_tied_frozen_weights_are_left_out(tmp_path):
         engine.compile("aot_eager", {"mode": "max-autotune-no-cudagraphs"})
     engine.save_16bit_model(tmp_path, "weights.bin", exclude_frozen_parameters=True)
     assert set(torch.load(tmp_path / "weights.bin")) == {n for n, p in model.named_parameters() if p.requires_grad}
+
+
+PASSES = {
+    "the first engine's": lambda engines, loss, number: engines[0].backward(loss),
+    "each in turn": lambda engines, loss, number: engines[number % 2].backward(loss),
+    "plain": lambda engines, loss, number: engines[1].scale(loss).backward(),
+    "mixed": lambda engines, loss, number: (
+        engines[0].backward(loss) if number % 2 else engines[0].scale(loss).backward()
+    ),
+}
+
+
+@pytest.mark.parametrize("way", PASSES)
+@pytest.mark.parametrize(
+    ("changes", "tolerance"),
+    [({}, 2e-5), ({"compile": {"backend": "aot_eager"}}, 2e-5), ({"fp16": {"enabled": True, "loss_scale": 64}}, 2e-3)],
+    ids=["eager", "compiled", "fp16"],
+)
+@on_ranks(3)
+def test_engines_that_share_a_loss_each_scale_their_gradients_once(changes, tolerance, way):
+    def script(trial):
+        models, sgd = [Stack(1), Stack(2)], {"type": "SGD", "params": {"lr": 1.0}}
+        if trial.path == "whole":
+            both = trial.prepare(nn.Sequential(*models))
+            loss = lambda _: (trial.loss(both) + trial.loss(both)) / 2  # noqa: E731
+            return trial.train(both, loss, torch.optim.SGD(both.parameters(), 1.0), steps=2)
+        engines = [engine_for(model, optimizer=sgd, scheduler=None, gradient_clipping=0, **changes) for model in models]
+        for number in range(4):
+            PASSES[way](engines, trial.loss(lambda x: engines[1](engines[0](x))), number)
+            for engine in engines:
+                engine.step()
+        trial.see_model(nn.Sequential(*models))
+
+    def weights_only(trial):
+        script(trial)
+        trial.seen = {key: value for key, value in trial.seen.items() if not key.endswith("grad")}
+
+    matches_unsharded(weights_only, "eager", tolerance)
+
+
+@on_ranks(1)
+def test_clipping_that_the_config_does_not_name_is_announced_once():
+    settings._announce_default_clipping.cache_clear()
+    with mock.patch.object(settings._log, "warning") as warning:
+        engine_for(Stack(), gradient_clipping=1.0)
+        assert not warning.called
+        engine_for(Stack()), engine_for(Stack())
+    assert warning.call_count == 1 and "clipped to a norm of 1.0" in warning.call_args.args[0]

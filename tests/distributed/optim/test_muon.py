@@ -107,3 +107,43 @@ def test_a_config_leaves_embeddings_the_head_and_vectors_to_adamw(tmp_path):
         trial.see_model(model)
 
     matches_unsharded(train, "eager", 1e-3)
+
+
+def _muon_engine(model):
+    params = {"lr": 0.02, "eps": 1e-3, "weight_decay": 0.0}
+    config = {"train_batch_size": 3, "optimizer": {"type": "Muon", "params": params}, "compile": {"disable": True}}
+    return zcompile.initialize(model=model, config=config | {"gradient_clipping": 0})[0]
+
+
+@pytest.mark.parametrize(("shape", "matrices"), [((5, 4, 3, 2), (1, 5, 24)), ((2, 2, 2, 7, 5), (8, 7, 5))])
+@on_ranks(3)
+def test_a_config_orthogonalizes_convolutions_as_deepspeed_does(shape, matrices):
+    torch.manual_seed(0)
+    start, gradient = torch.randn(shape), torch.randn(shape)
+    expected = [nn.Parameter(matrix) for matrix in start.clone().view(matrices)]
+    for matrix, own in zip(expected, gradient.view(matrices)):
+        matrix.grad = own
+    torch.optim.Muon(expected, 0.02, 0.0).step()
+    engine = _muon_engine(model := nn.ParameterList([start]))
+    engine.backward((model[0] * gradient).sum())
+    engine.step()
+    torch.testing.assert_close(model[0].full_tensor().view(matrices), torch.stack(expected), rtol=0, atol=1e-3)
+
+
+@on_ranks(3)
+def test_a_checkpoint_in_which_adamw_had_the_convolutions_resumes_so(tmp_path):
+    def build():
+        torch.manual_seed(0)
+        return _muon_engine(nn.Sequential(nn.Conv2d(2, 5, 2), nn.Flatten(), nn.Linear(5, 4)))
+
+    def step(engine):
+        engine.backward(engine(torch.ones(1, 2, 2, 2)).square().sum())
+        engine.step()
+        return zcompile.full_state_dict(engine.module)
+
+    with mock.patch("zcompile.deepspeed.optimizers._is_hidden_matrix", lambda param: param.ndim == 2):
+        older = build()
+    step(older)
+    older.save_checkpoint(tmp_path)
+    (resumed := build()).load_checkpoint(tmp_path)
+    torch.testing.assert_close(step(resumed), step(older), rtol=0, atol=0)

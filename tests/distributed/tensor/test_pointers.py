@@ -104,3 +104,27 @@ def test_a_kernel_sees_a_write_made_earlier_in_the_same_call():
             return by_number(self.weight) - before
 
     torch.testing.assert_close(zcompile.shard(Rereading(3, 3), transport="collective")(), torch.ones(3, 3))
+
+
+WRITES = {
+    "all": lambda weight: ctypes.memset(ctypes.c_void_p(weight.data_ptr()), 0, weight.nbytes),
+    "one element": lambda weight: ctypes.memset(ctypes.c_void_p(weight.data_ptr() + 12), 1, 4),
+    "a view": lambda weight: ctypes.memset(ctypes.c_void_p(weight.data[2].data_ptr()), 0, 8),
+}
+
+
+@pytest.mark.parametrize("write", WRITES)
+@pytest.mark.parametrize("transport", ["collective", "shared_memory"])
+@on_ranks(3)
+def test_a_write_through_an_address_is_refused_and_changes_nothing(transport, write):
+    class Writing(nn.Linear):
+        def forward(self, x):
+            WRITES[write](self.weight)
+            return x
+
+    model = zcompile.shard(Writing(5, 7), transport=transport)
+    before = model.weight.full_tensor()
+    with pytest.raises(ShardingError, match="A kernel has written to weight through its address"):
+        model(torch.ones(5))
+        torch.optim.SGD(model.parameters()).step()
+    assert torch.equal(model.weight.full_tensor(), before)

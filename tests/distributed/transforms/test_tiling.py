@@ -118,6 +118,10 @@ def test_what_cannot_be_tiled_is_refused():
     config = transformers.GraniteConfig(vocab_size=VOCABULARY, logits_scaling=2.0, **sizes)
     with pytest.raises(RuntimeError, match="changes its logits"):
         loss_of(zcompile.shard(transformers.GraniteForCausalLM(config), tile_tokens=4), Trial("eager"), 1, 5)
+    sizes = {"d_model": 16, "decoder_layers": 1, "decoder_attention_heads": 2, "decoder_ffn_dim": 8}
+    bart = zcompile.shard(transformers.BartForCausalLM(transformers.BartConfig(**sizes)), tile_tokens=4)
+    with pytest.raises(RuntimeError, match="outside its loss_function"):
+        bart(input_ids=(tokens := torch.ones(1, 5, dtype=torch.long)), labels=tokens, use_cache=False)
     assert (
         loss_of(
             zcompile.shard(transformers.GraniteForCausalLM(config), tile_tokens=4, tile_modules="mlp"),

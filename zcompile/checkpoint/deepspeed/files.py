@@ -12,7 +12,9 @@ import torch
 from zcompile.checkpoint.folder import candidates
 from zcompile.checkpoint.objects import allowing, plain_classes, refused_in
 from zcompile.errors import CheckpointError
+from zcompile.files import Unreadable, read_lines, stays_inside
 
+_MAX_TAG = 255
 _OTHER_KINDS = {
     r"layer_\d+-model_.*": "pipeline parallelism",
     r".*expp_rank_.*|layer_\d+_expert_.*": "DeepSpeed's MoE layer",
@@ -35,8 +37,14 @@ def latest_tag(place: Path, universal: bool = False) -> str | None:
 def _pointed_to(pointer: Path) -> str | None:
     if not pointer.is_file():
         return None
-    if not (tag := pointer.read_text(encoding="utf-8-sig", errors="replace").strip()).isprintable() or not tag:
+    try:
+        tag = "\n".join(read_lines(pointer)).strip()
+    except Unreadable as error:
+        raise CheckpointError(str(error)) from error
+    if not tag or not tag.isprintable() or len(tag) > _MAX_TAG:
         raise CheckpointError(f"{pointer} is empty or damaged. Write a checkpoint's tag into it, as UTF-8 text.")
+    if not stays_inside(tag):
+        raise CheckpointError(f"{pointer} names {tag}, which is outside its folder. Pass that checkpoint's own path.")
     return tag
 
 
@@ -67,6 +75,8 @@ class Files:
         )
 
     def require(self, name: str) -> Path:
+        if not stays_inside(name):
+            raise CheckpointError(f"{self.folder} refers to {name}, which is outside it.")
         if name not in self.names and not (self.folder / name).is_file():
             raise CheckpointError(f"{self.folder / name} is missing.")
         return self.folder / name

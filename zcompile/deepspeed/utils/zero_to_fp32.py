@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from zcompile import files
 from zcompile.checkpoint.deepspeed.files import latest_tag
 from zcompile.checkpoint.exporting import export_checkpoint
 from zcompile.checkpoint.group import CheckpointGroup
@@ -54,7 +55,8 @@ def convert_zero_checkpoint_to_fp32_state_dict(
     if not safe_serialization:
         state = get_fp32_state_dict_from_zero_checkpoint(checkpoint_dir, tag, exclude_frozen_parameters)
         Path(output_dir).mkdir(parents=True, exist_ok=True)
-        return torch.save(state, Path(output_dir, "pytorch_model.bin"))
+        with files.replacing(Path(output_dir, "pytorch_model.bin")) as unfinished:
+            return torch.save(state, unfinished)
     if (size := 2**63 if max_shard_size is None else parse_bytes(max_shard_size)) is None:
         raise ValueError(f'max_shard_size must be a size such as "5GB", not {max_shard_size!r}.')
     export_checkpoint(_place(checkpoint_dir, tag), Path(output_dir), torch.float32, exclude_frozen_parameters, size)

@@ -5,12 +5,10 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
-import json
 import re
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -28,12 +26,15 @@ from zcompile.checkpoint.group import CheckpointGroup, runtime_of_model
 from zcompile.checkpoint.safetensors import INDEX, SINGLE
 from zcompile.deepspeed.reading import as_pattern
 from zcompile.errors import CheckpointError, some
+from zcompile.files import MIB, read_json, stays_inside
 from zcompile.integrations.hf.four_bit import FourBit
 from zcompile.options import Options, parse_dtype
 from zcompile.sharding.shard import shard
 from zcompile.tensor.dcp import local_part, note_loaded
 from zcompile.tensor.subclass import covers_shard, shard_of
 from zcompile.transforms.precision import listed_as_fp32
+
+_MAX_INDEX_BYTES = 128 * MIB
 
 
 def load(
@@ -110,9 +111,11 @@ def _weight_files(name: str, revision: str | None) -> list[str]:
     if not (index := _find(name, INDEX, revision)):
         raise FileNotFoundError(f"{name} has no {SINGLE} or {INDEX}. Only safetensors can be read by rows.")
     try:
-        files = sorted(set(json.loads(Path(index).read_bytes())["weight_map"].values()))
+        files = sorted(set(read_json(index, _MAX_INDEX_BYTES)["weight_map"].values()))
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise CheckpointError(f"{index} is not an index of safetensors files: {error!r}") from error
+    if outside := [str(file) for file in files if not stays_inside(file)]:
+        raise CheckpointError(f"{index} names {some(outside)}, which is outside its folder.")
     paths = {file: _find(name, file, revision) for file in files}
     if lost := [file for file, path in paths.items() if not path]:
         raise FileNotFoundError(f"{name} lacks {some(lost)}, which its {INDEX} lists.")

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import inspect
 import json
-import os
 import shutil
 import sys
 import threading
@@ -16,11 +15,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from zcompile import compat
+from zcompile import compat, files
 from zcompile.checkpoint import folder as folders
 from zcompile.checkpoint import names, safetensors
 from zcompile.checkpoint.exporting import export_model, refuse_cast
 from zcompile.checkpoint.group import CheckpointGroup, checkpoint_runtime, runtime_of_model
+from zcompile.checkpoint.library_keys import has_adapters
 from zcompile.errors import CheckpointError
 from zcompile.tensor import packed
 from zcompile.tensor.deferred import Deferring
@@ -45,14 +45,6 @@ def export(
     return folder
 
 
-def has_adapters(model: nn.Module) -> bool:
-    """Whether it is a PeftModel, or a transformers model after `add_adapter`."""
-    model = compat.unwrap_compiled(model)
-    return names.is_a(model, "PeftModel") or (
-        names.is_a(model, "PreTrainedModel") and getattr(model, "_hf_peft_config_loaded", False)
-    )
-
-
 def _save_pretrained(model: Any, folder: Path, dtype: torch.dtype | None) -> None:
     taken = inspect.signature(model.save_pretrained).parameters
     arguments: dict[str, Any] = {"max_shard_size": safetensors.FILE_BYTES} if "max_shard_size" in taken else {}
@@ -71,25 +63,24 @@ def streaming(model: nn.Module, dtype: torch.dtype | None = None) -> Iterator[No
     from safetensors.torch import save_file
 
     mode, thread = Deferring(), threading.get_ident()
+    is_exporting = True
 
     def write(tensors: Mapping[str, Tensor], filename: Any, metadata: dict[str, str] | None = None) -> None:
-        if threading.get_ident() != thread:
+        # Code that is first imported during the export may keep this function for good.
+        if threading.get_ident() != thread or not is_exporting:
             return save_file(dict(tensors), filename, metadata)
         specs = safetensors.widest_first({k: (safetensors.cast(t.dtype, dtype), t.shape) for k, t in tensors.items()})
-        unfinished = Path(f"{os.fspath(filename)}.unfinished")
-        try:
+        with files.replacing(filename) as unfinished:
             safetensors.write_file(unfinished, specs, (mode.value(tensors[key]).detach() for key in specs), metadata)
-            unfinished.replace(filename)
-        finally:
-            unfinished.unlink(missing_ok=True)
+
+    def end() -> None:
+        nonlocal is_exporting
+        is_exporting = False
+        _rebind_writer(write, save_file)
 
     with contextlib.ExitStack() as stack:
-        for space in [
-            getattr(module, "__dict__", {}) for module in list(sys.modules.values()) if inspect.ismodule(module)
-        ]:
-            for name in [name for name in _WRITER_NAMES if space.get(name) is save_file]:
-                space[name] = write
-                stack.callback(space.update, {name: save_file})
+        stack.callback(end)
+        _rebind_writer(save_file, write)
         for module in [
             module for module in model.modules() if module is model or hasattr(type(module), "save_pretrained")
         ]:
@@ -99,6 +90,13 @@ def streaming(model: nn.Module, dtype: torch.dtype | None = None) -> Iterator[No
                 stack.callback(vars(module).pop, "should_save_on_this_rank")
         stack.enter_context(mode)
         yield
+
+
+def _rebind_writer(old: object, new: object) -> None:
+    """Replace it in every module that has imported it."""
+    for module in list(sys.modules.values()):
+        space = getattr(module, "__dict__", {}) if inspect.ismodule(module) else {}
+        space.update({name: new for name in _WRITER_NAMES if space.get(name) is old})
 
 
 def _drop_wrappers_from_keys(module: nn.Module, state: dict[str, Any], *args: Any) -> None:
@@ -112,6 +110,6 @@ def _note_cast(path: Path, dtype: str) -> None:
         folders.write(path, json.dumps(config | {"dtype": dtype}, indent=2).encode())
     elif path.name.endswith(".safetensors.index.json"):
         index = json.loads(path.read_bytes())
-        files = [path.with_name(name) for name in set(index["weight_map"].values())]
-        index["metadata"]["total_size"] = sum(map(safetensors.data_bytes, files))
+        listed = [path.with_name(name) for name in set(index["weight_map"].values())]
+        index["metadata"]["total_size"] = sum(map(safetensors.data_bytes, listed))
         folders.write(path, json.dumps(index, indent=2).encode())

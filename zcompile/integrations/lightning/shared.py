@@ -15,7 +15,8 @@ from torch.optim import Optimizer
 
 from zcompile.backend.compile import compile_with
 from zcompile.checkpoint.group import CheckpointGroup, checkpoint_runtime
-from zcompile.checkpoint.saving import save_checkpoint
+from zcompile.checkpoint.saving import save as save_folder
+from zcompile.checkpoint.state_dicts import StateDicts
 from zcompile.comm.topology import tp_ranks
 from zcompile.errors import CheckpointError
 from zcompile.options import Options, checked
@@ -69,14 +70,17 @@ def local_path(path: str | Path) -> Path:
     return Path(path)
 
 
-def save(path: Path, model: nn.Module, optimizers: Sequence[Optimizer], extra: Any, storage_options: Any) -> None:
+def save(
+    path: Path, model: nn.Module, optimizers: Sequence[Optimizer], extra: Any, storage_options: Any,
+    edited: StateDicts | None = None,
+) -> None:  # fmt: skip
     """As a folder. A file at `path`, as another strategy leaves it, goes only once the folder is whole."""
     if storage_options is not None:
         raise TypeError("A sharded checkpoint takes no storage_options.")
     group = CheckpointGroup(checkpoint_runtime(model), "saving a checkpoint")
     replaces = group.first(lambda: path.is_file() or path.is_symlink())
     place = path.with_name(f"{path.name}.new") if replaces else path
-    save_checkpoint(place, model, list(optimizers), extra, keep=1)
+    save_folder(place, model, list(optimizers), extra, keep=1, edited=edited)
 
     def replace() -> None:
         path.unlink()

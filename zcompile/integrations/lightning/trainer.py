@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.states import TrainerFn
 from torch import nn
 from torch.optim import Optimizer
 
-from zcompile import compat
-from zcompile.checkpoint.loading import load
+from zcompile.checkpoint.loading import read_state_dicts
+from zcompile.checkpoint.optimizers import load_state_dict as load_optimizer_state
+from zcompile.checkpoint.state_dicts import StateDicts
 from zcompile.errors import CheckpointError
 from zcompile.integrations.lightning.shared import Sharder, empty, local_path, save
 from zcompile.sharding.contexts import no_sync
@@ -51,8 +51,8 @@ class ZCompileStrategy(DDPStrategy):
         self._sharder = Sharder(options)
         super().__init__(**self._sharder.lightnings)
         self._steps: tuple[LightningModule, nn.Module] | None = None
-        self._lent: dict[str, Any] = {}  # the state dict that the hooks of a save or a load were given
-        self._fresh: list[dict[str, Any]] = []  # the optimizers' states before a folder was loaded
+        self._lent: StateDicts | None = None  # What the hooks of the running save were given.
+        self._resume: Callable[[], None] | None = None  # It is set from the reading of a folder to the end of the load.
 
     @contextlib.contextmanager
     def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
@@ -64,14 +64,18 @@ class ZCompileStrategy(DDPStrategy):
         """Around `configure_model`."""
         return self._sharder.building(self.root_device)
 
-    def setup(self, trainer: Trainer) -> None:
-        module, fitting = self.lightning_module, trainer.state.fn == TrainerFn.FITTING
-        self.accelerator.setup(trainer)
+    def _shard(self) -> None:
+        module = self.lightning_module
         if self._layer_sync and not model_of(module):
             self._layer_sync.apply(module)
         self.precision_plugin.convert_module(module)
         self._sharder.shard(module, self.root_device, self.precision_plugin.precision)
         module.to(self.root_device)  # it tells the module and its metrics where they are
+
+    def setup(self, trainer: Trainer) -> None:
+        module, fitting = self.lightning_module, trainer.state.fn == TrainerFn.FITTING
+        self.accelerator.setup(trainer)
+        self._shard()
         if self._steps is None or self._steps[0] is not module:
             self._steps = (module, self._sharder.compiled(shard(_Steps(module))))
         if fitting:
@@ -105,68 +109,51 @@ class ZCompileStrategy(DDPStrategy):
     def block_backward_sync(self) -> contextlib.AbstractContextManager[None]:
         return no_sync(self.lightning_module)
 
-    # Checkpoints
-
-    @property
-    def restore_checkpoint_after_setup(self) -> bool:
-        return True
+    # Checkpoints. Lightning's hooks get whole state dicts in DDP's order, and the tensors in those are sharded.
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
-        self._lent = self.lightning_module.state_dict()
-        return dict(self._lent)
+        self._lent = StateDicts(self.lightning_module)
+        return self._lent.lend(self.lightning_module.state_dict(), self.lightning_module)
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
-        """Each rank saves its own share of it."""
-        return {}
-
-    def _changed(self, state: Mapping[str, Any]) -> dict[str, Any]:
-        """What hooks have put into the state dict, as one that averages weights does."""
-        lent, self._lent = self._lent, {}
-        return {key: value for key, value in state.items() if key not in lent or value is not lent[key]}
+        """Every rank needs it, to save its own share."""
+        return optimizer.state_dict()
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None) -> None:
-        path, whole = local_path(self.broadcast(filepath)), "optimizer_states" in checkpoint
-        extra = checkpoint | {"state_dict": self._changed(checkpoint["state_dict"])}
-        extra |= {"optimizer_states": []} if whole else {}
-        save(path, self.lightning_module, self.optimizers if whole else [], extra, storage_options)
+        path = local_path(self.broadcast(filepath))
+        edited = self._lent or StateDicts(self.lightning_module)
+        self._lent = None
+        edited.model_state = checkpoint.get("state_dict", {})
+        edited.optimizer_states = list(zip(self.optimizers, checkpoint.get("optimizer_states", ())))
+        emptied: dict[str, Any] = {"state_dict": {}, "optimizer_states": []}
+        extra = {key: emptied.get(key, value) for key, value in checkpoint.items()}
+        optimizers = [optimizer for optimizer, _ in edited.optimizer_states]
+        save(path, self.lightning_module, optimizers, extra, storage_options, edited)
 
     def load_checkpoint(self, checkpoint_path: str | Path, *args: Any, **kwargs: Any) -> dict[str, Any]:
         """A single file, as other strategies write it, is read whole by each rank."""
-        module, path = self.lightning_module, Path(self.broadcast(checkpoint_path))
-        self._lent, self._fresh = {}, []
+        path = Path(self.broadcast(checkpoint_path))
+        self._resume = None
+        self._shard()
         if not path.is_dir():
             return super().load_checkpoint(checkpoint_path, *args, **kwargs)
-        optimizers = list(self.optimizers) if module.trainer.state.fn == TrainerFn.FITTING else []
-        self._fresh = [optimizer.state_dict() for optimizer in optimizers]
-        extra = load(path, module, optimizers or None, module.strict_loading)
-        if not isinstance(extra, dict) or "pytorch-lightning_version" not in extra:
+        fitting = self.lightning_module.trainer.state.fn == TrainerFn.FITTING
+        loaded = read_state_dicts(path, self.lightning_module, with_optimizers=fitting)
+        checkpoint = loaded.extra
+        if not isinstance(checkpoint, dict) or "pytorch-lightning_version" not in checkpoint:
             raise CheckpointError(f"{path} has no state of a Trainer. Load it with zcompile.load_checkpoint.")
-        extra |= {"optimizer_states": [optimizer.state_dict() for optimizer in optimizers]} if optimizers else {}
-        return extra | {"state_dict": self.lightning_module_state_dict() | extra["state_dict"]}
-
-    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
-        if removed := [key for key in self._lent if key not in checkpoint["state_dict"]]:
-            raise CheckpointError(
-                f"on_load_checkpoint removed {removed[0]}, but a sharded checkpoint is loaded before that hook runs. "
-                "Have the hook put the value that you want under that key."
-            )
-        if self._changed(checkpoint["state_dict"]):
-            super().load_model_state_dict(checkpoint, strict)
+        # Version 0.2 stored the weights that hooks had changed here.
+        loaded.state_dict.update(checkpoint.get("state_dict", {}))
+        checkpoint["state_dict"] = loaded.state_dict
+        if "optimizer_states" in checkpoint:
+            checkpoint["optimizer_states"] = loaded.optimizer_states
+        self._resume = loaded.resume if fitting else None
+        return checkpoint
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        """After a folder, only what hooks have changed. An optimizer whose state they removed starts afresh."""
-        fresh, self._fresh = self._fresh, []
-        if not fresh:
+        if self._resume is None:
             return super().load_optimizer_state_dict(checkpoint)
-        states = checkpoint["optimizer_states"]
-        for optimizer, state in zip(self.optimizers, [*states, *fresh[len(states) :]]):
-            if not _is_same(state, optimizer.state_dict()):
-                optimizer.load_state_dict(state)
-
-
-def _is_same(first: Any, second: Any) -> bool:
-    """Tensors must be the same objects."""
-    (ours, shape), (theirs, other_shape) = compat.flatten(first), compat.flatten(second)
-    return shape == other_shape and all(
-        a is b or (type(a) is type(b) and not isinstance(a, torch.Tensor) and a == b) for a, b in zip(ours, theirs)
-    )
+        for optimizer, state_dict in zip(self.optimizers, checkpoint["optimizer_states"]):
+            load_optimizer_state(optimizer, state_dict)
+        self._resume()
+        self._resume = None

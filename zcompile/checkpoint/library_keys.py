@@ -1,0 +1,184 @@
+"""The keys under which transformers and PEFT write a model's weights, which are not always those in memory.
+
+A Mixtral, for one, holds a layer's experts in one stack, and other programs expect a key for each expert. A checkpoint
+records what its export needs in *facts*. The libraries are imported only for a model that is theirs.
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+import json
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from zcompile import compat
+from zcompile.checkpoint import names
+from zcompile.checkpoint.safetensors import Spec
+from zcompile.errors import CheckpointError
+from zcompile.tensor import packed
+from zcompile.tensor.deferred import Deferred, Deferring
+
+Conversion = Callable[[dict[str, Tensor]], dict[str, Tensor]]
+Read = Callable[[str], Tensor]
+
+
+def has_adapters(model: nn.Module) -> bool:
+    """Whether it is a PeftModel, or a transformers model after `add_adapter`."""
+    model = compat.unwrap_compiled(model)
+    return names.is_a(model, "PeftModel") or (
+        names.is_a(model, "PreTrainedModel") and getattr(model, "_hf_peft_config_loaded", False)
+    )
+
+
+def export_facts(model: Any, state: dict[str, Any]) -> dict[str, Any]:
+    """What an export needs beside the values. The checkpoints' manual describes each fact."""
+    model = compat.unwrap_compiled(model)
+    trainable = [key for key, value in state.items() if isinstance(value, Tensor) and value.requires_grad]
+    facts: dict[str, Any] = {
+        "trainable": trainable,
+        "retied": [],
+        "configs": {},
+        "quantized": any(map(packed.is_packed, model.parameters())),
+    }
+    if names.is_a(model, "PreTrainedModel"):
+        retied = getattr(model, "all_tied_weights_keys", None) or {}
+        facts["retied"] = [key for key, source in retied.items() if key in state and state[key] is state.get(source)]
+        facts["unsaved"] = sorted(getattr(model, "_keys_to_ignore_on_save", None) or ())
+        facts["configs"] = _configs(model)
+        if not (rules := _rules(model)) or getattr(model, "_weight_conversions", None):
+            facts["conversions"] = [rule.source_patterns for rule in rules]
+    if has_adapters(model):
+        facts["adapters"] = _adapters(model, trainable)
+    return facts
+
+
+# transformers
+
+
+def _configs(model: Any) -> dict[str, Any]:
+    configs = {}
+    for name in ("config", "generation_config"):
+        if hasattr(config := getattr(model, name, None), "to_json_string"):
+            configs[f"{name}.json"] = json.loads(config.to_json_string())  # type: ignore[union-attr]
+    own = next((cls for cls in type(model).__mro__ if cls.__module__.startswith("transformers.models.")), None)
+    if own and "config.json" in configs:
+        configs["config.json"]["architectures"] = [own.__name__]
+    return configs
+
+
+def _rules(model: Any) -> list[Any]:
+    """The rules that turn stored keys into the model's: those that loading it took, or else its class's."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
+    used = getattr(model, "_weight_conversions", None)
+    return get_model_conversion_mapping(model, add_legacy=False) if used is None else used
+
+
+def conversion_of_model(model: nn.Module) -> Conversion | None:
+    model = compat.unwrap_compiled(model)
+    if not names.is_a(model, "PreTrainedModel") or not _rules(model):
+        return None
+    from transformers.core_model_loading import revert_weight_conversion
+
+    return functools.partial(revert_weight_conversion, model)
+
+
+def conversion_of_checkpoint(facts: Mapping[str, Any], keys: Collection[str]) -> Conversion | None:
+    """The model is built from its config, with no values. Unless the facts list rules, its class's apply."""
+    config = facts["configs"].get("config.json")
+    if config is None or facts.get("conversions") == [] or facts.get("adapters"):
+        return None
+    try:
+        model = _without_values(config)
+    except Exception as error:  # transformers has no one kind of error for a bad config, and it may be missing.
+        raise CheckpointError(
+            f"transformers decides the keys of this model's files, and cannot build it from its config: {error!r}"
+        ) from error
+    if model is None or any(key not in keys for key, _ in model.named_parameters()):
+        return None  # Custom code has defined the model, and transformers leaves its keys as they are.
+    if facts.get("conversions"):
+        from transformers.conversion_mapping import get_model_conversion_mapping
+
+        rules = get_model_conversion_mapping(model)
+        model._weight_conversions = [rule for rule in rules if rule.source_patterns in facts["conversions"]]
+    return conversion_of_model(model)
+
+
+def _without_values(config: Mapping[str, Any]) -> Any:
+    """Only transformers' own classes are built, with its own attention, so that a checkpoint can name no code."""
+    import transformers
+
+    kind: Any = getattr(transformers, (config.get("architectures") or [""])[0], None)
+    if transformers.PreTrainedModel not in getattr(kind, "__mro__", ()):
+        return None
+    parsed = kind.config_class.from_dict(copy.deepcopy(dict(config)))
+    with torch.device("meta"):
+        return kind._from_config(parsed, attn_implementation="eager")
+
+
+def converted(
+    specs: Mapping[str, Spec], read: Read, conversion: Conversion, wanted: set[str]
+) -> tuple[dict[str, Spec], Read]:
+    """The tensors that `conversion` makes from any of the `wanted` keys. Each is computed only when it is read."""
+    mode = Deferring()
+
+    def on_host(key: str) -> Tensor:
+        return read(key).to_dense().to("cpu", specs[key][0])
+
+    sources = {key: mode.source(key, *spec, functools.partial(on_host, key)) for key, spec in specs.items()}
+    results = conversion(dict(sources))
+    results = {
+        key: value for key, value in results.items() if not isinstance(value, Deferred) or value.origins & wanted
+    }
+    return {key: (value.dtype, value.shape) for key, value in results.items()}, lambda key: mode.value(results[key])
+
+
+# PEFT
+
+
+def _adapters(model: Any, trainable: list[str]) -> dict[str, Any] | None:
+    """For each adapter, its config and the model's key for each key of its file.
+
+    The result is None if such files would lack a trained weight, or would hold values that PEFT has to compute.
+    """
+    from peft import get_peft_model_state_dict
+
+    state = names.model_state(model)
+    ties = names.ties(state)
+    key_of = {id(value): key for key, value in state.items() if key not in ties}
+    prefix = "" if names.is_a(model, "PeftModel") else "base_model.model."
+    adapters = {}
+    for name, config in model.peft_config.items():
+        if config.is_prompt_learning:
+            return None
+        own = get_peft_model_state_dict(model, dict(state), name, save_embedding_layers=_has_embeddings(model, config))
+        if any(id(value) not in key_of for value in own.values()):
+            return None
+        adapters[name] = {
+            "keys": {prefix + key: key_of[id(value)] for key, value in own.items()},
+            "config": json.loads(json.dumps(config.to_dict() | {"inference_mode": True}, default=sorted)),
+        }
+    covered = {key for adapter in adapters.values() for key in adapter["keys"].values()}
+    return adapters if covered.issuperset(ties.get(key, key) for key in trainable) else None
+
+
+def _has_embeddings(model: Any, adapter_config: Any) -> bool:
+    """PEFT saves the embeddings too if they are adapted or resized. It asks the Hub, which a save must not."""
+    if not hasattr(model, "get_input_embeddings") or not hasattr(getattr(model, "config", None), "from_pretrained"):
+        return False
+    adapted = (name.rpartition(".")[2] for name, module in model.named_modules() if hasattr(module, "lora_A"))
+    if not {"embed_tokens", "lm_head"}.isdisjoint(adapted):
+        return True
+    from transformers.utils import cached_file
+
+    base = adapter_config.base_model_name_or_path
+    try:
+        stored = base and cached_file(base, "config.json", local_files_only=True)
+    except OSError:  # PEFT too takes a base model that it cannot find to be unchanged.
+        return False
+    size = getattr(model.config, "vocab_size", None)
+    return bool(stored and size and size != type(model.config).from_json_file(stored).vocab_size)

@@ -1,0 +1,18 @@
+"""Makes a process fail after its script has ended, when an exception no longer changes its exit status."""
+
+from __future__ import annotations
+
+import ctypes
+import logging
+
+_log = logging.getLogger("zcompile")
+
+
+def fail(reason: object) -> None:
+    """Log `reason`, and have the process exit with status 1.
+
+    The C library runs this handler after Python's own, so those still flush files and end process groups.
+    """
+    _log.error("This process exits with status 1. %s", reason)
+    libc = ctypes.CDLL(None)
+    libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(1), None)

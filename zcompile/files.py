@@ -1,0 +1,92 @@
+"""Reads the files that zcompile parses, within stated limits, and replaces a file only when the new one is complete."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import re
+import secrets
+from collections.abc import Iterator, Mapping
+from pathlib import Path, PurePath
+from typing import Any
+
+MIB = 2**20
+MAX_DEPTH = 32
+
+
+class Unreadable(ValueError):
+    """A file is past a limit or is malformed. The message names the file."""
+
+
+def read_lines(path: str | os.PathLike[str]) -> list[str]:
+    """The lines of a file that a person has typed. It must be UTF-8, with or without a byte order mark."""
+    data = _read(path, MIB)
+    try:
+        lines = re.split(r"\r\n?|\n", data.decode("utf-8-sig"))
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise Unreadable(f"Cannot read line {line} of {path} as UTF-8 text. Save the file as UTF-8.") from error
+    for number, text in enumerate(lines, 1):
+        if "\0" in text:
+            raise Unreadable(f"Line {number} of {path} has a zero byte, as UTF-16 does. Save the file as UTF-8 text.")
+    return lines
+
+
+def read_json(path: str | os.PathLike[str], max_bytes: int) -> Any:
+    """The value in a file that a program has written."""
+    data = _read(path, max_bytes)
+    try:
+        value = json.loads(data)
+    except RecursionError:
+        raise too_deep(path) from None
+    except ValueError as error:
+        raise Unreadable(f"{path} is damaged: {error}.") from error
+    require_shallow(value, path)
+    return value
+
+
+def _read(path: str | os.PathLike[str], max_bytes: int) -> bytes:
+    """A pipe or a device reports no size, so the read is bounded too."""
+    with open(path, "rb") as file:
+        size = os.fstat(file.fileno()).st_size
+        if size <= max_bytes:
+            data = file.read((size or max_bytes) + 1)
+            if len(data) <= max_bytes:
+                return data
+    raise Unreadable(f"{path} is larger than {max_bytes // MIB:,} MiB, which is the limit.")
+
+
+def require_shallow(value: Any, name: object) -> None:
+    """A container that occurs twice on a level is visited once, so that the time is linear even with cycles."""
+    level: list[Any] = [[value]]
+    for _ in range(MAX_DEPTH + 1):
+        inside = (item for outer in level for item in (outer.values() if isinstance(outer, Mapping) else outer))
+        containers = (item for item in inside if type(item) is not int and isinstance(item, (list, tuple, Mapping)))
+        level = list({id(item): item for item in containers}.values())
+    if level:
+        raise too_deep(name)
+
+
+def too_deep(name: object) -> Unreadable:
+    return Unreadable(f"{name} is nested more than {MAX_DEPTH} deep, which is the limit.")
+
+
+def stays_inside(name: object) -> bool:
+    """Whether `name`, which came from a file, leads to a place inside the folder that it is joined to."""
+    if not isinstance(name, str) or "\0" in name:
+        return False
+    return not PurePath(name).is_absolute() and ".." not in PurePath(name).parts
+
+
+@contextlib.contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """Yield a path to write. That file takes the place of `path` once it is on the disk, and goes if writing fails."""
+    unfinished = Path(path).with_name(f".unfinished-{secrets.token_hex(4)}-{Path(path).name[-200:]}")
+    try:
+        yield unfinished
+        with open(unfinished, "rb") as file:
+            os.fsync(file.fileno())
+        unfinished.replace(path)
+    finally:
+        unfinished.unlink(missing_ok=True)

@@ -1,0 +1,82 @@
+"""Plain tensors that were assigned to a parameter's `.data` or `.grad`, each called the *source* of that value.
+
+In plain torch the two then share their memory. Sharding makes a copy, so this module watches the source for as long as
+the user keeps it. A write to a source is refused. A weight that is assigned again first gives its value to its source.
+"""
+
+from __future__ import annotations
+
+import weakref
+
+import torch
+from torch import Tensor
+
+from zcompile import compat
+from zcompile.control.fingerprints import sample
+from zcompile.errors import ShardingError
+from zcompile.runtime.state import ShardedParam
+
+_watched: weakref.WeakSet[Source] = weakref.WeakSet()  # Each lives for as long as its weight refers to it.
+
+
+class Source:
+    """It holds the user's memory weakly."""
+
+    def __init__(self, value: Tensor, weight: ShardedParam, attribute: str) -> None:
+        self._weight = weakref.ref(weight)
+        self._attribute = attribute
+        self._storage = weakref.ref(value.untyped_storage())
+        self._geometry = (value.storage_offset(), value.shape, value.stride())
+        self._dtype = value.dtype
+        self._base = weakref.ref(compat.view_base(value))
+        self._version = compat.version(value)
+        self._sample = sample(value.detach()).clone()
+        self._writes = weight.shard.writes
+        _watched.add(self)
+
+    def _tensor(self) -> Tensor | None:
+        if (storage := self._storage()) is None or not storage.nbytes():
+            return None
+        return torch.empty(0, dtype=self._dtype, device=storage.device).set_(storage, *self._geometry)
+
+    def _differs(self, tensor: Tensor) -> bool:
+        return not torch.equal(sample(tensor).clone().view(torch.uint8), self._sample.view(torch.uint8))
+
+    def check(self) -> None:
+        """Views of one flat buffer share a version, so a new version is only a reason to compare the values."""
+        base, weight = self._base(), self._weight()
+        if base is None or weight is None:
+            return _watched.discard(self)
+        if compat.version(base) == self._version:
+            return
+        self._version = compat.version(base)
+        if (tensor := self._tensor()) is not None and self._differs(tensor):
+            _watched.discard(self)
+            raise ShardingError(
+                f"A tensor was assigned to the .{self._attribute} of {weight.name}, and has been written to since. "
+                f"Sharding made a copy of it, which has not changed. Write to the .{self._attribute} itself, or "
+                "assign the tensor again after the write."
+            )
+
+    def catch_up(self, param: Tensor) -> None:
+        """Before `param` gets other data. The user may assign this source again, and it must then be up to date."""
+        weight, tensor, base = self._weight(), self._tensor(), self._base()
+        if weight is None or tensor is None or weight.shard.writes == self._writes or 0 in tensor.stride():
+            return
+        is_rewritten = base is not None and compat.version(base) != self._version and base.numel() == tensor.numel()
+        if (tensor.shape, tensor.dtype) == (param.shape, param.dtype) and not (is_rewritten or self._differs(tensor)):
+            tensor.copy_(param.detach().full_tensor())  # type: ignore[attr-defined]
+
+
+def watch(value: Tensor, weight: ShardedParam, attribute: str) -> Source | None:
+    if type(value) not in (Tensor, torch.nn.Parameter) or value.layout != torch.strided or value.is_meta:
+        return None
+    with compat.plain_ops():
+        return None if value.is_inference() or value.is_conj() else Source(value, weight, attribute)
+
+
+def check() -> None:
+    """Before any optimizer's step, since one over a flat buffer has no sharded parameter, and before a save."""
+    for source in list(_watched) if _watched else ():
+        with compat.plain_ops():
+            source.check()
