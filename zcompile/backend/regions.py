@@ -44,7 +44,7 @@ class _Thread(threading.local):
 
 _thread = _Thread()
 # For each call: the autograd nodes that it made, by number, and the regions that the user kept from compiling.
-_spans: deque[tuple[range, set[_Entry]]] = deque(maxlen=4096)
+_spans: deque[tuple[range, tuple[_Entry, ...]]] = deque(maxlen=4096)
 
 
 class _Entry:
@@ -106,7 +106,7 @@ def split(root: nn.Module, compile: Compile, whole: Callable[..., Any]) -> Calla
         finally:
             _thread.call, call.frame, forks = outer, None, call.forked
             if span := range(first, compat.next_node_number()):
-                _spans.append((span, call.kept_eager))
+                _spans.append((span, tuple(call.kept_eager)))
 
     return functools.partial(forward, root)
 

@@ -33,7 +33,8 @@ def format_profile(rows: Sequence[tuple[Sequence[Polynomial], int]]) -> str:
     return json.dumps([products, table], separators=(",", ":"))
 
 
-@functools.lru_cache(maxsize=1024)
+# Equal blocks ask in turn for the same sizes. With shapes that keep changing, a larger cache would only fill up.
+@functools.lru_cache(maxsize=64)
 def evaluate(profile: str, sizes: tuple[int, ...]) -> tuple[Cost, ...]:
     products, table = json.loads(profile)
     values = [math.prod(sizes[index] for index in product) for product in products]

@@ -1,13 +1,14 @@
 """A failure or a long run leaves nothing behind that harms later steps."""
 
+import gc
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
-from support.models import Stack
+from support.models import WIDTH, Blocks, Stack
 from support.ranks import on_ranks, run_script
-from support.reference import both_paths, matches_unsharded
+from support.reference import Trial, both_paths, matches_unsharded
 
 import zcompile
 from zcompile import compat
@@ -55,6 +56,21 @@ def test_a_save_leaves_no_key_in_the_store(tmp_path):
         counts.append(compat.default_store().num_keys())
         dist.barrier()
     assert counts[1] == counts[2]
+
+
+@both_paths
+@on_ranks(2)
+def test_steps_with_ever_new_shapes_leave_no_objects(path):
+    trial, model, counts = Trial(path), Blocks(2), []
+    run, optimizer = trial.prepare(model), torch.optim.SGD(model.parameters())
+    for step in range(1, 241):
+        run(trial.inputs(1 + step, WIDTH)).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        if step % 120 == 0:
+            gc.collect()
+            counts.append(len(gc.get_objects()))
+    assert counts[1] - counts[0] < 100
 
 
 SCRIPT = """
