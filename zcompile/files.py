@@ -82,7 +82,7 @@ def stays_inside(name: object) -> bool:
 @contextlib.contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
     """Yield a path to write. That file takes the place of `path` once it is on the disk, and goes if writing fails."""
-    unfinished = Path(path).with_name(f".unfinished-{secrets.token_hex(4)}-{Path(path).name[-200:]}")
+    unfinished = Path(path).with_name(f".{Path(path).name[:50]}.{secrets.token_hex(4)}.unfinished")
     try:
         yield unfinished
         with open(unfinished, "rb") as file:

@@ -162,7 +162,12 @@ def _double_a_bias(models, weights, folder):
     weights[0][key] = weights[0][key] * 2
 
 
+def _pop_the_first_and_rebuild(models, weights, folder):
+    weights[:] = [{key: value * 2 for key, value in weights[1].items()}]
+
+
 HOOKS = {
+    "rebuilding": (_pop_the_first_and_rebuild, lambda models, folder: models.pop(0)),
     "popping": (_on_the_first_rank(_write_the_last), _read_the_last),
     "editing": (_double_a_bias, None),
     "editing on one rank": (_on_the_first_rank(_double_a_bias), None),

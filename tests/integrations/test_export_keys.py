@@ -43,7 +43,20 @@ def with_two_adapters(folder):
     return model
 
 
-MODELS = {"experts": lambda _: mixtral(), "llava": llava, "stacks": loaded_from_stacks, "lora": with_two_adapters}
+def with_another_head(folder):
+    model = mixtral()
+    model.lm_head = torch.nn.Sequential(model.lm_head)
+    return model
+
+
+def with_an_added_adapter(folder):
+    model = llama()
+    model.add_adapter(peft.LoraConfig(r=2, target_modules=["q_proj"]), "mine")
+    return model
+
+
+MODELS = {"head": with_another_head, "added": with_an_added_adapter}
+MODELS |= {"experts": lambda _: mixtral(), "llava": llava, "stacks": loaded_from_stacks, "lora": with_two_adapters}
 
 
 def weights_in(folder):
@@ -75,16 +88,19 @@ def test_the_command_and_the_engine(kind, tmp_path):
     engine = zcompile.initialize(model=model, config=CONFIG)[0]
     engine.save_checkpoint(tmp_path / "run")
     engine.save_16bit_model(tmp_path / "engine")
-    engine.save_16bit_model(tmp_path / "engine", "pytorch_model.bin")
+    engine.save_16bit_model(tmp_path / "engine", "weights")
     cli.main(["export", str(tmp_path / "run"), str(own / "command")])
     zero_to_fp32.convert_zero_checkpoint_to_fp32_state_dict(tmp_path / "run", own / "fp32", safe_serialization=True)
-    for written in (tmp_path / "engine", own / "command", own / "fp32"):
+    for written in (tmp_path / "engine", own / "command", *[own / "fp32"] * (kind not in ("lora", "added"))):
         assert_same(weights_in(written), expected)
     if kind == "lora":
+        assert weights_in(own / "fp32")["model.safetensors"].keys() == model.state_dict().keys()
+        ours, theirs = (json.loads((own / name / "adapter_config.json").read_text()) for name in ("command", "stock"))
+        assert ours["auto_mapping"] == theirs["auto_mapping"]
         reloaded = peft.PeftModel.from_pretrained(llama(), own / "command")
         assert reloaded.peft_config["default"].modules_to_save == ["norm"]
-    else:
-        assert_same(dict(torch.load(tmp_path / "engine/pytorch_model.bin")), expected["model.safetensors"])
+    elif kind != "added":
+        assert_same(dict(torch.load(tmp_path / "engine/weights")), expected["model.safetensors"])
 
 
 @on_ranks(1)

@@ -48,6 +48,10 @@ def unchanged(checkpoint):
 HOOKS = {
     "a new value": (put_ones, unchanged),
     "on the first rank only": (lambda saved: dist.get_rank() or put_ones(saved), unchanged),
+    "an entry of the first rank's": (
+        lambda saved: dist.get_rank() or saved.update(factor=2),
+        lambda loaded: loaded["state_dict"][BIAS].mul_(loaded["factor"]),
+    ),
     "a key that is not saved": (remove_bias, unchanged),
     "a key that is not loaded": (unchanged, remove_bias),
     "other keys in the file": (rename("net.", "old."), rename("old.", "net.")),
@@ -76,6 +80,19 @@ def test_a_resumed_run_is_ddps(case, tmp_path):
         trainer_for(strategy(name)).fit(second, loader(), ckpt_path=tmp_path / name)
         results.append(zcompile.full_state_dict(second))
     assert_close(results[1], results[0], 1e-3 if "mapped" in case else 1e-5)
+
+
+@on_ranks(2)
+def test_state_follows_the_names_of_parameters_that_come_in_another_order(tmp_path):
+    class Reversed(Module):
+        def parameters(self, recurse=True):
+            return reversed(list(super().parameters(recurse)))
+
+    (trainer := trainer_for(strategy("ours"), 1)).fit(Module(), loader())
+    trainer.save_checkpoint(tmp_path / "first")
+    for module in (modules := [Module(), Reversed()]):
+        trainer_for(strategy("ours")).fit(module, loader(), ckpt_path=tmp_path / "first")
+    assert_close(*map(zcompile.full_state_dict, modules))
 
 
 class Built(Module):

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from unittest import mock
 
 import pytest
 import torch
@@ -204,3 +205,18 @@ def test_a_configs_lion_takes_the_closure_that_trainers_pass(tmp_path):
     with launched():
         losses = outcome(trained(tmp_path, config | {"gradient_accumulation_steps": "auto"}, max_steps=8))["loss"]
     assert losses[-1] < losses[0]
+
+
+@on_ranks(2)
+def test_a_save_that_fails_leaves_an_earlier_checkpoint_of_the_same_step(tmp_path):
+    saving = {"max_steps": 2, "save_strategy": "steps", "save_steps": 2}
+    with launched():
+        expected = zcompile.full_state_dict(trained(tmp_path, **saving).model)
+        dist.barrier()
+        with mock.patch.object(Trainer, "_save_optimizer_and_scheduler", side_effect=OSError), pytest.raises(OSError):
+            trained(tmp_path, seed=1, **saving)
+    dist.barrier()
+    zcompile.load_checkpoint(
+        tmp_path / "checkpoint-2/zcompile", model := llama(num_hidden_layers=1, tie_word_embeddings=True)
+    )
+    assert_alike(dict(model.state_dict()), expected, 0)

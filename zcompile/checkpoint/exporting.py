@@ -108,13 +108,16 @@ def export_model(
 
 
 def export_checkpoint(
-    source: Path, folder: Path, dtype: torch.dtype | None, trainable_only: bool, file_bytes: int | None = None
-) -> Path:
-    """In one process. It returns the checkpoint that it read."""
+    source: Path, folder: Path, dtype: torch.dtype | None, trainable_only: bool, file_bytes: int | None = None,
+    as_adapters: bool = True,
+) -> Path:  # fmt: skip
+    """In one process. It returns the checkpoint that it read. Without `as_adapters`, a PEFT model is written whole."""
     group = CheckpointGroup(None, "exporting a checkpoint")
     checkpoint = open_any(group, source)
     stored = {key: checkpoint.entries[f"model.{key}"] for key in checkpoint.keys("model.")}
     specs = {key: (entry.dtype, entry.shape) if entry.dtype else None for key, entry in stored.items()}
+    if not as_adapters and checkpoint.facts.pop("adapters", None):
+        checkpoint.facts["conversions"] = []
     conversion = library_keys.conversion_of_checkpoint(checkpoint.facts, specs)
     weights = _Source(specs, lambda key: checkpoint.read(f"model.{key}"), checkpoint.facts, conversion)
     _write_export(group, folder, weights, dtype, trainable_only, file_bytes=file_bytes)

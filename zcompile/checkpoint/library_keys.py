@@ -98,8 +98,9 @@ def conversion_of_checkpoint(facts: Mapping[str, Any], keys: Collection[str]) ->
         raise CheckpointError(
             f"transformers decides the keys of this model's files, and cannot build it from its config: {error!r}"
         ) from error
-    if model is None or any(key not in keys for key, _ in model.named_parameters()):
-        return None  # Custom code has defined the model, and transformers leaves its keys as they are.
+    # transformers leaves the keys of custom code as they are. An older checkpoint shows such code only by its keys.
+    if model is None or ("unsaved" not in facts and any(key not in keys for key, _ in model.named_parameters())):
+        return None
     if facts.get("conversions"):
         from transformers.conversion_mapping import get_model_conversion_mapping
 
@@ -150,17 +151,24 @@ def _adapters(model: Any, trainable: list[str]) -> dict[str, Any] | None:
     state = names.model_state(model)
     ties = names.ties(state)
     key_of = {id(value): key for key, value in state.items() if key not in ties}
-    prefix = "" if names.is_a(model, "PeftModel") else "base_model.model."
+    is_wrapped = names.is_a(model, "PeftModel")
+    prefix = "" if is_wrapped else "base_model.model."
+    saved = list(model.peft_config) if is_wrapped else model.active_adapters()
     adapters = {}
-    for name, config in model.peft_config.items():
+    for name, config in ((name, model.peft_config[name]) for name in saved):
         if config.is_prompt_learning:
             return None
         own = get_peft_model_state_dict(model, dict(state), name, save_embedding_layers=_has_embeddings(model, config))
         if any(id(value) not in key_of for value in own.values()):
             return None
-        adapters[name] = {
+        settings = config.to_dict() | {"inference_mode": True}
+        if is_wrapped and config.task_type is None:
+            base = type(model.get_base_model())
+            settings["auto_mapping"] = {"base_model_class": base.__name__, "parent_library": base.__module__}
+        # transformers saves its one active adapter in the folder itself, as PEFT does the default one.
+        adapters[name if is_wrapped or len(saved) > 1 else "default"] = {
             "keys": {prefix + key: key_of[id(value)] for key, value in own.items()},
-            "config": json.loads(json.dumps(config.to_dict() | {"inference_mode": True}, default=sorted)),
+            "config": json.loads(json.dumps(settings, default=sorted)),
         }
     covered = {key for adapter in adapters.values() for key in adapter["keys"].values()}
     return adapters if covered.issuperset(ties.get(key, key) for key in trainable) else None

@@ -97,6 +97,7 @@ class Loaded(NamedTuple):
 
     state_dict: dict[str, Any]
     optimizer_states: list[dict[str, Any]]
+    optimizer_names: list[list[str]]  # For each optimizer, the name of each numbered parameter.
     extra: Any
     resume: Callable[[], None]
 
@@ -118,9 +119,11 @@ def read_state_dicts(folder: Path, model: nn.Module, with_optimizers: bool) -> L
     values: dict[str, Any] = {}
     targets: dict[str, Tensor] = {}
     optimizer_states: list[dict[str, Any]] = []
+    optimizer_names: list[list[str]] = []
 
     def read() -> None:
         opened.read_small()
+        opened.extra = checkpoint.read("extra")  # As under DDP, all ranks get what the first one's hooks have saved.
         keys, ties = checkpoint.keys("model."), checkpoint.facts["ties"]
         for key in (key for key in keys if key not in ties):
             entry, like = opened.own(f"model.{key}"), opened.state.get(key)
@@ -133,6 +136,7 @@ def read_state_dicts(folder: Path, model: nn.Module, with_optimizers: bool) -> L
         values.update({key: values[first] for key, first in ties.items()})
         for prefix in optimizers.saved_prefixes(checkpoint) if with_optimizers else ():
             optimizer_states.append(optimizers.read_state_dict(prefix, model, checkpoint, opened.own, targets))
+            optimizer_names.append(optimizers.saved_names(prefix, checkpoint))
         opened.fill(targets)
 
     in_place = [value for key, value in opened.state.items() if key not in plain and has_local_shard(value)]
@@ -146,7 +150,9 @@ def read_state_dicts(folder: Path, model: nn.Module, with_optimizers: bool) -> L
         elif parts and all(values.pop(part, None) is opened.state[part] for part in parts):
             state_dict[key] = weight
     state_dict.update(values)
-    return Loaded(state_dict, optimizer_states, opened.extra, functools.partial(opened.resume, trains=True))
+    return Loaded(
+        state_dict, optimizer_states, optimizer_names, opened.extra, functools.partial(opened.resume, trains=True)
+    )
 
 
 @compiler.disable

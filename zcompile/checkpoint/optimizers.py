@@ -125,6 +125,25 @@ def read_state_dict(
     return outline["other"] | {"state": state | outline["other_state"], "param_groups": groups}
 
 
+def saved_names(prefix: str, checkpoint: Checkpoint) -> list[str]:
+    """Of the parameters, by their numbers in `read_state_dict`."""
+    return [name for group in checkpoint.read(f"{prefix}.outline")["param_groups"] for name in group["params"]]
+
+
+def in_own_order(
+    state_dict: dict[str, Any], names: list[str], model: nn.Module, optimizer: Optimizer
+) -> dict[str, Any]:
+    """torch matches state by position. Where a group holds the parameters that it was saved with, `names` decide."""
+    numbers = {name: number for number, name in enumerate(names)}
+    by_param = {param: numbers.get(compat.plain_key(name)) for name, param in model.named_parameters()}
+    groups = list(state_dict["param_groups"])
+    for place, (saved, own) in enumerate(zip(groups, optimizer.param_groups)):
+        order = [by_param.get(param) for param in own["params"]]
+        if set(order) == set(saved["params"]) and saved["params"] == sorted(saved["params"]):
+            groups[place] = saved | {"params": order}
+    return state_dict | {"param_groups": groups}
+
+
 def load_state_dict(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
     """torch's own loading would cast the items of low-bit state, which have pairs for keys, or copy them whole."""
     numbers = [number for group in state_dict["param_groups"] for number in group["params"]]

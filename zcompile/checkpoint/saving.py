@@ -6,6 +6,7 @@ import atexit
 import hashlib
 import json
 import logging
+import multiprocessing.util
 import os
 import shutil
 import threading
@@ -29,6 +30,7 @@ from zcompile.compat.storage import LocalPart
 from zcompile.control import exit_status
 from zcompile.control.wire import raw_bytes
 from zcompile.errors import CheckpointError, ShardingError
+from zcompile.optim import unsharded
 from zcompile.runtime.context import Runtime
 from zcompile.sharding.contexts import sharded_weights
 from zcompile.tensor.dcp import is_first_copy, local_part
@@ -109,6 +111,7 @@ def save(
     if runtime is None:
         raise ShardingError(f"{type(model).__name__} is not sharded. Call zcompile.shard on it first.")
     everyone = checkpoint_runtime(model) or runtime
+    unsharded.check_before_saving(runtime)
     group = join(everyone, "saving a checkpoint")
     values: dict[str, Any] = {}
     facts: dict[str, Any] = {"ranks": group.world}
@@ -258,9 +261,13 @@ def _in_background(runtime: Runtime, write: Callable[[], Path]) -> _Saving:
     saving = _running[runtime] = _Saving()
     saving.set_running_or_notify_cancel()
 
+    # A process that multiprocessing has forked runs no exit handlers but these.
+    in_child = multiprocessing.util.Finalize(None, _end_child_if_unseen, [saving], exitpriority=-1)
+
     def run() -> None:
         try:
             saving.set_result(write())
+            in_child.cancel()
         except Exception as error:
             _log.error("A checkpoint was not saved. %s", error)
             saving.set_exception(error)
@@ -274,3 +281,8 @@ def _fail_if_unseen(saving: _Saving, pid: int) -> None:
     """A scheduler would take a job that exits with 0 to have saved its last checkpoint."""
     if not saving.seen and os.getpid() == pid:
         exit_status.fail(f"The last save, in the background, did not finish. {saving.exception()}")
+
+
+def _end_child_if_unseen(saving: _Saving) -> None:
+    if multiprocessing.parent_process() and not saving.seen and (error := saving.exception()):
+        exit_status.fail_now(f"The last save, in the background, did not finish. {error}")

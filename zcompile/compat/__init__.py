@@ -23,6 +23,7 @@ from zcompile.compat.autograd import (
     will_accumulate,
 )
 from zcompile.compat.collective_hook import before_each_collective, in_nested_lists
+from zcompile.compat.collective_hook import collectives as hooked_collectives
 from zcompile.compat.distributed import (
     DTENSOR_SUBCLASSES,
     abort_process_groups,
@@ -166,6 +167,7 @@ from zcompile.compat.tensors import (
     has_user_hooks,
     is_composite,
     is_functionalized,
+    is_held_by_torch,
     is_profiling,
     is_view,
     is_wrapper,

@@ -34,6 +34,8 @@ own_collectives = _Own()
 in_nested_lists: set[type] = set()
 # The script's sends and receives, by their group's name. gloo counts them among its collectives.
 messages: Counter[str] = Counter()
+# The collectives that need all of a group's ranks, by its name. Unlike gloo's count, it has no monitored barriers.
+collectives: Counter[str] = Counter()
 _POINT_TO_POINT = ("c10d::send", "c10d::recv_", "c10d::recv_any_source_")
 
 
@@ -62,6 +64,8 @@ def before_each_collective(callback: Callable[[], None], after: AfterCollective)
         callback()
         if op.name() in _POINT_TO_POINT:
             messages[dist.ProcessGroup.unbox(args[1]).group_name] += 1
+        elif op.name() != "c10d::monitored_barrier_":
+            collectives[dist.ProcessGroup.unbox(args[_argument_names(op).index("process_group")]).group_name] += 1
         result = op.redispatch(keys.remove(key), *args, **kwargs)
         if keys.has(torch._C.DispatchKey.CUDA):
             named = dict(zip(_argument_names(op), args)) | kwargs

@@ -277,3 +277,8 @@ def is_composite(op: OpOverload) -> bool:
     return torch._C._dispatch_has_kernel(name) and op.has_kernel_for_dispatch_key(
         torch._C.DispatchKey.CompositeImplicitAutograd
     )
+
+
+def is_held_by_torch(tensor: Tensor) -> bool:
+    """Whether anything but its Python object refers to it, as autograd does to a tensor that it has saved."""
+    return tensor._use_count() > 1  # type: ignore[attr-defined]

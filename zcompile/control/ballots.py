@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 Need = Literal["try", "ask", "must", "exit"]
+HOOKED = "hooked"  # In a report, it names the counts of our own hook, beside those of each backend.
 
 
 @dataclass

@@ -14,7 +14,7 @@ from typing import Any
 from torch import Tensor
 
 from zcompile import compat
-from zcompile.control.ballots import Ballot, Report, Verdict
+from zcompile.control.ballots import HOOKED, Ballot, Report, Verdict
 from zcompile.control.coordinator import TICK
 from zcompile.control.relay import Relay, parent_of
 from zcompile.control.shard_server import ShardServer
@@ -242,4 +242,6 @@ class ControlClient:
 
 def collectives_started() -> dict[str, int]:
     backends = ("cuda:nccl", "cpu:gloo")
-    return {f"{group} {name}": n for name in backends for group, n in compat.collectives_started(name).items()}
+    counts = {(group, name): n for name in backends for group, n in compat.collectives_started(name).items()}
+    counts |= {(group, HOOKED): compat.hooked_collectives[group] for group, _ in counts}
+    return {f"{group} {name}": count for (group, name), count in counts.items()}

@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 
-from zcompile.control.ballots import Ballot, Report, Verdict
+from zcompile.control.ballots import HOOKED, Ballot, Report, Verdict
 from zcompile.errors import ranks
 
 TICK = 0.1
@@ -93,10 +93,17 @@ class Coordinator:
                 return self._answer(self._ranks("try"), Verdict(False, reason=f"{self._named(missing)} stayed silent"))
 
     def _abandoned_by(self, leaving: Ballot) -> list[int]:
-        """The ranks that have started a collective which a leaving rank never will."""
-        last = [(group, int(count)) for count, group in (text.split(" ", 1) for text in leaving.started)]
-        started = ((rank, self._started.get(rank, {})) for rank in self._missing())
-        return [rank for rank, counts in started if any(counts.get(group, 0) > count for group, count in last)]
+        """The ranks that have started a collective which a leaving rank never will.
+
+        Either count alone can mislead: gloo's has some messages between two ranks, and our hook's may start late.
+        """
+        last = {name: int(count) for count, name in (text.split(" ", 1) for text in leaving.started)}
+
+        def is_ahead(rank: int) -> bool:
+            ahead = {name for name, count in self._started.get(rank, {}).items() if count > last.get(name, count)}
+            return any(f"{name.rpartition(' ')[0]} {HOOKED}" in ahead for name in ahead if not name.endswith(HOOKED))
+
+        return list(filter(is_ahead, self._missing()))
 
     def _is_hasty(self, ballot: Ballot) -> bool:
         return ballot.need == "try" and bool(self._absent) and not self._absent & self._compiling
@@ -109,7 +116,8 @@ class Coordinator:
             return False
         missing = self._missing()
         # A rank in a collective that these have yet to start is waiting for them.
-        most = _most(item for rank in missing for item in self._started.get(rank, {}).items())
+        counts = (item for rank in missing for item in self._started.get(rank, {}).items())
+        most = _most((name, count) for name, count in counts if not name.endswith(HOOKED))
         if any(count < most.get(g, 0) for rank in ballot.ranks for g, count in self._started.get(rank, {}).items()):
             return True
         patience = max(ballot.patience, ballot.straggling) * (len(self._names) - len(missing))

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import ctypes
 import logging
+import os
+import sys
 
 _log = logging.getLogger("zcompile")
 
@@ -16,3 +18,10 @@ def fail(reason: object) -> None:
     _log.error("This process exits with status 1. %s", reason)
     libc = ctypes.CDLL(None)
     libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(1), None)
+
+
+def fail_now(reason: object) -> None:
+    """The same for a child of multiprocessing, which ends by `os._exit` and so never reaches that handler."""
+    _log.error("This process exits with status 1. %s", reason)
+    sys.stdout.flush()
+    os._exit(1)

@@ -126,7 +126,7 @@ class Engine(nn.Module):
         self._require_optimizer()
         share = loss / self._accumulation if scale_wrt_gas else loss
         syncing = contextlib.nullcontext() if self.is_gradient_accumulation_boundary() else self.no_sync()
-        with syncing, scaling.prepared_loss(self._scale.scale):
+        with syncing, scaling.prepared_loss(self._scale.scale, self._accumulation):
             (share.float() * self._scale.scale).backward(retain_graph=retain_graph)
         return share
 

@@ -19,7 +19,7 @@ from zcompile.errors import ConfigError
 
 class _Loss(NamedTuple):
     scale: float
-    is_divided: bool  # by the accumulation steps, as far as its engine was asked to
+    steps: int  # The accumulation steps that it has been divided by, by an engine or by the script.
 
 
 # The losses of the backward passes that are running, if engines have prepared them. Autograd's threads read it too.
@@ -27,9 +27,9 @@ _running: list[_Loss] = []
 
 
 @contextlib.contextmanager
-def prepared_loss(scale: float) -> Iterator[None]:
+def prepared_loss(scale: float, accumulation_steps: int) -> Iterator[None]:
     """Around a backward pass that an engine starts."""
-    _running.append(loss := _Loss(scale, is_divided=True))
+    _running.append(loss := _Loss(scale, accumulation_steps))
     try:
         yield
     finally:
@@ -40,7 +40,7 @@ def scaled(loss: Tensor, scale: float) -> Tensor:
     """Any backward pass through the result is known to have that scale."""
 
     def note_pass(_: Tensor) -> None:
-        _running.append(running := _Loss(scale, is_divided=False))
+        _running.append(running := _Loss(scale, steps=1))
         compat.when_backward_ends(lambda: _running.remove(running))
 
     result = loss.float() * scale
@@ -53,8 +53,8 @@ def gradient_factor(scale: float, accumulation_steps: int) -> float:
     """Inside a backward pass, for an engine with these settings."""
     if not _running and scale != 1:
         raise ConfigError("fp16 needs a scaled loss. Call engine.backward(loss), or engine.scale(loss).backward().")
-    loss = _running[0] if _running else _Loss(1, is_divided=False)
-    return scale / loss.scale / (1 if loss.is_divided else accumulation_steps)
+    loss = _running[0] if _running else _Loss(1, steps=1)
+    return scale / loss.scale * loss.steps / accumulation_steps
 
 
 @dataclass

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -186,12 +187,21 @@ def _prefix(place: int, models: list[nn.Module]) -> str:
 
 
 def _places(lent: list[dict[str, Any]], left: list[dict[str, Any]]) -> Iterator[tuple[int, dict[str, Any]]]:
-    """The state dicts that hooks have left, each with its model's place. A new one follows the one before it."""
-    known = {id(state_dict): place for place, state_dict in enumerate(lent)}
+    """The state dicts that hooks have left, each with its model's place.
+
+    A dict that a hook has rebuilt is known by a tensor that it has kept, or else by its shapes and its order.
+    """
+    owners = {id(held): place for place, state_dict in enumerate(lent) for held in (state_dict, *state_dict.values())}
     place = -1
     for state_dict in left:
-        place = known.get(id(state_dict), place + 1)
+        known = (owners[id(held)] for held in (state_dict, *state_dict.values()) if id(held) in owners)
+        alike = (later for later in range(place + 1, len(lent)) if _shapes(lent[later]) == _shapes(state_dict))
+        place = next(itertools.chain(known, alike), place + 1)
         yield place, state_dict
+
+
+def _shapes(state_dict: dict[str, Any]) -> dict[str, Any]:
+    return {key: getattr(value, "shape", None) for key, value in state_dict.items()}
 
 
 def unwrapped(optimizer: Any) -> torch.optim.Optimizer:

@@ -7,8 +7,9 @@ import functools
 import io
 import logging
 import os
+import secrets
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
@@ -152,15 +153,11 @@ class TrainerMixin(_Base):
             super()._save(output_dir, state_dict)
 
     def _save_checkpoint(self, model: nn.Module, trial: Any, *args: Any, **kwargs: Any) -> None:
-        """What another run left under this name must not pass for a part of this checkpoint."""
-        if self.args.should_save:
-            folder = Path(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}")
-            for name in (TRAINER_STATE_NAME, OPTIMIZER_NAME, SCHEDULER_NAME):
-                (folder / name).unlink(missing_ok=True)
-            if (folder / SUBFOLDER).exists():
-                shutil.rmtree(folder / SUBFOLDER)
-        self.accelerator.wait_for_everyone()
-        super()._save_checkpoint(model, trial, *args, **kwargs)
+        """What another run left under this name must not pass for a part of this checkpoint, nor go if this fails."""
+        folder = Path(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}")
+        with _set_aside(folder) if self.args.should_save else contextlib.nullcontext():
+            self.accelerator.wait_for_everyone()
+            super()._save_checkpoint(model, trial, *args, **kwargs)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         folder, optimizer = Path(output_dir, SUBFOLDER), unwrapped(self.optimizer)
@@ -237,6 +234,27 @@ def _call_directly(wrapper: nn.Module, model: nn.Module, method: Callable[..., A
 def _gathered(model: nn.Module, generate: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     with gathered(model):
         return generate(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def _set_aside(folder: Path) -> Iterator[None]:
+    """A finished checkpoint in `folder` comes back if the block raises. An unfinished one loses its training state."""
+    if not (folder / TRAINER_STATE_NAME).exists():
+        for name in (OPTIMIZER_NAME, SCHEDULER_NAME):
+            (folder / name).unlink(missing_ok=True)
+        if (folder / SUBFOLDER).exists():
+            shutil.rmtree(folder / SUBFOLDER)
+        yield
+        return
+    aside = folder.rename(folder.with_name(f".replaced-{secrets.token_hex(4)}-{folder.name.partition('-')[2]}"))
+    try:
+        yield
+    except BaseException:
+        if folder.exists():
+            shutil.rmtree(folder)
+        aside.rename(folder)
+        raise
+    shutil.rmtree(aside)
 
 
 def _is_ours(checkpoint: str | os.PathLike[str]) -> bool:

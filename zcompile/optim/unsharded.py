@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import os
 import weakref
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch.distributed as dist
@@ -32,6 +33,7 @@ class _Record:
 
     placed: set[int] = field(default_factory=set)
     compared: dict[int, str] = field(default_factory=dict)  # with a name for each
+    had_gradient: set[int] = field(default_factory=set)
     steps: int = 0
 
 
@@ -50,9 +52,25 @@ def check(optimizer: Optimizer, params: list[Tensor], runtimes: list[Runtime]) -
         record.placed |= new.keys()
         record.steps = 0
     record.steps += 1
-    # A comparison waits for the device, so it is made at the steps 1, 2, 4, 8 and so on.
-    if record.steps.bit_count() == 1 and (keys := [key for key in plain if key in record.compared]):
+    keys = [key for key in plain if key in record.compared]
+    first_gradients = {key for key in keys if plain[key].grad is not None} - record.had_gradient
+    record.had_gradient |= first_gradients
+    # A comparison waits for the device, so it is made only then, and at the steps 1, 2, 4, 8 and so on.
+    if keys and (first_gradients or record.steps.bit_count() == 1):
         _require_alike([plain[key] for key in keys], [record.compared[key] for key in keys], runtimes)
+
+
+def check_before_saving(runtime: Runtime) -> None:
+    """The ranks may have come apart since their last comparison."""
+    named = [
+        (param.detach(), record.compared[id(param)])
+        for optimizer, record in list(_records.items())
+        for group in optimizer.param_groups
+        for param in group["params"]
+        if id(param) in record.compared and type(param) is not ShardedTensor
+    ]
+    if named:
+        _require_alike([param for param, _ in named], [name for _, name in named], [], among=[runtime])
 
 
 def _place(params: dict[int, Tensor], beside_sharded: bool) -> dict[int, str]:
@@ -85,10 +103,14 @@ def _has_peers() -> bool:
     return (dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))) > 1
 
 
-def _require_alike(params: list[Tensor], names: list[str], runtimes: list[Runtime]) -> None:
+def _require_alike(
+    params: list[Tensor], names: list[str], runtimes: list[Runtime], among: Sequence[Runtime] = ()
+) -> None:
     """An optimizer with no sharded parameter may be one rank's own, so the others are not required to come."""
     # A runtime closes once all its weights are gone, so one of them is held for as long as the peers are asked.
-    held = {runtime: next(iter(runtime.registry.params.values()), None) for runtime in runtimes or live_runtimes()}
+    held = {
+        runtime: next(iter(runtime.registry.params.values()), None) for runtime in runtimes or among or live_runtimes()
+    }
     runtime = max(filter(held.get, held), key=lambda runtime: len(runtime.client.names), default=None)
     if runtime is None or len(runtime.client.names) == 1 or runtime.phases.current:
         return

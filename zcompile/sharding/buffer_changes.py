@@ -18,6 +18,8 @@ from zcompile.control.device_checks import DeviceChecks
 from zcompile.control.fingerprints import sample
 
 Buffers = dict[str, Tensor]
+# Up to so many elements, a buffer is compared whole. Code writes a vector's elements, and a matrix's rows.
+_WHOLE_VECTOR, _WHOLE_MATRIX = 2**20, 2**16
 
 
 class _Settled(NamedTuple):
@@ -56,7 +58,10 @@ class BufferChanges:
 
     def settle(self, buffers: Buffers) -> None:
         for name, buffer in buffers.items():
-            view = sample(buffer.detach() if buffer.is_contiguous() else memory_of(buffer))
+            if buffer.numel() <= (_WHOLE_VECTOR if buffer.ndim == 1 else _WHOLE_MATRIX):
+                view = memory_of(buffer)
+            else:
+                view = sample(buffer.detach() if buffer.is_contiguous() else memory_of(buffer))
             copy = view if name in self.unversioned else view.clone()
             self._settled[name] = _Settled(weakref.ref(buffer), compat.version(buffer), buffer.data_ptr(), view, copy)
 

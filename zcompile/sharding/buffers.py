@@ -27,6 +27,7 @@ from zcompile.runtime.context import Runtime, runtime_of
 from zcompile.runtime.state import ModelState
 from zcompile.sharding.buffer_changes import BufferChanges, Buffers, can_travel, memory_of
 from zcompile.sharding.module_state import module_state_of
+from zcompile.tensor.guards import sources
 from zcompile.tensor.subclass import weight_of
 
 _BUCKET_BYTES, _MOST_PASSED = 2**26, 8
@@ -70,6 +71,8 @@ compat.only_inlined(end_call.__code__)
 
 @compat.never_traced
 def _enter(root: nn.Module, calls: int) -> None:
+    if calls > 0:
+        sources.check()
     if (state := module_state_of(root)) and (sync := _sync_of(state.model)):
         if calls > 0:
             sync.before_call(may_replace=True)
@@ -78,6 +81,7 @@ def _enter(root: nn.Module, calls: int) -> None:
 
 def before_graph(model: ModelState) -> None:
     """The graph has its inputs already, so the buffers must stay the same tensors."""
+    sources.check()
     if sync := _sync_of(model):
         sync.before_call(may_replace=False)
 
@@ -192,11 +196,14 @@ class BufferSync:
 
     def _write(self, buffers: Buffers, values: Sequence[Tensor], may_replace: bool) -> None:
         """An earlier forward pass may have saved a buffer. It then either keeps its own, or autograd notices."""
-        targets, versioned = [], []
+        targets, versioned, copies = [], [], dict[int, Tensor]()
         for name, buffer in buffers.items():
-            if may_replace and self._changes.was_replaced(name, buffer) and not buffer.requires_grad:
+            is_new = may_replace and self._changes.was_replaced(name, buffer) and not buffer.requires_grad
+            if is_new and compat.is_held_by_torch(buffer):
                 number, _, key = name.partition(".")
-                buffer = self._tables[int(number)].buffers[key] = torch.empty_like(buffer)
+                buffer = self._tables[int(number)].buffers[key] = copies.setdefault(
+                    id(buffer), torch.empty_like(buffer)
+                )
             elif name not in self._changes.unversioned:
                 versioned.append(buffer)
             targets.append(memory_of(buffer).view(torch.uint8))

@@ -40,7 +40,9 @@ class _Kind(enum.Enum):
 class Reachable:
     def __init__(self, attributes: Iterable[dict[str, Any]], arguments: Iterable[Any]) -> None:
         self.dicts: list[dict[Any, Any]] = []  # An object is here as its `__dict__`.
-        self.lists: list[list[Any]] = []
+        self.lists: list[Any] = []  # Deques and sets are here too.
+        self.long_lists: list[Any] = []
+        self.tensors: list[torch.Tensor] = []  # Those inside the containers.
         self.generators = [Generator(random.getstate, random.setstate)]
         if numpy_random := sys.modules.get("numpy.random"):
             self.generators.append(Generator(numpy_random.get_state, numpy_random.set_state))
@@ -50,6 +52,7 @@ class Reachable:
             found = {id(value): value for value in values if _kind_of(type(value)) and id(value) not in seen}  # type: ignore[arg-type]
             seen.update(found)
             values = [inner for value in found.values() for inner in self._add(value)]
+            self.tensors += [value for value in values if type(value) is torch.Tensor and not value.requires_grad]
 
     def _add(self, value: Any) -> Iterable[Any]:
         """Returns the values inside it."""
@@ -59,6 +62,8 @@ class Reachable:
             return ()
         container = vars(value) if kind is _Kind.OBJECT else value
         if len(container) > _MOST_ITEMS:
+            if isinstance(container, list | collections.deque):
+                self.long_lists.append(container)
             return ()
         if kind is _Kind.LIST:
             self.lists.append(container)
@@ -72,10 +77,10 @@ class Reachable:
 def _kind_of(cls: type) -> _Kind | None:
     """None for what is immutable, and for the machinery of Python and torch, such as a queue that threads share."""
     library = str(cls.__module__).partition(".")[0]
-    if cls in (dict, collections.OrderedDict, collections.defaultdict):
+    if cls in (dict, collections.OrderedDict, collections.defaultdict, collections.Counter):
         return _Kind.DICT
-    if cls in (list, tuple):
-        return _Kind.LIST if cls is list else _Kind.TUPLE
+    if cls in (list, set, collections.deque, tuple):
+        return _Kind.TUPLE if cls is tuple else _Kind.LIST
     if cls in (torch.Generator, random.Random) or (library == "numpy" and cls.__name__ in ("Generator", "RandomState")):
         return _Kind.GENERATOR
     if cls is types.SimpleNamespace:

@@ -25,6 +25,7 @@ class Snapshot:
         self._state_count = len(tables.state)
         self._reachable = Reachable(tables.state, [*arguments, *generators(device)])
         self._tables = [*tables.all, *self._reachable.dicts]
+        self._versions = [(t, compat.version(t)) for t in self._reachable.tensors if not t.is_inference()]
         self._capture(values=True)
 
     def present(self, values: bool = True) -> Snapshot:
@@ -46,20 +47,30 @@ class Snapshot:
             if len(table) != len(contents) or (table and not all(map(operator.is_, table.values(), contents.values()))):
                 for key in table.keys() - contents.keys():
                     del table[key]
-                table.update(contents)
+                for key, value in contents.items():  # A Counter's `update` would add.
+                    table[key] = value
         for items, former in zip(self._reachable.lists, self._items):
-            items[:] = former
+            items.clear()
+            (items.update if type(items) is set else items.extend)(former)
         for generator, state in zip(self._reachable.generators, self._drawn):
             generator.set_state(state)
 
     @contextlib.contextmanager
     def restored(self) -> Iterator[None]:
         present = self.present(values=False)
+        # Tensors inside containers can be large, so only those that have been written to are copied.
+        written = [(tensor, copy_of(tensor)) for tensor, version in self._versions if compat.version(tensor) != version]
+        lengths = [(items, len(items)) for items in self._reachable.long_lists]
         try:
             self.restore()
             yield
         finally:
             present.restore()
+            for tensor, value in written:
+                tensor.data.copy_(value)
+            for items, length in lengths:
+                while len(items) > length:
+                    items.pop()
 
     def _fresh(self) -> list[Table]:
         """The contents, with their own copy of each tensor that may be written."""

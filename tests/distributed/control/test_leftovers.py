@@ -77,16 +77,24 @@ SCRIPT = """
 import atexit, resource, signal, sys, torch
 atexit.register(print, "ended", flush=True)
 import zcompile
-model = zcompile.shard(torch.nn.Linear(512, 512), transport="collective")
-signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, 200_000))
-saving = zcompile.save_checkpoint("run", model, background=True)
-if sys.argv[1] == "handled":
-    saving.exception()
+
+def main():
+    model = zcompile.shard(torch.nn.Linear(512, 512), transport="collective")
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, 200_000))
+    saving = zcompile.save_checkpoint("run", model, background=True)
+    if sys.argv[1] == "handled":
+        saving.exception()
+
+if sys.argv[1] == "forked":
+    (child := torch.multiprocessing.get_context("fork").Process(target=main)).start()
+    child.join()
+    sys.exit(child.exitcode)
+main()
 """
 
 
-@pytest.mark.parametrize(("error", "status"), [("ignored", 1), ("handled", 0)])
+@pytest.mark.parametrize(("error", "status"), [("ignored", 1), ("handled", 0), ("forked", 1)])
 def test_a_background_save_that_failed_unseen_fails_the_job(error, status, tmp_path):
     (tmp_path / "job.py").write_text(SCRIPT)
     done = run_script(tmp_path / "job.py", error, cwd=tmp_path)

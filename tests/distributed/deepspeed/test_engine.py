@@ -287,3 +287,11 @@ def test_clipping_that_the_config_does_not_name_is_announced_once():
         assert not warning.called
         engine_for(Stack()), engine_for(Stack())
     assert warning.call_count == 1 and "clipped to a norm of 1.0" in warning.call_args.args[0]
+
+
+@on_ranks(1)
+def test_each_engine_divides_a_shared_loss_by_its_own_accumulation_steps():
+    engines = [engine_for(nn.Linear(1, 1), gradient_accumulation_steps=steps) for steps in (4, 1)]
+    engines[0].backward(sum(engine(torch.ones(1)).sum() for engine in engines))
+    engines[0].backward(sum(engine(torch.ones(1)).sum() for engine in engines))
+    assert [engine.module.bias.grad.item() for engine in engines] == [0.5, 2]

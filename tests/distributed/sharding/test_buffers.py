@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from support.models import WIDTH, Block, Blocks
 from support.ranks import on_ranks
-from support.reference import Trial, count, patient
+from support.reference import Trial, count, matches_unsharded, patient
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -198,3 +198,27 @@ def test_a_copy_follows_too_and_what_differs_in_shape_or_is_ignored_stays():
     dist.all_gather_object(everyones, [block.centre for block in model.blocks])
     assert torch.equal(everyones[0][0], everyones[2][0]) and not torch.equal(everyones[0][1], everyones[2][1])
     assert model.cache.tolist() == [rank] * (rank + 1) and count("buffers")
+
+
+@on_ranks(2)
+def test_a_new_buffer_that_two_modules_share_stays_one_and_a_write_to_one_element_is_found():
+    class Counting(nn.Linear):
+        def __init__(self):
+            super().__init__(3, 3)
+            self.register_buffer("calls", torch.zeros(()))
+            self.register_buffer("seen", torch.zeros(100_000))
+
+        def forward(self, x):
+            self.calls += 1
+            self.seen.data[1 + torch.distributed.get_rank()] += 1
+            return super().forward(x) * (self.calls.item() + self.seen[1].item())
+
+    def script(trial):
+        model = nn.Sequential(Counting(), Counting())
+        trial.prepare(model)
+        for _ in range(2):
+            model[0].calls = model[1].calls = calls = torch.zeros(())
+            trial.train(model, lambda _: model(trial.inputs(3)).sum(), steps=2)
+            trial.see(calls)
+
+    matches_unsharded(script, "eager")

@@ -102,3 +102,18 @@ def test_the_backend_refuses_an_unsharded_model_that_the_frozen_heap_hides():
     model.compile(backend="zero3", options={"compiler": "aot_eager"})
     with pytest.raises(ShardingError, match="a parameter that is not sharded"):
         model(other(torch.ones(WIDTH)))
+
+
+@pytest.mark.parametrize("early", [False, True])
+@on_ranks(2)
+def test_a_loose_parameter_that_comes_apart_late_is_refused_before_it_is_saved(early, tmp_path):
+    model, loose = zcompile.shard(nn.Linear(3, 1)), nn.Parameter(torch.ones(()))
+    optimizer = torch.optim.SGD([*model.parameters(), loose], 0.1)
+    with pytest.raises(ShardingError, match="would train apart"):
+        for step in range(7):
+            own = loose * torch.distributed.get_rank() if step >= 4 else loose if early else 0
+            (model(torch.ones(3)).sum() + own).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        zcompile.save_checkpoint(tmp_path, model)
+    assert step == (6 if early else 4)

@@ -31,18 +31,19 @@ def test_a_tensor_that_is_assigned_again_has_followed_the_weight(path):
     matches_unsharded(script, path)
 
 
-@pytest.mark.parametrize("then", ["step", "save"])
+@pytest.mark.parametrize("then", ["step", "save", "call"])
 @on_ranks(3)
 def test_a_write_to_a_flat_buffer_that_holds_the_weights_is_refused(then, tmp_path):
     model = Trial("eager").prepare(Stack(2))
     flat, start = torch.empty(sum(param.numel() for param in model.parameters())), 0
     for param in model.parameters():
-        param.data = flat[start : (start := start + param.numel())].view_as(param).copy_(param.data)
+        param.data = flat.data[start : (start := start + param.numel())].view_as(param).copy_(param.data)
     optimizer = torch.optim.SGD([flat], 0.1)
     flat.grad = torch.ones_like(flat)
     optimizer.step()
     with pytest.raises(ShardingError, match=r"assigned to the \.data of layers\.\d\.\w+, and has been written"):
-        optimizer.step() if then == "step" else zcompile.save_checkpoint(tmp_path, model)
+        save, call = lambda: zcompile.save_checkpoint(tmp_path, model), lambda: model(torch.ones(WIDTH))
+        {"step": optimizer.step, "save": save, "call": call}[then]()
 
 
 @on_ranks(2)

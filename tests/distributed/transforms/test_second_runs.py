@@ -1,5 +1,6 @@
 """Code that runs again in the backward pass gives the first run's gradients, or an error that names it."""
 
+import collections
 import itertools
 import random
 import types
@@ -217,3 +218,24 @@ def test_a_deepspeed_config_turns_no_recomputation_on():
     config = {"train_batch_size": 1, "activation_checkpointing": {"partition_activations": True}}
     engine = zcompile.initialize(model=Blocks(), config=config | {"compile": {"offload_activation": True}})[0]
     assert engine._options.activations == "keep"
+
+
+@on_ranks(2)
+def test_what_a_block_counts_in_containers_is_counted_once():
+    class Counting(nn.Linear):
+        def __init__(self):
+            super().__init__(3, 3)
+            self.loads, self.calls = {"load": torch.zeros(())}, collections.Counter()
+            self.recent, self.log = collections.deque(), [0] * 300
+
+        def forward(self, x):
+            self.loads["load"] += 1
+            self.calls["forward"] += 1
+            self.recent.append(1), self.log.append(1)
+            return super().forward(x).tanh()
+
+    model = zcompile.shard(nn.Sequential(Counting(), Counting()), activations="recompute")
+    for _ in range(2):
+        model(torch.ones(3)).sum().backward()
+    for block in model:
+        assert [block.loads["load"].item(), block.calls["forward"], len(block.recent), sum(block.log)] == [2] * 4

@@ -59,7 +59,8 @@ def convert_zero_checkpoint_to_fp32_state_dict(
             return torch.save(state, unfinished)
     if (size := 2**63 if max_shard_size is None else parse_bytes(max_shard_size)) is None:
         raise ValueError(f'max_shard_size must be a size such as "5GB", not {max_shard_size!r}.')
-    export_checkpoint(_place(checkpoint_dir, tag), Path(output_dir), torch.float32, exclude_frozen_parameters, size)
+    source = _place(checkpoint_dir, tag)
+    export_checkpoint(source, Path(output_dir), torch.float32, exclude_frozen_parameters, size, as_adapters=False)
 
 
 def load_state_dict_from_zero_checkpoint(model: nn.Module, checkpoint_dir: _Folder, tag: object = None) -> nn.Module:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from zcompile.checkpoint.loading import read_state_dicts
+from zcompile.checkpoint.optimizers import in_own_order
 from zcompile.checkpoint.optimizers import load_state_dict as load_optimizer_state
 from zcompile.checkpoint.state_dicts import StateDicts
 from zcompile.errors import CheckpointError
@@ -52,6 +54,7 @@ class ZCompileStrategy(DDPStrategy):
         super().__init__(**self._sharder.lightnings)
         self._steps: tuple[LightningModule, nn.Module] | None = None
         self._lent: StateDicts | None = None  # What the hooks of the running save were given.
+        self._saved_names: list[list[str]] = []
         self._resume: Callable[[], None] | None = None  # It is set from the reading of a folder to the end of the load.
 
     @contextlib.contextmanager
@@ -148,12 +151,14 @@ class ZCompileStrategy(DDPStrategy):
         if "optimizer_states" in checkpoint:
             checkpoint["optimizer_states"] = loaded.optimizer_states
         self._resume = loaded.resume if fitting else None
+        self._saved_names = loaded.optimizer_names
         return checkpoint
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         if self._resume is None:
             return super().load_optimizer_state_dict(checkpoint)
-        for optimizer, state_dict in zip(self.optimizers, checkpoint["optimizer_states"]):
-            load_optimizer_state(optimizer, state_dict)
+        saved_names = itertools.chain(self._saved_names, itertools.repeat([]))
+        for optimizer, state_dict, names in zip(self.optimizers, checkpoint["optimizer_states"], saved_names):
+            load_optimizer_state(optimizer, in_own_order(state_dict, names, self.lightning_module, optimizer))
         self._resume()
         self._resume = None

@@ -30,7 +30,7 @@ class Source:
         self._dtype = value.dtype
         self._base = weakref.ref(compat.view_base(value))
         self._version = compat.version(value)
-        self._sample = sample(value.detach()).clone()
+        self._sample = _sample_of(value.detach())
         self._writes = weight.shard.writes
         _watched.add(self)
 
@@ -40,18 +40,10 @@ class Source:
         return torch.empty(0, dtype=self._dtype, device=storage.device).set_(storage, *self._geometry)
 
     def _differs(self, tensor: Tensor) -> bool:
-        return not torch.equal(sample(tensor).clone().view(torch.uint8), self._sample.view(torch.uint8))
+        return not torch.equal(_sample_of(tensor), self._sample)
 
-    def check(self) -> None:
-        """Views of one flat buffer share a version, so a new version is only a reason to compare the values."""
-        base, weight = self._base(), self._weight()
-        if base is None or weight is None:
-            return _watched.discard(self)
-        if compat.version(base) == self._version:
-            return
-        self._version = compat.version(base)
-        if (tensor := self._tensor()) is not None and self._differs(tensor):
-            _watched.discard(self)
+    def refuse_write(self) -> None:
+        if weight := self._weight():
             raise ShardingError(
                 f"A tensor was assigned to the .{self._attribute} of {weight.name}, and has been written to since. "
                 f"Sharding made a copy of it, which has not changed. Write to the .{self._attribute} itself, or "
@@ -68,15 +60,39 @@ class Source:
             tensor.copy_(param.detach().full_tensor())  # type: ignore[attr-defined]
 
 
+def _sample_of(tensor: Tensor) -> Tensor:
+    """As bytes, so that a NaN equals itself."""
+    return sample(tensor).clone(memory_format=torch.contiguous_format).view(torch.uint8)
+
+
 def watch(value: Tensor, weight: ShardedParam, attribute: str) -> Source | None:
     if type(value) not in (Tensor, torch.nn.Parameter) or value.layout != torch.strided or value.is_meta:
         return None
+    shard = weight.shard if attribute == "data" else weight.grad
+    if shard is None or shard.own is not None or value.is_inference() or value.is_conj() or not value.numel():
+        return None
     with compat.plain_ops():
-        return None if value.is_inference() or value.is_conj() else Source(value, weight, attribute)
+        is_shared = shard.local.untyped_storage().data_ptr() == value.untyped_storage().data_ptr()
+        return None if is_shared else Source(value, weight, attribute)
 
 
 def check() -> None:
-    """Before any optimizer's step, since one over a flat buffer has no sharded parameter, and before a save."""
-    for source in list(_watched) if _watched else ():
-        with compat.plain_ops():
-            source.check()
+    """Before a model's call, any optimizer's step, and a save. It waits for the device only if a source is alive.
+
+    It compares values, since a write through `.data` leaves no new version.
+    """
+    if not _watched or compat.backward_id() is not None:
+        return
+    with compat.plain_ops():
+        alive: dict[torch.device, dict[Source, Tensor]] = {}
+        for source in list(_watched):
+            if (tensor := source._tensor()) is None:
+                _watched.discard(source)
+            else:
+                alive.setdefault(tensor.device, {})[source] = tensor
+        for tensors in alive.values():
+            now = torch.cat([_sample_of(tensor) for tensor in tensors.values()])
+            if not torch.equal(now, torch.cat([source._sample for source in tensors])):
+                written = [source for source, tensor in tensors.items() if source._differs(tensor)]
+                _watched.difference_update(written)
+                written[0].refuse_write()
