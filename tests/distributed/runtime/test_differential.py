@@ -115,6 +115,8 @@ class Member:
         self.run = trial.prepare(self.model)
         self.optimizer, self.clip = draw.choice(OPTIMIZERS)(self.params), draw.choice(CLIPS)
         self.optimizer.param_groups[0]["lr"] *= not self.is_rough
+        if self.is_rough and self.clip is CLIPS[-1]:  # Clipping by value would shrink that norm, and leave the noise.
+            self.clip = CLIPS[1]
         self.defers, self.to_none, self.clears_first = (draw.random() < 0.5 for _ in range(3))
 
     def see(self, note, value):
