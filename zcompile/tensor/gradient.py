@@ -63,7 +63,7 @@ def _collect(param: Any) -> None:
         with compat.plain_ops():
             first, *others = map(_plain, grads)
             total = functools.reduce(torch.add, others, first.to(weight.grad_dtype))
-    if (factor := _factor_of_pass(weight)) != 1:
+    if weight.model.gradient_factor and (factor := _factor_of_pass(weight)) != 1:
         with compat.plain_ops():
             total = total * factor
     runtime_of(weight).reducer.collect(weight, total)
