@@ -20,7 +20,7 @@ def test_it_runs_the_tests_and_every_arrangement_and_writes_one_report(tmp_path)
     done = gpu_check(f"--tiny --out '{tmp_path}/report.md' --arrangements forced fake gloo nccl", "cuda")
     report = (tmp_path / "report.md").read_text()
     assert done.returncode == 0 and "Nothing failed, and 0 parts ran out of time" in report, report + done.stderr
-    assert re.search(r"^[1-9] passed", report, re.MULTILINE)
+    assert re.search(r"^[1-9]\d* passed", report, re.MULTILINE)
     rows = re.findall(r"^\| ([a-z]\S+) \| \d", report, re.MULTILINE)
     assert rows == ["zcompile", "fsdp2-tuned-prefetch", *["zcompile-eager", "fsdp2-eager"] * 4]
     beside_modelled = re.findall(r"^\| \S+ \| [\d.]+ \| [\d.-]+ \| [\d.]+ \|", report, re.MULTILINE)

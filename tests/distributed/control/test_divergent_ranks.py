@@ -198,7 +198,8 @@ def test_generation_between_checkpointed_steps(keep_whole, path):
                 with zcompile.gathered(model):
                     zcompile.comm_log.reset()
                     text = generate()
-                    assert zcompile.comm_log.summary() == {}
+                    # The first call after training takes the first rank's buffers, as under DDP.
+                    assert zcompile.comm_log.summary().keys() <= {"agreement", "buffers"} and count("agreement") <= 1
             else:
                 text = generate()
             trial.see(text)

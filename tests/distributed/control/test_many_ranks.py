@@ -132,7 +132,7 @@ def test_a_rank_that_all_fetch_from_holds_few_sockets_and_threads():
 
         def fetch(client):
             rows = torch.empty(3)
-            client.request(5, {"version": 0, "items": [(1, "torch.float32")]}, [], [rows])
+            client.request(5, {"kind": "fetch", "version": 0, "items": [(1, "torch.float32")]}, [], [rows])
             return rows.tolist(), len(client._connections)
 
         assert on_all(fetch, clients) == [([0, 1, 2], 0)] * 20 and max(serving) <= 5

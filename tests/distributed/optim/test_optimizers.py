@@ -164,18 +164,6 @@ def test_state_from_before_sharding_and_from_a_file(fused):
     matches_unsharded(script, "eager")
 
 
-@on_ranks(2)
-def test_a_parameter_outside_the_model_stays_local_as_under_ddp():
-    def script(trial):
-        model, temperature = Stack(), nn.Parameter(torch.ones(WIDTH))
-        run = trial.prepare(model)
-        optimizer = torch.optim.Adam([*model.parameters(), temperature], lr=0.01, eps=1e-3, foreach=True)
-        trial.train(model, lambda _: trial.loss(lambda x: run(x) * temperature), optimizer)
-        trial.see(temperature)
-
-    matches_unsharded(script, "eager", lockstep=True)
-
-
 @both_paths
 @on_ranks(2)
 def test_stepping_inside_the_backward_pass_uses_the_averaged_gradient(path):

@@ -281,7 +281,8 @@ def test_the_memory_of_each_choice(path):
 def test_a_longer_batch_on_one_rank_stays_within_the_budget_and_is_planned_for_once(path):
     long = ROWS + ROWS // 2 * torch.distributed.get_rank()
     peak, counts, _ = measured(path, (ROWS, ROWS, long, ROWS, long, ROWS), memory_budget="24MiB", activations="auto")
-    assert peak <= 24 * 2**20 and counts[1] < counts[3] == counts[4] == counts[5] < DEPTH
+    assert peak <= 24 * 2**20 and counts[1] <= counts[3] == counts[4] == counts[5] < DEPTH
+    assert counts[1] < counts[3] or path != "eager"  # Compiled blocks make room by recomputing single operators.
 
 
 @on_ranks(2)
