@@ -18,6 +18,7 @@ from zcompile.control.device_checks import DeviceChecks
 from zcompile.control.fingerprints import sample
 
 Buffers = dict[str, Tensor]
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # Up to so many elements, a buffer is compared whole. Code writes a vector's elements, and a matrix's rows.
 _WHOLE_VECTOR, _WHOLE_MATRIX = 2**20, 2**16
 
@@ -62,6 +63,7 @@ class BufferChanges:
                 view = memory_of(buffer)
             else:
                 view = sample(buffer.detach() if buffer.is_contiguous() else memory_of(buffer))
+            view = view.view(_INTEGERS.get(view.itemsize, view.dtype))  # Buffers of one width are compared together.
             copy = view if name in self.unversioned else view.clone()
             self._settled[name] = _Settled(weakref.ref(buffer), compat.version(buffer), buffer.data_ptr(), view, copy)
 

@@ -128,7 +128,7 @@ def test_a_rank_that_all_fetch_from_holds_few_sockets_and_threads():
         owner, serving = clients[5], []
         serve = owner._server.serve_fetch
         owner._server.shards[1] = torch.arange(3.0)
-        owner._server.serve_fetch = lambda *args: (serving.append(len(owner._listener._threads)), serve(*args))
+        owner.handlers["fetch"] = lambda *args: (serving.append(len(owner._listener._threads)), serve(*args))
 
         def fetch(client):
             rows = torch.empty(3)
