@@ -67,8 +67,8 @@ class _Opened:
         mine = f"rank{self.group.rank}.{f'model.{first}' if first else key}"
         return mine if (self._same_ranks or anyway) and mine in self.checkpoint.entries else key
 
-    def read_small(self) -> None:
-        self.extra = self.checkpoint.read(self.own("extra"))
+    def read_small(self, own_extra: bool = True) -> None:
+        self.extra = self.checkpoint.read(self.own("extra") if own_extra else "extra")
         self._random = self.checkpoint.read(self.own("random", anyway=True))
 
     def writing(self, tensors: Iterable[Tensor]) -> contextlib.AbstractContextManager[Any]:
@@ -122,8 +122,7 @@ def read_state_dicts(folder: Path, model: nn.Module, with_optimizers: bool) -> L
     optimizer_names: list[list[str]] = []
 
     def read() -> None:
-        opened.read_small()
-        opened.extra = checkpoint.read("extra")  # As under DDP, all ranks get what the first one's hooks have saved.
+        opened.read_small(own_extra=False)  # As under DDP, all ranks get what the first one's hooks have saved.
         keys, ties = checkpoint.keys("model."), checkpoint.facts["ties"]
         for key in (key for key in keys if key not in ties):
             entry, like = opened.own(f"model.{key}"), opened.state.get(key)
@@ -135,8 +134,9 @@ def read_state_dicts(folder: Path, model: nn.Module, with_optimizers: bool) -> L
                 values[key] = targets[entry] = new
         values.update({key: values[first] for key, first in ties.items()})
         for prefix in optimizers.saved_prefixes(checkpoint) if with_optimizers else ():
-            optimizer_states.append(optimizers.read_state_dict(prefix, model, checkpoint, opened.own, targets))
-            optimizer_names.append(optimizers.saved_names(prefix, checkpoint))
+            optimizer_state, listed = optimizers.read_state_dict(prefix, model, checkpoint, opened.own, targets)
+            optimizer_states.append(optimizer_state)
+            optimizer_names.append(listed)
         opened.fill(targets)
 
     in_place = [value for key, value in opened.state.items() if key not in plain and has_local_shard(value)]

@@ -21,16 +21,16 @@ def open_any(
     If a folder has both kinds, the job has moved over, so ours is the newer.
     """
 
-    def find_tag() -> str:
-        tag = None if folder.candidates(place) else files.latest_tag(place)
-        return tag if tag and folder.candidates(place / tag) else ""
+    def find() -> tuple[bool, str]:
+        """Whether it is DeepSpeed's, and its path from `place`."""
+        if folder.candidates(place):
+            return False, ""
+        if (tag := files.latest_tag(place)) and folder.candidates(place / tag):
+            return False, tag
+        found = files.find(place)
+        return (True, os.path.relpath(found, place)) if found else (False, "")
 
-    place /= group.first(find_tag)
-
-    def find() -> str | None:
-        found = None if folder.candidates(place) else files.find(place)
-        return os.path.relpath(found, place) if found else None
-
-    if theirs := group.first(find):
-        return converting.open_checkpoint(group, place / theirs, ties or {})
-    return open_newest(group, place, by_shard)
+    is_theirs, inside = group.first(find)
+    if is_theirs:
+        return converting.open_checkpoint(group, place / inside, ties or {})
+    return open_newest(group, place / inside, by_shard)

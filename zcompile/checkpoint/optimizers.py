@@ -30,11 +30,15 @@ def named(optimizers: Optimizers) -> Iterator[tuple[str, Optimizer]]:
             raise TypeError(
                 f"optimizer takes a torch.optim.Optimizer or a list of them, not {type(optimizer).__name__}."
             )
-        yield f"optimizer{number or ''}", optimizer
+        yield _prefix(number), optimizer
+
+
+def _prefix(number: int) -> str:
+    return f"optimizer{number or ''}"
 
 
 def saved_prefixes(checkpoint: Checkpoint) -> Iterator[str]:
-    prefixes = (f"optimizer{number or ''}" for number in itertools.count())
+    prefixes = map(_prefix, itertools.count())
     return itertools.takewhile(lambda prefix: f"{prefix}.outline" in checkpoint.entries, prefixes)
 
 
@@ -101,8 +105,10 @@ def empty_like(param: Tensor, layout: Layout, dtype: torch.dtype | None) -> Tens
 
 def read_state_dict(
     prefix: str, model: nn.Module, checkpoint: Checkpoint, own: Callable[[str], str], targets: dict[str, Tensor]
-) -> dict[str, Any]:
-    """In a write phase: a state dict in torch's form, for an optimizer that need not exist yet.
+) -> tuple[dict[str, Any], list[str]]:
+    """In a write phase: a state dict in torch's form, and the name of each of its numbered parameters.
+
+    The optimizer need not exist yet.
 
     Its sharded tensors are added to `targets`, for the caller to fill. The state of a parameter that `model` lacks is
     read whole.
@@ -122,12 +128,7 @@ def read_state_dict(
             else:
                 values[key] = checkpoint.read(entry)
     groups = [group | {"params": [numbers[name] for name in group["params"]]} for group in outline["param_groups"]]
-    return outline["other"] | {"state": state | outline["other_state"], "param_groups": groups}
-
-
-def saved_names(prefix: str, checkpoint: Checkpoint) -> list[str]:
-    """Of the parameters, by their numbers in `read_state_dict`."""
-    return [name for group in checkpoint.read(f"{prefix}.outline")["param_groups"] for name in group["params"]]
+    return outline["other"] | {"state": state | outline["other_state"], "param_groups": groups}, listed
 
 
 def in_own_order(

@@ -196,8 +196,9 @@ class GraphExecutor:
         for_autograd = {}
         by_index, reducer = dict(zip(self._ops[number].indices, grads)), self._runtime.reducer
         for index, grad in by_index.items():
-            if (factor := self._weights[index].model.gradient_factor) and index in self._reduced and factor() != 1:
-                grad = by_index[index] = grad * factor()
+            factor_of_pass = self._weights[index].model.gradient_factor
+            if factor_of_pass and index in self._reduced and (factor := factor_of_pass()) != 1:
+                grad = by_index[index] = grad * factor
             if index in self._for_autograd:
                 for_autograd[index] = grad.to(self._weights[index].grad_dtype)
             elif index in self._reduced and index not in self._sent:

@@ -101,9 +101,10 @@ def _is_set_to(call: Call) -> bool:
 def on_whole_operands(op: Any, *args: Any, **kwargs: Any) -> Any:
     """For an operator that takes functions, such as `cond`. The weights that they read are among its operands."""
 
-    is_traced = any(isinstance(tensor._source, Traced) for tensor in sharded_in(compat.flatten((args, kwargs))[0]))
-    if not is_traced and (launch := compat.triton_launch_of(op)):
-        return launch(*args, **kwargs)  # The kernel asks for addresses, and a write through one is then found.
+    if launch := compat.triton_launch_of(op):
+        operands = sharded_in(compat.flatten((args, kwargs))[0])
+        if not any(isinstance(tensor._source, Traced) for tensor in operands):
+            return launch(*args, **kwargs)  # The kernel asks for addresses, and a write through one is then found.
 
     def whole(tensor: Any) -> Tensor:
         if not isinstance(tensor, ShardedTensor):
