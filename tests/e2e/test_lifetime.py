@@ -28,7 +28,7 @@ def resources():
     return process.num_threads(), process.num_fds(), [thread.name for thread in threading.enumerate()]
 
 
-def settles(condition):
+def comes_true(condition):
     deadline = time.monotonic() + 20
     while not condition() and time.monotonic() < deadline:
         time.sleep(0.05)
@@ -63,12 +63,12 @@ def ten_models():
         rows = weakref.ref(model.layers[0].weight.to_local().untyped_storage())
         del trial, model, run
         gc.collect()
-        assert settles(lambda rows=rows: rows() is None)
-        assert settles(lambda: not any(name.startswith("zcompile") for name in resources()[2]))
+        assert comes_true(lambda rows=rows: rows() is None)
+        assert comes_true(lambda: not any(name.startswith("zcompile") for name in resources()[2]))
         sizes.append(census()[1])
         start = resources() if index == 1 else start
         dist.barrier()
-    assert settles(lambda: resources() == start), (resources(), start)
+    assert comes_true(lambda: resources() == start), (resources(), start)
     assert sizes[-1] <= sizes[1]
 
 

@@ -111,7 +111,7 @@ def whole(value):
 
 
 def matches_unsharded(script, path, tolerance=2e-5, lockstep=False, device="cpu", patience=0.3, **options):
-    """With `lockstep`, also require that the ranks never fell back to one-sided transfers."""
+    """With `lockstep`, also require that the ranks never fell back to peer fetches."""
     expected = Trial("whole", device)
     script(expected)
     zcompile.comm_log.reset()

@@ -25,7 +25,7 @@ class StrictTransport(transport.Transport):
 
     NCCL's calls do not hold the host, so the order takes in the user's own collectives, on any NCCL group: ranks that
     share a group must have started equally many on it. Two other threads act for the one that trains, and are
-    allowed: that of a CUDA backward pass, and the one that settles a lease.
+    allowed: that of a CUDA backward pass, and the one that drains a replay.
     """
 
     max_delay, one_thread = 0.0, True
@@ -56,8 +56,8 @@ class StrictTransport(transport.Transport):
         return self._checked("reduce_scatter", buffers, lambda: self.inner.reduce_scatter(buffers, sums))
 
     def _checked(self, kind, buffers, start):
-        settling = threading.current_thread().name == "zcompile-settle"
-        if self.one_thread and not settling and not (buffers[0].is_cuda and compat.backward_id() is not None):
+        draining = threading.current_thread().name == "zcompile-drain"
+        if self.one_thread and not draining and not (buffers[0].is_cuda and compat.backward_id() is not None):
             self._thread = self._thread or threading.current_thread()
             if threading.current_thread() is not self._thread:
                 raise OrderError(f"{kind} was started by a second thread")

@@ -63,7 +63,7 @@ def test_a_write_phase_belongs_to_the_thread_that_trains_and_is_published_at_its
 def test_the_agreement_is_a_barrier_inside_a_write_phase_and_first_pays_what_a_graph_owes(comm, server):
     phases, client = WritePhases(server), client_that_says(Verdict(True))
     agreement = Agreement(client, phases, comm)
-    agreement.lease.unfinished = owed = mock.Mock()
+    agreement.replay.unfinished = owed = mock.Mock()
     agreement.try_agree("key", "reading")
     phases.begin()
     agreement.try_agree("key", "reading")
@@ -88,13 +88,15 @@ def test_the_registry_numbers_shards_by_phase_and_serves_those_that_outlive_it(c
 
 @pytest.mark.parametrize("lockstep", [True, False])
 def test_the_unsharder_gathers_in_lockstep_and_else_fetches(lockstep, comm, server):
-    phases, client, one_sided = WritePhases(server), client_that_says(Verdict(lockstep)), mock.Mock()
+    phases, client, peer_transfers = WritePhases(server), client_that_says(Verdict(lockstep)), mock.Mock()
     phases.begin()
     shard = ShardRegistry(comm, server, phases, {}, mock.Mock()).new_shard("w", torch.tensor([1.0, 2.0]), (5,), (1,))
     phases.end()
     agreement, offload = Agreement(client, phases, comm), Offload(comm, mock.Mock())
-    work = Unsharder(comm, client, agreement, phases, one_sided, offload, mock.Mock()).gather([shard], [torch.half])
+    work = Unsharder(comm, client, agreement, phases, peer_transfers, offload, mock.Mock()).gather(
+        [shard], [torch.half]
+    )
     if lockstep:
-        assert work.wait()[0].tolist() == [1, 2, 1, 2, 1] and not one_sided.fetch.called
+        assert work.wait()[0].tolist() == [1, 2, 1, 2, 1] and not peer_transfers.fetch.called
     else:
-        assert work is one_sided.fetch.return_value and one_sided.fetch.call_args.args[::2] == ([shard.id], 1)
+        assert work is peer_transfers.fetch.return_value and peer_transfers.fetch.call_args.args[::2] == ([shard.id], 1)

@@ -79,10 +79,10 @@ def _meet(runtime: Runtime, what: str, flags: int) -> int:
     runtime.checks.finish()  # No file may hold weights that a failed check has spoiled.
     interrupted = bool(interrupts.remark())
     if interrupted and not runtime.reducer.dirty:  # a peer that got further may be waiting at one
-        runtime.reducer.fence(what)
+        runtime.reducer.sync_grads(what)
     flags = runtime.agreement.barrier(what, what, flags=flags << 1 | interrupted, same_cleared=False).flags
     if flags & 1:
-        runtime.reducer.fence(what)
+        runtime.reducer.sync_grads(what)
     return flags >> 1
 
 

@@ -37,9 +37,9 @@ class Collectives:
         packing = self._packing(items)
         buffers = [message.empty() for message in packing.messages]
         landings = [message.landings(buffer) for message, buffer in zip(packing.messages, buffers)]
-        wholes: list[Any] = [None] * len(items)
+        all_unsharded: list[Any] = [None] * len(items)
         for index in packing.empty:
-            wholes[index] = torch.empty(items[index].layout.shape, dtype=items[index].dtype, device=self._device)
+            all_unsharded[index] = torch.empty(items[index].layout.shape, dtype=items[index].dtype, device=self._device)
 
         def send() -> Finish:
             if after is not None:
@@ -57,9 +57,9 @@ class Collectives:
 
         def unpack() -> list[Tensor]:
             for message, buffer, places in zip(packing.messages, buffers, landings):
-                for index, whole in zip(message.indices, message.unpack(buffer, places)):
-                    wholes[index] = whole
-            return wholes
+                for index, unsharded in zip(message.indices, message.unpack(buffer, places)):
+                    all_unsharded[index] = unsharded
+            return all_unsharded
 
         return self._start("gather", "allgather", packing.nbytes, what, send, unpack)
 

@@ -17,7 +17,7 @@ from zcompile.control.ballots import Ballot, Need, Verdict
 from zcompile.control.client import ControlClient
 from zcompile.control.fallbacks import Fallbacks
 from zcompile.control.kernel_loads import KernelLoads, warn_of_one_queue
-from zcompile.control.lease import Lease
+from zcompile.control.replay import Replay
 from zcompile.control.votes import VOTE_BITS, digest, unanimous, vote
 from zcompile.control.wire import start_thread
 from zcompile.control.write_phase import WritePhases
@@ -28,7 +28,7 @@ from zcompile.profiling import logged
 MIN_PATIENCE = 1.0
 # Or this long, for work that they are expected to join: they are probably just waiting for data.
 STRAGGLER_PATIENCE = 30.0
-_ONE_SIDED_BYTES_PER_SECOND = 200e6
+_PEER_FETCH_BYTES_PER_SECOND = 200e6
 
 
 class Agreement:
@@ -36,18 +36,18 @@ class Agreement:
 
     # The order of collectives is the whole process's, so only the runtime that agreed last may have a pass open.
     _latest: weakref.ref[Agreement] | None = None
-    settle: Callable[[], None]  # all ranks call it after a barrier at which any was `unsettled`
+    reconcile: Callable[[], None]  # all ranks call it after a barrier at which any was `needs_reconciling`
 
     def __init__(self, client: ControlClient, phases: WritePhases, comm: Communicator) -> None:
         self._client, self._phases, self._comm = client, phases, comm
-        self.fallbacks, self.lease = Fallbacks(), Lease(comm.streams, comm.compute)
+        self.fallbacks, self.replay = Fallbacks(), Replay(comm.streams, comm.compute)
         self.kernel_loads = KernelLoads(comm.streams)
         self.cleared: list[int] = []  # the gradients dropped since the last barrier
-        self.unsettled = False
+        self.needs_reconciling = False
         self._grad_enabled = False  # when a model was last called
         self._shared_work: set[str] = set()  # what last ran in lockstep, outside training
         self._compiled_at = -math.inf  # when the compiler was last seen running
-        self._settling: threading.Thread | None = None
+        self._draining: threading.Thread | None = None
         if len(client.names) > 1:
             compat.before_each_collective(leave_any_pass, _after_users_collective)
             if comm.device.type == "cuda":
@@ -66,13 +66,13 @@ class Agreement:
     def training(self) -> bool:
         return self._grad_enabled or compat.backward_id() is not None
 
-    def leased(self, key: Hashable, flags: int = 0) -> Verdict | None:
+    def replayed(self, key: Hashable, flags: int = 0) -> Verdict | None:
         """The verdict on a step of a pass, if the lease has it. If not, call `try_agree` with `in_pass`."""
         if self._phases.current or self._phases.off_training_thread or not self._can_communicate():
             return None
         self._claim()
         self._client.active = True
-        union = self.lease.take(key, flags)
+        union = self.replay.take(key, flags)
         return None if union is None else Verdict(True, union)
 
     def try_agree(
@@ -90,16 +90,16 @@ class Agreement:
         if self._phases.off_training_thread or not self._can_communicate():
             return Verdict(False)
         if in_pass:
-            flags = flags << VOTE_BITS | self.lease.offer(key)
+            flags = flags << VOTE_BITS | self.replay.offer(key)
         else:
             self.end_pass()
-        patience = min(MIN_PATIENCE + nbytes / _ONE_SIDED_BYTES_PER_SECOND, self._client.timeout / 2)
-        ballot = Ballot([self._client.rank], digest(key), what, "try", patience, flags, behind=self.lease.behind)
+        patience = min(MIN_PATIENCE + nbytes / _PEER_FETCH_BYTES_PER_SECOND, self._client.timeout / 2)
+        ballot = Ballot([self._client.rank], digest(key), what, "try", patience, flags, behind=self.replay.behind)
         ballot.straggling = STRAGGLER_PATIENCE if training or what in self._shared_work else 0
         verdict = self._propose(ballot)
         if in_pass:
             alike, verdict.flags = unanimous(verdict.flags), verdict.flags >> VOTE_BITS
-            self.lease.note(key, verdict.flags if verdict.lockstep else None, alike)
+            self.replay.note(key, verdict.flags if verdict.lockstep else None, alike)
         if not verdict.lockstep:
             self._shared_work.discard(what)
             self.fallbacks.note(what, verdict.reason)
@@ -116,7 +116,7 @@ class Agreement:
         if self.cleared:
             what += f", after clearing {len(self.cleared)} gradients"
         key = digest((key, sorted(self.cleared)) if same_cleared else key)
-        what, flags, since = what + interrupts.remark(), flags << 1 | self.unsettled, time.monotonic()
+        what, flags, since = what + interrupts.remark(), flags << 1 | self.needs_reconciling, time.monotonic()
         while True:
             ballot = Ballot([self._client.rank], key, what, need, MIN_PATIENCE, flags, straggling=STRAGGLER_PATIENCE)
             verdict = self._propose(ballot)
@@ -137,10 +137,10 @@ class Agreement:
             )
         if verdict.lockstep and same_cleared:
             self.cleared.clear()
-        unsettled, verdict.flags = verdict.flags & 1, verdict.flags >> 1
-        if unsettled:
-            self.unsettled = False
-            self.settle()
+        needs_reconciling, verdict.flags = verdict.flags & 1, verdict.flags >> 1
+        if needs_reconciling:
+            self.needs_reconciling = False
+            self.reconcile()
         return verdict
 
     def all_equal(self, value: object, what: str) -> bool:
@@ -176,7 +176,7 @@ class Agreement:
     def end_pass(self, barrier: bool = False) -> None:
         self._claim()
         if self._can_communicate():
-            self.lease.end_pass(barrier)
+            self.replay.end_pass(barrier)
 
     def _claim(self) -> None:
         if not Agreement._latest or Agreement._latest() is not self:
@@ -186,7 +186,7 @@ class Agreement:
     def _can_communicate(self) -> bool:
         if self._client.failure:
             return False
-        if not (usable := self._comm.dp_group.usable()) and self.lease.owes:
+        if not (usable := self._comm.dp_group.usable()) and self.replay.owes:
             self._client.abort(f"rank {self._client.names[self._client.rank]} destroyed its process group in mid-pass")
         return usable
 
@@ -198,19 +198,19 @@ class Agreement:
         # A rank that compiles will go on by itself. Settling would leave it to fetch the rest of its pass over TCP.
         usual = min(STRAGGLER_PATIENCE, longest)
         patience = longest if time.monotonic() - self._compiled_at < usual else usual
-        if self.lease.overdue(patience) and not (self._settling and self._settling.is_alive()):
-            self._settling = start_thread("settle", self._settle, patience)
+        if self.replay.overdue(patience) and not (self._draining and self._draining.is_alive()):
+            self._draining = start_thread("drain", self._drain, patience)
 
-    def _settle(self, patience: float) -> None:
+    def _drain(self, patience: float) -> None:
         try:
             if self._can_communicate():
-                self.lease.settle_if_idle(patience)
+                self.replay.drain_if_idle(patience)
         except Exception as error:  # the thread that trains raises it, at its next agreement
             self._client.abort(f"rank {self._client.names[self._client.rank]} could not finish a pass: {error}")
 
     def before_foreign_collective(self) -> None:
         if not self._phases.off_training_thread and self._can_communicate():
-            self.lease.before_foreign_collective()
+            self.replay.before_foreign_collective()
 
 
 def leave_any_pass() -> None:

@@ -45,16 +45,16 @@ class ShardServer:
         for shard in shards:
             self.shards.pop(shard, None)
 
-    def add_pushed(self, fence_id: int, rows: Iterable[tuple[int, Tensor]]) -> None:
+    def add_pushed(self, sync_id: int, rows: Iterable[tuple[int, Tensor]]) -> None:
         with self._changed:
-            sums = self._pushed.setdefault(fence_id, {})
+            sums = self._pushed.setdefault(sync_id, {})
             for weight, part in rows:
                 wide = torch.promote_types(part.dtype, torch.float32)
                 sums[weight] = sums[weight].add_(part) if weight in sums else part.to(wide)
 
-    def take_pushed(self, fence_id: int) -> dict[int, Tensor]:
+    def take_pushed(self, sync_id: int) -> dict[int, Tensor]:
         with self._changed:
-            return self._pushed.pop(fence_id, {})
+            return self._pushed.pop(sync_id, {})
 
     def close(self) -> None:
         with self._changed:

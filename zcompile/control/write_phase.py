@@ -44,7 +44,7 @@ class WritePhases:
         return threading.get_ident() != self._thread and compat.backward_id() is None
 
     @property
-    def is_onlooker(self) -> bool:
+    def is_non_training_thread(self) -> bool:
         """Such a thread, a logger's say, must not take over training just by reading a gradient."""
         return self.off_training_thread and not hasattr(self.runs_models, "trains")
 

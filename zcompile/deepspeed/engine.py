@@ -222,7 +222,7 @@ class Engine(nn.Module):
         """Free the whole copies of weights that this rank has kept. They are gathered again when needed."""
         for weight in sharded_weights(self.module):
             if not weight.pin_count:
-                weight.shard.keep(None)
+                weight.shard.retain(None)
         self._runtime.comm.streams.empty_cache()
 
     def offload_states(

@@ -117,8 +117,8 @@ def _begin(runtime: Runtime, pairs: _Pairs, optimizer: Optimizer, frame: FrameTy
             extension.take_gradient_now(param)
         else:
             take_gradient_now(param)
-    if runtime.reducer.dirty or not runtime.reducer.fenced:
-        runtime.reducer.fence(f"{what}, with new gradients" if runtime.reducer.dirty else what)
+    if runtime.reducer.dirty or not runtime.reducer.synced:
+        runtime.reducer.sync_grads(f"{what}, with new gradients" if runtime.reducer.dirty else what)
     with compat.plain_ops():
         runtime.unsharder.detach_casts([weight.shard for weight in weights])
     # State that was loaded or made before the step is whole. Keep only the rows of it from here on.
@@ -134,14 +134,14 @@ def _begin(runtime: Runtime, pairs: _Pairs, optimizer: Optimizer, frame: FrameTy
     key = ("step", [weight.id for weight in weights], len(whole))
     runtime.budget.verdict = runtime.agreement.barrier(key, what, flags=runtime.budget.flags(weights)).flags
     runtime.phases.begin(frame)
-    runtime.own_values.before_step(weights)
+    runtime.rank_local.before_step(weights)
     interrupts.forget()
-    runtime.reducer.fenced = False
+    runtime.reducer.synced = False
     for weight in weights:
         weight.shard.edits = ()
         weight.grad_source = None
-        if weight.grad and weight.may_be_at_hand:
-            weight.shard.keep(None)  # it is about to be stale, and the step may need the memory
+        if weight.grad and weight.may_be_resident:
+            weight.shard.retain(None)  # it is about to be stale, and the step may need the memory
     for value, weight in whole.items():  # in place: the optimizer may hold it elsewhere too
         compat.become(
             value, wrap(shard_from(runtime, f"optimizer state for {weight.name}", value, on_host=weight.shard.on_host))

@@ -118,8 +118,8 @@ def _require_alike(
         marks = as_numbers([fingerprint([param, param.grad]) for param in params])
     what = f"stepping {names[0]}, which is not sharded"
     # Peers that have read a gradient are waiting at its fence.
-    if runtimes and (runtime.reducer.dirty or not runtime.reducer.fenced):
-        runtime.reducer.fence(what)
+    if runtimes and (runtime.reducer.dirty or not runtime.reducer.synced):
+        runtime.reducer.sync_grads(what)
     verdict = runtime.agreement.try_agree(("unsharded", len(params)), what, flags=vote(marks), training=bool(runtimes))
     if not verdict.lockstep or unanimous(verdict.flags):
         return

@@ -35,7 +35,7 @@ class GradGate:
         recorder: Recorder, access: GradAccess,
     ) -> None:  # fmt: skip
         self._agreement, self._phases, self._reducer, self._unsharder = agreement, phases, reducer, unsharder
-        self._recorder, self._access, self._sweep = recorder, access, access.sweep
+        self._recorder, self._access, self._loop = recorder, access, access.loop
 
     # The average
 
@@ -46,24 +46,24 @@ class GradGate:
         *sweep* over the parameters starts, it asks; peers that ran none either are asking the same. A sweep is one
         line of code going up through the ids of one model.
         """
-        reducer, sweep = self._reducer, self._sweep
+        reducer, loop = self._reducer, self._loop
         if not trainable and weight.grad is None and not reducer.has_sent(weight):
             return
-        rising = weight.id > sweep.last or (clearing and weight.id == sweep.last)
-        sweep.last = weight.id
-        if not (reducer.dirty or weight.cleared_at == reducer.fence_id or not weight.model.live_gradients):
+        rising = weight.id > loop.last or (clearing and weight.id == loop.last)
+        loop.last = weight.id
+        if not (reducer.dirty or weight.cleared_at == reducer.sync_id or not weight.model.live_gradients):
             return
         place, by_torch, zeroing = _reader()
-        known, sweep.place = sweep.place, (id(weight.model), CLEARING if clearing or zeroing else place)
-        if not reducer.dirty and (self._phases.current or (rising and (clearing or known == sweep.place))):
+        known, loop.place = loop.place, (id(weight.model), CLEARING if clearing or zeroing else place)
+        if not reducer.dirty and (self._phases.current or (rising and (clearing or known == loop.place))):
             return
-        if self._phases.is_onlooker and not (clearing or by_torch):
-            sweep.peeked = (reducer.fence_id, weight.name) if reducer.dirty else None
+        if self._phases.is_non_training_thread and not (clearing or by_torch):
+            loop.peeked = (reducer.sync_id, weight.name) if reducer.dirty else None
             return
         ends_accumulation = by_torch and not zeroing and not weight.model.no_sync
         if ends_accumulation and reducer.is_unsynced(weight.model):
             weight.model.cut_short = weight.name
-        reducer.fence(f"reading or clearing the gradient of {weight.name}")
+        reducer.sync_grads(f"reading or clearing the gradient of {weight.name}")
         if ends_accumulation:
             reducer.averaged_early -= reducer.of_model(weight.model, reducer.averaged_early)
 
@@ -77,7 +77,7 @@ class GradGate:
         if not weight or weight.grad is not shard or self._phases.off_training_thread:
             return
         if reducer.dirty:
-            reducer.fence(f"using {shard.name}")
+            reducer.sync_grads(f"using {shard.name}")
         if looks and weight.id in reducer.averaged_early and not self._phases.current:
             raise ShardingError(
                 f"After a backward pass under no_sync, {shard.name} should be this rank's own, but it has been "
@@ -85,7 +85,7 @@ class GradGate:
             )
 
     def after_step(self, weights: list[ShardedParam]) -> None:
-        self._sweep.last = math.inf
+        self._loop.last = math.inf
         if self._reducer.averaged_early:
             self._reducer.averaged_early.difference_update(weight.id for weight in weights)
         for model in {weight.model for weight in weights}:
@@ -94,19 +94,19 @@ class GradGate:
 
     # This rank's own
 
-    def is_own(self, weight: ShardedParam) -> bool:
+    def is_rank_local(self, weight: ShardedParam) -> bool:
         """Whether `.grad` is now this rank's own gradient. If so, it is held and shown."""
         reducer, backward = self._reducer, compat.backward_id()
         if backward is None and not (reducer.dirty and reducer.is_unsynced(weight.model)):
             return False
-        if self._phases.current or self._phases.is_onlooker:
+        if self._phases.current or self._phases.is_non_training_thread:
             return False
         if backward is None and not weight.model.no_sync and _reader()[1]:
             return False  # torch's clipping, unscaling and clearing lead to a step, which all ranks take together
         if weight in reducer.held.shown:
             weight.comm.compute.run(reducer.hold_waiting, weight)
             return True
-        if backward is not None and weight.fenced_in == backward:  # an optimizer in its hook has taken the average
+        if backward is not None and weight.synced_in == backward:  # an optimizer in its hook has taken the average
             return False
         with compat.plain_ops():
             complete = self._complete_earlier_passes(weight, backward)
@@ -127,7 +127,7 @@ class GradGate:
         what = f"reading the gradient of {weight.name} in mid-accumulation"
         if not self._agreement.try_agree("earlier passes", what, training=True).lockstep:
             return False
-        reducer.fence(what, everything=False)
+        reducer.sync_grads(what, everything=False)
         return True
 
     def _show(self, weight: ShardedParam, with_average: bool) -> None:
@@ -143,7 +143,7 @@ class GradGate:
         if not weight.defer_reduce:  # so the plan does not allow for it
             self._recorder.track(reducer.held.grads.get(weight))
 
-    def assign_own(self, weight: ShardedParam, value: Tensor | None) -> None:
+    def assign_rank_local(self, weight: ShardedParam, value: Tensor | None) -> None:
         if self._reducer.held.grads.pop(weight, None) is not value:
             self._reducer.held.release(weight)
         if value is not None:

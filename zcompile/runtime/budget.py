@@ -47,7 +47,7 @@ class Budget:
         self._comm, self._agreement, self._registry, self._params = comm, agreement, registry, registry.params
         self._recorder, self._reducer, self._depth = recorder, reducer, depth
         self.limit: int | None = None  # of the last plan
-        self._fence_id = 0
+        self._sync_id = 0
         self._expected: dict[bool, float] | None = None  # the most that the plan allows for, forward and backward
         self._accumulation = 0  # what gradients would add to a forward pass, if the plan saw none that follows one
         self._planned = self._previous = 0  # signatures
@@ -165,7 +165,7 @@ class Budget:
 
     def before_edit(self, weights: Sequence[ShardedParam]) -> None:
         """The first write after new gradients is the step of a hand-written optimizer."""
-        if weights and self._fence_id != self._reducer.fence_id:
+        if weights and self._sync_id != self._reducer.sync_id:
             self._recorder.begin_update(self._params.values())
             self.end_step(self._params.values())
 
@@ -186,9 +186,9 @@ class Budget:
 
     def end_step(self, stepped: Iterable[ShardedParam]) -> None:
         weights, verdict, self.verdict = list(stepped), self.verdict, _DOUBTS
-        if self._stepped and self._fence_id != self._reducer.fence_id:  # the other gradients were not for this step
+        if self._stepped and self._sync_id != self._reducer.sync_id:  # the other gradients were not for this step
             self._awaits_optimizers = False
-        self._fence_id = self._reducer.fence_id
+        self._sync_id = self._reducer.sync_id
         if compat.backward_id() is not None:  # an optimizer in a hook steps one parameter, and the pass goes on
             return
         self._stepped |= {weight.id for weight in weights}
@@ -234,7 +234,7 @@ class Budget:
         # between steps always shows.
         untracked = memory.allocated - max(self._recorder.live, self._recorder.last_live)
         if untracked > self._unseen:
-            kept = sum([weight.shard.kept_bytes for weight in self._params.values()])
+            kept = sum([weight.shard.retained_bytes for weight in self._params.values()])
             held = sum([grad.nbytes for grad in self._reducer.held.grads.values()])
             self._unseen = max(self._unseen, untracked - kept - held)
 
@@ -307,9 +307,9 @@ class Budget:
             weight.planned_nbytes = weight.nbytes
             weight.defer_reduce = defer or weight.id in decisions.defer_reduce
             if not weight.reshard.keeps(backward=True) and not weight.pin_count:
-                weight.shard.keep(None)
+                weight.shard.retain(None)
         if self.decisions() != before:
-            self._agreement.lease.forget()
+            self._agreement.replay.forget()
             residency.change()
 
 

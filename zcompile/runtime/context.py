@@ -11,7 +11,7 @@ from zcompile.control.agreement import Agreement
 from zcompile.control.client import ControlClient
 from zcompile.control.device_checks import DeviceChecks
 from zcompile.control.meetings import Meetings
-from zcompile.control.one_sided import OneSided
+from zcompile.control.peer_transfers import PeerTransfers
 from zcompile.control.shard_server import ShardServer
 from zcompile.control.write_phase import WritePhases
 from zcompile.errors import ShardingError
@@ -19,8 +19,8 @@ from zcompile.planning.buckets import least_depth
 from zcompile.runtime.access import GradGate
 from zcompile.runtime.budget import Budget
 from zcompile.runtime.offload import Offload
-from zcompile.runtime.own_values import OwnValues
 from zcompile.runtime.prefetcher import Prefetcher
+from zcompile.runtime.rank_local import RankLocalValues
 from zcompile.runtime.recorder import Recorder
 from zcompile.runtime.reducer import GradReducer
 from zcompile.runtime.registry import ShardRegistry
@@ -43,18 +43,18 @@ class Runtime:
         self.agreement = agreement = Agreement(client, phases, comm)
         self.checks = DeviceChecks(comm.streams)
         self.meetings = Meetings(client)
-        self.one_sided = one_sided = OneSided(client, server, comm)
+        self.peer_transfers = peer_transfers = PeerTransfers(client, server, comm)
         self.recorder = recorder = Recorder(comm, phases, params, depth)
         self.registry = registry = ShardRegistry(comm, server, phases, params, recorder.track)
         self.offload = offload = Offload(comm, recorder.track)
-        self.unsharder = unsharder = Unsharder(comm, client, agreement, phases, one_sided, offload, recorder.track)
+        self.unsharder = unsharder = Unsharder(comm, client, agreement, phases, peer_transfers, offload, recorder.track)
         self.prefetcher = Prefetcher(comm.compute, unsharder, agreement, phases, recorder, params, depth)
-        self.reducer = GradReducer(comm, agreement, phases, one_sided, server, registry, offload, recorder, depth)
+        self.reducer = GradReducer(comm, agreement, phases, peer_transfers, server, registry, offload, recorder, depth)
         self.gate = GradGate(agreement, phases, self.reducer, unsharder, recorder, registry.access)
         self.budget = Budget(comm, agreement, registry, recorder, self.reducer, depth)
-        self.own_values = OwnValues(comm, agreement, phases, unsharder, self.prefetcher, self.budget, params)
+        self.rank_local = RankLocalValues(comm, agreement, phases, unsharder, self.prefetcher, self.budget, params)
         # The calls that go the other way.
-        agreement.settle = self.own_values.settle
+        agreement.reconcile = self.rank_local.reconcile
         phases.on_begin += [self.prefetcher.forget, offload.before_writes]
         phases.on_end += [registry.share_new, comm.compute.join]
         recorder.on_event = self.budget.expect
@@ -92,14 +92,14 @@ class Runtime:
 
     def close(self) -> None:
         self.client.close()
-        self.one_sided.close()
+        self.peer_transfers.close()
         self.comm.close()
         # With these links cut, the parts and the buffers that they hold go without a garbage collection.
         self.phases.on_begin.clear()
         self.phases.on_end.clear()
-        self.agreement.lease.forget()
+        self.agreement.replay.forget()
         del _runtimes[self.comm], self.recorder.on_event, self.prefetcher, self.reducer, self.gate, self.budget
-        del self.agreement.settle, self.own_values
+        del self.agreement.reconcile, self.rank_local
 
 
 def live_runtimes() -> list[Runtime]:

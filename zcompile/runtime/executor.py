@@ -126,12 +126,15 @@ class GraphExecutor:
             uses = [tuple([weights[index].id for index in indices]) for indices in self._uses]
             later = prefetcher.announce(uses, weights[0].model, self._backward)
         self._present: dict[int, Copy] = {}
-        at_hand, copied = [], []
+        resident, copied = [], []
         for index in self._last_use:
             weight = weights[index]
-            if weight.may_be_at_hand and (whole := prefetcher.at_hand(weight.shard, self._dtypes[index])) is not None:
-                self._present[index] = Copy(whole)
-                at_hand.append(index)
+            if (
+                weight.may_be_resident
+                and (unsharded := prefetcher.resident(weight.shard, self._dtypes[index])) is not None
+            ):
+                self._present[index] = Copy(unsharded)
+                resident.append(index)
             elif self._trains and (copy := prefetcher.copies.get(weight.id)):
                 self._present[index] = copy
                 copied.append(index)
@@ -139,7 +142,9 @@ class GraphExecutor:
         held, computed = self._runtime.reducer.held, self._schedule.gradient_dtypes
         holding = [index for index in self._reduced if held.has(weights[index])] if held.grads or held.shown else ()
         widened = [index for index in holding if computed[index] != weights[index].grad_dtype]
-        situation = Situation(self._backward, tuple(at_hand), tuple(copied), tuple(self._reduced), sent, tuple(widened))
+        situation = Situation(
+            self._backward, tuple(resident), tuple(copied), tuple(self._reduced), sent, tuple(widened)
+        )
         key = (self._schedule.text, serials, situation, later.key, tuple(prefetcher.copies))
         return prefetcher.recall(key, GraphPlan, self._schedule, weights, situation, later, prefetcher)
 
@@ -155,7 +160,7 @@ class GraphExecutor:
             # What this rank would do beyond the graph's own nodes. That happens only if all would do the same.
             alive = tuple(map(len, self._beyond))
             asked = flags << VOTE_BITS | _vote(plan.outlook, alive, tuple(secondaries[1:]), window)
-            if not (verdict := agreement.leased(key, asked)):
+            if not (verdict := agreement.replayed(key, asked)):
                 moving = [*self._pick(plan.moving), *(weight for extra in self._beyond for weight in extra)]
                 what = f"running a {'backward' if self._backward else 'forward'} graph on {names(moving)}"
                 nbytes = sum(weight.nbytes for weight in moving)
@@ -165,7 +170,7 @@ class GraphExecutor:
                 self._soon, self._beyond, window = frozenset(), [], 0
         self._moving, self._sent, self._widened, self._due = plan.moves(flags, window)
         if self._lockstep:
-            runtime.agreement.lease.unfinished = self._finish_for_peers
+            runtime.agreement.replay.unfinished = self._finish_for_peers
 
     # The graph's nodes
 
@@ -181,12 +186,12 @@ class GraphExecutor:
         after_use = self._runtime.prefetcher.after_use
         for index, dtype in zip(self._uses[use], self._ops[number].dtypes):
             weight, copy, last = self._weights[index], self._present.pop(index, None), self._last_use[index] == use
-            whole = copy.wait() if copy else moved[index]
-            arrived[index] = whole if whole.dtype == dtype else whole.to(dtype)
+            unsharded = copy.wait() if copy else moved[index]
+            arrived[index] = unsharded if unsharded.dtype == dtype else unsharded.to(dtype)
             if not last and index in self._stays:
-                self._present[index] = Copy(whole)
+                self._present[index] = Copy(unsharded)
             if self._trains:
-                after_use(weight, whole, self._backward, last and index in self._soon)
+                after_use(weight, unsharded, self._backward, last and index in self._soon)
         self._check_done()
         return arrived
 
@@ -229,11 +234,11 @@ class GraphExecutor:
             elif moving := self._moving[use]:
                 shards = [self._weights[index].shard for index in moving]
                 dtypes = [self._dtypes[index] for index in moving]
-                self._gathers[use] = self._runtime.unsharder.gather(shards, dtypes, self._lockstep, working=True)
+                self._gathers[use] = self._runtime.unsharder.gather(shards, dtypes, self._lockstep, for_compute=True)
 
     def _check_done(self) -> None:
         if self._lockstep and self._reached == len(self._ops):
-            self._runtime.agreement.lease.unfinished = None
+            self._runtime.agreement.replay.unfinished = None
 
     def _pick(self, indices: Sequence[int]) -> list[ShardedParam]:
         return [self._weights[index] for index in indices]
@@ -241,7 +246,7 @@ class GraphExecutor:
     def _finish_for_peers(self) -> None:
         """The graph was interrupted, but the peers still run its collectives. If it does go on, it goes alone."""
         runtime, reached, started, mine = self._runtime, self._reached, self._started, set(self._gathers)
-        runtime.agreement.lease.unfinished = None
+        runtime.agreement.replay.unfinished = None
         with compat.plain_ops():
             for number in range(reached, len(self._ops)):
                 self._reach(number)

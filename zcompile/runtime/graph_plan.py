@@ -39,7 +39,7 @@ class Situation(NamedTuple):
     """Each of these lists indices."""
 
     backward: bool
-    at_hand: tuple[int, ...]  # kept whole, or read in place
+    resident: tuple[int, ...]  # kept whole, or read in place
     copied: tuple[int, ...]  # prefetched
     reduced: tuple[int, ...]  # their gradients go to the reducer
     sent: tuple[int, ...]  # and of those, these are not held back
@@ -64,7 +64,7 @@ class GraphPlan:
         self.stays = {
             index
             for index in schedule.last_use
-            if (weight := weights[index]).in_place or weight.pin_count or weight.keeps(situation.backward)
+            if (weight := weights[index]).in_place or weight.pin_count or weight.is_retained_after(situation.backward)
         }
         self.costs: list[int] = []  # how much of the window each use takes, and then each group that follows
         lacking = self._find_lacking(weights, situation)
@@ -109,7 +109,7 @@ class GraphPlan:
 
     def _find_lacking(self, weights: Sequence[ShardedParam], situation: Situation) -> set[tuple[int, int]]:
         """Which weights this rank lacks at which use."""
-        lasting, present, lacking = set(situation.at_hand), {*situation.at_hand, *situation.copied}, set()
+        lasting, present, lacking = set(situation.resident), {*situation.resident, *situation.copied}, set()
         for number, indices in enumerate(self._schedule.uses):
             lacking |= {(number, index) for index in indices if index not in present}
             self.costs.append(self._cost([weights[index] for index in indices if index not in lasting]))
@@ -133,7 +133,9 @@ class GraphPlan:
         known, extras = {weights[index] for index in self._schedule.last_use}, []
         for group in map(prefetcher.weights, later.groups):
             extras.append(tuple(w.id for w in group if w not in known and w.id not in prefetcher.copies))
-            self.costs.append(self._cost([w for w in group if w not in known or not w.keeps(backward=False)]))
+            self.costs.append(
+                self._cost([w for w in group if w not in known or not w.is_retained_after(backward=False)])
+            )
             known.update(group)
         return extras
 

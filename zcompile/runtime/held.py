@@ -58,7 +58,7 @@ class HeldGradients:
             if weight in self.grads:
                 self.grads[weight] = self.grads[weight].detach()
             for tensor in self.kept[weight].values():
-                tensor._fence = functools.partial(fence, f"using the gradient of {weight.name}")
+                tensor._sync_grads = functools.partial(fence, f"using the gradient of {weight.name}")
                 tensor.__class__ = _Sent
 
     def release(self, weight: ShardedParam) -> list[Tensor]:
@@ -69,7 +69,7 @@ class HeldGradients:
 class _Sent(Tensor):
     """Its next use after the backward pass is a read of the average."""
 
-    _fence: Callable[[], None]
+    _sync_grads: Callable[[], None]
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -82,12 +82,12 @@ class _Sent(Tensor):
 
 def _arrive(tensor: Any) -> None:
     if type(tensor) is _Sent:
-        tensor._fence()
+        tensor._sync_grads()
     if type(tensor) is _Sent:
         _plain_again(tensor)
 
 
 def _plain_again(tensor: Any) -> Tensor:
     tensor.__class__ = Tensor
-    del tensor._fence
+    del tensor._sync_grads
     return tensor

@@ -32,7 +32,7 @@ class Offload:
     def on_device(self, shards: Sequence[Shard], dtypes: Sequence[torch.dtype]) -> list[Tensor]:
         """Each shard's rows, safe to read after the event `uploaded`."""
         streams = self._comm.streams
-        rows = [shard.resident(dtype) for shard, dtype in zip(shards, dtypes)]
+        rows = [shard.on_device(dtype) for shard, dtype in zip(shards, dtypes)]
         fresh = {
             index: torch.empty_like(shard.local, dtype=dtype, device=self._comm.device)
             for index, (shard, dtype) in enumerate(zip(shards, dtypes))
@@ -48,10 +48,10 @@ class Offload:
                 self.uploaded = streams.record()
         for index, copy in fresh.items():
             weight = shards[index].weight
-            if weight is None or weight.keeps(backward=True):  # then its whole copy lasts as long
+            if weight is None or weight.is_retained_after(backward=True):  # then its whole copy lasts as long
                 continue
             if weight.model.options.offload == "optimizer" and copy.dtype == weight.wire_dtype:
-                shards[index].reside(copy)
+                shards[index].cache_on_device(copy)
                 self._track(copy)
         return [fresh[index] if known is None else known for index, known in enumerate(rows)]
 

@@ -59,40 +59,40 @@ class Prefetcher:
         self.copies: dict[int, Copy] = {}  # by the weight's id
         self._known: dict[int, Any] = {}
 
-    def read(self, shard: Shard, dtype: torch.dtype, working: bool = True) -> Tensor:
+    def read(self, shard: Shard, dtype: torch.dtype, for_compute: bool = True) -> Tensor:
         """The whole value, contiguous. It may be shared, so the caller must not write to it."""
         if self._compute.has_guest():
-            return self._compute.call(self.read, shard, dtype, working)
+            return self._compute.call(self.read, shard, dtype, for_compute)
         weight = shard.weight
-        if weight and weight.quantizer and not (working or weight.pin_count):
+        if weight and weight.quantizer and not (for_compute or weight.pin_count):
             return self._unsharder.gather([shard], [dtype]).wait()[0]
         backward = compat.backward_id() is not None
         if self._phases.current or (not backward and self._phases.off_training_thread):
             weight = None
         # No hook announces a backward pass, a leaf whose hook Dynamo has traced away, or a layer that is not called.
-        if weight and (weight.group.leaf or backward or working):
+        if weight and (weight.group.leaf or backward or for_compute):
             self._visit(weight.group, backward)
-        whole = self.at_hand(shard, dtype) if weight is None or weight.may_be_at_hand else None
-        if whole is None:
+        unsharded = self.resident(shard, dtype) if weight is None or weight.may_be_resident else None
+        if unsharded is None:
             if weight is None or weight.wire_dtype not in (dtype, shard.local.dtype):
                 return self._unsharder.gather([shard], [dtype]).wait()[0]
             if (copy := self.copies.get(weight.id)) is None:
-                copy = Copy(self._unsharder.gather([shard], [weight.wire_dtype], working=True))
-            whole = copy.wait()
-            if weight.keeps(backward):
-                shard.keep(whole)
-        return whole if whole.dtype == dtype else whole.to(dtype)
+                copy = Copy(self._unsharder.gather([shard], [weight.wire_dtype], for_compute=True))
+            unsharded = copy.wait()
+            if weight.is_retained_after(backward):
+                shard.retain(unsharded)
+        return unsharded if unsharded.dtype == dtype else unsharded.to(dtype)
 
-    def at_hand(self, shard: Shard, dtype: torch.dtype) -> Tensor | None:
+    def resident(self, shard: Shard, dtype: torch.dtype) -> Tensor | None:
         """The whole value, if this rank keeps it or can read it in place."""
         weight, in_phase = shard.weight, self._phases.current is not None
-        if (whole := self._unsharder.in_place(shard, in_phase)) is not None:
-            return whole
+        if (unsharded := self._unsharder.in_place(shard, in_phase)) is not None:
+            return unsharded
         if weight is None or in_phase:
             return None
-        if weight.pin_count and shard.unsharded(shard.local.dtype) is None:
-            shard.keep(self._unsharder.gather([shard], [shard.local.dtype]).wait()[0])
-        return shard.unsharded(dtype)
+        if weight.pin_count and shard.retained(shard.local.dtype) is None:
+            shard.retain(self._unsharder.gather([shard], [shard.local.dtype]).wait()[0])
+        return shard.retained(dtype)
 
     def expect_dtype(self, weight: ShardedParam, read: torch.dtype) -> None:
         """A module or a graph is about to read `weight` in the dtype `read`. Later prefetches assume the same."""
@@ -101,8 +101,8 @@ class Prefetcher:
             return
         if weight.wire_dtype != weight.shard.local.dtype and weight.id in self.copies:
             self._drop([weight.id])
-        if not weight.pin_count and weight.shard.unsharded(dtype) is None:
-            weight.shard.keep(None)
+        if not weight.pin_count and weight.shard.retained(dtype) is None:
+            weight.shard.retain(None)
         weight.set_wire_dtype(dtype)
 
     def forget(self) -> None:
@@ -168,8 +168,8 @@ class Prefetcher:
         if model.first_used == first.id and not self._agreement.training:
             self._agreement.end_pass()  # the next may never come, so no lease spans the two
         for weight in weights:
-            if (whole := weight.shard.unsharded(weight.wire_dtype)) is not None:
-                self.after_use(weight, whole, backward, soon=True)
+            if (unsharded := weight.shard.retained(weight.wire_dtype)) is not None:
+                self.after_use(weight, unsharded, backward, soon=True)
         upcoming = self._upcoming()
         key = (here, before, upcoming, tuple(self.copies))
         stale, buckets = self.recall(key, self._decide, model, here, before, upcoming)
@@ -216,7 +216,7 @@ class Prefetcher:
     def start(self, weights: list[ShardedParam], lockstep: bool | None = None) -> None:
         if weights:
             shards = [weight.shard for weight in weights]
-            work = self._unsharder.gather(shards, [weight.wire_dtype for weight in weights], lockstep, working=True)
+            work = self._unsharder.gather(shards, [weight.wire_dtype for weight in weights], lockstep, for_compute=True)
             work.on_failure = self._discard
             for index, weight in enumerate(weights):
                 self.copies[weight.id] = Copy(work, index)
@@ -225,16 +225,16 @@ class Prefetcher:
         for number in [number for number, copy in self.copies.items() if copy._source is failed]:
             del self.copies[number]
 
-    def after_use(self, weight: ShardedParam, whole: Tensor, backward: bool, soon: bool) -> None:
-        """Keep `whole` if the plan says so, or else leave it in the window if it is needed again `soon`."""
+    def after_use(self, weight: ShardedParam, unsharded: Tensor, backward: bool, soon: bool) -> None:
+        """Keep `unsharded` if the plan says so, or else leave it in the window if it is needed again `soon`."""
         if copy := self.copies.pop(weight.id, None):
             copy.wait()
         if weight.in_place or weight.pin_count:
             return
-        keep = weight.keeps(backward)
-        weight.shard.keep(whole if keep else None)
+        keep = weight.is_retained_after(backward)
+        weight.shard.retain(unsharded if keep else None)
         if soon and not keep:
-            self.copies[weight.id] = Copy(whole)
+            self.copies[weight.id] = Copy(unsharded)
 
     # Both
 
@@ -245,18 +245,18 @@ class Prefetcher:
     def _note(self, use: int) -> None:
         if self.order.latest == WRITE:  # a kept copy learns that it was written through `to_local` only when asked
             for weight in self._params.values():
-                weight.shard.unsharded(weight.wire_dtype)
+                weight.shard.retained(weight.wire_dtype)
         self.order.note(use)
 
     def _upcoming(self) -> Ids:
         if self.order.is_new:  # next time it will prefetch, in other buckets
-            self._agreement.lease.spoil()
+            self._agreement.replay.spoil()
         return self.order.upcoming()
 
     def _travelling(self, use: int) -> list[ShardedParam]:
         """The weights of `use` that take a place in the window."""
         weights = self.weights(self.order.uses[use].weights)
-        return [w for w in weights if not (w.in_place or w.pin_count or w.shard.unsharded(w.wire_dtype) is not None)]
+        return [w for w in weights if not (w.in_place or w.pin_count or w.shard.retained(w.wire_dtype) is not None)]
 
     def _predict(self, model: ModelState, backward: bool, upcoming: Ids) -> Forecast:
         """A backward pass looks a block ahead, so that recomputation and differentiation share a gather."""

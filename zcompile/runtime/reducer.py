@@ -17,7 +17,7 @@ from zcompile.comm.communicator import Communicator
 from zcompile.comm.packing import PACK_BELOW_BYTES, BucketItem
 from zcompile.control import interrupts
 from zcompile.control.agreement import Agreement
-from zcompile.control.one_sided import OneSided
+from zcompile.control.peer_transfers import PeerTransfers
 from zcompile.control.shard_server import ShardServer
 from zcompile.control.votes import VOTE_BITS, as_flags, set_in, unanimous, vote
 from zcompile.control.write_phase import WritePhases
@@ -47,14 +47,14 @@ class GradReducer:
     wrap: ClassVar[Callable[[Shard], Tensor]]  # makes the tensor that `.grad` returns. `tensor/__init__.py` gives it
 
     def __init__(
-        self, comm: Communicator, agreement: Agreement, phases: WritePhases, one_sided: OneSided, server: ShardServer,
+        self, comm: Communicator, agreement: Agreement, phases: WritePhases, peer_transfers: PeerTransfers, server: ShardServer,
         registry: ShardRegistry, offload: Offload, recorder: Recorder, depth: PrefetchDepth,
     ) -> None:  # fmt: skip
-        self._comm, self._agreement, self._phases, self._one_sided = comm, agreement, phases, one_sided
+        self._comm, self._agreement, self._phases, self._peer_transfers = comm, agreement, phases, peer_transfers
         self._server, self._registry, self._offload = server, registry, offload
         self._recorder, self._depth = recorder, depth
-        self.fenced = False  # gradients have arrived since the last optimizer step or clearing
-        self.fence_id = 0
+        self.synced = False  # gradients have arrived since the last optimizer step or clearing
+        self.sync_id = 0
         self._sums: dict[int, Tensor] = {}
         self._prepared: dict[int, tuple[Shard, Tensor]] = {}  # for those sums that will become a `.grad`
         self._sent: set[int] = set()
@@ -102,7 +102,7 @@ class GradReducer:
             and self._awaiting != (this := (compat.backward_id(), id(model)))
         ):
             self._awaiting = this
-            compat.after_backward(functools.partial(self.held.await_average, model, self.fence))
+            compat.after_backward(functools.partial(self.held.await_average, model, self.sync_grads))
         if name := model.cut_short:
             model.cut_short = ""
             raise ShardingError(
@@ -189,7 +189,7 @@ class GradReducer:
             [_DTYPE_BITS.get(self._dtype_of(w, grads.get(w)), _OWN_DTYPE) << 2 * n for n, w in enumerate(weights)]
         )
         key = ("reduce", tuple([weight.id for weight in weights]))
-        if not (verdict := self._agreement.leased(key, mine)):
+        if not (verdict := self._agreement.replayed(key, mine)):
             what, nbytes = f"reducing the gradients of {names(weights)}", sum(weight.nbytes for weight in weights)
             verdict = self._agreement.try_agree(key, what, nbytes, mine, training=True, in_pass=True)
         union = verdict.flags | mine
@@ -236,11 +236,11 @@ class GradReducer:
         self.computed.update([(number, when) for number, grad in zip(ids, grads) if grad is not None])
         if agreed is not None:
             self._reduce_scatter(agreed, weights, grads)
-            return self._agreement.lease.started(functools.partial(self._reduce_scatter, agreed), weights)
-        self._one_sided.pushes.finish(max(self._depth.buckets - 1, 0))
+            return self._agreement.replay.started(functools.partial(self._reduce_scatter, agreed), weights)
+        self._peer_transfers.pushes.finish(max(self._depth.buckets - 1, 0))
         self._pushed.update(ids)
         dtypes = [weight.sum_dtype if grad is None else grad.dtype for weight, grad in zip(weights, grads)]
-        self._one_sided.push(ids, _items(weights, grads, dtypes), self.fence_id, names(weights))
+        self._peer_transfers.push(ids, _items(weights, grads, dtypes), self.sync_id, names(weights))
 
     def _reduce_scatter(
         self, agreed: Sequence[torch.dtype], weights: Sequence[ShardedParam], grads: Sequence[Tensor | None] = ()
@@ -272,7 +272,7 @@ class GradReducer:
     def _new_gradient(self, weight: ShardedParam, rows: Tensor) -> tuple[Shard, Tensor]:
         """The shard and the tensor that the next fence makes the `.grad` of `weight`."""
         like = weight.shard
-        shard_id = _gradient_id(self.fence_id, weight.id)
+        shard_id = _gradient_id(self.sync_id, weight.id)
         shard = Shard(self._comm, shard_id, weight.grad_name, rows, like.layout, like.stride, like.on_host)
         shard.gradient_of = weakref.ref(weight)
         return shard, GradReducer.wrap(shard)
@@ -282,19 +282,19 @@ class GradReducer:
     def set_live(self, weight: ShardedParam, live: bool) -> None:
         """Note that `weight` has got a gradient, or that its gradient has been dropped or zeroed."""
         weight.model.live_gradients += live - weight.live
-        weight.live, weight.cleared_at = live, -1 if live else self.fence_id
+        weight.live, weight.cleared_at = live, -1 if live else self.sync_id
         if not live:
-            self.fenced, weight.model.cut_short = False, ""
+            self.synced, weight.model.cut_short = False, ""
             if self.averaged_early:
                 self.averaged_early.discard(weight.id)
-            self._access.sweep.place = (id(weight.model), CLEARING)
+            self._access.loop.place = (id(weight.model), CLEARING)
 
-    def fence(self, what: str, everything: bool = True) -> None:
+    def sync_grads(self, what: str, everything: bool = True) -> None:
         """Wait for all ranks, and add what they sent to each `.grad`. Unless `everything`, no more is sent first."""
         if self._comm.compute.has_guest():
             return self._comm.compute.run(self.fence, what, everything)
-        peeked, self._access.sweep.peeked = self._access.sweep.peeked, None
-        if peeked and peeked[0] == self.fence_id:
+        peeked, self._access.loop.peeked = self._access.loop.peeked, None
+        if peeked and peeked[0] == self.sync_id:
             raise ShardingError(
                 f"This thread read the gradient of {peeked[1]} before the ranks had averaged it, as it has not run the "
                 "model. Read, clip and step in the thread that runs the forward pass."
@@ -308,7 +308,7 @@ class GradReducer:
             self._agreement.end_pass()
             self._comm.collectives.reductions.finish()
             self._offload.downloads.finish()
-            self._one_sided.pushes.finish()
+            self._peer_transfers.pushes.finish()
             # Bit 0 asks for a delivery. Each weight then has two: it was computed, and it was pushed.
             mine = as_flags([2 * number for number in self.computed] + [2 * number + 1 for number in self._pushed])
             flags = (self.dirty | mine) << VOTE_BITS | vote(sorted(self._agreement.cleared))
@@ -340,7 +340,7 @@ class GradReducer:
                 self.set_live(weight, False)
             return self._agreement.cleared.clear()
         arriving = (self._registry.params.get(bit // 2) for bit in set_in(flags >> VOTE_BITS))
-        cleared = [weight.id for weight in arriving if weight and weight.cleared_at == self.fence_id]
+        cleared = [weight.id for weight in arriving if weight and weight.cleared_at == self.sync_id]
         self._agreement.barrier(("cleared", cleared), what, same_cleared=False)
 
     def _deliver(self, flags: int, everything: bool) -> None:
@@ -355,20 +355,20 @@ class GradReducer:
         self._sums, self._prepared = {}, {}
         early = set() if everything else {number for number, when in self.computed.items() if when.unsynced}
         unsynced = [model for model, is_unsynced in self._unsynced.items() if is_unsynced and everything]
-        self._sent, self.computed, self._pushed, self.fenced = set(), {}, set(), True
+        self._sent, self.computed, self._pushed, self.synced = set(), {}, set(), True
         early |= self.averaged_early - sums.keys()  # of other models
         self.averaged_early, backward = early, compat.backward_id() if everything else None
         if everything:
             self._access.dirty, self._unsynced = False, {}
         else:
             self._sent = {weight.id for weight in (*self._held, *self._waiting)}
-        if self._registry.access.has_own_values:
-            self._average_own_values(sums)
+        if self._registry.access.has_rank_local_values:
+            self._average_rank_local_values(sums)
         for number, rows in sums.items():
             if (weight := self._registry.params.get(number)) is None:
-                self._server.dropped.append(_gradient_id(self.fence_id, number))
+                self._server.dropped.append(_gradient_id(self.sync_id, number))
                 continue
-            weight.fenced_in = backward
+            weight.synced_in = backward
             if unsynced and weight.model in unsynced:
                 early.add(number)
             if (grad := weight.grad) is None:
@@ -378,13 +378,13 @@ class GradReducer:
             for tensor in self.held.release(weight) if self.held.kept and everything else ():
                 compat.become(tensor, GradReducer.wrap(grad))
             self.set_live(weight, True)
-        self.fence_id += 1
+        self.sync_id += 1
         for weight in list(self.held.kept) if everything else ():  # no rank has a gradient for these
             self.held.release(weight)
 
     def _add_pushed(self, numbers: list[int]) -> None:
         params = self._registry.params
-        pushed = replicas.add_pushed(self._comm, params, self._server.take_pushed(self.fence_id), numbers)
+        pushed = replicas.add_pushed(self._comm, params, self._server.take_pushed(self.sync_id), numbers)
         for number, total in pushed.items():
             if weight := params.get(number):
                 local = weight.shard.local
@@ -401,20 +401,20 @@ class GradReducer:
         self._recorder.track_gradient(weight.grad.local)
         return weight.grad
 
-    def _average_own_values(self, numbers: Collection[int]) -> None:
+    def _average_rank_local_values(self, numbers: Collection[int]) -> None:
         """Gradients that the ranks have edited differently, before more is added to them."""
         grads = [weight.grad for weight in map(self._registry.params.get, sorted(numbers)) if weight and weight.grad]
-        for grad in [grad for grad in grads if grad.own is not None]:
-            assert grad.own is not None
-            total = grad.own.contiguous()
+        for grad in [grad for grad in grads if grad.rank_local is not None]:
+            assert grad.rank_local is not None
+            total = grad.rank_local.contiguous()
             dist.all_reduce(total, group=self._comm.group)
             grad.local.copy_(grad.layout.take(total, self._comm.shard_rank) / self._comm.topology.size)
             grad.note_write(versioned=False)
 
 
-def _gradient_id(fence_id: int, weight_id: int) -> int:
+def _gradient_id(sync_id: int, weight_id: int) -> int:
     """Of the shard that a fence makes. It is negative, and so unlike the ids that write phases give."""
-    return -(fence_id + 1 << 32 | weight_id)
+    return -(sync_id + 1 << 32 | weight_id)
 
 
 def _items(

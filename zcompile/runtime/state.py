@@ -66,7 +66,7 @@ class PrefetchDepth:
 CLEARING = "clearing"  # as a place: any code that clears gradients
 
 
-class Sweep(threading.local):
+class GradientLoop(threading.local):
     """Where a thread is in its loop over the gradients."""
 
     last: float = math.inf  # the id of the weight whose gradient it last read or cleared
@@ -79,8 +79,8 @@ class GradAccess:
     """What reading a `.grad` must know of the reducer, and tell it."""
 
     dirty: bool = False  # this rank has computed gradients since the last fence
-    has_own_values: bool = False  # some gradient has differed by rank after it was averaged
-    sweep: Sweep = dataclasses.field(default_factory=Sweep)
+    has_rank_local_values: bool = False  # some gradient has differed by rank after it was averaged
+    loop: GradientLoop = dataclasses.field(default_factory=GradientLoop)
 
 
 @dataclasses.dataclass
@@ -117,14 +117,14 @@ class Shard:
     writes: int = 0  # counts all of them
     shared: Region | None = None  # where the whole value lies, if `local` is a part of that
     secondary: Secondary | None = None
-    _kept: tuple[Tensor, int] | None = None
-    _resident: tuple[Tensor, int] | None = None
+    _retained: tuple[Tensor, int] | None = None
+    _on_device: tuple[Tensor, int] | None = None
     _narrowed: tuple[Tensor, int] | None = None
     owner: weakref.ref[ShardedParam] | None = None
     gradient_of: weakref.ref[ShardedParam] | None = None
     edits: tuple[Any, ...] = ()  # fingerprints of writes outside a step that may have differed by rank, with no `own`
-    own: Tensor | None = None  # this rank's whole value, with the true strides, while the ranks' values differ
-    reads_own: bool = False  # all reads give that. Otherwise only writes and collectives use it
+    rank_local: Tensor | None = None  # this rank's whole value, with the true strides, while the ranks' values differ
+    reads_rank_local: bool = False  # all reads give that. Otherwise only writes and collectives use it
     casts: weakref.WeakSet[Cast] | None = None
     lent: weakref.WeakSet[Any] | None = None  # the whole copies whose addresses kernels have
     on_drop: Callable[[int], None] | None = None  # hears its id once this rank no longer has it
@@ -155,12 +155,12 @@ class Shard:
     def valid_secondary(self) -> Secondary | None:
         return self.secondary if self.secondary and self.secondary.version == compat.version(self.local) else None
 
-    def reside(self, rows: Tensor) -> None:
-        self._resident = (rows, compat.version(self.local))
+    def cache_on_device(self, rows: Tensor) -> None:
+        self._on_device = (rows, compat.version(self.local))
 
-    def resident(self, dtype: torch.dtype) -> Tensor | None:
+    def on_device(self, dtype: torch.dtype) -> Tensor | None:
         """The rows, if they are on the device, and as exact as `dtype`."""
-        return self._current(self._resident, dtype) if self.on_host else self.local
+        return self._current(self._on_device, dtype) if self.on_host else self.local
 
     def keep_narrowed(self, rows: Tensor) -> None:
         self._narrowed = (rows, compat.version(self.local))
@@ -172,41 +172,41 @@ class Shard:
     def _current(self, copy: tuple[Tensor, int] | None, dtype: torch.dtype) -> Tensor | None:
         return copy[0] if copy and copy[0].dtype == dtype and copy[1] == compat.version(self.local) else None
 
-    def keep(self, whole: Tensor | None) -> None:
-        if self._kept is not None:
+    def retain(self, unsharded: Tensor | None) -> None:
+        if self._retained is not None:
             self._toggle()
-        self._kept = None if whole is None else (whole, compat.version(self.local))
-        if whole is not None:
+        self._retained = None if unsharded is None else (unsharded, compat.version(self.local))
+        if unsharded is not None:
             self._toggle()
 
     @property
-    def kept_bytes(self) -> int:
-        return 0 if self._kept is None else self._kept[0].nbytes
+    def retained_bytes(self) -> int:
+        return 0 if self._retained is None else self._retained[0].nbytes
 
     def _toggle(self) -> None:
         self._token = self._token or residency.new_token()
         residency.toggle(self._token)
 
-    def unsharded(self, dtype: torch.dtype) -> Tensor | None:
+    def retained(self, dtype: torch.dtype) -> Tensor | None:
         """The kept value, if it is as exact as `dtype`, and the rows were not written through `to_local` since."""
-        if self._kept is None:
+        if self._retained is None:
             return None
-        if self._kept[1] != compat.version(self.local):
-            self.keep(None)
-        return self._kept[0] if self._kept and self._kept[0].dtype in (dtype, self.local.dtype) else None
+        if self._retained[1] != compat.version(self.local):
+            self.retain(None)
+        return self._retained[0] if self._retained and self._retained[0].dtype in (dtype, self.local.dtype) else None
 
     def note_write(self, versioned: bool) -> None:
         self.version += versioned
         self.writes += 1
-        if self._kept is not None:
-            self.keep(None)
-        self._resident = self._narrowed = self.secondary = self.own = None
-        self.reads_own = False
+        if self._retained is not None:
+            self.retain(None)
+        self._on_device = self._narrowed = self.secondary = self.rank_local = None
+        self.reads_rank_local = False
 
     def drop_copies(self) -> None:
         """All that could be made again from the rows."""
-        self.keep(None)
-        self._resident = self._narrowed = self.secondary = None
+        self.retain(None)
+        self._on_device = self._narrowed = self.secondary = None
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Shard:
         """Only code that copies a tensor's attributes and leaves out its values gets here."""
@@ -367,7 +367,7 @@ class ShardedParam:
         self.grad: Shard | None = None
         self.grad_tensor: Tensor | None = None  # so that `.grad` is the same object each time
         self.cleared_at = -1  # the fence after which the gradient was last dropped or zeroed
-        self.fenced_in: int | None = None  # the backward pass, if any, inside which it last got its average
+        self.synced_in: int | None = None  # the backward pass, if any, inside which it last got its average
         self.live = False  # it counts in `model.live_gradients`
         self.pin_count = self.deferring = 0  # the `gathered` and `no_sync` blocks that it is in
         self.reshard, self.defer_reduce = least(model.options.stage)  # the plan's decisions
@@ -430,7 +430,7 @@ class ShardedParam:
             self._asked_grad_dtype = asked
             self._derive()
 
-    def keeps(self, backward: bool) -> bool:
+    def is_retained_after(self, backward: bool) -> bool:
         """Whether its unsharded copy outlasts a use in the forward pass, or in the `backward` pass."""
         return self.reshard > backward and (self.nbytes <= self.planned_nbytes or self.model.options.stage < 3)
 
@@ -470,8 +470,8 @@ class ShardedParam:
             residency.toggle(self._pin_token)
 
     @property
-    def may_be_at_hand(self) -> bool:
-        return self.in_place or self.pin_count > 0 or self.shard._kept is not None
+    def may_be_resident(self) -> bool:
+        return self.in_place or self.pin_count > 0 or self.shard._retained is not None
 
     @property
     def deferred(self) -> bool:
@@ -501,8 +501,10 @@ def sources_of(shards: Iterable[Shard]) -> tuple[tuple[int, bool], ...]:
     return tuple([(shard.id, shard.secondary is not None and shard.valid_secondary is not None) for shard in shards])
 
 
-def restride(whole: Tensor, shard: Shard) -> Tensor:
+def restride(unsharded: Tensor, shard: Shard) -> Tensor:
     """With the true strides."""
-    if whole.stride() == shard.stride:
-        return whole
-    return torch.empty_strided(whole.shape, shard.stride, dtype=whole.dtype, device=whole.device).copy_(whole)
+    if unsharded.stride() == shard.stride:
+        return unsharded
+    return torch.empty_strided(unsharded.shape, shard.stride, dtype=unsharded.dtype, device=unsharded.device).copy_(
+        unsharded
+    )

@@ -16,7 +16,7 @@ from zcompile.comm.transport import Transport
 from zcompile.comm.work import Work
 from zcompile.control.agreement import Agreement
 from zcompile.control.client import ControlClient
-from zcompile.control.one_sided import OneSided
+from zcompile.control.peer_transfers import PeerTransfers
 from zcompile.control.write_phase import WritePhases
 from zcompile.errors import Text
 from zcompile.runtime.offload import Offload
@@ -26,45 +26,47 @@ from zcompile.runtime.state import Secondary, Shard, ShardedParam, names, source
 class Unsharder:
     def __init__(
         self, comm: Communicator, client: ControlClient, agreement: Agreement, phases: WritePhases,
-        one_sided: OneSided, offload: Offload, track: Callable[[Tensor], None],
+        peer_transfers: PeerTransfers, offload: Offload, track: Callable[[Tensor], None],
     ) -> None:  # fmt: skip
         self._comm, self._client, self._agreement, self._phases = comm, client, agreement, phases
-        self._one_sided, self._offload, self._track = one_sided, offload, track
+        self._peer_transfers, self._offload, self._track = peer_transfers, offload, track
         self._awaited = 0  # the version that all peers are known to have written
-        self.has_own_values = False  # some shard has had one
+        self.has_rank_local_values = False  # some shard has had one
 
     def gather(
         self, shards: Sequence[Shard], dtypes: Sequence[torch.dtype], lockstep: bool | None = None,
-        working: bool = False,
+        for_compute: bool = False,
     ) -> Work:  # fmt: skip
         """Start making private, unsharded, contiguous copies. `lockstep` is the verdict, if there is one already.
 
-        A `working` copy is for the model to compute with, so it may be quantized, or come from secondary shards.
+        A `for_compute` copy is for the model to compute with, so it may be quantized, or come from secondary shards.
         """
         what, self._client.active = Text(names, shards), True
         sources, weights = sources_of(shards), [shard.weight for shard in shards]
         if lockstep is None:
-            key, in_pass = ("gather", sources, tuple(dtypes), working), working and None not in weights
-            if not (verdict := in_pass and self._agreement.leased(key)):
+            key, in_pass = ("gather", sources, tuple(dtypes), for_compute), for_compute and None not in weights
+            if not (verdict := in_pass and self._agreement.replayed(key)):
                 nbytes = sum(shard.layout.numel * dtype.itemsize for shard, dtype in zip(shards, dtypes))
-                training = working and self._agreement.training
+                training = for_compute and self._agreement.training
                 verdict = self._agreement.try_agree(key, f"reading {what}", nbytes, 0, training, in_pass)
             lockstep = verdict.lockstep
         with compat.plain_ops():
             if lockstep:
-                work = self._all_gather(shards, weights if working else None, dtypes, what)
-                self._agreement.lease.started(functools.partial(self._lend, sources, dtypes, working), weights)
+                work = self._all_gather(shards, weights if for_compute else None, dtypes, what)
+                self._agreement.replay.started(functools.partial(self._lend, sources, dtypes, for_compute), weights)
             else:
                 items = [BucketItem(shard.local, shard.layout, dtype) for shard, dtype in zip(shards, dtypes)]
-                work = self._one_sided.fetch([shard.id for shard in shards], items, self._phases.version, str(what))
-        return Work(functools.partial(_with_own_values, work, shards)) if self.has_own_values else work
+                work = self._peer_transfers.fetch(
+                    [shard.id for shard in shards], items, self._phases.version, str(what)
+                )
+        return Work(functools.partial(_with_rank_local_values, work, shards)) if self.has_rank_local_values else work
 
     def in_place(self, shard: Shard, in_phase: bool) -> Tensor | None:
         """The unsharded value, if it can be read where it lies: in a world of one, or in shared memory."""
         self._client.active = True
-        if shard.reads_own and shard.own is not None and shard.in_place and not in_phase:
-            return shard.own.contiguous()
-        if self._comm.solo and not shard.on_host and not shard.reads_own:
+        if shard.reads_rank_local and shard.rank_local is not None and shard.in_place and not in_phase:
+            return shard.rank_local.contiguous()
+        if self._comm.solo and not shard.on_host and not shard.reads_rank_local:
             return shard.local.view(shard.layout.shape)
         if in_phase or not shard.shared or (weight := shard.weight) is None:
             return None
@@ -76,7 +78,7 @@ class Unsharder:
         version = self._phases.version
         if self._awaited < version:
             if not self._agreement.try_agree("read in place", f"reading {what}").lockstep:
-                self._one_sided.await_version(version)
+                self._peer_transfers.await_version(version)
             self._awaited = version
 
     def note_lockstep(self) -> None:
@@ -95,7 +97,7 @@ class Unsharder:
             shard.casts = None
 
     def _lend(
-        self, sources: Sequence[tuple[int, bool]], dtypes: Sequence[torch.dtype], working: bool,
+        self, sources: Sequence[tuple[int, bool]], dtypes: Sequence[torch.dtype], for_compute: bool,
         weights: list[ShardedParam],
     ) -> None:  # fmt: skip
         """Take part in a gather for the peers' sake, by the routes that it took when it was recorded.
@@ -111,16 +113,16 @@ class Unsharder:
                 shard.secondary.version = compat.version(shard.local)
                 borrowed.append(shard)
         self._client.active = True
-        self._all_gather(shards, weights if working else None, dtypes, names(shards)).wait()
+        self._all_gather(shards, weights if for_compute else None, dtypes, names(shards)).wait()
         for shard in borrowed:
             shard.secondary = None
 
     def _all_gather(
-        self, shards: Sequence[Shard], working: Sequence[ShardedParam | None] | None, dtypes: Sequence[torch.dtype],
+        self, shards: Sequence[Shard], for_compute: Sequence[ShardedParam | None] | None, dtypes: Sequence[torch.dtype],
         what: object,
     ) -> Work:  # fmt: skip
-        """If the copies are `working` ones, that has each shard's weight."""
-        weights = working or [None] * len(shards)
+        """If the copies are `for_compute` ones, that has each shard's weight."""
+        weights = for_compute or [None] * len(shards)
         if not any([shard.on_host or (weight and weight.model.routes.near) for shard, weight in zip(shards, weights)]):
             plain = [
                 BucketItem(s.local, s.layout, dtype, w and w.quantizer) for s, dtype, w in zip(shards, dtypes, weights)
@@ -141,11 +143,13 @@ class Unsharder:
             return work
 
         def finish() -> list[Tensor]:
-            wholes = work.wait()
+            all_unsharded = work.wait()
             for index, (secondary, near) in begun.items():
-                secondary.local.copy_(Layout(tuple(wholes[index].shape), near.world).take(wholes[index], near.rank))
+                secondary.local.copy_(
+                    Layout(tuple(all_unsharded[index].shape), near.world).take(all_unsharded[index], near.rank)
+                )
                 secondary.pending = None
-            return wholes
+            return all_unsharded
 
         def discard(_: Work) -> None:
             for index in begun:
@@ -167,10 +171,13 @@ class Unsharder:
         return shard.secondary
 
 
-def _with_own_values(work: Work, shards: Sequence[Shard]) -> list[Tensor]:
+def _with_rank_local_values(work: Work, shards: Sequence[Shard]) -> list[Tensor]:
     """They take the place of what arrives, so that ranks still run the same collectives."""
     pairs = zip(work.wait(), shards)
-    return [whole.copy_(shard.own) if shard.reads_own and shard.own is not None else whole for whole, shard in pairs]
+    return [
+        unsharded.copy_(shard.rank_local) if shard.reads_rank_local and shard.rank_local is not None else unsharded
+        for unsharded, shard in pairs
+    ]
 
 
 def _from_secondary(shard: Shard, dtype: torch.dtype, near: Transport) -> BucketItem | None:

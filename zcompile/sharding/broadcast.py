@@ -19,10 +19,10 @@ from zcompile.tensor.subclass import ShardedTensor, covers_shard, shard_of
 def from_first_rank(runtime: Runtime, tensor: Tensor) -> Tensor:
     if covers_shard(tensor) and shard_of(tensor).unclaimed and shard_of(tensor).comm is runtime.comm:
         return tensor
-    comm, whole = runtime.comm, tensor.full_tensor() if isinstance(tensor, ShardedTensor) else tensor.detach()
-    if len(runtime.client.names) == 1 or whole.layout != torch.strided:
-        return whole.to(comm.device)
-    return broadcast_copy(whole, comm.device, 0, comm.group)
+    comm, unsharded = runtime.comm, tensor.full_tensor() if isinstance(tensor, ShardedTensor) else tensor.detach()
+    if len(runtime.client.names) == 1 or unsharded.layout != torch.strided:
+        return unsharded.to(comm.device)
+    return broadcast_copy(unsharded, comm.device, 0, comm.group)
 
 
 def from_first_tp_rank(model: ModelState, tensors: Iterable[Tensor]) -> None:

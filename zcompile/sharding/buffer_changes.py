@@ -23,7 +23,7 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _WHOLE_VECTOR, _WHOLE_MATRIX = 2**20, 2**16
 
 
-class _Settled(NamedTuple):
+class _Synced(NamedTuple):
     """A buffer as it was when the ranks last had the same."""
 
     buffer: weakref.ref[Tensor]
@@ -36,16 +36,16 @@ class _Settled(NamedTuple):
 class BufferChanges:
     def __init__(self, checks: DeviceChecks) -> None:
         self._checks = checks
-        self._settled: dict[str, _Settled] = {}
+        self._synced: dict[str, _Synced] = {}
         self.unversioned: set[str] = set()  # These have changed without a new version.
         self._ever_changed: set[str] = set()
         self._has_compared = False
 
     def find(self, buffers: Buffers) -> list[str]:
-        """The names of those that are new, or may have changed since `settle`."""
-        changed = {name for name, buffer in buffers.items() if not self._looks_settled(name, buffer)}
-        written = changed & self._settled.keys()
-        quiet = {name: self._settled[name] for name in buffers if name not in changed and name not in self.unversioned}
+        """The names of those that are new, or may have changed since `mark_synced`."""
+        changed = {name for name, buffer in buffers.items() if not self._looks_synced(name, buffer)}
+        written = changed & self._synced.keys()
+        quiet = {name: self._synced[name] for name in buffers if name not in changed and name not in self.unversioned}
         # The verdict is awaited when the model starts to do something new. In a steady step it may come a call later.
         is_new = not self._has_compared or not written <= self._ever_changed
         self._ever_changed |= written
@@ -55,9 +55,9 @@ class BufferChanges:
         return [name for name in buffers if name in changed or name in self.unversioned]
 
     def was_replaced(self, name: str, buffer: Tensor) -> bool:
-        return name in self._settled and self._settled[name].buffer() is not buffer
+        return name in self._synced and self._synced[name].buffer() is not buffer
 
-    def settle(self, buffers: Buffers) -> None:
+    def mark_synced(self, buffers: Buffers) -> None:
         for name, buffer in buffers.items():
             if buffer.numel() <= (_WHOLE_VECTOR if buffer.ndim == 1 else _WHOLE_MATRIX):
                 view = memory_of(buffer)
@@ -65,30 +65,30 @@ class BufferChanges:
                 view = sample(buffer.detach() if buffer.is_contiguous() else memory_of(buffer))
             view = view.view(_INTEGERS.get(view.itemsize, view.dtype))  # Buffers of one width are compared together.
             copy = view if name in self.unversioned else view.clone()
-            self._settled[name] = _Settled(weakref.ref(buffer), compat.version(buffer), buffer.data_ptr(), view, copy)
+            self._synced[name] = _Synced(weakref.ref(buffer), compat.version(buffer), buffer.data_ptr(), view, copy)
 
-    def _looks_settled(self, name: str, buffer: Tensor) -> bool:
-        known = self._settled.get(name)
+    def _looks_synced(self, name: str, buffer: Tensor) -> bool:
+        known = self._synced.get(name)
         if known is None or known.buffer() is not buffer:
             return False
         return known.version == compat.version(buffer) and known.address == buffer.data_ptr()
 
-    def _compare(self, quiet: dict[str, _Settled], at_once: bool) -> None:
+    def _compare(self, quiet: dict[str, _Synced], at_once: bool) -> None:
         def mark_unversioned() -> None:
             for name, known in quiet.items():
                 buffer = known.buffer()
-                is_unmarked = buffer is not None and self._settled[name] is known and self._looks_settled(name, buffer)
+                is_unmarked = buffer is not None and self._synced[name] is known and self._looks_synced(name, buffer)
                 if is_unmarked and _differ([known]):
                     self.unversioned.add(name)
 
-        alike: dict[tuple[torch.dtype, torch.device], list[_Settled]] = {}
+        alike: dict[tuple[torch.dtype, torch.device], list[_Synced]] = {}
         for known in quiet.values():
             alike.setdefault((known.copy.dtype, known.copy.device), []).append(known)
         for group in alike.values():
             self._checks.add(_differ(group), mark_unversioned, at_once)
 
 
-def _differ(group: list[_Settled]) -> Tensor:
+def _differ(group: list[_Synced]) -> Tensor:
     """By their bytes, so that a NaN equals itself."""
     now = torch.cat([known.sample for known in group])
     before = torch.cat([known.copy for known in group])

@@ -159,7 +159,7 @@ class BufferSync:
         with compat.plain_ops():
             changed = self._changes.find(buffers)
             flags = vote([_describe(name, buffers[name]) for name in changed]) if changed else _NO_CHANGES
-            verdict = runtime.agreement.leased(key, flags)
+            verdict = runtime.agreement.replayed(key, flags)
             verdict = verdict or runtime.agreement.try_agree(key, _WHAT, 0, flags, trains, in_pass=True)
             if not verdict.lockstep:
                 self._go_alone({name: buffers[name] for name in changed}, trains, may_replace)
@@ -167,12 +167,12 @@ class BufferSync:
             runtime.unsharder.note_lockstep()
             self._passed = {}
             if verdict.flags != _NO_CHANGES:
-                runtime.agreement.lease.leave_out_last()  # A rank that left the script could not lend its broadcast.
+                runtime.agreement.replay.leave_out_last()  # A rank that left the script could not lend its broadcast.
                 names = changed if unanimous(verdict.flags) else self._changed_on_any(changed, buffers)
                 for bucket in cut(names, [buffers[name].nbytes for name in names], _BUCKET_BYTES):
                     self._broadcast({name: buffers[name] for name in bucket}, may_replace)
                 present = self.buffers()
-                self._changes.settle({name: present[name] for name in {*names, *changed}})
+                self._changes.mark_synced({name: present[name] for name in {*names, *changed}})
         return True
 
     def _changed_on_any(self, changed: list[str], buffers: Buffers) -> list[str]:

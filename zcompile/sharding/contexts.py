@@ -38,17 +38,17 @@ def gathered(model: nn.Module) -> Iterator[None]:
 def pinned(weights: list[ShardedParam]) -> Iterator[None]:
     for weight in weights:
         if weight.quantizer and not weight.pin_count:
-            weight.shard.keep(None)
+            weight.shard.retain(None)
         weight.pin(1)
     try:
         if weights:
-            weights[0].comm.compute.run(_keep_whole, weights)
+            weights[0].comm.compute.run(_retain_unsharded, weights)
         yield
     finally:
         for weight in weights:
             weight.pin(-1)
-            if not weight.pin_count and not weight.keeps(backward=True):
-                weight.shard.keep(None)
+            if not weight.pin_count and not weight.is_retained_after(backward=True):
+                weight.shard.retain(None)
 
 
 @contextlib.contextmanager
@@ -114,15 +114,15 @@ def sharded_weights(model: nn.Module) -> list[ShardedParam]:
 
 
 @compiler.disable
-def _keep_whole(weights: list[ShardedParam]) -> None:
+def _retain_unsharded(weights: list[ShardedParam]) -> None:
     for runtime in dict.fromkeys(runtime_of(weight) for weight in weights):
         shards = [weight.shard for weight in weights if runtime_of(weight) is runtime]
         with compat.plain_ops():
             if any(shard.shared for shard in shards):
                 runtime.unsharder.await_writes(names(shards))
-            lacking = [s for s in shards if not s.in_place and s.unsharded(s.local.dtype) is None]
+            lacking = [s for s in shards if not s.in_place and s.retained(s.local.dtype) is None]
             wholes = (
                 runtime.unsharder.gather(lacking, [shard.local.dtype for shard in lacking]).wait() if lacking else []
             )
         for shard, whole in zip(lacking, wholes):
-            shard.keep(whole)
+            shard.retain(whole)

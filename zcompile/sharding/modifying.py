@@ -41,8 +41,8 @@ def modified_by(rank: int, params: Sequence[Tensor]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _plain(param: ShardedTensor) -> Iterator[None]:
-    shard, weight, whole = shard_of(param), param._weight, param.detach().full_tensor()  # type: ignore[attr-defined]
-    compat.become(param, other := nn.Parameter(whole, requires_grad=False))
+    shard, weight, unsharded = shard_of(param), param._weight, param.detach().full_tensor()  # type: ignore[attr-defined]
+    compat.become(param, other := nn.Parameter(unsharded, requires_grad=False))
     # After the swap `other` is the tensor that the graphs of earlier forward passes refer to.
     other.__class__ = ShardedTensor  # type: ignore[assignment]
     for name in vars(param).keys() & {"_source", "_local", "_covers", "_weight"}:

@@ -96,7 +96,7 @@ class LentCopy:
     def __init__(self, shard: Shard, flat: Tensor) -> None:
         self._shard, self._runtime = shard, runtime_of(shard)
         self._before: Tensor | None = None
-        is_borrowed = flat.storage_offset() or shard.shared or shard.reads_own
+        is_borrowed = flat.storage_offset() or shard.shared or shard.reads_rank_local
         self.memory = flat.clone() if is_borrowed else flat
         if shard.comm.solo and self.memory.data_ptr() == shard.local.data_ptr():  # It is the weight itself.
             return
@@ -119,7 +119,7 @@ class LentCopy:
 def _refuse_write(shard: Shard) -> None:
     for lent in shard.lent or ():
         lent._before = None
-    shard.keep(None)
+    shard.retain(None)
     runtime_of(shard).prefetcher.forget()
     raise ShardingError(
         f"A kernel has written to {shard.name} through its address, which is that of a copy, so the weight has not "
@@ -141,9 +141,9 @@ def data_ptr(tensor: Any, name: str) -> Any:
     if use == "none":
         return 0
     if use == "safetensors" and not isinstance(tensor, torch.nn.Parameter):
-        whole: Tensor = tensor.detach().full_tensor()
-        tensor._saved_bytes = whole  # it holds on to the tensor while it reads them
-        return whole.data_ptr()
+        unsharded: Tensor = tensor.detach().full_tensor()
+        tensor._saved_bytes = unsharded  # it holds on to the tensor while it reads them
+        return unsharded.data_ptr()
     offset = tensor.storage_offset() * tensor.itemsize
 
     def real() -> int:

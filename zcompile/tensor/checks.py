@@ -37,7 +37,7 @@ def note_edit(shards: Iterable[Shard], marks: Any) -> None:
 
 def check_collective(runtime: Runtime, name: str, shards: list[Shard]) -> None:
     """All ranks must have written these alike, where they did so on their rows alone."""
-    marks = [[(shard.writes, shard.edits) for shard in shards], runtime.own_values.step_operands]
+    marks = [[(shard.writes, shard.edits) for shard in shards], runtime.rank_local.step_operands]
     if not runtime.agreement.all_equal(as_numbers(marks), f"applying {name} to {names(shards)}"):
         raise ShardingError(
             f"The ranks wrote different values to {names(shards)}, and each kept only its own rows, so {name} cannot "

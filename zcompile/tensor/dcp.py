@@ -27,7 +27,7 @@ def local_part(tensor: Tensor) -> LocalPart:
     if not covers_shard(tensor):
         return local_part(tensor.detach().full_tensor())  # type: ignore[attr-defined]
     rows, shard = tensor.to_local(), shard_of(tensor)
-    if shard.reads_own:
+    if shard.reads_rank_local:
         warnings.warn(f"{shard.name} differs by rank. Each row is saved as its owner has it.", stacklevel=2)
     if not tensor.numel():  # the first rank says that it exists
         return LocalPart(

@@ -113,8 +113,8 @@ class Deferring(compat.TorchDispatchMode):
             return tensor
         if (shard := shard_of(tensor)) is not tensor._source:
             return tensor.full_tensor()
-        whole = self._recall(shard, lambda: read_alone(wrap(shard)), tensor.numel() < shard.layout.numel)
-        return view_onto(whole, tensor)
+        unsharded = self._recall(shard, lambda: read_alone(wrap(shard)), tensor.numel() < shard.layout.numel)
+        return view_onto(unsharded, tensor)
 
     def _recall(self, source: object, make: Callable[[], Tensor], keep: bool) -> Tensor:
         for known, value in self._recent:

@@ -106,12 +106,12 @@ def on_whole_operands(op: Any, *args: Any, **kwargs: Any) -> Any:
         if not any(isinstance(tensor._source, Traced) for tensor in operands):
             return launch(*args, **kwargs)  # The kernel asks for addresses, and a write through one is then found.
 
-    def whole(tensor: Any) -> Tensor:
+    def unsharded(tensor: Any) -> Tensor:
         if not isinstance(tensor, ShardedTensor):
             return tensor
         return _fake(tensor) if isinstance(tensor._source, Traced) else tensor.full_tensor()
 
-    args, kwargs = compat.map_tensors(whole, (args, kwargs))
+    args, kwargs = compat.map_tensors(unsharded, (args, kwargs))
     return op(*args, **kwargs)
 
 
@@ -144,7 +144,7 @@ def _viewed(name: str, base: Geometry, *others: Any) -> Geometry:
     return tuple(view.shape), view.stride(), view.storage_offset()
 
 
-def _fence_gradients(call: Call) -> Any:
+def _sync_gradients(call: Call) -> Any:
     """All that follows looks at values, so a `.grad` among them must be complete."""
     shards = [shard for shard in call.shards if shard.gradient_of]
     for runtime in map(runtime_of, {shard.comm: shard for shard in shards}.values()):
@@ -226,12 +226,12 @@ def _noted(operator: Operator, args: tuple[Any, ...], sharded: list[ShardedTenso
 
 def _only_reads(op: Operator) -> bool:
     """Whether no handler applies to it, but those that `_read_directly` looks out for."""
-    watched = (_trace, _fence_gradients, pointwise.in_phase)
+    watched = (_trace, _sync_gradients, pointwise.in_phase)
     return op.flat and not any(applies(op) for applies, handler in HANDLERS if handler not in watched)
 
 
 # Both tables pair a test of the operator, made once, with what to try on each call. They are tried in order, and a
-# handler that looks at values must come after `_fence_gradients`.
+# handler that looks at values must come after `_sync_gradients`.
 # The shortcuts come before the arguments are looked through, because they take most of a step's calls.
 SHORTCUTS: list[tuple[Callable[[Operator], bool], Shortcut]] = [
     (lambda op: op.simple, pointwise.quickly),
@@ -248,7 +248,7 @@ HANDLERS: list[tuple[Callable[[Operator], bool], Handler]] = [
     (lambda op: torch.Tag.inplace_view in op.op.tags, _view_in_place),
     (lambda op: op.name == "is_set_to", _is_set_to),
     (lambda op: op.view, _view),
-    (lambda op: True, _fence_gradients),
+    (lambda op: True, _sync_gradients),
     (blockwise.is_update, blockwise.on_shards),
     (lambda op: bool(op.written), casts.write),
     (lambda op: bool(op.written), casts.write_to_master),

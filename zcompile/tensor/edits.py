@@ -1,7 +1,7 @@
 """Writes outside an optimizer's step: the user's edits, and the user's collectives.
 
 Both start at one barrier, whose flags say what each rank is about to do. If that is the same edit, with the same
-operands, each changes its rows. Otherwise each works on its own value, as `runtime/own_values.py` describes.
+operands, each changes its rows. Otherwise each works on its own value, as `runtime/rank_local.py` describes.
 """
 
 from __future__ import annotations
@@ -17,14 +17,14 @@ from zcompile.comm.process_group import broadcast_copy
 from zcompile.control.fingerprints import as_numbers, fingerprint
 from zcompile.control.votes import VOTE_BITS, unanimous, vote
 from zcompile.runtime.context import Runtime, runtime_of
-from zcompile.runtime.own_values import warn_of_mixture
+from zcompile.runtime.rank_local import warn_of_mixture
 from zcompile.runtime.state import Shard, names
 from zcompile.tensor import checks
 from zcompile.tensor.call import Call
 from zcompile.tensor.read import read, read_alone, view_onto
 from zcompile.tensor.subclass import ShardedTensor, covers_shard, shard_of
 
-_EDITING, _IN_COLLECTIVE, _NO_OWN_VALUES = (1 << 2 * VOTE_BITS + bit for bit in range(3))
+_EDITING, _IN_COLLECTIVE, _NO_RANK_LOCAL_VALUES = (1 << 2 * VOTE_BITS + bit for bit in range(3))
 _VOTE = 2**VOTE_BITS - 1
 OnRows = Callable[[Call, list[Shard], Runtime], Any]
 
@@ -39,9 +39,9 @@ def may_differ(shards: list[Shard]) -> bool:
 
 def meet(runtime: Runtime, key: object, what: str, can_go_alone: bool, details: object = None) -> int | None:
     """The barrier before an edit, and its flags. None if the others are in a collective, such as a broadcast of it."""
-    mine = _EDITING | _NO_OWN_VALUES * (not can_go_alone) | vote(key) << VOTE_BITS | vote(details)
+    mine = _EDITING | _NO_RANK_LOCAL_VALUES * (not can_go_alone) | vote(key) << VOTE_BITS | vote(details)
     flags = runtime.agreement.barrier("edit", what, flags=mine).flags
-    if flags & _IN_COLLECTIVE and not flags & _NO_OWN_VALUES:
+    if flags & _IN_COLLECTIVE and not flags & _NO_RANK_LOCAL_VALUES:
         return None
     if not unanimous(flags >> VOTE_BITS & _VOTE):
         runtime.agreement.barrier(key, what)  # raises, and names what each rank is doing
@@ -67,15 +67,15 @@ def outside_step(call: Call, shards: list[Shard], runtime: Runtime, on_rows: OnR
     with runtime.phase():
         runtime.budget.before_edit([shard.weight for shard in shards if shard.owner and shard.weight])
         alike = unanimous(flags & _VOTE)
-        used = map(shard_of, call.sharded) if runtime.unsharder.has_own_values else ()
-        owning = [shard for shard in used if shard.own is not None]
+        used = map(shard_of, call.sharded) if runtime.unsharder.has_rank_local_values else ()
+        owning = [shard for shard in used if shard.rank_local is not None]
         random = torch.Tag.nondeterministic_seeded in call.operator.op.tags
         if (random or not alike) and all(shard.unclaimed for shard in shards):
             return _together(call, shards, runtime, read=False)
-        if not flags & _NO_OWN_VALUES and (owning or random or not alike):
-            if not runtime.agreement.barrier("room", what, flags=int(not runtime.own_values.has_room(shards))).flags:
-                return _together(call, shards, runtime, not alike or any(shard.reads_own for shard in owning))
-            marks = [marks, *(fingerprint(shard.own) for shard in owning)]
+        if not flags & _NO_RANK_LOCAL_VALUES and (owning or random or not alike):
+            if not runtime.agreement.barrier("room", what, flags=int(not runtime.rank_local.has_room(shards))).flags:
+                return _together(call, shards, runtime, not alike or any(shard.reads_rank_local for shard in owning))
+            marks = [marks, *(fingerprint(shard.rank_local) for shard in owning)]
             if not random:
                 warn_of_mixture(shards)
         if not alike:
@@ -91,7 +91,7 @@ def _collective(call: Call, shards: list[Shard], runtime: Runtime, key: object, 
     runtime.reducer.averaged_early -= gradients
     sends = compat.only_sends(call.operator.name, call.bound)
     can_go_alone = sends or may_differ(shards)
-    flags = _IN_COLLECTIVE | _NO_OWN_VALUES * (not can_go_alone) | vote(key) << VOTE_BITS
+    flags = _IN_COLLECTIVE | _NO_RANK_LOCAL_VALUES * (not can_go_alone) | vote(key) << VOTE_BITS
     while not (can_go_alone and (call.operator.name.startswith("recv") or runtime.phases.off_training_thread)):
         verdict = runtime.agreement.barrier("edit", what, "try" if can_go_alone else "must", flags)
         if verdict.lockstep and unanimous(verdict.flags >> VOTE_BITS & _VOTE):
@@ -99,7 +99,7 @@ def _collective(call: Call, shards: list[Shard], runtime: Runtime, key: object, 
             with runtime.phase():
                 runtime.budget.before_edit([shard.weight for shard in shards if shard.owner and shard.weight])
                 return _together(call, shards, runtime, read=True)
-        if verdict.flags & _NO_OWN_VALUES:
+        if verdict.flags & _NO_RANK_LOCAL_VALUES:
             runtime.agreement.barrier(key, what)  # raises
         if not verdict.flags & _EDITING:
             break
@@ -108,14 +108,14 @@ def _collective(call: Call, shards: list[Shard], runtime: Runtime, key: object, 
 
 def _together(call: Call, shards: list[Shard], runtime: Runtime, read: bool) -> Any:
     with compat.plain_ops():
-        wholes = {shard: runtime.own_values.whole(shard) for shard in dict.fromkeys(shards)}
-        result = _run(call, wholes)
+        all_unsharded = {shard: runtime.rank_local.unsharded(shard) for shard in dict.fromkeys(shards)}
+        result = _run(call, all_unsharded)
         if call.operator.collective:
             compat.wait_for_c10d(result)
-            compat.wait_for_functional(wholes.values())
-        for shard in (shard for shard in wholes if shard.unclaimed):
-            wholes[shard] = broadcast_copy(wholes[shard], runtime.comm.device, 0, runtime.comm.group)
-        runtime.own_values.replace(wholes, read)
+            compat.wait_for_functional(all_unsharded.values())
+        for shard in (shard for shard in all_unsharded if shard.unclaimed):
+            all_unsharded[shard] = broadcast_copy(all_unsharded[shard], runtime.comm.device, 0, runtime.comm.group)
+        runtime.rank_local.replace(all_unsharded, read)
     note_zeroed(call, shards, runtime)
     return result
 
@@ -130,13 +130,13 @@ def note_zeroed(call: Call, shards: list[Shard], runtime: Runtime) -> None:
 def _alone(call: Call, shards: list[Shard], runtime: Runtime) -> Any:
     """A collective may go on filling the values until the user waits for it."""
     with compat.plain_ops():
-        wholes = {shard: runtime.own_values.whole(shard, lockstep=False) for shard in dict.fromkeys(shards)}
-        runtime.own_values.replace_alone(wholes)
-        return _run(call, wholes, read_alone)
+        all_unsharded = {shard: runtime.rank_local.unsharded(shard, lockstep=False) for shard in dict.fromkeys(shards)}
+        runtime.rank_local.replace_alone(all_unsharded)
+        return _run(call, all_unsharded, read_alone)
 
 
-def _run(call: Call, wholes: dict[Shard, Tensor], other: Callable[[ShardedTensor], Tensor] = read) -> Any:
-    result = call.run_on(lambda t: view_onto(wholes[t._source], t) if t._source in wholes else other(t))
+def _run(call: Call, all_unsharded: dict[Shard, Tensor], other: Callable[[ShardedTensor], Tensor] = read) -> Any:
+    result = call.run_on(lambda t: view_onto(all_unsharded[t._source], t) if t._source in all_unsharded else other(t))
     for target in call.targets:
         shard_of(target).version += target._versioned
     return result

@@ -125,7 +125,7 @@ def get_grad(param: ShardedTensor) -> Tensor | None:
         compat.refuse_to_trace_grad()
         return None
     runtime = runtime_of(weight)
-    if param.requires_grad and runtime.gate.is_own(weight):
+    if param.requires_grad and runtime.gate.is_rank_local(weight):
         return _shown(weight, runtime.reducer.held.grads.get(weight))
     runtime.gate.before_access(weight, param.requires_grad)
     if weight.grad is not None and weight.grad_tensor is None:
@@ -146,7 +146,7 @@ def _shown(weight: ShardedParam, own: Tensor | None) -> Tensor | None:
 
 def _with_earlier_passes(weight: ShardedParam, latest: Tensor) -> Tensor:
     runtime, weight.showing_local_gradient = runtime_of(weight), True
-    if runtime.gate.is_own(weight) and (earlier := runtime.reducer.held.grads.pop(weight, None)) is not None:
+    if runtime.gate.is_rank_local(weight) and (earlier := runtime.reducer.held.grads.pop(weight, None)) is not None:
         with compat.plain_ops():
             # The sum is about to be multiplied by this pass's factor, which the earlier passes have had already.
             earlier = earlier.to_sparse(latest.sparse_dim()) if latest.is_sparse else earlier
@@ -170,17 +170,17 @@ def set_grad(param: ShardedTensor, value: Tensor | None) -> None:
         return compat.set_engine_grad(param, value)
     runtime = runtime_of(weight)
     if value is None and weight.live and not weight.access.dirty and compat.backward_id() is None:  # as in `zero_grad`
-        weight.access.sweep.last = weight.id
+        weight.access.loop.last = weight.id
         return _clear(runtime, weight)
     if value is not None and (value.shape, value.dtype, value.device) != (param.shape, weight.grad_dtype, param.device):
         raise ShardingError(
             f"The gradient assigned to {weight.name} is {value.dtype}{list(value.shape)} on {value.device}, "
             f"but the parameter takes {weight.grad_dtype}{list(param.shape)} on {param.device}."
         )
-    if param.requires_grad and (value is not None or _clears_alone(weight)) and runtime.gate.is_own(weight):
+    if param.requires_grad and (value is not None or _clears_alone(weight)) and runtime.gate.is_rank_local(weight):
         with compat.plain_ops():
             plain = value if value is None or (type(value) is Tensor and not value.is_sparse) else _plain(value)
-            return runtime.gate.assign_own(weight, plain)
+            return runtime.gate.assign_rank_local(weight, plain)
     runtime.gate.before_access(weight, param.requires_grad, clearing=True)
     if value is None:
         _clear(runtime, weight)

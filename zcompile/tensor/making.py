@@ -27,8 +27,8 @@ def shard_from(
         if covers_shard(value) and shard_of(value).comm is runtime.comm and not shard_of(value).layout.run:
             rows = shard_of(value).local
         else:
-            whole = value.full_tensor() if isinstance(value, ShardedTensor) else value.detach()
-            rows = Layout(tuple(value.shape), runtime.comm.world).take(whole, runtime.comm.shard_rank)
+            unsharded = value.full_tensor() if isinstance(value, ShardedTensor) else value.detach()
+            rows = Layout(tuple(value.shape), runtime.comm.world).take(unsharded, runtime.comm.shard_rank)
         local = home.rows(runtime.comm.shard_rank) if home else empty_rows(runtime, rows, rows.dtype, on_host)
         filled = meta_init.mark(local) if rows.is_meta and not local.is_meta else local.copy_(rows)
         shard = runtime.registry.new_shard(

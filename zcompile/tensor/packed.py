@@ -72,8 +72,8 @@ class _Sharded4bit(ShardedTensor):
         return copied
 
     def _plain(self, device: str | None = None) -> Tensor:
-        wholes = {name: part.full_tensor().to(device) for name, part in parts(self).items()}  # type: ignore[attr-defined]
-        return with_parts(self, wholes, self.full_tensor().to(device))
+        all_unsharded = {name: part.full_tensor().to(device) for name, part in parts(self).items()}  # type: ignore[attr-defined]
+        return with_parts(self, all_unsharded, self.full_tensor().to(device))
 
 
 @functools.cache

@@ -57,7 +57,7 @@ def set_data(tensor: ShardedTensor, value: Tensor) -> None:
         raise _cannot_move(old.name, runtime, value.device)
     reshaped = (value.shape, value.dtype) != (tensor.shape, tensor.dtype)
     if (runtime.reducer.pending and reshaped) or (runtime.reducer.dirty and old.gradient_of):
-        runtime.reducer.fence(f"replacing {old.name}")
+        runtime.reducer.sync_grads(f"replacing {old.name}")
     checks.check_write("data", [old])
     stepping = runtime.phases.current is not None
     if weight is not None and weight.data_source is not None:
@@ -67,8 +67,8 @@ def set_data(tensor: ShardedTensor, value: Tensor) -> None:
     what = f"assigning {value.dtype}{list(value.shape)} to {old.name}"
     if not stepping and edits.meet(runtime, (old.id, what), what, not reshaped and edits.may_differ([old])) is None:
         with compat.plain_ops():
-            whole = value.full_tensor() if isinstance(value, ShardedTensor) else value.detach()
-            return runtime.own_values.replace_alone({old: restride(whole, old)})
+            unsharded = value.full_tensor() if isinstance(value, ShardedTensor) else value.detach()
+            return runtime.rank_local.replace_alone({old: restride(unsharded, old)})
     with contextlib.nullcontext() if stepping else runtime.phase():
         shard = same_or_new_shard(old, old.name, value)
         if not stepping and not covers_shard(value):
@@ -92,7 +92,7 @@ def set_data(tensor: ShardedTensor, value: Tensor) -> None:
         if not stepping and not isinstance(value, ShardedTensor):
             with compat.plain_ops():
                 if edits.may_differ([shard]):
-                    runtime.own_values.replace({shard: restride(value.detach(), shard)}, read=True)
+                    runtime.rank_local.replace({shard: restride(value.detach(), shard)}, read=True)
                 else:
                     checks.note_edit([shard], fingerprint(value.detach()))
     if weight is not None and not stepping:
@@ -104,8 +104,8 @@ def _set_unclaimed(tensor: ShardedTensor, value: Tensor) -> None:
     old, what = shard_of(tensor), f"assigning {value.dtype}{list(value.shape)}"
     runtime, comm = runtime_of(old), old.comm
     with runtime.writing((old.id, what), f"{what} to {old.name}", new=True), compat.plain_ops():
-        whole = broadcast_copy(value.detach(), comm.device, 0, comm.group)
-        shard = shard_from(runtime, old.name, whole, value, on_host=old.on_host)
+        unsharded = broadcast_copy(value.detach(), comm.device, 0, comm.group)
+        shard = shard_from(runtime, old.name, unsharded, value, on_host=old.on_host)
         shard.unclaimed = True
         compat.become(tensor, wrap(shard))
 
@@ -135,14 +135,14 @@ def convert(outer: Tensor, change: Callable[[Tensor], Tensor]) -> None:
         if param is not outer:
             raise ShardingError(f"{weight.name} is split by tensor parallelism. Convert the model before splitting it.")
         if runtime.reducer.pending:
-            runtime.reducer.fence(f"converting {weight.name}")
+            runtime.reducer.sync_grads(f"converting {weight.name}")
         what = f"converting {weight.name} to {changed.dtype}"
         with runtime.writing(("convert", old.id, changed.dtype, stride), what):
             weight.assign(_converted(old, changed.dtype, stride))
             if grad := weight.grad:
                 hold_gradient(weight, _converted(grad, weight.grad_dtype, stride))
-                _copy_own_value(grad, weight.grad)
-            _copy_own_value(old, weight.shard)
+                _copy_rank_local_value(grad, weight.grad)
+            _copy_rank_local_value(old, weight.shard)
     point_at(param, weight)
 
 
@@ -151,10 +151,12 @@ def _converted(old: Shard, dtype: torch.dtype, stride: tuple[int, ...]) -> Shard
     return runtime_of(old).registry.new_shard(old.name, rows, old.layout.shape, stride, old.on_host)
 
 
-def _copy_own_value(old: Shard, new: Shard | None) -> None:
-    if new and old.reads_own and old.own is not None:
+def _copy_rank_local_value(old: Shard, new: Shard | None) -> None:
+    if new and old.reads_rank_local and old.rank_local is not None:
         with compat.plain_ops():
-            runtime_of(new).own_values.replace({new: restride(old.own.to(new.local.dtype, copy=True), new)}, read=True)
+            runtime_of(new).rank_local.replace(
+                {new: restride(old.rank_local.to(new.local.dtype, copy=True), new)}, read=True
+            )
 
 
 def _cannot_move(name: str, runtime: Runtime, device: torch.device) -> ShardingError:
@@ -173,5 +175,5 @@ def copy_parameter(param: ShardedTensor, memo: dict[int, Any]) -> Tensor:
         install(
             copied, copy.deepcopy(weight.model, memo), copy.deepcopy(weight.group, memo), shard
         ).exact = weight.exact
-        _copy_own_value(weight.shard, shard)
+        _copy_rank_local_value(weight.shard, shard)
     return copied

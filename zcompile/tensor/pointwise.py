@@ -189,8 +189,8 @@ class _Operands:
         return read(tensor)
 
     def keep_own_parts(self) -> None:
-        for shard, whole in self._changed.items():
-            shard.local.copy_(shard.layout.take(whole, shard.comm.shard_rank))
+        for shard, unsharded in self._changed.items():
+            shard.local.copy_(shard.layout.take(unsharded, shard.comm.shard_rank))
 
     def _common_shard(self, arguments: dict[str, Any]) -> Shard | None:
         tensors = {name: t for name, t in arguments.items() if isinstance(t, Tensor) and name != "state_steps"}
@@ -213,7 +213,7 @@ class _Operands:
                 return shard.local
             tensor = self.unsharded(tensor)
         elif tensor.ndim and (phase := runtime_of(like).phases.current) and phase.frame:
-            runtime_of(like).own_values.step_operands.append(fingerprint(tensor))
+            runtime_of(like).rank_local.step_operands.append(fingerprint(tensor))
         if not (like.layout.shape or self._operator.listwise):
             return tensor  # as a scalar, it has less say in the result's dtype
         return like.layout.take_operand(tensor, like.comm.shard_rank)

@@ -13,8 +13,8 @@ from zcompile.tensor.gradient import leave_gradient_narrow
 from zcompile.tensor.subclass import ShardedTensor, shard_of, stored_dtype
 
 
-def read(tensor: ShardedTensor, private: bool = False, working: bool = False) -> Tensor:
-    """The value of `tensor`. Unless `private`, others may share its memory. A `working` read may be quantized."""
+def read(tensor: ShardedTensor, private: bool = False, for_compute: bool = False) -> Tensor:
+    """The value of `tensor`. Unless `private`, others may share its memory. A `for_compute` read may be quantized."""
     source, shard = tensor._source, shard_of(tensor)
     runtime = runtime_of(shard)
     if shard.lent is not None:
@@ -33,7 +33,7 @@ def read(tensor: ShardedTensor, private: bool = False, working: bool = False) ->
     elif private and not shard.in_place and not (shard.weight and shard.weight.pin_count):
         return view_onto(private_copy(shard), tensor)
     else:
-        flat = runtime.prefetcher.read(shard, shard.local.dtype, working and tensor._versioned)
+        flat = runtime.prefetcher.read(shard, shard.local.dtype, for_compute and tensor._versioned)
     return view_onto(restride(flat.clone() if private else flat, shard), tensor)
 
 
@@ -54,18 +54,18 @@ def read_alone(tensor: ShardedTensor) -> Tensor:
     """A copy fetched from its owners, which are known not to want one."""
     shard = shard_of(tensor)
     with compat.plain_ops():
-        whole = runtime_of(shard).unsharder.gather([shard], [shard.local.dtype], lockstep=False).wait()[0]
-        return view_onto(restride(whole, shard), tensor)
+        unsharded = runtime_of(shard).unsharder.gather([shard], [shard.local.dtype], lockstep=False).wait()[0]
+        return view_onto(restride(unsharded, shard), tensor)
 
 
-def view_onto(whole: Tensor, tensor: ShardedTensor) -> Tensor:
-    """The view of `whole` that `tensor` is of its shard."""
+def view_onto(unsharded: Tensor, tensor: ShardedTensor) -> Tensor:
+    """The view of `unsharded` that `tensor` is of its shard."""
     if tensor._geometry:
-        return compat.reinterpret(whole, *tensor._geometry)
-    if whole.dtype != tensor.dtype:
-        usable = whole.nbytes // tensor.itemsize * tensor.itemsize
-        whole = whole.as_strided((whole.numel(),), (1,)).view(torch.uint8)[:usable].view(tensor.dtype)
-    view = compat.reinterpret(whole, tensor.shape, tensor.stride(), int(tensor.storage_offset()))
+        return compat.reinterpret(unsharded, *tensor._geometry)
+    if unsharded.dtype != tensor.dtype:
+        usable = unsharded.nbytes // tensor.itemsize * tensor.itemsize
+        unsharded = unsharded.as_strided((unsharded.numel(),), (1,)).view(torch.uint8)[:usable].view(tensor.dtype)
+    view = compat.reinterpret(unsharded, tensor.shape, tensor.stride(), int(tensor.storage_offset()))
     return compat.with_sign_bits(view, tensor)
 
 

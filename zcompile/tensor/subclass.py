@@ -94,9 +94,9 @@ class ShardedTensor(Tensor):
         if weight is not None and weight.live and (held := weight.grad_tensor) is not None:
             access = weight.access
             if not access.dirty and compat.outside_dynamo_and_backward():
-                sweep = access.sweep
-                sweep.last = weight.id
-                sweep.place = None
+                loop = access.loop
+                loop.last = weight.id
+                loop.place = None
                 return held
         return self._find_grad()
 
@@ -223,7 +223,7 @@ class ShardedTensor(Tensor):
         if (key := (self._source, shard.writes)) not in scope:
             count = shard.layout.numel * stored_dtype(self).itemsize // self.itemsize
             with compat.plain_ops():
-                flat = self._behavior.read(self.as_strided([count], [1], 0), working=True)
+                flat = self._behavior.read(self.as_strided([count], [1], 0), for_compute=True)
                 scope[key] = LentCopy(shard, flat)
         return scope[key].memory
 

@@ -151,7 +151,7 @@ def test_a_read_never_sees_the_values_from_before_a_write():
 
 @pytest.mark.parametrize("width", [150, 300], ids=["several layers to a bucket", "one"])
 @on_ranks(2, 3)
-def test_a_late_rank_falls_back_into_step_with_no_fence(width):
+def test_a_late_rank_falls_back_into_step_with_no_gradient_sync(width):
     model = zcompile.shard(Stack(depth=14, width=width), transport="collective")
     with torch.no_grad():
         with patient(0.05):

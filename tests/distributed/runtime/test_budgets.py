@@ -222,7 +222,7 @@ def test_auto_spends_what_the_device_has_free_less_what_it_could_not_see():
             step = training("eager")
             memory[0] = streams.Memory(capacity, peak)
             step()
-            step()  # its first lease rests on a step that could not prefetch
+            step()  # its first replay rests on a step that could not prefetch
             return step()
 
     assert moved(capacity=20 * MODEL, before=19 * MODEL, peak=19 * MODEL) == (1, 1)

@@ -69,7 +69,7 @@ def watch(value: Tensor, weight: ShardedParam, attribute: str) -> Source | None:
     if type(value) not in (Tensor, torch.nn.Parameter) or value.layout != torch.strided or value.is_meta:
         return None
     shard = weight.shard if attribute == "data" else weight.grad
-    if shard is None or shard.own is not None or value.is_inference() or value.is_conj() or not value.numel():
+    if shard is None or shard.rank_local is not None or value.is_inference() or value.is_conj() or not value.numel():
         return None
     with compat.plain_ops():
         is_shared = shard.local.untyped_storage().data_ptr() == value.untyped_storage().data_ptr()

@@ -23,7 +23,7 @@ from zcompile.profiling import logged
 _WORKERS = 8
 
 
-class OneSided:
+class PeerTransfers:
     def __init__(self, client: ControlClient, server: ShardServer, comm: Communicator) -> None:
         self._device, self._streams = comm.device, comm.streams
         group = comm.topology.own if len(client.names) > 1 else (0,)  # the ranks of this replica that exist
@@ -51,8 +51,8 @@ class OneSided:
             with logged("fetch", count=0):
                 arrived()
                 self._await_device()
-            wholes = (flat.view(part.layout.shape) for flat, part in zip(flats, parts))
-            return [whole.to(self._device) for whole in wholes]
+            all_unsharded = (flat.view(part.layout.shape) for flat, part in zip(flats, parts))
+            return [unsharded.to(self._device) for unsharded in all_unsharded]
 
         return Work(finish)
 
@@ -62,7 +62,7 @@ class OneSided:
             lambda peer: ({"kind": "fetch", "version": version, "items": []}, [], []), "the others to finish writing"
         )()
 
-    def push(self, ids: Sequence[int], parts: Sequence[BucketItem], fence_id: int, what: str) -> None:
+    def push(self, ids: Sequence[int], parts: Sequence[BucketItem], sync_id: int, what: str) -> None:
         """Every owner gets a message, also one with no rows, so that all ranks know that the gradient exists."""
         flats = [part.tensor.to(part.dtype).contiguous().view(-1) for part in parts if part.tensor is not None]
         self._await_device()
@@ -71,11 +71,11 @@ class OneSided:
         def request(peer: int) -> tuple[Message, list[Tensor], list[Tensor]]:
             rows = _rows(parts, flats, peer)
             items = [(weight, row.numel(), str(row.dtype)) for weight, row in zip(ids, rows)]
-            return {"kind": "push", "fence": fence_id, "items": items}, rows, []
+            return {"kind": "push", "fence": sync_id, "items": items}, rows, []
 
         with logged("push", sum(part.nbytes for part in parts)):
             taken = self._ask_all(request, f"the owners to take the gradients of {what}")
-            self._server.add_pushed(fence_id, zip(ids, [row.clone() for row in _rows(parts, flats, self._rank)]))
+            self._server.add_pushed(sync_id, zip(ids, [row.clone() for row in _rows(parts, flats, self._rank)]))
 
         def finish() -> None:
             with logged("push", count=0):

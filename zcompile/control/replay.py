@@ -25,8 +25,8 @@ from zcompile.comm.compute_stream import ComputeStream
 from zcompile.comm.streams import Streams
 from zcompile.control.votes import vote
 
-_MOST_SCRIPTS, _MOST_REPEATS, _MOST_ENTRIES = 512, 64, 2**14
-_NO_SCRIPT = vote(None)
+_MOST_RECORDS, _MOST_REPEATS, _MOST_ENTRIES = 512, 64, 2**14
+_NO_SCHEDULE = vote(None)
 
 
 class Collective(NamedTuple):
@@ -51,8 +51,8 @@ class _Record(NamedTuple):
     vote: int
 
 
-class Lease:
-    """Its methods belong to the thread that trains, but for `overdue` and `settle_if_idle`."""
+class Replay:
+    """Its methods belong to the thread that trains, but for `overdue` and `drain_if_idle`."""
 
     def __init__(self, streams: Streams, compute: ComputeStream) -> None:
         self._streams, self._compute = streams, compute
@@ -63,7 +63,7 @@ class Lease:
         self._run: list[_Entry] = []  # of the open pass
         self._backward = self._spoiled = self._recording = False
         self._offered: _Record | None = None
-        self._script: deque[_Entry] = deque()  # promised, and not yet reached
+        self._schedule: deque[_Entry] = deque()  # promised, and not yet reached
         self._owed: deque[Collective] = deque()  # by the entry that was reached last
         self._weights: list[Any] = []  # those of the script, kept alive
         self._progress = 0.0
@@ -71,7 +71,7 @@ class Lease:
 
     @property
     def owes(self) -> bool:
-        return bool(self._script or self._owed)
+        return bool(self._schedule or self._owed)
 
     # In a pass
 
@@ -83,11 +83,16 @@ class Lease:
             if (compat.backward_id() is not None) != self._backward:
                 self.end_pass()
                 self._backward = not self._backward
-            elif self._script and not self._owed and (entry := self._script[0]).key == key and not flags & ~entry.flags:
+            elif (
+                self._schedule
+                and not self._owed
+                and (entry := self._schedule[0]).key == key
+                and not flags & ~entry.flags
+            ):
                 self._reach_next()
                 return entry.flags
             elif self.owes:
-                self._settle()
+                self._drain()
                 self.behind = True
             elif self._run and (self._run[0].key == key or len(self._run) > _MOST_ENTRIES):
                 self.end_pass()
@@ -97,11 +102,11 @@ class Lease:
         """This rank's vote, for an agreement that `take` did not have."""
         self._offered = record = None if self._run else self._record_for(key)
         if record is None or len(record.script) < 2:
-            return _NO_SCRIPT
+            return _NO_SCHEDULE
         self._weights = [ref() for entry in record.script for item in entry.collectives for ref in item.weights]
         if None in self._weights:
             self._offered, self._weights = None, []
-            return _NO_SCRIPT
+            return _NO_SCHEDULE
         return record.vote
 
     def note(self, key: Hashable, flags: int | None, unanimous: bool) -> None:
@@ -111,7 +116,7 @@ class Lease:
             if flags is None:
                 self._close_run()
             elif record and unanimous and self._weights and record.script[0].flags == flags:
-                self._script, self.behind = deque(record.script), False
+                self._schedule, self.behind = deque(record.script), False
                 return self._reach_next()
             else:
                 self._run.append(_Entry(key, flags))
@@ -143,7 +148,7 @@ class Lease:
         self._records.clear()
 
     def _reach_next(self) -> None:
-        self._run.append(entry := self._script.popleft())
+        self._run.append(entry := self._schedule.popleft())
         self._owed, self._recording, self._progress = deque(entry.collectives), False, time.monotonic()
 
     # Leaving it
@@ -153,7 +158,7 @@ class Lease:
         with self._lock:
             if self.unfinished:
                 self._compute.run(self.unfinished)
-            self._settle()
+            self._drain()
             self._close_run()
             self.behind = False
             if barrier:
@@ -170,26 +175,26 @@ class Lease:
 
     def overdue(self, seconds: float) -> bool:
         """Whether peers may have been waiting that long for this rank's next collective."""
-        return bool(self._script) and not self._owed and time.monotonic() - self._progress > seconds
+        return bool(self._schedule) and not self._owed and time.monotonic() - self._progress > seconds
 
-    def settle_if_idle(self, seconds: float) -> None:
+    def drain_if_idle(self, seconds: float) -> None:
         """On another thread. The one that trains is between collectives, and cannot start its next until this ends."""
         with self._lock:
             if self.overdue(seconds):
                 self._streams.claim_thread()
-                self._settle()
+                self._drain()
                 self.behind = True
 
-    def _settle(self) -> None:
+    def _drain(self) -> None:
         """A collective stays owed until it has started, so this can go on after running out of memory."""
         if not self.owes:
             return
         if self._compute.has_guest():
-            return self._compute.run(self._settle)
+            return self._compute.run(self._drain)
         with compat.plain_ops():
             while self.owes:
                 if not self._owed:
-                    self._owed = deque(self._script.popleft().collectives)
+                    self._owed = deque(self._schedule.popleft().collectives)
                     continue
                 repeat, weights = self._owed[0]
                 repeat([weight() for weight in weights])
@@ -219,5 +224,5 @@ class Lease:
             known = _Record(run, script, vote([(entry.key, hex(entry.flags)) for entry in script]))
         self._records.pop(place, None)
         self._records[place] = known
-        if len(self._records) > _MOST_SCRIPTS:
+        if len(self._records) > _MOST_RECORDS:
             del self._records[next(iter(self._records))]

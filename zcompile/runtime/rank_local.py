@@ -30,7 +30,7 @@ from zcompile.runtime.unshard import Unsharder
 _WAY_OUT = "Give all ranks the same values first, with a broadcast or an all-reduce."
 
 
-class OwnValues:
+class RankLocalValues:
     def __init__(
         self, comm: Communicator, agreement: Agreement, phases: WritePhases, unsharder: Unsharder,
         prefetcher: Prefetcher, budget: Budget, params: Params,
@@ -41,49 +41,52 @@ class OwnValues:
         self.step_operands: list[Any] = []  # fingerprints of the plain tensors that the last step computed with
         self._lone: weakref.WeakSet[Shard] = weakref.WeakSet()
 
-    def whole(self, shard: Shard, lockstep: bool = True) -> Tensor:
+    def unsharded(self, shard: Shard, lockstep: bool = True) -> Tensor:
         """This rank's value, with the true strides, to change and then hand back."""
-        return shard.own if shard.own is not None else self._gather(shard, lockstep)
+        return shard.rank_local if shard.rank_local is not None else self._gather(shard, lockstep)
 
     def has_room(self, shards: Collection[Shard]) -> bool:
         """On this rank. There is always room for one."""
-        held = {shard for shard in self._shards if shard.own is not None}.union(shards)
+        held = {shard for shard in self._shards if shard.rank_local is not None}.union(shards)
         weights = [shard.parameter for shard in shards]
         nbytes = sum(shard.layout.numel * shard.local.itemsize for shard in held)
         return all(weights) and (len(held) == 1 or self._budget.has_spare(weights[0].model, nbytes))  # type: ignore[union-attr]
 
-    def replace(self, wholes: Mapping[Shard, Tensor], read: bool) -> None:
-        """In a write phase: each rank keeps its rows of `wholes`, and if they differ by rank, all of them.
+    def replace(self, all_unsharded: Mapping[Shard, Tensor], read: bool) -> None:
+        """In a write phase: each rank keeps its rows of `all_unsharded`, and if they differ by rank, all of them.
 
         Unless they are `read`, they wait only for a collective, and the model gets each row from its owner.
         """
-        for shard, whole in wholes.items():
-            shard.local.copy_(shard.layout.take(whole, self._comm.shard_rank))
+        for shard, unsharded in all_unsharded.items():
+            shard.local.copy_(shard.layout.take(unsharded, self._comm.shard_rank))
             shard.note_write(versioned=False)
             shard.edits = ()
-        replicas.follow_first(self._comm, wholes)
-        marks, what = fingerprint(list(wholes.values())), f"comparing the ranks' values of {names(wholes)}"
-        flags = (not self.has_room(wholes)) << VOTE_BITS | vote(as_numbers(marks))
+        replicas.follow_first(self._comm, all_unsharded)
+        marks, what = (
+            fingerprint(list(all_unsharded.values())),
+            f"comparing the ranks' values of {names(all_unsharded)}",
+        )
+        flags = (not self.has_room(all_unsharded)) << VOTE_BITS | vote(as_numbers(marks))
         if unanimous((flags := self._agreement.barrier("own values", what, flags=flags).flags) % 2**VOTE_BITS):
             return
-        for (shard, whole), mark in zip(wholes.items(), marks):
+        for (shard, unsharded), mark in zip(all_unsharded.items(), marks):
             if flags >> VOTE_BITS:
                 shard.edits = (mark,)
             else:
-                self._hold(shard, whole, read)
+                self._hold(shard, unsharded, read)
         if flags >> VOTE_BITS and read:
-            warn_of_mixture(wholes)
+            warn_of_mixture(all_unsharded)
 
-    def replace_alone(self, wholes: Mapping[Shard, Tensor]) -> None:
+    def replace_alone(self, all_unsharded: Mapping[Shard, Tensor]) -> None:
         """Outside a write phase. The rows stay as they are, since peers may be reading them."""
         self._prefetcher.forget()
-        for shard, whole in wholes.items():
-            shard.keep(None)
-            self._hold(shard, whole, read=True)
-        self._lone.update(wholes)
-        self._agreement.unsettled = True
+        for shard, unsharded in all_unsharded.items():
+            shard.retain(None)
+            self._hold(shard, unsharded, read=True)
+        self._lone.update(all_unsharded)
+        self._agreement.needs_reconciling = True
 
-    def settle(self) -> None:
+    def reconcile(self) -> None:
         """Straight after a barrier at which some rank had lone values."""
         owners = ((shard, shard.parameter) for shard in self._lone)
         mine = as_flags(2 * weight.id + (shard is weight.grad) for shard, weight in owners if weight)
@@ -95,23 +98,23 @@ class OwnValues:
                 for weight, is_gradient in [(self._params.get(bit // 2), bit % 2) for bit in bits]:
                     if weight and (shard := weight.grad if is_gradient else weight.shard):
                         common = self._gather(shard)
-                        self.replace({shard: common if shard.own is None else shard.own}, read=True)
+                        self.replace({shard: common if shard.rank_local is None else shard.rank_local}, read=True)
         finally:
             self._phases.end()
 
     def before_step(self, weights: Iterable[ShardedParam]) -> None:
         """In its write phase. An optimizer updates each row once, so from here on all ranks have the owner's."""
         self.step_operands = []
-        if not self._unsharder.has_own_values:
+        if not self._unsharder.has_rank_local_values:
             return
         differing = []
         with compat.plain_ops():
             for shard in [shard for weight in weights if weight.grad for shard in (weight.shard, weight.grad)]:
-                if shard.reads_own and (own := shard.own) is not None:
+                if shard.reads_rank_local and (own := shard.rank_local) is not None:
                     shard.note_write(versioned=False)
                     differing += [shard] * (not _is_close(own, self._gather(shard)))
-        for shard in [shard for shard in self._shards if not shard.reads_own]:
-            shard.own = None
+        for shard in [shard for shard in self._shards if not shard.reads_rank_local]:
+            shard.rank_local = None
             self._shards.discard(shard)
         if differing:
             warnings.warn(
@@ -120,11 +123,11 @@ class OwnValues:
                 stacklevel=2,
             )
 
-    def _hold(self, shard: Shard, whole: Tensor, read: bool) -> None:
-        shard.own, shard.reads_own, self._unsharder.has_own_values = whole, read, True
+    def _hold(self, shard: Shard, unsharded: Tensor, read: bool) -> None:
+        shard.rank_local, shard.reads_rank_local, self._unsharder.has_rank_local_values = unsharded, read, True
         self._shards.add(shard)
         if shard.gradient_of and (weight := shard.parameter):
-            weight.access.has_own_values = True
+            weight.access.has_rank_local_values = True
 
     def _gather(self, shard: Shard, lockstep: bool = True) -> Tensor:
         return restride(self._unsharder.gather([shard], [shard.local.dtype], lockstep).wait()[0], shard)

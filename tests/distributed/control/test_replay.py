@@ -18,7 +18,7 @@ from zcompile import compat
 from zcompile.control import agreement
 
 DEPTH, WIDTH = 5, 260  # a bucket is one block
-PATIENCE = (0.05, 600)  # so no thread settles for a rank, and a missed collective of the user's would hang
+PATIENCE = (0.05, 600)  # so no thread drains for a rank, and a missed collective of the user's would hang
 WHO = {"one": [1], "two": [0, 2], "all": [0, 1, 2]}
 
 
@@ -67,7 +67,7 @@ WAYS = [skips, repeats, raises_in_forward, stops_backward, raises_in_backward, f
 
 
 def departures(cases, then=lambda trial: None):
-    """Each case is a call for the blocks, in one step. Before it, usual steps run until the ranks hold leases again."""
+    """Each case is a call for the blocks, in one step. Before it, usual steps run until the ranks replay again."""
 
     def script(trial):
         model = Blocks(DEPTH, WIDTH)
@@ -216,11 +216,11 @@ def test_a_rank_that_leaves_and_waits_for_its_peers_in_some_other_way(path):
 
 
 @on_ranks(2)
-def test_a_rank_that_compiles_in_mid_pass_keeps_its_lease():
+def test_a_rank_that_compiles_in_mid_pass_goes_on_replaying():
     compile_aot_eager = compat.compile_aot_eager
 
     def slowly(*arguments):
-        time.sleep(5)  # A rank that is merely idle for so long would settle.
+        time.sleep(5)  # A rank that is merely idle for so long would drain.
         return compile_aot_eager(*arguments)
 
     def script(trial):
@@ -239,11 +239,11 @@ def test_a_rank_that_compiles_in_mid_pass_keeps_its_lease():
         trial.train(model, loss, steps=5)
 
     matches_unsharded(script, "aot_eager", patience=(60, 2.5))
-    assert dist.get_rank() == 0 or not count("fetch")  # On gloo the first rank's host waits too, and so it settles.
+    assert dist.get_rank() == 0 or not count("fetch")  # On gloo the first rank's host waits too, and so it drains.
 
 
 @on_ranks(2)
-def test_no_lease_spans_a_collective_that_the_user_starts_in_every_step():
+def test_no_replay_spans_a_collective_that_the_user_starts_in_every_step():
     def script(trial):
         model = trial.prepare(Blocks(12, WIDTH))
 
@@ -269,7 +269,7 @@ def test_no_lease_spans_a_collective_that_the_user_starts_in_every_step():
 @pytest.mark.parametrize("name", ["llama", "gpt2"])
 @on_ranks(2)
 def test_a_steady_step_has_six_agreements_at_any_depth(name, budget, path):
-    """The forward pass, the backward pass, the fence, the norm, clipping and the step."""
+    """The forward pass, the backward pass, the gradient sync, the norm, clipping and the step."""
     for depth in (4, 9):
         model = llama(hidden_size=128, num_hidden_layers=depth) if name == "llama" else gpt2(n_embd=96, n_layer=depth)
         trial = Trial(path, memory_budget=budget)
@@ -300,4 +300,4 @@ def test_each_micro_batch_and_each_evaluation_adds_one_agreement_for_each_pass()
             zcompile.comm_log.reset()
             with torch.no_grad():
                 model(x)
-        assert count("agreement") == 1 and not agreement.Agreement._latest().lease.owes
+        assert count("agreement") == 1 and not agreement.Agreement._latest().replay.owes
