@@ -19,7 +19,7 @@ import torch.distributed as dist
 from zcompile import compat
 from zcompile.comm.rendezvous import Rendezvous
 from zcompile.comm.streams import Streams
-from zcompile.control.ballots import Ballot
+from zcompile.control.ballots import Ballot, Votes
 from zcompile.control.client import ControlClient
 from zcompile.control.relay import children_of, subtree
 from zcompile.control.shard_server import ShardServer
@@ -40,7 +40,9 @@ def agree(client: ControlClient, number: int) -> None:
     rank = client.rank
     started = {f"{number} {group}": [rank] for group in ("world", f"host {rank // 8}", f"replicas {rank % 8}")}
     client._server.dropped.extend(range(number * GRADIENTS, (number + 1) * GRADIENTS) if number % 6 == 0 else ())
-    verdict = client.propose(Ballot([rank], str(number), "measuring", "try", 100, 1 << rank % 256, started))
+    verdict = client.propose(
+        Ballot([rank], str(number), "measuring", "try", 100, Votes.of(union={"weights": [rank % 256]}), started)
+    )
     assert verdict.lockstep
 
 

@@ -10,6 +10,7 @@ from torch import nn
 
 from zcompile.comm.rendezvous import Rendezvous
 from zcompile.control import interrupts
+from zcompile.control.ballots import NO_VOTES, Votes
 from zcompile.errors import CheckpointError, PeerError, ShardingError
 from zcompile.runtime.context import Runtime, runtime_of
 from zcompile.tensor.subclass import weight_of
@@ -36,10 +37,10 @@ class CheckpointGroup:
     With no runtime, it is this process alone.
     """
 
-    def __init__(self, runtime: Runtime | None, what: str, flags: int = 0) -> None:
+    def __init__(self, runtime: Runtime | None, what: str, votes: Votes = NO_VOTES) -> None:
         self.runtime, self._what, self._topics = runtime, what, itertools.count()
         self.rank, self.world = (runtime.client.rank, len(runtime.client.names)) if runtime else (0, 1)
-        self.flags = _meet(runtime, what, flags) if runtime else flags
+        self.votes = _meet(runtime, what, votes) if runtime else votes
         self._rendezvous = (
             Rendezvous(tuple(runtime.client.names), self.rank, runtime.client.timeout) if runtime else None
         )
@@ -74,16 +75,15 @@ class CheckpointGroup:
             raise PeerError(f"Rank {client.names[self.rank]} was {self._what}, but {client.failure}.")
 
 
-def _meet(runtime: Runtime, what: str, flags: int) -> int:
-    """After Ctrl-C the ranks may have stopped in different parts of a step. A fence brings their gradients in line."""
+def _meet(runtime: Runtime, what: str, votes: Votes) -> Votes:
+    """Wait for all ranks. Ctrl-C may have stopped them in different parts of a step, so they then sync gradients."""
     runtime.checks.finish()  # No file may hold weights that a failed check has spoiled.
-    interrupted = bool(interrupts.remark())
-    if interrupted and not runtime.reducer.dirty:  # a peer that got further may be waiting at one
+    if interrupts.remark() and not runtime.reducer.dirty:  # A peer that got further may be waiting at a gradient sync.
         runtime.reducer.sync_grads(what)
-    flags = runtime.agreement.barrier(what, what, flags=flags << 1 | interrupted, same_cleared=False).flags
-    if flags & 1:
+    votes = runtime.agreement.barrier(what, what, votes=votes, same_cleared=False).votes
+    if votes.any("interrupted"):
         runtime.reducer.sync_grads(what)
-    return flags >> 1
+    return votes
 
 
 def _describe(error: BaseException) -> str:

@@ -28,6 +28,7 @@ from zcompile.checkpoint.state_dicts import StateDicts
 from zcompile.compat import storage
 from zcompile.compat.storage import LocalPart
 from zcompile.control import exit_status
+from zcompile.control.ballots import Votes
 from zcompile.control.wire import raw_bytes
 from zcompile.errors import CheckpointError, ShardingError
 from zcompile.optim import unsharded
@@ -142,8 +143,8 @@ def join(runtime: Runtime | None, what: str) -> CheckpointGroup:
     last = _running.pop(runtime, None) if runtime else None
     if last is not None:
         futures.wait([last])
-    group = CheckpointGroup(runtime, what, flags=int(last is None or last.seen))
-    if last is not None and (error := last.exception()) and not group.flags:
+    group = CheckpointGroup(runtime, what, Votes.of(any={"error seen": last is None or last.seen}))
+    if last is not None and (error := last.exception()) and not group.votes.any("error seen"):
         raise CheckpointError(f"The last save, in the background, did not finish. {error}") from error
     return group
 

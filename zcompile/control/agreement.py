@@ -13,12 +13,11 @@ import torch
 from zcompile import compat
 from zcompile.comm.communicator import Communicator
 from zcompile.control import interrupts
-from zcompile.control.ballots import Ballot, Need, Verdict
+from zcompile.control.ballots import NO_VOTES, Ballot, Need, Verdict, Votes, digest
 from zcompile.control.client import ControlClient
 from zcompile.control.fallbacks import Fallbacks
 from zcompile.control.kernel_loads import KernelLoads, warn_of_one_queue
 from zcompile.control.replay import Replay
-from zcompile.control.votes import VOTE_BITS, digest, unanimous, vote
 from zcompile.control.wire import start_thread
 from zcompile.control.write_phase import WritePhases
 from zcompile.errors import RankMismatchError
@@ -66,17 +65,23 @@ class Agreement:
     def training(self) -> bool:
         return self._grad_enabled or compat.backward_id() is not None
 
-    def replayed(self, key: Hashable, flags: int = 0) -> Verdict | None:
+    def replayed(self, key: Hashable, votes: Votes = NO_VOTES) -> Verdict | None:
         """The verdict on a step of a pass, if the lease has it. If not, call `try_agree` with `in_pass`."""
         if self._phases.current or self._phases.off_training_thread or not self._can_communicate():
             return None
         self._claim()
         self._client.active = True
-        union = self.replay.take(key, flags)
+        union = self.replay.take(key, votes)
         return None if union is None else Verdict(True, union)
 
     def try_agree(
-        self, key: Hashable, what: str, nbytes: int = 0, flags: int = 0, training: bool = False, in_pass: bool = False
+        self,
+        key: Hashable,
+        what: str,
+        nbytes: int = 0,
+        votes: Votes = NO_VOTES,
+        training: bool = False,
+        in_pass: bool = False,
     ) -> Verdict:
         """Ask whether all ranks are about to run the collectives that `key` stands for. If not, go one-sided.
 
@@ -84,22 +89,22 @@ class Agreement:
         tells the lease of each collective that it starts `in_pass`.
         """
         if self._phases.current:
-            return self.barrier(key, what, flags=flags)
+            return self.barrier(key, what, votes=votes)
         if self._client.failure:
             raise self._client.blame(what)
         if self._phases.off_training_thread or not self._can_communicate():
             return Verdict(False)
         if in_pass:
-            flags = flags << VOTE_BITS | self.replay.offer(key)
+            votes |= self.replay.offer(key)
         else:
             self.end_pass()
         patience = min(MIN_PATIENCE + nbytes / _PEER_FETCH_BYTES_PER_SECOND, self._client.timeout / 2)
-        ballot = Ballot([self._client.rank], digest(key), what, "try", patience, flags, behind=self.replay.behind)
+        ballot = Ballot([self._client.rank], digest(key), what, "try", patience, votes, behind=self.replay.behind)
         ballot.straggling = STRAGGLER_PATIENCE if training or what in self._shared_work else 0
         verdict = self._propose(ballot)
         if in_pass:
-            alike, verdict.flags = unanimous(verdict.flags), verdict.flags >> VOTE_BITS
-            self.replay.note(key, verdict.flags if verdict.lockstep else None, alike)
+            alike, verdict.votes = verdict.votes.same("schedule"), verdict.votes.without("schedule")
+            self.replay.note(key, verdict.votes if verdict.lockstep else None, alike)
         if not verdict.lockstep:
             self._shared_work.discard(what)
             self.fallbacks.note(what, verdict.reason)
@@ -108,7 +113,7 @@ class Agreement:
         return verdict
 
     def barrier(
-        self, key: object, what: str, need: Need = "must", flags: int = 0, same_cleared: bool = True
+        self, key: object, what: str, need: Need = "must", votes: Votes = NO_VOTES, same_cleared: bool = True
     ) -> Verdict:
         """Wait for all ranks to arrive at `key`, by default having cleared the same gradients."""
         self._phases.claim_thread()
@@ -116,9 +121,10 @@ class Agreement:
         if self.cleared:
             what += f", after clearing {len(self.cleared)} gradients"
         key = digest((key, sorted(self.cleared)) if same_cleared else key)
-        what, flags, since = what + interrupts.remark(), flags << 1 | self.needs_reconciling, time.monotonic()
+        what, since = what + interrupts.remark(), time.monotonic()
+        votes |= Votes.of(any={"interrupted": bool(interrupts.remark()), "reconcile": self.needs_reconciling})
         while True:
-            ballot = Ballot([self._client.rank], key, what, need, MIN_PATIENCE, flags, straggling=STRAGGLER_PATIENCE)
+            ballot = Ballot([self._client.rank], key, what, need, MIN_PATIENCE, votes, straggling=STRAGGLER_PATIENCE)
             verdict = self._propose(ballot)
             if not (verdict.error and interrupts.calls_for_retry(verdict, since, self._phases.is_open)):
                 break
@@ -137,24 +143,26 @@ class Agreement:
             )
         if verdict.lockstep and same_cleared:
             self.cleared.clear()
-        needs_reconciling, verdict.flags = verdict.flags & 1, verdict.flags >> 1
-        if needs_reconciling:
+        if verdict.votes.any("reconcile"):
             self.needs_reconciling = False
             self.reconcile()
         return verdict
 
     def all_equal(self, value: object, what: str) -> bool:
         """Whether `value` is the same on all ranks. This is a barrier too."""
-        return unanimous(self.barrier(("compare", what), what, flags=vote(value)).flags)
+        return self.barrier(("compare", what), what, votes=Votes.of(same={"value": value})).votes.same("value")
+
+    def any_rank(self, condition: bool, key: object, what: str) -> bool:
+        return self.barrier(key, what, votes=Votes.of(any={"condition": condition})).votes.any("condition")
 
     def _propose(self, ballot: Ballot) -> Verdict:
         if self._comm.topology.size == 1:
             self._client.free_alone()
-            return Verdict(True, ballot.flags)
+            return Verdict(True, ballot.votes)
         with logged("agreement"):
             if len(self._client.names) == 1:  # on torch's fake group
                 self._client.free_alone()
-                return Verdict(True, ballot.flags)
+                return Verdict(True, ballot.votes)
             if self._comm.device.type == "cuda":
                 started = compat.collectives_started("cuda:nccl")
                 ballot.started = {f"{count} {group}": [self._client.rank] for group, count in started.items()}

@@ -1,25 +1,116 @@
-"""What ranks tell the coordinator, and what it answers."""
+"""The messages of an agreement: a rank sends a ballot, and the coordinator answers with a verdict."""
 
 from __future__ import annotations
 
+import hashlib
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 Need = Literal["try", "ask", "must", "exit"]
-HOOKED = "hooked"  # In a report, it names the counts of our own hook, beside those of each backend.
+HOOKED = "hooked"  # In a report, this word marks the counts of our own hook, beside those of each backend.
+_DIGEST_VALUES = 2**64
+
+
+def digest(value: object) -> str:
+    """Return a short text that is equal on two ranks if their values have the same `repr`."""
+    return hashlib.blake2b(repr(value).encode(), digest_size=12).hexdigest()
+
+
+@dataclass(frozen=True)
+class Votes:
+    """Votes are named values that ride on a ballot, and that relays merge over the ranks.
+
+    Build them with `Votes.of`, merge two with `|`, and read the result with the method that has the name of the
+    keyword. This class alone knows the encoding: all but minimums are bitmaps, which merge by a bitwise or.
+    """
+
+    _bitmaps: Mapping[str, int]
+    _minimums: Mapping[str, Sequence[int]]
+
+    @classmethod
+    def of(
+        cls,
+        any: Mapping[str, bool] = {},
+        union: Mapping[str, Iterable[int]] = {},
+        same: Mapping[str, object] = {},
+        minimum: Mapping[str, Sequence[int]] = {},
+    ) -> Votes:
+        """Build one rank's votes, from flags, sets of ids, values to compare, and lists of numbers."""
+        bitmaps = {name: 1 for name, is_set in any.items() if is_set}
+        bitmaps |= {name: bitmap for name, ids in union.items() if (bitmap := _as_bitmap(ids))}
+        for name, value in same.items():
+            # The digest stands beside its complement. Two different digests therefore set some bit in both halves.
+            bits = int(digest(value), 16) % _DIGEST_VALUES
+            bitmaps[name] = bits * _DIGEST_VALUES + ~bits % _DIGEST_VALUES
+        return cls(bitmaps, minimum)
+
+    def any(self, name: str) -> bool:
+        """Say whether any rank set the flag `name`, or put an id into the set `name`."""
+        return name in self._bitmaps
+
+    def union(self, name: str) -> list[int]:
+        """Return the ids that any rank gave, in rising order."""
+        return [number for number, digit in enumerate(reversed(f"{self._bitmaps.get(name, 0):b}")) if digit == "1"]
+
+    def same(self, name: str) -> bool:
+        """Say whether all the ranks that voted on `name` gave the same value."""
+        ones, zeros = divmod(self._bitmaps.get(name, 0), _DIGEST_VALUES)
+        return not ones & zeros
+
+    def minimum(self, name: str) -> Sequence[int]:
+        """Return the lowest number that any rank gave at each position, as far as the shortest list goes."""
+        return self._minimums[name]
+
+    def covers(self, other: Votes) -> bool:
+        """Say whether merging `other` would change none of these votes. Votes with minimums are never replayed."""
+        return not any([bitmap & ~self._bitmaps.get(name, 0) for name, bitmap in other._bitmaps.items()])
+
+    def without(self, name: str) -> Votes:
+        return Votes({key: bitmap for key, bitmap in self._bitmaps.items() if key != name}, self._minimums)
+
+    def __or__(self, other: Votes) -> Votes:
+        bitmaps = {name: bitmap | self._bitmaps.get(name, 0) for name, bitmap in other._bitmaps.items()}
+        minimums = {name: [*map(min, ours, self._minimums.get(name, ours))] for name, ours in other._minimums.items()}
+        return Votes({**self._bitmaps, **bitmaps}, {**self._minimums, **minimums})
+
+    def __hash__(self) -> int:
+        return hash(frozenset(self._bitmaps.items()))
+
+    def encode(self) -> list[Any]:
+        """Return the votes as JSON values. A bitmap can have more digits than Python will write in decimal."""
+        return [{name: hex(bitmap) for name, bitmap in sorted(self._bitmaps.items())}, dict(self._minimums)]
+
+    @classmethod
+    def decode(cls, bitmaps: Mapping[str, str], minimums: Mapping[str, Sequence[int]]) -> Votes:
+        return cls({name: int(text, 16) for name, text in bitmaps.items()}, minimums)
+
+
+def _as_bitmap(ids: Iterable[int]) -> int:
+    """Set one bit for each id. This takes linear time, which adding up shifted ones does not."""
+    listed = list(ids)
+    digits = bytearray(b"0") * (max(listed, default=0) + 1)
+    for number in listed:
+        digits[~number] = ord("1")
+    return int(digits, 2)
+
+
+NO_VOTES = Votes.of()
 
 
 @dataclass
 class Ballot:
-    """What some `ranks` are about to do. Its `need` says what happens if the others are not about to do the same.
+    """A ballot says what some `ranks` are about to do. `key` identifies the operation, and `what` describes it.
 
-    - "try": they go on alone, at once if the others do something else, and after `patience` if those stay silent.
-    - "ask": they go on alone once all the others wait for something else.
-    - "must": all ranks get an error.
-    - "exit": they keep waiting, and serving.
+    `need` says what happens if the other ranks are not about to do the same:
 
-    NCCL pairs collectives by their order alone, across groups too, and its calls do not hold the host. So ranks are
-    about to do the same only if they have also `started` equally many on each group that they share.
+    - "try": These ranks go on alone: at once if the others do something else, and after `patience` if they are silent.
+    - "ask": These ranks go on alone once all the others are waiting for something else.
+    - "must": All ranks get an error.
+    - "exit": These ranks keep waiting, and keep serving their shards.
+
+    NCCL pairs collectives by their order alone, across groups too, and its calls do not block the host. So ranks are
+    about to do the same only if they have also `started` equally many collectives on each group that they share.
     """
 
     ranks: list[int]
@@ -27,46 +118,48 @@ class Ballot:
     what: str
     need: Need
     patience: float = 0.0
-    flags: int = 0
-    started: dict[str, list[int]] = field(default_factory=dict)  # "count group" -> the ranks with that count
-    straggling: float = 0.0  # the patience with a silent rank that is not held up in a collective, if that is longer
-    grace: float = 0.0  # the patience with a rank that has stayed silent before, if that is shorter
-    behind: bool = False  # they are still in a pass that the others may have finished
+    votes: Votes = NO_VOTES
+    started: dict[str, list[int]] = field(default_factory=dict)  # It maps "count group" to the ranks with that count.
+    straggling: float = 0.0  # This longer patience applies to a silent rank that is not blocked in a collective.
+    grace: float = 0.0  # This shorter patience applies to a rank that has stayed silent before.
+    behind: bool = False  # These ranks are still in a pass that the others may have finished.
 
     @property
     def kind(self) -> tuple[object, ...]:
-        """Ballots of one kind travel as one."""
+        """Ballots of one kind are merged, and travel as one."""
         return self.key, self.what, self.need, self.behind
 
     def absorb(self, other: Ballot) -> None:
         self.ranks += other.ranks
-        self.flags |= other.flags
-        self.straggling, self.grace = max(self.straggling, other.straggling), max(self.grace, other.grace)
+        self.votes |= other.votes
+        self.straggling = max(self.straggling, other.straggling)
+        self.grace = max(self.grace, other.grace)
         for count, ranks in other.started.items():
             self.started.setdefault(count, []).extend(ranks)
 
 
 @dataclass
 class Verdict:
+    """A verdict says whether all ranks are in lockstep. If they are, it carries their merged votes."""
+
     lockstep: bool
-    flags: int = 0  # in lockstep, the union of all ranks' flags
+    votes: Votes = NO_VOTES
     reason: str = ""
     error: Literal["", "mismatch", "order", "peer", "withdrawn"] = ""
 
 
 class Report(NamedTuple):
-    """A rank's news, which it sends only while others have long been waiting."""
+    """A rank reports what it is doing only while other ranks have been waiting for a long time."""
 
     rank: int
-    idle: float  # seconds since it used a model or compiled
+    idle: float  # The rank last used a model or compiled so many seconds ago.
     compiling: bool
-    started: dict[str, int]  # collectives so far, by group of any backend
+    started: dict[str, int]  # It counts the collectives so far, by group and backend.
 
 
 def encode(record: Ballot | Verdict) -> dict[str, Any]:
-    """Flags can have a bit for each weight, which is more digits than Python writes in decimal."""
-    return vars(record) | {"flags": hex(record.flags)}
+    return vars(record) | {"votes": record.votes.encode()}
 
 
 def decode(message: dict[str, Any]) -> dict[str, Any]:
-    return message | {"flags": int(message["flags"], 16)}
+    return message | {"votes": Votes.decode(*message["votes"])}

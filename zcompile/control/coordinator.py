@@ -6,12 +6,14 @@ its work on an agreement is linear in the ranks.
 
 from __future__ import annotations
 
+import functools
+import operator
 import time
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 
-from zcompile.control.ballots import HOOKED, Ballot, Report, Verdict
+from zcompile.control.ballots import HOOKED, NO_VOTES, Ballot, Report, Verdict
 from zcompile.errors import ranks
 
 TICK = 0.1
@@ -55,7 +57,7 @@ class Coordinator:
 
     def withdraw(self, rank: int) -> None:
         if rank in self._ranks():
-            self._answer([rank], Verdict(False, 0, f"{self._named([rank])} was interrupted", "withdrawn"))
+            self._answer([rank], Verdict(False, NO_VOTES, f"{self._named([rank])} was interrupted", "withdrawn"))
 
     def hear(self, reports: Iterable[Report]) -> None:
         now = time.monotonic()
@@ -144,27 +146,25 @@ class Coordinator:
             return
         late = _late([ballot for ballot in ballots if ballot.need != "exit"])
         if not differ and not late:
-            flags = 0
-            for ballot in ballots:
-                flags |= ballot.flags
+            votes = functools.reduce(operator.or_, [ballot.votes for ballot in ballots])
             self._waiting.clear()
             self._passed.clear()
             self.inquiring = False
-            self._send(range(len(self._names)), Verdict(True, flags))
+            self._send(range(len(self._names)), Verdict(True, votes))
         elif trying := self._ranks("try"):
             behind = (late or self._behind(ballots)) if all(ballot.need == "try" for ballot in ballots) else []
-            self._answer(behind or trying, Verdict(False, 0, self._doing()))
+            self._answer(behind or trying, Verdict(False, NO_VOTES, self._doing()))
             self._decide()
         elif complete:
             insisted = {ballot.key for ballot in ballots if ballot.need == "must"}
             asking = [rank for b in ballots if b.need == "ask" and b.key not in insisted for rank in b.ranks]
             if asking:
-                self._answer(asking, Verdict(False, 0, self._doing()))
+                self._answer(asking, Verdict(False, NO_VOTES, self._doing()))
             elif differ:
-                self._answer(self._ranks("ask", "must"), Verdict(False, 0, self._doing(), "mismatch"))
+                self._answer(self._ranks("ask", "must"), Verdict(False, NO_VOTES, self._doing(), "mismatch"))
             else:
                 reason = f"{self._named(late)} came to {ballots[0].what}"
-                self._answer(self._ranks("ask", "must"), Verdict(False, 0, reason, "order"))
+                self._answer(self._ranks("ask", "must"), Verdict(False, NO_VOTES, reason, "order"))
 
     def _behind(self, ballots: list[Ballot]) -> list[int]:
         """The ranks at the point that another has passed most recently. If only they go on, they catch up."""

@@ -23,10 +23,10 @@ from typing import Any, NamedTuple
 from zcompile import compat
 from zcompile.comm.compute_stream import ComputeStream
 from zcompile.comm.streams import Streams
-from zcompile.control.votes import vote
+from zcompile.control.ballots import Votes
 
 _MOST_RECORDS, _MOST_REPEATS, _MOST_ENTRIES = 512, 64, 2**14
-_NO_SCHEDULE = vote(None)
+_NO_SCHEDULE = Votes.of(same={"schedule": None})
 
 
 class Collective(NamedTuple):
@@ -41,14 +41,14 @@ class _Entry:
     """An agreement, and the collectives that followed. Those are the same whenever the key and the flags are."""
 
     key: Hashable
-    flags: int
+    flags: Votes
     collectives: list[Collective] = field(default_factory=list, compare=False)
 
 
 class _Record(NamedTuple):
     latest: list[_Entry]
     script: list[_Entry]  # as far as the last two runs were alike
-    vote: int
+    vote: Votes
 
 
 class Replay:
@@ -75,7 +75,7 @@ class Replay:
 
     # In a pass
 
-    def take(self, key: Hashable, flags: int) -> int | None:
+    def take(self, key: Hashable, flags: Votes) -> Votes | None:
         """The union of all ranks' flags, if the script has this agreement next, and it covers `flags`."""
         if self.unfinished:
             self._compute.run(self.unfinished)
@@ -87,7 +87,7 @@ class Replay:
                 self._schedule
                 and not self._owed
                 and (entry := self._schedule[0]).key == key
-                and not flags & ~entry.flags
+                and entry.flags.covers(flags)
             ):
                 self._reach_next()
                 return entry.flags
@@ -98,7 +98,7 @@ class Replay:
                 self.end_pass()
         return None
 
-    def offer(self, key: Hashable) -> int:
+    def offer(self, key: Hashable) -> Votes:
         """This rank's vote, for an agreement that `take` did not have."""
         self._offered = record = None if self._run else self._record_for(key)
         if record is None or len(record.script) < 2:
@@ -109,7 +109,7 @@ class Replay:
             return _NO_SCHEDULE
         return record.vote
 
-    def note(self, key: Hashable, flags: int | None, unanimous: bool) -> None:
+    def note(self, key: Hashable, flags: Votes | None, unanimous: bool) -> None:
         """The verdict on that agreement. `flags` is None if the ranks were not in lockstep."""
         record, self._offered = self._offered, None
         with self._lock:
@@ -221,7 +221,9 @@ class Replay:
             # With no run on record at this place, the one before it says nothing about what comes next time.
             before = self._records[place].latest if place in self._records else run
             script = [new for new, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], zip(run, before))]
-            known = _Record(run, script, vote([(entry.key, hex(entry.flags)) for entry in script]))
+            known = _Record(
+                run, script, Votes.of(same={"schedule": [(entry.key, entry.flags.encode()) for entry in script]})
+            )
         self._records.pop(place, None)
         self._records[place] = known
         if len(self._records) > _MOST_RECORDS:

@@ -132,7 +132,7 @@ def _begin(runtime: Runtime, pairs: _Pairs, optimizer: Optimizer, frame: FrameTy
         if type(param) is ShardedTensor
     }
     key = ("step", [weight.id for weight in weights], len(whole))
-    runtime.budget.verdict = runtime.agreement.barrier(key, what, flags=runtime.budget.flags(weights)).flags
+    runtime.budget.step_votes = runtime.agreement.barrier(key, what, votes=runtime.budget.votes_for_step(weights)).votes
     runtime.phases.begin(frame)
     runtime.rank_local.before_step(weights)
     interrupts.forget()

@@ -20,8 +20,8 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from zcompile import compat
+from zcompile.control.ballots import Votes
 from zcompile.control.fingerprints import as_numbers, fingerprint
-from zcompile.control.votes import unanimous, vote
 from zcompile.errors import ShardingError
 from zcompile.runtime.context import Runtime, live_runtimes
 from zcompile.tensor.subclass import ShardedTensor, weight_of
@@ -120,8 +120,9 @@ def _require_alike(
     # Peers that have read a gradient are waiting at its fence.
     if runtimes and (runtime.reducer.dirty or not runtime.reducer.synced):
         runtime.reducer.sync_grads(what)
-    verdict = runtime.agreement.try_agree(("unsharded", len(params)), what, flags=vote(marks), training=bool(runtimes))
-    if not verdict.lockstep or unanimous(verdict.flags):
+    votes = Votes.of(same={"values": marks})
+    verdict = runtime.agreement.try_agree(("unsharded", len(params)), what, votes=votes, training=bool(runtimes))
+    if not verdict.lockstep or verdict.votes.same("values"):
         return
     differing = (name for name, mark in zip(names, marks) if not runtime.agreement.all_equal(mark, what))
     raise ShardingError(

@@ -6,8 +6,7 @@ import contextlib
 import dataclasses
 import hashlib
 import math
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import psutil
@@ -17,7 +16,7 @@ from zcompile import compat
 from zcompile.comm.communicator import Communicator
 from zcompile.comm.streams import Memory
 from zcompile.control.agreement import Agreement
-from zcompile.control.votes import set_in
+from zcompile.control.ballots import Votes
 from zcompile.errors import BudgetError
 from zcompile.planning.activations import with_activations
 from zcompile.planning.choose import MARGIN, choose, floor, smallest_budget
@@ -33,10 +32,9 @@ _DEVICE_SHARE = 0.9  # of the device's memory, for "auto": the allocator loses s
 _SPARE_SHARE = 1 / 16  # of a budget, for whole tensors that no plan allows for
 _DRIFT_SHARE = 1 / 400  # of a budget. Unseen memory that grows by less, as a list of losses does, needs no new plan.
 _DEPTH_BITS = 32
-_BLOCK_BITS = int(Activations.KEEP)
 # Checkpoints store a block's mode as its place in this.
 _STORED_MODES = (Activations.OFFLOAD, Activations.RECOMPUTE, Activations.KEEP, Activations.SELECTIVE)
-_DOUBTS, _UNSTEPPED = 1, 2
+_DOUBTFUL = Votes.of(any={"doubts plan": True})
 
 
 class Budget:
@@ -58,7 +56,7 @@ class Budget:
         self._stale = False
         self._activations: dict[int, Activations] = {}
         self._longest: dict[int, int] = {}  # for each block, the bytes of the largest input that the plan has room for
-        self.verdict = _DOUBTS  # the union of the ranks' `flags`, as the optimizer step now running began
+        self.step_votes = _DOUBTFUL  # All ranks' `votes_for_step` are merged here as an optimizer's step begins.
 
     def note_start(self) -> None:
         """What the device held before a model was sharded says nothing about a step."""
@@ -113,7 +111,7 @@ class Budget:
         """On all ranks together. A plan for other models or options, or for more memory than there is, is not used."""
         limit = self.limit_for({weight.model for weight in self._params.values()})
         unsuited = snapshot is None or snapshot["for"] != self._purpose() or (limit or 0) * MARGIN < snapshot["limit"]
-        if not self._agreement.barrier("plan", "restoring the plan", flags=int(unsuited)).flags and snapshot:
+        if not self._agreement.any_rank(unsuited, "plan", "restoring the plan") and snapshot:
             decisions, blocks = _from_bits(int(snapshot["bits"], 16), self._params), snapshot.get("blocks", ())
             decisions.activations = {block: _STORED_MODES[mode] for block, mode, _ in blocks}
             self._longest = {block: nbytes for block, _, nbytes in blocks}
@@ -169,11 +167,11 @@ class Budget:
             self._recorder.begin_update(self._params.values())
             self.end_step(self._params.values())
 
-    def flags(self, weights: Iterable[ShardedParam]) -> int:
+    def votes_for_step(self, weights: Iterable[ShardedParam]) -> Votes:
         """For the agreement on an optimizer's step. Ranks may differ in both: an old model is collected at any time."""
         stepped = self._stepped.union([weight.id for weight in weights])
         unstepped = any(weight.live and weight.id not in stepped for weight in self._params.values())
-        return _DOUBTS * self._doubts_plan() | _UNSTEPPED * unstepped
+        return Votes.of(any={"doubts plan": self._doubts_plan(), "unstepped": unstepped})
 
     def _doubts_plan(self) -> bool:
         """Before an update: whether this step may call for a new plan. If no rank says so, it ends with no barrier."""
@@ -185,14 +183,16 @@ class Budget:
         return crowded or signature(events if updating else [*events, Event("update")]) != self._planned
 
     def end_step(self, stepped: Iterable[ShardedParam]) -> None:
-        weights, verdict, self.verdict = list(stepped), self.verdict, _DOUBTS
+        weights = list(stepped)
+        votes = self.step_votes
+        self.step_votes = _DOUBTFUL
         if self._stepped and self._sync_id != self._reducer.sync_id:  # the other gradients were not for this step
             self._awaits_optimizers = False
         self._sync_id = self._reducer.sync_id
         if compat.backward_id() is not None:  # an optimizer in a hook steps one parameter, and the pass goes on
             return
         self._stepped |= {weight.id for weight in weights}
-        if self._awaits_optimizers and verdict & _UNSTEPPED:
+        if self._awaits_optimizers and votes.any("unstepped"):
             return
         self._stepped = set()
         trace, models = self._recorder.finish(), {weight.model for weight in weights}
@@ -200,9 +200,9 @@ class Budget:
         if all(model.budget == "min" for model in models):
             return
         stale = trace is not None and self._is_stale(trace)
-        if not verdict & _DOUBTS:  # what only the update has shown, such as a new peak, waits for the next step
+        if not votes.any("doubts plan"):  # what only the update has shown, such as a new peak, waits for the next step
             self._stale = stale
-        elif self._agreement.barrier("plan", "ending a step", flags=int(stale or self._stale)).flags:
+        elif self._agreement.any_rank(stale or self._stale, "plan", "ending a step"):
             self._stale = False
             models |= {
                 weight.model for number in (trace.sizes if trace else ()) if (weight := self._params.get(number))
@@ -250,12 +250,10 @@ class Budget:
         stated = min((model.budget for model in models if isinstance(model.budget, int)), default=math.inf)
         needed = smallest_budget(dataclasses.replace(trace, reserve=0), self._comm.hardware) if trace else 0
         mine = choose(trace, self._comm.hardware, limit) if trace else Decisions(self._depth.least)
-        size, every = self._all_bits(), self._all_bits() ** 2
-        bits = _blocks_as_bits(mine.activations) * size + _as_bits(mine)
-        union = self._agreement.barrier("decisions", "planning", flags=~bits % every * 2 + (needed > stated)).flags
-        blocks, weights = divmod(~(union // 2) % every, size)
-        self._apply(dataclasses.replace(_from_bits(weights, self._params), activations=_blocks_from_bits(blocks)))
-        if union % 2:
+        votes = Votes.of(any={"too small": needed > stated}, minimum=_as_levels(mine))
+        votes = self._agreement.barrier("decisions", "planning", votes=votes).votes
+        self._apply(_from_levels(votes))
+        if votes.any("too small"):
             needs = self._comm.exchange(
                 torch.tensor([needed], device=self._comm.device), "the memory that each rank needs", replicas=True
             )
@@ -275,9 +273,6 @@ class Budget:
         mine = torch.tensor([int(largest * (1 + spare / max(max(memory) - min(memory), 1)))], device=self._comm.device)
         agreed = int(self._comm.exchange(mine, "the longest batch that fits", replicas=True).min())
         self._longest = {block: nbytes * max(agreed, largest) // largest for block, nbytes in inputs.items()}
-
-    def _all_bits(self) -> int:
-        return 1 << _DEPTH_BITS + 3 * (self._registry.param_count + 1)
 
     def _watch(self, trace: Trace, limit: int) -> float:
         """Returns the bytes that the plan leaves spare."""
@@ -326,12 +321,24 @@ def _from_bits(bits: int, weights: Iterable[int]) -> Decisions:
     return Decisions((bits % 2**_DEPTH_BITS).bit_count(), keep, {weight for weight in fields if fields[weight] & 4})
 
 
-def _blocks_as_bits(activations: dict[int, Activations]) -> int:
-    return sum((1 << mode) - 1 << _BLOCK_BITS * block for block, mode in activations.items())
+def _as_levels(decisions: Decisions) -> dict[str, list[int]]:
+    """List each decision by id. A higher level costs more memory, so every rank can afford the ranks' minimum."""
+    levels: dict[str, Mapping[int, int]] = {
+        "depth": {0: decisions.prefetch_depth},
+        "reshard": decisions.reshard,
+        "defer": dict.fromkeys(decisions.defer_reduce, 1),
+        "activations": decisions.activations,
+    }
+    return {name: [int(by_id.get(n, 0)) for n in range(max(by_id, default=0) + 1)] for name, by_id in levels.items()}
 
 
-def _blocks_from_bits(bits: int) -> dict[int, Activations]:
-    return {block: Activations(count) for block, count in Counter(bit // _BLOCK_BITS for bit in set_in(bits)).items()}
+def _from_levels(votes: Votes) -> Decisions:
+    return Decisions(
+        prefetch_depth=votes.minimum("depth")[0],
+        reshard=dict(enumerate(map(ReshardPolicy, votes.minimum("reshard")))),
+        defer_reduce={weight for weight, defers in enumerate(votes.minimum("defer")) if defers},
+        activations={block: Activations(mode) for block, mode in enumerate(votes.minimum("activations")) if mode},
+    )
 
 
 def _too_small(stated: int, needed: int, trace: Trace | None) -> BudgetError:

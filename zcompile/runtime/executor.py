@@ -12,7 +12,7 @@ from torch import Tensor
 
 from zcompile import compat
 from zcompile.comm.work import Work
-from zcompile.control.votes import VOTE_BITS, unanimous, vote
+from zcompile.control.ballots import Votes
 from zcompile.errors import ShardingError
 from zcompile.planning.profile import Cost
 from zcompile.planning.schedule import window_bytes
@@ -26,8 +26,8 @@ _UNKNOWN, _NOTHING = GraphInfo("a graph"), Forecast((), frozenset(), 0)
 
 
 @functools.lru_cache(maxsize=4096)
-def _vote(outlook: int, alive: tuple[int, ...], secondaries: object, window: int) -> int:
-    return vote((outlook, alive, secondaries, window))
+def _vote(outlook: str, alive: tuple[int, ...], secondaries: object, window: int) -> Votes:
+    return Votes.of(same={"outlook": (outlook, alive, secondaries, window)})
 
 
 class Handle(NamedTuple):
@@ -149,7 +149,7 @@ class GraphExecutor:
         return prefetcher.recall(key, GraphPlan, self._schedule, weights, situation, later, prefetcher)
 
     def _agree(self, plan: GraphPlan) -> None:
-        runtime, agreement, weights, flags = self._runtime, self._runtime.agreement, self._weights, plan.flags
+        runtime, agreement, weights, flags = self._runtime, self._runtime.agreement, self._weights, plan.votes
         window = window_bytes(runtime.depth.buckets, weights[0].model.buckets.nbytes)
         self._stays, self._soon, self._lockstep = plan.stays, plan.soon, False
         self._beyond = [runtime.prefetcher.weights(ids) if ids else () for ids in plan.beyond]
@@ -159,14 +159,14 @@ class GraphExecutor:
             key = (plan.key, *secondaries[:1])
             # What this rank would do beyond the graph's own nodes. That happens only if all would do the same.
             alive = tuple(map(len, self._beyond))
-            asked = flags << VOTE_BITS | _vote(plan.outlook, alive, tuple(secondaries[1:]), window)
+            asked = flags | _vote(plan.outlook, alive, tuple(secondaries[1:]), window)
             if not (verdict := agreement.replayed(key, asked)):
                 moving = [*self._pick(plan.moving), *(weight for extra in self._beyond for weight in extra)]
                 what = f"running a {'backward' if self._backward else 'forward'} graph on {names(moving)}"
                 nbytes = sum(weight.nbytes for weight in moving)
                 verdict = agreement.try_agree(key, what, nbytes, asked, agreement.training, in_pass=True)
-            self._lockstep, flags = verdict.lockstep, flags | verdict.flags >> VOTE_BITS
-            if not (verdict.lockstep and unanimous(verdict.flags)):
+            self._lockstep, flags = verdict.lockstep, flags | verdict.votes
+            if not (verdict.lockstep and verdict.votes.same("outlook")):
                 self._soon, self._beyond, window = frozenset(), [], 0
         self._moving, self._sent, self._widened, self._due = plan.moves(flags, window)
         if self._lockstep:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from zcompile.control.votes import as_flags, set_in, vote
+from zcompile.control.ballots import Votes, digest
 from zcompile.planning.schedule import gathers_due, parse_schedule, window_cost
 from zcompile.runtime.prefetcher import Forecast, Ids, Prefetcher
 from zcompile.runtime.state import ShardedParam
@@ -75,7 +75,7 @@ class GraphPlan:
         extras = [prefetcher.weights(ids) for ids in self.beyond]
         self.key = (schedule.text, tuple(weight.shard.id for weight in weights), situation.reduced)
         ahead = [[(weight.shard.id, weight.wire_dtype) for weight in extra] for extra in extras]
-        self.outlook = vote((ahead, sorted(self.soon), self.costs))
+        self.outlook = digest((ahead, sorted(self.soon), self.costs))
         self.is_near = any(weight.model.routes.near for weight in itertools.chain(weights, *extras))
 
         # There is a flag for each thing that a rank could want: a weight at the n-th use, or two things for a gradient.
@@ -84,8 +84,8 @@ class GraphPlan:
         mine = lacking | {(_SEND, index) for index in situation.sent}
         self.moving = [index for _, index in sorted(mine)]
         mine |= {(_WIDEN, index) for index in situation.widened}
-        self.flags = as_flags(bit for bit, wish in enumerate(self._wishes) if wish in mine)
-        self._moves: dict[tuple[int, int], Moves] = {}
+        self.votes = Votes.of(union={"wishes": (bit for bit, wish in enumerate(self._wishes) if wish in mine)})
+        self._moves: dict[tuple[Votes, int], Moves] = {}
 
         # For the recorder: the graph's start, waits and reductions, each with the ids of its weights.
         reduced = set(situation.reduced)
@@ -95,10 +95,10 @@ class GraphPlan:
             if op.kind != "gather"
         ]
 
-    def moves(self, flags: int, window: int) -> Moves:
+    def moves(self, flags: Votes, window: int) -> Moves:
         """Given the union of the ranks' flags. A weight travels if any rank needs it to."""
         if (flags, window) not in self._moves:
-            agreed = {self._wishes[bit] for bit in set_in(flags)}
+            agreed = {self._wishes[bit] for bit in flags.union("wishes")}
             self._moves[flags, window] = Moves(
                 [[i for i in indices if (number, i) in agreed] for number, indices in enumerate(self._schedule.uses)],
                 {index for wish, index in agreed if wish == _SEND},

@@ -18,8 +18,8 @@ from torch import Tensor
 from zcompile import compat
 from zcompile.comm.communicator import Communicator
 from zcompile.control.agreement import Agreement
+from zcompile.control.ballots import Votes
 from zcompile.control.fingerprints import as_numbers, fingerprint
-from zcompile.control.votes import VOTE_BITS, as_flags, set_in, unanimous, vote
 from zcompile.control.write_phase import WritePhases
 from zcompile.runtime import replicas
 from zcompile.runtime.budget import Budget
@@ -66,15 +66,16 @@ class RankLocalValues:
             fingerprint(list(all_unsharded.values())),
             f"comparing the ranks' values of {names(all_unsharded)}",
         )
-        flags = (not self.has_room(all_unsharded)) << VOTE_BITS | vote(as_numbers(marks))
-        if unanimous((flags := self._agreement.barrier("own values", what, flags=flags).flags) % 2**VOTE_BITS):
+        votes = Votes.of(any={"no room": not self.has_room(all_unsharded)}, same={"values": as_numbers(marks)})
+        votes = self._agreement.barrier("own values", what, votes=votes).votes
+        if votes.same("values"):
             return
         for (shard, unsharded), mark in zip(all_unsharded.items(), marks):
-            if flags >> VOTE_BITS:
+            if votes.any("no room"):
                 shard.edits = (mark,)
             else:
                 self._hold(shard, unsharded, read)
-        if flags >> VOTE_BITS and read:
+        if votes.any("no room") and read:
             warn_of_mixture(all_unsharded)
 
     def replace_alone(self, all_unsharded: Mapping[Shard, Tensor]) -> None:
@@ -88,14 +89,19 @@ class RankLocalValues:
 
     def reconcile(self) -> None:
         """Straight after a barrier at which some rank had lone values."""
-        owners = ((shard, shard.parameter) for shard in self._lone)
-        mine = as_flags(2 * weight.id + (shard is weight.grad) for shard, weight in owners if weight)
+        weights = [weight.id for shard in self._lone if (weight := shard.weight)]
+        grads = [weight.id for shard in self._lone if (weight := shard.parameter) and shard is weight.grad]
         self._lone.clear()
-        bits = set_in(self._agreement.barrier("lone values", "settling what a collective wrote", flags=mine).flags)
+        votes = Votes.of(union={"weights": weights, "gradients": grads})
+        votes = self._agreement.barrier("lone values", "reconciling what a collective wrote", votes=votes).votes
         self._phases.begin()
         try:
             with compat.plain_ops():
-                for weight, is_gradient in [(self._params.get(bit // 2), bit % 2) for bit in bits]:
+                for weight, is_gradient in [
+                    (self._params.get(n), kind == "gradients")
+                    for kind in ("weights", "gradients")
+                    for n in votes.union(kind)
+                ]:
                     if weight and (shard := weight.grad if is_gradient else weight.shard):
                         common = self._gather(shard)
                         self.replace({shard: common if shard.rank_local is None else shard.rank_local}, read=True)

@@ -15,11 +15,10 @@ from torch import Tensor
 from zcompile import compat
 from zcompile.comm.communicator import Communicator
 from zcompile.comm.packing import PACK_BELOW_BYTES, BucketItem
-from zcompile.control import interrupts
 from zcompile.control.agreement import Agreement
+from zcompile.control.ballots import Votes
 from zcompile.control.peer_transfers import PeerTransfers
 from zcompile.control.shard_server import ShardServer
-from zcompile.control.votes import VOTE_BITS, as_flags, set_in, unanimous, vote
 from zcompile.control.write_phase import WritePhases
 from zcompile.errors import ShardingError, Text, some
 from zcompile.planning.buckets import Cutter, cut
@@ -29,11 +28,6 @@ from zcompile.runtime.offload import Offload
 from zcompile.runtime.recorder import Recorder
 from zcompile.runtime.registry import ShardRegistry
 from zcompile.runtime.state import CLEARING, ModelState, ParamGroup, PrefetchDepth, Shard, ShardedParam, names
-
-# Each rank says in two bits which dtype its gradient of a weight has. Their union names one that holds all of them.
-_DTYPE_BITS: dict[torch.dtype | None, int] = {None: 0b00, torch.bfloat16: 0b01, torch.float16: 0b10}
-_DTYPE_OF_BITS = {bits: dtype for dtype, bits in _DTYPE_BITS.items()}
-_OWN_DTYPE = 0b11
 
 
 class Sent(NamedTuple):
@@ -185,16 +179,21 @@ class GradReducer:
         """Send a bucket that ranks may have filled differently."""
         if not weights:
             return
-        mine = sum(
-            [_DTYPE_BITS.get(self._dtype_of(w, grads.get(w)), _OWN_DTYPE) << 2 * n for n, w in enumerate(weights)]
-        )
+        mine = [self._dtype_of(weight, grads.get(weight)) for weight in weights]
+        ranged = [n for n, dtype in enumerate(mine) if dtype not in (None, torch.float16)]
+        precise = [n for n, dtype in enumerate(mine) if dtype not in (None, torch.bfloat16)]
+        votes = Votes.of(union={"range": ranged, "precision": precise})
         key = ("reduce", tuple([weight.id for weight in weights]))
-        if not (verdict := self._agreement.replayed(key, mine)):
+        if not (verdict := self._agreement.replayed(key, votes)):
             what, nbytes = f"reducing the gradients of {names(weights)}", sum(weight.nbytes for weight in weights)
-            verdict = self._agreement.try_agree(key, what, nbytes, mine, training=True, in_pass=True)
-        union = verdict.flags | mine
-        used = {weight: bits for n, weight in enumerate(weights) if (bits := union >> 2 * n & _OWN_DTYPE)}
-        dtypes = [_DTYPE_OF_BITS.get(bits) or weight.grad_dtype for weight, bits in used.items()]
+            verdict = self._agreement.try_agree(key, what, nbytes, votes, training=True, in_pass=True)
+        votes |= verdict.votes
+        used = {weights[n]: torch.bfloat16 for n in votes.union("range")}
+        used |= {
+            weights[n]: weights[n].grad_dtype if weights[n] in used else torch.float16 for n in votes.union("precision")
+        }
+        used = {weight: used[weight] for weight in weights if weight in used}
+        dtypes = list(used.values())
         with compat.plain_ops():
             self.send(list(used), [grads.get(weight) for weight in used], dtypes if verdict.lockstep else None)
 
@@ -292,7 +291,7 @@ class GradReducer:
     def sync_grads(self, what: str, everything: bool = True) -> None:
         """Wait for all ranks, and add what they sent to each `.grad`. Unless `everything`, no more is sent first."""
         if self._comm.compute.has_guest():
-            return self._comm.compute.run(self.fence, what, everything)
+            return self._comm.compute.run(self.sync_grads, what, everything)
         peeked, self._access.loop.peeked = self._access.loop.peeked, None
         if peeked and peeked[0] == self.sync_id:
             raise ShardingError(
@@ -309,44 +308,43 @@ class GradReducer:
             self._comm.collectives.reductions.finish()
             self._offload.downloads.finish()
             self._peer_transfers.pushes.finish()
-            # Bit 0 asks for a delivery. Each weight then has two: it was computed, and it was pushed.
-            mine = as_flags([2 * number for number in self.computed] + [2 * number + 1 for number in self._pushed])
-            flags = (self.dirty | mine) << VOTE_BITS | vote(sorted(self._agreement.cleared))
-            flags = flags << 1 | bool(interrupts.remark())
-            verdict = self._agreement.barrier("gradients", what, "must" if self.dirty else "ask", flags, False)
+            votes = Votes.of(
+                any={"dirty": self.dirty},
+                union={"computed": self.computed, "pushed": self._pushed},
+                same={"cleared": sorted(self._agreement.cleared)},
+            )
+            verdict = self._agreement.barrier("gradients", what, "must" if self.dirty else "ask", votes, False)
             if not verdict.lockstep:
                 return
-            verdict.flags, interrupted = divmod(verdict.flags, 2)
-            self._compare_cleared(verdict.flags, what, bool(interrupted))
-            if not verdict.flags >> VOTE_BITS:
+            self._compare_cleared(verdict.votes, what)
+            if not (verdict.votes.any("dirty") or verdict.votes.any("computed")):
                 self._sums, self._prepared = {}, {}
                 return
             nested = self._phases.current is not None
             if not nested:
                 self._phases.begin()
             try:
-                self._deliver(verdict.flags >> VOTE_BITS, everything)
+                self._deliver(verdict.votes, everything)
             finally:
                 if not nested:
                     self._phases.end()
 
-    def _compare_cleared(self, flags: int, what: str, interrupted: bool) -> None:
+    def _compare_cleared(self, votes: Votes, what: str) -> None:
         """A rank with no batch comes to the fence later than its peers. It may have cleared only other gradients."""
-        if unanimous(flags):
+        if votes.same("cleared"):
             return self._agreement.cleared.clear()
-        if interrupted:  # some ranks were stopped before their `zero_grad`, so all do it
+        if votes.any("interrupted"):  # some ranks were stopped before their `zero_grad`, so all do it
             for weight in self._registry.params.values():
                 weight.grad = weight.grad_tensor = None
                 self.set_live(weight, False)
             return self._agreement.cleared.clear()
-        arriving = (self._registry.params.get(bit // 2) for bit in set_in(flags >> VOTE_BITS))
+        arriving = map(self._registry.params.get, votes.union("computed"))
         cleared = [weight.id for weight in arriving if weight and weight.cleared_at == self.sync_id]
         self._agreement.barrier(("cleared", cleared), what, same_cleared=False)
 
-    def _deliver(self, flags: int, everything: bool) -> None:
-        bits = set_in(flags)
-        computed = {bit // 2 for bit in bits if not bit % 2}
-        self._add_pushed([bit // 2 for bit in bits if bit % 2])
+    def _deliver(self, votes: Votes, everything: bool) -> None:
+        computed = votes.union("computed")
+        self._add_pushed(votes.union("pushed"))
         # A lease also reduces weights that no rank turned out to use. Their `.grad` must stay None.
         sums = self._sums
         for number in sums.keys() - computed:

@@ -15,6 +15,7 @@ from zcompile.comm.packing import BucketItem
 from zcompile.comm.transport import Transport
 from zcompile.comm.work import Work
 from zcompile.control.agreement import Agreement
+from zcompile.control.ballots import NO_VOTES
 from zcompile.control.client import ControlClient
 from zcompile.control.peer_transfers import PeerTransfers
 from zcompile.control.write_phase import WritePhases
@@ -48,7 +49,7 @@ class Unsharder:
             if not (verdict := in_pass and self._agreement.replayed(key)):
                 nbytes = sum(shard.layout.numel * dtype.itemsize for shard, dtype in zip(shards, dtypes))
                 training = for_compute and self._agreement.training
-                verdict = self._agreement.try_agree(key, f"reading {what}", nbytes, 0, training, in_pass)
+                verdict = self._agreement.try_agree(key, f"reading {what}", nbytes, NO_VOTES, training, in_pass)
             lockstep = verdict.lockstep
         with compat.plain_ops():
             if lockstep:

@@ -11,6 +11,7 @@ from torch import Tensor
 from zcompile import compat
 from zcompile.comm.process_group import broadcast_copy, group_of
 from zcompile.comm.topology import tp_ranks
+from zcompile.control.ballots import Votes
 from zcompile.runtime.context import Runtime
 from zcompile.runtime.state import ModelState
 from zcompile.tensor.subclass import ShardedTensor, covers_shard, shard_of
@@ -39,6 +40,6 @@ def without_values(runtime: Runtime, tensors: list[Tensor]) -> set[Tensor]:
     """Those that the first rank has on the meta device. In a dry run, all stay there."""
     if runtime.comm.device.type == "meta":
         return set()
-    mine = sum(1 << bit for bit, tensor in enumerate(tensors) if tensor.is_meta and not runtime.client.rank)
-    flags = runtime.agreement.barrier("meta", "sharding a model", flags=mine).flags
-    return {tensor for bit, tensor in enumerate(tensors) if flags >> bit & 1}
+    meta = [index for index, tensor in enumerate(tensors) if tensor.is_meta and not runtime.client.rank]
+    verdict = runtime.agreement.barrier("meta", "sharding a model", votes=Votes.of(union={"meta": meta}))
+    return {tensors[index] for index in verdict.votes.union("meta")}

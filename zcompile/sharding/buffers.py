@@ -19,7 +19,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from zcompile import compat, compiler
-from zcompile.control.votes import unanimous, vote
+from zcompile.control.ballots import Votes
 from zcompile.control.wire import Connection, Message
 from zcompile.planning.buckets import cut
 from zcompile.profiling import logged
@@ -32,7 +32,7 @@ from zcompile.tensor.subclass import weight_of
 
 _BUCKET_BYTES, _MOST_PASSED = 2**26, 8
 _WHAT = "taking the first rank's buffers"
-_NO_CHANGES = vote([])
+_NO_CHANGES = Votes.of(same={"changes": []})
 _syncs: weakref.WeakValueDictionary[tuple[int, int], BufferSync] = weakref.WeakValueDictionary()
 
 
@@ -158,17 +158,18 @@ class BufferSync:
         runtime, key = self._runtime, ("buffers", self._id)
         with compat.plain_ops():
             changed = self._changes.find(buffers)
-            flags = vote([_describe(name, buffers[name]) for name in changed]) if changed else _NO_CHANGES
-            verdict = runtime.agreement.replayed(key, flags)
-            verdict = verdict or runtime.agreement.try_agree(key, _WHAT, 0, flags, trains, in_pass=True)
+            described = [_describe(name, buffers[name]) for name in changed]
+            votes = Votes.of(same={"changes": described}) if changed else _NO_CHANGES
+            verdict = runtime.agreement.replayed(key, votes)
+            verdict = verdict or runtime.agreement.try_agree(key, _WHAT, 0, votes, trains, in_pass=True)
             if not verdict.lockstep:
                 self._go_alone({name: buffers[name] for name in changed}, trains, may_replace)
                 return False
             runtime.unsharder.note_lockstep()
             self._passed = {}
-            if verdict.flags != _NO_CHANGES:
+            if changed or not verdict.votes.same("changes"):
                 runtime.agreement.replay.leave_out_last()  # A rank that left the script could not lend its broadcast.
-                names = changed if unanimous(verdict.flags) else self._changed_on_any(changed, buffers)
+                names = changed if verdict.votes.same("changes") else self._changed_on_any(changed, buffers)
                 for bucket in cut(names, [buffers[name].nbytes for name in names], _BUCKET_BYTES):
                     self._broadcast({name: buffers[name] for name in bucket}, may_replace)
                 present = self.buffers()

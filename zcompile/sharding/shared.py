@@ -40,7 +40,7 @@ def regions(model: ModelState, params: Sequence[Tensor]) -> dict[Tensor, Region]
         return {}
 
     def any_failed(failed: bool) -> bool:
-        return bool(agreement.barrier("shared memory", "mapping shared memory", flags=int(failed)).flags)
+        return agreement.any_rank(failed, "shared memory", "mapping shared memory")
 
     *offsets, total = itertools.accumulate((aligned(param.nbytes) for param in params), initial=0)
     try:

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from zcompile import compat
 from zcompile.comm.process_group import broadcast_copy
+from zcompile.control.ballots import Votes
 from zcompile.control.fingerprints import as_numbers, fingerprint
-from zcompile.control.votes import VOTE_BITS, unanimous, vote
 from zcompile.runtime.context import Runtime, runtime_of
 from zcompile.runtime.rank_local import warn_of_mixture
 from zcompile.runtime.state import Shard, names
@@ -24,8 +24,6 @@ from zcompile.tensor.call import Call
 from zcompile.tensor.read import read, read_alone, view_onto
 from zcompile.tensor.subclass import ShardedTensor, covers_shard, shard_of
 
-_EDITING, _IN_COLLECTIVE, _NO_RANK_LOCAL_VALUES = (1 << 2 * VOTE_BITS + bit for bit in range(3))
-_VOTE = 2**VOTE_BITS - 1
 OnRows = Callable[[Call, list[Shard], Runtime], Any]
 
 
@@ -37,13 +35,13 @@ def may_differ(shards: list[Shard]) -> bool:
     return len(runtime_of(first).client.names) > 1
 
 
-def meet(runtime: Runtime, key: object, what: str, can_go_alone: bool, details: object = None) -> int | None:
+def meet(runtime: Runtime, key: object, what: str, can_go_alone: bool, details: object = None) -> Votes | None:
     """The barrier before an edit, and its flags. None if the others are in a collective, such as a broadcast of it."""
-    mine = _EDITING | _NO_RANK_LOCAL_VALUES * (not can_go_alone) | vote(key) << VOTE_BITS | vote(details)
-    flags = runtime.agreement.barrier("edit", what, flags=mine).flags
-    if flags & _IN_COLLECTIVE and not flags & _NO_RANK_LOCAL_VALUES:
+    mine = Votes.of(any={"editing": True, "must stay same": not can_go_alone}, same={"key": key, "details": details})
+    flags = runtime.agreement.barrier("edit", what, votes=mine).votes
+    if flags.any("in collective") and not flags.any("must stay same"):
         return None
-    if not unanimous(flags >> VOTE_BITS & _VOTE):
+    if not flags.same("key"):
         runtime.agreement.barrier(key, what)  # raises, and names what each rank is doing
     return flags
 
@@ -66,14 +64,14 @@ def outside_step(call: Call, shards: list[Shard], runtime: Runtime, on_rows: OnR
         return _alone(call, shards, runtime)
     with runtime.phase():
         runtime.budget.before_edit([shard.weight for shard in shards if shard.owner and shard.weight])
-        alike = unanimous(flags & _VOTE)
+        alike = flags.same("details")
         used = map(shard_of, call.sharded) if runtime.unsharder.has_rank_local_values else ()
         owning = [shard for shard in used if shard.rank_local is not None]
         random = torch.Tag.nondeterministic_seeded in call.operator.op.tags
         if (random or not alike) and all(shard.unclaimed for shard in shards):
             return _together(call, shards, runtime, read=False)
-        if not flags & _NO_RANK_LOCAL_VALUES and (owning or random or not alike):
-            if not runtime.agreement.barrier("room", what, flags=int(not runtime.rank_local.has_room(shards))).flags:
+        if not flags.any("must stay same") and (owning or random or not alike):
+            if not runtime.agreement.any_rank(not runtime.rank_local.has_room(shards), "room", what):
                 return _together(call, shards, runtime, not alike or any(shard.reads_rank_local for shard in owning))
             marks = [marks, *(fingerprint(shard.rank_local) for shard in owning)]
             if not random:
@@ -91,17 +89,17 @@ def _collective(call: Call, shards: list[Shard], runtime: Runtime, key: object, 
     runtime.reducer.averaged_early -= gradients
     sends = compat.only_sends(call.operator.name, call.bound)
     can_go_alone = sends or may_differ(shards)
-    flags = _IN_COLLECTIVE | _NO_RANK_LOCAL_VALUES * (not can_go_alone) | vote(key) << VOTE_BITS
+    flags = Votes.of(any={"in collective": True, "must stay same": not can_go_alone}, same={"key": key})
     while not (can_go_alone and (call.operator.name.startswith("recv") or runtime.phases.off_training_thread)):
         verdict = runtime.agreement.barrier("edit", what, "try" if can_go_alone else "must", flags)
-        if verdict.lockstep and unanimous(verdict.flags >> VOTE_BITS & _VOTE):
+        if verdict.lockstep and verdict.votes.same("key"):
             checks.check_collective(runtime, call.operator.name, shards)
             with runtime.phase():
                 runtime.budget.before_edit([shard.weight for shard in shards if shard.owner and shard.weight])
                 return _together(call, shards, runtime, read=True)
-        if verdict.flags & _NO_RANK_LOCAL_VALUES:
+        if verdict.votes.any("must stay same"):
             runtime.agreement.barrier(key, what)  # raises
-        if not verdict.flags & _EDITING:
+        if not verdict.votes.any("editing"):
             break
     return call.run_on(read_alone) if sends else _alone(call, shards, runtime)
 

@@ -16,7 +16,7 @@ from zcompile.comm import rendezvous
 from zcompile.comm.rendezvous import Rendezvous
 from zcompile.control import client as client_module
 from zcompile.control import wire
-from zcompile.control.ballots import Ballot
+from zcompile.control.ballots import Ballot, Votes
 from zcompile.control.relay import children_of, parent_of, subtree
 from zcompile.errors import PeerError
 
@@ -58,10 +58,22 @@ def test_the_tree_reaches_each_rank_once_and_no_rank_has_many_children(world):
     assert max(map(len, children)) <= 31
 
 
+def votes_of(rank):
+    return Votes.of(
+        any={"one": rank == 73, "none": False},
+        union={"ranks": [rank]},
+        same={"equal": "text", "one differs": rank == 17},
+        minimum={"levels": [rank, WORLD - rank, *[5] * (rank != 9)]},
+    )
+
+
 def test_verdicts_reach_the_right_ranks_through_relays():
     with ranks() as clients:
-        verdicts = on_all(lambda client: ask(client, flags=1 << client.rank), clients)
-        assert {(verdict.lockstep, verdict.flags) for verdict in verdicts} == {(True, 2**WORLD - 1)}
+        verdicts = on_all(lambda client: ask(client, votes=votes_of(client.rank)), clients)
+        assert all(verdict.lockstep for verdict in verdicts)
+        (votes,) = {verdict.votes for verdict in verdicts}
+        assert votes.union("ranks") == list(range(WORLD)) and votes.minimum("levels") == [0, 1]
+        assert votes.any("one") and not votes.any("none") and votes.same("equal") and not votes.same("one differs")
 
         def two_read_alone(client):
             alone = [ask(client, "reading").lockstep for _ in range(3 * (client.rank in (17, 73)))]

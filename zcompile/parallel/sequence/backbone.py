@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from zcompile import compat
-from zcompile.control.votes import digest
+from zcompile.control.ballots import digest
 from zcompile.control.wire import raw_bytes
 from zcompile.errors import ShardingError, some
 from zcompile.parallel.sequence import attention, checks, hooks

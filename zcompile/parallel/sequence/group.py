@@ -14,9 +14,9 @@ from torch import Tensor
 from zcompile import compat
 from zcompile.comm.topology import neighbours
 from zcompile.control.agreement import leave_any_pass
+from zcompile.control.ballots import Votes, digest
 from zcompile.control.fingerprints import as_numbers, fingerprint
 from zcompile.control.meetings import Attendance, Outcome
-from zcompile.control.votes import VOTE_BITS, digest, unanimous, vote
 from zcompile.errors import RankMismatchError, ranks
 from zcompile.parallel.sequence.escapes import SlicedNodes
 from zcompile.profiling import logged
@@ -98,11 +98,11 @@ class Group:
 
     def shares(self, marks: list[int]) -> bool | None:
         """Whether this group's ranks have the same batch, or None unless all ranks have come. Any may ask alone."""
-        shift = self.index * VOTE_BITS
+        name = f"batch of group {self.index}"
         agreement, training = runtime_of(self.model).agreement, torch.is_grad_enabled()
         what = "splitting a sequence in evaluation mode"
-        verdict = agreement.try_agree("split", what, 0, vote(marks) << shift, training)
-        return unanimous((verdict.flags >> shift) % 2**VOTE_BITS) if verdict.lockstep else None
+        verdict = agreement.try_agree("split", what, 0, Votes.of(same={name: marks}), training)
+        return verdict.votes.same(name) if verdict.lockstep else None
 
     def begin_pass(self, marks: list[int]) -> int:
         """Check that the ranks have the same batch. Returns the number by which they all know this call."""
