@@ -43,7 +43,7 @@ def describe(tiny: bool) -> str:
 def join(rank: int, world: int, arrangement: str, folder: Path) -> None:
     torch.cuda.set_device(rank if arrangement == "nccl" else 0)
     if arrangement == "fake":
-        compat.register_fake_backend()
+        compat.distributed.register_fake_backend()
         dist.init_process_group("fake", store=dist.HashStore(), rank=0, world_size=8)
     else:
         backend = "gloo" if arrangement == "gloo" else "nccl"

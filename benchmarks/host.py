@@ -63,7 +63,7 @@ def one_process(system: str, architecture: str, layers: int, steps: int, narrow:
     import zcompile
     from zcompile import compat
 
-    compat.register_fake_backend()
+    compat.distributed.register_fake_backend()
     dist.init_process_group("fake", store=dist.HashStore(), rank=0, world_size=8)
     model, tokens = build(architecture, layers), torch.arange(4)[None]
     began = time.perf_counter()

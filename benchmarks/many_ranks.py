@@ -65,7 +65,10 @@ def one_process(ranks: list[int], world: int, port, results) -> None:
     if len(ranks) > 1:
         sys.setswitchinterval(1.0)  # or hundreds of threads that wait for the interpreter each wake 200 times a second
     store = dist.TCPStore("127.0.0.1", port.get())
-    with mock.patch.object(compat, "default_store", lambda: store), ThreadPoolExecutor(len(ranks)) as threads:
+    with (
+        mock.patch.object(compat.distributed, "default_store", lambda: store),
+        ThreadPoolExecutor(len(ranks)) as threads,
+    ):
         outcomes = list(threads.map(one_rank, ranks, [world] * len(ranks)))
     if len(ranks) == 1:
         results.put((ranks[0], *outcomes[0]))

@@ -114,7 +114,9 @@ class _OurReduceScatter:
         from zcompile import compat
         from zcompile.comm.transport import PairwiseTransport
 
-        self._transport = PairwiseTransport(compat.default_store(), dist.get_rank(), dist.get_world_size(), 600)
+        self._transport = PairwiseTransport(
+            compat.distributed.default_store(), dist.get_rank(), dist.get_world_size(), 600
+        )
 
     def allocate(self, size, *, dtype, device):
         return torch.empty(*size, dtype=dtype, device=device)

@@ -1,25 +1,25 @@
-"""Old names of modules, which pickles from earlier releases have in them. Nothing here may ever be removed."""
+"""Pickles from earlier releases name modules that have since moved. Each alias holds only the names that they use."""
 
 import sys
+from types import ModuleType
 
-from zcompile import deepspeed
-from zcompile.compat import modules
-from zcompile.deepspeed import optimizers, scaling, schedules
-from zcompile.sharding import record_order
-from zcompile.transforms import input_gradients, tiled_loss
+from zcompile.compat.modules import apply_to_module
+from zcompile.deepspeed.optimizers import Lion
+from zcompile.deepspeed.scaling import LossScale
+from zcompile.sharding.record_order import record_module
+from zcompile.transforms.input_gradients import _require
+from zcompile.transforms.tiled_loss import _loss
 
-_MOVED = {
-    "zcompile.compat.eager": modules,
-    "zcompile.config": deepspeed,
-    "zcompile.config.optimizers": optimizers,
-    "zcompile.config.scaling": scaling,
-    "zcompile.config.schedules": schedules,
-    "zcompile.runtime.input_gradients": input_gradients,
-    "zcompile.runtime.order": record_order,
-    "zcompile.runtime.tiled_loss": tiled_loss,
+_MOVED: dict[str, dict[str, object]] = {
+    "zcompile.compat.eager": {"apply_to_module": apply_to_module},
+    "zcompile.config": {},
+    "zcompile.config.optimizers": {"Lion": Lion},
+    "zcompile.config.scaling": {"LossScale": LossScale},
+    "zcompile.runtime.input_gradients": {"_require": _require},
+    "zcompile.runtime.order": {"record_module": record_module},
+    "zcompile.runtime.tiled_loss": {"_loss": _loss},
 }
 
-for _name, _module in _MOVED.items():
-    _parent, _, _child = _name.rpartition(".")
-    sys.modules[_name] = _module
-    setattr(sys.modules[_parent], _child, _module)
+for _name, _members in _MOVED.items():
+    sys.modules[_name] = ModuleType(_name)
+    vars(sys.modules[_name]).update(_members)

@@ -20,7 +20,7 @@ CHANGEABLE = {"regions", "broadcast_buffers"}  # These may still be given to a m
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    compiler: str = "inductor"
+    compiler: str | None = "inductor"
     stage: int = 3
     memory_budget: str | int = "auto"
     transport: str = "auto"
@@ -64,7 +64,9 @@ class Options:
         """Refuse options that come too late to do what they say."""
         wanted = {name: value for name, value in checked(given).items() if name not in ("compiler", *CHANGEABLE)}
         if wanted.get("mesh") not in (None, self.mesh) and TP in (getattr(self.mesh, "mesh_dim_names", None) or ()):
-            wanted["mesh"] = compat.root_mesh(wanted["mesh"])  # a split model is sharded over the whole of its mesh
+            wanted["mesh"] = compat.distributed.root_mesh(
+                wanted["mesh"]
+            )  # a split model is sharded over the whole of its mesh
         if differing := [name for name, value in wanted.items() if value != getattr(self, name)]:
             held, asked = (", ".join(f"{name}={of[name]!r}" for name in differing) for of in (vars(self), wanted))
             raise ValueError(
@@ -163,7 +165,7 @@ def _modules(name: str, value: Any) -> tuple[type | str, ...] | None:
 
 
 _CHECKS: dict[str, Callable[[str, Any], Any]] = {
-    "compiler": _one_of("inductor", "aot_eager"),
+    "compiler": _one_of("inductor", "aot_eager", None),
     "regions": _one_of(True, False),
     "broadcast_buffers": _one_of(True, False),
     "stage": _stage,

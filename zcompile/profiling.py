@@ -38,7 +38,9 @@ class logged:
         self._kind, self._nbytes, self._count = kind, nbytes, count
 
     def __enter__(self) -> None:
-        self._range = torch.profiler.record_function(f"zcompile {self._kind}") if compat.is_profiling() else None
+        self._range = (
+            torch.profiler.record_function(f"zcompile {self._kind}") if compat.tensors.is_profiling() else None
+        )
         if self._range:
             self._range.__enter__()
         self._start = time.perf_counter()

@@ -229,7 +229,7 @@ def _watch_streams() -> None:
 
 def _watch_zcompile() -> None:
     propose = Agreement._propose
-    start_all_to_alls = compat.start_all_to_alls
+    start_all_to_alls = compat.distributed.start_all_to_alls
 
     def agree(*args):
         add("agreement")
@@ -244,4 +244,4 @@ def _watch_zcompile() -> None:
         return works
 
     Agreement._propose = agree
-    compat.start_all_to_alls = exchange
+    compat.distributed.start_all_to_alls = exchange

@@ -42,7 +42,7 @@ def imitate_cluster(cluster: Cluster) -> None:
     bandwidth = link.bandwidth * cluster.ranks / (cluster.ranks - 1)
     profile = HardwareProfile(link.latency, bandwidth, _FLOAT32_FLOPS, H100.memory, H100.matmul / _FLOAT32_FLOPS)
     calibrate.measure = lambda *_: profile
-    compat.register_fake_backend()
+    compat.distributed.register_fake_backend()
     dist.init_process_group("fake", store=dist.HashStore(), rank=0, world_size=cluster.ranks)
 
 

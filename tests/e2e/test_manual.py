@@ -122,7 +122,7 @@ def _run_page(page, folder):
     with _as_a_user(folder):
         imported = {}
         for source in snippets(page, "python"):
-            if "parallelize_module" in source and not compat.DTENSOR_SUBCLASSES:
+            if "parallelize_module" in source and not compat.distributed.DTENSOR_SUBCLASSES:
                 continue
             names = imported | _context(page.name, source)
             exec(source, names)

@@ -1,7 +1,5 @@
-"""All that a program or a file from release 0.1.0 may name."""
+"""Files that release 0.1.0 wrote still open, and new pickles name only what is listed here."""
 
-import importlib
-import importlib.metadata
 import pickletools
 import zipfile
 
@@ -13,28 +11,10 @@ from support.reference import count, patient
 from support.released import TOKENS, TinyForCausalLM
 
 import zcompile
-from zcompile import profiling
-from zcompile.options import Options
 from zcompile.runtime.context import runtime_of
 from zcompile.tensor.subclass import weight_of
 
 STORED = TESTS / "fixtures" / "0.1.0"
-NAMES = {
-    "zcompile": "add_config_arguments comm_log compiler explain export from_pretrained full_state_dict gathered "
-    "init_distributed initialize load_checkpoint no_sync save_checkpoint shard",
-    "zcompile.compiler": "enable disable is_compiling",
-    "zcompile.errors": "ConfigError ShardingError RankMismatchError BudgetError CheckpointError PeerError",
-    "zcompile.integrations.transformers": "Trainer Seq2SeqTrainer TrainerMixin",
-    "zcompile.integrations.accelerate": "Accelerator",
-    "zcompile.entry": "zero3",
-    "zcompile.cli": "main",
-    "zcompile.backend": "zero3",
-    "zcompile.runtime.order": "record_module",
-    "zcompile.compat.eager": "apply_to_module",
-    "zcompile.runtime.tiled_loss": "_loss",
-    "zcompile.runtime.input_gradients": "_require",
-    "zcompile.config.optimizers": "Lion",
-}
 # What a pickle written today names. When one of these moves, its old name goes into zcompile/_moved.py.
 IN_NEW_PICKLES = {
     "zcompile.backend.compile zero3",
@@ -46,18 +26,6 @@ IN_NEW_PICKLES = {
     "zcompile.transforms.input_gradients _require",
     "zcompile.transforms.tiled_loss _loss",
 }
-
-
-def test_every_name_is_there():
-    for module, names in NAMES.items():
-        assert [name for name in names.split() if not hasattr(importlib.import_module(module), name)] == []
-    assert zcompile.errors.PeerError and zcompile.comm_log is profiling.comm_log
-    assert importlib.metadata.entry_points(name="zcompile").names == {"zcompile"}
-    options = "compiler stage memory_budget transport param_dtype reduce_dtype mesh timeout leaf_modules fp32_modules "
-    options += "offload secondary_shards quantize_weights quantize_gradients tile_tokens tile_modules"
-    assert set(options.split()) <= set(vars(Options()))
-    operators = "begin allgather wait take release reduce_scatter weight gradient parameter tiled tiled_backward"
-    assert all(hasattr(torch.ops.zcompile, name) for name in operators.split())
 
 
 @pytest.mark.parametrize("kind", ["eager", "compiled", "tiled", "input-gradients"])

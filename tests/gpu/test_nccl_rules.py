@@ -67,7 +67,7 @@ def test_the_same_on_gloo():
 
 
 def evaluate_alone_uncounted():
-    with mock.patch.object(compat, "collectives_started", lambda backend: {}), patient():
+    with mock.patch.object(compat.distributed, "collectives_started", lambda backend: {}), patient():
         evaluating_alone(None)(Trial("eager", "cuda"))
 
 

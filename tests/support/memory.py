@@ -5,10 +5,10 @@ import gc
 import itertools
 import threading
 import time
-from collections import Counter
 from unittest import mock
 
 import torch
+from peaks import events_of, held_bytes
 from torch.profiler import profile, record_function
 
 from zcompile.control.shard_server import ShardServer
@@ -21,17 +21,7 @@ def live_bytes():
     curve = []
     with profile(profile_memory=True) as profiler:
         yield curve
-    curve += itertools.accumulate(event.nbytes() for event in _events(profiler) if event.name() == "[memory]")
-
-
-def _events(profiler):
-    """The profiler remembers the sizes of addresses from earlier runs, and so reports frees of what it never saw."""
-    live = Counter()
-    for event in sorted(profiler.profiler.kineto_results.events(), key=lambda event: event.start_ns()):
-        size = event.nbytes()
-        if size >= 0 or live[-size]:
-            live[abs(size)] += 1 if size >= 0 else -1
-            yield event
+    curve += itertools.accumulate(event.nbytes() for event in events_of(profiler) if event.name() == "[memory]")
 
 
 def peak_bytes(prepare, measured):
@@ -48,23 +38,16 @@ def peak_bytes(prepare, measured):
             free(*waiting.pop())
 
     with mock.patch.object(ShardServer, "free", free_here), profile(profile_memory=True) as profiler:
-        before = _held()
+        before = held_bytes()
         prepared = prepare()
-        resident = _held() - before
+        resident = held_bytes() - before
         with record_function("measured"):
             measured(prepared)
     for arguments in waiting:
         free(*arguments)
-    events = list(_events(profiler))
+    events = list(events_of(profiler))
     start = next(index for index, event in enumerate(events) if event.name() == "measured")
     return max(itertools.accumulate((event.nbytes() for event in events[start:]), initial=resident)), prepared
-
-
-def _held():
-    gc.collect()
-    tensors = [item for item in gc.get_objects() if type(item) is torch.Tensor and item.is_cpu]
-    storages = (tensor.untyped_storage() for tensor in tensors if not torch._is_functional_tensor(tensor))
-    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 
 def forget_models():

@@ -99,7 +99,9 @@ def _fork_server(device):
 
 
 def environment_for(device):
-    path = os.pathsep.join(filter(None, [str(TESTS), str(TESTS.parent), os.environ.get("PYTHONPATH")]))
+    path = os.pathsep.join(
+        filter(None, [str(TESTS), str(TESTS.parent), str(TESTS.parent / "benchmarks"), os.environ.get("PYTHONPATH")])
+    )
     with mock.patch.dict(os.environ, PYTHONPATH=path):
         return os.environ | (gpus.environment() if device == "cuda" else {"CUDA_VISIBLE_DEVICES": ""})
 

@@ -57,7 +57,7 @@ class StrictTransport(transport.Transport):
 
     def _checked(self, kind, buffers, start):
         draining = threading.current_thread().name == "zcompile-drain"
-        if self.one_thread and not draining and not (buffers[0].is_cuda and compat.backward_id() is not None):
+        if self.one_thread and not draining and not (buffers[0].is_cuda and compat.autograd.backward_id() is not None):
             self._thread = self._thread or threading.current_thread()
             if threading.current_thread() is not self._thread:
                 raise OrderError(f"{kind} was started by a second thread")
@@ -65,7 +65,7 @@ class StrictTransport(transport.Transport):
         call = f"{kind} {[(tuple(buffer.shape), buffer.dtype) for buffer in buffers]}"
         mine = torch.tensor([(_hash(call), 0), *_nccl_counts()], device="cpu")
         everyone = [torch.empty_like(mine) for _ in range(self.world)]
-        with compat.unprofiled():
+        with compat.distributed.unprofiled():
             compared = self._group.allgather([everyone], [mine])
         finish = start()
 

@@ -18,7 +18,7 @@ class Anchor(torch.autograd.Function):
     def forward(ctx: Any, *params: Tensor) -> Tensor:
         ctx.set_materialize_grads(False)
         ctx.anchored, ctx.handed = params, {}
-        return compat.allocator(params[0].device)((), (), torch.float32)  # Nothing reads its value.
+        return compat.tensors.allocator(params[0].device)((), (), torch.float32)  # Nothing reads its value.
 
     @staticmethod
     def backward(ctx: Any, _: Tensor | None) -> tuple[Tensor | None, ...]:  # type: ignore[override]

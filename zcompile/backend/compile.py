@@ -6,7 +6,7 @@ import contextlib
 import functools
 import hashlib
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -51,17 +51,17 @@ def zero3(
             model.options.require_same(options or {})
         name = compiler_name(options or {}, weights, mode)
         if name == "inductor" and weights:
-            compat.require_toolchain(weights[0].comm.device)
+            compat.checks.require_toolchain(weights[0].comm.device)
     except (ShardingError, ValueError) as error:
         return functools.partial(_raise, error)  # raised from here, Dynamo could be set to suppress it
     return compile_graph(graph_module, inputs, name, mode)
 
 
 def compile_graph(
-    graph_module: fx.GraphModule, inputs: Sequence[Any], name: str, mode: str | None
+    graph_module: fx.GraphModule, inputs: Sequence[Any], name: str | None, mode: str | None
 ) -> Callable[..., Any]:
     """With the compiler `name`. The eager path is always right, so it takes whatever this cannot schedule."""
-    if compat.take_root_in_trace():
+    if compat.dynamo.take_root_in_trace():
         one_of_each = {weight.model: place for place, value in enumerate(inputs) if (weight := weight_of(value))}
         compiled = compile_graph(graph_module, inputs, name, mode)
         return functools.partial(_after_buffers, compiled, list(one_of_each.values()))
@@ -71,16 +71,18 @@ def compile_graph(
         return lambda *args: compiled(*unpack(*args))
     places = [place for place, value in enumerate(inputs) if isinstance(inner_of(value), ShardedTensor)]
     weights = [weight for place in places if (weight := weight_of(inputs[place]))]
+    if name is None:
+        return _with_data_assignments(compat.dynamo.for_eager(graph_module)).forward
     if len(weights) < len(places) or _needs_real_parameters(graph_module):
         _log.info("A graph writes a sharded tensor, or takes or returns a view of one, so it runs eagerly.")
-        return _with_data_assignments(compat.for_eager(graph_module)).forward
+        return _with_data_assignments(compat.dynamo.for_eager(graph_module)).forward
     if regions.is_forked(graph_module):
-        return functools.partial(regions.run_forked, compat.for_eager(graph_module).forward)
+        return functools.partial(regions.run_forked, compat.dynamo.for_eager(graph_module).forward)
 
-    name = "aot_eager" if compat.has_flex_attention_on_cpu(graph_module) else name
+    name = "aot_eager" if compat.dynamo.has_flex_attention_on_cpu(graph_module) else name
     buckets = min((weight.model.buckets for weight in weights), default=Buckets(0, 0, 0, 0))
     plan = Plan(buckets, fuses=name == "inductor", selective=any(weight.model.is_selective for weight in weights))
-    where = GraphInfo(*compat.describe_graph(graph_module))
+    where = GraphInfo(*compat.dynamo.describe_graph(graph_module))
     if weights and weights[0].comm.topology.rank == 0:
         _announce(where.name)
     others = sorted(set(range(len(inputs))) - set(places))
@@ -91,12 +93,12 @@ def compile_graph(
     anchor.requires_grad_(any(param.requires_grad for param in params) and not torch.is_inference_mode_enabled())
     examples = [anchor, make_handle(weights)]
     described = [_describe(place, param) for place, param in zip(places, params)]
-    marked = mark_parameters(graph_module, described, *map(compat.fake_input, examples))
+    marked = mark_parameters(graph_module, described, *map(compat.dynamo.fake_input, examples))
     compiled = _compile(marked, [*examples, *(inputs[place] for place in others)], plan, name, mode)
     return functools.partial(
         _run,
         compiled,
-        compat.for_eager(graph_module).forward,
+        compat.dynamo.for_eager(graph_module).forward,
         where,
         plan.selective,
         places,
@@ -123,12 +125,20 @@ def _describe(position: int, param: Tensor) -> Param:
     return Param(position, inner, meta.sum_dtype, param.requires_grad, rebuild)
 
 
-def compile_with(model: nn.Module, name: str | None, arguments: dict[str, Any]) -> Any:
-    """`torch.compile` of a sharded model with the compiler `name`. torch takes a mode or options, and never both."""
-    mode, sharded = arguments.get("mode") or "default", model_of(model)
-    if mode == "default":
-        arguments = arguments | {"mode": None, "options": {"compiler": name} if name else None}
-    elif name not in (None, "inductor") or (sharded and sharded.options.compiler != "inductor"):
+def compile_with(model: nn.Module, options: Mapping[str, Any], arguments: dict[str, Any]) -> Any:
+    """Call `torch.compile` on a sharded model, with the compiler that `options` name or else with the model's own.
+
+    With `compiler=None` the result is the model itself.
+    """
+    sharded = model_of(model)
+    own = sharded.options.compiler if sharded else "inductor"
+    name = options.get("compiler", own)
+    mode = arguments.get("mode") or "default"
+    if name is None:
+        return model
+    if mode == "default":  # torch takes a mode or options, and never both.
+        arguments = arguments | {"mode": None, "options": {"compiler": name}}
+    elif (name, own) != ("inductor", "inductor"):
         raise ValueError(f"mode={mode!r} is Inductor's, and this model has another compiler.")
     return torch.compile(model, backend="zero3", **arguments)
 
@@ -192,8 +202,8 @@ def _compile(
             recompute_cheap_operators(joint, from_weights)
 
     if name == "aot_eager":
-        return compat.compile_aot_eager(graph_module, inputs, prepare, schedule)
-    return compat.compile_inductor(
+        return compat.lowering.compile_aot_eager(graph_module, inputs, prepare, schedule)
+    return compat.lowering.compile_inductor(
         graph_module,
         inputs,
         prepare,
@@ -204,9 +214,9 @@ def _compile(
     )
 
 
-def compiler_name(options: dict[str, Any], weights: list[ShardedParam], mode: str | None) -> str:
+def compiler_name(options: dict[str, Any], weights: list[ShardedParam], mode: str | None) -> str | None:
     default = weights[0].model.options.compiler if weights else "inductor"
-    if compat.uses_cuda_graphs(mode):
+    if compat.lowering.uses_cuda_graphs(mode):
         raise ValueError(
             "The zero3 backend cannot run under CUDA graphs. Use mode='default' or 'max-autotune-no-cudagraphs'."
         )
@@ -218,32 +228,32 @@ def _refuse_unsharded(placeholders: list[fx.Node], inputs: Sequence[Any]) -> Non
     for node, value in zip(placeholders, inputs):
         if isinstance(value, nn.Parameter) and value.requires_grad and not weight_of(value) and _is_held(value):
             raise ShardingError(
-                f"The zero3 backend met {compat.source_name(node)}, a parameter that is not sharded, so it would "
+                f"The zero3 backend met {compat.dynamo.source_name(node)}, a parameter that is not sharded, so it would "
                 "train unsynchronized. Call zcompile.shard(model) before model.compile() or compiling a function, "
                 'or use torch.compile(model, backend="zero3") and no other torch.compile of the model.'
             )
 
 
 def _is_held(param: nn.Parameter) -> bool:
-    held = (own for module in compat.live_modules() for own in compat.own_parameters(module).values())
-    return any(own is param for own in held) or compat.is_frozen(param)
+    held = (own for module in compat.frames.live_modules() for own in compat.modules.own_parameters(module).values())
+    return any(own is param for own in held) or compat.frames.is_frozen(param)
 
 
 def _needs_real_parameters(graph_module: fx.GraphModule) -> bool:
     """Whether the graph writes a weight or returns a view of one. Gathered copies would lose the write."""
     graph = graph_module.graph
-    taken = sharded_in([inner_of(compat.traced_value(node)) for node in graph.find_nodes(op="placeholder")])
-    returned = sharded_in([inner_of(compat.traced_value(node)) for node in graph.output_node().all_input_nodes])
-    if sharded_in(map(inner_of, compat.written_by_triton(graph_module))):
+    taken = sharded_in([inner_of(compat.dynamo.traced_value(node)) for node in graph.find_nodes(op="placeholder")])
+    returned = sharded_in([inner_of(compat.dynamo.traced_value(node)) for node in graph.output_node().all_input_nodes])
+    if sharded_in(map(inner_of, compat.subclasses.written_by_triton(graph_module))):
         return True
     return any(tensor._source.written for tensor in taken) or bool(returned)  # type: ignore[union-attr]
 
 
 def _with_data_assignments(graph_module: fx.GraphModule) -> fx.GraphModule:
     """Dynamo turns `weight.data = value` into an operator on storage, which a sharded tensor does not have."""
-    restored = compat.copy_graph(graph_module)
+    restored = compat.dynamo.copy_graph(graph_module)
     for node in restored.graph.nodes:
-        if compat.assigns_data(node) and isinstance(compat.traced_value(node.args[0]), ShardedTensor):
+        if compat.dynamo.assigns_data(node) and isinstance(compat.dynamo.traced_value(node.args[0]), ShardedTensor):
             node.target = _assign_data
     restored.recompile()
     return restored

@@ -19,8 +19,8 @@ _FLAG = "require_backward_grad_sync"  # the wrapper passes an assignment on to t
 
 def add_attributes(wrapper: nn.Module, model: nn.Module) -> None:
     """While `wrapper` is being made. An attribute that the model has itself comes first."""
-    model = compat.unwrap_compiled(model)
-    compat.give_wrappers_a_truth_value()
+    model = compat.dynamo.unwrap_compiled(model)
+    compat.wrapper.give_wrappers_a_truth_value()
     vars(model).setdefault(_FLAG, True)
     ours = {"module": model, "no_sync": functools.partial(no_sync, model)}
     vars(wrapper).update({name: value for name, value in ours.items() if not hasattr(model, name)})

@@ -23,7 +23,7 @@ from zcompile.transforms import kv_cache
 def unless_cached(compiled: Callable[..., Any]) -> Callable[..., Any]:
     def call(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         cached = kv_cache.has_cache((*args, *kwargs.values()))
-        return (compat.call_module if cached else compiled)(module, *args, **kwargs)
+        return (compat.modules.call_module if cached else compiled)(module, *args, **kwargs)
 
     return call
 
@@ -32,9 +32,9 @@ def calls(root: nn.Module, regions: Collection[nn.Module], compile: Any) -> dict
     """For the library's models inside `root`: they make no cache by default, and compile their loss."""
     found: dict[nn.Module, Callable[..., Any]] = {}
     for module in root.modules():
-        if module in regions or not kv_cache.is_library_model(module) or compat.is_compiled(module):
+        if module in regions or not kv_cache.is_library_model(module) or compat.dynamo.is_compiled(module):
             continue
-        names, call = kv_cache.argument_names(module), compat.call_module
+        names, call = kv_cache.argument_names(module), compat.modules.call_module
         if "labels" in names:
             call = functools.partial(_with_compiled_loss, functools.cache(compile))
         if kv_cache.makes_cache(module, regions):
@@ -52,12 +52,12 @@ def _without_default_cache(names: list[str], call: Callable[..., Any], model: An
 def _with_compiled_loss(compile: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
     """The library's own loss, which would otherwise hold the logits several times over, in float32."""
     if "_loss_function" in vars(model) or not getattr(model, "loss_type", None):
-        return compat.call_module(model, *args, **kwargs)
+        return compat.modules.call_module(model, *args, **kwargs)
     vars(model)["_loss_function"] = compile(model.loss_function, 1)
     weight = weight_of(next(model.parameters(), None))
     fused = runtime_of(weight).recorder.fused_loss if weight and weight.model.options.compiler == "inductor" else None
     try:
         with (fused or contextlib.nullcontext)():
-            return compat.call_module(model, *args, **kwargs)
+            return compat.modules.call_module(model, *args, **kwargs)
     finally:
         vars(model).pop("_loss_function", None)

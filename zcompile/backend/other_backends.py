@@ -19,8 +19,12 @@ def install() -> None:
 
 def _take_over() -> None:
     """Dynamo has met a sharded tensor. This changes the backend of the one graph that it is tracing."""
-    if (found := compat.backend_of_trace()) and found.function is not zero3 and not isinstance(found.call, _Adapter):
-        compat.set_backend_of_trace(_Adapter(_compile, found.call, found.name))
+    if (
+        (found := compat.dynamo.backend_of_trace())
+        and found.function is not zero3
+        and not isinstance(found.call, _Adapter)
+    ):
+        compat.dynamo.set_backend_of_trace(_Adapter(_compile, found.call, found.name))
 
 
 class _Adapter(functools.partial[Any]):

@@ -61,15 +61,15 @@ class _Entry:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         call = None if compiler.is_compiling() else self._choose()
-        return (call or compat.call_module)(self._module(), *args, **kwargs)
+        return (call or compat.modules.call_module)(self._module(), *args, **kwargs)
 
     def _choose(self) -> Callable[..., Any] | None:
         if (call := _thread.call) and self in call.entries:
-            if not compat.is_kept_from_compiling(call.frame):
+            if not compat.frames.is_kept_from_compiling(call.frame):
                 self._latest = call.entries[self]
                 return self._latest
             call.kept_eager.add(self)
-        elif compat.backward_id() is not None:
+        elif compat.autograd.backward_id() is not None:
             if state := module_state_of(self._module()):  # type: ignore[arg-type]
                 param_dtype.narrow_for_recomputation(state.model)
             return self._latest if not self._trained_eagerly or self._ran_compiled() else None
@@ -77,7 +77,7 @@ class _Entry:
         return None
 
     def _ran_compiled(self) -> bool:
-        node = compat.running_node_number()
+        node = compat.autograd.running_node_number()
         return any(node in nodes and self not in kept_eager for nodes, kept_eager in _spans)
 
 
@@ -99,13 +99,13 @@ def split(root: nn.Module, compile: Compile, whole: Callable[..., Any]) -> Calla
             return module(*args, **kwargs)
         if forks:
             return whole(*args, **kwargs)
-        outer, first = _thread.call, compat.next_node_number()
-        call = _thread.call = _Call(outer.entries | entries if outer else entries, compat.caller_frame())
+        outer, first = _thread.call, compat.autograd.next_node_number()
+        call = _thread.call = _Call(outer.entries | entries if outer else entries, compat.frames.caller_frame())
         try:
             return module(*args, **kwargs)
         finally:
             _thread.call, call.frame, forks = outer, None, call.forked
-            if span := range(first, compat.next_node_number()):
+            if span := range(first, compat.autograd.next_node_number()):
                 _spans.append((span, tuple(call.kept_eager)))
 
     return functools.partial(forward, root)
@@ -122,9 +122,9 @@ def is_forked(graph_module: fx.GraphModule) -> bool:
 
     A compiled backward pass would take zeros for the others. That gives an unused weight a gradient, and can give NaN.
     """
-    results = map(compat.traced_value, graph_module.graph.output_node().all_input_nodes)
+    results = map(compat.dynamo.traced_value, graph_module.graph.output_node().all_input_nodes)
     floats = [result for result in results if isinstance(result, Tensor) and result.is_floating_point()]
-    return len(floats) > 1 and compat.is_whole_module_call(graph_module)
+    return len(floats) > 1 and compat.dynamo.is_whole_module_call(graph_module)
 
 
 def run_forked(eager: Callable[..., Any], *args: Any) -> Any:
@@ -135,13 +135,15 @@ def run_forked(eager: Callable[..., Any], *args: Any) -> Any:
 
 
 def _entry_of(module: nn.Module) -> _Entry:
-    entry = compat.replaced_call(module)
+    entry = compat.modules.replaced_call(module)
     if not isinstance(entry, _Entry):
-        compat.replace_call(module, entry := _Entry(module))
+        compat.modules.replace_call(module, entry := _Entry(module))
     return entry
 
 
 @functools.cache
 def _frame(kind: Any) -> Callable[..., Any]:
     """Dynamo keeps graphs, their limit and what it has learned of shapes by code object. So each kind has its own."""
-    return compat.own_copy(compat.call_module, kind[0][0].rpartition(".")[2], _frame.cache_info().currsize)
+    return compat.dynamo.own_copy(
+        compat.modules.call_module, kind[0][0].rpartition(".")[2], _frame.cache_info().currsize
+    )

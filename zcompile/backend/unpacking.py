@@ -19,13 +19,15 @@ def has_wrappers(inputs: Sequence[Any]) -> bool:
 
 def unpacked(graph_module: fx.GraphModule, inputs: Sequence[Any]) -> tuple[fx.GraphModule, Callable[..., list[Any]]]:
     """The new graph, and a function that makes its inputs from the old one's."""
-    copied, wrappers = compat.copy_graph(graph_module), {}
+    copied, wrappers = compat.dynamo.copy_graph(graph_module), {}
     graph = copied.graph
     for place, (old, value) in enumerate(zip(graph.find_nodes(op="placeholder"), inputs)):
         if _is_wrapper(value):
             names = wrappers[place] = list(packed.places(value))
-            fake = compat.traced_value(old)
-            new = [compat.add_input(graph, f"{old.name}_{name}", getattr(fake, name), before=old) for name in names]
+            fake = compat.dynamo.traced_value(old)
+            new = [
+                compat.dynamo.add_input(graph, f"{old.name}_{name}", getattr(fake, name), before=old) for name in names
+            ]
             position = {node: index for index, node in enumerate(graph.nodes)}
             if old.users:
                 with graph.inserting_before(min(old.users, key=position.__getitem__)):

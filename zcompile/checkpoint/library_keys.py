@@ -28,7 +28,7 @@ Read = Callable[[str], Tensor]
 
 def has_adapters(model: nn.Module) -> bool:
     """Whether it is a PeftModel, or a transformers model after `add_adapter`."""
-    model = compat.unwrap_compiled(model)
+    model = compat.dynamo.unwrap_compiled(model)
     return names.is_a(model, "PeftModel") or (
         names.is_a(model, "PreTrainedModel") and getattr(model, "_hf_peft_config_loaded", False)
     )
@@ -36,7 +36,7 @@ def has_adapters(model: nn.Module) -> bool:
 
 def export_facts(model: Any, state: dict[str, Any]) -> dict[str, Any]:
     """What an export needs beside the values. The checkpoints' manual describes each fact."""
-    model = compat.unwrap_compiled(model)
+    model = compat.dynamo.unwrap_compiled(model)
     trainable = [key for key, value in state.items() if isinstance(value, Tensor) and value.requires_grad]
     facts: dict[str, Any] = {
         "trainable": trainable,
@@ -79,7 +79,7 @@ def _rules(model: Any) -> list[Any]:
 
 
 def conversion_of_model(model: nn.Module) -> Conversion | None:
-    model = compat.unwrap_compiled(model)
+    model = compat.dynamo.unwrap_compiled(model)
     if not names.is_a(model, "PreTrainedModel") or not _rules(model):
         return None
     from transformers.core_model_loading import revert_weight_conversion

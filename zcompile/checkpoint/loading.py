@@ -112,7 +112,7 @@ def read_state_dicts(folder: Path, model: nn.Module, with_optimizers: bool) -> L
     opened = _Opened(folder, model)
     checkpoint = opened.checkpoint
     state_dict = model.state_dict(keep_vars=True)  # It carries the modules' versions.
-    own_keys = {compat.plain_key(key): key for key in state_dict}
+    own_keys = {compat.dynamo.plain_key(key): key for key in state_dict}
     plain = {
         name for name, key in own_keys.items() if weight_of(state_dict[key]) and not packed.is_packed(state_dict[key])
     }
@@ -140,7 +140,7 @@ def read_state_dicts(folder: Path, model: nn.Module, with_optimizers: bool) -> L
         opened.fill(targets)
 
     in_place = [value for key, value in opened.state.items() if key not in plain and has_local_shard(value)]
-    with opened.writing(in_place), compat.plain_ops():
+    with opened.writing(in_place), compat.tensors.plain_ops():
         opened.group.each(read)
     for name, key in own_keys.items():
         weight = state_dict.pop(key)
@@ -187,7 +187,7 @@ def load(
         """Each sharded tensor is copied onto itself, and the modules' own hooks see a whole state dict."""
         keyed = model.state_dict(keep_vars=True)
         for key, value in keyed.items():
-            name = compat.plain_key(key)
+            name = compat.dynamo.plain_key(key)
             if name in state:
                 keyed[key] = state[name]
             elif not weight_of(value):  # a wrapper weight of a plain model
@@ -198,7 +198,7 @@ def load(
 
     opened.group.each(prepare)
     with opened.writing(direct.values()):
-        with compat.plain_ops():
+        with compat.tensors.plain_ops():
             opened.group.each(overwrite)
         opened.group.each(finish)
     opened.resume(trains=bool(given))

@@ -14,7 +14,7 @@ from zcompile.tensor.subclass import is_wrapper_weight, weight_of
 
 def model_state(model: nn.Module) -> dict[str, Any]:
     """Its parameters and buffers themselves, not copies."""
-    return {compat.plain_key(key): value for key, value in model.state_dict(keep_vars=True).items()}
+    return {compat.dynamo.plain_key(key): value for key, value in model.state_dict(keep_vars=True).items()}
 
 
 def stored_state(model: nn.Module) -> dict[str, Any]:

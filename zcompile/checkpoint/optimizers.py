@@ -43,7 +43,7 @@ def saved_prefixes(checkpoint: Checkpoint) -> Iterator[str]:
 
 
 def _group_names(model: nn.Module, optimizer: Optimizer) -> list[dict[str, Tensor]]:
-    names: dict[Tensor, str] = {param: compat.plain_key(name) for name, param in model.named_parameters()}
+    names: dict[Tensor, str] = {param: compat.dynamo.plain_key(name) for name, param in model.named_parameters()}
     if any(param not in names for group in optimizer.param_groups for param in group["params"]):
         raise CheckpointError(
             f"{type(optimizer).__name__} has a parameter that {type(model).__name__} does not, which would be lost. "
@@ -114,7 +114,7 @@ def read_state_dict(
     read whole.
     """
     outline = checkpoint.read(own(f"{prefix}.outline"))
-    params = {compat.plain_key(name): param for name, param in model.named_parameters()}
+    params = {compat.dynamo.plain_key(name): param for name, param in model.named_parameters()}
     listed = [name for group in outline["param_groups"] for name in group["params"]]
     numbers = {name: number for number, name in enumerate(listed)}
     state: dict[Any, dict[Any, Any]] = {}
@@ -136,7 +136,7 @@ def in_own_order(
 ) -> dict[str, Any]:
     """torch matches state by position. Where a group holds the parameters that it was saved with, `names` decide."""
     numbers = {name: number for number, name in enumerate(names)}
-    by_param = {param: numbers.get(compat.plain_key(name)) for name, param in model.named_parameters()}
+    by_param = {param: numbers.get(compat.dynamo.plain_key(name)) for name, param in model.named_parameters()}
     groups = list(state_dict["param_groups"])
     for place, (saved, own) in enumerate(zip(groups, optimizer.param_groups)):
         order = [by_param.get(param) for param in own["params"]]

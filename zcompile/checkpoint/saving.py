@@ -159,7 +159,7 @@ def _own_entries(group: CheckpointGroup, runtime: Runtime, values: dict[str, Any
         for key, value in values.items():
             if has_local_shard(value) and not is_first_copy(value):
                 continue
-            if compat.is_dtensor(value) and not has_local_shard(value):
+            if compat.distributed.is_dtensor(value) and not has_local_shard(value):
                 raise CheckpointError(
                     f"{key} is split but not sharded. Build the optimizer after sharding, or take a step."
                 )
@@ -172,7 +172,7 @@ def _own_entries(group: CheckpointGroup, runtime: Runtime, values: dict[str, Any
 
     if len(set(group.each(prepare))) > 1:
         raise CheckpointError("The ranks passed different models or optimizers to save_checkpoint.")
-    with compat.plain_ops():
+    with compat.tensors.plain_ops():
         firsts = runtime.comm.exchange(
             torch.tensor(digests, device=runtime.comm.device), "the digests of buffers", replicas=True
         )[0].tolist()

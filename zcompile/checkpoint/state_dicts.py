@@ -64,7 +64,7 @@ class StateDicts:
 
     def _edited_entries(self, facts: dict[str, Any]) -> dict[str, Any]:
         own = {key: self._lent.get(id(value), (None, value))[1] for key, value in self.model_state.items()}
-        state = names.in_parts({compat.plain_key(key): value for key, value in own.items()})
+        state = names.in_parts({compat.dynamo.plain_key(key): value for key, value in own.items()})
         ties = names.ties(state)
         for key, first in facts["ties"].items():  # A hook that maps all values has made two tensors of a tied one.
             if key not in ties and key in state and first in state and torch.equal(state[key], state[first]):

@@ -56,7 +56,7 @@ def stream_weights(model: nn.Module, dtype: torch.dtype | str | None = None) -> 
     if runtime is None:
         raise ShardingError(f"{type(model).__name__} is not sharded. Call zcompile.shard on it first.")
     names.require_filled(model)
-    items = _items(compat.unwrap_compiled(model))
+    items = _items(compat.dynamo.unwrap_compiled(model))
     size = min(weight.model.buckets.nbytes for item in items if (weight := weight_of(item.param)))
     return _stream(runtime, cut(items, [sum(t.nbytes for t in item.sharded()) for item in items], size), cast)
 
@@ -77,7 +77,7 @@ class _Gather:
     def __init__(self, runtime: Runtime, bucket: list[_Item]) -> None:
         self._tensors = list({id(tensor): tensor for item in bucket for tensor in item.sharded()}.values())
         self._seen, shards = self._state(), list(map(shard_of, self._tensors))
-        with compat.plain_ops():
+        with compat.tensors.plain_ops():
             self._work = runtime.unsharder.gather(shards, [s.local.dtype for s in shards]) if shards else Work(list)
 
     def _state(self) -> list[tuple[Shard, int]]:
@@ -90,7 +90,7 @@ class _Gather:
         return self._state() == self._seen
 
     def wait(self) -> dict[int, Tensor]:
-        with compat.plain_ops():
+        with compat.tensors.plain_ops():
             return {id(tensor): self._work.take(index) for index, tensor in enumerate(self._tensors)}
 
 
@@ -115,7 +115,7 @@ def _value(item: _Item, wholes: dict[int, Tensor], dtype: torch.dtype | None) ->
     own = value.dtype
     for layer in item.layers:
         adapters = {id(param): whole(param, last_use=False) for param in _adapter_parameters(layer)}
-        with compat.with_parameters(layer, [adapters.get(id(param), param) for param in layer.parameters()]):
+        with compat.modules.with_parameters(layer, [adapters.get(id(param), param) for param in layer.parameters()]):
             value = _merged(layer, value)
     value = value.t().contiguous() if item.transposed else value
     value = value.to(dtype if dtype and value.is_floating_point() else own)
@@ -159,7 +159,7 @@ def _items(model: Any) -> list[_Item]:
     for name, param in model.named_parameters(remove_duplicate=False):
         if not name.startswith(skipped):
             key, replaced = wrapper.sub("", name), getattr(modules[name.rpartition(".")[0]], "source_cls", type(None))
-            item = _Item(compat.plain_key(key), param, layers.get(key, []), replaced.__name__ == "Conv1D")
+            item = _Item(compat.dynamo.plain_key(key), param, layers.get(key, []), replaced.__name__ == "Conv1D")
             items.setdefault(tuple(map(id, [param, *item.layers])), item)
     return list(items.values())
 

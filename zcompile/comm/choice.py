@@ -17,7 +17,7 @@ def transport_for(group: dist.ProcessGroup, store: dist.Store, device: torch.dev
         return SoloTransport()
     if device.type == "cpu":
         return PairwiseTransport(store, group.rank(), group.size(), timeout)
-    if compat.is_nccl(group):
+    if compat.distributed.is_nccl(group):
         return NativeTransport(group)
     # gloo needs no order between groups, so on one of our own the user's collectives cannot cross ours.
     return NativeTransport(process_group.private_group(tuple(dist.get_process_group_ranks(group)), "gloo"))

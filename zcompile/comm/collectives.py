@@ -49,7 +49,7 @@ class Collectives:
             for message, buffer in zip(packing.messages, buffers):
                 message.own_row(buffer, items, targets, sources)
             if packing.fuses and len(targets) > 1:
-                compat.foreach_copy_(targets, sources)
+                compat.tensors.foreach_copy_(targets, sources)
             else:
                 for target, source in zip(targets, sources):
                     target.copy_(source)
@@ -103,7 +103,7 @@ class Collectives:
         def finish() -> None:
             arrived = transfer.wait()
             for scale, totals in unscaled.items():
-                compat.foreach_mul_(totals, scale)
+                compat.tensors.foreach_mul_(totals, scale)
             deliver(arrived)
 
         self.reductions.append(finish)

@@ -32,8 +32,8 @@ class ComputeStream:
         """For a function that keeps the tensors in `args`, or returns tensors that the runtime may free."""
         if not self.has_guest():
             return function(*args)
-        result = self.run(lambda: function(*compat.map_tensors(_copy, args)))
-        copy = compat.map_tensors(_copy, result)
+        result = self.run(lambda: function(*compat.tensors.map_tensors(_copy, args)))
+        copy = compat.tensors.map_tensors(_copy, result)
         self.join()  # The original must outlive the copying.
         return copy
 
@@ -64,5 +64,5 @@ class ComputeStream:
 
 
 def _copy(tensor: Tensor) -> Tensor:
-    with compat.plain_ops():
+    with compat.tensors.plain_ops():
         return tensor.clone()

@@ -53,7 +53,7 @@ class WideningReduceScatter(ReduceScatter):
         scratch = self._side.empty([total], torch.uint8)
         by_dtype = {dtype: scratch.view(dtype) for dtype in {rows.dtype for rows in buffers}}
         return [
-            compat.reinterpret(by_dtype[rows.dtype], rows.shape, rows.stride(), offset // rows.itemsize)
+            compat.tensors.reinterpret(by_dtype[rows.dtype], rows.shape, rows.stride(), offset // rows.itemsize)
             for rows, offset in zip(buffers, offsets)
         ]
 

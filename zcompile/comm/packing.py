@@ -44,7 +44,7 @@ class Message:
 
     def empty(self, width: int | None = None) -> Tensor:
         width = width or self._width
-        return compat.allocator(self._device)((self._world, width), (width, 1), self._dtype)
+        return compat.tensors.allocator(self._device)((self._world, width), (width, 1), self._dtype)
 
     # Gathers
 
@@ -52,7 +52,7 @@ class Message:
         """Where each item will lie, padded. Packed ones get memory of their own, so that they can be freed apart."""
         if len(self.indices) == 1:
             return [buffer]
-        allocate, dtype = compat.allocator(self._device), self._dtype
+        allocate, dtype = compat.tensors.allocator(self._device), self._dtype
         return [allocate(size, stride, dtype) for size, stride in self._landings]
 
     @functools.cached_property
@@ -63,10 +63,10 @@ class Message:
         """List the copies that fill this rank's row."""
         parts, paddings = self._own_row
         for index, size, stride, offset in parts:
-            targets.append(compat.reinterpret(buffer, size, stride, offset))
+            targets.append(compat.tensors.reinterpret(buffer, size, stride, offset))
             sources.append(items[index].tensor)
         for count, offset in paddings:  # padding would count in a quantized block's scale
-            compat.reinterpret(buffer, (count,), (1,), offset).zero_()
+            compat.tensors.reinterpret(buffer, (count,), (1,), offset).zero_()
 
     @functools.cached_property
     def _own_row(self) -> tuple[list[tuple[int, Any, Any, int]], list[tuple[int, int]]]:
@@ -84,7 +84,7 @@ class Message:
     def unpack(self, buffer: Tensor, landings: list[Tensor]) -> list[Tensor]:
         if len(landings) > 1:
             torch.split_with_sizes_copy(buffer, self._widths, 1, out=landings)
-        reinterpret = compat.reinterpret
+        reinterpret = compat.tensors.reinterpret
         return [reinterpret(rows, layout.shape, layout.stride, 0) for rows, layout in zip(landings, self._layouts)]
 
     # Reductions
@@ -96,15 +96,17 @@ class Message:
         if len(grads) == 1:
             divides = self._layouts[0].numel == self._width * self._world
             if dtypes == {self._dtype} and divides and grads[0].is_contiguous():
-                return compat.reinterpret(grads[0], (self._world, self._width), (self._width, 1), 0)
+                return compat.tensors.reinterpret(grads[0], (self._world, self._width), (self._width, 1), 0)
         elif len(dtypes) == 1 and dtypes <= set(_FUSED):
             grads = [grad.flatten(0, last) for grad, last in zip(grads, self._folds)] if any(self._folds) else grads
-            return compat.chunk_cat(grads, 0, self._world, out=self.empty())
+            return compat.tensors.chunk_cat(grads, 0, self._world, out=self.empty())
         parts = [self._padded(grad, layout) for grad, layout in zip(grads, self._layouts)]
         return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
 
     def empty_sum(self) -> Tensor:
-        return compat.allocator(self._device)((self._width,), (1,), torch.float32 if self.via.widens else self._dtype)
+        return compat.tensors.allocator(self._device)(
+            (self._width,), (1,), torch.float32 if self.via.widens else self._dtype
+        )
 
     def _padded(self, grad: Tensor | None, layout: Layout) -> Tensor:
         buffer = self.empty(layout.chunk)
@@ -116,7 +118,7 @@ class Message:
     def split(self, total: Tensor, rank: int) -> list[Tensor]:
         """This rank's rows of each sum, in the shape of its local shard."""
         return [
-            compat.reinterpret(total, layout.local_shape(rank), layout.local_stride, offset)
+            compat.tensors.reinterpret(total, layout.local_shape(rank), layout.local_stride, offset)
             for layout, offset in zip(self._layouts, self._offsets)
         ]
 

@@ -46,7 +46,9 @@ def start_process_group(backend: str | None = None, patience: float = 0, **argum
         rank = found if rank < 0 else rank
     if backend == "nccl":
         torch.cuda.set_device(launchers.own_gpu())
-    timeout = arguments.pop("timeout", None) or max(compat.default_timeout(backend), timedelta(seconds=patience))
+    timeout = arguments.pop("timeout", None) or max(
+        compat.distributed.default_timeout(backend), timedelta(seconds=patience)
+    )
     if world == 1:
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, timeout=timeout)
     else:
@@ -65,14 +67,14 @@ def start_process_group(backend: str | None = None, patience: float = 0, **argum
 
 def abort() -> None:
     """At the exit of a rank that failed. Destroying an NCCL group would wait for kernels that no peer will join."""
-    if compat.nccl_groups():
-        compat.abort_process_groups()
+    if compat.distributed.nccl_groups():
+        compat.distributed.abort_process_groups()
 
 
 def extend_timeouts(seconds: float) -> None:
     """NCCL's watchdog must not end a wait that the `timeout` option allows. The user's own groups are left alone."""
     for group in list(_own):
-        compat.extend_timeout(group, timedelta(seconds=seconds))
+        compat.distributed.extend_timeout(group, timedelta(seconds=seconds))
 
 
 def group_of(ranks: tuple[int, ...]) -> dist.ProcessGroup:
@@ -93,11 +95,13 @@ def _new_group(world: dist.ProcessGroup, ranks: tuple[int, ...], backend: str | 
         return dist.new_group(list(ranks), use_local_synchronization=True)
     # The members would wait for ever under different names.
     rendezvous = Rendezvous(ranks, ranks.index(dist.get_rank()), _RENDEZVOUS_SECONDS)
-    number = rendezvous.reduce("groups", compat.group_number(), max)
+    number = rendezvous.reduce("groups", compat.distributed.group_number(), max)
     with _without_bound_device(world):
-        while compat.group_number() < number:
+        while compat.distributed.group_number() < number:
             dist.new_group([dist.get_rank()], backend="gloo", use_local_synchronization=True)
-        group = dist.new_group(list(ranks), compat.timeout_of(world), backend, use_local_synchronization=True)
+        group = dist.new_group(
+            list(ranks), compat.distributed.timeout_of(world), backend, use_local_synchronization=True
+        )
     _own.add(group)
     return group
 

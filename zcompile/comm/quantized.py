@@ -51,9 +51,11 @@ def _compiled(kernel: Callable[..., None], bits: int, dtype: torch.dtype, device
         kernel(bits, blocks, codes, scales, torch.empty_like(blocks, dtype=torch.float32))
         return ()
 
-    compat.require_toolchain(device)
+    compat.checks.require_toolchain(device)
     kinds = ((BLOCKS[bits], dtype), (BLOCKS[bits] * bits // 8, torch.uint8), (1, torch.float32))
-    return compat.compile_kernel(fused, [torch.empty(4099, width, dtype=kind, device=device) for width, kind in kinds])
+    return compat.lowering.compile_kernel(
+        fused, [torch.empty(4099, width, dtype=kind, device=device) for width, kind in kinds]
+    )
 
 
 class Codec:

@@ -24,7 +24,7 @@ class Rendezvous:
     def __init__(self, members: tuple[int, ...], rank: int, timeout: float) -> None:
         self.members, self.rank, self.timeout = members, rank, timeout
         name = f"zcompile/{hashlib.sha256(repr(members).encode()).hexdigest()[:16]}"
-        root, self._overdue = dist.PrefixStore(name, compat.default_store()), False
+        root, self._overdue = dist.PrefixStore(name, compat.distributed.default_store()), False
         known = f"process/{_PROCESS}/{os.getpid()}/{rank}"
         attempt = int(root.get(known)) if root.check([known]) else (self._follow if rank else self._lead)(root)
         if not self._overdue:

@@ -80,7 +80,7 @@ class CudaStreams(Streams):
         return torch.cuda.current_stream(self._device)
 
     def is_current(self, stream: Any) -> bool:
-        return compat.current_stream_id(stream.device_index) == stream.stream_id
+        return compat.tensors.current_stream_id(stream.device_index) == stream.stream_id
 
     def claim_thread(self) -> None:
         torch.cuda.set_device(self._device)

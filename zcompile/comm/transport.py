@@ -78,8 +78,8 @@ class NativeTransport(Transport):
 
     def __init__(self, group: dist.ProcessGroup) -> None:
         self._group, self.rank, self.world = group, group.rank(), group.size()
-        self._nccl = compat.is_nccl(group)
-        self._starting = contextlib.nullcontext if self._nccl else compat.unprofiled
+        self._nccl = compat.distributed.is_nccl(group)
+        self._starting = contextlib.nullcontext if self._nccl else compat.distributed.unprofiled
 
     def _among(self, ranks: Sequence[int], purpose: str) -> Transport:
         members = tuple(dist.get_global_rank(self._group, rank) for rank in ranks)
@@ -89,17 +89,17 @@ class NativeTransport(Transport):
 
     def all_to_all(self, sent: Sequence[Tensor], received: Sequence[Tensor]) -> Finish:
         with self._starting():
-            return _waiting_for(compat.start_all_to_alls(self._group, received, sent))
+            return _waiting_for(compat.distributed.start_all_to_alls(self._group, received, sent))
 
     def all_gather(self, buffers: Sequence[Tensor]) -> Finish:
         results, sources = [], []
         for buffer in buffers:
             raw = buffer.view(torch.uint8)
             width = raw.shape[1]
-            results.append(compat.reinterpret(raw, (self.world * width,), (1,), 0))
-            sources.append(compat.reinterpret(raw, (width,), (1,), self.rank * width))
+            results.append(compat.tensors.reinterpret(raw, (self.world * width,), (1,), 0))
+            sources.append(compat.tensors.reinterpret(raw, (width,), (1,), self.rank * width))
         with self._starting():
-            return _waiting_for(compat.start_all_gathers(self._group, results, sources))
+            return _waiting_for(compat.distributed.start_all_gathers(self._group, results, sources))
 
     def reduce_scatter(self, buffers: Sequence[Tensor], sums: Sequence[Tensor]) -> Finish:
         by_dtype: dict[torch.dtype, tuple[list[Tensor], list[Tensor]]] = {}
@@ -108,7 +108,7 @@ class NativeTransport(Transport):
             results.append(total)
             sources.append(rows)
         with self._starting():
-            started = [compat.start_reduce_scatters(self._group, *lists) for lists in by_dtype.values()]
+            started = [compat.distributed.start_reduce_scatters(self._group, *lists) for lists in by_dtype.values()]
         return _waiting_for(list(itertools.chain(*started)))
 
     def usable(self) -> bool:
@@ -188,7 +188,7 @@ class PairwiseTransport(Transport):
         ]
         pairs = [(self._members[peer], data, into) for peer, data, into in pairs]
         self._tag += len(pairs)
-        with compat.unprofiled():
+        with compat.distributed.unprofiled():
             works = [self._group.recv([into.view(torch.uint8)], to, tag) for (to, _, into), tag in zip(pairs, tags)]
             works += [self._group.send([data.view(torch.uint8)], to, tag) for (to, data, _), tag in zip(pairs, tags)]
 

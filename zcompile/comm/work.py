@@ -32,7 +32,7 @@ class Work:
     def wait(self) -> list[Tensor]:
         """Its tensors, safe to use on the current stream."""
         if not self._done:
-            with self._lock, compat.plain_ops():
+            with self._lock, compat.tensors.plain_ops():
                 if not self._done:
                     self._result = self._finish_once()
                     self._done = True

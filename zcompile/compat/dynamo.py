@@ -58,10 +58,6 @@ def break_graph(what: str, why: str) -> None:
     torch._dynamo.exc.unimplemented(gb_type=f"zcompile: {what}", context="", explanation=why, hints=[])
 
 
-def side_effects_in_checkpoints() -> Any:
-    return torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
-
-
 def keep_graphs_in_order() -> None:
     """Of a frame's graphs that suit a call, Dynamo then always takes the oldest, and not the one that ran last."""
     torch._C._dynamo.eval_frame._set_lru_cache(False)  # type: ignore[attr-defined]

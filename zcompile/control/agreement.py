@@ -48,7 +48,7 @@ class Agreement:
         self._compiled_at = -math.inf  # when the compiler was last seen running
         self._draining: threading.Thread | None = None
         if len(client.names) > 1:
-            compat.before_each_collective(leave_any_pass, _after_users_collective)
+            compat.collective_hook.before_each_collective(leave_any_pass, _after_users_collective)
             if comm.device.type == "cuda":
                 warn_of_one_queue()
             interrupts.watch(self)
@@ -63,7 +63,7 @@ class Agreement:
 
     @property
     def training(self) -> bool:
-        return self._grad_enabled or compat.backward_id() is not None
+        return self._grad_enabled or compat.autograd.backward_id() is not None
 
     def replayed(self, key: Hashable, votes: Votes = NO_VOTES) -> Verdict | None:
         """The verdict on a step of a pass, if the lease has it. If not, call `try_agree` with `in_pass`."""
@@ -164,7 +164,7 @@ class Agreement:
                 self._client.free_alone()
                 return Verdict(True, ballot.votes)
             if self._comm.device.type == "cuda":
-                started = compat.collectives_started("cuda:nccl")
+                started = compat.distributed.collectives_started("cuda:nccl")
                 ballot.started = {f"{count} {group}": [self._client.rank] for group, count in started.items()}
             return self._client.propose(ballot)
 
@@ -201,7 +201,7 @@ class Agreement:
     def tend(self) -> None:
         """On the heartbeat's thread: this rank may be blocked, unseen, on peers that are waiting for it."""
         longest = self._client.timeout / 2
-        if compat.compiler_is_busy():
+        if compat.dynamo.compiler_is_busy():
             self._compiled_at = time.monotonic()
         # A rank that compiles will go on by itself. Settling would leave it to fetch the rest of its pass over TCP.
         usual = min(STRAGGLER_PATIENCE, longest)
@@ -223,11 +223,11 @@ class Agreement:
 
 def leave_any_pass() -> None:
     """Before this rank starts a collective, or waits for peers, outside the runtime that may hold a lease."""
-    if Agreement._latest and (agreement := Agreement._latest()) and not compat.inside_dynamo():
+    if Agreement._latest and (agreement := Agreement._latest()) and not compat.dynamo.inside_dynamo():
         agreement.before_foreign_collective()
 
 
 def _after_users_collective(name: str, tensor: torch.Tensor) -> None:
     agreement = Agreement._latest() if Agreement._latest else None
-    if agreement and not compat.inside_dynamo():
+    if agreement and not compat.dynamo.inside_dynamo():
         agreement.kernel_loads.after_collective(name, tensor)

@@ -181,7 +181,7 @@ class ControlClient:
     def _beat(self, on_beat: Callable[[], None]) -> None:
         active_at, told = time.monotonic(), None
         while not self._stopped.wait(_BEAT_SECONDS):
-            compiling, active, self.active, reports = compat.compiler_is_busy(), self.active, False, []
+            compiling, active, self.active, reports = compat.dynamo.compiler_is_busy(), self.active, False, []
             if active or compiling:
                 active_at = time.monotonic()
             if self._relay.inquiring and (news := (active_at, compiling, collectives_started())) != told:
@@ -242,6 +242,8 @@ class ControlClient:
 
 def collectives_started() -> dict[str, int]:
     backends = ("cuda:nccl", "cpu:gloo")
-    counts = {(group, name): n for name in backends for group, n in compat.collectives_started(name).items()}
-    counts |= {(group, HOOKED): compat.hooked_collectives[group] for group, _ in counts}
+    counts = {
+        (group, name): n for name in backends for group, n in compat.distributed.collectives_started(name).items()
+    }
+    counts |= {(group, HOOKED): compat.collective_hook.collectives[group] for group, _ in counts}
     return {f"{group} {name}": count for (group, name), count in counts.items()}

@@ -25,7 +25,7 @@ class Fallbacks:
         often = self._steps_alone >= max(_STEPS, self._steps / 4) or self._reads > _READS
         if often and not self._told:
             self._told = True
-            place = f" at {at[0]}:{at[1]}" if (at := compat.first_place_outside((*LIBRARY_FOLDERS, "<"))) else ""
+            place = f" at {at[0]}:{at[1]}" if (at := compat.frames.first_place_outside((*LIBRARY_FOLDERS, "<"))) else ""
             warnings.warn(
                 f"zcompile often fetches weights on demand, because the ranks do different things: here, {what}{place} "
                 f"({reason}). The result is the same, but slower. If ranks use different parts of a module, name it "

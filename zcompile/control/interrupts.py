@@ -44,7 +44,10 @@ class _Handler:
             return
         first, self.pending = self.pending is None, self.pending or time.monotonic()
         writing = any([watcher.on_interrupt() for watcher in list(self.watchers)])
-        if not (writing or compat.passes_through(frame, _UNSAFE)) or time.monotonic() - self.pending > _LONGEST_DELAY:
+        if (
+            not (writing or compat.frames.passes_through(frame, _UNSAFE))
+            or time.monotonic() - self.pending > _LONGEST_DELAY
+        ):
             self.deliver()
         if first or echo:
             timer = threading.Timer(0.005, self._remind)

@@ -32,7 +32,7 @@ class KernelLoads:
 
     def after_collective(self, name: str, tensor: Tensor) -> None:
         """The user has started a blocking collective on NCCL."""
-        place = (name, tensor.dtype, tensor.ndim, compat.first_place_outside(LIBRARY_FOLDERS))
+        place = (name, tensor.dtype, tensor.ndim, compat.frames.first_place_outside(LIBRARY_FOLDERS))
         is_steady = place in self._this_step or place in self._last_step
         if len(self._this_step) < _MOST_REMEMBERED:
             self._this_step.add(place)

@@ -112,7 +112,11 @@ class Meetings:
             raise self._client.blame(what) from error
 
     def _serve_whereabouts(self, connection: Connection, request: Message) -> None:
-        status = {"barrier": self._client.barrier, "compiling": compat.compiler_is_busy(), "raised": self._raised}
+        status = {
+            "barrier": self._client.barrier,
+            "compiling": compat.dynamo.compiler_is_busy(),
+            "raised": self._raised,
+        }
         connection.send(status | {"started": self._started_in_pass()})
 
     def _started_in_pass(self) -> dict[str, int]:

@@ -80,7 +80,7 @@ class Replay:
         if self.unfinished:
             self._compute.run(self.unfinished)
         with self._lock:
-            if (compat.backward_id() is not None) != self._backward:
+            if (compat.autograd.backward_id() is not None) != self._backward:
                 self.end_pass()
                 self._backward = not self._backward
             elif (
@@ -191,7 +191,7 @@ class Replay:
             return
         if self._compute.has_guest():
             return self._compute.run(self._drain)
-        with compat.plain_ops():
+        with compat.tensors.plain_ops():
             while self.owes:
                 if not self._owed:
                     self._owed = deque(self._schedule.popleft().collectives)

@@ -23,7 +23,7 @@ class WritePhase:
     @property
     def abandoned(self) -> bool:
         """Whether its optimizer step has raised."""
-        return self.frame is not None and not compat.is_running(self.frame, self.thread)
+        return self.frame is not None and not compat.frames.is_running(self.frame, self.thread)
 
 
 class WritePhases:
@@ -41,7 +41,7 @@ class WritePhases:
     @property
     def off_training_thread(self) -> bool:
         """Such a thread has no place in the order of collectives. Autograd's own threads count as training."""
-        return threading.get_ident() != self._thread and compat.backward_id() is None
+        return threading.get_ident() != self._thread and compat.autograd.backward_id() is None
 
     @property
     def is_non_training_thread(self) -> bool:

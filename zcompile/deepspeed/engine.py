@@ -84,7 +84,8 @@ class Engine(nn.Module):
             self._set_gradient_factor(functools.partial(_gradient_factor, weakref.ref(self)))
         # In a tuple, or it would count as a second child with the same parameters.
         self._run: tuple[Any] = (module,)
-        if settings.compiles:
+        self._compiler = settings.options(module).get("compiler", self._options.compiler)
+        if self._compiler:
             self.compile()
 
     def _set_gradient_factor(self, factor: Callable[[], float] | None) -> None:
@@ -101,10 +102,10 @@ class Engine(nn.Module):
 
     def compile(self, backend: str | None = None, compile_kwargs: dict[str, Any] | None = None) -> None:  # type: ignore[override]
         """The config has already selected the mode. This changes only the compiler and torch.compile's arguments."""
-        if not self._settings.compiles:
-            return _log.warning("The config's compile section selects the eager runtime, so compile() does nothing.")
-        name = backend or self._settings.options(self.module).get("compiler", self._options.compiler)
-        self._run = (compile_with(self.module, "aot_eager" if name == "eager" else name, compile_kwargs or {}),)
+        if not self._compiler:
+            return _log.warning("The config turns compiling off, so compile() does nothing.")
+        name = "aot_eager" if backend == "eager" else backend or self._compiler
+        self._run = (compile_with(self.module, {"compiler": name}, compile_kwargs or {}),)
 
     @property
     def is_compiled(self) -> bool:
@@ -118,7 +119,7 @@ class Engine(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if self._settings.get("fp16.enabled") and self._settings.get("fp16.auto_cast"):
-            args = compat.map_tensors(lambda x: x.half() if x.is_floating_point() else x, args)
+            args = compat.tensors.map_tensors(lambda x: x.half() if x.is_floating_point() else x, args)
         return self._run[0](*args, **kwargs)
 
     def backward(self, loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True) -> Tensor:
@@ -168,7 +169,7 @@ class Engine(nn.Module):
         if grads and (limit or excess != 1):
             factor = (limit / (norm + 1e-6)).clamp(max=1) if limit else torch.ones_like(norm)
             with torch.no_grad():
-                compat.foreach_mul_(grads, factor / excess)
+                compat.tensors.foreach_mul_(grads, factor / excess)
         return True
 
     def _require_optimizer(self) -> Optimizer:

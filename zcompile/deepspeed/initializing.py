@@ -75,7 +75,7 @@ def initialize(
         raise ConfigError("dist_init_required is False, but no process group has been started.")
     refuse_mpu(mpu)
     init_distributed(distributed_port=distributed_port)
-    model = compat.unwrap_compiled(model)
+    model = compat.dynamo.unwrap_compiled(model)
     replaced = tuple(key for key, own in (("optimizer", optimizer), ("scheduler", lr_scheduler)) if own is not None)
     settings = Settings(read_config(sources[0]), model, {}, replaced)
     options = settings.options(model)

@@ -28,23 +28,23 @@ def adam(
     bias_correction: bool = True, foreach: bool | None = None, fused: bool | None = None, set_grad_none: bool = True,
     fp32_optimizer_states: bool = True,
 ) -> Optimizer:  # fmt: skip
-    """Under DeepSpeed "Adam" decouples weight decay, and has none by default unless it is torch's AdamW."""
-    if not (bias_correction and fp32_optimizer_states):
-        raise ValueError("bias_correction and fp32_optimizer_states cannot be turned off")
+    """Build a config's "Adam". DeepSpeed decouples its weight decay, which is 0 by default but for torch's AdamW."""
     if weight_decay is None:
         weight_decay = 0.01 if torch_adam and adam_w_mode else 0.0
-    first, second = map(float, betas)
     kind = torch.optim.AdamW if adam_w_mode else torch.optim.Adam
-    return kind(
-        params,
-        lr,
-        (first, second),
-        eps,
-        weight_decay,
-        amsgrad,
-        foreach=foreach,
-        fused=not foreach if fused is None else fused,
-    )
+    settings = adam_settings(lr, betas, eps, weight_decay, amsgrad, bias_correction, fp32_optimizer_states)
+    return kind(params, *settings, foreach=foreach, fused=not foreach if fused is None else fused)
+
+
+def adam_settings(
+    lr: float, betas: Sequence[float], eps: float, weight_decay: float, amsgrad: bool, bias_correction: bool,
+    fp32_optimizer_states: bool = True,
+) -> tuple[float, tuple[float, float], float, float, bool]:  # fmt: skip
+    """Turn DeepSpeed's arguments into the positional ones of torch's Adam, and refuse those that torch lacks."""
+    if not (bias_correction and fp32_optimizer_states):
+        raise ValueError("bias_correction and fp32_optimizer_states cannot be turned off")
+    first, second = map(float, betas)
+    return lr, (first, second), eps, weight_decay, amsgrad
 
 
 class Lion(Optimizer):

@@ -41,7 +41,7 @@ def scaled(loss: Tensor, scale: float) -> Tensor:
 
     def note_pass(_: Tensor) -> None:
         _running.append(running := _Loss(scale, steps=1))
-        compat.when_backward_ends(lambda: _running.remove(running))
+        compat.autograd.when_backward_ends(lambda: _running.remove(running))
 
     result = loss.float() * scale
     if result.requires_grad:

@@ -123,10 +123,6 @@ class Settings:
             return torch.bfloat16
         return torch.float32 if self.get("bf16.enabled") or self.get("fp16.enabled") else None
 
-    @property
-    def compiles(self) -> bool:
-        return self.get("compile.deepcompile", True) and not self.get("compile.disable")
-
     def options(self, model: nn.Module) -> dict[str, Any]:
         """Those that the config decides. Its `zcompile` section has the last word."""
         get, zero = self.get, self.under("zero_optimization.")
@@ -159,7 +155,9 @@ class Settings:
             "leaf_modules": self._leaves(model),
             "fp32_modules": list(self._fp32_layers(model)) or None,
         }
-        return {name: value for name, value in options.items() if value is not None} | self.under("zcompile.")
+        options = {name: value for name, value in options.items() if value is not None} | self.under("zcompile.")
+        compiles = get("compile.deepcompile", True) and not get("compile.disable")
+        return options if compiles else options | {"compiler": None}
 
     def mesh_option(self) -> dict[str, DeviceMesh]:
         """All ranks ask together, once there is a process group."""

@@ -97,7 +97,7 @@ class Accelerator(GroupAccelerator):
             )
 
     def prepare_model(self, model: Any, device_placement: bool | None = None, evaluation_mode: bool = False) -> Any:
-        plain = compat.unwrap_compiled(model)
+        plain = compat.dynamo.unwrap_compiled(model)
         if next(plain.parameters(), None) is None:
             return super().prepare_model(model, device_placement, evaluation_mode=True)
         self._shard(plain, trains=not evaluation_mode)
@@ -106,14 +106,13 @@ class Accelerator(GroupAccelerator):
         plugin = self.state.dynamo_plugin
         with replaced(self.state, dynamo_plugin=TorchDynamoPlugin(backend="no")):
             super().prepare_model(plain, device_placement=False, evaluation_mode=True)  # so, without DDP
-        return self._compiled(plain, plugin) if self._recipe.compiles else plain
+        return self._compiled(plain, plugin)
 
     def _compiled(self, model: nn.Module, plugin: TorchDynamoPlugin) -> Any:
-        compiler, arguments = self._recipe.options.get("compiler"), {}
-        if plugin.backend != DynamoBackend.NO:
-            compiler = compiler or plugin.backend.value.lower()
-            arguments = {"dynamic": plugin.dynamic, "fullgraph": plugin.fullgraph, "mode": plugin.mode}
-        return compile_with(model, compiler, arguments)
+        if plugin.backend == DynamoBackend.NO:
+            return compile_with(model, self._recipe.options, {})
+        arguments = {"dynamic": plugin.dynamic, "fullgraph": plugin.fullgraph, "mode": plugin.mode}
+        return compile_with(model, {"compiler": plugin.backend.value.lower()} | self._recipe.options, arguments)
 
     def unwrap_model(self, model: Any, keep_fp32_wrapper: bool = True, keep_torch_compile: bool = False) -> Any:
         """The caller did not ask for compiling, and so expects the model's own class and keys, as under DDP."""
@@ -144,7 +143,7 @@ class Accelerator(GroupAccelerator):
         edited.optimizer_states = [(optimizer, optimizer.state_dict()) for optimizer in state[1]]
 
         def run_hooks(_models: object, _weights: object, folder: str) -> None:
-            plain = [compat.unwrap_compiled(model) for model in models]
+            plain = [compat.dynamo.unwrap_compiled(model) for model in models]
             lent = [edited.lend(model.state_dict(), model) for model in plain]
             weights = list(lent)
             for hook in hooks:

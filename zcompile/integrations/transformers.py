@@ -103,7 +103,7 @@ class TrainerMixin(_Base):
         return self._shard_model(super().call_model_init(trial))
 
     def _shard_model(self, model: nn.Module) -> nn.Module:
-        if compat.unwrap_compiled(model) is not model:
+        if compat.dynamo.unwrap_compiled(model) is not model:
             raise ValueError("Pass the model itself, not the result of torch.compile. The trainer compiles it.")
         self.accelerator._recipe = self._zcompile_recipe or ConfigRecipe(
             cast(Any, self._zcompile), self.args, model, self._zcompile_replaced

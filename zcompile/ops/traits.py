@@ -21,7 +21,7 @@ UNSCALE = "_amp_foreach_non_finite_check_and_unscale_"
 
 @dataclass(frozen=True)
 class Operator:
-    op: compat.OpOverload
+    op: compat.tensors.OpOverload
     name: str
     arguments: tuple[str, ...]
     written: frozenset[str]
@@ -66,8 +66,8 @@ class Operator:
 
 
 @functools.cache
-def describe(op: compat.OpOverload) -> Operator:
-    schema, name = compat.schema(op), op.overloadpacket.__name__
+def describe(op: compat.tensors.OpOverload) -> Operator:
+    schema, name = compat.tensors.schema(op), op.overloadpacket.__name__
     written = {arg.name for arg in schema.arguments if arg.alias_info is not None and arg.alias_info.is_write}
     if op.namespace == "c10d" and name.endswith("_"):  # these schemas do not say so
         written.add(schema.arguments[0].name)
@@ -92,10 +92,10 @@ def describe(op: compat.OpOverload) -> Operator:
     )
 
 
-def _is_pointwise(op: compat.OpOverload, name: str, listwise: bool) -> bool:
+def _is_pointwise(op: compat.tensors.OpOverload, name: str, listwise: bool) -> bool:
     if torch.Tag.nondeterministic_seeded in op.tags:  # on the shards, all ranks would draw the same rows
         return False
-    if any(str(result.type) not in ("Tensor", "List[Tensor]") for result in compat.schema(op).returns):
+    if any(str(result.type) not in ("Tensor", "List[Tensor]") for result in compat.tensors.schema(op).returns):
         return False  # `equal` has the tag too
     stem = name.removeprefix("_foreach_").removesuffix("_")
     if torch.Tag.pointwise in op.tags or stem in _UNTAGGED_POINTWISE or name in _FUSED or name == UNSCALE:

@@ -111,7 +111,7 @@ def _as_moment(optimizer: Any, param: Tensor, key: str, value: Any) -> Tensor:
     quantized = param.numel() >= 4096 and not param.numel() % block and like.layout.in_blocks(block)
     if value is not None and covers_shard(getattr(value, "scale", None) if quantized else value):
         return value
-    with compat.plain_ops():
+    with compat.tensors.plain_ops():
         if quantized and getattr(value, "block_size", None) == block:
             return _sharded(optimizer, param, key, value)
         moment = _sharded(optimizer, param, key) if quantized else torch.zeros_like(param)

@@ -74,7 +74,7 @@ def transform(shards: Sequence[Shard], function: Function) -> None:
         runtime_of(shards[0] if not own else own[0]).agreement.barrier(
             ("matrices", [shard.id for shard in own]), f"orthogonalizing {names(own)}"
         )
-        with compat.plain_ops():
+        with compat.tensors.plain_ops():
             _transform(comm, own, function)
 
 
@@ -105,7 +105,7 @@ def _transform(comm: Communicator, shards: list[Shard], function: Function) -> N
         comm.complete(
             functools.partial(all_reduce, flats, replicas, replicas, comm.side), "the other replicas' updates"
         )
-        compat.foreach_copy_(rows, flats)
+        compat.tensors.foreach_copy_(rows, flats)
 
 
 def _run_round(comm: Communicator, matrices: list[_Matrix], function: Function) -> None:
@@ -113,7 +113,7 @@ def _run_round(comm: Communicator, matrices: list[_Matrix], function: Function) 
     rows = torch.empty((comm.world, width), dtype=matrices[0].shard.local.dtype, device=comm.device)
     parts = [(matrix.local(rank), row) for matrix, row in zip(matrices, rows)]
     places, locals_ = [row[: len(local)] for local, row in parts], [local for local, _ in parts]
-    compat.foreach_copy_(places, locals_)
+    compat.tensors.foreach_copy_(places, locals_)
     arrived = _exchange(comm, rows, torch.empty_like(rows))
     if rank < len(matrices):
         matrix = matrices[rank]
@@ -122,7 +122,7 @@ def _run_round(comm: Communicator, matrices: list[_Matrix], function: Function) 
         for piece, values in zip(pieces, result.flatten().split([piece.numel() for piece in pieces])):
             piece.copy_(values.view(piece.shape))
     _exchange(comm, arrived, rows)
-    compat.foreach_copy_(locals_, places)
+    compat.tensors.foreach_copy_(locals_, places)
 
 
 def _exchange(comm: Communicator, sent: Tensor, received: Tensor) -> Tensor:

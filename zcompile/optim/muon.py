@@ -62,7 +62,10 @@ class Muon(torch.optim.Muon):
                 update = _orthogonalized(update, group)
             rate = float(group["lr"])
             param.mul_(1 - rate * group["weight_decay"])
-            param.add_(update, alpha=-compat.muon_rate(rate, group["adjust_lr_fn"], matrices.matrix_shape(param.shape)))
+            param.add_(
+                update,
+                alpha=-compat.optimizers.muon_rate(rate, group["adjust_lr_fn"], matrices.matrix_shape(param.shape)),
+            )
 
     def _direction(self, param: Any, group: dict[str, Any]) -> Tensor:
         grad, state = param.grad, self.state[param]
@@ -76,4 +79,4 @@ def _orthogonalized(update: Tensor, group: dict[str, Any]) -> Tensor:
     if update.ndim > 2:
         stack = update.reshape(-1, *matrices.matrix_shape(update.shape))
         return torch.stack([_orthogonalized(matrix, group) for matrix in stack]).view(update.shape)
-    return compat.newton_schulz(update, group["ns_coefficients"], group["ns_steps"], group["eps"])
+    return compat.optimizers.newton_schulz(update, group["ns_coefficients"], group["ns_steps"], group["eps"])

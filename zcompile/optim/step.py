@@ -68,7 +68,7 @@ def _by_runtime(optimizer: Optimizer) -> dict[Runtime, _Pairs]:
 
 @compiler.disable
 def _enter(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Arguments:
-    frame = compat.optimizer_step_frame()
+    frame = compat.frames.optimizer_step_frame()
     # An optimizer that another one calls is already inside the step.
     runtimes = {runtime: weights for runtime, weights in _by_runtime(optimizer).items() if not runtime.phases.current}
 
@@ -119,7 +119,7 @@ def _begin(runtime: Runtime, pairs: _Pairs, optimizer: Optimizer, frame: FrameTy
             take_gradient_now(param)
     if runtime.reducer.dirty or not runtime.reducer.synced:
         runtime.reducer.sync_grads(f"{what}, with new gradients" if runtime.reducer.dirty else what)
-    with compat.plain_ops():
+    with compat.tensors.plain_ops():
         runtime.unsharder.detach_casts([weight.shard for weight in weights])
     # State that was loaded or made before the step is whole. Keep only the rows of it from here on.
     states = [state.values() for state in optimizer.state.values() if isinstance(state, dict)]
@@ -128,7 +128,7 @@ def _begin(runtime: Runtime, pairs: _Pairs, optimizer: Optimizer, frame: FrameTy
         value: weight
         for param, weight in (pairs if any_whole else ())
         for value in optimizer.state.get(param, {}).values()
-        if type(value) is Tensor and value.ndim and value.shape == param.shape and not compat.is_view(value)
+        if type(value) is Tensor and value.ndim and value.shape == param.shape and not compat.tensors.is_view(value)
         if type(param) is ShardedTensor
     }
     key = ("step", [weight.id for weight in weights], len(whole))
@@ -143,16 +143,16 @@ def _begin(runtime: Runtime, pairs: _Pairs, optimizer: Optimizer, frame: FrameTy
         if weight.grad and weight.may_be_resident:
             weight.shard.retain(None)  # it is about to be stale, and the step may need the memory
     for value, weight in whole.items():  # in place: the optimizer may hold it elsewhere too
-        compat.become(
+        compat.tensors.become(
             value, wrap(shard_from(runtime, f"optimizer state for {weight.name}", value, on_host=weight.shard.on_host))
         )
-    if compat.backward_id() is None:
+    if compat.autograd.backward_id() is None:
         runtime.recorder.begin_update(weights)
 
 
 @compiler.disable
 def _leave(optimizer: Optimizer) -> None:
-    frame, runtimes = compat.optimizer_step_frame(), _by_runtime(optimizer)
+    frame, runtimes = compat.frames.optimizer_step_frame(), _by_runtime(optimizer)
     if runtimes and low_bit.is_bitsandbytes(optimizer) and all(runtime.phases.current for runtime in runtimes):
         low_bit.shard_scales(optimizer)
     for runtime, pairs in runtimes.items():
@@ -161,6 +161,6 @@ def _leave(optimizer: Optimizer) -> None:
         if not runtime.phases.current:
             runtime.gate.after_step([weight for _, weight in pairs])
             runtime.agreement.next_step()
-            if compat.backward_id() is None:
+            if compat.autograd.backward_id() is None:
                 runtime.follow_training_stream()
             runtime.budget.end_step(weight for _, weight in pairs)

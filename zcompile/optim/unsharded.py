@@ -43,7 +43,7 @@ _records: weakref.WeakKeyDictionary[Optimizer, _Record] = weakref.WeakKeyDiction
 def check(optimizer: Optimizer, params: list[Tensor], runtimes: list[Runtime]) -> None:
     """Before a step. `runtimes` are those of its sharded parameters."""
     others = [param for param in params if type(param) is not ShardedTensor]
-    plain = {id(p): p for p in others if not (compat.is_wrapper(p) or is_lazy(p)) and p.requires_grad}
+    plain = {id(p): p for p in others if not (compat.tensors.is_wrapper(p) or is_lazy(p)) and p.requires_grad}
     if not plain:
         return
     record = _records.setdefault(optimizer, _Record())
@@ -75,7 +75,7 @@ def check_before_saving(runtime: Runtime) -> None:
 
 def _place(params: dict[int, Tensor], beside_sharded: bool) -> dict[int, str]:
     """Returns those to compare. Modules do not know their parents, so this searches all live objects."""
-    modules = compat.live_modules()
+    modules = compat.frames.live_modules()
     synced = (module for module in modules if isinstance(module, nn.parallel.DistributedDataParallel))
     suspects = params.keys() - {id(param) for module in synced for param in module.parameters()}
     names: dict[int, str] = {}
@@ -114,7 +114,7 @@ def _require_alike(
     runtime = max(filter(held.get, held), key=lambda runtime: len(runtime.client.names), default=None)
     if runtime is None or len(runtime.client.names) == 1 or runtime.phases.current:
         return
-    with compat.plain_ops():
+    with compat.tensors.plain_ops():
         marks = as_numbers([fingerprint([param, param.grad]) for param in params])
     what = f"stepping {names[0]}, which is not sharded"
     # Peers that have read a gradient are waiting at its fence.

@@ -11,7 +11,7 @@ from zcompile.tensor import extension
 
 
 def register_extensions() -> None:
-    extension.register(compat.is_dtensor, compat.local_of, _tensor_parallel)
+    extension.register(compat.distributed.is_dtensor, compat.distributed.local_of, _tensor_parallel)
 
 
 @functools.cache

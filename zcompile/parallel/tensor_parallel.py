@@ -40,18 +40,18 @@ class ShardedDTensor(DTensor):
 
     @compiler.disable
     def _get_grad(self) -> Tensor | None:
-        if (own := compat.engine_grad(self)) is not None or not weight_of(self):
+        if (own := compat.tensors.engine_grad(self)) is not None or not weight_of(self):
             return own
         inner = gradient.get_grad(_inner(self))
         known = vars(self).get("_wrapped_grad")
-        if inner is None or known is None or compat.local_of(known) is not inner:
+        if inner is None or known is None or compat.distributed.local_of(known) is not inner:
             known = vars(self)["_wrapped_grad"] = None if inner is None else like(self, inner)
         return known
 
     @compiler.disable
     def _set_grad(self, value: Tensor | None = None) -> None:
-        if compat.engine_grad(self) is not None or not weight_of(self):
-            return compat.set_engine_grad(self, value)
+        if compat.tensors.engine_grad(self) is not None or not weight_of(self):
+            return compat.tensors.set_engine_grad(self, value)
         vars(self).pop("_wrapped_grad", None)
         gradient.set_grad(_inner(self), None if value is None else own_part(value, self))
 
@@ -64,7 +64,7 @@ class ShardedDTensor(DTensor):
 
     @property  # type: ignore[override]
     def data(self) -> Tensor:
-        return compat.engine_data(self)
+        return compat.tensors.engine_data(self)
 
     @data.setter
     def data(self, value: Tensor) -> None:
@@ -75,11 +75,11 @@ class ShardedDTensor(DTensor):
     @compiler.disable
     def register_post_accumulate_grad_hook(self, hook: Any) -> Any:
         handle = super().register_post_accumulate_grad_hook(hook)
-        compat.run_last_after_accumulation(self, take_gradient_now)
+        compat.tensors.run_last_after_accumulation(self, take_gradient_now)
         return handle
 
     def data_ptr(self) -> Any:
-        return compat.local_of(self).data_ptr()
+        return compat.distributed.local_of(self).data_ptr()
 
     const_data_ptr = data_ptr
 
@@ -88,7 +88,7 @@ class ShardedDTensor(DTensor):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         raise ShardingError(
-            f"{shard_of(compat.local_of(self)).name} is split by tensor parallelism, so it cannot be copied or "
+            f"{shard_of(compat.distributed.local_of(self)).name} is split by tensor parallelism, so it cannot be copied or "
             "pickled. On all ranks, call zcompile.full_state_dict, zcompile.export or zcompile.save_checkpoint."
         )
 
@@ -104,14 +104,14 @@ class ShardedDTensor(DTensor):
         return dcp.chunk_at(self, index)
 
 
-compat.allow_foreach(ShardedDTensor)
+compat.tensors.allow_foreach(ShardedDTensor)
 
 
 class _FullTensor(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: ShardedDTensor, grad_placements: Any) -> Tensor:
         ctx.like, ctx.placements = tensor, grad_placements
-        return full_tensor(tensor, compat.local_of(tensor).detach().full_tensor())
+        return full_tensor(tensor, compat.distributed.local_of(tensor).detach().full_tensor())
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
@@ -121,7 +121,7 @@ class _FullTensor(torch.autograd.Function):
 
 def check(name: str, wrapper: Any, options: Options) -> None:
     ranks = tp_ranks(options.mesh)
-    if not compat.DTENSOR_SUBCLASSES:
+    if not compat.distributed.DTENSOR_SUBCLASSES:
         raise ShardingError(f"{name} is a DTensor. Sharding a tensor-parallel model needs torch 2.13 or later.")
     plain = all(type(placement) in (ShardPlacement, Replicate) for placement in wrapper.placements)
     if wrapper.device_mesh.ndim != 1 or not plain or sorted(wrapper.device_mesh.mesh.tolist()) != list(ranks):
@@ -132,51 +132,55 @@ def check(name: str, wrapper: Any, options: Options) -> None:
 
 
 def inner_parameter(wrapper: Tensor) -> nn.Parameter:
-    return nn.Parameter(compat.local_of(wrapper).detach(), wrapper.requires_grad)
+    return nn.Parameter(compat.distributed.local_of(wrapper).detach(), wrapper.requires_grad)
 
 
 def adopt(wrapper: Tensor, inner: Any) -> None:
     """Make `inner`, now sharded, the local part of `wrapper`."""
-    compat.set_local(wrapper, inner)
+    compat.distributed.set_local(wrapper, inner)
     inner._weight.tp_sharded = is_tp_sharded(wrapper)
     wrapper.__class__ = ShardedDTensor
-    compat.run_last_after_accumulation(wrapper, take_gradient_now)
+    compat.tensors.run_last_after_accumulation(wrapper, take_gradient_now)
 
 
 @compiler.disable
 def take_gradient_now(wrapper: Any) -> None:
     gradient.take_gradient_now(_inner(wrapper))  # one that was assigned, and differs by rank
-    if (grad := compat.engine_grad(wrapper)) is not None:
-        compat.set_engine_grad(wrapper, None)
+    if (grad := compat.tensors.engine_grad(wrapper)) is not None:
+        compat.tensors.set_engine_grad(wrapper, None)
         weight = _inner(wrapper)._weight
         assert weight is not None
-        with compat.plain_ops():
+        with compat.tensors.plain_ops():
             runtime_of(weight).reducer.collect(weight, own_part(grad, wrapper).detach())
 
 
 def like(wrapper: Tensor, inner: Tensor) -> Tensor:
     """`inner` as this rank's part of a tensor that is split as `wrapper` is."""
-    return compat.dtensor_like(ShardedDTensor if isinstance(inner, ShardedTensor) else DTensor, wrapper, inner)
+    return compat.distributed.dtensor_like(
+        ShardedDTensor if isinstance(inner, ShardedTensor) else DTensor, wrapper, inner
+    )
 
 
 def own_part(value: Tensor, wrapper: Any) -> Tensor:
     """What lines up with the local part of `wrapper`. A plain `value` is whole."""
     if isinstance(value, DTensor):
         if value.placements == wrapper.placements and value.shape == wrapper.shape:
-            return compat.local_of(value)
+            return compat.distributed.local_of(value)
         if value.shape == wrapper.shape:
-            return compat.resolved(_as_dtensor(value).redistribute(placements=wrapper.placements).to_local())
+            return compat.distributed.resolved(
+                _as_dtensor(value).redistribute(placements=wrapper.placements).to_local()
+            )
         value = value.full_tensor()
     (placement,) = wrapper.placements
     dim = placement.dim - wrapper.ndim if isinstance(placement, ShardPlacement) else None
     if dim is None or value.ndim < -dim or (value.shape[dim] == 1 and wrapper.shape[dim] != 1):
         return value
-    return value.narrow(dim, _start(wrapper), compat.local_of(wrapper).shape[dim])
+    return value.narrow(dim, _start(wrapper), compat.distributed.local_of(wrapper).shape[dim])
 
 
 def full_tensor(wrapper: Any, inner: Tensor) -> Tensor:
-    with compat.plain_ops():
-        return compat.resolved(like(wrapper, inner).full_tensor())  # type: ignore[attr-defined]
+    with compat.tensors.plain_ops():
+        return compat.distributed.resolved(like(wrapper, inner).full_tensor())  # type: ignore[attr-defined]
 
 
 def place_part(wrapper: Any, part: LocalPart) -> LocalPart:
@@ -200,23 +204,23 @@ def _start(wrapper: Any) -> int:
 
 
 def _inner(param: Tensor) -> ShardedTensor:
-    return compat.local_of(param).requires_grad_(param.requires_grad)
+    return compat.distributed.local_of(param).requires_grad_(param.requires_grad)
 
 
 def _as_dtensor(tensor: Tensor) -> Any:
-    return compat.dtensor_like(DTensor, tensor, compat.local_of(tensor))
+    return compat.distributed.dtensor_like(DTensor, tensor, compat.distributed.local_of(tensor))
 
 
 def _dispatch(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     bound = operator.bind(args, kwargs)
     first = next(iter(bound.values()))
     if operator.name in ("detach", "alias"):
-        return like(first, compat.local_of(first).detach())
+        return like(first, compat.distributed.local_of(first).detach())
     if operator.norm and not bound.get("dim") and not bound.get("keepdim"):
         return _norms(operator, bound, len(args))
     found: list[Tensor] = []
     replace(list(bound.values()), found.append, ShardedDTensor)
-    stepping = runtime_of(shard_of(compat.local_of(found[0]))).phases.current
+    stepping = runtime_of(shard_of(compat.distributed.local_of(found[0]))).phases.current
     target = next((name for name in bound if name in operator.written), None)
     # A plain or partial tensor that is written must get the whole result, which only DTensor's rules give.
     if operator.pointwise and ((operator.listwise or _has_parts(bound[target])) if target else stepping):
@@ -241,7 +245,7 @@ def _on_parts(operator: Operator, bound: dict[str, Any], positional: int, target
 
     def part(value: Any, wrapper: Tensor | None) -> Any:
         if wrapper is None:
-            return compat.resolved(value.full_tensor()) if isinstance(value, DTensor) else value
+            return compat.distributed.resolved(value.full_tensor()) if isinstance(value, DTensor) else value
         return own_part(value, wrapper) if isinstance(value, Tensor) else value
 
     def rewrap(item: Tensor, wrapper: Tensor | None) -> Tensor:
@@ -260,14 +264,14 @@ def _on_parts(operator: Operator, bound: dict[str, Any], positional: int, target
 
 def _norms(operator: Operator, bound: dict[str, Any], positional: int) -> Any:
     tensors, order = bound["self"] if operator.listwise else [bound["self"]], bound.get("ord", 2)
-    locals_ = [compat.local_of(tensor) for tensor in tensors]
+    locals_ = [compat.distributed.local_of(tensor) for tensor in tensors]
     filled = [local if local.numel() else local.new_full((1,), torch.inf if order < 0 else 0) for local in locals_]
     found = operator.call(bound | {"self": filled if operator.listwise else filled[0]}, positional)
     norms = list(found) if operator.listwise else [found]
     if cut := [index for index, tensor in enumerate(tensors) if is_tp_sharded(tensor)]:
         group, mine = tensors[cut[0]].device_mesh.get_group(), torch.stack([norms[index] for index in cut])
         parts = mine.new_empty(group.size(), len(cut))
-        compat.all_gather_single(parts.view(-1), mine, group)
+        compat.distributed.all_gather_single(parts.view(-1), mine, group)
         for index, total in zip(cut, combine(parts, order)):
             norms[index] = total.to(norms[index].dtype, copy=True)
     return norms if operator.listwise else norms[0]

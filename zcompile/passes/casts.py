@@ -31,7 +31,7 @@ def narrow_transfers(graph: fx.Graph) -> None:
 
 def _shares_one_cast(marker: fx.Node) -> bool:
     """Whether it is only read through several of autocast's casts. In eager code autocast's cache makes those one."""
-    by_autocast = [_is_cast(user) and compat.traced_function(user) not in _EXPLICIT for user in marker.users]
+    by_autocast = [_is_cast(user) and compat.lowering.traced_function(user) not in _EXPLICIT for user in marker.users]
     return len(by_autocast) > 1 and all(by_autocast) and torch.is_autocast_cache_enabled()
 
 
@@ -114,13 +114,13 @@ def _dtype(node: fx.Node) -> torch.dtype:
 
 
 def _with_dtype(value: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    with compat.fake_mode_of(value):
+    with compat.tensors.fake_mode_of(value):
         return value.to(dtype)
 
 
 def _infer_value(node: fx.Node) -> None:
     args, kwargs = fx.map_arg((node.args, node.kwargs), lambda source: source.meta["val"])
-    with compat.fake_mode_of(compat.flatten(args)[0][0]):
+    with compat.tensors.fake_mode_of(compat.tensors.flatten(args)[0][0]):
         node.meta["val"] = node.target(*args, **kwargs)  # type: ignore[operator]
     node.meta.pop("tensor_meta", None)
 

@@ -64,18 +64,18 @@ class _Sizes:
     def __init__(self, graph: fx.Graph) -> None:
         values = ((node, node.meta.get("val")) for node in graph.find_nodes(op="placeholder"))
         self.inputs = {
-            compat.expression(value): node
+            compat.lowering.expression(value): node
             for node, value in values
-            if isinstance(value, torch.SymInt) and compat.expression(value).is_Symbol
+            if isinstance(value, torch.SymInt) and compat.lowering.expression(value).is_Symbol
         }
         self._indices = {symbol: index for index, symbol in enumerate(self.inputs)}
-        self._present = [compat.present_value(node.meta["val"]) for node in self.inputs.values()]
+        self._present = [compat.lowering.present_value(node.meta["val"]) for node in self.inputs.values()]
         self._known: dict[sympy.Expr, Polynomial] = {}
 
     def polynomial(self, size: Any) -> Polynomial:
         if not isinstance(size, torch.SymInt):
             return {(): size}
-        expression = compat.expression(size)
+        expression = compat.lowering.expression(size)
         if expression not in self._known:
             terms: Polynomial = defaultdict(float)
             for term in sympy.Add.make_args(sympy.expand(expression)):
@@ -85,7 +85,7 @@ class _Sizes:
                     if root in self._indices and power.is_Integer and power > 0:
                         product += [self._indices[root]] * int(power)
                     else:
-                        coefficient *= compat.present_value(size, factor)
+                        coefficient *= compat.lowering.present_value(size, factor)
                 terms[tuple(sorted(product))] += coefficient
             self._known[expression] = terms
         return self._known[expression]
@@ -125,7 +125,7 @@ def _rows(graph: fx.Graph, stored: dict[fx.Node, set[fx.Node]], sizes: _Sizes) -
     ends: dict[fx.Node, list[fx.Node]] = defaultdict(list)
     for owner, node in last_use.items():
         ends[node].append(owner)
-    backward = any(map(compat.is_tangent, graph.nodes))
+    backward = any(map(compat.lowering.is_tangent, graph.nodes))
     live: Polynomial = defaultdict(float)
     rows: list[_Row] = []
     arrived: dict[fx.Node, int] = {}
@@ -135,7 +135,7 @@ def _rows(graph: fx.Graph, stored: dict[fx.Node, set[fx.Node]], sizes: _Sizes) -
         return backward if node.op == "placeholder" else node.target is not library.take
 
     for node in graph.nodes:
-        if compat.is_tangent(node):
+        if compat.lowering.is_tangent(node):
             _add(live, _bytes(node, sizes))
         if node.op != "call_function":
             continue
@@ -176,12 +176,12 @@ def _in_half_precision(node: fx.Node) -> bool:
 def _flops(node: fx.Node, sizes: _Sizes) -> Polynomial:
     if node.target is library.product:
         return sizes.polynomial(2 * node.meta["val"].numel() * node.all_input_nodes[1].meta["val"].shape[1])
-    formula = compat.flop_registry.get(getattr(node.target, "overloadpacket", None))
+    formula = compat.lowering.flop_registry.get(getattr(node.target, "overloadpacket", None))
     if formula is None or "val" not in node.meta:
         return {}
     try:
         args, kwargs = fx.map_arg((node.args, node.kwargs), lambda source: source.meta["val"])
-        with compat.without_guards():
+        with compat.lowering.without_guards():
             return sizes.polynomial(formula(*_ungrouped(node, args), **kwargs, out_val=node.meta["val"]))
     except Exception:  # formulas come from torch and from any library, and many refuse what their operator takes
         _log.info("The formula for the operations of %s failed, so the plan omits them.", node.target, exc_info=True)
@@ -192,8 +192,8 @@ def _ungrouped(node: fx.Node, args: Any) -> list[Any]:
     """Attention's formulas take shapes, and in torch 2.11 need as many heads of keys and values as of queries."""
     if not name_of(node).startswith("_scaled_dot_product_"):
         return list(args)
-    assert isinstance(node.target, compat.OpOverload)
-    named = dict(zip((argument.name for argument in compat.schema(node.target).arguments), args))
+    assert isinstance(node.target, compat.tensors.OpOverload)
+    named = dict(zip((argument.name for argument in compat.tensors.schema(node.target).arguments), args))
     heads = named["query"].shape[:2]
     return [(*heads, *value.shape[2:]) if name in ("key", "value") else value for name, value in named.items()]
 

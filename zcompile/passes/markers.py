@@ -84,11 +84,11 @@ def mark_parameters(
     graph_module: fx.GraphModule, params: Sequence[Param], anchor: Tensor, handle: Tensor
 ) -> fx.GraphModule:
     """A copy of Dynamo's graph that takes `anchor` and `handle`, and then its inputs other than `params`."""
-    marked = compat.copy_graph(graph_module)
+    marked = compat.dynamo.copy_graph(graph_module)
     graph = marked.graph
     inputs, position = graph.find_nodes(op="placeholder"), {node: index for index, node in enumerate(graph.nodes)}
     outside = _outside_transforms(graph)
-    new = [compat.add_input(graph, "handle", handle), compat.add_input(graph, "anchor", anchor)][::-1]
+    new = [compat.dynamo.add_input(graph, "handle", handle), compat.dynamo.add_input(graph, "anchor", anchor)][::-1]
     for index, param in enumerate(params):
         old = inputs[param.position]
         if old.users:
@@ -110,5 +110,5 @@ def _outside_transforms(graph: fx.Graph) -> dict[fx.Node, fx.Node]:
     starts, depth, start = {}, 0, None
     for node in graph.nodes:
         starts[node] = start = start if depth else node
-        depth += compat.enters_transform(node) - compat.leaves_transform(node)
+        depth += compat.dynamo.enters_transform(node) - compat.dynamo.leaves_transform(node)
     return starts  # type: ignore[return-value]

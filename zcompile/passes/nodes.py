@@ -41,7 +41,7 @@ def add_call(graph: fx.Graph, target: Any, args: tuple[Any, ...], value: Any = N
 
 
 def add_copy(graph: fx.Graph, source: fx.Node) -> fx.Node:
-    with compat.fake_mode_of(source.meta["val"]):
+    with compat.tensors.fake_mode_of(source.meta["val"]):
         return add_call(graph, torch.ops.aten.clone.default, (source,), source.meta["val"].clone())
 
 
@@ -52,12 +52,12 @@ def nbytes(node: fx.Node) -> int:
 
 
 def name_of(node: fx.Node) -> str:
-    return node.target.overloadpacket.__name__ if isinstance(node.target, compat.OpOverload) else ""
+    return node.target.overloadpacket.__name__ if isinstance(node.target, compat.tensors.OpOverload) else ""
 
 
 def is_pointwise(node: fx.Node) -> bool:
     """Whether Inductor can fuse it into whatever reads it."""
-    return isinstance(node.target, compat.OpOverload) and (
+    return isinstance(node.target, compat.tensors.OpOverload) and (
         torch.Tag.pointwise in node.target.tags or name_of(node) in _CHEAP
     )
 
@@ -69,7 +69,7 @@ def viewed(node: fx.Node) -> fx.Node | None:
         return None
     if node.target is operator.getitem:
         return source if viewed(source) else None
-    if isinstance(node.target, compat.OpOverload):
+    if isinstance(node.target, compat.tensors.OpOverload):
         described = describe(node.target)
         return source if described.view or described.name == "_unsafe_view" else None
     return None
@@ -103,6 +103,6 @@ def token_node(graph: fx.Graph, handle: fx.Node) -> fx.Node:
     for node in [node for node in graph.nodes if node.op == "placeholder"]:  # Inductor may put constants among them
         first.prepend(node)
     with graph.inserting_before(first):
-        with compat.fake_mode_of(handle.meta["val"]):
+        with compat.tensors.fake_mode_of(handle.meta["val"]):
             value = handle.meta["val"].new_empty(1)
         return add_call(graph, library.begin, (handle, "", "", []), value)

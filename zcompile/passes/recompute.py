@@ -31,14 +31,14 @@ def recompute_weights(joint: fx.Graph) -> set[fx.Node]:
     for write in joint.find_nodes(op="call_function", target=torch.ops.aten.copy_.default):
         save_what_reads(cast(fx.Node, write.args[0]), among=set(joint.nodes))
     for node in derived | late:
-        compat.force_recompute(node)
+        compat.lowering.force_recompute(node)
     return derived
 
 
 def save_what_reads(written: fx.Node, among: Container[fx.Node]) -> None:
     """Left alone, the partitioner may compute them again in the backward pass, from the buffer's new value."""
     for node in written.users:
-        if node in among and isinstance(node.target, compat.OpOverload) and not node.is_impure():
+        if node in among and isinstance(node.target, compat.tensors.OpOverload) and not node.is_impure():
             if node.target.is_view:
                 save_what_reads(node, among)
             elif isinstance(node.meta.get("val"), torch.Tensor):
@@ -48,7 +48,7 @@ def save_what_reads(written: fx.Node, among: Container[fx.Node]) -> None:
 def _is_repeatable(node: fx.Node) -> bool:
     if node.op == "get_attr":
         return isinstance(node.meta.get("val"), torch.Tensor)
-    if isinstance(node.target, compat.OpOverload):
+    if isinstance(node.target, compat.tensors.OpOverload):
         return not node.is_impure() and torch.Tag.nondeterministic_seeded not in node.target.tags
     return node.op == "call_function" and getattr(node.target, "__name__", "") == "getitem"
 

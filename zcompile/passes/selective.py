@@ -25,16 +25,18 @@ _PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
 def recompute_cheap_operators(joint: fx.Graph, from_weights: set[fx.Node]) -> None:
     """`from_weights` are the nodes that are computed from weights alone."""
     weights = calls(joint, markers.weight)
-    if not weights or any(compat.is_in_checkpoint(node) for node in joint.nodes):
+    if not weights or any(compat.lowering.is_in_checkpoint(node) for node in joint.nodes):
         return  # A checkpoint in the graph has decided already.
     backward: set[fx.Node] = set()
     for node in joint.nodes:
-        if compat.is_tangent(node) or (node.op != "output" and backward.intersection(node.all_input_nodes)):
+        if compat.lowering.is_tangent(node) or (node.op != "output" and backward.intersection(node.all_input_nodes)):
             backward.add(node)
     needed = {source for node in backward for source in node.all_input_nodes} - backward - from_weights
     handle = weights[0].all_input_nodes[0]
     results = {base(node) for node in joint.output_node().all_input_nodes} - backward
-    constants = {node for node in compat.inputs_without_gradients(joint) if isinstance(node.meta.get("val"), Tensor)}
+    constants = {
+        node for node in compat.lowering.inputs_without_gradients(joint) if isinstance(node.meta.get("val"), Tensor)
+    }
     # The caller may write to these before the backward pass, unless eager autograd would have saved them too.
     for writable in (results | constants) - set(map(base, needed)) - from_weights:
         save_what_reads(writable, among=set(joint.nodes) - backward - from_weights)
@@ -44,7 +46,7 @@ def recompute_cheap_operators(joint: fx.Graph, from_weights: set[fx.Node]) -> No
         is_product = node.target in _PRODUCTS and not node.kwargs and from_weights.intersection(node.all_input_nodes)
         if is_product or _is_cheap(node):
             needed.update(set(node.all_input_nodes) - from_weights)
-            compat.force_recompute(node)
+            compat.lowering.force_recompute(node)
         if is_product:
             *bias, left, right = node.args
             node.target = library.product

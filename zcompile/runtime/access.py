@@ -96,7 +96,7 @@ class GradGate:
 
     def is_rank_local(self, weight: ShardedParam) -> bool:
         """Whether `.grad` is now this rank's own gradient. If so, it is held and shown."""
-        reducer, backward = self._reducer, compat.backward_id()
+        reducer, backward = self._reducer, compat.autograd.backward_id()
         if backward is None and not (reducer.dirty and reducer.is_unsynced(weight.model)):
             return False
         if self._phases.current or self._phases.is_non_training_thread:
@@ -108,7 +108,7 @@ class GradGate:
             return True
         if backward is not None and weight.synced_in == backward:  # an optimizer in its hook has taken the average
             return False
-        with compat.plain_ops():
+        with compat.tensors.plain_ops():
             complete = self._complete_earlier_passes(weight, backward)
             if not complete and backward is None:
                 return False
@@ -152,5 +152,5 @@ class GradGate:
 
 def _reader() -> tuple[object, bool, bool]:
     """The line that is asking for a `.grad`, whether it is torch's own, and whether it is in a `zero_grad`."""
-    file, line, function = compat.first_place_outside(_ON_THE_WAY) or ("", 0, "")
+    file, line, function = compat.frames.first_place_outside(_ON_THE_WAY) or ("", 0, "")
     return (file, line), file.startswith(_TORCH), function == "zero_grad"

@@ -189,7 +189,9 @@ class Budget:
         if self._stepped and self._sync_id != self._reducer.sync_id:  # the other gradients were not for this step
             self._awaits_optimizers = False
         self._sync_id = self._reducer.sync_id
-        if compat.backward_id() is not None:  # an optimizer in a hook steps one parameter, and the pass goes on
+        if (
+            compat.autograd.backward_id() is not None
+        ):  # an optimizer in a hook steps one parameter, and the pass goes on
             return
         self._stepped |= {weight.id for weight in weights}
         if self._awaits_optimizers and votes.any("unstepped"):
@@ -207,7 +209,7 @@ class Budget:
             models |= {
                 weight.model for number in (trace.sizes if trace else ()) if (weight := self._params.get(number))
             }
-            with compat.plain_ops():
+            with compat.tensors.plain_ops():
                 self._replan(trace, models)
 
     def _is_stale(self, trace: Trace) -> bool:

@@ -68,7 +68,7 @@ class GraphExecutor:
         self._runtime = runtime = runtime_of(weights[0])
         self._schedule = schedule_of(schedule)
         self._ops, self._uses, self._last_use = self._schedule.ops, self._schedule.uses, self._schedule.last_use
-        self._backward, self._trains = compat.backward_id() is not None, not runtime.phases.off_training_thread
+        self._backward, self._trains = compat.autograd.backward_id() is not None, not runtime.phases.off_training_thread
         for index in self._last_use:
             if weights[index].shard.version != versions[index]:
                 raise ShardingError(
@@ -97,19 +97,21 @@ class GraphExecutor:
 
     def _route_gradients(self) -> dict[int, None]:
         """The gradients to reduce. Those that hooks or `autograd.grad` must see go to autograd instead."""
-        self._anchor = next(node for node in compat.next_autograd_nodes() if hasattr(node, "anchored"))
+        self._anchor = next(node for node in compat.autograd.next_autograd_nodes() if hasattr(node, "anchored"))
         params, following = self._anchor.anchored, self._anchor.next_functions
         reduced: dict[int, None] = {}
         for index in self._schedule.computed:
             param, edges, edge = params[index], following, index
             is_narrowed = hasattr(following[index][0], "narrowed")
             if is_narrowed:  # The gradient would pass through that node, to the master.
-                if not compat.will_accumulate(following[index][0]):
+                if not compat.autograd.will_accumulate(following[index][0]):
                     continue
                 edges, edge = following[index][0].next_functions, 0
                 param = edges[0][0].variable
-            accumulates = compat.will_accumulate(edges[edge][0])
-            hooked = accumulates and (compat.has_user_hooks(param) or compat.has_node_hooks(edges, edge))
+            accumulates = compat.autograd.will_accumulate(edges[edge][0])
+            hooked = accumulates and (
+                compat.tensors.has_user_hooks(param) or compat.accumulators.has_node_hooks(edges, edge)
+            )
             if accumulates is None or hooked or (is_narrowed and not accumulates):
                 self._for_autograd.add(index)
             elif accumulates and param.requires_grad:
@@ -247,7 +249,7 @@ class GraphExecutor:
         """The graph was interrupted, but the peers still run its collectives. If it does go on, it goes alone."""
         runtime, reached, started, mine = self._runtime, self._reached, self._started, set(self._gathers)
         runtime.agreement.replay.unfinished = None
-        with compat.plain_ops():
+        with compat.tensors.plain_ops():
             for number in range(reached, len(self._ops)):
                 self._reach(number)
                 for use, work in list(self._gathers.items()):

@@ -31,7 +31,7 @@ class HeldGradients:
         if (held := self.grads.get(weight)) is not None:
             return held.add_(grad)
         held = grad.to(weight.grad_dtype).contiguous()
-        held = self.grads[weight] = held.detach() if compat.is_view(held) else held
+        held = self.grads[weight] = held.detach() if compat.tensors.is_view(held) else held
         return held
 
     def has(self, weight: ShardedParam) -> bool:
@@ -49,7 +49,7 @@ class HeldGradients:
     # DDP averages into the very tensor that `.grad` was, and the user may have kept that.
 
     def note_kept(self, weight: ShardedParam, own: Tensor) -> None:
-        if own.layout == torch.strided and not compat.is_view(own):
+        if own.layout == torch.strided and not compat.tensors.is_view(own):
             self.kept.setdefault(weight, weakref.WeakValueDictionary())[id(own)] = own
 
     def await_average(self, model: ModelState, fence: Callable[[str], None]) -> None:
@@ -73,10 +73,10 @@ class _Sent(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if compat.backward_id() is not None:
-            with compat.without_torch_function():
+        if compat.autograd.backward_id() is not None:
+            with compat.tensors.without_torch_function():
                 return func(*args, **kwargs or {})
-        compat.map_tensors(_arrive, (args, kwargs))
+        compat.tensors.map_tensors(_arrive, (args, kwargs))
         return func(*args, **kwargs or {})
 
 

@@ -15,8 +15,8 @@ from zcompile.runtime.executor import GraphExecutor, read_handle
 
 
 def _begin(handle: Tensor, schedule: str, profile: str, sizes: list[int]) -> Tensor:
-    with compat.plain_ops():
-        token: Any = compat.allocator(handle.device)((1,), (1,), handle.dtype)
+    with compat.tensors.plain_ops():
+        token: Any = compat.tensors.allocator(handle.device)((1,), (1,), handle.dtype)
         call = read_handle(handle)
         token.compute = call.weights[0].comm.compute
         token.executor = token.compute.run(GraphExecutor, call, schedule, evaluate(profile, tuple(sizes)))
@@ -28,7 +28,7 @@ def _allgather(token: Any, number: int) -> None:
 
 
 def _wait(token: Any, number: int) -> None:
-    with compat.plain_ops():
+    with compat.tensors.plain_ops():
         token.executor.arrived |= token.compute.call(token.executor.wait, number)
 
 
@@ -39,7 +39,7 @@ def _take(token: Any, index: int, size: list[int], dtype: torch.dtype, device: t
 def _reduce_scatter(token: Any, number: int, grads: list[Tensor]) -> None:
     """Also the kernel for fake tensors, which have no executor, because torch uses that one for real meta tensors."""
     if hasattr(token, "executor"):
-        with compat.plain_ops():
+        with compat.tensors.plain_ops():
             token.executor.hand_over(token.compute.call(token.executor.reduce_scatter, number, grads))
 
 
@@ -53,7 +53,9 @@ def _is_running(token: Any) -> bool:
 
 def install() -> None:
     library.implement(library.begin, _begin)
-    compat.call_directly(library.begin, _begin, lambda handle: type(handle) is Tensor and "stands_for" in vars(handle))
+    compat.tensors.call_directly(
+        library.begin, _begin, lambda handle: type(handle) is Tensor and "stands_for" in vars(handle)
+    )
     kernels: dict[Any, Any] = {
         library.allgather: _allgather,
         library.wait: _wait,
@@ -63,5 +65,5 @@ def install() -> None:
     }
     for op, kernel in kernels.items():
         library.implement(op, kernel, kernel if op is library.reduce_scatter else None)
-        compat.call_directly(op, kernel, _is_running)
+        compat.tensors.call_directly(op, kernel, _is_running)
     SAC_IGNORED_OPS.update([library.begin, *kernels])  # a selective checkpoint must run them again, whatever it saves

@@ -25,7 +25,7 @@ class UninitializedParam(NamedTuple):
             return True
         shard = weight.shard
         if not shard.local.numel():  # so that a rank with no rows raises when the others do
-            return bool(shard.writes or compat.version(shard.local) or not shard.layout.numel)
+            return bool(shard.writes or compat.tensors.version(shard.local) or not shard.layout.numel)
         return not _is_marked(shard.local)
 
 
@@ -37,7 +37,7 @@ class UninitializedBuffer(NamedTuple):
     @property
     def buffer(self) -> Tensor | None:
         module = self.module()
-        return None if module is None else compat.own_buffers(module).get(self.key)
+        return None if module is None else compat.modules.own_buffers(module).get(self.key)
 
     def is_filled(self) -> bool:
         return self.buffer is None or not self.buffer.numel() or not _is_marked(self.buffer)

@@ -91,7 +91,9 @@ class Offload:
 
     def park(self, tensor: Tensor | None) -> Parked | None:
         """Start to copy a block's input to the host. A small part of a large storage is better left where it is."""
-        storage = compat.storage_of(tensor) if type(tensor) is Tensor and tensor.device == self._comm.device else None
+        storage = (
+            compat.tensors.storage_of(tensor) if type(tensor) is Tensor and tensor.device == self._comm.device else None
+        )
         if tensor is None or storage is None or not 0 < storage.nbytes() <= 2 * tensor.nbytes:
             return None
         parked = Parked(
@@ -117,7 +119,7 @@ class Parked:
 
     def _copy(self, stream: str, target: Tensor, source: Tensor) -> None:
         streams, ready = self._streams, self._streams.record()
-        with compat.plain_ops(), logged(stream, source.nbytes), streams.on(stream):
+        with compat.tensors.plain_ops(), logged(stream, source.nbytes), streams.on(stream):
             streams.wait(ready)
             target.copy_(source, non_blocking=True)
             self._copied = streams.record()
@@ -125,7 +127,11 @@ class Parked:
     def view_like(self, tensor: Tensor) -> Callable[[], Tensor] | None:
         """Before `leave`: a function that gives `tensor` back, if it lies in this storage."""
         flat = self._on_device
-        if flat is None or tensor.dtype != flat.dtype or compat.storage_of(tensor) is not compat.storage_of(flat):
+        if (
+            flat is None
+            or tensor.dtype != flat.dtype
+            or compat.tensors.storage_of(tensor) is not compat.tensors.storage_of(flat)
+        ):
             return None
         geometry = (tensor.shape, tensor.stride(), tensor.storage_offset())
         return lambda: self._compute.call(self._fetch).as_strided(*geometry)
@@ -163,8 +169,10 @@ def call_on_host(call: Callable[[dict[str, Any]], Any], arguments: dict[str, Any
                 back.append((tensor, copy))
             return copy
 
-        return torch.device("cpu") if name == "device" and value is not None else compat.map_tensors(move, value)
+        return (
+            torch.device("cpu") if name == "device" and value is not None else compat.tensors.map_tensors(move, value)
+        )
 
     result = call({name: moved(name, value) for name, value in arguments.items()})
     originals = {id(copy): tensor.copy_(copy) for tensor, copy in back}
-    return compat.map_tensors(lambda tensor: originals.get(id(tensor), tensor), result)
+    return compat.tensors.map_tensors(lambda tensor: originals.get(id(tensor), tensor), result)

@@ -96,7 +96,7 @@ class RankLocalValues:
         votes = self._agreement.barrier("lone values", "reconciling what a collective wrote", votes=votes).votes
         self._phases.begin()
         try:
-            with compat.plain_ops():
+            with compat.tensors.plain_ops():
                 for weight, is_gradient in [
                     (self._params.get(n), kind == "gradients")
                     for kind in ("weights", "gradients")
@@ -114,7 +114,7 @@ class RankLocalValues:
         if not self._unsharder.has_rank_local_values:
             return
         differing = []
-        with compat.plain_ops():
+        with compat.tensors.plain_ops():
             for shard in [shard for weight in weights if weight.grad for shard in (weight.shard, weight.grad)]:
                 if shard.reads_rank_local and (own := shard.rank_local) is not None:
                     shard.note_write(versioned=False)

@@ -93,10 +93,10 @@ class GradReducer:
         if (
             self.held.kept
             and not self._unsynced[model]
-            and self._awaiting != (this := (compat.backward_id(), id(model)))
+            and self._awaiting != (this := (compat.autograd.backward_id(), id(model)))
         ):
             self._awaiting = this
-            compat.after_backward(functools.partial(self.held.await_average, model, self.sync_grads))
+            compat.autograd.after_backward(functools.partial(self.held.await_average, model, self.sync_grads))
         if name := model.cut_short:
             model.cut_short = ""
             raise ShardingError(
@@ -122,7 +122,7 @@ class GradReducer:
 
     def push_held(self) -> None:
         """Give up, alone, the gradients that the plan no longer holds."""
-        with compat.plain_ops():
+        with compat.tensors.plain_ops():
             for weight in [
                 w for w in self._held if not (w.defer_reduce or w.model.keeps_local or w in self.held.shown)
             ]:
@@ -134,12 +134,12 @@ class GradReducer:
             return self._comm.compute.call(self.collect, weight, grad)
         self._sent.add(weight.id)
         self._access.dirty = True
-        backward = compat.backward_id()
+        backward = compat.autograd.backward_id()
         if backward is not None:
             self.note_pass(weight.model)
         if backward not in (None, self._backward):
             self._backward = backward
-            compat.after_backward(self.flush)
+            compat.autograd.after_backward(self.flush)
         group = weight.group
         if group not in self._groups:
             if self._cutter.full:
@@ -151,7 +151,7 @@ class GradReducer:
         known = self._waiting.get(weight)
         if known is not None:
             self.unsent -= known.nbytes
-            with compat.plain_ops():
+            with compat.tensors.plain_ops():
                 grad = known.to(weight.grad_dtype) + grad
         self._waiting[weight] = grad
         self.unsent += grad.nbytes
@@ -159,7 +159,7 @@ class GradReducer:
         if self._cutter.full and not (group.leaf or group.watched) and all(w in self._waiting for w in group.weights):
             self.flush()
 
-    @compat.never_traced
+    @compat.dynamo.never_traced
     def flush(self) -> None:
         if self._comm.compute.has_guest():
             return self._comm.compute.run(self.flush)
@@ -167,9 +167,9 @@ class GradReducer:
         waiting, self._waiting, self._groups, self.unsent = self._waiting, {}, {}, 0
         if not weights:
             return
-        if compat.backward_id() is not None:
+        if compat.autograd.backward_id() is not None:
             self._recorder.note("gradient", tuple(w.id for w in weights), all(w.deferring for w in weights))
-            with compat.plain_ops():
+            with compat.tensors.plain_ops():
                 for weight in [weight for weight in waiting if weight.deferred]:
                     self._hold_copy(weight, waiting.pop(weight))
             weights = [weight for weight in weights if not weight.deferred]
@@ -194,7 +194,7 @@ class GradReducer:
         }
         used = {weight: used[weight] for weight in weights if weight in used}
         dtypes = list(used.values())
-        with compat.plain_ops():
+        with compat.tensors.plain_ops():
             self.send(list(used), [grads.get(weight) for weight in used], dtypes if verdict.lockstep else None)
 
     def _dtype_of(self, weight: ShardedParam, grad: Tensor | None) -> torch.dtype | None:
@@ -229,7 +229,7 @@ class GradReducer:
             # What was held back after the agreement may not fit its dtype. That waits for the fence.
             fits = [agreed is None or agreed[n] == weight.grad_dtype for n, weight in enumerate(weights)]
             grads = [self.held.take(w, grad) if fit else grad for w, grad, fit in zip(weights, grads, fits)]
-        when = Sent(compat.backward_id(), self.is_unsynced(weights[0].model))
+        when = Sent(compat.autograd.backward_id(), self.is_unsynced(weights[0].model))
         if self.held.kept:  # the user's tensors are about to change their class
             grads = [None if grad is None else grad.detach() for grad in grads]
         self.computed.update([(number, when) for number, grad in zip(ids, grads) if grad is not None])
@@ -298,7 +298,7 @@ class GradReducer:
                 f"This thread read the gradient of {peeked[1]} before the ranks had averaged it, as it has not run the "
                 "model. Read, clip and step in the thread that runs the forward pass."
             )
-        with compat.plain_ops():
+        with compat.tensors.plain_ops():
             if everything:
                 self.flush()
                 self._agreement.end_pass()
@@ -355,7 +355,7 @@ class GradReducer:
         unsynced = [model for model, is_unsynced in self._unsynced.items() if is_unsynced and everything]
         self._sent, self.computed, self._pushed, self.synced = set(), {}, set(), True
         early |= self.averaged_early - sums.keys()  # of other models
-        self.averaged_early, backward = early, compat.backward_id() if everything else None
+        self.averaged_early, backward = early, compat.autograd.backward_id() if everything else None
         if everything:
             self._access.dirty, self._unsynced = False, {}
         else:
@@ -374,7 +374,7 @@ class GradReducer:
             else:
                 grad.local.add_(rows.to(grad.local.device))
             for tensor in self.held.release(weight) if self.held.kept and everything else ():
-                compat.become(tensor, GradReducer.wrap(grad))
+                compat.tensors.become(tensor, GradReducer.wrap(grad))
             self.set_live(weight, True)
         self.sync_id += 1
         for weight in list(self.held.kept) if everything else ():  # no rank has a gradient for these

@@ -72,8 +72,8 @@ def device_for(group: dist.ProcessGroup, options: Options, devices: set[torch.de
 def join(group: dist.ProcessGroup, device: torch.device, options: Options, signature: list[str]) -> Iterator[Runtime]:
     """Join the other ranks, check that they bring the same `signature`, and hold a runtime open for new shards."""
     leave_any_pass()
-    compat.pass_over_compiled_autograd(_excludes_compiled_autograd)
-    if compat.stop_compiled_autograd():
+    compat.wrapper.pass_over_compiled_autograd(_excludes_compiled_autograd)
+    if compat.wrapper.stop_compiled_autograd():
         _announce_no_compiled_autograd()
     fake = is_fake(group)  # the other ranks do not exist, so there is nobody to wait for
     members = (dist.get_rank(),) if fake else tuple(dist.get_process_group_ranks(group))

@@ -153,29 +153,31 @@ class Shard:
 
     @property
     def valid_secondary(self) -> Secondary | None:
-        return self.secondary if self.secondary and self.secondary.version == compat.version(self.local) else None
+        return (
+            self.secondary if self.secondary and self.secondary.version == compat.tensors.version(self.local) else None
+        )
 
     def cache_on_device(self, rows: Tensor) -> None:
-        self._on_device = (rows, compat.version(self.local))
+        self._on_device = (rows, compat.tensors.version(self.local))
 
     def on_device(self, dtype: torch.dtype) -> Tensor | None:
         """The rows, if they are on the device, and as exact as `dtype`."""
         return self._current(self._on_device, dtype) if self.on_host else self.local
 
     def keep_narrowed(self, rows: Tensor) -> None:
-        self._narrowed = (rows, compat.version(self.local))
+        self._narrowed = (rows, compat.tensors.version(self.local))
 
     def narrowed(self, dtype: torch.dtype) -> Tensor | None:
         """A host copy of offloaded rows in `dtype`."""
         return self._current(self._narrowed, dtype)
 
     def _current(self, copy: tuple[Tensor, int] | None, dtype: torch.dtype) -> Tensor | None:
-        return copy[0] if copy and copy[0].dtype == dtype and copy[1] == compat.version(self.local) else None
+        return copy[0] if copy and copy[0].dtype == dtype and copy[1] == compat.tensors.version(self.local) else None
 
     def retain(self, unsharded: Tensor | None) -> None:
         if self._retained is not None:
             self._toggle()
-        self._retained = None if unsharded is None else (unsharded, compat.version(self.local))
+        self._retained = None if unsharded is None else (unsharded, compat.tensors.version(self.local))
         if unsharded is not None:
             self._toggle()
 
@@ -191,7 +193,7 @@ class Shard:
         """The kept value, if it is as exact as `dtype`, and the rows were not written through `to_local` since."""
         if self._retained is None:
             return None
-        if self._retained[1] != compat.version(self.local):
+        if self._retained[1] != compat.tensors.version(self.local):
             self.retain(None)
         return self._retained[0] if self._retained and self._retained[0].dtype in (dtype, self.local.dtype) else None
 
@@ -301,14 +303,14 @@ class ModelState:
 
     def note_call(self) -> None:
         """Callers first check that `called_in_no_sync` would change."""
-        if torch.is_grad_enabled() and compat.backward_id() is None:
+        if torch.is_grad_enabled() and compat.autograd.backward_id() is None:
             self.called_in_no_sync = self.no_sync
 
     def require_initialized(self) -> None:
         """Called before the model runs or is saved."""
         if not self.uninitialized:
             return
-        with compat.plain_ops():
+        with compat.tensors.plain_ops():
             self.uninitialized = [tensor for tensor in self.uninitialized if not tensor.is_filled()]
         if missing := [tensor.name for tensor in self.uninitialized]:
             raise ShardingError(

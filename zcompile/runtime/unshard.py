@@ -51,7 +51,7 @@ class Unsharder:
                 training = for_compute and self._agreement.training
                 verdict = self._agreement.try_agree(key, f"reading {what}", nbytes, NO_VOTES, training, in_pass)
             lockstep = verdict.lockstep
-        with compat.plain_ops():
+        with compat.tensors.plain_ops():
             if lockstep:
                 work = self._all_gather(shards, weights if for_compute else None, dtypes, what)
                 self._agreement.replay.started(functools.partial(self._lend, sources, dtypes, for_compute), weights)
@@ -111,7 +111,7 @@ class Unsharder:
                 shard.secondary = None
             elif not shard.valid_secondary and (near := weight.model.routes.near):
                 shard.secondary = shard.secondary or self._begin_secondary(shard, dtype, near)
-                shard.secondary.version = compat.version(shard.local)
+                shard.secondary.version = compat.tensors.version(shard.local)
                 borrowed.append(shard)
         self._client.active = True
         self._all_gather(shards, weights if for_compute else None, dtypes, names(shards)).wait()
@@ -166,7 +166,7 @@ class Unsharder:
         """It exists from the start of the gather, which unlike its end is at the same point on all ranks."""
         shape = Layout(shard.layout.shape, near.world).local_shape(near.rank)
         shard.secondary = Secondary(
-            torch.empty(shape, dtype=dtype, device=self._comm.device), compat.version(shard.local)
+            torch.empty(shape, dtype=dtype, device=self._comm.device), compat.tensors.version(shard.local)
         )
         self._track(shard.secondary.local)
         return shard.secondary

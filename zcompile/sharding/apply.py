@@ -70,7 +70,7 @@ def signature(root: nn.Module, prefix: str) -> list[str]:
 def apply_sharding(model: ModelState, root: nn.Module, prefix: str) -> None:
     """One tensor at a time, so that the device never holds more than one unsharded."""
     for module in root.modules():
-        four_bit.prepare_layer(module, compat.own_parameters(module).get("weight"))
+        four_bit.prepare_layer(module, compat.modules.own_parameters(module).get("weight"))
     runtime, params, buffers = runtime_of(model), _new_parameters(root, prefix), list(_new_buffers(root, prefix))
     assigned = groups.assign_groups(root, prefix, model.options, model.buckets.nbytes)
     broadcast.from_first_tp_rank(model, [*params.values(), *(buffer for *_, buffer in buffers)])
@@ -89,7 +89,7 @@ def apply_sharding(model: ModelState, root: nn.Module, prefix: str) -> None:
     for name, module, key, buffer in buffers:
         if buffer not in moved:
             moved[buffer] = _move_buffer(runtime, buffer, buffer in meta)
-        compat.own_buffers(module)[key] = moved[buffer]
+        compat.modules.own_buffers(module)[key] = moved[buffer]
         if buffer in meta:
             model.uninitialized.append(meta_init.UninitializedBuffer(name, weakref.ref(module), key))
 
@@ -106,7 +106,7 @@ def apply_marks(model: ModelState, root: nn.Module, prefix: str) -> None:
         input_gradients.make_traceable(module)
         if module is root and not prefix:
             buffer_sync.watch_calls(module)
-        if any(map(is_lazy, compat.own_parameters(module).values())):
+        if any(map(is_lazy, compat.modules.own_parameters(module).values())):
             module.register_forward_pre_hook(_adopt_materialized)
             if hasattr(module, "initialize_parameters"):
                 wrap.wrap(module, "_initialize_outside_dynamo", _outside_dynamo, "initialize_parameters")
@@ -114,16 +114,16 @@ def apply_marks(model: ModelState, root: nn.Module, prefix: str) -> None:
 
 def _outside_dynamo(module: nn.Module, initialize: Callable[..., None], args: Any, kwargs: Any) -> None:
     """Dynamo would do it while tracing and then rewind the generator, so that all layers drew the same values."""
-    if compat.inside_dynamo():
-        compat.break_graph("a lazy module", "Its parameters are made and sharded outside the graph.")
+    if compat.dynamo.inside_dynamo():
+        compat.dynamo.break_graph("a lazy module", "Its parameters are made and sharded outside the graph.")
     initialize(*args, **kwargs)
 
 
 @compiler.disable
 def _adopt_materialized(module: nn.Module, args: object) -> None:
     """It follows the hook by which a lazy module gives its parameters their shapes. All ranks get here together."""
-    if not any(map(is_lazy, compat.own_parameters(module).values())):
-        compat.remove_forward_pre_hook(module, _adopt_materialized)
+    if not any(map(is_lazy, compat.modules.own_parameters(module).values())):
+        compat.modules.remove_forward_pre_hook(module, _adopt_materialized)
     if state := module_state_of(module):
         adopt(state.model, module, state.name)
 
@@ -146,9 +146,9 @@ def shard_parameter(
 def _shard_tensor(
     model: ModelState, group: ParamGroup, name: str, param: Tensor, meta: bool, home: Region | None = None
 ) -> ShardedParam:
-    runtime, grad = runtime_of(model), compat.engine_grad(param)
+    runtime, grad = runtime_of(model), compat.tensors.engine_grad(param)
     source = shard_of(param).weight if isinstance(param, ShardedTensor) else None
-    with compat.plain_ops():
+    with compat.tensors.plain_ops():
         value = torch.empty_like(param, device="meta") if meta else broadcast.from_first_rank(runtime, param)
         weight = install(param, model, group, shard_from(runtime, name, value, param, home, model.offloads))
         if meta:
@@ -160,7 +160,7 @@ def _shard_tensor(
 
 
 def _move_buffer(runtime: Runtime, buffer: Tensor, meta: bool) -> Tensor:
-    with compat.plain_ops():
+    with compat.tensors.plain_ops():
         if meta:
             return meta_init.mark(torch.empty_like(buffer, device=runtime.comm.device))
         value = broadcast.from_first_rank(runtime, buffer)
@@ -174,6 +174,6 @@ def _new_parameters(root: nn.Module, prefix: str) -> dict[str, nn.Parameter]:
 
 def _new_buffers(root: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module, str, Tensor]]:
     for name, module in root.named_modules(prefix=prefix):
-        for key, buffer in compat.own_buffers(module).items():
+        for key, buffer in compat.modules.own_buffers(module).items():
             if buffer is not None and not module_state_of(module) and not is_lazy(buffer):
                 yield f"{name}.{key}".lstrip("."), module, key, buffer

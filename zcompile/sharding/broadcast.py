@@ -30,8 +30,8 @@ def from_first_tp_rank(model: ModelState, tensors: Iterable[Tensor]) -> None:
     """In place, for the tensors that tensor parallelism has not split."""
     ranks = tp_ranks(model.options.mesh)
     for tensor in tensors if len(ranks) > 1 else ():
-        if not compat.is_wrapper(tensor) and tensor.numel() and not tensor.is_meta:
-            with compat.plain_ops():
+        if not compat.tensors.is_wrapper(tensor) and tensor.numel() and not tensor.is_meta:
+            with compat.tensors.plain_ops():
                 group = group_of(tuple(ranks))
                 tensor.copy_(broadcast_copy(tensor, model.comm.device, dist.get_group_rank(group, ranks[0]), group))
 

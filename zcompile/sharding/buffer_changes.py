@@ -65,13 +65,15 @@ class BufferChanges:
                 view = sample(buffer.detach() if buffer.is_contiguous() else memory_of(buffer))
             view = view.view(_INTEGERS.get(view.itemsize, view.dtype))  # Buffers of one width are compared together.
             copy = view if name in self.unversioned else view.clone()
-            self._synced[name] = _Synced(weakref.ref(buffer), compat.version(buffer), buffer.data_ptr(), view, copy)
+            self._synced[name] = _Synced(
+                weakref.ref(buffer), compat.tensors.version(buffer), buffer.data_ptr(), view, copy
+            )
 
     def _looks_synced(self, name: str, buffer: Tensor) -> bool:
         known = self._synced.get(name)
         if known is None or known.buffer() is not buffer:
             return False
-        return known.version == compat.version(buffer) and known.address == buffer.data_ptr()
+        return known.version == compat.tensors.version(buffer) and known.address == buffer.data_ptr()
 
     def _compare(self, quiet: dict[str, _Synced], at_once: bool) -> None:
         def mark_unversioned() -> None:

@@ -46,7 +46,7 @@ class _Table(NamedTuple):
 
 def watch_calls(root: nn.Module) -> None:
     """`root` is a sharded model, or wraps one."""
-    if not compat.has_forward_pre_hook(root, begin_call):
+    if not compat.modules.has_forward_pre_hook(root, begin_call):
         root.register_forward_pre_hook(begin_call, prepend=True)
         root.register_forward_hook(end_call, always_call=True)
 
@@ -54,7 +54,7 @@ def watch_calls(root: nn.Module) -> None:
 def begin_call(root: nn.Module, args: Any) -> None:
     """A forward pre-hook. Pickled models name it. A graph that has traced it calls `before_graph` in its place."""
     if compiler.is_compiling():
-        compat.note_root_in_trace()
+        compat.dynamo.note_root_in_trace()
     else:
         _enter(root, 1)
 
@@ -65,11 +65,11 @@ def end_call(root: nn.Module, args: Any, output: Any) -> None:
         _enter(root, -1)
 
 
-compat.only_inlined(begin_call.__code__)
-compat.only_inlined(end_call.__code__)
+compat.dynamo.only_inlined(begin_call.__code__)
+compat.dynamo.only_inlined(end_call.__code__)
 
 
-@compat.never_traced
+@compat.dynamo.never_traced
 def _enter(root: nn.Module, calls: int) -> None:
     if calls > 0:
         sources.check()
@@ -90,7 +90,7 @@ def _sync_of(model: ModelState) -> BufferSync | None:
     if not model.options.broadcast_buffers or model.comm.topology.size == 1:
         return None
     runtime = runtime_of(model)
-    if runtime.phases.off_training_thread or runtime.phases.is_open or compat.backward_id() is not None:
+    if runtime.phases.off_training_thread or runtime.phases.is_open or compat.autograd.backward_id() is not None:
         return None
     return model.buffer_sync or prepare(model)
 
@@ -112,7 +112,7 @@ class BufferSync:
         self._moment = (0, 0)  # the write phase, and the due calls since
         self._passed: dict[tuple[int, ...], Buffers] = {}  # what the first rank had whenever it went on alone
         modules = [module for ref in model.modules if (module := ref()) is not None]
-        weights = (weight_of(param) for module in modules for param in compat.own_parameters(module).values())
+        weights = (weight_of(param) for module in modules for param in compat.modules.own_parameters(module).values())
         self._id = min((weight.id for weight in weights if weight), default=0)  # It is the same on all ranks.
         _syncs[id(model.comm), self._id] = self
         runtime.client.handlers["buffers"] = functools.partial(_serve, weakref.ref(runtime))
@@ -156,7 +156,7 @@ class BufferSync:
     def _synchronize(self, buffers: Buffers, trains: bool, may_replace: bool) -> bool:
         """Returns whether the ranks were in lockstep."""
         runtime, key = self._runtime, ("buffers", self._id)
-        with compat.plain_ops():
+        with compat.tensors.plain_ops():
             changed = self._changes.find(buffers)
             described = [_describe(name, buffers[name]) for name in changed]
             votes = Votes.of(same={"changes": described}) if changed else _NO_CHANGES
@@ -200,7 +200,7 @@ class BufferSync:
         targets, versioned, copies = [], [], dict[int, Tensor]()
         for name, buffer in buffers.items():
             is_new = may_replace and self._changes.was_replaced(name, buffer) and not buffer.requires_grad
-            if is_new and compat.is_held_by_torch(buffer):
+            if is_new and compat.tensors.is_held_by_torch(buffer):
                 number, _, key = name.partition(".")
                 buffer = self._tables[int(number)].buffers[key] = copies.setdefault(
                     id(buffer), torch.empty_like(buffer)
@@ -208,7 +208,7 @@ class BufferSync:
             elif name not in self._changes.unversioned:
                 versioned.append(buffer)
             targets.append(memory_of(buffer).view(torch.uint8))
-        compat.foreach_copy_(targets, list(values))
+        compat.tensors.foreach_copy_(targets, list(values))
         torch.autograd.graph.increment_version(versioned)
 
     # Out of lockstep
@@ -268,9 +268,9 @@ def _tables_of(model: ModelState) -> list[_Table]:
     names = [state.name if (state := module_state_of(module)) else "" for module in modules]
     ignored: dict[str, set[str]] = {}
     for root in (module for module, name in zip(modules, names) if not name):
-        for owner, _, key in (name.rpartition(".") for name in getattr(root, compat.DDP_IGNORED, ())):
+        for owner, _, key in (name.rpartition(".") for name in getattr(root, compat.modules.DDP_IGNORED, ())):
             ignored.setdefault(owner, set()).add(key)
     return [
-        _Table(f"{number}.", compat.own_buffers(module), ignored.get(name, ()))
+        _Table(f"{number}.", compat.modules.own_buffers(module), ignored.get(name, ()))
         for number, (module, name) in enumerate(zip(modules, names))
     ]

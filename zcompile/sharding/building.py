@@ -85,10 +85,10 @@ class Builder:
 
     def _shard(self, plain: Mapping[str, Tensor]) -> None:
         runtime, made = self._runtime, [f"{name} {param.dtype}{list(param.shape)}" for name, param in plain.items()]
-        with runtime.writing(made, f"building {', '.join(made)}", new=True), compat.plain_ops():
+        with runtime.writing(made, f"building {', '.join(made)}", new=True), compat.tensors.plain_ops():
             for name, param in plain.items():
                 value = from_first_rank(runtime, param).to(self._dtype if param.is_floating_point() else None)
                 shard = shard_from(runtime, name, value, param, on_host=self._on_host)
                 shard.unclaimed = True
-                compat.become(param, wrap(shard))
+                compat.tensors.become(param, wrap(shard))
                 take_gradients(param)  # to refuse them

@@ -117,7 +117,7 @@ def sharded_weights(model: nn.Module) -> list[ShardedParam]:
 def _retain_unsharded(weights: list[ShardedParam]) -> None:
     for runtime in dict.fromkeys(runtime_of(weight) for weight in weights):
         shards = [weight.shard for weight in weights if runtime_of(weight) is runtime]
-        with compat.plain_ops():
+        with compat.tensors.plain_ops():
             if any(shard.shared for shard in shards):
                 runtime.unsharder.await_writes(names(shards))
             lacking = [s for s in shards if not s.in_place and s.retained(s.local.dtype) is None]

@@ -29,7 +29,7 @@ def prepare_layer(module: Any, weight: Any) -> None:
     bias, dtype = getattr(module, "bias", None), getattr(module, "compute_dtype", None)
     if bias is not None and dtype not in (None, bias.dtype):
         bias.data = bias.data.to(dtype)
-    wrap.wrap(module, "_load_inside_four_bit", _load_scales, compat.LOAD_STATE)
+    wrap.wrap(module, "_load_inside_four_bit", _load_scales, compat.modules.LOAD_STATE)
 
 
 def check(name: str, weight: Any) -> None:
@@ -49,7 +49,7 @@ def share_constants(runtime: Runtime, weight: Any) -> None:
 
 def _load_scales(module: nn.Module, inner: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> None:
     """The layer saves its scales under keys that it cannot load."""
-    state, weight = args[0], compat.own_parameters(module)["weight"]
+    state, weight = args[0], compat.modules.own_parameters(module)["weight"]
     prefix = f"{args[1]}weight."
     saved = {key.removeprefix(prefix): state.pop(key) for key in list(state) if key.startswith(prefix)}
     if saved:

@@ -42,7 +42,7 @@ def modified_by(rank: int, params: Sequence[Tensor]) -> Iterator[None]:
 @contextlib.contextmanager
 def _plain(param: ShardedTensor) -> Iterator[None]:
     shard, weight, unsharded = shard_of(param), param._weight, param.detach().full_tensor()  # type: ignore[attr-defined]
-    compat.become(param, other := nn.Parameter(unsharded, requires_grad=False))
+    compat.tensors.become(param, other := nn.Parameter(unsharded, requires_grad=False))
     # After the swap `other` is the tensor that the graphs of earlier forward passes refer to.
     other.__class__ = ShardedTensor  # type: ignore[assignment]
     for name in vars(param).keys() & {"_source", "_local", "_covers", "_weight"}:
@@ -53,13 +53,13 @@ def _plain(param: ShardedTensor) -> Iterator[None]:
         if weight:
             point_at(param, weight)
         else:
-            compat.become(param, wrap(shard))
+            compat.tensors.become(param, wrap(shard))
 
 
 def _write(param: Tensor, value: Tensor, rank: int) -> None:
     shard: Shard = shard_of(param)
     comm, what = shard.comm, f"taking {value.dtype}{list(value.shape)} for {shard.name} from rank {rank}"
-    with runtime_of(shard).writing((shard.id, what), what, new=True), compat.plain_ops():
+    with runtime_of(shard).writing((shard.id, what), what, new=True), compat.tensors.plain_ops():
         value = broadcast_copy(value, comm.device, dist.get_group_rank(comm.group, rank), comm.group)
     if (value.shape, value.dtype) == (param.shape, param.dtype):
         param.data.copy_(value)

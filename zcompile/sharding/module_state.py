@@ -21,9 +21,9 @@ from zcompile.tensor.subclass import weight_of
 def mark_modules(model: ModelState, root: nn.Module, prefix: str) -> Iterator[nn.Module]:
     """Yields each module as it becomes part of `model`."""
     for name, module in root.named_modules(prefix=prefix):
-        if not module_state_of(module) and compat.unwrap_compiled(module) is module:
-            vars(module)[compat.APPLY] = ModuleState(module, model, name)
-            if any(param is not None for param in compat.own_parameters(module).values()):
+        if not module_state_of(module) and compat.dynamo.unwrap_compiled(module) is module:
+            vars(module)[compat.modules.APPLY] = ModuleState(module, model, name)
+            if any(param is not None for param in compat.modules.own_parameters(module).values()):
                 module.register_forward_pre_hook(record_module)
             yield module
 
@@ -42,15 +42,15 @@ class ModuleState:
     def __call__(self, change: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> nn.Module:
         module = self._module()
         assert module is not None
-        own = compat.own_parameters(module)
+        own = compat.modules.own_parameters(module)
         for param in own.values():
             if weight_of(param):
                 convert(param, change)
         unfilled = list(meta_init.unfilled_buffers(self.model, module))
-        with compat.hidden_from_apply(module, lambda param: weight_of(param) is not None):
-            result = compat.apply_to_module(module, change, *args, **kwargs)
+        with compat.modules.hidden_from_apply(module, lambda param: weight_of(param) is not None):
+            result = compat.modules.apply_to_module(module, change, *args, **kwargs)
         for buffer in unfilled:  # `to_empty` has replaced them
-            meta_init.mark(compat.own_buffers(module)[buffer.key])
+            meta_init.mark(compat.modules.own_buffers(module)[buffer.key])
         return result
 
     def __deepcopy__(self, memo: dict[int, Any]) -> ModuleState:
@@ -58,11 +58,11 @@ class ModuleState:
 
     def __reduce__(self) -> Any:
         """A pickled model is whole and plain."""
-        return functools.partial, (compat.apply_to_module, self._module())
+        return functools.partial, (compat.modules.apply_to_module, self._module())
 
 
 def module_state_of(module: nn.Module) -> ModuleState | None:
-    found = vars(module).get(compat.APPLY)
+    found = vars(module).get(compat.modules.APPLY)
     return found if isinstance(found, ModuleState) else None
 
 

@@ -60,7 +60,7 @@ def _on_host(runtime: Runtime, model: nn.Module, find: Callable[[], list[Shard]]
     if runtime.reducer.dirty or not runtime.reducer.synced:
         runtime.reducer.sync_grads("offloading a model")
     nested = {weight for weight in _weights(runtime, model) if weight.shard.on_host}
-    with runtime.writing("offload", "offloading a model", new=True), compat.plain_ops():
+    with runtime.writing("offload", "offloading a model", new=True), compat.tensors.plain_ops():
         for weight in _weights(runtime, model):
             weight.shard.drop_copies()
         shards = find() if streams.has_queues else []
@@ -84,7 +84,7 @@ def _weights(runtime: Runtime, model: nn.Module) -> list[ShardedParam]:
 def _shards(
     runtime: Runtime, model: nn.Module, optimizers: list[Optimizer], weights: bool, gradients: bool
 ) -> list[Shard]:
-    values: list[Any] = compat.flatten([list(own.state.values()) for own in optimizers])[0]
+    values: list[Any] = compat.tensors.flatten([list(own.state.values()) for own in optimizers])[0]
     values += [getattr(v, name) for v in values if hasattr(v, "codes") for name in v.__tensor_flatten__()[0]]
     shards = [weight.shard for weight in _weights(runtime, model) if weights]
     shards += [weight.grad for weight in _weights(runtime, model) if gradients and weight.grad]
@@ -124,7 +124,7 @@ def _to_host(runtime: Runtime, shards: list[Shard]) -> list[_Mirror]:
 
 def _to_device(runtime: Runtime, mirrors: list[_Mirror], others: list[Shard]) -> None:
     """`others` are those on the host that have no mirror, as what was made inside the block."""
-    with compat.plain_ops():
+    with compat.tensors.plain_ops():
         runtime.offload.before_writes()
         for mirror in mirrors:
             mirror.storage.resize_(mirror.host.nbytes)

@@ -15,7 +15,7 @@ from zcompile.transforms.param_dtype import narrow_for_recomputation
 
 @compiler.enable(min_version="2.7.0")
 def iter_params(module: nn.Module) -> Iterator[nn.Parameter]:
-    return (param for param in compat.own_parameters(module).values() if param is not None)
+    return (param for param in compat.modules.own_parameters(module).values() if param is not None)
 
 
 @compiler.enable(min_version="2.7.0")
@@ -25,10 +25,10 @@ def record_module(module: nn.Module, args: Any = ()) -> None:
         _record(module)
 
 
-@compat.never_traced
+@compat.dynamo.never_traced
 def _record(module: nn.Module) -> None:
     # A module with several groups is too large to gather on entry: its later ones are gathered as they are read.
-    for param in compat.own_parameters(module).values():
+    for param in compat.modules.own_parameters(module).values():
         if weight := weight_of(param):
             runtime, model, group = runtime_of(weight), weight.model, weight.group
             runtime.agreement.note_call()
@@ -36,8 +36,8 @@ def _record(module: nn.Module) -> None:
                 model.note_call()
             if model.narrowing:
                 narrow_for_recomputation(model)
-            group.watched = compat.has_backward_hooks(module)
-            precision = (model.narrowed > 0, compat.autocast_dtype(weight.comm.device))
+            group.watched = compat.modules.has_backward_hooks(module)
+            precision = (model.narrowed > 0, compat.tensors.autocast_dtype(weight.comm.device))
             if precision != group.precision:
                 runtime.prefetcher.expect_precision(group, precision)
             return runtime.prefetcher.visit(group)

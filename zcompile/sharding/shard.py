@@ -64,7 +64,7 @@ def shard_on(device: torch.device | None, model: _Module, options: dict[str, Any
     """With the `device` that a library has chosen for this rank, if one has."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"zcompile.shard takes a torch.nn.Module, not {type(model).__name__}.")
-    root = compat.unwrap_compiled(model)
+    root = compat.dynamo.unwrap_compiled(model)
     if state := model_of(root):
         _extend(state, root, options)
         return model
@@ -83,7 +83,7 @@ def shard_on(device: torch.device | None, model: _Module, options: dict[str, Any
             runtime.client.set_timeout(parsed.timeout)
         if mesh_keepalive:
             runtime.comm.tp_rank = tp_ranks(parsed.mesh).index(dist.get_rank())
-        with compat.plain_ops():
+        with compat.tensors.plain_ops():
             state = _new_model(runtime, root, parsed, mesh_keepalive)
         apply.apply_all(state, root, "")
         buffers.prepare(state)
@@ -109,10 +109,12 @@ def _extend(model: ModelState, root: nn.Module, options: dict[str, Any]) -> None
 
 def _with_whole_mesh(options: Options, root: nn.Module) -> Options:
     """A model that tensor parallelism has split says which mesh it is part of."""
-    split: Any = next((param for param in root.parameters() if compat.is_dtensor(param)), None)
+    split: Any = next((param for param in root.parameters() if compat.distributed.is_dtensor(param)), None)
     if split is None or tp_ranks(options.mesh):
         return options
-    return dataclasses.replace(options, **checked({"mesh": compat.root_mesh(options.mesh or split.device_mesh)}))
+    return dataclasses.replace(
+        options, **checked({"mesh": compat.distributed.root_mesh(options.mesh or split.device_mesh)})
+    )
 
 
 def _join_whole_mesh(options: Options, device: torch.device, signature: list[str]) -> Shard | None:

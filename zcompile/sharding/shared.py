@@ -44,7 +44,7 @@ def regions(model: ModelState, params: Sequence[Tensor]) -> dict[Tensor, Region]
 
     *offsets, total = itertools.accumulate((aligned(param.nbytes) for param in params), initial=0)
     try:
-        with compat.plain_ops():
+        with compat.tensors.plain_ops():
             comm.outbox = comm.outbox or SharedTransport(comm, any_failed)
             memory = allocate(comm, any_failed, total)
     except OSError as error:

@@ -37,9 +37,9 @@ def check_model(root: nn.Module, options: Options) -> None:
             continue
         if packed.is_4bit(param):
             four_bit.check(name, param)
-        if packed.is_packed(param) and not any(map(compat.is_wrapper, packed.parts(param).values())):
+        if packed.is_packed(param) and not any(map(compat.tensors.is_wrapper, packed.parts(param).values())):
             continue
-        if compat.is_wrapper(param) or param.layout != torch.strided or param.is_quantized:
+        if compat.tensors.is_wrapper(param) or param.layout != torch.strided or param.is_quantized:
             raise ShardingError(
                 f"{name} is a {type(param).__name__} ({param.layout}); only dense tensors, and frozen wrappers of "
                 "them, can be sharded."

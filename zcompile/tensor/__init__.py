@@ -15,9 +15,9 @@ from zcompile.tensor import dcp, dispatch, gradient, parameter, read
 from zcompile.tensor.subclass import Behavior, ShardedTensor, wrap
 
 GradReducer.wrap = wrap
-compat.in_nested_lists.add(ShardedTensor)
-compat.add_higher_order_rule(ShardedTensor, dispatch.on_whole_operands)
-compat.parametrize_through_data(ShardedTensor)
+compat.collective_hook.in_nested_lists.add(ShardedTensor)
+compat.subclasses.add_higher_order_rule(ShardedTensor, dispatch.on_whole_operands)
+compat.subclasses.parametrize_through_data(ShardedTensor)
 ShardedTensor._behavior = Behavior(
     dispatch=dispatch.dispatch,
     read=read.read,

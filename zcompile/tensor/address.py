@@ -109,7 +109,7 @@ class LentCopy:
     def check(self) -> None:
         """The error comes from a later `poll`, since this may be running in a finalizer."""
         if self._before is not None:
-            with compat.plain_ops():
+            with compat.tensors.plain_ops():
                 written = self._watched.contiguous().view(torch.uint8).ne(self._before.view(torch.uint8)).any()
                 self._runtime.checks.postpone(written, functools.partial(_refuse_write, self._shard))
 
@@ -137,7 +137,7 @@ def storage_of(source: object, nbytes: int, name: str) -> Storage:
 
 def data_ptr(tensor: Any, name: str) -> Any:
     """For a tensor that has a `Storage`, a `full_tensor` and a `_memory`."""
-    use = compat.use_of_pointer()
+    use = compat.frames.use_of_pointer()
     if use == "none":
         return 0
     if use == "safetensors" and not isinstance(tensor, torch.nn.Parameter):

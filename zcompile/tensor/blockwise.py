@@ -41,7 +41,7 @@ def on_shards(call: Call) -> Any:
         return blocks.take(value, like.comm.shard_rank) if blocks and name in scales else value
 
     if like.local.numel():
-        with compat.plain_ops():
+        with compat.tensors.plain_ops():
             plain = {name: local(name, value) for name, value in call.bound.items()}
             offload.call_on_host(call.run, plain, call.operator.written) if like.on_host else call.run(plain)
     for target in call.targets:

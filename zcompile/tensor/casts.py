@@ -21,7 +21,7 @@ from zcompile.tensor.subclass import ShardedTensor, view_of
 def lazily(call: Call) -> Any:
     tensor, kwargs = call.args[0], call.kwargs
     shard = tensor._source
-    if not compat.called_under_autocast(tensor.device):
+    if not compat.tensors.called_under_autocast(tensor.device):
         return NotImplemented
     if not isinstance(shard, Shard) or shard.weight is None or tensor.dtype != shard.local.dtype:
         return NotImplemented
@@ -46,7 +46,7 @@ def write(call: Call) -> Any:
         cast = tensor._source
         if not isinstance(cast, Cast) or not any(tensor is target for target in call.targets):
             return tensor
-        with compat.plain_ops():
+        with compat.tensors.plain_ops():
             if cast.value is None:
                 cast.value = cast_value(cast).clone()
             cast.value = restride(cast.value, cast.shard)

@@ -60,7 +60,10 @@ def note_loaded(shard: Shard) -> None:
 def write_rows(tensor: Tensor, rows: Tensor) -> None:
     """All ranks replace their local shards of `tensor` together."""
     shard, local = shard_of(tensor), inner_of(tensor).to_local()
-    with runtime_of(shard).writing(("set", shard.id), f"setting the rows of {shard.name}", [shard]), compat.plain_ops():
+    with (
+        runtime_of(shard).writing(("set", shard.id), f"setting the rows of {shard.name}", [shard]),
+        compat.tensors.plain_ops(),
+    ):
         note_loaded(shard)
         local.copy_(rows)
 

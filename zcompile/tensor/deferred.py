@@ -32,7 +32,7 @@ class Deferred(Tensor):
     origins: frozenset[str]  # The names of the sources that it is computed from.
     _like: Tensor
     _mode: Deferring
-    __torch_function__ = compat.no_torch_function  # type: ignore[assignment]
+    __torch_function__ = compat.tensors.no_torch_function  # type: ignore[assignment]
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -60,7 +60,7 @@ class Deferred(Tensor):
         return self.full_tensor().__reduce_ex__(protocol)
 
 
-class Deferring(compat.TorchDispatchMode):
+class Deferring(compat.tensors.TorchDispatchMode):
     """This rank reads alone. It keeps its last two inputs, as the experts of a stack are written one by one."""
 
     def __init__(self) -> None:
@@ -81,10 +81,12 @@ class Deferring(compat.TorchDispatchMode):
             self._recent.clear()
         at_once = operator.written or _AT_ONCE.intersection(op.tags)
         if not at_once:  # the caller may go on to change its plain tensors
-            args, kwargs = compat.map_tensors(lambda t: t if compat.is_wrapper(t) else t.clone(), (args, kwargs))
+            args, kwargs = compat.tensors.map_tensors(
+                lambda t: t if compat.tensors.is_wrapper(t) else t.clone(), (args, kwargs)
+            )
 
         def run(change: Callable[[Any], Any], **others: Any) -> Any:
-            plain_args, plain_kwargs = compat.map_tensors(change, (args, kwargs))
+            plain_args, plain_kwargs = compat.tensors.map_tensors(change, (args, kwargs))
             return op(*plain_args, **plain_kwargs | others)
 
         compute = functools.partial(run, functools.partial(self.value, keep=True))
@@ -128,7 +130,9 @@ class Deferring(compat.TorchDispatchMode):
     def _defer(
         self, origins: frozenset[str], device: torch.device, like: Tensor, compute: Callable[[], Tensor]
     ) -> Deferred:
-        tensor = compat.make_wrapper(Deferred, like.shape, like.stride(), like.storage_offset(), like.dtype, device)
+        tensor = compat.tensors.make_wrapper(
+            Deferred, like.shape, like.stride(), like.storage_offset(), like.dtype, device
+        )
         tensor._compute, tensor._like, tensor._mode = compute, like, self
         tensor.origins = origins
         self._waiting[next(self._numbers)] = tensor

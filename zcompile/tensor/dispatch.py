@@ -30,7 +30,7 @@ Handler = Callable[[Call], Any]
 _SIMPLE_VIEWS = {"t", "transpose", "permute", "unsqueeze", "expand"}
 
 
-def dispatch(op: compat.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def dispatch(op: compat.tensors.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     operator, shortcuts, handlers = _rules.get(id(op)) or _rules_for(op)
     for shortcut in shortcuts:
         if (result := shortcut(operator, args, kwargs)) is not NotImplemented:
@@ -45,7 +45,7 @@ def dispatch(op: compat.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any
 _rules: dict[int, tuple[Operator, list[Shortcut], list[Handler]]] = {}  # by id, since an operator's hash is Python code
 
 
-def _rules_for(op: compat.OpOverload) -> tuple[Operator, list[Shortcut], list[Handler]]:
+def _rules_for(op: compat.tensors.OpOverload) -> tuple[Operator, list[Shortcut], list[Handler]]:
     operator = describe(op)
     shortcuts = [shortcut for applies, shortcut in SHORTCUTS if applies(operator)]
     handlers = [handler for applies, handler in HANDLERS if applies(operator)]
@@ -66,7 +66,7 @@ def _trace(call: Call) -> Any:
 
 
 def _fake(tensor: ShardedTensor) -> Tensor:
-    with compat.fake_mode_of(tensor._local):
+    with compat.tensors.fake_mode_of(tensor._local):
         return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
 
 
@@ -87,7 +87,7 @@ def _view_in_place(call: Call) -> Any:
     call.operator.op(like, *replace_sharded(others, geometry), **call.kwargs)
     if tensor._weight or like.untyped_storage().nbytes() != nbytes:
         return _refuse_new_storage(call)
-    compat.set_geometry(tensor, like)
+    compat.tensors.set_geometry(tensor, like)
     tensor._covers = tensor._geometry = None
     tensor._covers = tensor._source if covers_shard(tensor) else None
     return tensor
@@ -101,8 +101,8 @@ def _is_set_to(call: Call) -> bool:
 def on_whole_operands(op: Any, *args: Any, **kwargs: Any) -> Any:
     """For an operator that takes functions, such as `cond`. The weights that they read are among its operands."""
 
-    if launch := compat.triton_launch_of(op):
-        operands = sharded_in(compat.flatten((args, kwargs))[0])
+    if launch := compat.subclasses.triton_launch_of(op):
+        operands = sharded_in(compat.tensors.flatten((args, kwargs))[0])
         if not any(isinstance(tensor._source, Traced) for tensor in operands):
             return launch(*args, **kwargs)  # The kernel asks for addresses, and a write through one is then found.
 
@@ -111,7 +111,7 @@ def on_whole_operands(op: Any, *args: Any, **kwargs: Any) -> Any:
             return tensor
         return _fake(tensor) if isinstance(tensor._source, Traced) else tensor.full_tensor()
 
-    args, kwargs = compat.map_tensors(unsharded, (args, kwargs))
+    args, kwargs = compat.tensors.map_tensors(unsharded, (args, kwargs))
     return op(*args, **kwargs)
 
 
@@ -183,7 +183,7 @@ def _read(call: Call) -> Any:
     """Any other call: gather, compute, and drop. The result is a plain tensor."""
     operator = call.operator
     value = functools.partial(_read_for, operator)
-    with compat.plain_ops():
+    with compat.tensors.plain_ops():
         plain = {key: replace_sharded(argument, value) for key, argument in call.bound.items()}
     return _noted(operator, call.args, call.sharded, call.run(plain))
 
@@ -210,7 +210,7 @@ def _read_directly(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, 
 def _read_for(operator: Operator, tensor: ShardedTensor) -> Tensor:
     if operator.collective:
         return read(tensor)
-    return read(tensor, operator.hides_a_view, operator.is_layer or compat.backward_id() is not None)
+    return read(tensor, operator.hides_a_view, operator.is_layer or compat.autograd.backward_id() is not None)
 
 
 def _noted(operator: Operator, args: tuple[Any, ...], sharded: list[ShardedTensor], result: Any) -> Any:
@@ -237,7 +237,10 @@ SHORTCUTS: list[tuple[Callable[[Operator], bool], Shortcut]] = [
     (lambda op: op.simple, pointwise.quickly),
     (lambda op: op.name in ("detach", "alias"), lambda op, args, kwargs: view_of(args[0], args[0])),
     # Such as `to` and `reshape`, which arrive undecomposed only in inference mode.
-    (lambda op: op.view and compat.is_composite(op.op), lambda op, args, kwargs: op.op.decompose(*args, **kwargs)),
+    (
+        lambda op: op.view and compat.tensors.is_composite(op.op),
+        lambda op, args, kwargs: op.op.decompose(*args, **kwargs),
+    ),
     (lambda op: op.name == "detach_", lambda op, args, kwargs: args[0]),
     (lambda op: op.name in _SIMPLE_VIEWS, _view_again),
     (_only_reads, _read_directly),

@@ -87,7 +87,7 @@ def _collective(call: Call, shards: list[Shard], runtime: Runtime, key: object, 
     """The peers may pass plain tensors, and then never come to a barrier of ours."""
     gradients = {weight.id for shard in shards if shard.gradient_of and (weight := shard.gradient_of())}
     runtime.reducer.averaged_early -= gradients
-    sends = compat.only_sends(call.operator.name, call.bound)
+    sends = compat.distributed.only_sends(call.operator.name, call.bound)
     can_go_alone = sends or may_differ(shards)
     flags = Votes.of(any={"in collective": True, "must stay same": not can_go_alone}, same={"key": key})
     while not (can_go_alone and (call.operator.name.startswith("recv") or runtime.phases.off_training_thread)):
@@ -105,12 +105,12 @@ def _collective(call: Call, shards: list[Shard], runtime: Runtime, key: object, 
 
 
 def _together(call: Call, shards: list[Shard], runtime: Runtime, read: bool) -> Any:
-    with compat.plain_ops():
+    with compat.tensors.plain_ops():
         all_unsharded = {shard: runtime.rank_local.unsharded(shard) for shard in dict.fromkeys(shards)}
         result = _run(call, all_unsharded)
         if call.operator.collective:
-            compat.wait_for_c10d(result)
-            compat.wait_for_functional(all_unsharded.values())
+            compat.distributed.wait_for_c10d(result)
+            compat.distributed.wait_for_functional(all_unsharded.values())
         for shard in (shard for shard in all_unsharded if shard.unclaimed):
             all_unsharded[shard] = broadcast_copy(all_unsharded[shard], runtime.comm.device, 0, runtime.comm.group)
         runtime.rank_local.replace(all_unsharded, read)
@@ -127,7 +127,7 @@ def note_zeroed(call: Call, shards: list[Shard], runtime: Runtime) -> None:
 
 def _alone(call: Call, shards: list[Shard], runtime: Runtime) -> Any:
     """A collective may go on filling the values until the user waits for it."""
-    with compat.plain_ops():
+    with compat.tensors.plain_ops():
         all_unsharded = {shard: runtime.rank_local.unsharded(shard, lockstep=False) for shard in dict.fromkeys(shards)}
         runtime.rank_local.replace_alone(all_unsharded)
         return _run(call, all_unsharded, read_alone)

@@ -23,7 +23,7 @@ def shard_from(
     on_host: bool = False,
 ) -> Shard:
     """In a write phase: a new shard with this rank's rows of `value`, and the strides of `like` or else its own."""
-    with compat.plain_ops():
+    with compat.tensors.plain_ops():
         if covers_shard(value) and shard_of(value).comm is runtime.comm and not shard_of(value).layout.run:
             rows = shard_of(value).local
         else:

@@ -45,7 +45,7 @@ def on_shards(call: Call) -> Any:
     wide = torch.float64 if torch.float64 in real.values() else torch.float32
     if dtype is None and all(kind.is_floating_point for kind in real):
         dtype = wide  # so that a low-precision norm is rounded once, as it is unsharded
-    with compat.plain_ops():
+    with compat.tensors.plain_ops():
         mine = _local_norms(shards, order, dtype, wide)
         parts = runtime.comm.exchange(mine.to(runtime.comm.device), what)
         totals = combine(parts, order)
@@ -62,7 +62,7 @@ def combine(parts: Tensor, order: float) -> Tensor:
 
 def _local_norms(shards: list[Shard], order: float, dtype: torch.dtype | None, wide: torch.dtype) -> Tensor:
     filled = [shard.local for shard in shards if shard.local.numel()]
-    found = compat.foreach_norm(filled, order, dtype=dtype) if filled else ()
+    found = compat.tensors.foreach_norm(filled, order, dtype=dtype) if filled else ()
     if len(filled) == len(shards) and dtype == wide and len({shard.on_host for shard in shards}) == 1:
         return torch.stack(found)
     neutral = torch.full((), math.inf if order < 0 else 0.0, dtype=wide, device=shards[0].local.device)

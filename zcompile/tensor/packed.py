@@ -59,7 +59,7 @@ class _Sharded4bit(ShardedTensor):
 
     @compiler.disable
     def to(self, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
-        with compat.plain_ops():
+        with compat.tensors.plain_ops():
             probe = torch.empty(0, dtype=self.dtype, device=self.device)
             unchanged = probe.to(*args, **kwargs) is probe
         return self if unchanged else self._plain().to(*args, **kwargs)

@@ -33,12 +33,12 @@ def install(param: Tensor, model: ModelState, group: ParamGroup, shard: Shard) -
 
 
 def point_at(param: Tensor, weight: ShardedParam) -> None:
-    with compat.plain_ops():
+    with compat.tensors.plain_ops():
         new = wrap(weight.shard)
     new._weight = weight
     weight.installs += 1
     kind = packed.sharded_class(type(param)) if packed.is_4bit(param) else None
-    compat.become(param, new)
+    compat.tensors.become(param, new)
     weight.ask_grad_dtype(param.grad_dtype)
     if kind:
         param.__class__ = kind
@@ -61,12 +61,12 @@ def set_data(tensor: ShardedTensor, value: Tensor) -> None:
     checks.check_write("data", [old])
     stepping = runtime.phases.current is not None
     if weight is not None and weight.data_source is not None:
-        with compat.plain_ops():
+        with compat.tensors.plain_ops():
             weight.data_source.catch_up(tensor)
         weight.data_source = None
     what = f"assigning {value.dtype}{list(value.shape)} to {old.name}"
     if not stepping and edits.meet(runtime, (old.id, what), what, not reshaped and edits.may_differ([old])) is None:
-        with compat.plain_ops():
+        with compat.tensors.plain_ops():
             unsharded = value.full_tensor() if isinstance(value, ShardedTensor) else value.detach()
             return runtime.rank_local.replace_alone({old: restride(unsharded, old)})
     with contextlib.nullcontext() if stepping else runtime.phase():
@@ -85,12 +85,12 @@ def set_data(tensor: ShardedTensor, value: Tensor) -> None:
             point_at(tensor, weight)
         else:
             owner = old.gradient_of and old.gradient_of()
-            compat.become(tensor, wrap(shard))
+            compat.tensors.become(tensor, wrap(shard))
             if owner and owner.grad_tensor is tensor:
                 hold_gradient(owner, shard)
                 owner.grad_tensor = tensor
         if not stepping and not isinstance(value, ShardedTensor):
-            with compat.plain_ops():
+            with compat.tensors.plain_ops():
                 if edits.may_differ([shard]):
                     runtime.rank_local.replace({shard: restride(value.detach(), shard)}, read=True)
                 else:
@@ -103,11 +103,11 @@ def _set_unclaimed(tensor: ShardedTensor, value: Tensor) -> None:
     """The first rank's value, from any device: a constructor makes its tensors on the host."""
     old, what = shard_of(tensor), f"assigning {value.dtype}{list(value.shape)}"
     runtime, comm = runtime_of(old), old.comm
-    with runtime.writing((old.id, what), f"{what} to {old.name}", new=True), compat.plain_ops():
+    with runtime.writing((old.id, what), f"{what} to {old.name}", new=True), compat.tensors.plain_ops():
         unsharded = broadcast_copy(value.detach(), comm.device, 0, comm.group)
         shard = shard_from(runtime, old.name, unsharded, value, on_host=old.on_host)
         shard.unclaimed = True
-        compat.become(tensor, wrap(shard))
+        compat.tensors.become(tensor, wrap(shard))
 
 
 def convert(outer: Tensor, change: Callable[[Tensor], Tensor]) -> None:
@@ -118,7 +118,7 @@ def convert(outer: Tensor, change: Callable[[Tensor], Tensor]) -> None:
     weight = param._weight
     assert weight is not None
     runtime, old = runtime_of(weight), weight.shard
-    with compat.plain_ops():
+    with compat.tensors.plain_ops():
         # Two elements a side show the strides that the conversion gives.
         small = torch.empty_strided([min(size, 2) for size in param.shape], param.stride(), device="meta")
         probe = torch.empty_like(small, dtype=param.dtype, device=runtime.comm.device)
@@ -153,7 +153,7 @@ def _converted(old: Shard, dtype: torch.dtype, stride: tuple[int, ...]) -> Shard
 
 def _copy_rank_local_value(old: Shard, new: Shard | None) -> None:
     if new and old.reads_rank_local and old.rank_local is not None:
-        with compat.plain_ops():
+        with compat.tensors.plain_ops():
             runtime_of(new).rank_local.replace(
                 {new: restride(old.rank_local.to(new.local.dtype, copy=True), new)}, read=True
             )

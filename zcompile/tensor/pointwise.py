@@ -65,7 +65,7 @@ def _is_plain_step(like: Shard, operator: Operator, kwargs: dict[str, Any]) -> b
     runtime = runtime_of(like)
     if not runtime.phases.is_open or runtime.reducer.dirty or not (phase := runtime.phases.current) or not phase.frame:
         return False
-    if compat.backward_id() is not None or torch.is_inference_mode_enabled():
+    if compat.autograd.backward_id() is not None or torch.is_inference_mode_enabled():
         return False
     scalars = all(_is_scalar(value) or value is torch.preserve_format for value in kwargs.values())
     return scalars and operator.written.isdisjoint(kwargs)
@@ -120,9 +120,9 @@ def in_phase(call: Call) -> Any:
 def compute(call: Call) -> Any:
     operator, bound, operands = call.operator, call.bound, _Operands(call.operator)
     if _scales_a_list(call):
-        with compat.plain_ops():
+        with compat.tensors.plain_ops():
             return operator.op([shard.local for shard in call.shards], *call.args[1:])
-    with compat.plain_ops():
+    with compat.tensors.plain_ops():
         lists, columns = operator.columns(bound)
         plain = operator.from_columns(bound, lists, [operands.column(column) for column in columns])
         plain |= {
@@ -135,8 +135,10 @@ def compute(call: Call) -> Any:
             runtime_of(next(filter(None, operands.likes))).offload.before_writes()
         result = offload.call_on_host(call.run, plain, operator.written) if operands.on_host else call.run(plain)
         if operator.collective:
-            compat.wait_for_c10d(result)
-            compat.wait_for_functional(item for item in compat.flatten(result)[0] if isinstance(item, Tensor))
+            compat.distributed.wait_for_c10d(result)
+            compat.distributed.wait_for_functional(
+                item for item in compat.tensors.flatten(result)[0] if isinstance(item, Tensor)
+            )
         operands.keep_own_parts()
     if operator.written:
         return replace(result, lambda tensor: operands.originals.get(id(tensor), tensor), Tensor)

@@ -53,7 +53,7 @@ def private_copy(shard: Shard) -> Tensor:
 def read_alone(tensor: ShardedTensor) -> Tensor:
     """A copy fetched from its owners, which are known not to want one."""
     shard = shard_of(tensor)
-    with compat.plain_ops():
+    with compat.tensors.plain_ops():
         unsharded = runtime_of(shard).unsharder.gather([shard], [shard.local.dtype], lockstep=False).wait()[0]
         return view_onto(restride(unsharded, shard), tensor)
 
@@ -61,12 +61,12 @@ def read_alone(tensor: ShardedTensor) -> Tensor:
 def view_onto(unsharded: Tensor, tensor: ShardedTensor) -> Tensor:
     """The view of `unsharded` that `tensor` is of its shard."""
     if tensor._geometry:
-        return compat.reinterpret(unsharded, *tensor._geometry)
+        return compat.tensors.reinterpret(unsharded, *tensor._geometry)
     if unsharded.dtype != tensor.dtype:
         usable = unsharded.nbytes // tensor.itemsize * tensor.itemsize
         unsharded = unsharded.as_strided((unsharded.numel(),), (1,)).view(torch.uint8)[:usable].view(tensor.dtype)
-    view = compat.reinterpret(unsharded, tensor.shape, tensor.stride(), int(tensor.storage_offset()))
-    return compat.with_sign_bits(view, tensor)
+    view = compat.tensors.reinterpret(unsharded, tensor.shape, tensor.stride(), int(tensor.storage_offset()))
+    return compat.tensors.with_sign_bits(view, tensor)
 
 
 def geometry(tensor: ShardedTensor) -> Tensor:

@@ -37,7 +37,7 @@ class ParamMeta(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Behavior:
-    dispatch: Callable[[compat.OpOverload, tuple[Any, ...], dict[str, Any]], Any]
+    dispatch: Callable[[compat.tensors.OpOverload, tuple[Any, ...], dict[str, Any]], Any]
     read: Callable[..., Tensor]
     get_grad: Callable[[ShardedTensor], Tensor | None]
     set_grad: Callable[[ShardedTensor, Tensor | None], None]
@@ -65,10 +65,10 @@ class ShardedTensor(Tensor):
     _geometry: Geometry | None = None  # if it is known, and the tensor has its source's dtype and no sign bit
     _versioned = True  # False for `.data` and its views, whose writes autograd does not count
 
-    __torch_function__ = compat.no_torch_function  # type: ignore[assignment]
+    __torch_function__ = compat.tensors.no_torch_function  # type: ignore[assignment]
 
     @classmethod
-    @compat.never_traced
+    @compat.dynamo.never_traced
     def __torch_dispatch__(cls, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         return cls._behavior.dispatch(op, args, kwargs or {})
 
@@ -93,7 +93,7 @@ class ShardedTensor(Tensor):
         weight = self._weight
         if weight is not None and weight.live and (held := weight.grad_tensor) is not None:
             access = weight.access
-            if not access.dirty and compat.outside_dynamo_and_backward():
+            if not access.dirty and compat.dynamo.outside_dynamo_and_backward():
                 loop = access.loop
                 loop.last = weight.id
                 loop.place = None
@@ -104,17 +104,17 @@ class ShardedTensor(Tensor):
     def _find_grad(self) -> Tensor | None:
         return self._behavior.get_grad(self if self._master is None else inner_of(self._master))
 
-    @compat.never_traced
+    @compat.dynamo.never_traced
     def _set_grad(self, value: Tensor | None = None) -> None:
         self._behavior.set_grad(self if self._master is None else inner_of(self._master), value)
 
-    compat.only_inlined(_get_grad.__code__)
+    compat.dynamo.only_inlined(_get_grad.__code__)
     grad = _grad = property(_get_grad, _set_grad, _set_grad)  # type: ignore[assignment]
 
     @property  # type: ignore[override]
     @compiler.disable
     def data(self) -> Tensor:
-        alias = compat.engine_data(self)
+        alias = compat.tensors.engine_data(self)
         alias._versioned = False
         return alias
 
@@ -136,18 +136,18 @@ class ShardedTensor(Tensor):
             narrowing.renew(self._master)
         return self
 
-    requires_grad = property(compat.engine_requires_grad, requires_grad_)  # type: ignore[assignment]
+    requires_grad = property(compat.tensors.engine_requires_grad, requires_grad_)  # type: ignore[assignment]
 
     @compiler.disable
     def _set_grad_dtype(self, dtype: torch.dtype | None) -> None:
         weight = self._weight
         if weight and self.requires_grad and dtype not in (None, weight.grad_dtype) and self.grad is not None:
             raise ShardingError(f"{weight.name} has a gradient, so its grad_dtype cannot change. Clear that first.")
-        compat.engine_grad_dtype.__set__(self, dtype)
+        compat.tensors.engine_grad_dtype.__set__(self, dtype)
         if weight:
             weight.ask_grad_dtype(dtype)
 
-    grad_dtype = property(compat.engine_grad_dtype.__get__, _set_grad_dtype)  # type: ignore[assignment]
+    grad_dtype = property(compat.tensors.engine_grad_dtype.__get__, _set_grad_dtype)  # type: ignore[assignment]
 
     @compiler.disable
     def register_hook(self, hook: Callable[[Tensor], Tensor | None]) -> Any:
@@ -177,7 +177,7 @@ class ShardedTensor(Tensor):
 
     @compiler.disable
     def __repr__(self, *, tensor_contents: Any = None) -> str:
-        if isinstance(self._source, Traced) or compat.inside_dynamo():
+        if isinstance(self._source, Traced) or compat.dynamo.inside_dynamo():
             return f"ShardedTensor(size={tuple(self.shape)}, dtype={self.dtype})"
         return repr(self._plain())
 
@@ -196,7 +196,11 @@ class ShardedTensor(Tensor):
 
     @compiler.disable
     def untyped_storage(self) -> Any:
-        use = "none" if isinstance(self._source, Traced) or compat.inside_dynamo() else compat.use_of_pointer()
+        use = (
+            "none"
+            if isinstance(self._source, Traced) or compat.dynamo.inside_dynamo()
+            else compat.frames.use_of_pointer()
+        )
         if use in ("none", "triton"):
             return super().untyped_storage() if use == "none" else self._memory().untyped_storage()
         shard = shard_of(self)
@@ -204,9 +208,9 @@ class ShardedTensor(Tensor):
 
     @compiler.disable
     def data_ptr(self) -> Any:
-        if isinstance(self._source, Traced) or compat.inside_dynamo():
+        if isinstance(self._source, Traced) or compat.dynamo.inside_dynamo():
             return 0
-        if (weight := shard_of(self).weight) and compat.use_of_pointer() == "safetensors":
+        if (weight := shard_of(self).weight) and compat.frames.use_of_pointer() == "safetensors":
             weight.model.require_initialized()
         return address.data_ptr(self, shard_of(self).name)
 
@@ -215,14 +219,14 @@ class ShardedTensor(Tensor):
     @compiler.disable
     def _memory(self) -> Tensor:
         """A whole copy of all that it is a view of, for a kernel. Asked again in the same scope, it is the same."""
-        shard, scope = shard_of(self), compat.kernel_scope()
+        shard, scope = shard_of(self), compat.frames.kernel_scope()
         if runtime_of(shard).phases.current or shard.weight is None:
             raise address.no_address(shard.name, "that may write to it")
         if scope is None:
             raise address.no_address(shard.name, "outside a custom autograd Function or a module's call")
         if (key := (self._source, shard.writes)) not in scope:
             count = shard.layout.numel * stored_dtype(self).itemsize // self.itemsize
-            with compat.plain_ops():
+            with compat.tensors.plain_ops():
                 flat = self._behavior.read(self.as_strided([count], [1], 0), for_compute=True)
                 scope[key] = LentCopy(shard, flat)
         return scope[key].memory
@@ -256,10 +260,10 @@ class ShardedTensor(Tensor):
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Tensor], meta: ParamMeta | None, size: Any, stride: Any) -> ShardedTensor:
         local = inner["_local"]
-        if compat.is_functionalized(local):
+        if compat.tensors.is_functionalized(local):
             raise OtherBackendError('A graph with sharded weights can only be traced by backend="zero3".')
         ShardedTensor._on_traced()
-        tensor = compat.make_wrapper(ShardedTensor, size, stride, 0, local.dtype, local.device)
+        tensor = compat.tensors.make_wrapper(ShardedTensor, size, stride, 0, local.dtype, local.device)
         tensor._source, tensor._local = Traced(meta), local
         return tensor
 
@@ -267,7 +271,7 @@ class ShardedTensor(Tensor):
 class _FullTensor(torch.autograd.Function):
     @staticmethod
     def forward(tensor: ShardedTensor) -> Tensor:
-        with compat.plain_ops():
+        with compat.tensors.plain_ops():
             return tensor._behavior.read(tensor, True)
 
     @staticmethod
@@ -279,12 +283,12 @@ class _FullTensor(torch.autograd.Function):
         return grad
 
 
-compat.allow_foreach(ShardedTensor)
+compat.tensors.allow_foreach(ShardedTensor)
 
 
 def wrap(shard: Shard) -> ShardedTensor:
     local = shard.local.new_empty(0, device=shard.comm.device) if shard.on_host else shard.local
-    tensor = compat.make_wrapper(ShardedTensor, shard.layout.shape, shard.stride, 0, local.dtype, local.device)
+    tensor = compat.tensors.make_wrapper(ShardedTensor, shard.layout.shape, shard.stride, 0, local.dtype, local.device)
     tensor._source, tensor._local, tensor._covers = shard, local, shard
     tensor._geometry = (shard.layout.shape, shard.stride, 0)
     return tensor
@@ -297,7 +301,7 @@ def view_of(base: ShardedTensor, like: Tensor, source: Shard | Cast | None = Non
         view._source = source
     if like is base:
         view._covers = base._covers
-    compat.with_sign_bits(view, like)
+    compat.tensors.with_sign_bits(view, like)
     return view
 
 
@@ -305,10 +309,10 @@ def view_with(
     base: ShardedTensor, size: Sequence[int], stride: Sequence[int], offset: Any, dtype: torch.dtype
 ) -> ShardedTensor:
     if base.is_inference() == torch.is_inference_mode_enabled():
-        view = compat.make_wrapper(ShardedTensor, size, stride, offset, dtype, base.device)
+        view = compat.tensors.make_wrapper(ShardedTensor, size, stride, offset, dtype, base.device)
     else:
         with torch.inference_mode(base.is_inference()):
-            view = compat.make_wrapper(ShardedTensor, size, stride, offset, dtype, base.device)
+            view = compat.tensors.make_wrapper(ShardedTensor, size, stride, offset, dtype, base.device)
     view._source = base._source
     view._local = base._local
     if not base._versioned:

@@ -37,7 +37,7 @@ def write(call: Call) -> Any:
 def _in_phase(call: Call, shards: list[Shard], runtime: Runtime) -> Any:
     operator, result, phase = call.operator, pointwise.compute(call), runtime.phases.current
     if torch.Tag.nondeterministic_seeded in operator.op.tags or (phase and not phase.frame and _has_plain(call.bound)):
-        with compat.plain_ops():
+        with compat.tensors.plain_ops():
             replicas.follow_first(runtime.comm, shards)
     for shard, target in zip(shards, call.targets):
         shard.note_write(target._versioned)

@@ -42,7 +42,7 @@ def check(root: nn.Module, options: Options) -> None:
 def install(root: nn.Module, prefix: str, options: Options) -> None:
     if options.activations == "keep":
         return
-    compat.keep_graphs_in_order()  # or a block's second run could get a newer graph, which saves other tensors
+    compat.dynamo.keep_graphs_in_order()  # or a block's second run could get a newer graph, which saves other tensors
     blocks = find_blocks(root, prefix)
     for module, name in blocks.items():
         if not is_managed(module):
@@ -82,20 +82,22 @@ def _forward(module: Any, inner: Callable[..., Any], args: Any, kwargs: dict[str
 
 
 for _function in (_forward, _without_cache, kv_cache.without_default):
-    compat.only_inlined(_function.__code__)
+    compat.dynamo.only_inlined(_function.__code__)
 
 
 def call(module: Any, inner: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     """`inner(*args, **kwargs)`, which runs the block `module`."""
     if not torch.is_grad_enabled():
         return inner(*args, **kwargs)
-    block, outer = module._activations, compat.saved_tensors_hooks()
+    block, outer = module._activations, compat.autograd.saved_tensors_hooks()
     weight = next(filter(None, map(weight_of, module.parameters())), None)
-    in_checkpoint = compat.backward_id() is not None or (outer and outer[0].__module__ == checkpoint.__module__)
-    if weight is None or in_checkpoint or not compat.allows_saved_tensors_hooks():
+    in_checkpoint = compat.autograd.backward_id() is not None or (
+        outer and outer[0].__module__ == checkpoint.__module__
+    )
+    if weight is None or in_checkpoint or not compat.autograd.allows_saved_tensors_hooks():
         with block.entered(None):
             return inner(*args, **kwargs)
-    runtime, tables = runtime_of(weight), compat.module_tables(module)
+    runtime, tables = runtime_of(weight), compat.modules.module_tables(module)
     first = next((value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)), None)
     nbytes = 0 if first is None or first.layout != torch.strided else first.nbytes
     record = BlockCall(weight.id, Activations.KEEP, *_range(weight.model), nbytes)
@@ -146,7 +148,7 @@ def _keep(record: BlockCall, block: Block, reason: str) -> None:
 
 
 def _measure(runtime: Runtime, record: BlockCall, output: Any, before: int) -> list[Tensor]:
-    results = [leaf for leaf in compat.flatten(output)[0] if isinstance(leaf, Tensor)]
+    results = [leaf for leaf in compat.tensors.flatten(output)[0] if isinstance(leaf, Tensor)]
     record.saved = runtime.recorder.saved_in_block(results, before)
     if record.mode is Activations.SELECTIVE:
         record.saved += record.products

@@ -32,7 +32,7 @@ def _enable(model: nn.Module, inner: Callable[..., Any], args: Any, kwargs: dict
 def _replace_hooks(model: nn.Module) -> None:
     """Under their own keys, so that their handles still remove them."""
     for module in model.modules():
-        hooks = compat.forward_hooks(module)
+        hooks = compat.modules.forward_hooks(module)
         keys = [key for key, hook in hooks.items() if hook is _require or getattr(hook, "__name__", "") == _HOOK]
         for key in keys[1:]:
             del hooks[key]

@@ -25,11 +25,11 @@ def narrow(master: Tensor, dtype: torch.dtype) -> Tensor:
     """The result serves any number of passes, until the master gets new contents or is frozen or unfrozen."""
     if not isinstance(inner_of(master), ShardedTensor):  # AOTAutograd traces with plain tensors.
         return master.to(dtype)
-    with compat.plain_ops(), torch.enable_grad():
+    with compat.tensors.plain_ops(), torch.enable_grad():
         narrowed = _Narrow.apply(master, dtype)
     if narrowed.grad_fn is not None:
         # Autograd runs older nodes later. This one is made before the pass, and would hold its gradient to the end.
-        compat.run_first(narrowed.grad_fn)
+        compat.autograd.run_first(narrowed.grad_fn)
     return narrowed
 
 
@@ -39,7 +39,7 @@ class _Narrow(torch.autograd.Function):
     @staticmethod
     def forward(master: Tensor, dtype: torch.dtype) -> Tensor:
         like = inner_of(master)
-        inner = compat.make_wrapper(ShardedTensor, like.shape, like.stride(), 0, dtype, like.device)
+        inner = compat.tensors.make_wrapper(ShardedTensor, like.shape, like.stride(), 0, dtype, like.device)
         inner._local = like._local.new_empty(0, dtype=dtype)
         if isinstance(like._source, Traced):
             inner._source = like._source
@@ -48,7 +48,7 @@ class _Narrow(torch.autograd.Function):
         inner._weight = like._weight
         inner._master = master
         inner._geometry = like._geometry
-        return compat.as_parameter_with_version_of(master, wrap_like(master, inner))
+        return compat.tensors.as_parameter_with_version_of(master, wrap_like(master, inner))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
@@ -60,9 +60,13 @@ class _Narrow(torch.autograd.Function):
         if grad is None:
             return None, None
         if (narrowed := ctx.narrowed()) is not None and narrowed.retains_grad:
-            compat.set_engine_grad(narrowed, None)  # Nothing reads that whole copy, since `.grad` is the master's.
+            compat.tensors.set_engine_grad(
+                narrowed, None
+            )  # Nothing reads that whole copy, since `.grad` is the master's.
         accumulator = ctx.next_functions[0][0]
-        if compat.will_accumulate(accumulator) is False:  # `backward(inputs=...)` has named the narrowed parameter.
+        if (
+            compat.autograd.will_accumulate(accumulator) is False
+        ):  # `backward(inputs=...)` has named the narrowed parameter.
             torch.autograd.backward(accumulator.variable, grad.to(accumulator.variable.dtype))
             return None, None
         return divert_narrow_gradient(grad), None

@@ -10,7 +10,7 @@ from torch import Tensor
 from zcompile import compat
 
 
-class ConstantNoise(compat.TorchDispatchMode):
+class ConstantNoise(compat.tensors.TorchDispatchMode):
     """Inside it, all elements of a random tensor are equal, and dropout drops nothing.
 
     Random integers are left alone, since they may be a permutation.

@@ -88,11 +88,11 @@ class Narrowing:
 
     def resume(self) -> None:
         """Until this backward pass ends, if the node that it is running was made by the root's `forward`."""
-        node = compat.running_node_number()
+        node = compat.autograd.running_node_number()
         root = self._root() if self._root else None
         if root is not None and any(node in span for span in reversed(self.spans)):
             self.begin(root, self._dtype)
-            compat.when_backward_ends(self.end)
+            compat.autograd.when_backward_ends(self.end)
 
     def _note_model(self, change: int) -> None:
         if self._places:
@@ -111,7 +111,7 @@ class Narrowing:
                 narrowed = used[key] = narrow(master, dtype) if narrowed is None else narrowed
                 if narrowed.requires_grad != master.requires_grad:  # A wrapper such as DTensor hides that from us.
                     raise ShardingError(f"Under param_dtype, {weight.name} cannot be unfrozen inside forward.")
-                if compat.has_user_hooks(master):
+                if compat.tensors.has_user_hooks(master):
                     hooked.append(key)
             places.append(_Place(table, name, master, narrowed))
         # A hook may refer to the model, and the garbage collector cannot follow that cycle through autograd's nodes.
@@ -127,8 +127,8 @@ def _narrowable(root: nn.Module, dtype: torch.dtype) -> list[tuple[dict[str, Any
     pending = [root]
     while pending:
         module = pending.pop()
-        pending += compat.children(module)
-        table = compat.own_parameters(module)
+        pending += compat.modules.children(module)
+        table = compat.modules.own_parameters(module)
         for name, param in table.items():
             inner = param if type(param) is ShardedTensor else inner_of(param)
             if type(inner) is not ShardedTensor or inner._master is not None or not (weight := inner._weight):
@@ -144,7 +144,7 @@ def _is_partly_narrow(module: nn.Module) -> bool:
     """Whether it is a layer whose one operator needs its weight and its bias in the same dtype."""
     if not precision.needs_one_dtype(module):
         return False
-    weights = [getattr(inner_of(param), "_weight", None) for param in compat.own_parameters(module).values()]
+    weights = [getattr(inner_of(param), "_weight", None) for param in compat.modules.own_parameters(module).values()]
     return any(weight and not weight.exact for weight in weights)
 
 
@@ -153,17 +153,17 @@ def prepare_layers(model: ModelState, root: nn.Module) -> None:
     if model.options.param_dtype is None:
         return
     for module in root.modules():
-        if precision.needs_one_dtype(module) and not compat.has_forward_pre_hook(module, cast_input):
+        if precision.needs_one_dtype(module) and not compat.modules.has_forward_pre_hook(module, cast_input):
             module.register_forward_pre_hook(cast_input)
         if getattr(module, "running_mean", None) is not None:
-            for param in compat.own_parameters(module).values():
+            for param in compat.modules.own_parameters(module).values():
                 if weight := getattr(inner_of(param), "_weight", None):
                     weight.exact = True
 
 
 def cast_input(module: Any, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
     """A forward pre-hook that gives a layer its input in the dtype of its weight. Pickled models name it."""
-    weight = compat.own_parameters(module).get("weight")
+    weight = compat.modules.own_parameters(module).get("weight")
     if weight is None or not args or not isinstance(args[0], Tensor) or args[0].dtype == weight.dtype:
         return None
     if not (args[0].is_floating_point() and weight.dtype in precision.FLOATS) or hasattr(weight, "quant_state"):
@@ -195,47 +195,49 @@ def _traced_forward(dtype: torch.dtype, root: Any, inner: Callable[..., Any], ar
     args, kwargs = _cast_floats(dtype, (args, kwargs))
     wanted = _narrowable_numbers(id(root), dtype)
     params = [narrow(param, dtype) if number in wanted else param for number, param in enumerate(root.parameters())]
-    with compat.with_parameters(root, params):
+    with compat.modules.with_parameters(root, params):
         return inner(*args, **kwargs)
 
 
-compat.only_inlined(_forward.__code__)
-compat.only_inlined(_traced_forward.__code__)
+compat.dynamo.only_inlined(_forward.__code__)
+compat.dynamo.only_inlined(_traced_forward.__code__)
 
 
 @torch.compiler.assume_constant_result
 def _narrowable_numbers(root_id: int, dtype: torch.dtype) -> tuple[int, ...]:
     """The graph's guards cover the result, since they compare each parameter's dtype and `ParamMeta`."""
-    root = compat.traced_object(root_id)
+    root = compat.dynamo.traced_object(root_id)
     masters = {id(master) for _, _, master, _ in _narrowable(root, dtype)}
     return tuple(number for number, param in enumerate(root.parameters()) if id(param) in masters)
 
 
 def _cast_floats(dtype: torch.dtype, inputs: Any) -> Any:
     """Containers are rebuilt only if a tensor in them has to change."""
-    leaves, structure = compat.flatten(inputs)
+    leaves, structure = compat.tensors.flatten(inputs)
     differs = [isinstance(leaf, Tensor) and leaf.is_floating_point() and leaf.dtype != dtype for leaf in leaves]
     if not any(differs):
         return inputs
-    return compat.unflatten([leaf.to(dtype) if cast else leaf for leaf, cast in zip(leaves, differs)], structure)
+    return compat.tensors.unflatten(
+        [leaf.to(dtype) if cast else leaf for leaf, cast in zip(leaves, differs)], structure
+    )
 
 
 @compiler.disable
 def _begin(dtype: torch.dtype, root: Any, args: Any, kwargs: Any) -> tuple[Any, Any, list[_Place], int]:
     args, kwargs = _cast_floats(dtype, (args, kwargs))
-    return args, kwargs, root._narrowing.begin(root, dtype), compat.next_node_number()
+    return args, kwargs, root._narrowing.begin(root, dtype), compat.autograd.next_node_number()
 
 
 @compiler.disable
 def _end(root: Any, first_node: int) -> None:
     root._narrowing.end()
-    if span := range(first_node, compat.next_node_number()):
+    if span := range(first_node, compat.autograd.next_node_number()):
         root._narrowing.spans.append(span)
 
 
 def narrow_for_recomputation(model: ModelState) -> None:
     """Called as a module starts. A backward pass may reach a checkpoint before any of the root's results, or never."""
-    if model.narrowed or not model.narrowing or compat.backward_id() is None:
+    if model.narrowed or not model.narrowing or compat.autograd.backward_id() is None:
         return
     if narrowing := model.narrowing():
         narrowing.resume()
@@ -243,8 +245,8 @@ def narrow_for_recomputation(model: ModelState) -> None:
 
 @compiler.disable
 def _narrow_again_in_backward(dtype: torch.dtype, root: nn.Module, places: list[_Place], output: Any) -> None:
-    leaves = compat.flatten(output)[0]
-    leaves += compat.flatten([vars(leaf) for leaf in leaves if dataclasses.is_dataclass(leaf)])[0]
+    leaves = compat.tensors.flatten(output)[0]
+    leaves += compat.tensors.flatten([vars(leaf) for leaf in leaves if dataclasses.is_dataclass(leaf)])[0]
     results = [leaf for leaf in leaves if isinstance(leaf, Tensor) and not isinstance(inner_of(leaf), ShardedTensor)]
     hook = functools.partial(_begin_backward, dtype, weakref.ref(root), places)
     for result in results:
@@ -256,4 +258,4 @@ def _narrow_again_in_backward(dtype: torch.dtype, root: nn.Module, places: list[
 def _begin_backward(dtype: torch.dtype, root_ref: weakref.ref[Any], places: list[_Place], _: Tensor) -> None:
     if (root := root_ref()) is not None:
         root._narrowing.begin(root, dtype, places)
-        compat.when_backward_ends(root._narrowing.end)
+        compat.autograd.when_backward_ends(root._narrowing.end)

@@ -36,7 +36,7 @@ def mark_cast_by_autocast(root: nn.Module) -> None:
     verdicts: dict[Any, bool] = {}
     for module in root.modules():
         is_product = type(module).forward in forwards or _is_transformers_linear(module)
-        for weight in filter(None, map(weight_of, compat.own_parameters(module).values())):
+        for weight in filter(None, map(weight_of, compat.modules.own_parameters(module).values())):
             verdicts[weight] = is_product and verdicts.get(weight, True)
     for weight, verdict in verdicts.items():
         weight.cast_by_autocast = verdict
@@ -47,7 +47,7 @@ def run_under_autocast(root: nn.Module, device_type: str, dtype: torch.dtype) ->
         with torch.autocast(device_type, dtype):
             return inner(*args, **kwargs)
 
-    compat.only_inlined(forward.__code__)
+    compat.dynamo.only_inlined(forward.__code__)
     wrap.wrap(root, "_forward_inside_autocast", forward)
 
 
@@ -61,11 +61,11 @@ def keep_in_fp32(root: nn.Module, prefix: str, options: Options, device_type: st
     """The weights of `fp32_modules` are not rounded, and their inputs are widened."""
 
     def forward(module: nn.Module, inner: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        args, kwargs = compat.map_tensors(_widened, (args, kwargs))
+        args, kwargs = compat.tensors.map_tensors(_widened, (args, kwargs))
         with torch.autocast(device_type, enabled=False):
             return inner(*args, **kwargs)
 
-    compat.only_inlined(forward.__code__)
+    compat.dynamo.only_inlined(forward.__code__)
     for name, module in root.named_modules(prefix=prefix):
         if any(selection.matches(pattern, name, module) for pattern in options.fp32_modules or ()):
             for weight in filter(None, map(weight_of, module.parameters())):

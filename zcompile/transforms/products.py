@@ -38,7 +38,7 @@ def forward_pass(handle: Tensor, recorder: Recorder) -> Iterator[None]:
 
 
 def carries_products(tensor: Tensor) -> bool:
-    return hasattr(compat.storage_of(tensor), "products")
+    return hasattr(compat.tensors.storage_of(tensor), "products")
 
 
 def kept_products(handle: Tensor) -> list[Tensor]:

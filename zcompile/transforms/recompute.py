@@ -99,9 +99,9 @@ class _Enough(BaseException):
 class Recomputation:
     """It lives for as long as autograd holds any tensor that the call saved."""
 
-    def __init__(self, block: Block, runtime: Runtime, tables: compat.ModuleTables, inputs: Any) -> None:
+    def __init__(self, block: Block, runtime: Runtime, tables: compat.modules.ModuleTables, inputs: Any) -> None:
         self._block, self._runtime = block, runtime
-        self._leaves, self._structure = compat.flatten(inputs)
+        self._leaves, self._structure = compat.tensors.flatten(inputs)
         self._inputs = {id(leaf): _Saved(leaf) for leaf in self._leaves if isinstance(leaf, Tensor)}
         self._weights = [weight for table in tables.parameters for p in table.values() if (weight := weight_of(p))]
         self._writes = self._count_writes()
@@ -138,20 +138,20 @@ class Recomputation:
 
     def drop(self, parked: Parked | None, outer: tuple[Any, Any] | None) -> None:
         """Inputs go to the host if they are `parked`, or else to the user's `outer` hooks for saved tensors."""
-        inputs = {id(compat.storage_of(leaf)) for leaf in self._leaves if isinstance(leaf, Tensor)} - {id(None)}
+        inputs = {id(compat.tensors.storage_of(leaf)) for leaf in self._leaves if isinstance(leaf, Tensor)} - {id(None)}
         kept = list(self._inputs.values())
         dropped: list[Tensor] = []
         for place, saved in enumerate(ref() for ref in self._saved):
             if saved is None or saved.value is None or _is_weight(saved.value) or not _is_activation(saved.value):
                 continue
-            if id(compat.storage_of(saved.value)) in inputs:
+            if id(compat.tensors.storage_of(saved.value)) in inputs:
                 kept.append(saved)
             elif parts := self._parts_to_check(saved.value):
                 dropped += parts
                 self._witnessed.append(place)
                 saved.value, saved.dropped = None, True
         if dropped:
-            with compat.plain_ops():
+            with compat.tensors.plain_ops():
                 self._witness = Witness(dropped)
             self._runtime.recorder.track(self._witness.values)
         for saved in kept:
@@ -174,15 +174,15 @@ class Recomputation:
         return [tensor] if is_dense and tensor.device == self._runtime.comm.device else []
 
     def run_hook(self, hook: Callable[..., Any], args: tuple[Any, ...]) -> Any:
-        tensors = [leaf for leaf in compat.flatten(args[1:])[0] if isinstance(leaf, Tensor)]
+        tensors = [leaf for leaf in compat.tensors.flatten(args[1:])[0] if isinstance(leaf, Tensor)]
         kwargs = args[2] if len(args) > 2 and type(args[2]) is dict else {}
         if self._replayed is not None:
             effects = next(self._replayed, None) or self._refuse("called more hooks than in its forward pass")
             for index, value in effects.written.items():
                 tensors[index].copy_(value)
-            kwargs.update(compat.map_tensors(torch.clone, effects.kwargs or {}))
+            kwargs.update(compat.tensors.map_tensors(torch.clone, effects.kwargs or {}))
             effects.after.restore()
-            return compat.map_tensors(torch.clone, effects.result)
+            return compat.tensors.map_tensors(torch.clone, effects.result)
         before, given = [(_version(t), t.requires_grad) for t in tensors], {k: id(v) for k, v in kwargs.items()}
         outer, self._in_hook = self._in_hook, True
         try:
@@ -192,7 +192,7 @@ class Recomputation:
         if not outer:
             written = {n: copy_of(t) for n, t in enumerate(tensors) if (_version(t), t.requires_grad) != before[n]}
             changed = {key: value for key, value in kwargs.items() if id(value) != given.get(key)}
-            copies = compat.map_tensors(self._remember, (result, changed))
+            copies = compat.tensors.map_tensors(self._remember, (result, changed))
             after = self._before.present()
             self._effects.append(_Effects(copies[0], written, copies[1], after))
         return result
@@ -225,7 +225,7 @@ class Recomputation:
         for model in {weight.model for weight in self._weights}:
             narrow_for_recomputation(model)
         again = self._second_run()
-        with compat.plain_ops():
+        with compat.tensors.plain_ops():
             parts = [part for place in self._witnessed for part in self._parts_to_check(again[place])]
             assert self._witness is not None
             contradicted = self._witness.contradicts(parts)
@@ -260,7 +260,7 @@ class Recomputation:
 
         found = {x: self._unpack(self._inputs[x.key]) for x in self._leaves if isinstance(x, _Input)}
         found = {x: t if _is_weight(t) else t.detach().requires_grad_(x.requires_grad) for x, t in found.items()}
-        args, kwargs = compat.unflatten(
+        args, kwargs = compat.tensors.unflatten(
             [found[x] if isinstance(x, _Input) else x for x in self._leaves], self._structure
         )
         with contextlib.ExitStack() as stack:
@@ -306,4 +306,4 @@ def _is_activation(tensor: Tensor) -> bool:
 
 
 def _version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else compat.version(tensor)
+    return 0 if tensor.is_inference() else compat.tensors.version(tensor)

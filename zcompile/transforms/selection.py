@@ -31,7 +31,7 @@ def _why_not_tiled(module: Any) -> str:
     if language and not is_causal(module.loss_function):
         return "it has a loss_function of its own"
     part = module.lm_head if language else module
-    if any(map(compat.is_dtensor, part.parameters())):
+    if any(map(compat.distributed.is_dtensor, part.parameters())):
         return "tensor parallelism has split it"
     if any(hasattr(layer, "track_running_stats") for layer in part.modules()):
         return "it normalizes over the batch"

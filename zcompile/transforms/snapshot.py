@@ -20,12 +20,14 @@ Table = dict[Any, Any]
 class Snapshot:
     """What a module's code reads beside its input tensors: attributes, buffers, hooks, and random generators."""
 
-    def __init__(self, tables: compat.ModuleTables, device: torch.device, arguments: Iterable[Any] = ()) -> None:
+    def __init__(
+        self, tables: compat.modules.ModuleTables, device: torch.device, arguments: Iterable[Any] = ()
+    ) -> None:
         """It also covers the objects that the attributes and the call's other `arguments` lead to."""
         self._state_count = len(tables.state)
         self._reachable = Reachable(tables.state, [*arguments, *generators(device)])
         self._tables = [*tables.all, *self._reachable.dicts]
-        self._versions = [(t, compat.version(t)) for t in self._reachable.tensors if not t.is_inference()]
+        self._versions = [(t, compat.tensors.version(t)) for t in self._reachable.tensors if not t.is_inference()]
         self._capture(values=True)
 
     def present(self, values: bool = True) -> Snapshot:
@@ -59,7 +61,9 @@ class Snapshot:
     def restored(self) -> Iterator[None]:
         present = self.present(values=False)
         # Tensors inside containers can be large, so only those that have been written to are copied.
-        written = [(tensor, copy_of(tensor)) for tensor, version in self._versions if compat.version(tensor) != version]
+        written = [
+            (tensor, copy_of(tensor)) for tensor, version in self._versions if compat.tensors.version(tensor) != version
+        ]
         lengths = [(items, len(items)) for items in self._reachable.long_lists]
         try:
             self.restore()
@@ -93,7 +97,7 @@ def copy_of(tensor: Tensor) -> Tensor:
     return tensor.detach().clone().requires_grad_(tensor.requires_grad)
 
 
-def users_hooks(tables: compat.ModuleTables) -> list[tuple[Table, int, Callable[..., Any]]]:
+def users_hooks(tables: compat.modules.ModuleTables) -> list[tuple[Table, int, Callable[..., Any]]]:
     """Forward hooks, but for torch's and ours. Those are a part of what a module computes."""
     hooks = [(table, key, hook) for table in tables.hooks if table for key, hook in table.items()]
     return [
@@ -102,7 +106,7 @@ def users_hooks(tables: compat.ModuleTables) -> list[tuple[Table, int, Callable[
 
 
 @contextlib.contextmanager
-def replacing_hooks(tables: compat.ModuleTables, stand_in: Callable[[Any], Any]) -> Iterator[None]:
+def replacing_hooks(tables: compat.modules.ModuleTables, stand_in: Callable[[Any], Any]) -> Iterator[None]:
     """Under their own keys, so that their handles still remove them."""
     hooks = users_hooks(tables)
     for table, key, hook in hooks:

@@ -55,7 +55,7 @@ def install(model: Any, tokens: int) -> None:
     tiling.install(model.lm_head, tokens, _project)
     model.loss_function = functools.partial(_loss, model.loss_function)
     parameters = list(inspect.signature(type(model).forward).parameters)[1:]
-    compat.only_inlined(_without_logits.__code__)
+    compat.dynamo.only_inlined(_without_logits.__code__)
     wrap.wrap(model, "_forward_inside_tiled_loss", functools.partial(_without_logits, parameters.index("labels")))
 
 

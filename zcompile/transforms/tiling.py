@@ -86,7 +86,7 @@ def _on_tiles(
             tiling_checks.refuse(module, "does not keep its input's shape")
         return result.to(dtype or rows.dtype)
 
-    with compat.autograd_inside_operator(), compat.with_parameters(module, weights):
+    with compat.autograd.autograd_inside_operator(), compat.modules.with_parameters(module, weights):
         yield compute
 
 

@@ -27,11 +27,11 @@ def switches(module: nn.Module) -> Tensor:
 
     def mark(value: Any) -> Any:
         if isinstance(value, Tensor):
-            return id(value), value.is_inference() or compat.version(value)
+            return id(value), value.is_inference() or compat.tensors.version(value)
         names = type(value) is list and all(isinstance(item, str) for item in value)
         return value if names or type(value) in (bool, int, float, str) else None
 
-    attributes = ((vars(part) | compat.own_buffers(part)).items() for part in module.modules())
+    attributes = ((vars(part) | compat.modules.own_buffers(part)).items() for part in module.modules())
     found = [[(name, known) for name, value in own if (known := mark(value)) is not None] for own in attributes]
     digest = hashlib.blake2b(repr(found).encode(), digest_size=DIGEST_BYTES).digest()
     return torch.tensor(list(digest), dtype=torch.uint8, device="cpu")
@@ -44,7 +44,7 @@ def refuse(module: nn.Module, fault: str) -> NoReturn:
 def require_repeatable(module: nn.Module, state: Tensor) -> None:
     if not torch.equal(state[-DIGEST_BYTES:], switches(module)):
         refuse(module, "has been switched since its forward pass, as by eval(), set_adapter or a new attribute")
-    if any(compat.forward_hooks(part) for part in module.modules() if part is not module):
+    if any(compat.modules.forward_hooks(part) for part in module.modules() if part is not module):
         refuse(module, "has a forward hook inside it, whose tensors have no gradients")
 
 
@@ -55,7 +55,7 @@ def require_token_by_token(module: Any, compute: Callable[..., Tensor], rows: Te
         return
     tokens = token.repeat(_TRIED_TOKENS, 1)
     tokens[1::2] = torch.nan
-    with Snapshot(compat.module_tables(module), rows.device).restored(), ConstantNoise(), torch.no_grad():
+    with Snapshot(compat.modules.module_tables(module), rows.device).restored(), ConstantNoise(), torch.no_grad():
         try:
             sequence = compute(tokens[None], None)[0]
             tile = compute(tokens, None)

@@ -54,5 +54,5 @@ def differs(first: Tensor, second: Tensor, sizes: list[int], tolerance: float) -
     expected = first.to(wide)
     rows = torch.stack([second - expected, expected]).nan_to_num_(0, 0, 0)
     pieces = [piece for row in rows for piece in row.split(sizes)]
-    errors, scales = torch.stack(compat.foreach_norm(pieces)).view(2, -1)
+    errors, scales = torch.stack(compat.tensors.foreach_norm(pieces)).view(2, -1)
     return (errors > tolerance * scales).any()

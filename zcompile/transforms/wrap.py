@@ -34,7 +34,7 @@ def wrap(module: nn.Module, slot: str, around: Around, name: str = "forward") ->
     def method(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         return around(self, inner(self, slot, name), args, kwargs)
 
-    if not compat.never_starts_a_graph(inner(module, slot, name) if own else getattr(type(module), name)):
+    if not compat.dynamo.never_starts_a_graph(inner(module, slot, name) if own else getattr(type(module), name)):
         method.__code__ = _only_inlined(method.__code__)  # type: ignore[attr-defined]
     # Accelerate would take this wrapper off with its own, by following `__wrapped__`.
     vars(method)["__signature__"] = inspect.signature(vars(method).pop("__wrapped__"))
@@ -45,7 +45,7 @@ def wrap(module: nn.Module, slot: str, around: Around, name: str = "forward") ->
 @functools.cache
 def _only_inlined(code: types.CodeType) -> types.CodeType:
     """The wrapper then runs as Python, and the graph starts in the inner method."""
-    return compat.only_inlined(code.replace())
+    return compat.dynamo.only_inlined(code.replace())
 
 
 def _in_place(module: nn.Module, slot: str, name: str) -> bool:
@@ -62,4 +62,4 @@ def inner(module: nn.Module, slot: str, name: str = "forward") -> Callable[..., 
     return functools.partial(getattr(type(module), name), module) if found is None else found
 
 
-compat.only_inlined(inner.__code__)
+compat.dynamo.only_inlined(inner.__code__)

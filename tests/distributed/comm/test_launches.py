@@ -37,7 +37,7 @@ def steps(model, run, **inputs):
 def llama_8b_among_8_ranks(compiled):
     """On the transport that NCCL gets. The meta device has no collectives, so these only count."""
     dist.destroy_process_group()
-    compat.register_fake_backend()
+    compat.distributed.register_fake_backend()
     dist.init_process_group("fake", store=dist.HashStore(), rank=0, world_size=8)
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(transformers.LlamaConfig(**LLAMA_8B), dtype="bfloat16")
@@ -46,7 +46,7 @@ def llama_8b_among_8_ranks(compiled):
     with (
         mock.patch.object(choice, "transport_for", lambda *_: transport.NativeTransport(dist.group.WORLD)),
         mock.patch.multiple(compat.distributed, _GATHER=launch, _GATHERS=launch, _REDUCE=launch, _REDUCES=launch),
-        mock.patch.object(compat, "start_all_to_alls", lambda *_: [launch()]),
+        mock.patch.object(compat.distributed, "start_all_to_alls", lambda *_: [launch()]),
     ):
         zcompile.shard(model, compiler="aot_eager")
         for block in model.model.layers if compiled else ():

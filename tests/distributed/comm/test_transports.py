@@ -17,7 +17,7 @@ from zcompile.comm.transport import NativeTransport, PairwiseTransport, SoloTran
 
 
 def store(name):
-    return dist.PrefixStore(name, compat.default_store())
+    return dist.PrefixStore(name, compat.distributed.default_store())
 
 
 @pytest.mark.parametrize("kind", ["native", "pairwise"])

@@ -53,7 +53,7 @@ def test_a_save_leaves_no_key_in_the_store(tmp_path):
     for _ in range(3):
         zcompile.save_checkpoint(tmp_path, model, keep=1)
         dist.barrier()
-        counts.append(compat.default_store().num_keys())
+        counts.append(compat.distributed.default_store().num_keys())
         dist.barrier()
     assert counts[1] == counts[2]
 

@@ -30,7 +30,7 @@ def on_all(work, items):
 
 @contextlib.contextmanager
 def ranks(world=WORLD):
-    with mock.patch.object(compat, "default_store", return_value=dist.HashStore()):
+    with mock.patch.object(compat.distributed, "default_store", return_value=dist.HashStore()):
         clients = on_all(lambda rank: join(rank, world), range(world))
     try:
         yield clients
@@ -177,7 +177,7 @@ def test_a_restarted_job_meets_whatever_the_last_one_left_in_the_store(survivors
         with pytest.raises(PeerError):
             meet(rank, 0.2)
 
-    with mock.patch.object(compat, "default_store", return_value=dist.HashStore()):
+    with mock.patch.object(compat.distributed, "default_store", return_value=dist.HashStore()):
         on_all(wait_in_vain, survivors)
         for process in ("second", "third"):
             with mock.patch.object(rendezvous, "_PROCESS", process):
@@ -190,6 +190,6 @@ def test_ranks_meet_through_a_number_of_keys_that_is_linear_in_them():
         meeting.store = CountingStore(meeting.store)
         return meeting.all_gather_object("topic", rank // 8)
 
-    with mock.patch.object(compat, "default_store", return_value=dist.HashStore()):
+    with mock.patch.object(compat.distributed, "default_store", return_value=dist.HashStore()):
         assert on_all(meet, range(WORLD)) == [[rank // 8 for rank in range(WORLD)]] * WORLD
     assert 0 < CountingStore.keys <= 3 * WORLD

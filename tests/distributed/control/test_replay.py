@@ -206,7 +206,7 @@ def test_a_rank_that_leaves_and_waits_for_its_peers_in_some_other_way(path):
     meetings = itertools.count()
 
     def meet(trial):
-        store, key = compat.default_store(), f"meeting {path} {next(meetings)}"
+        store, key = compat.distributed.default_store(), f"meeting {path} {next(meetings)}"
         store.add(key, 1)
         while store.add(key, 0) < trial.world:
             time.sleep(0.01)
@@ -217,7 +217,7 @@ def test_a_rank_that_leaves_and_waits_for_its_peers_in_some_other_way(path):
 
 @on_ranks(2)
 def test_a_rank_that_compiles_in_mid_pass_goes_on_replaying():
-    compile_aot_eager = compat.compile_aot_eager
+    compile_aot_eager = compat.lowering.compile_aot_eager
 
     def slowly(*arguments):
         time.sleep(5)  # A rank that is merely idle for so long would drain.
@@ -231,7 +231,7 @@ def test_a_rank_that_compiles_in_mid_pass_goes_on_replaying():
             def call(number, block, x):
                 if (step, number, trial.rank) != (4, 2, 1):
                     return block(x)
-                with mock.patch.object(compat, "compile_aot_eager", slowly):
+                with mock.patch.object(compat.lowering, "compile_aot_eager", slowly):
                     return block(x.t().contiguous().t())  # Other strides need another graph, of the same schedule.
 
             return run(trial.inputs(2, WIDTH).requires_grad_(), call).square().mean()

@@ -52,7 +52,7 @@ def test_each_matrix_is_orthogonalized_once_and_replicas_stay_equal(replicas):
     mesh = init_device_mesh("cpu", (replicas, 4 // replicas), mesh_dim_names=("dp_replicate", "dp_shard"))
     matches_unsharded(script, "eager", 1e-3, mesh=mesh)
     trial, calls = Trial("eager", mesh=mesh), [None] * 4
-    with mock.patch.object(compat, "newton_schulz", wraps=compat.newton_schulz) as counted:
+    with mock.patch.object(compat.optimizers, "newton_schulz", wraps=compat.optimizers.newton_schulz) as counted:
         script(trial)
     dist.all_gather_object(calls, (counted.call_count, trial.seen))
     assert sum(number for number, _ in calls) == 3 * (6 + 7 + 2 + 12)

@@ -19,7 +19,7 @@ import zcompile
 from zcompile import compat
 from zcompile.comm import process_group
 
-pytestmark = pytest.mark.skipif(not compat.DTENSOR_SUBCLASSES, reason="needs torch 2.13")
+pytestmark = pytest.mark.skipif(not compat.distributed.DTENSOR_SUBCLASSES, reason="needs torch 2.13")
 
 
 @functools.cache
@@ -174,7 +174,7 @@ def test_what_is_refused_or_left_exact():
     with pytest.raises(ValueError, match="tensor parallelism has split it"):
         zcompile.shard(split(build()), mesh=mesh(), tile_tokens=2, tile_modules=["1"])
     model = zcompile.shard(split(build()), mesh=mesh(), quantize_weights=True, compiler="aot_eager")
-    assert [bool(compat.local_of(model[n].weight)._weight.quantizer) for n in (0, 1)] == [False, True]
+    assert [bool(compat.distributed.local_of(model[n].weight)._weight.quantizer) for n in (0, 1)] == [False, True]
     with pytest.raises(RuntimeError, match="Call parallelize_module first"):
         parallelize_module(
             zcompile.shard(build(), mesh=mesh()), mesh()["tp"], {"1": ColwiseParallel()}, src_data_rank=None

@@ -56,9 +56,10 @@ class _Converted(Checkpoint):
         hollow = {key for key, value in tensors.items() if contents.partitioned and not value.numel()} - buffers
         model = {key: whole(value) if key in tensors else value for key, value in state.items() if key not in hollow}
         model = _plain_keys(model | contents.frozen | masters)
-        shared = (set(map(compat.plain_key, hollow)) & ties.keys()) - model.keys()
+        shared = (set(map(compat.dynamo.plain_key, hollow)) & ties.keys()) - model.keys()
         tied = {key: ties[key] for key in shared} | {
-            compat.plain_key(a): compat.plain_key(b) for a, b in dict(contents.model.get("shared_params") or {}).items()
+            compat.dynamo.plain_key(a): compat.dynamo.plain_key(b)
+            for a, b in dict(contents.model.get("shared_params") or {}).items()
         }
         tied = {key: first for key, first in tied.items() if first in model}
         model |= {key: model[first] for key, first in tied.items()}
@@ -103,7 +104,9 @@ class _Converted(Checkpoint):
         """DeepSpeed leaves out frozen parameters and empty groups. The optimizer keeps its own choice of kernel."""
         if not self._contents.groups:
             raise CheckpointError(f"{self.path} was written at stage 0, of which only the weights can be loaded.")
-        saved = [group | {"params": set(map(compat.plain_key, group["params"]))} for group in self._contents.groups]
+        saved = [
+            group | {"params": set(map(compat.dynamo.plain_key, group["params"]))} for group in self._contents.groups
+        ]
         merged = []
         for own, params in zip(optimizer.param_groups, groups):
             trained = {name for name, param in params.items() if param.requires_grad or name in self._states}
@@ -150,7 +153,7 @@ class _Converted(Checkpoint):
             if inert := _inert_in(saved[key]):
                 warnings.warn(f"client_state[{key!r}] is left out, because it holds {inert}. {_ALLOW}", stacklevel=2)
             else:  # not a view of the file
-                client[key] = compat.map_tensors(Tensor.clone, saved[key])
+                client[key] = compat.tensors.map_tensors(Tensor.clone, saved[key])
         counters = {name: saved[name] for name in _COUNTERS if name in saved}
         return {"counters": counters, "scale": scale, "scheduler": saved.get("lr_scheduler"), "client": client}
 
@@ -159,7 +162,7 @@ _ALLOW = "Reading that could run code. If you trust it, allow it with torch.seri
 
 
 def _plain_keys(values: Mapping[str, Any]) -> dict[str, Any]:
-    return {compat.plain_key(key): value for key, value in values.items()}
+    return {compat.dynamo.plain_key(key): value for key, value in values.items()}
 
 
 def _inert_in(value: Any) -> str | None:

@@ -31,7 +31,6 @@ class ConfigRecipe(Recipe):
         self._config, self._args, self._model, self._replaced = read_config(config), args, model, replaced
         self._settings = settings = self._resolve(steps=None)
         super().__init__(settings.options(model) | settings.mesh_option())
-        self.compiles = settings.compiles
         if settings.get("fp16.enabled") and (keys := [key for key in _SCALING if key in settings.under("fp16.")]):
             settings.notes.append(f"torch's GradScaler scales the loss, so fp16's {', '.join(keys)} have no effect")
         if args.process_index == 0:

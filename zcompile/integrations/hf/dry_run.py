@@ -105,7 +105,7 @@ class DryRuns:
 
 @contextlib.contextmanager
 def fake_world(ranks: int) -> Iterator[None]:
-    compat.register_fake_backend()
+    compat.distributed.register_fake_backend()
     dist.init_process_group("fake", store=dist.HashStore(), rank=0, world_size=ranks)
     try:
         yield

@@ -67,7 +67,7 @@ def load(
         runtime = runtime_of_model(shard(model.eval(), **options))
         assert runtime is not None
         group, filled = CheckpointGroup(runtime, "loading pretrained weights"), set[int]()
-        with runtime.writing("load", "loading pretrained weights"), compat.plain_ops():
+        with runtime.writing("load", "loading pretrained weights"), compat.tensors.plain_ops():
             if packs:
                 packs.take_sources(sources)
             group.each(lambda: _fill(model, sources, filled))

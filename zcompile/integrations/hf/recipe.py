@@ -32,11 +32,10 @@ def is_config(given: Given) -> bool:
 
 
 class Recipe:
-    """Our own options, where `compiler=None` selects the eager runtime."""
+    """A recipe shards each model that a trainer or an accelerator prepares, with zcompile's own options."""
 
     def __init__(self, options: Mapping[str, Any]) -> None:
-        self.compiles = options.get("compiler", "") is not None
-        self.options = checked({key: value for key, value in options.items() if key != "compiler" or self.compiles})
+        self.options = checked(options)
 
     def shard(self, model: nn.Module, trains: bool, mixed_precision: bool) -> None:
         """Under the library's `mixed_precision`, the library itself runs the model under autocast."""

@@ -32,7 +32,7 @@ _WRITER_NAMES = ("save_file", "safe_save_file")  # under which libraries import 
 def export(
     group: CheckpointGroup, model: nn.Module, folder: Path, dtype: torch.dtype | None, trainable_only: bool
 ) -> Path:
-    split, own = checkpoint_runtime(model) is not runtime_of_model(model), compat.unwrap_compiled(model)
+    split, own = checkpoint_runtime(model) is not runtime_of_model(model), compat.dynamo.unwrap_compiled(model)
     if not (has_adapters(own) or trainable_only) and any(map(packed.is_packed, own.parameters())):
         refuse_cast(dtype)
     if has_adapters(own) and split:
@@ -101,7 +101,7 @@ def _rebind_writer(old: object, new: object) -> None:
 
 def _drop_wrappers_from_keys(module: nn.Module, state: dict[str, Any], *args: Any) -> None:
     for key in list(state):
-        state[compat.plain_key(key)] = state.pop(key)
+        state[compat.dynamo.plain_key(key)] = state.pop(key)
 
 
 def _note_cast(path: Path, dtype: str) -> None:

@@ -86,7 +86,7 @@ class ZCompileFabricStrategy(DDPStrategy):
 def _sorted(state: Mapping[str, Any]) -> tuple[nn.Module | None, list[Optimizer], dict[str, Any]]:
     """The sharded modules as one, their optimizers by key, and all else."""
     modules = {
-        key: compat.unwrap_compiled(value)
+        key: compat.dynamo.unwrap_compiled(value)
         for key, value in state.items()
         if isinstance(value, nn.Module) and model_of(value)
     }

@@ -32,9 +32,7 @@ class Sharder:
 
     def __init__(self, arguments: Mapping[str, Any]) -> None:
         self.lightnings = {key: value for key, value in arguments.items() if key in _LIGHTNINGS}
-        self._compiles = arguments.get("compiler", "") is not None
-        left_out = (*_LIGHTNINGS, *([] if self._compiles else ["compiler"]))
-        self._options = checked({key: value for key, value in arguments.items() if key not in left_out})
+        self._options = checked({key: value for key, value in arguments.items() if key not in _LIGHTNINGS})
         self._parsed = parsed = Options.parse(self._options)
         if parsed.param_dtype:
             raise ValueError(
@@ -56,7 +54,7 @@ class Sharder:
             keep_master_weights(module)
 
     def compiled(self, module: nn.Module) -> nn.Module:
-        return compile_with(module, self._options.get("compiler"), {}) if self._compiles else module
+        return compile_with(module, self._options, {})
 
 
 def empty(enabled: bool | None) -> contextlib.AbstractContextManager[Any]:

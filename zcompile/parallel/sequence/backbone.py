@@ -171,7 +171,7 @@ class Pass:
 
         def change(name: str, value: Any) -> Any:
             if type(value) is tuple or (name == "position_embeddings" and type(value) is dict):
-                return compat.map_tensors(functools.partial(change, name), value)
+                return compat.tensors.map_tensors(functools.partial(change, name), value)
             if not isinstance(value, Tensor) or not value.ndim or name.endswith(("mask", "bias")) or "seq_lens" in name:
                 return value
             dim = -2 if value.ndim > 2 and name != "position_ids" else -1
@@ -201,7 +201,7 @@ class Pass:
             part, self._tokens, f"the results of {some(self._visited, 3)} ({digest(self._visited)[:6]})"
         )
         self._visited = []
-        self._joined = (whole, 0 if whole.is_inference() else compat.version(whole), part)
+        self._joined = (whole, 0 if whole.is_inference() else compat.tensors.version(whole), part)
         return (whole, *output[1:]) if isinstance(output, tuple) else whole
 
     def slice_again(self, hidden: Tensor) -> Tensor:
@@ -245,8 +245,8 @@ def _is_same(hidden: Tensor, whole: Tensor, version: int) -> bool:
     node: Any = hidden.grad_fn
     while node not in (None, whole.grad_fn) and node.name() in ("AliasBackward0", "SliceBackward0", "ViewBackward0"):
         node = node.next_functions[0][0]
-    watched = any(tensor.retains_grad or compat.has_user_hooks(tensor) for tensor in (hidden, whole))
-    alike = (hidden.shape, hidden.stride(), compat.version(whole)) == (whole.shape, whole.stride(), version)
+    watched = any(tensor.retains_grad or compat.tensors.has_user_hooks(tensor) for tensor in (hidden, whole))
+    alike = (hidden.shape, hidden.stride(), compat.tensors.version(whole)) == (whole.shape, whole.stride(), version)
     return node is whole.grad_fn and alike and not watched
 
 

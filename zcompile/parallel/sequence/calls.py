@@ -18,16 +18,16 @@ Around = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 @contextlib.contextmanager
 def intercepted(arounds: Mapping[nn.Module, Around]) -> Iterator[None]:
     """On this thread. It lies outside a module's hooks, graphs and recomputation, which so see only what it passes."""
-    thread, before = threading.get_ident(), {module: compat.replaced_call(module) for module in arounds}
+    thread, before = threading.get_ident(), {module: compat.modules.replaced_call(module) for module in arounds}
 
     def call(around: Around, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return around(inner, args, kwargs) if threading.get_ident() == thread else inner(*args, **kwargs)
 
     for module, around in arounds.items():
-        inner = before[module] or functools.partial(compat.call_module, module)
-        compat.replace_call(module, functools.partial(call, around, inner))
+        inner = before[module] or functools.partial(compat.modules.call_module, module)
+        compat.modules.replace_call(module, functools.partial(call, around, inner))
     try:
         yield
     finally:
         for module, inner in before.items():
-            compat.replace_call(module, inner)
+            compat.modules.replace_call(module, inner)

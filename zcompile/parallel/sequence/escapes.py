@@ -26,17 +26,17 @@ class SlicedNodes:
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
-        first = compat.next_node_number()
+        first = compat.autograd.next_node_number()
         try:
             yield
         finally:
-            if span := range(first, compat.next_node_number()):
+            if span := range(first, compat.autograd.next_node_number()):
                 self._spans.setdefault(threading.get_ident(), deque(maxlen=_MOST_SPANS)).append(span)
 
     def refuse_other_gradients(self) -> None:
         """Inside a backward pass."""
         for thread, spans in list(self._spans.items()):
-            if node := _first_within(compat.backward_roots(thread), spans):
+            if node := _first_within(compat.frames.backward_roots(thread), spans):
                 raise ShardingError(
                     f"With sequence_parallel, the loss uses a tensor ({node.name()}) that was computed on one rank's "
                     "slice of the tokens, so its gradients would be wrong. A hook or an attribute has carried it out "
@@ -55,7 +55,7 @@ def _first_within(roots: list[Any], spans: deque[range]) -> Any:
         following = [edge for edge, _ in node.next_functions]
         # Autocast keeps a weight's cast, and may use it again outside the blocks.
         is_cast_weight = node.name() == "ToCopyBackward0" and hasattr(following[0], "variable")
-        number = compat.node_number(node)
+        number = compat.autograd.node_number(node)
         if not is_cast_weight and any(number in span for span in spans):
             return node
         pending += following

@@ -64,13 +64,13 @@ class Group:
 
     def watch_backward(self) -> None:
         """Once in each backward pass that reaches the slices."""
-        backward = compat.backward_id()
+        backward = compat.autograd.backward_id()
         if backward in (None, self._watched_backward):
             return
         self._watched_backward = backward
         meetings, finished = runtime_of(self.model).meetings, list[bool]()
-        compat.after_backward(lambda: finished.append(True))
-        compat.when_backward_ends(lambda: None if finished else meetings.note_exception(_IN_BACKWARD))
+        compat.autograd.after_backward(lambda: finished.append(True))
+        compat.autograd.when_backward_ends(lambda: None if finished else meetings.note_exception(_IN_BACKWARD))
         self.sliced_nodes.refuse_other_gradients()
 
     def _meet(self, tag: list[Any], what: str, starts_pass: bool = False) -> Outcome:
@@ -128,7 +128,7 @@ class Group:
 
 def marks_of(batch: Mapping[str, Any]) -> list[int]:
     """One number for each of `_NAMED`, and one for all other tensors. This waits for the device."""
-    with compat.plain_ops():
+    with compat.tensors.plain_ops():
         found = {name: (v.shape, fingerprint(v)) for name, v in batch.items() if isinstance(v, Tensor)}
     numbers = {name: as_numbers(mark) for name, mark in found.items()}
     named = [numbers.pop(name, None) for name in _NAMED]

@@ -38,8 +38,8 @@ class WatchedHook:
 
 def watch(module: nn.Module) -> list[WatchedHook]:
     """Those on `module` and inside it. Global hooks are not the model's, and are left alone."""
-    tables = compat.module_tables(module)
-    own = tables._replace(hooks=tables.hooks[: -compat.GLOBAL_HOOK_TABLES])
+    tables = compat.modules.module_tables(module)
+    own = tables._replace(hooks=tables.hooks[: -compat.modules.GLOBAL_HOOK_TABLES])
     watched = []
     for table, key, hook in users_hooks(own):
         if not str(getattr(hook, "__module__", "")).startswith(_LIBRARIES):
@@ -49,5 +49,5 @@ def watch(module: nn.Module) -> list[WatchedHook]:
 
 
 def _state_of(values: Any) -> list[tuple[int, int]]:
-    tensors = (leaf for leaf in compat.flatten(values)[0] if isinstance(leaf, Tensor))
-    return [(id(tensor), 0 if tensor.is_inference() else compat.version(tensor)) for tensor in tensors]
+    tensors = (leaf for leaf in compat.tensors.flatten(values)[0] if isinstance(leaf, Tensor))
+    return [(id(tensor), 0 if tensor.is_inference() else compat.tensors.version(tensor)) for tensor in tensors]

@@ -107,7 +107,7 @@ def _exchange(parts: Tensor, key: Tensor, token: Tensor | None, derivative: int)
     """Each rank gets its row of every rank's `parts`."""
     serial, number = key.tolist()
     group, step = _groups[serial], f"attention in the {'backward ' * derivative or 'forward '}pass"
-    with compat.plain_ops():
+    with compat.tensors.plain_ops():
         sent = parts.contiguous()
         received = torch.empty_like(sent)
         group.run("all_to_all", number, step, sent, [sent.view(group.size, -1)], [received.view(group.size, -1)])

@@ -70,7 +70,7 @@ class Trials:
         """`run` makes the call with the pass that it is given."""
         if group.model.comm.device.type == "meta" or len(self._passed) == _MOST_TRIALS:
             return
-        tables = compat.module_tables(model)
+        tables = compat.modules.module_tables(model)
         state = hash((_steering(model, tables), splits_head, torch.is_grad_enabled()))
         if state in self._passed:
             return
@@ -87,7 +87,7 @@ class Trials:
         self._passed.add(state)
 
 
-def _steering(model: nn.Module, tables: compat.ModuleTables) -> tuple[Any, ...]:
+def _steering(model: nn.Module, tables: compat.modules.ModuleTables) -> tuple[Any, ...]:
     """What decides which code runs: the modules, their public flags and names, and the hooks that change tensors."""
     modules = [(id(module), type(module)) for module in model.modules()]
     flags = [
@@ -105,18 +105,18 @@ def _changes_tensors(hook: Any) -> bool:
 
 
 @contextlib.contextmanager
-def _leaving_no_trace(model: nn.Module, group: Group, tables: compat.ModuleTables) -> Iterator[None]:
+def _leaving_no_trace(model: nn.Module, group: Group, tables: compat.modules.ModuleTables) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(replacing_hooks(tables, lambda hook: hook if _changes_tensors(hook) else _nothing))
         stack.enter_context(Snapshot(tables, group.model.comm.device).restored())
         stack.enter_context(runtime_of(group.model).recorder.repeating())
-        if compat.allows_saved_tensors_hooks():
+        if compat.autograd.allows_saved_tensors_hooks():
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(_nothing, _refuse_backward))
         else:
             stack.enter_context(torch.no_grad())
         # The snapshot undoes these. Each module then runs eagerly, once.
         for module in model.modules():
-            compat.replace_call(module, None)
+            compat.modules.replace_call(module, None)
             if vars(module).get("gradient_checkpointing") is True:
                 vars(module)["gradient_checkpointing"] = False
             stack.enter_context(activations.unmanaged(module))
@@ -167,7 +167,7 @@ class _Trial(Pass):
         drawn[0] = True
         self._gains = 2 * torch.randn(self._copies.length, 1, generator=generator, device="cpu")
         self._is_copy = (drawn | (self._between is _Between.NOTHING)).to(device)
-        is_narrow = compat.autocast_dtype(device) or any(param.itemsize < 4 for param in backbone.parameters())
+        is_narrow = compat.tensors.autocast_dtype(device) or any(param.itemsize < 4 for param in backbone.parameters())
         self._rounding = _ROUNDING_16 if is_narrow else _ROUNDING_32
         self._while_sliced.enter_context(ConstantNoise())
         for name, module in backbone.named_modules():
@@ -241,7 +241,7 @@ class _Trial(Pass):
         return isinstance(value, Tensor) and value.ndim == 3 and value.shape[1] == self._copies.length
 
     def _is_uneven(self, value: Tensor) -> Tensor:
-        with compat.plain_ops():
+        with compat.tensors.plain_ops():
             highest, lowest = (reduce(value[:, self._is_copy], 1) for reduce in (torch.amax, torch.amin))
             return ~((highest.float() - lowest).max() <= self._rounding * highest.abs().max())
 
@@ -257,7 +257,7 @@ def _has_scalar_between(output: Tensor, source: Tensor | None) -> bool:
         seen.add(state)
         if after_scalar and getattr(node, "variable", None) is source:
             return source is not None
-        pending += [(edge, after_scalar or compat.makes_a_scalar(node)) for edge, _ in node.next_functions]
+        pending += [(edge, after_scalar or compat.autograd.makes_a_scalar(node)) for edge, _ in node.next_functions]
     return False
 
 

@@ -28,8 +28,8 @@ class Source:
         self._storage = weakref.ref(value.untyped_storage())
         self._geometry = (value.storage_offset(), value.shape, value.stride())
         self._dtype = value.dtype
-        self._base = weakref.ref(compat.view_base(value))
-        self._version = compat.version(value)
+        self._base = weakref.ref(compat.tensors.view_base(value))
+        self._version = compat.tensors.version(value)
         self._sample = _sample_of(value.detach())
         self._writes = weight.shard.writes
         _watched.add(self)
@@ -55,7 +55,9 @@ class Source:
         weight, tensor, base = self._weight(), self._tensor(), self._base()
         if weight is None or tensor is None or weight.shard.writes == self._writes or 0 in tensor.stride():
             return
-        is_rewritten = base is not None and compat.version(base) != self._version and base.numel() == tensor.numel()
+        is_rewritten = (
+            base is not None and compat.tensors.version(base) != self._version and base.numel() == tensor.numel()
+        )
         if (tensor.shape, tensor.dtype) == (param.shape, param.dtype) and not (is_rewritten or self._differs(tensor)):
             tensor.copy_(param.detach().full_tensor())  # type: ignore[attr-defined]
 
@@ -71,7 +73,7 @@ def watch(value: Tensor, weight: ShardedParam, attribute: str) -> Source | None:
     shard = weight.shard if attribute == "data" else weight.grad
     if shard is None or shard.rank_local is not None or value.is_inference() or value.is_conj() or not value.numel():
         return None
-    with compat.plain_ops():
+    with compat.tensors.plain_ops():
         is_shared = shard.local.untyped_storage().data_ptr() == value.untyped_storage().data_ptr()
         return None if is_shared else Source(value, weight, attribute)
 
@@ -81,9 +83,9 @@ def check() -> None:
 
     It compares values, since a write through `.data` leaves no new version.
     """
-    if not _watched or compat.backward_id() is not None:
+    if not _watched or compat.autograd.backward_id() is not None:
         return
-    with compat.plain_ops():
+    with compat.tensors.plain_ops():
         alive: dict[torch.device, dict[Source, Tensor]] = {}
         for source in list(_watched):
             if (tensor := source._tensor()) is None:
