@@ -159,11 +159,7 @@ def _run(
     runtime.agreement.note_call()
     if weights[0].model.called_in_no_sync != weights[0].model.no_sync:
         weights[0].model.note_call()
-    if (
-        runtime.phases.current
-        or any(weight.comm is not runtime.comm for weight in weights)
-        or _is_inside_a_leaf(weights)
-    ):
+    if runtime.write_phase or any(weight.comm is not runtime.comm for weight in weights) or _is_inside_a_leaf(weights):
         return eager(*args)
     inputs = [args[place] for place in others]
     runtime.recorder.before_graph(inputs)
@@ -176,7 +172,7 @@ def _run(
     except Exception as error:
         runtime.recorder.after_graph(())
         runtime.meetings.note_exception(type(error).__name__)  # Ending the pass may wait for ranks that wait for this.
-        if not runtime.phases.off_training_thread:
+        if not runtime.off_training_thread:
             runtime.agreement.end_pass()
         raise
     runtime.recorder.after_graph(results)

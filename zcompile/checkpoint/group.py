@@ -78,11 +78,11 @@ class CheckpointGroup:
 def _meet(runtime: Runtime, what: str, votes: Votes) -> Votes:
     """Wait for all ranks. Ctrl-C may have stopped them in different parts of a step, so they then sync gradients."""
     runtime.checks.finish()  # No file may hold weights that a failed check has spoiled.
-    if interrupts.remark() and not runtime.reducer.dirty:  # A peer that got further may be waiting at a gradient sync.
-        runtime.reducer.sync_grads(what)
+    if interrupts.remark() and not runtime.has_new_grads:  # A peer that got further may be waiting at a gradient sync.
+        runtime.sync_grads(what)
     votes = runtime.agreement.barrier(what, what, votes=votes, same_cleared=False).votes
     if votes.any("interrupted"):
-        runtime.reducer.sync_grads(what)
+        runtime.sync_grads(what)
     return votes
 
 

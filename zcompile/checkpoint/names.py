@@ -7,8 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from zcompile import compat
-from zcompile.tensor import packed
-from zcompile.tensor.guards import sources
+from zcompile.tensor import packed, sources
 from zcompile.tensor.subclass import is_wrapper_weight, weight_of
 
 

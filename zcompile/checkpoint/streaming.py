@@ -78,7 +78,7 @@ class _Gather:
         self._tensors = list({id(tensor): tensor for item in bucket for tensor in item.sharded()}.values())
         self._seen, shards = self._state(), list(map(shard_of, self._tensors))
         with compat.tensors.plain_ops():
-            self._work = runtime.unsharder.gather(shards, [s.local.dtype for s in shards]) if shards else Work(list)
+            self._work = runtime.gather(shards) if shards else Work(list)
 
     def _state(self) -> list[tuple[Shard, int]]:
         return [(shard, shard.writes) for shard in map(shard_of, self._tensors)]

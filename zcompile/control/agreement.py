@@ -43,6 +43,7 @@ class Agreement:
         self.kernel_loads = KernelLoads(comm.streams)
         self.cleared: list[int] = []  # the gradients dropped since the last barrier
         self.needs_reconciling = False
+        self.met_at = 0  # All ranks are known to have left the write phase with this number.
         self._grad_enabled = False  # when a model was last called
         self._shared_work: set[str] = set()  # what last ran in lockstep, outside training
         self._compiled_at = -math.inf  # when the compiler was last seen running

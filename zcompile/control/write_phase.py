@@ -6,8 +6,9 @@ phase's number, its *version*.
 
 from __future__ import annotations
 
+import contextlib
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from types import FrameType
 
@@ -72,6 +73,18 @@ class WritePhases:
             callback()
         self.version += 1
         self._open = WritePhase(frame)
+
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        """Run the block in a write phase, unless this thread is in one already."""
+        if self.current:
+            yield
+            return
+        self.begin()
+        try:
+            yield
+        finally:
+            self.end()
 
     def end(self) -> None:
         self._open = None

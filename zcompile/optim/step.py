@@ -16,10 +16,9 @@ from zcompile.control import interrupts
 from zcompile.optim import low_bit, unsharded
 from zcompile.runtime.context import Runtime, runtime_of
 from zcompile.runtime.state import ShardedParam, names
-from zcompile.tensor import checks, packed
+from zcompile.tensor import checks, packed, sources
 from zcompile.tensor.extension import extension_of, inner_of
 from zcompile.tensor.gradient import take_gradient_now
-from zcompile.tensor.guards import sources
 from zcompile.tensor.making import shard_from
 from zcompile.tensor.subclass import ShardedTensor, weight_of, wrap
 
@@ -70,7 +69,7 @@ def _by_runtime(optimizer: Optimizer) -> dict[Runtime, _Pairs]:
 def _enter(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Arguments:
     frame = compat.frames.optimizer_step_frame()
     # An optimizer that another one calls is already inside the step.
-    runtimes = {runtime: weights for runtime, weights in _by_runtime(optimizer).items() if not runtime.phases.current}
+    runtimes = {runtime: weights for runtime, weights in _by_runtime(optimizer).items() if not runtime.write_phase}
 
     sources.check()
     unsharded.check(optimizer, _parameters(optimizer), list(runtimes))
@@ -86,7 +85,7 @@ def _enter(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) 
 
         def run() -> Any:
             for runtime in runtimes:
-                runtime.phases.end()
+                runtime.end_phase()
             loss = closure()
             begin()
             return loss
@@ -117,10 +116,9 @@ def _begin(runtime: Runtime, pairs: _Pairs, optimizer: Optimizer, frame: FrameTy
             extension.take_gradient_now(param)
         else:
             take_gradient_now(param)
-    if runtime.reducer.dirty or not runtime.reducer.synced:
-        runtime.reducer.sync_grads(f"{what}, with new gradients" if runtime.reducer.dirty else what)
+    runtime.sync_grads_if_needed(f"{what}, with new gradients" if runtime.has_new_grads else what)
     with compat.tensors.plain_ops():
-        runtime.unsharder.detach_casts([weight.shard for weight in weights])
+        runtime.detach_casts([weight.shard for weight in weights])
     # State that was loaded or made before the step is whole. Keep only the rows of it from here on.
     states = [state.values() for state in optimizer.state.values() if isinstance(state, dict)]
     any_whole = any([value.ndim for state in states for value in state if type(value) is Tensor])
@@ -132,11 +130,8 @@ def _begin(runtime: Runtime, pairs: _Pairs, optimizer: Optimizer, frame: FrameTy
         if type(param) is ShardedTensor
     }
     key = ("step", [weight.id for weight in weights], len(whole))
-    runtime.budget.step_votes = runtime.agreement.barrier(key, what, votes=runtime.budget.votes_for_step(weights)).votes
-    runtime.phases.begin(frame)
-    runtime.rank_local.before_step(weights)
+    runtime.begin_step(weights, key, what, frame)
     interrupts.forget()
-    runtime.reducer.synced = False
     for weight in weights:
         weight.shard.edits = ()
         weight.grad_source = None
@@ -153,14 +148,10 @@ def _begin(runtime: Runtime, pairs: _Pairs, optimizer: Optimizer, frame: FrameTy
 @compiler.disable
 def _leave(optimizer: Optimizer) -> None:
     frame, runtimes = compat.frames.optimizer_step_frame(), _by_runtime(optimizer)
-    if runtimes and low_bit.is_bitsandbytes(optimizer) and all(runtime.phases.current for runtime in runtimes):
+    if runtimes and low_bit.is_bitsandbytes(optimizer) and all(runtime.write_phase for runtime in runtimes):
         low_bit.shard_scales(optimizer)
     for runtime, pairs in runtimes.items():
-        if runtime.phases.current and runtime.phases.current.frame is frame:
-            runtime.phases.end()
-        if not runtime.phases.current:
-            runtime.gate.after_step([weight for _, weight in pairs])
-            runtime.agreement.next_step()
-            if compat.autograd.backward_id() is None:
-                runtime.follow_training_stream()
-            runtime.budget.end_step(weight for _, weight in pairs)
+        if runtime.write_phase and runtime.write_phase.frame is frame:
+            runtime.end_phase()
+        if not runtime.write_phase:
+            runtime.end_step([weight for _, weight in pairs])

@@ -112,14 +112,14 @@ def _require_alike(
         runtime: next(iter(runtime.registry.params.values()), None) for runtime in runtimes or among or live_runtimes()
     }
     runtime = max(filter(held.get, held), key=lambda runtime: len(runtime.client.names), default=None)
-    if runtime is None or len(runtime.client.names) == 1 or runtime.phases.current:
+    if runtime is None or len(runtime.client.names) == 1 or runtime.write_phase:
         return
     with compat.tensors.plain_ops():
         marks = as_numbers([fingerprint([param, param.grad]) for param in params])
     what = f"stepping {names[0]}, which is not sharded"
     # Peers that have read a gradient are waiting at its fence.
-    if runtimes and (runtime.reducer.dirty or not runtime.reducer.synced):
-        runtime.reducer.sync_grads(what)
+    if runtimes:
+        runtime.sync_grads_if_needed(what)
     votes = Votes.of(same={"values": marks})
     verdict = runtime.agreement.try_agree(("unsharded", len(params)), what, votes=votes, training=bool(runtimes))
     if not verdict.lockstep or verdict.votes.same("values"):

@@ -151,7 +151,7 @@ def take_gradient_now(wrapper: Any) -> None:
         weight = _inner(wrapper)._weight
         assert weight is not None
         with compat.tensors.plain_ops():
-            runtime_of(weight).reducer.collect(weight, own_part(grad, wrapper).detach())
+            runtime_of(weight).add_grad(weight, own_part(grad, wrapper).detach())
 
 
 def like(wrapper: Tensor, inner: Tensor) -> Tensor:
@@ -220,7 +220,7 @@ def _dispatch(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any])
         return _norms(operator, bound, len(args))
     found: list[Tensor] = []
     replace(list(bound.values()), found.append, ShardedDTensor)
-    stepping = runtime_of(shard_of(compat.distributed.local_of(found[0]))).phases.current
+    stepping = runtime_of(shard_of(compat.distributed.local_of(found[0]))).write_phase
     target = next((name for name in bound if name in operator.written), None)
     # A plain or partial tensor that is written must get the whole result, which only DTensor's rules give.
     if operator.pointwise and ((operator.listwise or _has_parts(bound[target])) if target else stepping):

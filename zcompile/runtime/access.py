@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 import os
+import weakref
 from pathlib import Path
 
 import torch
@@ -16,6 +17,7 @@ from zcompile import compat
 from zcompile.control.agreement import Agreement
 from zcompile.control.write_phase import WritePhases
 from zcompile.errors import ShardingError
+from zcompile.runtime.partial import WAY_OUT, PartialGradient
 from zcompile.runtime.recorder import Recorder
 from zcompile.runtime.reducer import GradReducer
 from zcompile.runtime.state import CLEARING, GradAccess, Shard, ShardedParam
@@ -26,7 +28,6 @@ _ON_THE_WAY = (
     f"{_TORCH}_dynamo",
     *(f"{Path(__file__).parents[1] / folder}{os.sep}" for folder in ("compat", "runtime", "tensor", "parallel")),
 )
-WAY_OUT = "Shard with stage=1, which keeps whole gradients, or with a larger memory_budget."
 
 
 class GradGate:
@@ -36,6 +37,67 @@ class GradGate:
     ) -> None:  # fmt: skip
         self._agreement, self._phases, self._reducer, self._unsharder = agreement, phases, reducer, unsharder
         self._recorder, self._access, self._loop = recorder, access, access.loop
+
+    def get(self, weight: ShardedParam, trainable: bool, latest: Tensor | None) -> Tensor | None:
+        if latest is not None:
+            if compat.autograd.backward_id() is not None:
+                self._add_earlier_passes(weight, latest)
+            return self._shown(weight, latest)
+        if trainable and self.is_rank_local(weight):
+            return self._shown(weight, self._reducer.held.grads.get(weight))
+        self.before_access(weight, trainable)
+        if weight.grad is not None and weight.grad_tensor is None:
+            with compat.tensors.plain_ops():
+                weight.grad_tensor = self._reducer.wrap(weight.grad)
+        return weight.grad_tensor
+
+    def _shown(self, weight: ShardedParam, own: Tensor | None) -> Tensor | None:
+        held = self._reducer.held
+        if own is None:
+            return None
+        if weight in held.shown and weight in held.partial:
+            return PartialGradient.of(own, weight.name)
+        held.note_kept(weight, own)
+        return own
+
+    def _add_earlier_passes(self, weight: ShardedParam, latest: Tensor) -> None:
+        weight.showing_local_gradient = True
+        if self.is_rank_local(weight) and (earlier := self._reducer.held.grads.pop(weight, None)) is not None:
+            with compat.tensors.plain_ops():
+                earlier = earlier.to_sparse(latest.sparse_dim()) if latest.is_sparse else earlier
+                latest.add_(earlier, alpha=1 / weight.model.factor_of_pass())
+            weight.comm.compute.join()
+
+    def set(self, weight: ShardedParam, trainable: bool, value: Tensor | None, latest: Tensor | None) -> bool:
+        reducer, in_backward = self._reducer, compat.autograd.backward_id() is not None
+        if latest is not None:
+            if in_backward:
+                self._add_earlier_passes(weight, latest)
+            if value is not latest:
+                reducer.held.release(weight)
+            return True
+        if value is None and weight.live and not reducer.dirty and not in_backward:
+            self._loop.last = weight.id
+        else:
+            nowhere_else = weight.grad is None and weight.id not in reducer.computed
+            alone = in_backward or (
+                nowhere_else and (weight.model.no_sync or weight.model.keeps_local or weight in reducer.held.shown)
+            )
+            if trainable and (value is not None or alone) and self.is_rank_local(weight):
+                with compat.tensors.plain_ops():
+                    self.assign_rank_local(weight, value if value is None else plain_gradient(value))
+                return True
+            self.before_access(weight, trainable, clearing=True)
+        if value is None and weight.grad is not None:
+            self._agreement.cleared.append(weight.grad.id)
+            self.set_average(weight, None)
+        return value is None or value is weight.grad_tensor
+
+    def set_average(self, weight: ShardedParam, shard: Shard | None) -> None:
+        weight.grad, weight.grad_tensor = shard, None
+        self._reducer.set_live(weight, shard is not None)
+        if shard is not None:
+            shard.gradient_of = weakref.ref(weight)
 
     # The average
 
@@ -148,6 +210,12 @@ class GradGate:
             self._reducer.held.release(weight)
         if value is not None:
             self._reducer.hold(weight, value)
+
+
+def plain_gradient(grad: Tensor) -> Tensor:
+    if type(grad) is Tensor and not grad.is_sparse:
+        return grad
+    return grad.full_tensor() if hasattr(grad, "full_tensor") else grad.detach().to_dense()
 
 
 def _reader() -> tuple[object, bool, bool]:

@@ -1,104 +1,234 @@
-"""The `Runtime`: the parts that serve all models sharded over one set of ranks, joined together."""
+"""The `Runtime` joins the parts that serve all the models sharded over one set of ranks."""
 
 from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from types import FrameType
 
+import torch
+from torch import Tensor
+
+from zcompile import compat
 from zcompile.comm.communicator import Communicator
+from zcompile.comm.work import Work
 from zcompile.control.agreement import Agreement
 from zcompile.control.client import ControlClient
 from zcompile.control.device_checks import DeviceChecks
 from zcompile.control.meetings import Meetings
 from zcompile.control.peer_transfers import PeerTransfers
 from zcompile.control.shard_server import ShardServer
-from zcompile.control.write_phase import WritePhases
+from zcompile.control.write_phase import WritePhase, WritePhases
 from zcompile.errors import ShardingError
 from zcompile.planning.buckets import least_depth
+from zcompile.planning.profile import Cost
 from zcompile.runtime.access import GradGate
 from zcompile.runtime.budget import Budget
+from zcompile.runtime.executor import GraphExecutor, Handle
 from zcompile.runtime.offload import Offload
 from zcompile.runtime.prefetcher import Prefetcher
 from zcompile.runtime.rank_local import RankLocalValues
 from zcompile.runtime.recorder import Recorder
 from zcompile.runtime.reducer import GradReducer
 from zcompile.runtime.registry import ShardRegistry
-from zcompile.runtime.state import ModelState, Params, PrefetchDepth, Shard, ShardedParam
+from zcompile.runtime.state import ModelState, ParamGroup, Params, PrefetchDepth, Shard, ShardedParam
 from zcompile.runtime.unshard import Unsharder
 
 _runtimes: dict[Communicator, Runtime] = {}
 
 
 class Runtime:
-    """Each part is given the parts that it needs, which are made before it. None is given the `Runtime`."""
+    """A runtime moves the weights and gradients of all the models that are sharded over one set of ranks.
 
-    has_existed = False  # in this process
+    The parts that move them are private, and the methods below are the only way to them. The public attributes are
+    services with small interfaces of their own. Each part is given the parts that it needs, and never the runtime.
+    """
 
-    def __init__(self, comm: Communicator, client: ControlClient, server: ShardServer) -> None:
-        self.comm, self.client, self.server = comm, client, server
+    has_existed = False  # It becomes true once this process has made a runtime.
+
+    def __init__(
+        self, comm: Communicator, client: ControlClient, server: ShardServer, wrap: Callable[[Shard], Tensor]
+    ) -> None:
+        """`wrap` makes the tensor that stands for a shard, which is the job of a higher layer."""
         params: Params = weakref.WeakValueDictionary()
-        self.depth = depth = PrefetchDepth(least_depth(comm.dp_group.launches))
-        self.phases = phases = WritePhases(server)
+        depth = PrefetchDepth(least_depth(comm.dp_group.launches))
+        self.comm = comm
+        self.client = client
+        self.server = server
+        self._phases = phases = WritePhases(server)
         self.agreement = agreement = Agreement(client, phases, comm)
         self.checks = DeviceChecks(comm.streams)
         self.meetings = Meetings(client)
-        self.peer_transfers = peer_transfers = PeerTransfers(client, server, comm)
+        self._peers = peers = PeerTransfers(client, server, comm)
         self.recorder = recorder = Recorder(comm, phases, params, depth)
         self.registry = registry = ShardRegistry(comm, server, phases, params, recorder.track)
         self.offload = offload = Offload(comm, recorder.track)
-        self.unsharder = unsharder = Unsharder(comm, client, agreement, phases, peer_transfers, offload, recorder.track)
-        self.prefetcher = Prefetcher(comm.compute, unsharder, agreement, phases, recorder, params, depth)
-        self.reducer = GradReducer(comm, agreement, phases, peer_transfers, server, registry, offload, recorder, depth)
-        self.gate = GradGate(agreement, phases, self.reducer, unsharder, recorder, registry.access)
-        self.budget = Budget(comm, agreement, registry, recorder, self.reducer, depth)
-        self.rank_local = RankLocalValues(comm, agreement, phases, unsharder, self.prefetcher, self.budget, params)
-        # The calls that go the other way.
+        self._unsharder = unsharder = Unsharder(comm, client, agreement, phases, peers, offload, recorder.track)
+        self._prefetcher = Prefetcher(comm.compute, unsharder, agreement, phases, recorder, params, depth)
+        self._reducer = GradReducer(comm, agreement, phases, peers, server, registry, offload, recorder, depth, wrap)
+        self._gate = GradGate(agreement, phases, self._reducer, unsharder, recorder, registry.access)
+        self.budget = Budget(comm, agreement, registry, recorder, self._reducer, depth)
+        self.rank_local = RankLocalValues(comm, agreement, phases, unsharder, self._prefetcher, self.budget, params)
+        # These four are the only calls from an earlier part to a later one.
         agreement.reconcile = self.rank_local.reconcile
-        phases.on_begin += [self.prefetcher.forget, offload.before_writes]
+        phases.on_begin += [self._prefetcher.forget, offload.before_writes]
         phases.on_end += [registry.share_new, comm.compute.join]
         recorder.on_event = self.budget.expect
         _runtimes[comm] = self
         Runtime.has_existed = True
 
+    # Weights
+
+    def unshard(self, shard: Shard, dtype: torch.dtype, for_compute: bool = True) -> Tensor:
+        """Return the unsharded value, contiguous. Others may share it, so the caller must not write to it."""
+        return self._prefetcher.read(shard, dtype, for_compute)
+
+    def gather(self, shards: Sequence[Shard], lockstep: bool | None = None) -> Work:
+        """Start making unsharded copies that are the caller's to keep. `lockstep` is a verdict that it has already."""
+        return self._unsharder.gather(shards, [shard.local.dtype for shard in shards], lockstep)
+
+    def before_module(self, group: ParamGroup, precision: tuple[bool, torch.dtype | None]) -> None:
+        """Gather the weights of a module that is about to run eagerly, and prefetch those that should follow."""
+        self.agreement.note_call()
+        if precision != group.precision:
+            self._prefetcher.expect_precision(group, precision)
+        self._prefetcher.visit(group)
+
+    def start_graph(self, handle: Handle, schedule: str, costs: Sequence[Cost]) -> GraphExecutor:
+        """Agree with the other ranks on one run of a compiled graph."""
+        return GraphExecutor(
+            handle, schedule, costs, self.agreement, self._phases, self._unsharder, self._prefetcher, self._reducer,
+            self.recorder,
+        )  # fmt: skip
+
+    def drop_prefetched(self) -> None:
+        self._prefetcher.forget()
+
+    def detach_casts(self, shards: Iterable[Shard]) -> None:
+        """Give autocast's lazy copies of `shards` values of their own, because the shards are about to change."""
+        self._unsharder.detach_casts(shards)
+
+    def await_writes(self, what: str) -> None:
+        """Wait until all peers have left the last write phase. A read in shared memory needs that."""
+        self._unsharder.await_writes(what)
+
+    # Gradients
+
+    def get_grad(self, weight: ShardedParam, trainable: bool, latest: Tensor | None) -> Tensor | None:
+        """Return what `.grad` would be under DDP. `latest` is a gradient that autograd still holds."""
+        return self._gate.get(weight, trainable, latest)
+
+    def set_grad(self, weight: ShardedParam, trainable: bool, value: Tensor | None, latest: Tensor | None) -> bool:
+        """Clear `.grad`, or assign a rank-local one. On False the caller must pass `value` to `set_average`."""
+        return self._gate.set(weight, trainable, value, latest)
+
+    def set_average(self, weight: ShardedParam, shard: Shard | None) -> None:
+        """Make `shard` the averaged gradient of `weight`. All ranks do this together."""
+        self._gate.set_average(weight, shard)
+
+    def add_grad(self, weight: ShardedParam, grad: Tensor) -> None:
+        """Take a rank-local gradient from autograd, and reduce it with its bucket."""
+        self._reducer.collect(weight, grad)
+
+    def push_grad(self, weight: ShardedParam, grad: Tensor) -> None:
+        """Send a rank-local gradient to its owners at once, whatever the other ranks are doing."""
+        self._reducer.send([weight], [grad], agreed=None)
+
+    def before_grad_use(self, shards: Iterable[Shard], needs_values: bool = True) -> None:
+        """Complete the gradients among `shards`, because an operator is about to use them."""
+        if self._reducer.dirty or self._reducer.averaged_early:
+            for shard in shards:
+                self._gate.before_use(shard, needs_values)
+
+    def sync_grads(self, what: str) -> None:
+        """Wait for all ranks and all reductions, and add the averages to `.grad`. `what` names the cause in errors."""
+        self._reducer.sync_grads(what)
+
+    def sync_grads_if_needed(self, what: str) -> None:
+        """Sync gradients unless a sync has delivered some, and this rank has computed none since."""
+        if self._reducer.dirty or not self._reducer.synced:
+            self._reducer.sync_grads(what)
+
+    @property
+    def has_new_grads(self) -> bool:
+        """Whether this rank has computed gradients since the last gradient sync."""
+        return self._reducer.dirty
+
+    @property
+    def has_grads_in_flight(self) -> bool:
+        """Whether it has computed any, or has joined its peers' reductions."""
+        return self._reducer.pending
+
+    # Writes
+
+    @property
+    def write_phase(self) -> WritePhase | None:
+        """The write phase that the calling thread is in."""
+        return self._phases.current
+
+    @property
+    def off_training_thread(self) -> bool:
+        return self._phases.off_training_thread
+
+    @property
+    def write_count(self) -> int:
+        """How many write phases have begun. It is the same on all ranks."""
+        return self._phases.version
+
     @contextlib.contextmanager
     def writing(self, key: object, what: str, shards: Iterable[Shard] = (), new: bool = False) -> Iterator[None]:
-        """Make sure of a write phase. A `new` operation is checked against the other ranks also inside one."""
-        if self.phases.current:
+        """Run the block in a write phase. Inside one, only a `new` operation is compared with the other ranks'."""
+        if self._phases.current:
             if new:
                 self.agreement.barrier(key, what)
             yield
             return
-        self.unsharder.detach_casts(shards)
+        self._unsharder.detach_casts(shards)
         self.agreement.barrier(key, what)
         with self.phase():
             yield
 
-    @contextlib.contextmanager
-    def phase(self) -> Iterator[None]:
-        """Straight after a barrier."""
-        self.phases.begin()
-        try:
-            yield
-        finally:
-            self.phases.end()
+    def phase(self) -> contextlib.AbstractContextManager[None]:
+        """Run the block in a write phase, for a caller that has just passed a barrier."""
+        return self._phases.entered()
 
-    def follow_training_stream(self) -> None:
-        """After an optimizer's step. A job that trains on a stream of its own should not be a guest for ever."""
-        if self.comm.compute.has_guest() and not self.reducer.pending:
+    def begin_step(self, weights: list[ShardedParam], key: object, what: str, frame: FrameType | None) -> None:
+        """Open the write phase of an optimizer's step. It lasts until `end_phase`, or until `frame` raises."""
+        self.budget.step_votes = self.agreement.barrier(key, what, votes=self.budget.votes_for_step(weights)).votes
+        self._phases.begin(frame)
+        self.rank_local.before_step(weights)
+        self._reducer.synced = False
+
+    def end_phase(self) -> None:
+        self._phases.end()
+
+    def end_step(self, weights: list[ShardedParam]) -> None:
+        """Plan the next step, after an optimizer has updated `weights`."""
+        self._gate.after_step(weights)
+        self.agreement.next_step()
+        # A job that trains on a stream of its own should not stay a guest of the first stream for ever.
+        if self.comm.compute.has_guest() and not self._reducer.pending and compat.autograd.backward_id() is None:
             for weight in self.registry.params.values():
                 weight.shard.drop_copies()
             self.comm.compute.move_here()
+        self.budget.end_step(weights)
+
+    # Lifetime
+
+    def on_heartbeat(self) -> None:
+        self._phases.tend()
+        self.agreement.tend()
 
     def close(self) -> None:
         self.client.close()
-        self.peer_transfers.close()
+        self._peers.close()
         self.comm.close()
         # With these links cut, the parts and the buffers that they hold go without a garbage collection.
-        self.phases.on_begin.clear()
-        self.phases.on_end.clear()
+        self._phases.on_begin.clear()
+        self._phases.on_end.clear()
         self.agreement.replay.forget()
-        del _runtimes[self.comm], self.recorder.on_event, self.prefetcher, self.reducer, self.gate, self.budget
+        del _runtimes[self.comm], self.recorder.on_event, self._prefetcher, self._reducer, self._gate, self.budget
         del self.agreement.reconcile, self.rank_local
 
 

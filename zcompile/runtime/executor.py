@@ -12,15 +12,19 @@ from torch import Tensor
 
 from zcompile import compat
 from zcompile.comm.work import Work
+from zcompile.control.agreement import Agreement
 from zcompile.control.ballots import Votes
+from zcompile.control.write_phase import WritePhases
 from zcompile.errors import ShardingError
 from zcompile.planning.profile import Cost
 from zcompile.planning.schedule import window_bytes
 from zcompile.planning.trace import GraphInfo
-from zcompile.runtime.context import runtime_of
 from zcompile.runtime.graph_plan import GraphPlan, Situation, schedule_of
-from zcompile.runtime.prefetcher import Copy, Forecast
+from zcompile.runtime.prefetcher import Copy, Forecast, Prefetcher
+from zcompile.runtime.recorder import Recorder
+from zcompile.runtime.reducer import GradReducer
 from zcompile.runtime.state import ShardedParam, live_weights, names, sources_of
+from zcompile.runtime.unshard import Unsharder
 
 _UNKNOWN, _NOTHING = GraphInfo("a graph"), Forecast((), frozenset(), 0)
 
@@ -62,13 +66,24 @@ class GraphExecutor:
     Looking beyond the graph's own nodes rests on the order that each rank expects, so those must agree too.
     """
 
-    def __init__(self, handle: Handle, schedule: str, costs: Sequence[Cost]) -> None:
+    def __init__(
+        self,
+        handle: Handle,
+        schedule: str,
+        costs: Sequence[Cost],
+        agreement: Agreement,
+        phases: WritePhases,
+        unsharder: Unsharder,
+        prefetcher: Prefetcher,
+        reducer: GradReducer,
+        recorder: Recorder,
+    ) -> None:
         weights, serials, versions, graph = handle
         self._weights = weights
-        self._runtime = runtime = runtime_of(weights[0])
+        self._agreement, self._unsharder, self._prefetcher, self._reducer = agreement, unsharder, prefetcher, reducer
         self._schedule = schedule_of(schedule)
         self._ops, self._uses, self._last_use = self._schedule.ops, self._schedule.uses, self._schedule.last_use
-        self._backward, self._trains = compat.autograd.backward_id() is not None, not runtime.phases.off_training_thread
+        self._backward, self._trains = compat.autograd.backward_id() is not None, not phases.off_training_thread
         for index in self._last_use:
             if weights[index].shard.version != versions[index]:
                 raise ShardingError(
@@ -85,14 +100,14 @@ class GraphExecutor:
         self._agree(plan)
         if self._trains:
             deferring = [weights[index].id for index in self._reduced if weights[index].deferring]
-            runtime.recorder.note_graph(graph, plan.points, costs, set(deferring))
+            recorder.note_graph(graph, plan.points, costs, set(deferring))
 
     def _wire_dtypes(self) -> dict[int, torch.dtype]:
         """What each weight that the graph reads travels in."""
         dtypes = self._schedule.read_dtypes
         others = [index for index, dtype in dtypes.items() if dtype is not self._weights[index].wire_dtype]
         for index in others:
-            self._runtime.prefetcher.expect_dtype(self._weights[index], dtypes[index])
+            self._prefetcher.expect_dtype(self._weights[index], dtypes[index])
         return dtypes | {index: self._weights[index].wire_dtype_for(dtypes[index]) for index in others}
 
     def _route_gradients(self) -> dict[int, None]:
@@ -117,13 +132,13 @@ class GraphExecutor:
             elif accumulates and param.requires_grad:
                 reduced[index] = None
         for model in {self._weights[index].model for index in reduced}:
-            self._runtime.reducer.note_pass(model)
+            self._reducer.note_pass(model)
         return reduced
 
     # Before the graph
 
     def _plan(self, serials: Sequence[int]) -> GraphPlan:
-        prefetcher, weights, later = self._runtime.prefetcher, self._weights, _NOTHING
+        prefetcher, weights, later = self._prefetcher, self._weights, _NOTHING
         if self._trains:
             uses = [tuple([weights[index].id for index in indices]) for indices in self._uses]
             later = prefetcher.announce(uses, weights[0].model, self._backward)
@@ -141,7 +156,7 @@ class GraphExecutor:
                 self._present[index] = copy
                 copied.append(index)
         sent = tuple([index for index in self._reduced if not weights[index].deferred])
-        held, computed = self._runtime.reducer.held, self._schedule.gradient_dtypes
+        held, computed = self._reducer.held, self._schedule.gradient_dtypes
         holding = [index for index in self._reduced if held.has(weights[index])] if held.grads or held.shown else ()
         widened = [index for index in holding if computed[index] != weights[index].grad_dtype]
         situation = Situation(
@@ -151,10 +166,10 @@ class GraphExecutor:
         return prefetcher.recall(key, GraphPlan, self._schedule, weights, situation, later, prefetcher)
 
     def _agree(self, plan: GraphPlan) -> None:
-        runtime, agreement, weights, flags = self._runtime, self._runtime.agreement, self._weights, plan.votes
-        window = window_bytes(runtime.depth.buckets, weights[0].model.buckets.nbytes)
+        agreement, weights, flags = self._agreement, self._weights, plan.votes
+        window = window_bytes(self._prefetcher._depth.buckets, weights[0].model.buckets.nbytes)
         self._stays, self._soon, self._lockstep = plan.stays, plan.soon, False
-        self._beyond = [runtime.prefetcher.weights(ids) if ids else () for ids in plan.beyond]
+        self._beyond = [self._prefetcher.weights(ids) if ids else () for ids in plan.beyond]
         if plan.moving or any(self._beyond):
             # Secondary shards come and go within a step, so the plan cannot say which there are.
             secondaries = [sources_of([w.shard for w in group]) for group in (weights, *self._beyond) if plan.is_near]
@@ -172,7 +187,7 @@ class GraphExecutor:
                 self._soon, self._beyond, window = frozenset(), [], 0
         self._moving, self._sent, self._widened, self._due = plan.moves(flags, window)
         if self._lockstep:
-            runtime.agreement.replay.unfinished = self._finish_for_peers
+            self._agreement.replay.unfinished = self._finish_for_peers
 
     # The graph's nodes
 
@@ -185,7 +200,7 @@ class GraphExecutor:
         arrived = {}
         use, self._waited = self._waited, self._waited + 1
         moved = dict(zip(self._moving[use], self._gathers.pop(use).wait())) if self._moving[use] else {}
-        after_use = self._runtime.prefetcher.after_use
+        after_use = self._prefetcher.after_use
         for index, dtype in zip(self._uses[use], self._ops[number].dtypes):
             weight, copy, last = self._weights[index], self._present.pop(index, None), self._last_use[index] == use
             unsharded = copy.wait() if copy else moved[index]
@@ -201,7 +216,7 @@ class GraphExecutor:
         """Returns the gradients that must go to autograd instead, by their indices."""
         self._reach(number)
         for_autograd = {}
-        by_index, reducer = dict(zip(self._ops[number].indices, grads)), self._runtime.reducer
+        by_index, reducer = dict(zip(self._ops[number].indices, grads)), self._reducer
         for index, grad in by_index.items():
             factor_of_pass = self._weights[index].model.gradient_factor
             if factor_of_pass and index in self._reduced and (factor := factor_of_pass()) != 1:
@@ -232,23 +247,23 @@ class GraphExecutor:
             use, self._started = self._started, self._started + 1
             if use >= len(self._uses):
                 if extra := self._beyond[use - len(self._uses)]:
-                    self._runtime.prefetcher.start(extra, self._lockstep)
+                    self._prefetcher.start(extra, self._lockstep)
             elif moving := self._moving[use]:
                 shards = [self._weights[index].shard for index in moving]
                 dtypes = [self._dtypes[index] for index in moving]
-                self._gathers[use] = self._runtime.unsharder.gather(shards, dtypes, self._lockstep, for_compute=True)
+                self._gathers[use] = self._unsharder.gather(shards, dtypes, self._lockstep, for_compute=True)
 
     def _check_done(self) -> None:
         if self._lockstep and self._reached == len(self._ops):
-            self._runtime.agreement.replay.unfinished = None
+            self._agreement.replay.unfinished = None
 
     def _pick(self, indices: Sequence[int]) -> list[ShardedParam]:
         return [self._weights[index] for index in indices]
 
     def _finish_for_peers(self) -> None:
         """The graph was interrupted, but the peers still run its collectives. If it does go on, it goes alone."""
-        runtime, reached, started, mine = self._runtime, self._reached, self._started, set(self._gathers)
-        runtime.agreement.replay.unfinished = None
+        reached, started, mine = self._reached, self._started, set(self._gathers)
+        self._agreement.replay.unfinished = None
         with compat.tensors.plain_ops():
             for number in range(reached, len(self._ops)):
                 self._reach(number)
@@ -258,6 +273,6 @@ class GraphExecutor:
                         del self._gathers[use]
                 op = self._ops[number]
                 if op.kind == "reduce" and (sent := [index for index in op.indices if index in self._sent]):
-                    runtime.reducer.send(self._pick(sent), [None] * len(sent), self._agreed_dtypes(sent))
+                    self._reducer.send(self._pick(sent), [None] * len(sent), self._agreed_dtypes(sent))
         self._lockstep, self._reached, self._started = False, reached, started
         self._beyond = [[] for _ in self._beyond]

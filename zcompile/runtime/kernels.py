@@ -11,7 +11,8 @@ from torch.utils.checkpoint import SAC_IGNORED_OPS
 from zcompile import compat
 from zcompile.ops import library
 from zcompile.planning.profile import evaluate
-from zcompile.runtime.executor import GraphExecutor, read_handle
+from zcompile.runtime.context import runtime_of
+from zcompile.runtime.executor import read_handle
 
 
 def _begin(handle: Tensor, schedule: str, profile: str, sizes: list[int]) -> Tensor:
@@ -19,7 +20,9 @@ def _begin(handle: Tensor, schedule: str, profile: str, sizes: list[int]) -> Ten
         token: Any = compat.tensors.allocator(handle.device)((1,), (1,), handle.dtype)
         call = read_handle(handle)
         token.compute = call.weights[0].comm.compute
-        token.executor = token.compute.run(GraphExecutor, call, schedule, evaluate(profile, tuple(sizes)))
+        token.executor = token.compute.run(
+            runtime_of(call.weights[0]).start_graph, call, schedule, evaluate(profile, tuple(sizes))
+        )
     return token
 
 

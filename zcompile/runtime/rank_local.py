@@ -45,6 +45,10 @@ class RankLocalValues:
         """This rank's value, with the true strides, to change and then hand back."""
         return shard.rank_local if shard.rank_local is not None else self._gather(shard, lockstep)
 
+    @property
+    def exist(self) -> bool:
+        return self._unsharder.has_rank_local_values
+
     def has_room(self, shards: Collection[Shard]) -> bool:
         """On this rank. There is always room for one."""
         held = {shard for shard in self._shards if shard.rank_local is not None}.union(shards)

@@ -150,16 +150,16 @@ class Recorder:
         self._recomputed *= kind == "use"
         self._add([Event(kind, weights, backward, self.live, deferrable=deferrable)])
 
-    def note_operator(
-        self, weight: ShardedParam, arguments: Iterable[Any], result: Tensor, multiplies: bool, unsent: int
-    ) -> None:
+    def note_operator(self, weight: ShardedParam, arguments: Iterable[Any], result: Tensor, multiplies: bool) -> None:
         """An eager operator has read `weight`, while gradients of `unsent` bytes waited for their bucket."""
         backward = compat.autograd.backward_id() is not None
         self.track_saved(arguments)
         self.track(result)
         if backward and torch.is_grad_enabled():  # a checkpoint hides what it recomputes
             self._recomputed += result.nbytes
-        unseen = self._temporaries * result.nbytes + self._recomputed + (unsent + weight.nbytes) * backward
+        unseen = (
+            self._temporaries * result.nbytes + self._recomputed + (weight.access.unsent + weight.nbytes) * backward
+        )
         event, passes = self.events[-1], 1 + backward
         if not event.graph:
             event.memory = max(event.memory, self.live + unseen)

@@ -6,7 +6,7 @@ import functools
 import itertools
 import weakref
 from collections.abc import Callable, Collection, Sequence
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -38,17 +38,16 @@ class Sent(NamedTuple):
 
 
 class GradReducer:
-    wrap: ClassVar[Callable[[Shard], Tensor]]  # makes the tensor that `.grad` returns. `tensor/__init__.py` gives it
-
     def __init__(
         self, comm: Communicator, agreement: Agreement, phases: WritePhases, peer_transfers: PeerTransfers, server: ShardServer,
-        registry: ShardRegistry, offload: Offload, recorder: Recorder, depth: PrefetchDepth,
+        registry: ShardRegistry, offload: Offload, recorder: Recorder, depth: PrefetchDepth, wrap: Callable[[Shard], Tensor],
     ) -> None:  # fmt: skip
         self._comm, self._agreement, self._phases, self._peer_transfers = comm, agreement, phases, peer_transfers
         self._server, self._registry, self._offload = server, registry, offload
         self._recorder, self._depth = recorder, depth
         self.synced = False  # gradients have arrived since the last optimizer step or clearing
         self.sync_id = 0
+        self.wrap = wrap
         self._sums: dict[int, Tensor] = {}
         self._prepared: dict[int, tuple[Shard, Tensor]] = {}  # for those sums that will become a `.grad`
         self._sent: set[int] = set()
@@ -57,7 +56,6 @@ class GradReducer:
         self._groups: dict[ParamGroup, None] = {}
         self._cutter = Cutter(0)  # for the bucket of those groups
         self._waiting: dict[ShardedParam, Tensor] = {}
-        self.unsent = 0  # the bytes of those
         self.held = HeldGradients()
         self._held = self.held.grads
         self._unsynced: dict[ModelState, bool] = {}  # whether each model's latest backward pass was under `no_sync`
@@ -113,7 +111,7 @@ class GradReducer:
     def hold_waiting(self, weight: ShardedParam) -> None:
         """The same for a gradient that waits for its bucket. It still leaves with that."""
         if (grad := self._waiting.pop(weight, None)) is not None:
-            self.unsent -= grad.nbytes
+            self._access.unsent -= grad.nbytes
             self._hold_copy(weight, grad)
 
     def _hold_copy(self, weight: ShardedParam, grad: Tensor) -> None:
@@ -150,11 +148,11 @@ class GradReducer:
             self._groups[group] = None
         known = self._waiting.get(weight)
         if known is not None:
-            self.unsent -= known.nbytes
+            self._access.unsent -= known.nbytes
             with compat.tensors.plain_ops():
                 grad = known.to(weight.grad_dtype) + grad
         self._waiting[weight] = grad
-        self.unsent += grad.nbytes
+        self._access.unsent += grad.nbytes
         # Ranks fill a leaf differently, so only what follows it can close its bucket at the same point on all.
         if self._cutter.full and not (group.leaf or group.watched) and all(w in self._waiting for w in group.weights):
             self.flush()
@@ -164,7 +162,7 @@ class GradReducer:
         if self._comm.compute.has_guest():
             return self._comm.compute.run(self.flush)
         weights = [weight for group in self._groups for weight in group.weights]
-        waiting, self._waiting, self._groups, self.unsent = self._waiting, {}, {}, 0
+        waiting, self._waiting, self._groups, self._access.unsent = self._waiting, {}, {}, 0
         if not weights:
             return
         if compat.autograd.backward_id() is not None:
@@ -274,7 +272,7 @@ class GradReducer:
         shard_id = _gradient_id(self.sync_id, weight.id)
         shard = Shard(self._comm, shard_id, weight.grad_name, rows, like.layout, like.stride, like.on_host)
         shard.gradient_of = weakref.ref(weight)
-        return shard, GradReducer.wrap(shard)
+        return shard, self.wrap(shard)
 
     # The fence
 
@@ -374,7 +372,7 @@ class GradReducer:
             else:
                 grad.local.add_(rows.to(grad.local.device))
             for tensor in self.held.release(weight) if self.held.kept and everything else ():
-                compat.tensors.become(tensor, GradReducer.wrap(grad))
+                compat.tensors.become(tensor, self.wrap(grad))
             self.set_live(weight, True)
         self.sync_id += 1
         for weight in list(self.held.kept) if everything else ():  # no rank has a gradient for these

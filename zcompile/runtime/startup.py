@@ -14,7 +14,7 @@ import secrets
 import socket
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -35,10 +35,12 @@ from zcompile.control.shard_server import ShardServer
 from zcompile.errors import PeerError, RankMismatchError, ShardingError
 from zcompile.options import Options
 from zcompile.runtime.context import Runtime
+from zcompile.runtime.state import Shard
 
 # One runtime for each set of ranks and device, so that all models' collectives fall into one order.
 _runtimes_by_ranks: dict[tuple[tuple[int, ...], Groups, torch.device], Runtime] = {}
 _joining = threading.Lock()
+Wrap = Callable[[Shard], torch.Tensor]
 
 
 def process_group(options: Options) -> dist.ProcessGroup:
@@ -69,7 +71,9 @@ def device_for(group: dist.ProcessGroup, options: Options, devices: set[torch.de
 
 
 @contextlib.contextmanager
-def join(group: dist.ProcessGroup, device: torch.device, options: Options, signature: list[str]) -> Iterator[Runtime]:
+def join(
+    group: dist.ProcessGroup, device: torch.device, options: Options, signature: list[str], wrap: Wrap
+) -> Iterator[Runtime]:
     """Join the other ranks, check that they bring the same `signature`, and hold a runtime open for new shards."""
     leave_any_pass()
     compat.wrapper.pass_over_compiled_autograd(_excludes_compiled_autograd)
@@ -99,7 +103,7 @@ def join(group: dist.ProcessGroup, device: torch.device, options: Options, signa
             raise RankMismatchError(difference)
         if runtime is None or not running:
             topology = Topology(groups, group.rank(), *places)
-            runtime = _runtimes_by_ranks[key] = _build(group, device, rendezvous, topology, token)
+            runtime = _runtimes_by_ranks[key] = _build(group, device, rendezvous, topology, token, wrap)
         yield runtime
 
 
@@ -118,7 +122,7 @@ def _announce_no_compiled_autograd() -> None:
 
 
 def _build(
-    group: dist.ProcessGroup, device: torch.device, rendezvous: Rendezvous, topology: Topology, token: str
+    group: dist.ProcessGroup, device: torch.device, rendezvous: Rendezvous, topology: Topology, token: str, wrap: Wrap
 ) -> Runtime:
     key = (rendezvous.members, topology.groups, device)
     device_streams = streams.streams_for(device)
@@ -130,7 +134,7 @@ def _build(
     rendezvous.publish(client.address)
     carrier = choice.transport_for(group, rendezvous.store, device, rendezvous.timeout)
     comm = Communicator(group, device, carrier, device_streams, topology, lambda: client.timeout, client.blame)
-    runtime, pid = Runtime(comm, client, server), os.getpid()
+    runtime, pid = Runtime(comm, client, server, wrap), os.getpid()
 
     closed = threading.Event()
 
@@ -144,8 +148,7 @@ def _build(
         runtime.close()
 
     def on_beat() -> None:
-        runtime.phases.tend()
-        runtime.agreement.tend()
+        runtime.on_heartbeat()
         if not server.shards and _joining.acquire(blocking=False):
             try:
                 if not server.shards:

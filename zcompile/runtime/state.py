@@ -80,6 +80,7 @@ class GradAccess:
 
     dirty: bool = False  # this rank has computed gradients since the last fence
     has_rank_local_values: bool = False  # some gradient has differed by rank after it was averaged
+    unsent: int = 0
     loop: GradientLoop = dataclasses.field(default_factory=GradientLoop)
 
 
@@ -306,6 +307,9 @@ class ModelState:
         if torch.is_grad_enabled() and compat.autograd.backward_id() is None:
             self.called_in_no_sync = self.no_sync
 
+    def factor_of_pass(self) -> float:
+        return 1 if self.gradient_factor is None or compat.autograd.backward_id() is None else self.gradient_factor()
+
     def require_initialized(self) -> None:
         """Called before the model runs or is saved."""
         if not self.uninitialized:
@@ -382,7 +386,7 @@ class ShardedParam:
         self.showing_local_gradient = False  # to a post-accumulate hook
         self._pin_token = residency.new_token()
         self._wire_tokens: dict[torch.dtype, int] = defaultdict(residency.new_token)
-        # The plain tensors that were last assigned to its `.data` and `.grad`. See `tensor/guards/sources.py`.
+        # The plain tensors that were last assigned to its `.data` and `.grad`. See `tensor/sources.py`.
         self.data_source: Any = None
         self.grad_source: Any = None
         self.twin: weakref.ref[ShardedParam] | None = None

@@ -31,7 +31,6 @@ class Unsharder:
     ) -> None:  # fmt: skip
         self._comm, self._client, self._agreement, self._phases = comm, client, agreement, phases
         self._peer_transfers, self._offload, self._track = peer_transfers, offload, track
-        self._awaited = 0  # the version that all peers are known to have written
         self.has_rank_local_values = False  # some shard has had one
 
     def gather(
@@ -77,14 +76,10 @@ class Unsharder:
     def await_writes(self, what: str) -> None:
         """Before a read in shared memory: peers may still be in the write phase that this rank has left."""
         version = self._phases.version
-        if self._awaited < version:
+        if self._agreement.met_at < version:
             if not self._agreement.try_agree("read in place", f"reading {what}").lockstep:
                 self._peer_transfers.await_version(version)
-            self._awaited = version
-
-    def note_lockstep(self) -> None:
-        """All ranks have come to an agreement, so they have all left the last write phase."""
-        self._awaited = self._phases.version
+            self._agreement.met_at = version
 
     def detach_casts(self, shards: Iterable[Shard]) -> None:
         """Give lazy copies their own values, before the shards change."""

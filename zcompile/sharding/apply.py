@@ -155,7 +155,7 @@ def _shard_tensor(
             model.uninitialized.append(meta_init.UninitializedParam(name, weakref.ref(weight)))
         checks.note_alias(weight, source)
         if grad is not None:
-            runtime.reducer.send([weight], [grad.detach().to_dense().to(runtime.comm.device)], agreed=None)
+            runtime.push_grad(weight, grad.detach().to_dense().to(runtime.comm.device))
     return weight
 
 

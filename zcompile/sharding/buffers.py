@@ -27,7 +27,7 @@ from zcompile.runtime.context import Runtime, runtime_of
 from zcompile.runtime.state import ModelState
 from zcompile.sharding.buffer_changes import BufferChanges, Buffers, can_travel, memory_of
 from zcompile.sharding.module_state import module_state_of
-from zcompile.tensor.guards import sources
+from zcompile.tensor import sources
 from zcompile.tensor.subclass import weight_of
 
 _BUCKET_BYTES, _MOST_PASSED = 2**26, 8
@@ -90,7 +90,7 @@ def _sync_of(model: ModelState) -> BufferSync | None:
     if not model.options.broadcast_buffers or model.comm.topology.size == 1:
         return None
     runtime = runtime_of(model)
-    if runtime.phases.off_training_thread or runtime.phases.is_open or compat.autograd.backward_id() is not None:
+    if runtime.off_training_thread or runtime.write_phase or compat.autograd.backward_id() is not None:
         return None
     return model.buffer_sync or prepare(model)
 
@@ -123,10 +123,10 @@ class BufferSync:
 
     def count_calls(self, change: int) -> None:
         self._open_calls = max(self._open_calls + change, 0)
-        self._opened_in = self._runtime.phases.version
+        self._opened_in = self._runtime.write_count
 
     def before_call(self, may_replace: bool) -> None:
-        version, model, trains = self._runtime.phases.version, self._model(), torch.is_grad_enabled()
+        version, model, trains = self._runtime.write_count, self._model(), torch.is_grad_enabled()
         assert model is not None
         if self._opened_in != version:  # An interrupt may have skipped the hook that ends a call.
             self._open_calls = 0
@@ -165,7 +165,7 @@ class BufferSync:
             if not verdict.lockstep:
                 self._go_alone({name: buffers[name] for name in changed}, trains, may_replace)
                 return False
-            runtime.unsharder.note_lockstep()
+            runtime.agreement.met_at = runtime.write_count
             self._passed = {}
             if changed or not verdict.votes.same("changes"):
                 runtime.agreement.replay.leave_out_last()  # A rank that left the script could not lend its broadcast.

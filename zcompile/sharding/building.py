@@ -36,7 +36,7 @@ class Builder:
         group = startup.process_group(options)
         device = device or startup.device_for(group, options, set())
         with (
-            startup.join(group, device, options, ["a model to build"]) as runtime,
+            startup.join(group, device, options, ["a model to build"], wrap) as runtime,
             runtime.writing("build", "starting to build a model"),
         ):
             self._keepalive = keepalive_shard(runtime)

@@ -119,10 +119,8 @@ def _retain_unsharded(weights: list[ShardedParam]) -> None:
         shards = [weight.shard for weight in weights if runtime_of(weight) is runtime]
         with compat.tensors.plain_ops():
             if any(shard.shared for shard in shards):
-                runtime.unsharder.await_writes(names(shards))
+                runtime.await_writes(names(shards))
             lacking = [s for s in shards if not s.in_place and s.retained(s.local.dtype) is None]
-            wholes = (
-                runtime.unsharder.gather(lacking, [shard.local.dtype for shard in lacking]).wait() if lacking else []
-            )
+            wholes = runtime.gather(lacking).wait() if lacking else []
         for shard, whole in zip(lacking, wholes):
             shard.retain(whole)

@@ -57,8 +57,7 @@ def on_host(
 @contextlib.contextmanager
 def _on_host(runtime: Runtime, model: nn.Module, find: Callable[[], list[Shard]]) -> Iterator[None]:
     streams = runtime.comm.streams
-    if runtime.reducer.dirty or not runtime.reducer.synced:
-        runtime.reducer.sync_grads("offloading a model")
+    runtime.sync_grads_if_needed("offloading a model")
     nested = {weight for weight in _weights(runtime, model) if weight.shard.on_host}
     with runtime.writing("offload", "offloading a model", new=True), compat.tensors.plain_ops():
         for weight in _weights(runtime, model):

@@ -30,14 +30,11 @@ def _record(module: nn.Module) -> None:
     # A module with several groups is too large to gather on entry: its later ones are gathered as they are read.
     for param in compat.modules.own_parameters(module).values():
         if weight := weight_of(param):
-            runtime, model, group = runtime_of(weight), weight.model, weight.group
-            runtime.agreement.note_call()
+            model = weight.model
             if model.called_in_no_sync != model.no_sync:
                 model.note_call()
             if model.narrowing:
                 narrow_for_recomputation(model)
-            group.watched = compat.modules.has_backward_hooks(module)
+            weight.group.watched = compat.modules.has_backward_hooks(module)
             precision = (model.narrowed > 0, compat.tensors.autocast_dtype(weight.comm.device))
-            if precision != group.precision:
-                runtime.prefetcher.expect_precision(group, precision)
-            return runtime.prefetcher.visit(group)
+            return runtime_of(weight).before_module(weight.group, precision)

@@ -23,6 +23,7 @@ from zcompile.runtime.context import Runtime
 from zcompile.runtime.state import ModelState, Shard
 from zcompile.sharding import apply, buffers, groups, hooks, shared, validate
 from zcompile.sharding.module_state import model_of, module_state_of
+from zcompile.tensor.subclass import wrap
 from zcompile.transforms import activations, param_dtype, selection
 
 _Module = TypeVar("_Module", bound=nn.Module)
@@ -78,7 +79,7 @@ def shard_on(device: torch.device | None, model: _Module, options: dict[str, Any
     device = device or startup.device_for(group, parsed, {param.device for param in root.parameters()})
     signature = [*parsed.describe(), f"device {device.type}", *apply.signature(root, "")]
     mesh_keepalive = _join_whole_mesh(parsed, device, signature)
-    with startup.join(group, device, parsed, signature) as runtime, runtime.writing("shard", "sharding a model"):
+    with startup.join(group, device, parsed, signature, wrap) as runtime, runtime.writing("shard", "sharding a model"):
         if "timeout" in options:  # models on the same ranks share one
             runtime.client.set_timeout(parsed.timeout)
         if mesh_keepalive:
@@ -123,7 +124,7 @@ def _join_whole_mesh(options: Options, device: torch.device, signature: list[str
         return None
     group = group_of(tuple(sorted(options.mesh.mesh.flatten().tolist())))
     with (
-        startup.join(group, device, Options(timeout=options.timeout), signature) as runtime,
+        startup.join(group, device, Options(timeout=options.timeout), signature, wrap) as runtime,
         runtime.writing("mesh", "sharding a model"),
     ):
         return keepalive_shard(runtime)

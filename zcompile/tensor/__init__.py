@@ -10,11 +10,9 @@
 """
 
 from zcompile import compat
-from zcompile.runtime.reducer import GradReducer
 from zcompile.tensor import dcp, dispatch, gradient, parameter, read
-from zcompile.tensor.subclass import Behavior, ShardedTensor, wrap
+from zcompile.tensor.subclass import Behavior, ShardedTensor
 
-GradReducer.wrap = wrap
 compat.collective_hook.in_nested_lists.add(ShardedTensor)
 compat.subclasses.add_higher_order_rule(ShardedTensor, dispatch.on_whole_operands)
 compat.subclasses.parametrize_through_data(ShardedTensor)

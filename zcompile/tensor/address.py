@@ -120,7 +120,7 @@ def _refuse_write(shard: Shard) -> None:
     for lent in shard.lent or ():
         lent._before = None
     shard.retain(None)
-    runtime_of(shard).prefetcher.forget()
+    runtime_of(shard).drop_prefetched()
     raise ShardingError(
         f"A kernel has written to {shard.name} through its address, which is that of a copy, so the weight has not "
         "changed. Have the kernel write to its full_tensor(), and then copy_ that into the weight."

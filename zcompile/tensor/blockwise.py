@@ -31,7 +31,7 @@ def on_shards(call: Call) -> Any:
         return NotImplemented
     like, scales = shard_of(rows[0]), [name for name in SCALES if name in bound]
     blocks = like.layout.in_blocks(BLOCK)
-    if not runtime_of(like).phases.current or (scales and blocks is None):
+    if not runtime_of(like).write_phase or (scales and blocks is None):
         return NotImplemented
 
     def local(name: str, value: Any) -> Any:

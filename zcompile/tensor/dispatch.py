@@ -145,13 +145,11 @@ def _viewed(name: str, base: Geometry, *others: Any) -> Geometry:
 
 
 def _sync_gradients(call: Call) -> Any:
-    """All that follows looks at values, so a `.grad` among them must be complete."""
     shards = [shard for shard in call.shards if shard.gradient_of]
     for runtime in map(runtime_of, {shard.comm: shard for shard in shards}.values()):
-        if runtime.reducer.dirty or runtime.reducer.averaged_early:
-            looks = not _commutes_with_averaging(call)
-            for shard in [shard for shard in shards if shard.comm is runtime.comm]:
-                runtime.gate.before_use(shard, looks)
+        runtime.before_grad_use(
+            (shard for shard in shards if shard.comm is runtime.comm), not _commutes_with_averaging(call)
+        )
     return NotImplemented
 
 
@@ -198,7 +196,7 @@ def _read_directly(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, 
             if type(arg._source) is Traced or (shard := shard_of(arg)).gradient_of:
                 return NotImplemented
             places.append(place)
-    if not places or (operator.pointwise and runtime_of(shard).phases.is_open):
+    if not places or (operator.pointwise and runtime_of(shard).write_phase):
         return NotImplemented
     plain, sharded = list(args), []
     for place in places:
@@ -220,7 +218,7 @@ def _noted(operator: Operator, args: tuple[Any, ...], sharded: list[ShardedTenso
         runtime = runtime_of(weight)
         if runtime.recorder.must_measure(first, largest.requires_grad):
             multiplies = operator.name.endswith("mm")
-            runtime.recorder.note_operator(weight, args, first, multiplies, runtime.reducer.unsent)
+            runtime.recorder.note_operator(weight, args, first, multiplies)
     return result
 
 

@@ -47,7 +47,7 @@ def meet(runtime: Runtime, key: object, what: str, can_go_alone: bool, details: 
 
 
 def outside_step(call: Call, shards: list[Shard], runtime: Runtime, on_rows: OnRows) -> Any:
-    runtime.unsharder.detach_casts(shards)
+    runtime.detach_casts(shards)
     places = [
         None if t._covers or covers_shard(t) else (tuple(t.shape), t.stride(), t.storage_offset()) for t in call.targets
     ]
@@ -65,7 +65,7 @@ def outside_step(call: Call, shards: list[Shard], runtime: Runtime, on_rows: OnR
     with runtime.phase():
         runtime.budget.before_edit([shard.weight for shard in shards if shard.owner and shard.weight])
         alike = flags.same("details")
-        used = map(shard_of, call.sharded) if runtime.unsharder.has_rank_local_values else ()
+        used = map(shard_of, call.sharded) if runtime.rank_local.exist else ()
         owning = [shard for shard in used if shard.rank_local is not None]
         random = torch.Tag.nondeterministic_seeded in call.operator.op.tags
         if (random or not alike) and all(shard.unclaimed for shard in shards):
@@ -85,12 +85,13 @@ def outside_step(call: Call, shards: list[Shard], runtime: Runtime, on_rows: OnR
 
 def _collective(call: Call, shards: list[Shard], runtime: Runtime, key: object, what: str) -> Any:
     """The peers may pass plain tensors, and then never come to a barrier of ours."""
-    gradients = {weight.id for shard in shards if shard.gradient_of and (weight := shard.gradient_of())}
-    runtime.reducer.averaged_early -= gradients
+    runtime._reducer.averaged_early -= {
+        weight.id for shard in shards if shard.gradient_of and (weight := shard.gradient_of())
+    }
     sends = compat.distributed.only_sends(call.operator.name, call.bound)
     can_go_alone = sends or may_differ(shards)
     flags = Votes.of(any={"in collective": True, "must stay same": not can_go_alone}, same={"key": key})
-    while not (can_go_alone and (call.operator.name.startswith("recv") or runtime.phases.off_training_thread)):
+    while not (can_go_alone and (call.operator.name.startswith("recv") or runtime.off_training_thread)):
         verdict = runtime.agreement.barrier("edit", what, "try" if can_go_alone else "must", flags)
         if verdict.lockstep and verdict.votes.same("key"):
             checks.check_collective(runtime, call.operator.name, shards)
@@ -122,7 +123,7 @@ def note_zeroed(call: Call, shards: list[Shard], runtime: Runtime) -> None:
     """A gradient that is zeroed whole counts as cleared."""
     for shard, target in zip(shards, call.targets) if call.operator.name in ("zero_", "_foreach_zero_") else ():
         if shard.gradient_of and covers_shard(target) and (weight := shard.gradient_of()) and weight.grad is shard:
-            runtime.reducer.set_live(weight, False)
+            runtime._reducer.set_live(weight, False)
 
 
 def _alone(call: Call, shards: list[Shard], runtime: Runtime) -> Any:

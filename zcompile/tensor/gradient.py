@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import weakref
 from typing import Any
 
 import torch
@@ -12,12 +11,12 @@ from torch import Tensor
 from zcompile import compat
 from zcompile.control.fingerprints import as_numbers, fingerprint
 from zcompile.errors import ShardingError
-from zcompile.runtime.context import Runtime, runtime_of
-from zcompile.runtime.state import NarrowGradient, Shard, ShardedParam
-from zcompile.tensor.guards import sources
-from zcompile.tensor.guards.partial import PartialGradient
+from zcompile.runtime.context import runtime_of
+from zcompile.runtime.partial import PartialGradient
+from zcompile.runtime.state import NarrowGradient, ShardedParam
+from zcompile.tensor import sources
 from zcompile.tensor.making import same_or_new_shard
-from zcompile.tensor.subclass import ShardedTensor, wrap
+from zcompile.tensor.subclass import ShardedTensor
 
 
 def take_gradients(param: Tensor) -> None:
@@ -63,15 +62,10 @@ def _collect(param: Any) -> None:
         with compat.tensors.plain_ops():
             first, *others = map(_plain, grads)
             total = functools.reduce(torch.add, others, first.to(weight.grad_dtype))
-    if weight.model.gradient_factor and (factor := _factor_of_pass(weight)) != 1:
+    if weight.model.gradient_factor and (factor := weight.model.factor_of_pass()) != 1:
         with compat.tensors.plain_ops():
             total = total * factor
-    runtime_of(weight).reducer.collect(weight, total)
-
-
-def _factor_of_pass(weight: ShardedParam) -> float:
-    factor = weight.model.gradient_factor
-    return 1 if factor is None or compat.autograd.backward_id() is None else factor()
+    runtime_of(weight).add_grad(weight, total)
 
 
 def _own(weight: ShardedParam, grad: NarrowGradient) -> Tensor:
@@ -122,45 +116,14 @@ def _plain(grad: Tensor) -> Tensor:
 
 
 def get_grad(param: ShardedTensor) -> Tensor | None:
-    weight, local = param._weight, compat.tensors.engine_grad(param)
-    if weight is None:
-        return local
-    if local is not None:  # inside a post-accumulate hook, or assigned by the user
-        return _shown(
-            weight, _with_earlier_passes(weight, local) if compat.autograd.backward_id() is not None else local
-        )
-    if compat.dynamo.inside_dynamo():
+    # Autograd still holds a gradient inside a post-accumulate hook, or if the user has assigned a rank-local one.
+    latest = compat.tensors.engine_grad(param)
+    if param._weight is None:
+        return latest
+    if latest is None and compat.dynamo.inside_dynamo():
         compat.frames.refuse_to_trace_grad()
         return None
-    runtime = runtime_of(weight)
-    if param.requires_grad and runtime.gate.is_rank_local(weight):
-        return _shown(weight, runtime.reducer.held.grads.get(weight))
-    runtime.gate.before_access(weight, param.requires_grad)
-    if weight.grad is not None and weight.grad_tensor is None:
-        with compat.tensors.plain_ops():
-            weight.grad_tensor = wrap(weight.grad)
-    return weight.grad_tensor
-
-
-def _shown(weight: ShardedParam, own: Tensor | None) -> Tensor | None:
-    held = runtime_of(weight).reducer.held
-    if own is None:
-        return None
-    if weight in held.shown and weight in held.partial:
-        return PartialGradient.of(own, weight.name)
-    held.note_kept(weight, own)
-    return own
-
-
-def _with_earlier_passes(weight: ShardedParam, latest: Tensor) -> Tensor:
-    runtime, weight.showing_local_gradient = runtime_of(weight), True
-    if runtime.gate.is_rank_local(weight) and (earlier := runtime.reducer.held.grads.pop(weight, None)) is not None:
-        with compat.tensors.plain_ops():
-            # The sum is about to be multiplied by this pass's factor, which the earlier passes have had already.
-            earlier = earlier.to_sparse(latest.sparse_dim()) if latest.is_sparse else earlier
-            latest.add_(earlier, alpha=1 / _factor_of_pass(weight))
-        runtime.comm.compute.join()
-    return latest
+    return runtime_of(param._weight).get_grad(param._weight, param.requires_grad, latest)
 
 
 def set_grad(param: ShardedTensor, value: Tensor | None) -> None:
@@ -170,61 +133,32 @@ def set_grad(param: ShardedTensor, value: Tensor | None) -> None:
     weight.grad_source = None
     if type(value) is PartialGradient:
         value = value.plain
-    if (local := compat.tensors.engine_grad(param)) is not None:
-        if compat.autograd.backward_id() is not None:
-            _with_earlier_passes(weight, local)  # they are replaced too
-        if value is not local:
-            runtime_of(weight).reducer.held.release(weight)
-        return compat.tensors.set_engine_grad(param, value)
-    runtime = runtime_of(weight)
-    if (
-        value is None and weight.live and not weight.access.dirty and compat.autograd.backward_id() is None
-    ):  # as in `zero_grad`
-        weight.access.loop.last = weight.id
-        return _clear(runtime, weight)
-    if value is not None and (value.shape, value.dtype, value.device) != (param.shape, weight.grad_dtype, param.device):
+    latest = compat.tensors.engine_grad(param)
+    if value is not None and latest is None:
+        _check_assignment(param, weight, value)
+    if not runtime_of(weight).set_grad(weight, param.requires_grad, value, latest):
+        _assign_average(param, weight, value)
+    elif latest is not None:
+        compat.tensors.set_engine_grad(param, value)
+
+
+def _check_assignment(param: ShardedTensor, weight: ShardedParam, value: Tensor) -> None:
+    if (value.shape, value.dtype, value.device) != (param.shape, weight.grad_dtype, param.device):
         raise ShardingError(
             f"The gradient assigned to {weight.name} is {value.dtype}{list(value.shape)} on {value.device}, "
             f"but the parameter takes {weight.grad_dtype}{list(param.shape)} on {param.device}."
         )
-    if param.requires_grad and (value is not None or _clears_alone(weight)) and runtime.gate.is_rank_local(weight):
-        with compat.tensors.plain_ops():
-            plain = value if value is None or (type(value) is Tensor and not value.is_sparse) else _plain(value)
-            return runtime.gate.assign_rank_local(weight, plain)
-    runtime.gate.before_access(weight, param.requires_grad, clearing=True)
-    if value is None:
-        _clear(runtime, weight)
-    elif value is not weight.grad_tensor:
-        what = f"assigning the gradient of {weight.name}"
-        runtime.reducer.averaged_early.discard(weight.id)
-        if not runtime.phases.current and not runtime.agreement.all_equal(as_numbers(fingerprint(value)), what):
-            # It stays whole and local, for the user to all-reduce. The next backward pass or step averages it.
-            hold_gradient(weight, None)
-            return compat.tensors.set_engine_grad(param, value)
-        with runtime.writing(("grad", weight.id), what):
-            hold_gradient(weight, same_or_new_shard(weight.shard, f"the gradient of {weight.name}", value))
-        if not runtime.phases.current:
-            weight.grad_source = sources.watch(value, weight, "grad")
 
 
-def _clears_alone(weight: ShardedParam) -> bool:
-    """Whether dropping the gradient is this rank's own affair: no other rank holds any of it."""
-    reducer = runtime_of(weight).reducer
-    if compat.autograd.backward_id() is not None:
-        return True
-    nowhere_else = weight.grad is None and weight.id not in reducer.computed
-    return nowhere_else and bool(weight.model.no_sync or weight.model.keeps_local or weight in reducer.held.shown)
-
-
-def _clear(runtime: Runtime, weight: ShardedParam) -> None:
-    if weight.grad is not None:
-        runtime.agreement.cleared.append(weight.grad.id)
-        weight.grad = weight.grad_tensor = None
-        runtime.reducer.set_live(weight, False)
-
-
-def hold_gradient(weight: ShardedParam, shard: Shard | None) -> None:
-    weight.grad, weight.grad_tensor = shard, None
-    runtime_of(weight).reducer.set_live(weight, shard is not None)
-    if shard is not None:
-        shard.gradient_of = weakref.ref(weight)
+def _assign_average(param: ShardedTensor, weight: ShardedParam, value: Any) -> None:
+    """Shard `value` as the new `.grad`, if it is the same on all ranks."""
+    runtime = runtime_of(weight)
+    what = f"assigning the gradient of {weight.name}"
+    if not runtime.write_phase and not runtime.agreement.all_equal(as_numbers(fingerprint(value)), what):
+        # The value stays rank-local, for the user to all-reduce. The next backward pass or step averages it.
+        runtime.set_average(weight, None)
+        return compat.tensors.set_engine_grad(param, value)
+    with runtime.writing(("grad", weight.id), what):
+        runtime.set_average(weight, same_or_new_shard(weight.shard, weight.grad_name, value))
+    if not runtime.write_phase:
+        weight.grad_source = sources.watch(value, weight, "grad")

@@ -17,10 +17,9 @@ from zcompile.errors import ShardingError
 from zcompile.runtime import replicas
 from zcompile.runtime.context import Runtime, runtime_of
 from zcompile.runtime.state import ModelState, ParamGroup, Shard, ShardedParam, restride
-from zcompile.tensor import checks, edits, packed
+from zcompile.tensor import checks, edits, packed, sources
 from zcompile.tensor.extension import inner_of
-from zcompile.tensor.gradient import hold_gradient, take_gradients
-from zcompile.tensor.guards import sources
+from zcompile.tensor.gradient import take_gradients
 from zcompile.tensor.making import empty_rows, same_or_new_shard, shard_from
 from zcompile.tensor.subclass import ShardedTensor, covers_shard, shard_of, wrap
 
@@ -56,10 +55,10 @@ def set_data(tensor: ShardedTensor, value: Tensor) -> None:
     if value.device != runtime.comm.device:
         raise _cannot_move(old.name, runtime, value.device)
     reshaped = (value.shape, value.dtype) != (tensor.shape, tensor.dtype)
-    if (runtime.reducer.pending and reshaped) or (runtime.reducer.dirty and old.gradient_of):
-        runtime.reducer.sync_grads(f"replacing {old.name}")
+    if (runtime.has_grads_in_flight and reshaped) or (runtime.has_new_grads and old.gradient_of):
+        runtime.sync_grads(f"replacing {old.name}")
     checks.check_write("data", [old])
-    stepping = runtime.phases.current is not None
+    stepping = runtime.write_phase is not None
     if weight is not None and weight.data_source is not None:
         with compat.tensors.plain_ops():
             weight.data_source.catch_up(tensor)
@@ -79,7 +78,7 @@ def set_data(tensor: ShardedTensor, value: Tensor) -> None:
             if isinstance(value, ShardedTensor) and not covers_shard(value):
                 checks.note_alias(weight, shard_of(value).weight)
             if reshaped and weight.grad is not None:
-                hold_gradient(weight, None)
+                runtime.set_average(weight, None)
             shard.version = max(shard.version, old.version)
             weight.assign(shard)
             point_at(tensor, weight)
@@ -87,7 +86,7 @@ def set_data(tensor: ShardedTensor, value: Tensor) -> None:
             owner = old.gradient_of and old.gradient_of()
             compat.tensors.become(tensor, wrap(shard))
             if owner and owner.grad_tensor is tensor:
-                hold_gradient(owner, shard)
+                runtime.set_average(owner, shard)
                 owner.grad_tensor = tensor
         if not stepping and not isinstance(value, ShardedTensor):
             with compat.tensors.plain_ops():
@@ -134,13 +133,13 @@ def convert(outer: Tensor, change: Callable[[Tensor], Tensor]) -> None:
             return
         if param is not outer:
             raise ShardingError(f"{weight.name} is split by tensor parallelism. Convert the model before splitting it.")
-        if runtime.reducer.pending:
-            runtime.reducer.sync_grads(f"converting {weight.name}")
+        if runtime.has_grads_in_flight:
+            runtime.sync_grads(f"converting {weight.name}")
         what = f"converting {weight.name} to {changed.dtype}"
         with runtime.writing(("convert", old.id, changed.dtype, stride), what):
             weight.assign(_converted(old, changed.dtype, stride))
             if grad := weight.grad:
-                hold_gradient(weight, _converted(grad, weight.grad_dtype, stride))
+                runtime.set_average(weight, _converted(grad, weight.grad_dtype, stride))
                 _copy_rank_local_value(grad, weight.grad)
             _copy_rank_local_value(old, weight.shard)
     point_at(param, weight)

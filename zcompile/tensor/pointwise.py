@@ -35,7 +35,7 @@ class _Unlike(Exception):
 
 def quickly(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     listed = operator.listwise
-    if not listed and (not (like := getattr(args[0], "_covers", None)) or not runtime_of(like).phases.is_open):
+    if not listed and (not (like := getattr(args[0], "_covers", None)) or not runtime_of(like).write_phase):
         return NotImplemented
     likes: list[Any] = [getattr(tensor, "_covers", None) for tensor in (args[0] if listed else args[:1])]
     if not likes or None in likes or operator.name in _BOOKKEEPING or not _is_plain_step(likes[0], operator, kwargs):
@@ -63,7 +63,7 @@ def quickly(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -
 
 def _is_plain_step(like: Shard, operator: Operator, kwargs: dict[str, Any]) -> bool:
     runtime = runtime_of(like)
-    if not runtime.phases.is_open or runtime.reducer.dirty or not (phase := runtime.phases.current) or not phase.frame:
+    if not runtime.write_phase or runtime.has_new_grads or not (phase := runtime.write_phase) or not phase.frame:
         return False
     if compat.autograd.backward_id() is not None or torch.is_inference_mode_enabled():
         return False
@@ -110,7 +110,7 @@ def _locals_like(values: list[Any], likes: list[Any], layouts: list[Layout]) -> 
 def in_phase(call: Call) -> Any:
     """A pointwise result may stay sharded only in a write phase, and if autograd does not follow it."""
     first = call.sharded[0]
-    if not runtime_of(shard_of(first)).phases.current or call.bound.get("device") not in (None, first.device):
+    if not runtime_of(shard_of(first)).write_phase or call.bound.get("device") not in (None, first.device):
         return NotImplemented
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in call.sharded):
         return NotImplemented
@@ -204,7 +204,7 @@ class _Operands:
         if any(target.shape != shape for target in targets):
             return None  # on unsharded tensors, torch raises its own error
         candidates = (shard_of(tensor) for tensor in targets or tensors.values() if covers_shard(tensor))
-        return next((s for s in candidates if s.layout.shape == shape and runtime_of(s).phases.current), None)
+        return next((s for s in candidates if s.layout.shape == shape and runtime_of(s).write_phase), None)
 
     def _local(self, tensor: Tensor, like: Shard) -> Tensor:
         if isinstance(tensor, ShardedTensor):
@@ -214,7 +214,7 @@ class _Operands:
                 self.on_host |= shard.on_host
                 return shard.local
             tensor = self.unsharded(tensor)
-        elif tensor.ndim and (phase := runtime_of(like).phases.current) and phase.frame:
+        elif tensor.ndim and (phase := runtime_of(like).write_phase) and phase.frame:
             runtime_of(like).rank_local.step_operands.append(fingerprint(tensor))
         if not (like.layout.shape or self._operator.listwise):
             return tensor  # as a scalar, it has less say in the result's dtype

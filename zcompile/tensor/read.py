@@ -23,9 +23,9 @@ def read(tensor: ShardedTensor, private: bool = False, for_compute: bool = False
     if runtime.checks.pending:
         runtime.checks.poll()
     if shard.gradient_of:
-        runtime.gate.before_use(shard)
+        runtime.before_grad_use([shard])
     if type(source) is Narrowed:
-        flat = runtime.prefetcher.read(shard, source.dtype)
+        flat = runtime.unshard(shard, source.dtype)
     elif type(source) is Cast:
         if not source.hooked:
             source.hooked = leave_gradient_narrow(tensor)
@@ -33,7 +33,7 @@ def read(tensor: ShardedTensor, private: bool = False, for_compute: bool = False
     elif private and not shard.in_place and not (shard.weight and shard.weight.pin_count):
         return view_onto(private_copy(shard), tensor)
     else:
-        flat = runtime.prefetcher.read(shard, shard.local.dtype, for_compute and tensor._versioned)
+        flat = runtime.unshard(shard, shard.local.dtype, for_compute and tensor._versioned)
     return view_onto(restride(flat.clone() if private else flat, shard), tensor)
 
 
@@ -42,19 +42,19 @@ def cast_value(cast: Cast) -> Tensor:
         return cast.value
     if cast.version != cast.shard.version:
         raise ShardingError(f"{cast.shard.name} was changed in place while autocast's copy of it was still needed.")
-    return runtime_of(cast.shard).prefetcher.read(cast.shard, cast.dtype)
+    return runtime_of(cast.shard).unshard(cast.shard, cast.dtype)
 
 
 def private_copy(shard: Shard) -> Tensor:
     """The whole value with its true strides, for the caller to keep or change."""
-    return restride(runtime_of(shard).unsharder.gather([shard], [shard.local.dtype]).wait()[0], shard)
+    return restride(runtime_of(shard).gather([shard]).wait()[0], shard)
 
 
 def read_alone(tensor: ShardedTensor) -> Tensor:
     """A copy fetched from its owners, which are known not to want one."""
     shard = shard_of(tensor)
     with compat.tensors.plain_ops():
-        unsharded = runtime_of(shard).unsharder.gather([shard], [shard.local.dtype], lockstep=False).wait()[0]
+        unsharded = runtime_of(shard).gather([shard], lockstep=False).wait()[0]
         return view_onto(restride(unsharded, shard), tensor)
 
 

@@ -85,7 +85,7 @@ class ShardedTensor(Tensor):
         """
         if not covers_shard(self):
             raise ShardingError("A view of a sharded tensor has no local shard of its own. Use full_tensor() on it.")
-        runtime_of(shard_of(self)).gate.before_use(shard_of(self))
+        runtime_of(shard_of(self)).before_grad_use([shard_of(self)])
         return shard_of(self).local.detach()
 
     def _get_grad(self) -> Tensor | None:
@@ -220,7 +220,7 @@ class ShardedTensor(Tensor):
     def _memory(self) -> Tensor:
         """A whole copy of all that it is a view of, for a kernel. Asked again in the same scope, it is the same."""
         shard, scope = shard_of(self), compat.frames.kernel_scope()
-        if runtime_of(shard).phases.current or shard.weight is None:
+        if runtime_of(shard).write_phase or shard.weight is None:
             raise address.no_address(shard.name, "that may write to it")
         if scope is None:
             raise address.no_address(shard.name, "outside a custom autograd Function or a module's call")

@@ -27,7 +27,7 @@ def write(call: Call) -> Any:
     if len({shard.comm for shard in shards}) > 1:
         raise ShardingError(f"{operator.name} cannot write to tensors of different meshes at once: {names(shards)}.")
     checks.check_write(operator.name, shards)
-    if not runtime.phases.current:
+    if not runtime.write_phase:
         return edits.outside_step(call, shards, runtime, _in_phase)
     if operator.collective:
         checks.check_collective(runtime, operator.name, shards)
@@ -35,7 +35,7 @@ def write(call: Call) -> Any:
 
 
 def _in_phase(call: Call, shards: list[Shard], runtime: Runtime) -> Any:
-    operator, result, phase = call.operator, pointwise.compute(call), runtime.phases.current
+    operator, result, phase = call.operator, pointwise.compute(call), runtime.write_phase
     if torch.Tag.nondeterministic_seeded in operator.op.tags or (phase and not phase.frame and _has_plain(call.bound)):
         with compat.tensors.plain_ops():
             replicas.follow_first(runtime.comm, shards)

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from zcompile import compat
 from zcompile.errors import ShardingError
-from zcompile.runtime.access import WAY_OUT
+
+WAY_OUT = "Shard with stage=1, which keeps unsharded gradients, or with a larger memory_budget."
 
 # These give the same gradient in the end, whatever part is missing from their first operand.
 _ADDING = {"add", "addmm", "addcmul", "sub", "index_add", "scatter_add", "__iadd__", "__isub__", "__radd__"}
