@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 from torch import nn
@@ -37,23 +36,27 @@ def _shard_without_compiling(target: Any, options: dict[str, Any]) -> Any:
 
 
 def _shard_on_compile(wrapper: nn.Module, name: str, module: nn.Module | None) -> None:
-    """`torch.compile` registers the model as a child of its wrapper."""
-    if compiler.is_compiling() or module is None:
+    """`torch.compile` registers the model as a child of its wrapper, and so calls this hook."""
+    if not compiler.is_compiling() and module is not None:
+        compat.wrapper.when_wrapped(wrapper, name, functools.partial(_shard_wrapped, module))
+
+
+def _shard_wrapped(module: nn.Module, wrapper: Any) -> None:
+    context, backend, arguments = compat.wrapper.compile_call(wrapper)
+    if backend is not zero3:
         return
-    backend, arguments = compat.frames.compile_call(wrapper, name) or (None, {})
-    if backend is zero3:
-        compiler_name(arguments.get("options") or {}, [], arguments.get("mode"))
-        shard(module, **arguments.get("options") or {})
-        context, model = compat.frames.compile_context(wrapper), model_of(compat.dynamo.unwrap_compiled(module))
-        compat.wrapper.allow_side_effects_in_checkpoints(context)
-        if model:  # a graph with no weights, such as the loss's, could not tell
-            arguments["options"] = {"compiler": model.options.compiler} | (arguments.get("options") or {})
-        ddp.add_attributes(wrapper, module)
-        if (arguments.get("options") or {}).get("compiler", "inductor") is None:
-            compat.wrapper.replace_forward(wrapper, lambda model, *_: model.__call__)
-        elif model and model.options.regions and not compat.wrapper.asks_for_one_graph(context):
-            compat.wrapper.replace_forward(wrapper, _by_regions)
-
-
-def _by_regions(model: nn.Module, context: Any, whole: Callable[..., Any]) -> Callable[..., Any]:
-    return regions.split(model, functools.partial(compat.wrapper.compile_shared, context), whole)
+    options = arguments.get("options") or {}
+    compiler_name(options, [], arguments.get("mode"))  # This refuses bad arguments before anything is sharded.
+    shard(module, **options)
+    model = model_of(compat.dynamo.unwrap_compiled(module))
+    compat.wrapper.allow_side_effects_in_checkpoints(context)
+    ddp.add_attributes(wrapper, module)
+    if model is None:
+        return
+    # A graph with no weights, such as the loss's, could not find out the model's compiler.
+    arguments["options"] = {"compiler": model.options.compiler} | options
+    if arguments["options"]["compiler"] is None:
+        wrapper.forward = module.__call__
+    elif model.options.regions and not compat.wrapper.asks_for_one_graph(context):
+        compile_region = functools.partial(compat.wrapper.compile_shared, context)
+        wrapper.forward = regions.split(module, compile_region, wrapper.forward)

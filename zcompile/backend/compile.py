@@ -220,19 +220,15 @@ def compiler_name(options: dict[str, Any], weights: list[ShardedParam], mode: st
 
 
 def _refuse_unsharded(placeholders: list[fx.Node], inputs: Sequence[Any]) -> None:
-    """One that no module holds is a temporary, as PEFT makes them in the forward pass."""
+    """Refuse a module's trainable parameter that is not sharded. Others may be temporaries, such as PEFT makes."""
     for node, value in zip(placeholders, inputs):
-        if isinstance(value, nn.Parameter) and value.requires_grad and not weight_of(value) and _is_held(value):
+        is_unsharded = isinstance(value, nn.Parameter) and value.requires_grad and not weight_of(value)
+        if is_unsharded and compat.dynamo.is_module_parameter(node):
             raise ShardingError(
                 f"The zero3 backend met {compat.dynamo.source_name(node)}, a parameter that is not sharded, so it would "
                 "train unsynchronized. Call zcompile.shard(model) before model.compile() or compiling a function, "
                 'or use torch.compile(model, backend="zero3") and no other torch.compile of the model.'
             )
-
-
-def _is_held(param: nn.Parameter) -> bool:
-    held = (own for module in compat.frames.live_modules() for own in compat.modules.own_parameters(module).values())
-    return any(own is param for own in held) or compat.frames.is_frozen(param)
 
 
 def _needs_real_parameters(graph_module: fx.GraphModule) -> bool:

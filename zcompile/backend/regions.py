@@ -13,7 +13,6 @@ import weakref
 from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from types import FrameType
 from typing import Any
 
 import torch
@@ -33,7 +32,6 @@ class _Call:
     """One call of a wrapper."""
 
     entries: dict[_Entry, Callable[..., Any]]  # how it calls each module that it changes
-    frame: FrameType | None
     kept_eager: set[_Entry] = field(default_factory=set)
     forked: bool = False
 
@@ -65,7 +63,7 @@ class _Entry:
 
     def _choose(self) -> Callable[..., Any] | None:
         if (call := _thread.call) and self in call.entries:
-            if not compat.frames.is_kept_from_compiling(call.frame):
+            if not compat.dynamo.is_forced_eager():
                 self._latest = call.entries[self]
                 return self._latest
             call.kept_eager.add(self)
@@ -100,11 +98,11 @@ def split(root: nn.Module, compile: Compile, whole: Callable[..., Any]) -> Calla
         if forks:
             return whole(*args, **kwargs)
         outer, first = _thread.call, compat.autograd.next_node_number()
-        call = _thread.call = _Call(outer.entries | entries if outer else entries, compat.frames.caller_frame())
+        call = _thread.call = _Call(outer.entries | entries if outer else entries)
         try:
             return module(*args, **kwargs)
         finally:
-            _thread.call, call.frame, forks = outer, None, call.forked
+            _thread.call, forks = outer, call.forked
             if span := range(first, compat.autograd.next_node_number()):
                 _spans.append((span, tuple(call.kept_eager)))
 

@@ -17,6 +17,7 @@ from zcompile.checkpoint.opening import open_any
 from zcompile.checkpoint.safetensors import Spec
 from zcompile.errors import CheckpointError
 from zcompile.files import stays_inside
+from zcompile.interrupts import uninterrupted
 from zcompile.tensor import packed
 from zcompile.tensor.extension import extension_of, inner_of
 from zcompile.tensor.read import read_alone
@@ -87,6 +88,7 @@ def _on_host(tensor: Tensor) -> Tensor:
     return tensor.full_tensor().cpu() if hasattr(tensor, "full_tensor") else tensor.to("cpu", copy=True)
 
 
+@uninterrupted
 def export_model(
     group: CheckpointGroup, model: nn.Module, folder: Path, dtype: torch.dtype | None, trainable_only: bool,
     uncast: Container[str] = (),

@@ -8,10 +8,11 @@ from typing import Any
 
 from torch import nn
 
+from zcompile import interrupts
 from zcompile.comm.rendezvous import Rendezvous
-from zcompile.control import interrupts
 from zcompile.control.ballots import NO_VOTES, Votes
 from zcompile.errors import CheckpointError, PeerError, ShardingError
+from zcompile.interrupts import uninterrupted
 from zcompile.runtime.context import Runtime, runtime_of
 from zcompile.tensor.subclass import weight_of
 
@@ -45,6 +46,7 @@ class CheckpointGroup:
             Rendezvous(tuple(runtime.client.names), self.rank, runtime.client.timeout) if runtime else None
         )
 
+    @uninterrupted
     def each(self, work: Callable[[], Any]) -> list[Any]:
         """Run `work` on every rank, and return all their results, which must suit JSON."""
         try:
@@ -75,10 +77,13 @@ class CheckpointGroup:
             raise PeerError(f"Rank {client.names[self.rank]} was {self._what}, but {client.failure}.")
 
 
+@uninterrupted
 def _meet(runtime: Runtime, what: str, votes: Votes) -> Votes:
     """Wait for all ranks. Ctrl-C may have stopped them in different parts of a step, so they then sync gradients."""
     runtime.checks.finish()  # No file may hold weights that a failed check has spoiled.
-    if interrupts.remark() and not runtime.has_new_grads:  # A peer that got further may be waiting at a gradient sync.
+    if (
+        interrupts.was_recent() and not runtime.has_new_grads
+    ):  # A peer that got further may be waiting at a gradient sync.
         runtime.sync_grads(what)
     votes = runtime.agreement.barrier(what, what, votes=votes, same_cleared=False).votes
     if votes.any("interrupted"):

@@ -20,6 +20,7 @@ from zcompile.checkpoint.opening import open_any
 from zcompile.checkpoint.optimizers import Optimizers
 from zcompile.checkpoint.saving import join
 from zcompile.errors import CheckpointError, some
+from zcompile.interrupts import uninterrupted
 from zcompile.sharding.contexts import sharded_weights
 from zcompile.tensor import packed
 from zcompile.tensor.dcp import note_loaded
@@ -103,6 +104,7 @@ class Loaded(NamedTuple):
 
 
 @compiler.disable
+@uninterrupted
 def read_state_dicts(folder: Path, model: nn.Module, with_optimizers: bool) -> Loaded:
     """For a framework whose hooks may edit the state dicts before it loads them itself.
 
@@ -156,6 +158,7 @@ def read_state_dicts(folder: Path, model: nn.Module, with_optimizers: bool) -> L
 
 
 @compiler.disable
+@uninterrupted
 def load(
     folder: Path, model: nn.Module, optimizer: Optimizers, strict: bool = True, skipped: tuple[str, ...] = ()
 ) -> Any:

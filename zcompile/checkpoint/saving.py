@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import atexit
+import functools
 import hashlib
 import json
 import logging
@@ -19,7 +19,7 @@ from typing import Any, Literal, overload
 import torch
 from torch import Tensor, nn
 
-from zcompile import compat, compiler
+from zcompile import compat, compiler, exiting
 from zcompile.checkpoint import disks, index, library_keys, names, objects, optimizers, randomness
 from zcompile.checkpoint import folder as folders
 from zcompile.checkpoint.group import CheckpointGroup, checkpoint_runtime, runtime_of_model
@@ -31,6 +31,7 @@ from zcompile.control import exit_status
 from zcompile.control.ballots import Votes
 from zcompile.control.wire import raw_bytes
 from zcompile.errors import CheckpointError, ShardingError
+from zcompile.interrupts import uninterrupted
 from zcompile.optim import unsharded
 from zcompile.runtime.context import Runtime
 from zcompile.sharding.contexts import sharded_weights
@@ -100,6 +101,7 @@ def save_checkpoint(
 
 
 @compiler.disable
+@uninterrupted
 def save(
     folder: _Folder, model: nn.Module, optimizer: Optimizers, extra: Any, keep: int | None, background: bool = False,
     node_local: bool = False, edited: StateDicts | None = None,
@@ -272,15 +274,15 @@ def _in_background(runtime: Runtime, write: Callable[[], Path]) -> _Saving:
         except Exception as error:
             _log.error("A checkpoint was not saved. %s", error)
             saving.set_exception(error)
-            atexit.register(_fail_if_unseen, saving, os.getpid())
+            exiting.at_exit(exiting.Stage.CHECK_SAVES, functools.partial(_fail_if_unseen, saving))
 
     threading.Thread(target=run, name="zcompile-save").start()  # no daemon, so the script's end waits for it
     return saving
 
 
-def _fail_if_unseen(saving: _Saving, pid: int) -> None:
+def _fail_if_unseen(saving: _Saving) -> None:
     """A scheduler would take a job that exits with 0 to have saved its last checkpoint."""
-    if not saving.seen and os.getpid() == pid:
+    if not saving.seen:
         exit_status.fail(f"The last save, in the background, did not finish. {saving.exception()}")
 
 

@@ -14,6 +14,7 @@ from zcompile.checkpoint import names
 from zcompile.checkpoint.group import runtime_of_model
 from zcompile.comm.work import Work
 from zcompile.errors import ShardingError
+from zcompile.interrupts import uninterrupted
 from zcompile.options import parse_dtype
 from zcompile.planning.buckets import cut
 from zcompile.runtime.context import Runtime
@@ -74,11 +75,12 @@ def _stream(runtime: Runtime, buckets: list[list[_Item]], dtype: torch.dtype | N
 
 
 class _Gather:
+    @uninterrupted
     def __init__(self, runtime: Runtime, bucket: list[_Item]) -> None:
         self._tensors = list({id(tensor): tensor for item in bucket for tensor in item.sharded()}.values())
         self._seen, shards = self._state(), list(map(shard_of, self._tensors))
         with compat.tensors.plain_ops():
-            self._work = runtime.gather(shards) if shards else Work(list)
+            self._work = runtime.start_gather(shards) if shards else Work(list)
 
     def _state(self) -> list[tuple[Shard, int]]:
         return [(shard, shard.writes) for shard in map(shard_of, self._tensors)]

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import functools
-import os
 import sys
 import weakref
 from collections.abc import Iterator
@@ -15,7 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from zcompile import compat
+from zcompile import compat, exiting
 from zcompile.comm import launchers
 from zcompile.comm.rendezvous import Rendezvous
 
@@ -53,16 +51,17 @@ def start_process_group(backend: str | None = None, patience: float = 0, **argum
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, timeout=timeout)
     else:
         dist.init_process_group(backend, rank=rank, world_size=world, timeout=timeout, **arguments)
-    group, pid = dist.group.WORLD, os.getpid()
+    group = dist.group.WORLD
     assert group is not None
     _own.add(group)
+    exiting.at_exit(exiting.Stage.DESTROY_GROUP, functools.partial(_destroy, group))
 
-    @atexit.register
-    def end() -> None:
-        if os.getpid() == pid and hasattr(sys, "last_value"):
-            abort()
-        if os.getpid() == pid and dist.group.WORLD is group:
-            dist.destroy_process_group()
+
+def _destroy(group: dist.ProcessGroup) -> None:
+    if hasattr(sys, "last_value"):
+        abort()
+    if dist.group.WORLD is group:
+        dist.destroy_process_group()
 
 
 def abort() -> None:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from zcompile import compat
 from zcompile.errors import ShardingError
+from zcompile.interrupts import uninterrupted
 
 _TAKEN = torch.empty(0, device="cpu")
 
@@ -30,26 +31,29 @@ class Work:
         self._lock = threading.Lock()  # the thread that settles a lease may wait for it too
 
     def wait(self) -> list[Tensor]:
-        """Its tensors, safe to use on the current stream."""
+        """Return the bucket's tensors, which are then safe to use on the current stream."""
         if not self._done:
-            with self._lock, compat.tensors.plain_ops():
-                if not self._done:
-                    self._result = self._finish_once()
-                    self._done = True
+            self._complete()
         return self._result
 
-    def _finish_once(self) -> list[Tensor]:
-        finish, self._finish = self._finish, None
-        if finish is None:
-            raise ShardingError(
-                "An earlier error has lost a transfer that this pass needs. Run the forward pass again."
-            )
-        try:
-            return finish()
-        except BaseException:
-            if self.on_failure:
-                self.on_failure(self)
-            raise
+    @uninterrupted
+    def _complete(self) -> None:
+        with self._lock, compat.tensors.plain_ops():
+            if self._done:
+                return
+            finish = self._finish
+            self._finish = None
+            if finish is None:
+                raise ShardingError(
+                    "An earlier error lost a transfer that this pass needs. Run the forward pass again."
+                )
+            try:
+                self._result = finish()
+            except BaseException:
+                if self.on_failure:
+                    self.on_failure(self)
+                raise
+            self._done = True
 
     def take(self, index: int) -> Tensor:
         """One of its tensors, which it then no longer holds."""

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import ctypes
 import os
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -17,6 +18,7 @@ from zcompile.compat.modules import call_module
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _HAS_ROOT = "zcompile_has_root"
+_ordered_blocks: list[None] = []  # It has an item for each `oldest_graph_first` that any thread is in.
 _graph_task = torch._C._current_graph_task_id
 # `CompileContext.try_get` reads this too, but by way of an AttributeError on a thread that has never compiled.
 _dynamos_thread = torch._guards._TLS
@@ -58,9 +60,16 @@ def break_graph(what: str, why: str) -> None:
     torch._dynamo.exc.unimplemented(gb_type=f"zcompile: {what}", context="", explanation=why, hints=[])
 
 
-def keep_graphs_in_order() -> None:
-    """Of a frame's graphs that suit a call, Dynamo then always takes the oldest, and not the one that ran last."""
+@contextlib.contextmanager
+def oldest_graph_first() -> Iterator[None]:
+    """Of a frame's graphs that suit a call, have Dynamo take the oldest, and not the one that ran last."""
+    _ordered_blocks.append(None)
     torch._C._dynamo.eval_frame._set_lru_cache(False)  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        _ordered_blocks.pop()
+        torch._C._dynamo.eval_frame._set_lru_cache(not _ordered_blocks)  # type: ignore[attr-defined]
 
 
 def unwrap_compiled(module: nn.Module) -> nn.Module:
@@ -70,6 +79,15 @@ def unwrap_compiled(module: nn.Module) -> nn.Module:
 def is_compiled(module: nn.Module) -> bool:
     """Whether the user has compiled `module` by itself."""
     return unwrap_compiled(module) is not module or hasattr(module._compiled_call_impl, "_torchdynamo_orig_callable")
+
+
+def is_disabled(module: nn.Module) -> bool:
+    """Say whether the user has put `torch.compiler.disable` on the module's `forward`."""
+    return getattr(module.forward, "_torchdynamo_disable", False)
+
+
+def is_forced_eager() -> bool:
+    return torch._dynamo.eval_frame._stance.stance == "force_eager"
 
 
 def own_copy(function: Any, name: str, number: int = 0) -> Callable[..., Any]:
@@ -111,10 +129,16 @@ def backend_of_trace() -> Backend | None:
     tracer = getattr(torch._dynamo.symbolic_convert.tls, "current_tx", None)
     if tracer is None or tracer.output is None or tracer.output.export:
         return None
-    call = inner = tracer.output.compiler_fn
-    while hasattr(inner, "_torchdynamo_orig_backend"):
-        inner = inner._torchdynamo_orig_backend
+    call = tracer.output.compiler_fn
+    inner = innermost_backend(call)
     return Backend(call, getattr(inner, "compiler_fn", inner), getattr(inner, "compiler_name", ""))
+
+
+def innermost_backend(backend: Any) -> Any:
+    """Take off the wrappers that Dynamo puts around a backend."""
+    while hasattr(backend, "_torchdynamo_orig_backend"):
+        backend = backend._torchdynamo_orig_backend
+    return backend
 
 
 def set_backend_of_trace(call: Callable[..., Any]) -> None:
@@ -154,6 +178,11 @@ def source_name(placeholder: fx.Node) -> str:
     """The Python expression that Dynamo reads a graph input from."""
     source = getattr(placeholder.meta.get("grapharg"), "source", None)
     return placeholder.name if source is None else source.name
+
+
+def is_module_parameter(placeholder: fx.Node) -> bool:
+    """Say whether Dynamo reads a graph input from a module's table of parameters."""
+    return "_parameters" in source_name(placeholder)
 
 
 def describe_graph(graph_module: fx.GraphModule) -> tuple[str, str]:

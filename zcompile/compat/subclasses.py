@@ -38,6 +38,18 @@ def add_higher_order_rule(cls: type[Tensor], rule: Callable[..., Any]) -> None:
             if own := op.python_key_table.get(FakeTensorMode):
                 op.python_key_table[FakeTensorMode] = functools.partial(on_fakes, op, own)
 
+
+@functools.cache
+def wrap_torch_functions(cls: type[Tensor]) -> None:
+    """Wrap the private functions of torch that fail on `cls`."""
+
+    # `parametrize` sets a wrapper's value with `swap_tensors`, which fails on any that Dynamo has seen.
+    def assign(own: Callable[..., Any], dest: Tensor, src: Tensor) -> None:
+        if not isinstance(dest, cls):
+            own(dest, src)
+        elif dest is not src:
+            dest.data = src
+
     # Dynamo looks for aliases among the operands with these two, which refuse wrappers.
     def storages_of(own: Callable[..., Any], tensor: Any) -> Any:
         inner = tensor.__tensor_flatten__()[0] if cls in type(tensor).__mro__ else None
@@ -47,6 +59,7 @@ def add_higher_order_rule(cls: type[Tensor], rule: Callable[..., Any]) -> None:
         values = [getattr(node, "meta", {}).get("example_value") for node in nodes]
         return [value if type(value) is cls else own([node])[0] for node, value in zip(nodes, values)]
 
+    _wrap(parametrize, "_maybe_set", assign)
     _wrap(higher_order_ops, "get_tensor_storages", storages_of)
     if torch.__version__ < "2.13":
         _wrap(utils, "_collect_fake_inputs", examples_of)
@@ -69,18 +82,6 @@ def written_by_triton(graph_module: torch.fx.GraphModule) -> list[Any]:
         names = triton_kernel_wrap.get_mutated_tensors(*kernel, dict(values), given["tma_descriptor_metadata"])
         written += [values[name] for name in names]
     return written
-
-
-def parametrize_through_data(cls: type[Tensor]) -> None:
-    """`parametrize` sets a wrapper's value with `swap_tensors`, which fails on any that Dynamo has seen."""
-
-    def assign(own: Callable[..., Any], dest: Tensor, src: Tensor) -> None:
-        if not isinstance(dest, cls):
-            own(dest, src)
-        elif dest is not src:
-            dest.data = src
-
-    _wrap(parametrize, "_maybe_set", assign)
 
 
 def _wrap(module: ModuleType, name: str, around: Callable[..., Any]) -> None:

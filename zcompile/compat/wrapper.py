@@ -12,6 +12,8 @@ import torch._dynamo
 import torch._dynamo.compiled_autograd
 from torch import nn
 
+from zcompile.compat.dynamo import innermost_backend
+
 
 def on_disabled_compile(backend: Callable[..., Any], instead: Callable[[Any, dict[str, Any]], Any]) -> None:
     """A `torch.compile` with `backend` that is switched off then returns `instead(target, options)`.
@@ -61,14 +63,25 @@ def compile_shared(context: Any, function: Callable[..., Any], modules: int) -> 
     return own(function)
 
 
-def replace_forward(wrapper: nn.Module, make: Callable[..., Callable[..., Any]]) -> None:
-    """While `wrapper` is being made. `make` takes the model, the context and torch's forward. Copies call it again."""
-    vars(wrapper)["_initialize"] = functools.partial(_initialize, wrapper, make)
+def when_wrapped(wrapper: nn.Module, name: str, finish: Callable[[Any], None]) -> None:
+    """Call this from a module registration hook. If `torch.compile` is making `wrapper`, `finish` gets it once it is built.
+
+    The hook runs before the wrapper has its context. So this shadows `_initialize`, which torch calls next.
+    """
+
+    def initialize() -> None:
+        del vars(wrapper)["_initialize"]
+        wrapper._initialize()  # type: ignore[operator]
+        finish(wrapper)
+
+    if name == "_orig_mod" and isinstance(wrapper, torch._dynamo.eval_frame.OptimizedModule):
+        vars(wrapper)["_initialize"] = initialize
 
 
-def _initialize(wrapper: Any, make: Callable[..., Callable[..., Any]]) -> None:
-    type(wrapper)._initialize(wrapper)
-    wrapper.forward = make(wrapper._orig_mod, wrapper.dynamo_ctx, wrapper.forward)
+def compile_call(wrapper: Any) -> tuple[Any, Any, dict[str, Any]]:
+    """Return the wrapper's context, its backend, and the keyword arguments that the backend will get."""
+    backend = innermost_backend(getattr(wrapper.dynamo_ctx, "callback", None))
+    return wrapper.dynamo_ctx, getattr(backend, "compiler_fn", None), getattr(backend, "kwargs", {})
 
 
 def give_wrappers_a_truth_value() -> None:

@@ -10,9 +10,8 @@ from collections.abc import Callable, Hashable
 
 import torch
 
-from zcompile import compat
+from zcompile import compat, interrupts
 from zcompile.comm.communicator import Communicator
-from zcompile.control import interrupts
 from zcompile.control.ballots import NO_VOTES, Ballot, Need, Verdict, Votes, digest
 from zcompile.control.client import ControlClient
 from zcompile.control.fallbacks import Fallbacks
@@ -21,6 +20,7 @@ from zcompile.control.replay import Replay
 from zcompile.control.wire import start_thread
 from zcompile.control.write_phase import WritePhases
 from zcompile.errors import RankMismatchError
+from zcompile.interrupts import uninterrupted
 from zcompile.profiling import logged
 
 # A rank waits for silent peers about as long as going alone would cost it.
@@ -75,6 +75,7 @@ class Agreement:
         union = self.replay.take(key, votes)
         return None if union is None else Verdict(True, union)
 
+    @uninterrupted
     def try_agree(
         self,
         key: Hashable,
@@ -113,6 +114,7 @@ class Agreement:
             self._shared_work.add(what)
         return verdict
 
+    @uninterrupted
     def barrier(
         self, key: object, what: str, need: Need = "must", votes: Votes = NO_VOTES, same_cleared: bool = True
     ) -> Verdict:
@@ -122,12 +124,12 @@ class Agreement:
         if self.cleared:
             what += f", after clearing {len(self.cleared)} gradients"
         key = digest((key, sorted(self.cleared)) if same_cleared else key)
-        what, since = what + interrupts.remark(), time.monotonic()
-        votes |= Votes.of(any={"interrupted": bool(interrupts.remark()), "reconcile": self.needs_reconciling})
+        what, since = what + interrupts.REMARK * interrupts.was_recent(), time.monotonic()
+        votes |= Votes.of(any={"interrupted": interrupts.was_recent(), "reconcile": self.needs_reconciling})
         while True:
             ballot = Ballot([self._client.rank], key, what, need, MIN_PATIENCE, votes, straggling=STRAGGLER_PATIENCE)
             verdict = self._propose(ballot)
-            if not (verdict.error and interrupts.calls_for_retry(verdict, since, self._phases.is_open)):
+            if not (verdict.error and self._should_retry(verdict, since)):
                 break
         if verdict.error == "order":
             raise RankMismatchError(
@@ -148,6 +150,14 @@ class Agreement:
             self.needs_reconciling = False
             self.reconcile()
         return verdict
+
+    def _should_retry(self, verdict: Verdict, since: float) -> bool:
+        if not self._phases.is_open:
+            interrupts.raise_pending()
+        if verdict.error != "withdrawn" and not (interrupts.REMARK in verdict.reason and time.monotonic() - since < 5):
+            return False
+        time.sleep(0.02)
+        return True
 
     def all_equal(self, value: object, what: str) -> bool:
         """Whether `value` is the same on all ranks. This is a barrier too."""
@@ -182,6 +192,7 @@ class Agreement:
 
     # Keeping the lease's promise
 
+    @uninterrupted
     def end_pass(self, barrier: bool = False) -> None:
         self._claim()
         if self._can_communicate():
@@ -217,6 +228,7 @@ class Agreement:
         except Exception as error:  # the thread that trains raises it, at its next agreement
             self._client.abort(f"rank {self._client.names[self._client.rank]} could not finish a pass: {error}")
 
+    @uninterrupted
     def before_foreign_collective(self) -> None:
         if not self._phases.off_training_thread and self._can_communicate():
             self.replay.before_foreign_collective()

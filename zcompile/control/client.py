@@ -13,7 +13,7 @@ from typing import Any
 
 from torch import Tensor
 
-from zcompile import compat
+from zcompile import compat, interrupts
 from zcompile.control.ballots import HOOKED, Ballot, Report, Verdict
 from zcompile.control.coordinator import TICK
 from zcompile.control.relay import Relay, parent_of
@@ -90,6 +90,7 @@ class ControlClient:
         try:
             self._soon(self._relay.submit, [ballot], self._server.take_dropped())
             self._waiting = True
+            interrupts.stop_waiting()
             verdict = self._verdicts.get()
         except KeyboardInterrupt:
             self.abort(f"rank {self.names[self.rank]} was interrupted")  # its verdict would answer the next question

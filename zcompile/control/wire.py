@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import ctypes
 import hmac
@@ -127,8 +126,7 @@ def start_thread(name: str, target: Callable[..., None], *args: Any) -> threadin
     return thread
 
 
-@atexit.register
-def _join_threads() -> None:
+def join_threads() -> None:
     """After every runtime has closed. A thread that frees a tensor while Python shuts down would abort the process."""
     for thread in threading.enumerate():
         if thread.name.startswith("zcompile-"):

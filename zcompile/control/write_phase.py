@@ -9,22 +9,22 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from types import FrameType
 
 from zcompile import compat
 from zcompile.control.shard_server import ShardServer
+from zcompile.interrupts import uninterrupted
 
 
 @dataclass
 class WritePhase:
     frame: FrameType | None  # for an optimizer step: the phase lasts as long as this frame runs
-    thread: int = field(default_factory=threading.get_ident)
 
     @property
     def abandoned(self) -> bool:
         """Whether its optimizer step has raised."""
-        return self.frame is not None and not compat.frames.is_running(self.frame, self.thread)
+        return self.frame is not None and not compat.frames.is_running(self.frame)
 
 
 class WritePhases:
@@ -86,6 +86,7 @@ class WritePhases:
         finally:
             self.end()
 
+    @uninterrupted
     def end(self) -> None:
         self._open = None
         for callback in self.on_end:

@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from zcompile import compat, compiler
-from zcompile.control import interrupts
+from zcompile import compat, compiler, interrupts
+from zcompile.interrupts import uninterrupted
 from zcompile.optim import low_bit, unsharded
 from zcompile.runtime.context import Runtime, runtime_of
 from zcompile.runtime.state import ShardedParam, names
@@ -66,6 +66,7 @@ def _by_runtime(optimizer: Optimizer) -> dict[Runtime, _Pairs]:
 
 
 @compiler.disable
+@uninterrupted
 def _enter(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Arguments:
     frame = compat.frames.optimizer_step_frame()
     # An optimizer that another one calls is already inside the step.
@@ -103,6 +104,7 @@ def _enter(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) 
 
 
 @compiler.disable
+@uninterrupted
 def _begin(runtime: Runtime, pairs: _Pairs, optimizer: Optimizer, frame: FrameType | None) -> None:
     weights = [weight for _, weight in pairs]
     what = f"stepping {type(optimizer).__name__} on {names(weights)}"
@@ -146,6 +148,7 @@ def _begin(runtime: Runtime, pairs: _Pairs, optimizer: Optimizer, frame: FrameTy
 
 
 @compiler.disable
+@uninterrupted
 def _leave(optimizer: Optimizer) -> None:
     frame, runtimes = compat.frames.optimizer_step_frame(), _by_runtime(optimizer)
     if runtimes and low_bit.is_bitsandbytes(optimizer) and all(runtime.write_phase for runtime in runtimes):

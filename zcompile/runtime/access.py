@@ -17,10 +17,11 @@ from zcompile import compat
 from zcompile.control.agreement import Agreement
 from zcompile.control.write_phase import WritePhases
 from zcompile.errors import ShardingError
+from zcompile.interrupts import uninterrupted
 from zcompile.runtime.partial import WAY_OUT, PartialGradient
 from zcompile.runtime.recorder import Recorder
 from zcompile.runtime.reducer import GradReducer
-from zcompile.runtime.state import CLEARING, GradAccess, Shard, ShardedParam
+from zcompile.runtime.state import GradAccess, Shard, ShardedParam
 from zcompile.runtime.unshard import Unsharder
 
 _TORCH = f"{Path(torch.__file__).parent}{os.sep}"
@@ -113,21 +114,16 @@ class GradGate:
             return
         rising = weight.id > loop.last or (clearing and weight.id == loop.last)
         loop.last = weight.id
+        place = (id(weight.model), compat.frames.first_place_outside(_ON_THE_WAY))
+        known, loop.place = loop.place, place
         if not (reducer.dirty or weight.cleared_at == reducer.sync_id or not weight.model.live_gradients):
             return
-        place, by_torch, zeroing = _reader()
-        known, loop.place = loop.place, (id(weight.model), CLEARING if clearing or zeroing else place)
-        if not reducer.dirty and (self._phases.current or (rising and (clearing or known == loop.place))):
+        if not reducer.dirty and (self._phases.current or (rising and (clearing or known == place))):
             return
-        if self._phases.is_non_training_thread and not (clearing or by_torch):
+        if self._phases.is_non_training_thread and not (clearing or (place[1] or ("",))[0].startswith(_TORCH)):
             loop.peeked = (reducer.sync_id, weight.name) if reducer.dirty else None
             return
-        ends_accumulation = by_torch and not zeroing and not weight.model.no_sync
-        if ends_accumulation and reducer.is_unsynced(weight.model):
-            weight.model.cut_short = weight.name
         reducer.sync_grads(f"reading or clearing the gradient of {weight.name}")
-        if ends_accumulation:
-            reducer.averaged_early -= reducer.of_model(weight.model, reducer.averaged_early)
 
     def before_use(self, shard: Shard, looks: bool = True) -> None:
         """A `.grad` that was read before the last backward pass must include it too.
@@ -151,7 +147,6 @@ class GradGate:
         if self._reducer.averaged_early:
             self._reducer.averaged_early.difference_update(weight.id for weight in weights)
         for model in {weight.model for weight in weights}:
-            model.cut_short = ""
             model.keeps_local = model.keeps_local and model.reads_local
 
     # This rank's own
@@ -163,8 +158,6 @@ class GradGate:
             return False
         if self._phases.current or self._phases.is_non_training_thread:
             return False
-        if backward is None and not weight.model.no_sync and _reader()[1]:
-            return False  # torch's clipping, unscaling and clearing lead to a step, which all ranks take together
         if weight in reducer.held.shown:
             weight.comm.compute.run(reducer.hold_waiting, weight)
             return True
@@ -177,6 +170,7 @@ class GradGate:
             weight.comm.compute.run(self._show, weight, complete)
         return True
 
+    @uninterrupted
     def _complete_earlier_passes(self, weight: ShardedParam, backward: int | None) -> bool:
         """Whether all that this rank has sent of the gradient is in the average, as it would be under DDP."""
         reducer = self._reducer
@@ -196,7 +190,7 @@ class GradGate:
         reducer, shard, average = self._reducer, weight.grad, None
         reducer.hold_waiting(weight)
         if shard and weight.live and with_average:
-            average = self._unsharder.gather([shard], [shard.local.dtype]).wait()[0]
+            average = self._unsharder.copy(shard, shard.local.dtype)
             reducer.hold(weight, average.clone())
         elif shard and weight not in reducer.held.grads:
             reducer.hold(weight, torch.zeros(shard.layout.shape, dtype=shard.local.dtype, device=shard.comm.device))
@@ -216,9 +210,3 @@ def plain_gradient(grad: Tensor) -> Tensor:
     if type(grad) is Tensor and not grad.is_sparse:
         return grad
     return grad.full_tensor() if hasattr(grad, "full_tensor") else grad.detach().to_dense()
-
-
-def _reader() -> tuple[object, bool, bool]:
-    """The line that is asking for a `.grad`, whether it is torch's own, and whether it is in a `zero_grad`."""
-    file, line, function = compat.frames.first_place_outside(_ON_THE_WAY) or ("", 0, "")
-    return (file, line), file.startswith(_TORCH), function == "zero_grad"

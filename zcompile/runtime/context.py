@@ -21,6 +21,7 @@ from zcompile.control.peer_transfers import PeerTransfers
 from zcompile.control.shard_server import ShardServer
 from zcompile.control.write_phase import WritePhase, WritePhases
 from zcompile.errors import ShardingError
+from zcompile.interrupts import uninterrupted
 from zcompile.planning.buckets import least_depth
 from zcompile.planning.profile import Cost
 from zcompile.runtime.access import GradGate
@@ -32,7 +33,7 @@ from zcompile.runtime.rank_local import RankLocalValues
 from zcompile.runtime.recorder import Recorder
 from zcompile.runtime.reducer import GradReducer
 from zcompile.runtime.registry import ShardRegistry
-from zcompile.runtime.state import ModelState, ParamGroup, Params, PrefetchDepth, Shard, ShardedParam
+from zcompile.runtime.state import ModelState, ParamGroup, Params, PrefetchDepth, Shard, ShardedParam, restride
 from zcompile.runtime.unshard import Unsharder
 
 _runtimes: dict[Communicator, Runtime] = {}
@@ -84,8 +85,12 @@ class Runtime:
         """Return the unsharded value, contiguous. Others may share it, so the caller must not write to it."""
         return self._prefetcher.read(shard, dtype, for_compute)
 
-    def gather(self, shards: Sequence[Shard], lockstep: bool | None = None) -> Work:
-        """Start making unsharded copies that are the caller's to keep. `lockstep` is a verdict that it has already."""
+    def gather(self, shard: Shard, lockstep: bool | None = None) -> Tensor:
+        """Return an unsharded copy with the true strides, for the caller to keep. `lockstep` is a known verdict."""
+        return restride(self._unsharder.copy(shard, shard.local.dtype, lockstep), shard)
+
+    def start_gather(self, shards: Sequence[Shard], lockstep: bool | None = None) -> Work:
+        """Start making such copies, contiguous. The caller must be `uninterrupted` until it has stored the result."""
         return self._unsharder.gather(shards, [shard.local.dtype for shard in shards], lockstep)
 
     def before_module(self, group: ParamGroup, precision: tuple[bool, torch.dtype | None]) -> None:
@@ -184,10 +189,17 @@ class Runtime:
                 self.agreement.barrier(key, what)
             yield
             return
+        self._begin_phase(key, what, shards)
+        try:
+            yield
+        finally:
+            self._phases.end()
+
+    @uninterrupted
+    def _begin_phase(self, key: object, what: str, shards: Iterable[Shard]) -> None:
         self._unsharder.detach_casts(shards)
         self.agreement.barrier(key, what)
-        with self.phase():
-            yield
+        self._phases.begin()
 
     def phase(self) -> contextlib.AbstractContextManager[None]:
         """Run the block in a write phase, for a caller that has just passed a barrier."""

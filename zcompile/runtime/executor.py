@@ -16,6 +16,7 @@ from zcompile.control.agreement import Agreement
 from zcompile.control.ballots import Votes
 from zcompile.control.write_phase import WritePhases
 from zcompile.errors import ShardingError
+from zcompile.interrupts import uninterrupted
 from zcompile.planning.profile import Cost
 from zcompile.planning.schedule import window_bytes
 from zcompile.planning.trace import GraphInfo
@@ -66,6 +67,7 @@ class GraphExecutor:
     Looking beyond the graph's own nodes rests on the order that each rank expects, so those must agree too.
     """
 
+    @uninterrupted
     def __init__(
         self,
         handle: Handle,
@@ -191,9 +193,11 @@ class GraphExecutor:
 
     # The graph's nodes
 
+    @uninterrupted
     def allgather(self, number: int) -> None:
         self._reach(number)
 
+    @uninterrupted
     def wait(self, number: int) -> dict[int, Tensor]:
         """Returns the weights that have arrived, by their indices."""
         self._reach(number)
@@ -212,6 +216,7 @@ class GraphExecutor:
         self._check_done()
         return arrived
 
+    @uninterrupted
     def reduce_scatter(self, number: int, grads: Sequence[Tensor]) -> dict[int, Tensor]:
         """Returns the gradients that must go to autograd instead, by their indices."""
         self._reach(number)

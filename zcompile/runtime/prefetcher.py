@@ -13,6 +13,7 @@ from zcompile.comm.compute_stream import ComputeStream
 from zcompile.comm.work import Work
 from zcompile.control.agreement import Agreement
 from zcompile.control.write_phase import WritePhases
+from zcompile.interrupts import uninterrupted
 from zcompile.planning.buckets import Cutter
 from zcompile.planning.schedule import gather_starts, window_bytes, window_cost
 from zcompile.runtime.execution_order import WRITE, ExecutionOrder, Use
@@ -65,7 +66,7 @@ class Prefetcher:
             return self._compute.call(self.read, shard, dtype, for_compute)
         weight = shard.weight
         if weight and weight.quantizer and not (for_compute or weight.pin_count):
-            return self._unsharder.gather([shard], [dtype]).wait()[0]
+            return self._unsharder.copy(shard, dtype)
         backward = compat.autograd.backward_id() is not None
         if self._phases.current or (not backward and self._phases.off_training_thread):
             weight = None
@@ -75,9 +76,9 @@ class Prefetcher:
         unsharded = self.resident(shard, dtype) if weight is None or weight.may_be_resident else None
         if unsharded is None:
             if weight is None or weight.wire_dtype not in (dtype, shard.local.dtype):
-                return self._unsharder.gather([shard], [dtype]).wait()[0]
+                return self._unsharder.copy(shard, dtype)
             if (copy := self.copies.get(weight.id)) is None:
-                copy = Copy(self._unsharder.gather([shard], [weight.wire_dtype], for_compute=True))
+                copy = Copy(self._unsharder.copy(shard, weight.wire_dtype, for_compute=True))
             unsharded = copy.wait()
             if weight.is_retained_after(backward):
                 shard.retain(unsharded)
@@ -91,7 +92,7 @@ class Prefetcher:
         if weight is None or in_phase:
             return None
         if weight.pin_count and shard.retained(shard.local.dtype) is None:
-            shard.retain(self._unsharder.gather([shard], [shard.local.dtype]).wait()[0])
+            shard.retain(self._unsharder.copy(shard, shard.local.dtype))
         return shard.retained(dtype)
 
     def expect_dtype(self, weight: ShardedParam, read: torch.dtype) -> None:
@@ -213,6 +214,7 @@ class Prefetcher:
         self._drop(list(self.copies.keys() - later.wanted.union(*uses)))
         return later
 
+    @uninterrupted
     def start(self, weights: list[ShardedParam], lockstep: bool | None = None) -> None:
         if weights:
             shards = [weight.shard for weight in weights]

@@ -140,7 +140,7 @@ class RankLocalValues:
             weight.access.has_rank_local_values = True
 
     def _gather(self, shard: Shard, lockstep: bool = True) -> Tensor:
-        return restride(self._unsharder.gather([shard], [shard.local.dtype], lockstep).wait()[0], shard)
+        return restride(self._unsharder.copy(shard, shard.local.dtype, lockstep), shard)
 
 
 def warn_of_mixture(shards: Iterable[Shard]) -> None:

@@ -21,13 +21,14 @@ from zcompile.control.peer_transfers import PeerTransfers
 from zcompile.control.shard_server import ShardServer
 from zcompile.control.write_phase import WritePhases
 from zcompile.errors import ShardingError, Text, some
+from zcompile.interrupts import uninterrupted
 from zcompile.planning.buckets import Cutter, cut
 from zcompile.runtime import replicas
 from zcompile.runtime.held import HeldGradients
 from zcompile.runtime.offload import Offload
 from zcompile.runtime.recorder import Recorder
 from zcompile.runtime.registry import ShardRegistry
-from zcompile.runtime.state import CLEARING, ModelState, ParamGroup, PrefetchDepth, Shard, ShardedParam, names
+from zcompile.runtime.state import ModelState, ParamGroup, PrefetchDepth, Shard, ShardedParam, names
 
 
 class Sent(NamedTuple):
@@ -80,9 +81,6 @@ class GradReducer:
     def is_unsynced(self, model: ModelState) -> bool:
         return self._unsynced.get(model, False)
 
-    def of_model(self, model: ModelState, numbers: set[int]) -> set[int]:
-        return {number for number in numbers if (weight := self._registry.params.get(number)) and weight.model is model}
-
     # Sending
 
     def note_pass(self, model: ModelState) -> None:
@@ -95,12 +93,6 @@ class GradReducer:
         ):
             self._awaiting = this
             compat.autograd.after_backward(functools.partial(self.held.await_average, model, self.sync_grads))
-        if name := model.cut_short:
-            model.cut_short = ""
-            raise ShardingError(
-                f"The gradient of {name} was clipped or unscaled after a backward pass under no_sync, and that took "
-                "the average over the ranks, as before a step. To clip each rank's own, do it inside the no_sync block."
-            )
 
     def hold(self, weight: ShardedParam, grad: Tensor) -> None:
         """Add a whole gradient to those that wait for a later one, or for the fence. This may write to `grad`."""
@@ -157,7 +149,7 @@ class GradReducer:
         if self._cutter.full and not (group.leaf or group.watched) and all(w in self._waiting for w in group.weights):
             self.flush()
 
-    @compat.dynamo.never_traced
+    @uninterrupted
     def flush(self) -> None:
         if self._comm.compute.has_guest():
             return self._comm.compute.run(self.flush)
@@ -210,6 +202,7 @@ class GradReducer:
             for bucket in cut(groups, [group.nbytes for group in groups], model.buckets.nbytes):
                 self._reduce([weight for group in bucket for weight in group.weights], {})
 
+    @uninterrupted
     def send(
         self, weights: Sequence[ShardedParam], grads: Sequence[Tensor | None], agreed: Sequence[torch.dtype] | None
     ) -> None:
@@ -281,11 +274,11 @@ class GradReducer:
         weight.model.live_gradients += live - weight.live
         weight.live, weight.cleared_at = live, -1 if live else self.sync_id
         if not live:
-            self.synced, weight.model.cut_short = False, ""
+            self.synced = False
             if self.averaged_early:
                 self.averaged_early.discard(weight.id)
-            self._access.loop.place = (id(weight.model), CLEARING)
 
+    @uninterrupted
     def sync_grads(self, what: str, everything: bool = True) -> None:
         """Wait for all ranks, and add what they sent to each `.grad`. Unless `everything`, no more is sent first."""
         if self._comm.compute.has_guest():

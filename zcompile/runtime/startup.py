@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import functools
 import hashlib
@@ -20,7 +19,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from zcompile import compat
+from zcompile import compat, exiting
 from zcompile.comm import choice, launchers, streams
 from zcompile.comm import process_group as process_groups
 from zcompile.comm.communicator import Communicator
@@ -32,6 +31,7 @@ from zcompile.control.address import own_address
 from zcompile.control.agreement import leave_any_pass
 from zcompile.control.client import ControlClient
 from zcompile.control.shard_server import ShardServer
+from zcompile.control.wire import join_threads
 from zcompile.errors import PeerError, RankMismatchError, ShardingError
 from zcompile.options import Options
 from zcompile.runtime.context import Runtime
@@ -134,7 +134,7 @@ def _build(
     rendezvous.publish(client.address)
     carrier = choice.transport_for(group, rendezvous.store, device, rendezvous.timeout)
     comm = Communicator(group, device, carrier, device_streams, topology, lambda: client.timeout, client.blame)
-    runtime, pid = Runtime(comm, client, server, wrap), os.getpid()
+    runtime = Runtime(comm, client, server, wrap)
 
     closed = threading.Event()
 
@@ -142,7 +142,7 @@ def _build(
         if closed.is_set():  # the heartbeat may close it while the script ends
             return
         closed.set()
-        atexit.unregister(at_exit)
+        exiting.tasks.pop(at_exit, None)
         if _runtimes_by_ranks.get(key) is runtime:
             del _runtimes_by_ranks[key]
         runtime.close()
@@ -157,7 +157,7 @@ def _build(
                 _joining.release()
 
     def at_exit() -> None:
-        if os.getpid() != pid:
+        if closed.is_set():
             return
         error = getattr(sys, "last_value", None)
         if error is None:
@@ -180,7 +180,8 @@ def _build(
             close()
 
     client.start(rendezvous.address_of, on_beat)
-    atexit.register(at_exit)
+    exiting.at_exit(exiting.Stage.LEAVE_RANKS, at_exit)
+    exiting.at_exit(exiting.Stage.JOIN_THREADS, join_threads)
     return runtime
 
 

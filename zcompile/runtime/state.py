@@ -63,9 +63,6 @@ class PrefetchDepth:
         self.buckets = self.least
 
 
-CLEARING = "clearing"  # as a place: any code that clears gradients
-
-
 class GradientLoop(threading.local):
     """Where a thread is in its loop over the gradients."""
 
@@ -279,7 +276,6 @@ class ModelState:
     keeps_local: bool | None = None  # whether those hold every gradient, in case it is read. None before the first
     reads_local: bool = False  # one has been
     called_in_no_sync: int | None = None  # `no_sync` at the last forward pass, which is when DDP looks at it
-    cut_short: str = ""  # the weight whose clipping has ended an accumulation, if no step or clearing has followed
     first_used: float = math.inf  # the lowest id of a weight that the eager path has used
     uninitialized: list[Uninitialized] = dataclasses.field(default_factory=list)
     modules: list[weakref.ref[torch.nn.Module]] = dataclasses.field(default_factory=list)  # in the order of joining
@@ -330,7 +326,6 @@ class ModelState:
             narrowed=0,
             narrowing=None,
             no_sync=0,
-            cut_short="",
             first_used=math.inf,
             uninitialized=[],
             modules=[],

@@ -20,6 +20,7 @@ from zcompile.control.client import ControlClient
 from zcompile.control.peer_transfers import PeerTransfers
 from zcompile.control.write_phase import WritePhases
 from zcompile.errors import Text
+from zcompile.interrupts import uninterrupted
 from zcompile.runtime.offload import Offload
 from zcompile.runtime.state import Secondary, Shard, ShardedParam, names, sources_of
 
@@ -33,6 +34,7 @@ class Unsharder:
         self._peer_transfers, self._offload, self._track = peer_transfers, offload, track
         self.has_rank_local_values = False  # some shard has had one
 
+    @uninterrupted
     def gather(
         self, shards: Sequence[Shard], dtypes: Sequence[torch.dtype], lockstep: bool | None = None,
         for_compute: bool = False,
@@ -60,6 +62,11 @@ class Unsharder:
                     [shard.id for shard in shards], items, self._phases.version, str(what)
                 )
         return Work(functools.partial(_with_rank_local_values, work, shards)) if self.has_rank_local_values else work
+
+    @uninterrupted
+    def copy(self, shard: Shard, dtype: torch.dtype, lockstep: bool | None = None, for_compute: bool = False) -> Tensor:
+        """Gather one shard, and wait for it."""
+        return self.gather([shard], [dtype], lockstep, for_compute).wait()[0]
 
     def in_place(self, shard: Shard, in_phase: bool) -> Tensor | None:
         """The unsharded value, if it can be read where it lies: in a world of one, or in shared memory."""
@@ -89,7 +96,7 @@ class Unsharder:
         for shard in copied:
             for cast in list(shard.casts or ()):
                 if cast.value is None:
-                    cast.value = self.gather([shard], [cast.dtype]).wait()[0]
+                    cast.value = self.copy(shard, cast.dtype)
             shard.casts = None
 
     def _lend(

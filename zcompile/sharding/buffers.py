@@ -21,6 +21,7 @@ from torch import Tensor, nn
 from zcompile import compat, compiler
 from zcompile.control.ballots import Votes
 from zcompile.control.wire import Connection, Message
+from zcompile.interrupts import uninterrupted
 from zcompile.planning.buckets import cut
 from zcompile.profiling import logged
 from zcompile.runtime.context import Runtime, runtime_of
@@ -153,6 +154,7 @@ class BufferSync:
             if key not in ignored and can_travel(buffer)
         }
 
+    @uninterrupted
     def _synchronize(self, buffers: Buffers, trains: bool, may_replace: bool) -> bool:
         """Returns whether the ranks were in lockstep."""
         runtime, key = self._runtime, ("buffers", self._id)

@@ -9,6 +9,7 @@ from torch import nn
 
 from zcompile import compat, compiler
 from zcompile.errors import ShardingError
+from zcompile.interrupts import uninterrupted
 from zcompile.runtime.context import runtime_of
 from zcompile.runtime.state import ModelState, ShardedParam, names
 from zcompile.sharding.module_state import module_state_of
@@ -114,6 +115,7 @@ def sharded_weights(model: nn.Module) -> list[ShardedParam]:
 
 
 @compiler.disable
+@uninterrupted
 def _retain_unsharded(weights: list[ShardedParam]) -> None:
     for runtime in dict.fromkeys(runtime_of(weight) for weight in weights):
         shards = [weight.shard for weight in weights if runtime_of(weight) is runtime]
@@ -121,6 +123,6 @@ def _retain_unsharded(weights: list[ShardedParam]) -> None:
             if any(shard.shared for shard in shards):
                 runtime.await_writes(names(shards))
             lacking = [s for s in shards if not s.in_place and s.retained(s.local.dtype) is None]
-            wholes = runtime.gather(lacking).wait() if lacking else []
+            wholes = runtime.start_gather(lacking).wait() if lacking else []
         for shard, whole in zip(lacking, wholes):
             shard.retain(whole)

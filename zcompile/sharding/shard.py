@@ -23,7 +23,7 @@ from zcompile.runtime.context import Runtime
 from zcompile.runtime.state import ModelState, Shard
 from zcompile.sharding import apply, buffers, groups, hooks, shared, validate
 from zcompile.sharding.module_state import model_of, module_state_of
-from zcompile.tensor.subclass import wrap
+from zcompile.tensor.subclass import ShardedTensor, wrap
 from zcompile.transforms import activations, param_dtype, selection
 
 _Module = TypeVar("_Module", bound=nn.Module)
@@ -131,7 +131,8 @@ def _join_whole_mesh(options: Options, device: torch.device, signature: list[str
 
 
 def keepalive_shard(runtime: Runtime) -> Shard:
-    """An empty shard. A runtime lasts for as long as any rank has a shard of it."""
+    """Make the first shard of a model, which is empty. A runtime lasts for as long as any rank has a shard of it."""
+    compat.subclasses.wrap_torch_functions(ShardedTensor)
     return runtime.registry.new_shard("the model", torch.empty(0, device=runtime.comm.device), (0,), (1,))
 
 

@@ -15,7 +15,6 @@ from zcompile.tensor.subclass import Behavior, ShardedTensor
 
 compat.collective_hook.in_nested_lists.add(ShardedTensor)
 compat.subclasses.add_higher_order_rule(ShardedTensor, dispatch.on_whole_operands)
-compat.subclasses.parametrize_through_data(ShardedTensor)
 ShardedTensor._behavior = Behavior(
     dispatch=dispatch.dispatch,
     read=read.read,

@@ -16,6 +16,7 @@ from zcompile import compat
 from zcompile.comm.process_group import broadcast_copy
 from zcompile.control.ballots import Votes
 from zcompile.control.fingerprints import as_numbers, fingerprint
+from zcompile.interrupts import uninterrupted
 from zcompile.runtime.context import Runtime, runtime_of
 from zcompile.runtime.rank_local import warn_of_mixture
 from zcompile.runtime.state import Shard, names
@@ -46,6 +47,7 @@ def meet(runtime: Runtime, key: object, what: str, can_go_alone: bool, details: 
     return flags
 
 
+@uninterrupted
 def outside_step(call: Call, shards: list[Shard], runtime: Runtime, on_rows: OnRows) -> Any:
     runtime.detach_casts(shards)
     places = [

@@ -11,6 +11,7 @@ from torch import Tensor
 from zcompile import compat
 from zcompile.control.fingerprints import as_numbers, fingerprint
 from zcompile.errors import ShardingError
+from zcompile.interrupts import uninterrupted
 from zcompile.runtime.context import runtime_of
 from zcompile.runtime.partial import PartialGradient
 from zcompile.runtime.state import NarrowGradient, ShardedParam
@@ -150,6 +151,7 @@ def _check_assignment(param: ShardedTensor, weight: ShardedParam, value: Tensor)
         )
 
 
+@uninterrupted
 def _assign_average(param: ShardedTensor, weight: ShardedParam, value: Any) -> None:
     """Shard `value` as the new `.grad`, if it is the same on all ranks."""
     runtime = runtime_of(weight)

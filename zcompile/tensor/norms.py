@@ -9,12 +9,14 @@ import torch
 from torch import Tensor
 
 from zcompile import compat
+from zcompile.interrupts import uninterrupted
 from zcompile.runtime.context import runtime_of
 from zcompile.runtime.state import Shard, names
 from zcompile.tensor.call import Call
 from zcompile.tensor.subclass import covers_shard
 
 
+@uninterrupted
 def on_shards(call: Call) -> Any:
     """NotImplemented if it is not of whole tensors, or if the other ranks are not asking for it."""
     operator, bound = call.operator, call.bound

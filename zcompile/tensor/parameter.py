@@ -14,6 +14,7 @@ from zcompile import compat
 from zcompile.comm.process_group import broadcast_copy
 from zcompile.control.fingerprints import fingerprint
 from zcompile.errors import ShardingError
+from zcompile.interrupts import uninterrupted
 from zcompile.runtime import replicas
 from zcompile.runtime.context import Runtime, runtime_of
 from zcompile.runtime.state import ModelState, ParamGroup, Shard, ShardedParam, restride
@@ -44,6 +45,7 @@ def point_at(param: Tensor, weight: ShardedParam) -> None:
     take_gradients(param)
 
 
+@uninterrupted
 def set_data(tensor: ShardedTensor, value: Tensor) -> None:
     """As on a plain tensor, `tensor` gets new storage, and its earlier aliases keep the old values."""
     weight, old = tensor._weight, shard_of(tensor)

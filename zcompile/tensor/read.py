@@ -47,15 +47,14 @@ def cast_value(cast: Cast) -> Tensor:
 
 def private_copy(shard: Shard) -> Tensor:
     """The whole value with its true strides, for the caller to keep or change."""
-    return restride(runtime_of(shard).gather([shard]).wait()[0], shard)
+    return runtime_of(shard).gather(shard)
 
 
 def read_alone(tensor: ShardedTensor) -> Tensor:
     """A copy fetched from its owners, which are known not to want one."""
     shard = shard_of(tensor)
     with compat.tensors.plain_ops():
-        unsharded = runtime_of(shard).gather([shard], lockstep=False).wait()[0]
-        return view_onto(restride(unsharded, shard), tensor)
+        return view_onto(runtime_of(shard).gather(shard, lockstep=False), tensor)
 
 
 def view_onto(unsharded: Tensor, tensor: ShardedTensor) -> Tensor:

@@ -93,7 +93,7 @@ class ShardedTensor(Tensor):
         weight = self._weight
         if weight is not None and weight.live and (held := weight.grad_tensor) is not None:
             access = weight.access
-            if not access.dirty and compat.dynamo.outside_dynamo_and_backward():
+            if not access.dirty and weight.model.live_gradients > 1 and compat.dynamo.outside_dynamo_and_backward():
                 loop = access.loop
                 loop.last = weight.id
                 loop.place = None

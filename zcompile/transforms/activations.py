@@ -42,7 +42,6 @@ def check(root: nn.Module, options: Options) -> None:
 def install(root: nn.Module, prefix: str, options: Options) -> None:
     if options.activations == "keep":
         return
-    compat.dynamo.keep_graphs_in_order()  # or a block's second run could get a newer graph, which saves other tensors
     blocks = find_blocks(root, prefix)
     for module, name in blocks.items():
         if not is_managed(module):

@@ -40,7 +40,7 @@ def find_blocks(root: nn.Module, prefix: str = "") -> dict[nn.Module, str]:
 
 def _collect(name: str, module: nn.Module, regions: dict[nn.Module, Hashable]) -> bool:
     """Whether `module` holds repeated blocks. If it does, this adds its regions."""
-    if holds_experts(name, module) or compat.dynamo.is_compiled(module):
+    if holds_experts(name, module) or _is_left_alone(module):
         return False
     children = dict(module.named_children())
     kinds = {
@@ -71,7 +71,12 @@ def _is_block(module: nn.Module) -> bool:
 
 
 def _is_region(module: nn.Module) -> bool:
-    return _is_block(module) and not compat.dynamo.is_compiled(module)
+    return _is_block(module) and not _is_left_alone(module)
+
+
+def _is_left_alone(module: nn.Module) -> bool:
+    """Say whether the user has compiled the module by itself, or has kept it from being compiled."""
+    return compat.dynamo.is_compiled(module) or compat.dynamo.is_disabled(module)
 
 
 def _kind(module: nn.Module) -> Hashable:

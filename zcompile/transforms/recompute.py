@@ -52,7 +52,9 @@ class Block:
     def entered(self, current: Recomputation | None) -> Iterator[None]:
         before, self.running, self.current = (self.running, self.current), True, current
         try:
-            yield
+            # Otherwise the second run could get a newer graph than the first, which saves other tensors.
+            with compat.dynamo.oldest_graph_first():
+                yield
         finally:
             self.running, self.current = before
 

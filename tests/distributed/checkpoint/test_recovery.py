@@ -13,7 +13,7 @@ from support.models import WIDTH, Stack
 from support.ranks import on_ranks
 
 import zcompile
-from zcompile.control import interrupts
+from zcompile import interrupts
 from zcompile.errors import CheckpointError
 
 

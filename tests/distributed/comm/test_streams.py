@@ -105,7 +105,7 @@ def test_waiting_for_an_offloaded_gather_waits_for_no_later_one():
         shards = [shard_of(layer.weight) for layer in model.layers]
         waited, gathers = (
             [],
-            [runtime_of(shard).gather([shard], lockstep=True) for shard in shards],
+            [runtime_of(shard).start_gather([shard], lockstep=True) for shard in shards],
         )
         for gather in gathers:
             gather.wait()
@@ -124,7 +124,7 @@ def test_waiting_for_a_hybrid_reduction_waits_for_no_later_one_and_gathers_wait_
         for weight in weights:
             part = BucketItem(torch.ones(301, 301), weight.shard.layout, *weight.gradient_route(torch.float32))
             runtime.comm.collectives.reduce([part], weight.name, lambda rows: None)
-        runtime.gather([weights[0].shard], lockstep=True).wait()
+        runtime.start_gather([weights[0].shard], lockstep=True).wait()
         waited = [simulator.progress(between_hosts)]
         for left in (2, 1, 0):
             runtime.comm.collectives.reductions.finish(keep=left)

@@ -115,14 +115,47 @@ def test_gradients_are_held_beyond_the_first_step_only_for_a_loop_that_reads_the
         model.layers[0].bias.grad.norm()
 
 
+@pytest.mark.parametrize("set_to_none", [True, False])
+@on_ranks(3)
+def test_torchs_clipping_and_clearing_after_no_sync_act_on_rank_local_gradients(set_to_none):
+    def script(trial):
+        model = Stack()
+        run = trial.prepare(model)
+        optimizer = sgd(model)
+
+        def loss(step):
+            with trial.no_sync(model):
+                trial.loss(run).backward()
+            trial.see(clip_grad_norm_(model.parameters(), 0.1))
+            if step == 1:
+                optimizer.zero_grad(set_to_none)
+            return trial.loss(run)
+
+        trial.train(model, loss, optimizer)
+
+    matches_unsharded(script, "eager")
+
+
 @on_ranks(2)
-def test_clipping_outside_no_sync_cannot_be_followed_by_more_passes():
-    model = zcompile.shard(Stack())
+def test_clipping_after_no_sync_is_refused_if_the_gradients_could_not_be_deferred():
+    model = zcompile.shard(Stack(), memory_budget="min")
     with zcompile.no_sync(model):
         model(torch.ones(WIDTH)).sum().backward()
-    clip_grad_norm_(model.parameters(), 0.1)
-    with pytest.raises(RuntimeError, match=r"layers\.0\.weight was clipped.*inside the no_sync block"):
-        model(torch.ones(WIDTH)).sum().backward()
+    with pytest.raises(RuntimeError, match=r"layers\.0\.weight should be .*stage=1"):
+        clip_grad_norm_(model.parameters(), 0.1)
+    model.zero_grad()
+    assert model.layers[0].weight.grad is None
+
+
+@on_ranks(2)
+def test_unused_last_parameters_cost_zero_grad_no_agreement():
+    model = zcompile.shard(torch.nn.ModuleList([Stack(), torch.nn.Linear(2, 2)]))
+    optimizer = sgd(model)
+    model[0](torch.ones(WIDTH)).sum().backward()
+    optimizer.step()
+    zcompile.comm_log.reset()
+    optimizer.zero_grad()
+    assert not count("agreement")
 
 
 @on_ranks(2)

@@ -17,12 +17,11 @@ _move = ctypes.memmove
 
 def by_number(weight):
     copy = torch.empty(weight.shape)
-    ctypes.memmove(ctypes.c_void_p(copy.data_ptr()), ctypes.c_void_p(weight.data_ptr()), weight.nbytes)
+    ctypes.memmove(ctypes.c_void_p(copy.data_ptr()), int(weight.data_ptr()), weight.nbytes)
     return copy
 
 
 def by_argument(weight):
-    """Nothing in this frame says that the address is for a kernel."""
     copy = torch.empty(weight.shape)
     _move(copy.data_ptr(), weight.data_ptr(), weight.nbytes)
     return copy
@@ -107,9 +106,9 @@ def test_a_kernel_sees_a_write_made_earlier_in_the_same_call():
 
 
 WRITES = {
-    "all": lambda weight: ctypes.memset(ctypes.c_void_p(weight.data_ptr()), 0, weight.nbytes),
-    "one element": lambda weight: ctypes.memset(ctypes.c_void_p(weight.data_ptr() + 12), 1, 4),
-    "a view": lambda weight: ctypes.memset(ctypes.c_void_p(weight.data[2].data_ptr()), 0, 8),
+    "all": lambda weight: ctypes.memset(int(weight.data_ptr()), 0, weight.nbytes),
+    "one element": lambda weight: ctypes.memset(int(weight.data_ptr() + 12), 1, 4),
+    "a view": lambda weight: ctypes.memset(int(weight.data[2].data_ptr()), 0, 8),
 }
 
 

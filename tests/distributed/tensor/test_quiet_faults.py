@@ -174,9 +174,10 @@ def test_nothing_gets_a_null_pointer_to_a_sharded_tensor():
     for tensor in (model.weight, model.weight.data, model.weight.contiguous(), model.weight[1:], model.weight.grad):
         for block in (contextlib.nullcontext(), zcompile.gathered(model)):
             with block:
-                for use in (lambda t: ctypes.c_void_p(t.data_ptr()), lambda t: int(t.data_ptr())):
-                    with pytest.raises(RuntimeError, match=r"weight is sharded, so it has no address.*full_tensor"):
-                        use(tensor)
+                with pytest.raises(RuntimeError, match=r"weight is sharded, so it has no address.*full_tensor"):
+                    int(tensor.data_ptr())
+                with pytest.raises(TypeError, match="pointer"):
+                    ctypes.c_void_p(tensor.data_ptr())
         with pytest.raises(RuntimeError, match="Cannot access data pointer"):
             torch.Tensor.data_ptr(tensor)  # as a C++ extension asks
     assert model.weight.full_tensor().data_ptr() and model.weight.to_local().data_ptr()

@@ -26,7 +26,13 @@ from zcompile.tensor import packed
 from zcompile.tensor.deferred import Deferring
 
 _LIBRARIES = ("diffusers", "huggingface_hub", "peft", "sentence_transformers", "transformers")
-_WRITER_NAMES = ("save_file", "safe_save_file")  # under which libraries import safetensors' writer
+# These modules hold safetensors' writer under these names. The other libraries look it up in `safetensors.torch`.
+_WRITERS = {
+    "safetensors.torch": "save_file",
+    "accelerate.utils.other": "safe_save_file",
+    "peft.peft_model": "safe_save_file",
+    "transformers.modeling_utils": "safe_save_file",
+}
 
 
 def export(
@@ -93,10 +99,9 @@ def streaming(model: nn.Module, dtype: torch.dtype | None = None) -> Iterator[No
 
 
 def _rebind_writer(old: object, new: object) -> None:
-    """Replace it in every module that has imported it."""
-    for module in list(sys.modules.values()):
-        space = getattr(module, "__dict__", {}) if inspect.ismodule(module) else {}
-        space.update({name: new for name in _WRITER_NAMES if space.get(name) is old})
+    for module, name in _WRITERS.items():
+        if getattr(sys.modules.get(module), name, None) is old:
+            setattr(sys.modules[module], name, new)
 
 
 def _drop_wrappers_from_keys(module: nn.Module, state: dict[str, Any], *args: Any) -> None:

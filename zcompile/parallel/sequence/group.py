@@ -18,6 +18,7 @@ from zcompile.control.ballots import Votes, digest
 from zcompile.control.fingerprints import as_numbers, fingerprint
 from zcompile.control.meetings import Attendance, Outcome
 from zcompile.errors import RankMismatchError, ranks
+from zcompile.interrupts import uninterrupted
 from zcompile.parallel.sequence.escapes import SlicedNodes
 from zcompile.profiling import logged
 from zcompile.runtime.context import runtime_of
@@ -51,6 +52,7 @@ class Group:
         """A pickled model is plain."""
         return tuple, ()
 
+    @uninterrupted
     def run(self, collective: str, number: int, step: str, whole: Tensor, *buffers: Any) -> None:
         """One collective of the pass `number`, on the compute stream, which needs the result next."""
         self.watch_backward()
