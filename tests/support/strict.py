@@ -57,7 +57,7 @@ class StrictTransport(transport.Transport):
 
     def _checked(self, kind, buffers, start):
         draining = threading.current_thread().name == "zcompile-drain"
-        if self.one_thread and not draining and not (buffers[0].is_cuda and compat.autograd.backward_id() is not None):
+        if self.one_thread and not draining and not (buffers[0].is_cuda and compat.autograd.in_backward()):
             self._thread = self._thread or threading.current_thread()
             if threading.current_thread() is not self._thread:
                 raise OrderError(f"{kind} was started by a second thread")

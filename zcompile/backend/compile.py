@@ -157,8 +157,7 @@ def _run(
     runtime = runtime_of(weights[0])
     weights[0].model.require_initialized()
     runtime.agreement.note_call()
-    if weights[0].model.called_in_no_sync != weights[0].model.no_sync:
-        weights[0].model.note_call()
+    weights[0].model.grads.note_forward()
     if runtime.write_phase or any(weight.comm is not runtime.comm for weight in weights) or _is_inside_a_leaf(weights):
         return eager(*args)
     inputs = [args[place] for place in others]

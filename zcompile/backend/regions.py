@@ -67,7 +67,7 @@ class _Entry:
                 self._latest = call.entries[self]
                 return self._latest
             call.kept_eager.add(self)
-        elif compat.autograd.backward_id() is not None:
+        elif compat.autograd.in_backward():
             if state := module_state_of(self._module()):  # type: ignore[arg-type]
                 param_dtype.narrow_for_recomputation(state.model)
             return self._latest if not self._trained_eagerly or self._ran_compiled() else None

@@ -90,7 +90,7 @@ class _Opened:
         if runtime and self._same_ranks and trains:
             runtime.budget.restore(facts["plan"])
             for weight in () if facts.get("keeps_local") else sharded_weights(self._model):
-                weight.model.keeps_local = bool(weight.model.keeps_local and weight.model.reads_local)
+                weight.model.grads.defers_all = bool(weight.model.grads.defers_all and weight.model.grads.was_read)
 
 
 class Loaded(NamedTuple):

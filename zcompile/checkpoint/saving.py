@@ -123,7 +123,7 @@ def save(
         names.require_filled(model)
         state = names.stored_state(model)
         facts.update(library_keys.export_facts(model, state), ties=names.ties(state), plan=runtime.budget.snapshot())
-        facts["keeps_local"] = any(weight.model.keeps_local is not False for weight in sharded_weights(model))
+        facts["keeps_local"] = any(weight.model.grads.defers_all is not False for weight in sharded_weights(model))
         values.update({f"model.{key}": value for key, value in state.items() if key not in facts["ties"]})
         for prefix, own in optimizers.named(optimizer):
             values.update(optimizers.entries(prefix, model, own, own.state_dict()))

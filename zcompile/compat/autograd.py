@@ -16,6 +16,10 @@ from zcompile.compat.frames import outermost_backward_node
 _LEAF = 2**64 - 1  # the number of every AccumulateGrad
 
 
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
 def backward_id() -> int | None:
     """The number of the backward pass that this thread is in."""
     task = torch._C._current_graph_task_id()

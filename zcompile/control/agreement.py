@@ -64,7 +64,7 @@ class Agreement:
 
     @property
     def training(self) -> bool:
-        return self._grad_enabled or compat.autograd.backward_id() is not None
+        return self._grad_enabled or compat.autograd.in_backward()
 
     def replayed(self, key: Hashable, votes: Votes = NO_VOTES) -> Verdict | None:
         """The verdict on a step of a pass, if the lease has it. If not, call `try_agree` with `in_pass`."""

@@ -80,7 +80,7 @@ class Replay:
         if self.unfinished:
             self._compute.run(self.unfinished)
         with self._lock:
-            if (compat.autograd.backward_id() is not None) != self._backward:
+            if (compat.autograd.in_backward()) != self._backward:
                 self.end_pass()
                 self._backward = not self._backward
             elif (

@@ -42,7 +42,7 @@ class WritePhases:
     @property
     def off_training_thread(self) -> bool:
         """Such a thread has no place in the order of collectives. Autograd's own threads count as training."""
-        return threading.get_ident() != self._thread and compat.autograd.backward_id() is None
+        return threading.get_ident() != self._thread and not compat.autograd.in_backward()
 
     @property
     def is_non_training_thread(self) -> bool:

@@ -90,7 +90,7 @@ class Engine(nn.Module):
 
     def _set_gradient_factor(self, factor: Callable[[], float] | None) -> None:
         for model in {weight.model for weight in sharded_weights(self.module)}:
-            model.gradient_factor = factor
+            model.grads.factor = factor
 
     def __getattr__(self, name: str) -> Any:
         try:

@@ -143,7 +143,7 @@ def _begin(runtime: Runtime, pairs: _Pairs, optimizer: Optimizer, frame: FrameTy
         compat.tensors.become(
             value, wrap(shard_from(runtime, f"optimizer state for {weight.name}", value, on_host=weight.shard.on_host))
         )
-    if compat.autograd.backward_id() is None:
+    if not compat.autograd.in_backward():
         runtime.recorder.begin_update(weights)
 
 

@@ -22,8 +22,9 @@ from zcompile.planning.activations import with_activations
 from zcompile.planning.choose import MARGIN, choose, floor, smallest_budget
 from zcompile.planning.simulate import Simulation
 from zcompile.planning.trace import Activations, BlockCall, Decisions, Event, ReshardPolicy, Trace, least, signature
+from zcompile.runtime.grad_state import Average
+from zcompile.runtime.gradients.buckets import GradBuckets
 from zcompile.runtime.recorder import Recorder
-from zcompile.runtime.reducer import GradReducer
 from zcompile.runtime.registry import ShardRegistry
 from zcompile.runtime.state import ModelState, PrefetchDepth, ShardedParam, residency
 from zcompile.sizes import format_bytes
@@ -40,10 +41,10 @@ _DOUBTFUL = Votes.of(any={"doubts plan": True})
 class Budget:
     def __init__(
         self, comm: Communicator, agreement: Agreement, registry: ShardRegistry, recorder: Recorder,
-        reducer: GradReducer, depth: PrefetchDepth,
+        buckets: GradBuckets, depth: PrefetchDepth,
     ) -> None:  # fmt: skip
         self._comm, self._agreement, self._registry, self._params = comm, agreement, registry, registry.params
-        self._recorder, self._reducer, self._depth = recorder, reducer, depth
+        self._recorder, self._buckets, self._depth = recorder, buckets, depth
         self.limit: int | None = None  # of the last plan
         self._sync_id = 0
         self._expected: dict[bool, float] | None = None  # the most that the plan allows for, forward and backward
@@ -138,7 +139,7 @@ class Budget:
             return
         weights, ceiling = self._ceilings[index] if index < len(self._ceilings) else ((), math.inf)
         crowded = weights == used and memory > ceiling
-        if not backward and self._reducer.dirty:
+        if not backward and self._registry.grads.dirty:
             memory += self._accumulation
         if crowded or memory > self._expected[backward]:
             self._fall_back_alone()
@@ -157,20 +158,23 @@ class Budget:
     def _fall_back(self, activations: dict[int, Activations]) -> None:
         self._expected = None
         self._apply(Decisions(self._depth.least, activations=activations))
-        self._reducer.push_held()
+        self._buckets.push_unplanned()
 
     # Between steps, on all ranks together
 
     def before_edit(self, weights: Sequence[ShardedParam]) -> None:
         """The first write after new gradients is the step of a hand-written optimizer."""
-        if weights and self._sync_id != self._reducer.sync_id:
+        if weights and self._sync_id != self._registry.grads.sync_id:
             self._recorder.begin_update(self._params.values())
             self.end_step(self._params.values())
 
     def votes_for_step(self, weights: Iterable[ShardedParam]) -> Votes:
         """For the agreement on an optimizer's step. Ranks may differ in both: an old model is collected at any time."""
         stepped = self._stepped.union([weight.id for weight in weights])
-        unstepped = any(weight.live and weight.id not in stepped for weight in self._params.values())
+        unstepped = any(
+            weight.grad_state.average is not Average.NONE and weight.id not in stepped
+            for weight in self._params.values()
+        )
         return Votes.of(any={"doubts plan": self._doubts_plan(), "unstepped": unstepped})
 
     def _doubts_plan(self) -> bool:
@@ -186,12 +190,12 @@ class Budget:
         weights = list(stepped)
         votes = self.step_votes
         self.step_votes = _DOUBTFUL
-        if self._stepped and self._sync_id != self._reducer.sync_id:  # the other gradients were not for this step
-            self._awaits_optimizers = False
-        self._sync_id = self._reducer.sync_id
         if (
-            compat.autograd.backward_id() is not None
-        ):  # an optimizer in a hook steps one parameter, and the pass goes on
+            self._stepped and self._sync_id != self._registry.grads.sync_id
+        ):  # the other gradients were not for this step
+            self._awaits_optimizers = False
+        self._sync_id = self._registry.grads.sync_id
+        if compat.autograd.in_backward():  # an optimizer in a hook steps one parameter, and the pass goes on
             return
         self._stepped |= {weight.id for weight in weights}
         if self._awaits_optimizers and votes.any("unstepped"):
@@ -237,7 +241,7 @@ class Budget:
         untracked = memory.allocated - max(self._recorder.live, self._recorder.last_live)
         if untracked > self._unseen:
             kept = sum([weight.shard.retained_bytes for weight in self._params.values()])
-            held = sum([grad.nbytes for grad in self._reducer.held.grads.values()])
+            held = sum([s.local_grad.nbytes for s in self._registry.grads.local.values() if s.local_grad is not None])
             self._unseen = max(self._unseen, untracked - kept - held)
 
     def _has_new_sizes(self) -> bool:

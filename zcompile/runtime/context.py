@@ -24,14 +24,15 @@ from zcompile.errors import ShardingError
 from zcompile.interrupts import uninterrupted
 from zcompile.planning.buckets import least_depth
 from zcompile.planning.profile import Cost
-from zcompile.runtime.access import GradGate
 from zcompile.runtime.budget import Budget
 from zcompile.runtime.executor import GraphExecutor, Handle
+from zcompile.runtime.gradients.access import GradAccess
+from zcompile.runtime.gradients.buckets import GradBuckets
+from zcompile.runtime.gradients.sync import Arrivals, GradSync
 from zcompile.runtime.offload import Offload
 from zcompile.runtime.prefetcher import Prefetcher
 from zcompile.runtime.rank_local import RankLocalValues
 from zcompile.runtime.recorder import Recorder
-from zcompile.runtime.reducer import GradReducer
 from zcompile.runtime.registry import ShardRegistry
 from zcompile.runtime.state import ModelState, ParamGroup, Params, PrefetchDepth, Shard, ShardedParam, restride
 from zcompile.runtime.unshard import Unsharder
@@ -67,9 +68,12 @@ class Runtime:
         self.offload = offload = Offload(comm, recorder.track)
         self._unsharder = unsharder = Unsharder(comm, client, agreement, phases, peers, offload, recorder.track)
         self._prefetcher = Prefetcher(comm.compute, unsharder, agreement, phases, recorder, params, depth)
-        self._reducer = GradReducer(comm, agreement, phases, peers, server, registry, offload, recorder, depth, wrap)
-        self._gate = GradGate(agreement, phases, self._reducer, unsharder, recorder, registry.access)
-        self.budget = Budget(comm, agreement, registry, recorder, self._reducer, depth)
+        self._wrap = wrap
+        arrivals = Arrivals(comm, registry, wrap)
+        self._buckets = buckets = GradBuckets(comm, agreement, peers, registry, offload, recorder, depth, arrivals.add)
+        self._sync = GradSync(comm, agreement, phases, server, registry, recorder, buckets, arrivals)
+        self._access = GradAccess(agreement, phases, buckets, self._sync, unsharder, recorder, registry.grads)
+        self.budget = Budget(comm, agreement, registry, recorder, buckets, depth)
         self.rank_local = RankLocalValues(comm, agreement, phases, unsharder, self._prefetcher, self.budget, params)
         # These four are the only calls from an earlier part to a later one.
         agreement.reconcile = self.rank_local.reconcile
@@ -103,7 +107,7 @@ class Runtime:
     def start_graph(self, handle: Handle, schedule: str, costs: Sequence[Cost]) -> GraphExecutor:
         """Agree with the other ranks on one run of a compiled graph."""
         return GraphExecutor(
-            handle, schedule, costs, self.agreement, self._phases, self._unsharder, self._prefetcher, self._reducer,
+            handle, schedule, costs, self.agreement, self._phases, self._unsharder, self._prefetcher, self._buckets, self._sync,
             self.recorder,
         )  # fmt: skip
 
@@ -122,48 +126,51 @@ class Runtime:
 
     def get_grad(self, weight: ShardedParam, trainable: bool, latest: Tensor | None) -> Tensor | None:
         """Return what `.grad` would be under DDP. `latest` is a gradient that autograd still holds."""
-        return self._gate.get(weight, trainable, latest)
+        return self._access.get(weight, trainable, latest)
 
     def set_grad(self, weight: ShardedParam, trainable: bool, value: Tensor | None, latest: Tensor | None) -> bool:
         """Clear `.grad`, or assign a rank-local one. On False the caller must pass `value` to `set_average`."""
-        return self._gate.set(weight, trainable, value, latest)
+        return self._access.set(weight, trainable, value, latest)
 
     def set_average(self, weight: ShardedParam, shard: Shard | None) -> None:
         """Make `shard` the averaged gradient of `weight`. All ranks do this together."""
-        self._gate.set_average(weight, shard)
+        with compat.tensors.plain_ops():
+            weight.set_average(shard, self._wrap(shard) if shard else None)
 
     def add_grad(self, weight: ShardedParam, grad: Tensor) -> None:
         """Take a rank-local gradient from autograd, and reduce it with its bucket."""
-        self._reducer.collect(weight, grad)
+        if compat.autograd.in_backward():
+            self._sync.note_backward(weight.model)
+        self._buckets.collect(weight, grad)
 
     def push_grad(self, weight: ShardedParam, grad: Tensor) -> None:
         """Send a rank-local gradient to its owners at once, whatever the other ranks are doing."""
-        self._reducer.send([weight], [grad], agreed=None)
+        self._buckets.send([weight], [grad], agreed=None)
 
     def before_grad_use(self, shards: Iterable[Shard], needs_values: bool = True) -> None:
         """Complete the gradients among `shards`, because an operator is about to use them."""
-        if self._reducer.dirty or self._reducer.averaged_early:
+        if self.registry.grads.dirty or self.registry.grads.early:
             for shard in shards:
-                self._gate.before_use(shard, needs_values)
+                self._access.before_use(shard, needs_values)
 
     def sync_grads(self, what: str) -> None:
         """Wait for all ranks and all reductions, and add the averages to `.grad`. `what` names the cause in errors."""
-        self._reducer.sync_grads(what)
+        self._sync.sync(what)
 
     def sync_grads_if_needed(self, what: str) -> None:
         """Sync gradients unless a sync has delivered some, and this rank has computed none since."""
-        if self._reducer.dirty or not self._reducer.synced:
-            self._reducer.sync_grads(what)
+        if self.registry.grads.dirty or not self.registry.grads.delivered:
+            self._sync.sync(what)
 
     @property
     def has_new_grads(self) -> bool:
         """Whether this rank has computed gradients since the last gradient sync."""
-        return self._reducer.dirty
+        return self.registry.grads.dirty
 
     @property
     def has_grads_in_flight(self) -> bool:
         """Whether it has computed any, or has joined its peers' reductions."""
-        return self._reducer.pending
+        return self._sync.in_flight
 
     # Writes
 
@@ -210,17 +217,17 @@ class Runtime:
         self.budget.step_votes = self.agreement.barrier(key, what, votes=self.budget.votes_for_step(weights)).votes
         self._phases.begin(frame)
         self.rank_local.before_step(weights)
-        self._reducer.synced = False
+        self.registry.grads.delivered = False
 
     def end_phase(self) -> None:
         self._phases.end()
 
     def end_step(self, weights: list[ShardedParam]) -> None:
         """Plan the next step, after an optimizer has updated `weights`."""
-        self._gate.after_step(weights)
+        self._access.after_step(weights)
         self.agreement.next_step()
         # A job that trains on a stream of its own should not stay a guest of the first stream for ever.
-        if self.comm.compute.has_guest() and not self._reducer.pending and compat.autograd.backward_id() is None:
+        if self.comm.compute.has_guest() and not self._sync.in_flight and not compat.autograd.in_backward():
             for weight in self.registry.params.values():
                 weight.shard.drop_copies()
             self.comm.compute.move_here()
@@ -240,7 +247,15 @@ class Runtime:
         self._phases.on_begin.clear()
         self._phases.on_end.clear()
         self.agreement.replay.forget()
-        del _runtimes[self.comm], self.recorder.on_event, self._prefetcher, self._reducer, self._gate, self.budget
+        del (
+            _runtimes[self.comm],
+            self.recorder.on_event,
+            self._prefetcher,
+            self._buckets,
+            self._sync,
+            self._access,
+            self.budget,
+        )
         del self.agreement.reconcile, self.rank_local
 
 

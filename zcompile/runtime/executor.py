@@ -20,10 +20,11 @@ from zcompile.interrupts import uninterrupted
 from zcompile.planning.profile import Cost
 from zcompile.planning.schedule import window_bytes
 from zcompile.planning.trace import GraphInfo
+from zcompile.runtime.gradients.buckets import GradBuckets
+from zcompile.runtime.gradients.sync import GradSync
 from zcompile.runtime.graph_plan import GraphPlan, Situation, schedule_of
 from zcompile.runtime.prefetcher import Copy, Forecast, Prefetcher
 from zcompile.runtime.recorder import Recorder
-from zcompile.runtime.reducer import GradReducer
 from zcompile.runtime.state import ShardedParam, live_weights, names, sources_of
 from zcompile.runtime.unshard import Unsharder
 
@@ -77,15 +78,17 @@ class GraphExecutor:
         phases: WritePhases,
         unsharder: Unsharder,
         prefetcher: Prefetcher,
-        reducer: GradReducer,
+        reducer: GradBuckets,
+        sync: GradSync,
         recorder: Recorder,
     ) -> None:
         weights, serials, versions, graph = handle
         self._weights = weights
         self._agreement, self._unsharder, self._prefetcher, self._reducer = agreement, unsharder, prefetcher, reducer
+        self._sync = sync
         self._schedule = schedule_of(schedule)
         self._ops, self._uses, self._last_use = self._schedule.ops, self._schedule.uses, self._schedule.last_use
-        self._backward, self._trains = compat.autograd.backward_id() is not None, not phases.off_training_thread
+        self._backward, self._trains = compat.autograd.in_backward(), not phases.off_training_thread
         for index in self._last_use:
             if weights[index].shard.version != versions[index]:
                 raise ShardingError(
@@ -134,7 +137,7 @@ class GraphExecutor:
             elif accumulates and param.requires_grad:
                 reduced[index] = None
         for model in {self._weights[index].model for index in reduced}:
-            self._reducer.note_pass(model)
+            self._sync.note_backward(model)
         return reduced
 
     # Before the graph
@@ -157,9 +160,9 @@ class GraphExecutor:
             elif self._trains and (copy := prefetcher.copies.get(weight.id)):
                 self._present[index] = copy
                 copied.append(index)
-        sent = tuple([index for index in self._reduced if not weights[index].deferred])
-        held, computed = self._reducer.held, self._schedule.gradient_dtypes
-        holding = [index for index in self._reduced if held.has(weights[index])] if held.grads or held.shown else ()
+        sent = tuple([index for index in self._reduced if not weights[index].is_deferred])
+        computed = self._schedule.gradient_dtypes
+        holding = [index for index in self._reduced if weights[index].grad_state.has_local_grad]
         widened = [index for index in holding if computed[index] != weights[index].grad_dtype]
         situation = Situation(
             self._backward, tuple(resident), tuple(copied), tuple(self._reduced), sent, tuple(widened)
@@ -223,13 +226,13 @@ class GraphExecutor:
         for_autograd = {}
         by_index, reducer = dict(zip(self._ops[number].indices, grads)), self._reducer
         for index, grad in by_index.items():
-            factor_of_pass = self._weights[index].model.gradient_factor
+            factor_of_pass = self._weights[index].model.grads.factor
             if factor_of_pass and index in self._reduced and (factor := factor_of_pass()) != 1:
                 grad = by_index[index] = grad * factor
             if index in self._for_autograd:
                 for_autograd[index] = grad.to(self._weights[index].grad_dtype)
             elif index in self._reduced and index not in self._sent:
-                reducer.hold(self._weights[index], grad)
+                self._weights[index].grad_state.defer(grad, self._weights[index].grad_dtype)
         if sent := [index for index in by_index if index in self._sent]:
             agreed = self._agreed_dtypes(sent) if self._lockstep else None
             reducer.send(self._pick(sent), [by_index[index] for index in sent], agreed)

@@ -67,7 +67,7 @@ class Prefetcher:
         weight = shard.weight
         if weight and weight.quantizer and not (for_compute or weight.pin_count):
             return self._unsharder.copy(shard, dtype)
-        backward = compat.autograd.backward_id() is not None
+        backward = compat.autograd.in_backward()
         if self._phases.current or (not backward and self._phases.off_training_thread):
             weight = None
         # No hook announces a backward pass, a leaf whose hook Dynamo has traced away, or a layer that is not called.
@@ -139,7 +139,7 @@ class Prefetcher:
         if self._phases.current:
             return
         if not self._phases.off_training_thread:
-            self._compute.run(self._visit, group, compat.autograd.backward_id() is not None)
+            self._compute.run(self._visit, group, compat.autograd.in_backward())
         elif weights := group.weights:
             weights[0].model.require_initialized()
 

@@ -137,7 +137,7 @@ class RankLocalValues:
         shard.rank_local, shard.reads_rank_local, self._unsharder.has_rank_local_values = unsharded, read, True
         self._shards.add(shard)
         if shard.gradient_of and (weight := shard.parameter):
-            weight.access.has_rank_local_values = True
+            weight.grad_state.table.has_rank_local_values = True
 
     def _gather(self, shard: Shard, lockstep: bool = True) -> Tensor:
         return restride(self._unsharder.copy(shard, shard.local.dtype, lockstep), shard)

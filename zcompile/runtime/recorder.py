@@ -71,7 +71,7 @@ class Recorder:
 
     def track_saved(self, tensors: Iterable[Any]) -> None:
         """Track what autograd has saved on the way to `tensors`, since the last call."""
-        if self._followed is None and not self._phases.off_training_thread and compat.autograd.backward_id() is None:
+        if self._followed is None and not self._phases.off_training_thread and not compat.autograd.in_backward():
             saved, self._walked = compat.autograd.saved_since(tensors, self._walked)
             for tensor in saved:
                 self.track(tensor)
@@ -111,7 +111,7 @@ class Recorder:
         """Only a forward pass has a tensor from which to find what autograd has saved."""
         if self._followed is not None:
             self._followed = None
-            self._complete = compat.autograd.backward_id() is None
+            self._complete = not compat.autograd.in_backward()
             self._first_live = self._reference_first_live
             self.events = [dataclasses.replace(event) for event in self.events]
             self.track_saved(self._graph_inputs)
@@ -141,7 +141,7 @@ class Recorder:
 
     def note(self, kind: Kind, weights: tuple[int, ...], deferrable: bool = False) -> None:
         """A use or a gradient on the eager path."""
-        backward = compat.autograd.backward_id() is not None
+        backward = compat.autograd.in_backward()
         if self._followed is not None:
             for known in self._known(1):
                 alike = known.weights == weights and known.kind == kind and known.backward == backward
@@ -152,13 +152,15 @@ class Recorder:
 
     def note_operator(self, weight: ShardedParam, arguments: Iterable[Any], result: Tensor, multiplies: bool) -> None:
         """An eager operator has read `weight`, while gradients of `unsent` bytes waited for their bucket."""
-        backward = compat.autograd.backward_id() is not None
+        backward = compat.autograd.in_backward()
         self.track_saved(arguments)
         self.track(result)
         if backward and torch.is_grad_enabled():  # a checkpoint hides what it recomputes
             self._recomputed += result.nbytes
         unseen = (
-            self._temporaries * result.nbytes + self._recomputed + (weight.access.unsent + weight.nbytes) * backward
+            self._temporaries * result.nbytes
+            + self._recomputed
+            + (weight.grad_state.table.bucketed_bytes + weight.nbytes) * backward
         )
         event, passes = self.events[-1], 1 + backward
         if not event.graph:
@@ -189,7 +191,7 @@ class Recorder:
         deferring: set[int],
     ) -> None:  # fmt: skip
         """A graph is about to run. Its `points` are its start, waits and reductions."""
-        backward, events = compat.autograd.backward_id() is not None, []
+        backward, events = compat.autograd.in_backward(), []
         if self._followed is not None and len(known := self._known(len(points))) == len(points):
             for event, (kind, ids), cost in zip(known, points, costs):
                 deferrable = kind == "reduce" and deferring.issuperset(ids)
@@ -232,7 +234,7 @@ class Recorder:
 
     def mark_block(self, call: BlockCall) -> None:
         if not self._phases.off_training_thread:
-            self._add([Event("block", (), compat.autograd.backward_id() is not None, self.live, call=call)])
+            self._add([Event("block", (), compat.autograd.in_backward(), self.live, call=call)])
 
     @contextlib.contextmanager
     def repeating(self) -> Iterator[None]:

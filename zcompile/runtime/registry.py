@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from torch import Tensor
 
@@ -11,7 +11,8 @@ from zcompile.comm.communicator import Communicator
 from zcompile.comm.layout import Layout
 from zcompile.control.shard_server import ShardServer
 from zcompile.control.write_phase import WritePhases
-from zcompile.runtime.state import GradAccess, ModelState, ParamGroup, Params, Shard, ShardedParam
+from zcompile.runtime.grad_state import GradTable
+from zcompile.runtime.state import ModelState, ParamGroup, Params, Shard, ShardedParam
 
 
 class ShardRegistry:
@@ -22,14 +23,18 @@ class ShardRegistry:
         track: Callable[[Tensor], None],
     ) -> None:  # fmt: skip
         self._comm, self._server, self._phases, self._track = comm, server, phases, track
-        self.params, self.param_count, self.access = params, 0, GradAccess()
+        self.params, self.param_count, self.grads = params, 0, GradTable()
         self._new: weakref.WeakSet[Shard] = weakref.WeakSet()  # made in the open phase
         self._new_count = 0
 
     def new_param(self, model: ModelState, group: ParamGroup, shard: Shard) -> ShardedParam:
         self.param_count += 1
-        weight = self.params[self.param_count] = ShardedParam(self.param_count, model, group, shard, self.access)
+        weight = self.params[self.param_count] = ShardedParam(self.param_count, model, group, shard, self.grads)
         return weight
+
+    def weights(self, ids: Iterable[int]) -> list[ShardedParam]:
+        """Return the weights with these ids that still exist."""
+        return [weight for weight in map(self.params.get, ids) if weight]
 
     def new_shard(
         self, name: str, local: Tensor, shape: Sequence[int], stride: Sequence[int], on_host: bool = False

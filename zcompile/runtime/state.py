@@ -7,7 +7,6 @@ import functools
 import itertools
 import math
 import random
-import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -27,6 +26,7 @@ from zcompile.errors import ShardingError, some
 from zcompile.options import Options, narrower
 from zcompile.planning.buckets import Buckets
 from zcompile.planning.trace import Sizes, least
+from zcompile.runtime.grad_state import Average, GradState, GradTable, ModelGrads
 
 _serials = itertools.count()
 live_weights: weakref.WeakValueDictionary[int, ShardedParam] = weakref.WeakValueDictionary()
@@ -61,24 +61,6 @@ class PrefetchDepth:
 
     def __post_init__(self) -> None:
         self.buckets = self.least
-
-
-class GradientLoop(threading.local):
-    """Where a thread is in its loop over the gradients."""
-
-    last: float = math.inf  # the id of the weight whose gradient it last read or cleared
-    place: tuple[int, object] | None = None  # the model, and the line that did so. None if there was a gradient to read
-    peeked: tuple[int, str] | None = None  # the fence before which it read an unfinished gradient, and whose
-
-
-@dataclasses.dataclass
-class GradAccess:
-    """What reading a `.grad` must know of the reducer, and tell it."""
-
-    dirty: bool = False  # this rank has computed gradients since the last fence
-    has_rank_local_values: bool = False  # some gradient has differed by rank after it was averaged
-    unsent: int = 0
-    loop: GradientLoop = dataclasses.field(default_factory=GradientLoop)
 
 
 @dataclasses.dataclass
@@ -269,18 +251,12 @@ class ModelState:
     routes: Routes
     shares_memory: bool = False
     mesh_keepalive: Shard | None = None  # under tensor parallelism, the same for the runtime of the whole mesh
-    live_gradients: int = 0
     narrowed: int = 0  # It is not zero while its modules hold their parameters in `param_dtype`.
     narrowing: weakref.ref[Any] | None = None  # the root's `Narrowing`, once it has run under `param_dtype`
-    no_sync: int = 0  # the blocks of that name that all of it is in
-    keeps_local: bool | None = None  # whether those hold every gradient, in case it is read. None before the first
-    reads_local: bool = False  # one has been
-    called_in_no_sync: int | None = None  # `no_sync` at the last forward pass, which is when DDP looks at it
     first_used: float = math.inf  # the lowest id of a weight that the eager path has used
     uninitialized: list[Uninitialized] = dataclasses.field(default_factory=list)
     modules: list[weakref.ref[torch.nn.Module]] = dataclasses.field(default_factory=list)  # in the order of joining
-    # What the running backward pass's gradients are multiplied by. DeepSpeed's engine sets it.
-    gradient_factor: Callable[[], float] | None = None
+    grads: ModelGrads = dataclasses.field(default_factory=ModelGrads)
     buffer_sync: Any = None  # `sharding/buffers.py` keeps its state here.
 
     @property
@@ -298,14 +274,6 @@ class ModelState:
     def offloads(self) -> bool:
         return self.options.offload is not None and self.comm.streams.has_queues
 
-    def note_call(self) -> None:
-        """Callers first check that `called_in_no_sync` would change."""
-        if torch.is_grad_enabled() and compat.autograd.backward_id() is None:
-            self.called_in_no_sync = self.no_sync
-
-    def factor_of_pass(self) -> float:
-        return 1 if self.gradient_factor is None or compat.autograd.backward_id() is None else self.gradient_factor()
-
     def require_initialized(self) -> None:
         """Called before the model runs or is saved."""
         if not self.uninitialized:
@@ -322,15 +290,13 @@ class ModelState:
         self.require_initialized()
         return dataclasses.replace(
             self,
-            live_gradients=0,
+            grads=ModelGrads(),
             narrowed=0,
             narrowing=None,
-            no_sync=0,
             first_used=math.inf,
             uninitialized=[],
             modules=[],
             buffer_sync=None,
-            gradient_factor=None,
         )
 
 
@@ -359,17 +325,15 @@ class ParamGroup:
 class ShardedParam:
     """A sharded parameter's state, which outlives any one value of it."""
 
-    def __init__(self, id: int, model: ModelState, group: ParamGroup, shard: Shard, access: GradAccess) -> None:
-        self.access = access
+    def __init__(self, id: int, model: ModelState, group: ParamGroup, shard: Shard, grads: GradTable) -> None:
+        self.grad_state = GradState(id, model.grads, grads)
+        self.grad_aliases: weakref.WeakValueDictionary[int, Any] | None = None
         self.model, self.comm, self.group, self.name = model, model.comm, group, shard.name
         self.grad_name = f"the gradient of {self.name}"
         self.id = id  # the same on every rank
         self.serial = next(_serials)  # unique in this process
         self.grad: Shard | None = None
         self.grad_tensor: Tensor | None = None  # so that `.grad` is the same object each time
-        self.cleared_at = -1  # the fence after which the gradient was last dropped or zeroed
-        self.synced_in: int | None = None  # the backward pass, if any, inside which it last got its average
-        self.live = False  # it counts in `model.live_gradients`
         self.pin_count = self.deferring = 0  # the `gathered` and `no_sync` blocks that it is in
         self.reshard, self.defer_reduce = least(model.options.stage)  # the plan's decisions
         self.planned_nbytes = math.inf  # The plan has room to keep a copy of at most this size.
@@ -475,9 +439,19 @@ class ShardedParam:
         return self.in_place or self.pin_count > 0 or self.shard._retained is not None
 
     @property
-    def deferred(self) -> bool:
-        unsynced = self.model.no_sync or self.model.called_in_no_sync
-        return bool((self.deferring or unsynced) and (self.defer_reduce or (unsynced and self.model.keeps_local)))
+    def is_deferred(self) -> bool:
+        """Whether the running backward pass leaves this weight's gradient for a later pass to send."""
+        grads = self.model.grads
+        unsynced = grads.no_sync or grads.no_sync_at_forward
+        return bool((self.deferring or unsynced) and (self.defer_reduce or (unsynced and grads.defers_all)))
+
+    def set_average(self, shard: Shard | None, tensor: Tensor | None = None) -> None:
+        """Make `shard` the averaged gradient, and `tensor` the object that `.grad` returns for it."""
+        self.grad = shard
+        self.grad_tensor = tensor
+        self.grad_state.set_average(Average.NONE if shard is None else Average.VALID)
+        if shard is not None:
+            shard.gradient_of = weakref.ref(self)
 
     @property
     def _is_quantizable(self) -> bool:

@@ -91,7 +91,7 @@ def _sync_of(model: ModelState) -> BufferSync | None:
     if not model.options.broadcast_buffers or model.comm.topology.size == 1:
         return None
     runtime = runtime_of(model)
-    if runtime.off_training_thread or runtime.write_phase or compat.autograd.backward_id() is not None:
+    if runtime.off_training_thread or runtime.write_phase or compat.autograd.in_backward():
         return None
     return model.buffer_sync or prepare(model)
 
@@ -139,7 +139,7 @@ class BufferSync:
                 self._alone_in = version
         # To DDP, a rank that evaluates alone does so outside the wrapper, and the next call of all ranks is still due.
         if trains or self._alone_in != version:
-            self._is_due = trains and not model.no_sync
+            self._is_due = trains and not model.grads.no_sync
 
     def buffers(self) -> Buffers:
         """By names that are the same on all ranks."""

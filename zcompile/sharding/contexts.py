@@ -69,14 +69,14 @@ def no_sync(model: nn.Module) -> Iterator[None]:
     with accumulating(model) as weights:
         whole = [state for state in {weight.model for weight in weights} if _is_all_of(model, state)]
         for state in whole:
-            if state.keeps_local is None:
-                state.keeps_local = runtime_of(state).budget.has_spare(state, _gradient_bytes(model))
-            state.no_sync += 1
+            if state.grads.defers_all is None:
+                state.grads.defers_all = runtime_of(state).budget.has_spare(state, _gradient_bytes(model))
+            state.grads.no_sync += 1
         try:
             yield
         finally:
             for state in whole:
-                state.no_sync -= 1
+                state.grads.no_sync -= 1
 
 
 @contextlib.contextmanager

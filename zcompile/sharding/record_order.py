@@ -31,8 +31,7 @@ def _record(module: nn.Module) -> None:
     for param in compat.modules.own_parameters(module).values():
         if weight := weight_of(param):
             model = weight.model
-            if model.called_in_no_sync != model.no_sync:
-                model.note_call()
+            model.grads.note_forward()
             if model.narrowing:
                 narrow_for_recomputation(model)
             weight.group.watched = compat.modules.has_backward_hooks(module)

@@ -208,7 +208,7 @@ def _read_directly(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, 
 def _read_for(operator: Operator, tensor: ShardedTensor) -> Tensor:
     if operator.collective:
         return read(tensor)
-    return read(tensor, operator.hides_a_view, operator.is_layer or compat.autograd.backward_id() is not None)
+    return read(tensor, operator.hides_a_view, operator.is_layer or compat.autograd.in_backward())
 
 
 def _noted(operator: Operator, args: tuple[Any, ...], sharded: list[ShardedTensor], result: Any) -> Any:

@@ -18,6 +18,7 @@ from zcompile.control.ballots import Votes
 from zcompile.control.fingerprints import as_numbers, fingerprint
 from zcompile.interrupts import uninterrupted
 from zcompile.runtime.context import Runtime, runtime_of
+from zcompile.runtime.grad_state import Average
 from zcompile.runtime.rank_local import warn_of_mixture
 from zcompile.runtime.state import Shard, names
 from zcompile.tensor import checks
@@ -87,9 +88,9 @@ def outside_step(call: Call, shards: list[Shard], runtime: Runtime, on_rows: OnR
 
 def _collective(call: Call, shards: list[Shard], runtime: Runtime, key: object, what: str) -> Any:
     """The peers may pass plain tensors, and then never come to a barrier of ours."""
-    runtime._reducer.averaged_early -= {
-        weight.id for shard in shards if shard.gradient_of and (weight := shard.gradient_of())
-    }
+    for weight in [shard.parameter for shard in shards if shard.gradient_of]:
+        if weight:
+            weight.grad_state.accept_average()
     sends = compat.distributed.only_sends(call.operator.name, call.bound)
     can_go_alone = sends or may_differ(shards)
     flags = Votes.of(any={"in collective": True, "must stay same": not can_go_alone}, same={"key": key})
@@ -125,7 +126,7 @@ def note_zeroed(call: Call, shards: list[Shard], runtime: Runtime) -> None:
     """A gradient that is zeroed whole counts as cleared."""
     for shard, target in zip(shards, call.targets) if call.operator.name in ("zero_", "_foreach_zero_") else ():
         if shard.gradient_of and covers_shard(target) and (weight := shard.gradient_of()) and weight.grad is shard:
-            runtime._reducer.set_live(weight, False)
+            weight.grad_state.set_average(Average.NONE)
 
 
 def _alone(call: Call, shards: list[Shard], runtime: Runtime) -> Any:

@@ -13,7 +13,7 @@ from zcompile.control.fingerprints import as_numbers, fingerprint
 from zcompile.errors import ShardingError
 from zcompile.interrupts import uninterrupted
 from zcompile.runtime.context import runtime_of
-from zcompile.runtime.partial import PartialGradient
+from zcompile.runtime.gradients.partial import PartialGradient
 from zcompile.runtime.state import NarrowGradient, ShardedParam
 from zcompile.tensor import sources
 from zcompile.tensor.making import same_or_new_shard
@@ -63,7 +63,7 @@ def _collect(param: Any) -> None:
         with compat.tensors.plain_ops():
             first, *others = map(_plain, grads)
             total = functools.reduce(torch.add, others, first.to(weight.grad_dtype))
-    if weight.model.gradient_factor and (factor := weight.model.factor_of_pass()) != 1:
+    if weight.model.grads.factor and (factor := weight.model.grads.factor_of_pass()) != 1:
         with compat.tensors.plain_ops():
             total = total * factor
     runtime_of(weight).add_grad(weight, total)

@@ -88,8 +88,7 @@ def set_data(tensor: ShardedTensor, value: Tensor) -> None:
             owner = old.gradient_of and old.gradient_of()
             compat.tensors.become(tensor, wrap(shard))
             if owner and owner.grad_tensor is tensor:
-                runtime.set_average(owner, shard)
-                owner.grad_tensor = tensor
+                owner.set_average(shard, tensor)
         if not stepping and not isinstance(value, ShardedTensor):
             with compat.tensors.plain_ops():
                 if edits.may_differ([shard]):
@@ -141,7 +140,9 @@ def convert(outer: Tensor, change: Callable[[Tensor], Tensor]) -> None:
         with runtime.writing(("convert", old.id, changed.dtype, stride), what):
             weight.assign(_converted(old, changed.dtype, stride))
             if grad := weight.grad:
+                average = weight.grad_state.average
                 runtime.set_average(weight, _converted(grad, weight.grad_dtype, stride))
+                weight.grad_state.set_average(average)
                 _copy_rank_local_value(grad, weight.grad)
             _copy_rank_local_value(old, weight.shard)
     point_at(param, weight)

@@ -65,7 +65,7 @@ def _is_plain_step(like: Shard, operator: Operator, kwargs: dict[str, Any]) -> b
     runtime = runtime_of(like)
     if not runtime.write_phase or runtime.has_new_grads or not (phase := runtime.write_phase) or not phase.frame:
         return False
-    if compat.autograd.backward_id() is not None or torch.is_inference_mode_enabled():
+    if compat.autograd.in_backward() or torch.is_inference_mode_enabled():
         return False
     scalars = all(_is_scalar(value) or value is torch.preserve_format for value in kwargs.values())
     return scalars and operator.written.isdisjoint(kwargs)

@@ -83,7 +83,7 @@ def check() -> None:
 
     It compares values, since a write through `.data` leaves no new version.
     """
-    if not _watched or compat.autograd.backward_id() is not None:
+    if not _watched or compat.autograd.in_backward():
         return
     with compat.tensors.plain_ops():
         alive: dict[torch.device, dict[Source, Tensor]] = {}

@@ -14,12 +14,14 @@ from zcompile import compat, compiler
 from zcompile.errors import ShardingError
 from zcompile.planning.buckets import Buckets
 from zcompile.runtime.context import runtime_of
+from zcompile.runtime.grad_state import Average
 from zcompile.runtime.state import Cast, Narrowed, Shard, ShardedParam, Traced
 from zcompile.tensor import address
 from zcompile.tensor.address import LentCopy
 from zcompile.tensor.extension import extension_of, inner_of
 
 Geometry = tuple[Sequence[int], Sequence[int], int]  # size, stride and storage offset
+_VALID = Average.VALID  # Looking up an enum's member takes as long as the rest of a read of `.grad`.
 
 
 class OtherBackendError(ShardingError):
@@ -89,15 +91,14 @@ class ShardedTensor(Tensor):
         return shard_of(self).local.detach()
 
     def _get_grad(self) -> Tensor | None:
-        """Clipping and the optimizer read each gradient many times, so one that is in place takes the short way."""
+        """Return `.grad`. Clipping and the optimizer read each one many times, so a current average is returned here."""
         weight = self._weight
-        if weight is not None and weight.live and (held := weight.grad_tensor) is not None:
-            access = weight.access
-            if not access.dirty and weight.model.live_gradients > 1 and compat.dynamo.outside_dynamo_and_backward():
-                loop = access.loop
+        if weight is not None and (state := weight.grad_state).average is _VALID and not state.table.dirty:  # noqa: SIM102
+            if state.model.averages > 1 and compat.dynamo.outside_dynamo_and_backward():
+                loop = state.table.loop
                 loop.last = weight.id
                 loop.place = None
-                return held
+                return weight.grad_tensor
         return self._find_grad()
 
     @compiler.disable

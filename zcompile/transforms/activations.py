@@ -90,9 +90,7 @@ def call(module: Any, inner: Callable[..., Any], args: Any, kwargs: dict[str, An
         return inner(*args, **kwargs)
     block, outer = module._activations, compat.autograd.saved_tensors_hooks()
     weight = next(filter(None, map(weight_of, module.parameters())), None)
-    in_checkpoint = compat.autograd.backward_id() is not None or (
-        outer and outer[0].__module__ == checkpoint.__module__
-    )
+    in_checkpoint = compat.autograd.in_backward() or (outer and outer[0].__module__ == checkpoint.__module__)
     if weight is None or in_checkpoint or not compat.autograd.allows_saved_tensors_hooks():
         with block.entered(None):
             return inner(*args, **kwargs)

@@ -237,7 +237,7 @@ def _end(root: Any, first_node: int) -> None:
 
 def narrow_for_recomputation(model: ModelState) -> None:
     """Called as a module starts. A backward pass may reach a checkpoint before any of the root's results, or never."""
-    if model.narrowed or not model.narrowing or compat.autograd.backward_id() is None:
+    if model.narrowed or not model.narrowing or not compat.autograd.in_backward():
         return
     if narrowing := model.narrowing():
         narrowing.resume()

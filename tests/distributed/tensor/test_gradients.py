@@ -111,7 +111,7 @@ def test_gradients_are_held_beyond_the_first_step_only_for_a_loop_that_reads_the
     assert reductions == [0, 1]
     with zcompile.no_sync(model):
         model(torch.ones(WIDTH)).sum().backward()
-    with pytest.raises(RuntimeError, match=r"layers\.0\.bias should be this rank's own.*stage=1"):
+    with pytest.raises(RuntimeError, match=r"layers\.0\.bias should be rank-local.*stage=1"):
         model.layers[0].bias.grad.norm()
 
 
@@ -187,7 +187,7 @@ def test_another_models_step_does_not_pass_the_average_off_as_a_ranks_own():
         second(torch.ones(WIDTH)).sum().backward()
         clip_grad_norm_(second.parameters(), 1)
         sgd(second).step()
-    with pytest.raises(RuntimeError, match=r"should be this rank's own.*another model's step"):
+    with pytest.raises(RuntimeError, match=r"should be rank-local.*another model's step"):
         first.layers[0].bias.grad.norm()
     first.zero_grad()
 
