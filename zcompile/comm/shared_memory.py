@@ -98,7 +98,7 @@ class Region:
         offset = self.offset + span.start * self.dtype.itemsize
         return _tensor(self.memory, offset, span.stop - span.start, self.dtype).view(self.layout.local_shape(rank))
 
-    def whole(self, counted: bool) -> Tensor:
+    def unsharded(self, counted: bool) -> Tensor:
         with logged("shared_read", self.layout.numel * self.dtype.itemsize) if counted else contextlib.nullcontext():
             return _tensor(self.memory, self.offset, self.layout.numel, self.dtype).view(self.layout.shape)
 

@@ -128,7 +128,7 @@ def shard_as(settings: Settings, model: nn.Module, options: Mapping[str, Any], t
     )
     for name, param in model.named_parameters():
         if (weight := weight_of(param)) and param.is_floating_point() and not hasattr(param, "quant_state"):
-            weight.exact |= settings.keeps_in_fp32(name)
+            weight.configure(exact=weight.exact or settings.keeps_in_fp32(name))
             if master and ((trains and param.requires_grad) or weight.exact):
                 change = functools.partial(Tensor.to, dtype=torch.float32 if weight.exact else master)
                 convert(param, change)

@@ -33,6 +33,7 @@ class Operator:
     flat: bool  # no argument is a list of tensors
     collective: bool  # one of torch.distributed's
     norm: bool  # a vector norm, or one for each tensor of a list
+    random: bool
     is_layer: bool  # It is how a layer computes with its weight.
     hides_a_view: bool  # Its result may share an argument's memory, though its schema does not say so.
 
@@ -87,6 +88,7 @@ def describe(op: compat.tensors.OpOverload) -> Operator:
         flat=not any("List" in str(arg.type) and "Tensor" in str(arg.type) for arg in schema.arguments),
         collective=op.namespace in ("c10d", "_c10d_functional"),
         norm=aten and not written and name in ("linalg_vector_norm", "_foreach_norm"),
+        random=torch.Tag.nondeterministic_seeded in op.tags,
         is_layer=name.endswith("mm") or name in _LAYERS,
         hides_a_view=name.startswith(("unsafe_", "_unsafe_view")),
     )

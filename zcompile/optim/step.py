@@ -15,7 +15,7 @@ from zcompile import compat, compiler, interrupts
 from zcompile.interrupts import uninterrupted
 from zcompile.optim import low_bit, unsharded
 from zcompile.runtime.context import Runtime, runtime_of
-from zcompile.runtime.state import ShardedParam, names
+from zcompile.runtime.state import Consistency, ShardedParam, names
 from zcompile.tensor import checks, packed, sources
 from zcompile.tensor.extension import extension_of, inner_of
 from zcompile.tensor.gradient import take_gradient_now
@@ -135,7 +135,8 @@ def _begin(runtime: Runtime, pairs: _Pairs, optimizer: Optimizer, frame: FrameTy
     runtime.begin_step(weights, key, what, frame)
     interrupts.forget()
     for weight in weights:
-        weight.shard.edits = ()
+        if weight.shard.edits:
+            weight.shard.set_consistency(Consistency.SAME)
         weight.grad_source = None
         if weight.grad and weight.may_be_resident:
             weight.shard.retain(None)  # it is about to be stale, and the step may need the memory

@@ -138,7 +138,7 @@ def inner_parameter(wrapper: Tensor) -> nn.Parameter:
 def adopt(wrapper: Tensor, inner: Any) -> None:
     """Make `inner`, now sharded, the local part of `wrapper`."""
     compat.distributed.set_local(wrapper, inner)
-    inner._weight.tp_sharded = is_tp_sharded(wrapper)
+    inner._weight.configure(tp_sharded=is_tp_sharded(wrapper))
     wrapper.__class__ = ShardedDTensor
     compat.tensors.run_last_after_accumulation(wrapper, take_gradient_now)
 

@@ -26,7 +26,7 @@ from zcompile.runtime.grad_state import Average
 from zcompile.runtime.gradients.buckets import GradBuckets
 from zcompile.runtime.recorder import Recorder
 from zcompile.runtime.registry import ShardRegistry
-from zcompile.runtime.state import ModelState, PrefetchDepth, ShardedParam, residency
+from zcompile.runtime.state import ModelState, PrefetchDepth, Shard, ShardedParam
 from zcompile.sizes import format_bytes
 
 _DEVICE_SHARE = 0.9  # of the device's memory, for "auto": the allocator loses some to fragmentation
@@ -162,9 +162,9 @@ class Budget:
 
     # Between steps, on all ranks together
 
-    def before_edit(self, weights: Sequence[ShardedParam]) -> None:
+    def before_edit(self, shards: Sequence[Shard]) -> None:
         """The first write after new gradients is the step of a hand-written optimizer."""
-        if weights and self._sync_id != self._registry.grads.sync_id:
+        if self._sync_id != self._registry.grads.sync_id and any([shard.owner and shard.weight for shard in shards]):
             self._recorder.begin_update(self._params.values())
             self.end_step(self._params.values())
 
@@ -240,7 +240,7 @@ class Budget:
         # between steps always shows.
         untracked = memory.allocated - max(self._recorder.live, self._recorder.last_live)
         if untracked > self._unseen:
-            kept = sum([weight.shard.retained_bytes for weight in self._params.values()])
+            kept = sum([c.tensor.nbytes for w in self._params.values() if (c := w.shard.copies.get("retained"))])
             held = sum([s.local_grad.nbytes for s in self._registry.grads.local.values() if s.local_grad is not None])
             self._unseen = max(self._unseen, untracked - kept - held)
 
@@ -311,7 +311,7 @@ class Budget:
                 weight.shard.retain(None)
         if self.decisions() != before:
             self._agreement.replay.forget()
-            residency.change()
+            self._registry.sets.invalidate()
 
 
 def _as_bits(decisions: Decisions) -> int:

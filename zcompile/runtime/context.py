@@ -54,7 +54,7 @@ class Runtime:
     ) -> None:
         """`wrap` makes the tensor that stands for a shard, which is the job of a higher layer."""
         params: Params = weakref.WeakValueDictionary()
-        depth = PrefetchDepth(least_depth(comm.dp_group.launches))
+        depth = PrefetchDepth(least := least_depth(comm.dp_group.launches), least)
         self.comm = comm
         self.client = client
         self.server = server
@@ -67,14 +67,16 @@ class Runtime:
         self.registry = registry = ShardRegistry(comm, server, phases, params, recorder.track)
         self.offload = offload = Offload(comm, recorder.track)
         self._unsharder = unsharder = Unsharder(comm, client, agreement, phases, peers, offload, recorder.track)
-        self._prefetcher = Prefetcher(comm.compute, unsharder, agreement, phases, recorder, params, depth)
+        self._prefetcher = Prefetcher(
+            comm.compute, unsharder, agreement, phases, recorder, params, depth, registry.sets
+        )
         self._wrap = wrap
         arrivals = Arrivals(comm, registry, wrap)
         self._buckets = buckets = GradBuckets(comm, agreement, peers, registry, offload, recorder, depth, arrivals.add)
         self._sync = GradSync(comm, agreement, phases, server, registry, recorder, buckets, arrivals)
         self._access = GradAccess(agreement, phases, buckets, self._sync, unsharder, recorder, registry.grads)
         self.budget = Budget(comm, agreement, registry, recorder, buckets, depth)
-        self.rank_local = RankLocalValues(comm, agreement, phases, unsharder, self._prefetcher, self.budget, params)
+        self.rank_local = RankLocalValues(comm, agreement, phases, unsharder, self._prefetcher, self.budget, registry)
         # These four are the only calls from an earlier part to a later one.
         agreement.reconcile = self.rank_local.reconcile
         phases.on_begin += [self._prefetcher.forget, offload.before_writes]

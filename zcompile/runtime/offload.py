@@ -32,7 +32,9 @@ class Offload:
     def on_device(self, shards: Sequence[Shard], dtypes: Sequence[torch.dtype]) -> list[Tensor]:
         """Each shard's rows, safe to read after the event `uploaded`."""
         streams = self._comm.streams
-        rows = [shard.on_device(dtype) for shard, dtype in zip(shards, dtypes)]
+        rows = [
+            shard.cached("on_device", dtype) if shard.on_host else shard.local for shard, dtype in zip(shards, dtypes)
+        ]
         fresh = {
             index: torch.empty_like(shard.local, dtype=dtype, device=self._comm.device)
             for index, (shard, dtype) in enumerate(zip(shards, dtypes))
@@ -51,7 +53,7 @@ class Offload:
             if weight is None or weight.is_retained_after(backward=True):  # then its whole copy lasts as long
                 continue
             if weight.model.options.offload == "optimizer" and copy.dtype == weight.wire_dtype:
-                shards[index].cache_on_device(copy)
+                shards[index].cache("on_device", copy)
                 self._track(copy)
         return [fresh[index] if known is None else known for index, known in enumerate(rows)]
 
@@ -59,10 +61,10 @@ class Offload:
         """The rows in `dtype`, pinned. A copy that also cast would send the wide rows, to a temporary on the device."""
         if dtype == shard.local.dtype:
             return shard.local
-        if (rows := shard.narrowed(dtype)) is None:
+        if (rows := shard.cached("narrowed", dtype)) is None:
             rows = self._comm.streams.pinned(shard.local.shape, dtype).copy_(shard.local)
             if shard.weight and shard.weight.model.options.offload == "parameters":  # they go up for every gather
-                shard.keep_narrowed(rows)
+                shard.cache("narrowed", rows)
         return rows
 
     def before_writes(self) -> None:

@@ -16,9 +16,10 @@ from zcompile.control.write_phase import WritePhases
 from zcompile.interrupts import uninterrupted
 from zcompile.planning.buckets import Cutter
 from zcompile.planning.schedule import gather_starts, window_bytes, window_cost
+from zcompile.runtime.copies import WeightSets
 from zcompile.runtime.execution_order import WRITE, ExecutionOrder, Use
 from zcompile.runtime.recorder import Recorder
-from zcompile.runtime.state import ModelState, ParamGroup, Params, PrefetchDepth, Shard, ShardedParam, residency
+from zcompile.runtime.state import ModelState, ParamGroup, Params, PrefetchDepth, Shard, ShardedParam
 from zcompile.runtime.unshard import Unsharder
 
 Ids = tuple[int, ...]  # of weights
@@ -51,11 +52,12 @@ class Forecast(NamedTuple):
 class Prefetcher:
     def __init__(
         self, compute: ComputeStream, unsharder: Unsharder, agreement: Agreement, phases: WritePhases,
-        recorder: Recorder, params: Params, depth: PrefetchDepth,
+        recorder: Recorder, params: Params, depth: PrefetchDepth, sets: WeightSets,
     ) -> None:  # fmt: skip
         self._compute = compute
         self._unsharder, self._agreement, self._phases, self._recorder = unsharder, agreement, phases, recorder
         self._params, self._depth = params, depth
+        self._sets = sets
         self.order = ExecutionOrder()
         self.copies: dict[int, Copy] = {}  # by the weight's id
         self._known: dict[int, Any] = {}
@@ -113,7 +115,7 @@ class Prefetcher:
 
     def recall(self, key: tuple[object, ...], work_out: Callable[..., _Value], *args: Any) -> _Value:
         """`work_out(*args)`, which depends only on `key`, the plan, and which weights are kept. It holds no weight."""
-        hashed = hash((key, residency.signature, self._depth.buckets))
+        hashed = hash((key, self._sets.generation, self._sets.key, self._depth.buckets))
         if (known := self._known.get(hashed)) is None:
             if len(self._known) > 1024 + 16 * len(self.order.uses):
                 self._known.clear()
@@ -165,7 +167,7 @@ class Prefetcher:
             return
         if first.id < model.first_used:
             model.first_used = first.id
-            residency.change()
+            self._sets.invalidate()
         if model.first_used == first.id and not self._agreement.training:
             self._agreement.end_pass()  # the next may never come, so no lease spans the two
         for weight in weights:

@@ -11,6 +11,7 @@ from zcompile.comm.communicator import Communicator
 from zcompile.comm.layout import Layout
 from zcompile.control.shard_server import ShardServer
 from zcompile.control.write_phase import WritePhases
+from zcompile.runtime.copies import WeightSets
 from zcompile.runtime.grad_state import GradTable
 from zcompile.runtime.state import ModelState, ParamGroup, Params, Shard, ShardedParam
 
@@ -26,10 +27,13 @@ class ShardRegistry:
         self.params, self.param_count, self.grads = params, 0, GradTable()
         self._new: weakref.WeakSet[Shard] = weakref.WeakSet()  # made in the open phase
         self._new_count = 0
+        self.sets = WeightSets()
 
     def new_param(self, model: ModelState, group: ParamGroup, shard: Shard) -> ShardedParam:
         self.param_count += 1
-        weight = self.params[self.param_count] = ShardedParam(self.param_count, model, group, shard, self.grads)
+        weight = self.params[self.param_count] = ShardedParam(
+            self.param_count, model, group, shard, self.grads, self.sets
+        )
         return weight
 
     def weights(self, ids: Iterable[int]) -> list[ShardedParam]:

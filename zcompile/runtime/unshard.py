@@ -1,9 +1,10 @@
-"""Makes unsharded copies of shards: by an all-gather if the ranks agree, and one-sided if they do not."""
+"""Makes unsharded copies of shards: by an all-gather if the ranks agree, and by a peer fetch if they do not."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -21,30 +22,35 @@ from zcompile.control.peer_transfers import PeerTransfers
 from zcompile.control.write_phase import WritePhases
 from zcompile.errors import Text
 from zcompile.interrupts import uninterrupted
+from zcompile.runtime.copies import Copy
 from zcompile.runtime.offload import Offload
-from zcompile.runtime.state import Secondary, Shard, ShardedParam, names, sources_of
+from zcompile.runtime.state import Shard, ShardedParam, names, sources_of
 
 
+@dataclass(eq=False)
 class Unsharder:
-    def __init__(
-        self, comm: Communicator, client: ControlClient, agreement: Agreement, phases: WritePhases,
-        peer_transfers: PeerTransfers, offload: Offload, track: Callable[[Tensor], None],
-    ) -> None:  # fmt: skip
-        self._comm, self._client, self._agreement, self._phases = comm, client, agreement, phases
-        self._peer_transfers, self._offload, self._track = peer_transfers, offload, track
-        self.has_rank_local_values = False  # some shard has had one
+    _comm: Communicator
+    _client: ControlClient
+    _agreement: Agreement
+    _phases: WritePhases
+    _peers: PeerTransfers
+    _offload: Offload
+    _track: Callable[[Tensor], None]
+    has_rank_local_values: bool = False  # Some shard has had a rank-local value.
 
-    @uninterrupted
     def gather(
         self, shards: Sequence[Shard], dtypes: Sequence[torch.dtype], lockstep: bool | None = None,
         for_compute: bool = False,
     ) -> Work:  # fmt: skip
         """Start making private, unsharded, contiguous copies. `lockstep` is the verdict, if there is one already.
 
-        A `for_compute` copy is for the model to compute with, so it may be quantized, or come from secondary shards.
+        The model computes with a copy that is `for_compute`, so that may be quantized or come from secondary shards.
+        The caller must be `uninterrupted` until it has stored the result.
         """
-        what, self._client.active = Text(names, shards), True
-        sources, weights = sources_of(shards), [shard.weight for shard in shards]
+        self._client.active = True
+        what = Text(names, shards)
+        sources = sources_of(shards)
+        weights = [shard.weight for shard in shards]
         if lockstep is None:
             key, in_pass = ("gather", sources, tuple(dtypes), for_compute), for_compute and None not in weights
             if not (verdict := in_pass and self._agreement.replayed(key)):
@@ -54,13 +60,11 @@ class Unsharder:
             lockstep = verdict.lockstep
         with compat.tensors.plain_ops():
             if lockstep:
-                work = self._all_gather(shards, weights if for_compute else None, dtypes, what)
-                self._agreement.replay.started(functools.partial(self._lend, sources, dtypes, for_compute), weights)
+                work = self._all_gather(shards, weights if for_compute else [None] * len(shards), dtypes, what)
+                self._agreement.replay.started(functools.partial(self.lend, sources, dtypes, for_compute), weights)
             else:
                 items = [BucketItem(shard.local, shard.layout, dtype) for shard, dtype in zip(shards, dtypes)]
-                work = self._peer_transfers.fetch(
-                    [shard.id for shard in shards], items, self._phases.version, str(what)
-                )
+                work = self._peers.fetch([shard.id for shard in shards], items, self._phases.version, str(what))
         return Work(functools.partial(_with_rank_local_values, work, shards)) if self.has_rank_local_values else work
 
     @uninterrupted
@@ -69,124 +73,117 @@ class Unsharder:
         return self.gather([shard], [dtype], lockstep, for_compute).wait()[0]
 
     def in_place(self, shard: Shard, in_phase: bool) -> Tensor | None:
-        """The unsharded value, if it can be read where it lies: in a world of one, or in shared memory."""
+        """Return the unsharded value if it can be read where it lies: in a world of one, or in shared memory."""
         self._client.active = True
-        if shard.reads_rank_local and shard.rank_local is not None and shard.in_place and not in_phase:
-            return shard.rank_local.contiguous()
-        if self._comm.solo and not shard.on_host and not shard.reads_rank_local:
+        if shard.rank_local is not None and shard.reads_rank_local:
+            return shard.rank_local.contiguous() if shard.in_place and not in_phase else None
+        if self._comm.solo and not shard.on_host:
             return shard.local.view(shard.layout.shape)
         if in_phase or not shard.shared or (weight := shard.weight) is None:
             return None
         self.await_writes(shard.name)
-        return shard.shared.whole(counted=not weight.pin_count)
+        return shard.shared.unsharded(counted=not weight.pin_count)
 
     def await_writes(self, what: str) -> None:
-        """Before a read in shared memory: peers may still be in the write phase that this rank has left."""
+        """Wait before a read in shared memory, because peers may still be in the write phase that this rank has left."""
         version = self._phases.version
         if self._agreement.met_at < version:
             if not self._agreement.try_agree("read in place", f"reading {what}").lockstep:
-                self._peer_transfers.await_version(version)
+                self._peers.await_version(version)
             self._agreement.met_at = version
 
     def detach_casts(self, shards: Iterable[Shard]) -> None:
-        """Give lazy copies their own values, before the shards change."""
-        copied = [shard for shard in shards if shard.casts]
-        if copied:
-            torch.clear_autocast_cache()  # it would hold a copy of every weight
-        for shard in copied:
+        """Give autocast's lazy copies their own values, before the shards change."""
+        for shard in [shard for shard in shards if shard.casts]:
+            torch.clear_autocast_cache()  # The cache would hold a copy of every weight.
             for cast in list(shard.casts or ()):
                 if cast.value is None:
                     cast.value = self.copy(shard, cast.dtype)
             shard.casts = None
 
-    def _lend(
+    def lend(
         self, sources: Sequence[tuple[int, bool]], dtypes: Sequence[torch.dtype], for_compute: bool,
         weights: list[ShardedParam],
     ) -> None:  # fmt: skip
-        """Take part in a gather for the peers' sake, by the routes that it took when it was recorded.
+        """Join a gather for the peers' sake, by the routes that it took when it was recorded, and discard the result.
 
-        Peers read the result only if they still have those secondary shards, and then so has this rank.
+        Peers read a secondary shard's result only if they still have theirs, and then this rank has its own too.
         """
-        shards, borrowed = [weight.shard for weight in weights], []
+        shards = [weight.shard for weight in weights]
+        borrowed = []
         for weight, shard, dtype, (_, had_secondary) in zip(weights, shards, dtypes, sources):
             if not had_secondary:
-                shard.secondary = None
-            elif not shard.valid_secondary and (near := weight.model.routes.near):
-                shard.secondary = shard.secondary or self._begin_secondary(shard, dtype, near)
-                shard.secondary.version = compat.tensors.version(shard.local)
+                shard.copies.pop("secondary", None)
+            elif shard.cached("secondary") is None and (near := weight.model.routes.near):
+                secondary = shard.copies.get("secondary") or self._begin_secondary(shard, dtype, near)
+                secondary.version = compat.tensors.version(shard.local)
                 borrowed.append(shard)
         self._client.active = True
-        self._all_gather(shards, weights if for_compute else None, dtypes, names(shards)).wait()
+        self._all_gather(shards, weights if for_compute else [None] * len(shards), dtypes, names(shards)).wait()
         for shard in borrowed:
-            shard.secondary = None
+            shard.copies.pop("secondary", None)
 
     def _all_gather(
-        self, shards: Sequence[Shard], for_compute: Sequence[ShardedParam | None] | None, dtypes: Sequence[torch.dtype],
+        self, shards: Sequence[Shard], weights: Sequence[ShardedParam | None], dtypes: Sequence[torch.dtype],
         what: object,
     ) -> Work:  # fmt: skip
-        """If the copies are `for_compute` ones, that has each shard's weight."""
-        weights = for_compute or [None] * len(shards)
-        if not any([shard.on_host or (weight and weight.model.routes.near) for shard, weight in zip(shards, weights)]):
-            plain = [
-                BucketItem(s.local, s.layout, dtype, w and w.quantizer) for s, dtype, w in zip(shards, dtypes, weights)
-            ]
-            return self._comm.collectives.gather(plain, what)
+        """Start the collective. `weights` has None for each copy that is not for compute, and so must be exact."""
+        items = [
+            BucketItem(s.local, s.layout, dtype, w and w.quantizer) for s, dtype, w in zip(shards, dtypes, weights)
+        ]
         nears = [weight.model.routes.near if weight else None for weight in weights]
-        items = [near and _from_secondary(shard, dtype, near) for shard, dtype, near in zip(shards, dtypes, nears)]
-        primary = [index for index, item in enumerate(items) if item is None]
-        locals_ = self._offload.on_device([shards[index] for index in primary], [dtypes[index] for index in primary])
-        begun: dict[int, tuple[Secondary, Transport]] = {}
-        for index, local in zip(primary, locals_):
-            shard, dtype, weight = shards[index], dtypes[index], weights[index]
-            items[index] = BucketItem(local, shard.layout, dtype, weight and weight.quantizer)
-            if near := nears[index]:
-                begun[index] = (self._begin_secondary(shard, dtype, near), near)
-        work = self._comm.collectives.gather([item for item in items if item], what, after=self._offload.uploaded)
-        if not begun:
-            return work
+        if not any(nears) and not any([shard.on_host for shard in shards]):
+            return self._comm.collectives.gather(items, what)
+        secondaries = [_from_secondary(s, d, near) if near else None for s, d, near in zip(shards, dtypes, nears)]
+        primary = [index for index, item in enumerate(secondaries) if item is None]
+        uploaded = self._offload.on_device([shards[index] for index in primary], [dtypes[index] for index in primary])
+        for index, local in zip(primary, uploaded):
+            items[index] = items[index]._replace(tensor=local)
+        begun = {n: (self._begin_secondary(shards[n], dtypes[n], near), near) for n in primary if (near := nears[n])}
+        items = [secondary or item for secondary, item in zip(secondaries, items)]
+        work = self._comm.collectives.gather(items, what, after=self._offload.uploaded)
+        return _filling_secondaries(work, shards, begun) if begun else work
 
-        def finish() -> list[Tensor]:
-            all_unsharded = work.wait()
-            for index, (secondary, near) in begun.items():
-                secondary.local.copy_(
-                    Layout(tuple(all_unsharded[index].shape), near.world).take(all_unsharded[index], near.rank)
-                )
-                secondary.pending = None
-            return all_unsharded
-
-        def discard(_: Work) -> None:
-            for index in begun:
-                shards[index].secondary = None
-
-        filling = Work(finish)
-        filling.on_failure = discard
-        for secondary, _ in begun.values():
-            secondary.pending = filling
-        return filling
-
-    def _begin_secondary(self, shard: Shard, dtype: torch.dtype, near: Transport) -> Secondary:
-        """It exists from the start of the gather, which unlike its end is at the same point on all ranks."""
+    def _begin_secondary(self, shard: Shard, dtype: torch.dtype, near: Transport) -> Copy:
+        """Allocate a secondary shard as its gather starts. Unlike its end, that is at the same point on all ranks."""
         shape = Layout(shard.layout.shape, near.world).local_shape(near.rank)
-        shard.secondary = Secondary(
-            torch.empty(shape, dtype=dtype, device=self._comm.device), compat.tensors.version(shard.local)
-        )
-        self._track(shard.secondary.local)
-        return shard.secondary
+        secondary = shard.cache("secondary", torch.empty(shape, dtype=dtype, device=self._comm.device))
+        self._track(secondary.tensor)
+        return secondary
 
 
-def _with_rank_local_values(work: Work, shards: Sequence[Shard]) -> list[Tensor]:
-    """They take the place of what arrives, so that ranks still run the same collectives."""
-    pairs = zip(work.wait(), shards)
-    return [
-        unsharded.copy_(shard.rank_local) if shard.reads_rank_local and shard.rank_local is not None else unsharded
-        for unsharded, shard in pairs
-    ]
+def _filling_secondaries(work: Work, shards: Sequence[Shard], begun: dict[int, tuple[Copy, Transport]]) -> Work:
+    """Return a `Work` that waits for `work`, and copies this rank's part of its results into the `begun` shards."""
+
+    def finish() -> list[Tensor]:
+        results = work.wait()
+        for index, (secondary, near) in begun.items():
+            secondary.tensor.copy_(Layout(tuple(results[index].shape), near.world).take(results[index], near.rank))
+            secondary.pending = None
+        return results
+
+    def discard(_: Work) -> None:
+        for index in begun:
+            shards[index].copies.pop("secondary", None)
+
+    filling = Work(finish)
+    filling.on_failure = discard
+    for secondary, _ in begun.values():
+        secondary.pending = filling
+    return filling
 
 
 def _from_secondary(shard: Shard, dtype: torch.dtype, near: Transport) -> BucketItem | None:
-    secondary = shard.valid_secondary
-    if secondary is None or secondary.local.dtype != dtype:
+    if (secondary := shard.cached("secondary", dtype)) is None:
         return None
-    if secondary.pending:
-        secondary.pending.wait()
-    return BucketItem(secondary.local, Layout(shard.layout.shape, near.world), dtype, near)
+    if pending := shard.copies["secondary"].pending:
+        pending.wait()
+    return BucketItem(secondary, Layout(shard.layout.shape, near.world), dtype, near)
+
+
+def _with_rank_local_values(work: Work, shards: Sequence[Shard]) -> list[Tensor]:
+    """Overwrite what arrives with this rank's own values. The ranks thus still run the same collectives."""
+    for result, shard in zip(work.wait(), shards):
+        if shard.rank_local is not None and shard.reads_rank_local:
+            result.copy_(shard.rank_local)
+    return work.wait()

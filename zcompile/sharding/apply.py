@@ -136,10 +136,10 @@ def shard_parameter(
         four_bit.share_constants(runtime_of(model), param)
     if not is_wrapper_weight(param):
         exact = hasattr(param, "quant_state")  # packed bits may be kept in a float type
-        _shard_tensor(model, group, name, param, meta, home).exact = exact
+        _shard_tensor(model, group, name, param, meta, home).configure(exact=exact)
     for key, (holder, attribute) in packed.places(param).items():
         part = nn.Parameter(getattr(holder, attribute).detach(), requires_grad=False)
-        _shard_tensor(model, group, f"{name}.{key}", part, meta).exact = True
+        _shard_tensor(model, group, f"{name}.{key}", part, meta).configure(exact=True)
         setattr(holder, attribute, part)
 
 

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from zcompile import compat
-from zcompile.runtime.state import Cast, Narrowed, Shard, restride
+from zcompile.runtime.state import Cast, Shard, restride
 from zcompile.tensor.call import Call
 from zcompile.tensor.read import cast_value, geometry, view_onto
-from zcompile.tensor.subclass import ShardedTensor, view_of
+from zcompile.tensor.subclass import Narrowed, ShardedTensor, view_of
 
 
 def lazily(call: Call) -> Any:
@@ -77,5 +77,5 @@ def write_to_master(call: Call) -> Any:
     if call.operator.name.removeprefix("_foreach_") == "copy_":
         # The new value may have been computed from the old one, as a moving average is. Rounding would stall that.
         for source in sources:
-            source.weight.exact = True
+            source.weight.configure(exact=True)
     return result

@@ -5,14 +5,11 @@ from __future__ import annotations
 import gc
 import weakref
 from collections.abc import Iterable
-from typing import Any
 
 from zcompile.control.fingerprints import as_numbers
 from zcompile.errors import ShardingError
 from zcompile.runtime.context import Runtime
 from zcompile.runtime.state import Shard, ShardedParam, names
-
-_EDITS_KEPT = 8
 
 
 def check_write(name: str, shards: list[Shard]) -> None:
@@ -27,12 +24,6 @@ def check_write(name: str, shards: list[Shard]) -> None:
                 f"{weight.name} is written in its post-accumulate hook, where .grad is this rank's alone. "
                 "Step a torch.optim.Optimizer there instead: it gets the average."
             )
-
-
-def note_edit(shards: Iterable[Shard], marks: Any) -> None:
-    """Each rank keeps only its rows of an edit, which loses something if the operands' fingerprints differ by rank."""
-    for shard in shards:
-        shard.edits = (*shard.edits[1 - _EDITS_KEPT :], marks)
 
 
 def check_collective(runtime: Runtime, name: str, shards: list[Shard]) -> None:

@@ -13,7 +13,7 @@ from zcompile.compat import storage
 from zcompile.compat.storage import LocalPart
 from zcompile.errors import ShardingError
 from zcompile.runtime.context import runtime_of
-from zcompile.runtime.state import Shard
+from zcompile.runtime.state import Consistency, Shard
 from zcompile.tensor.extension import extension_of, inner_of
 from zcompile.tensor.subclass import ShardedTensor, covers_shard, has_local_shard, shard_of
 
@@ -54,7 +54,7 @@ def is_first_copy(tensor: Tensor) -> bool:
 def note_loaded(shard: Shard) -> None:
     """In a write phase: the rows are being replaced."""
     shard.note_write(versioned=True)
-    shard.edits = ()
+    shard.set_consistency(Consistency.SAME)
 
 
 def write_rows(tensor: Tensor, rows: Tensor) -> None:

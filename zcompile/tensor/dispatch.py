@@ -17,11 +17,10 @@ from zcompile import compat
 from zcompile.errors import ShardingError
 from zcompile.ops.traits import Operator, describe, is_tensor_list, replace
 from zcompile.runtime.context import runtime_of
-from zcompile.runtime.state import Traced
 from zcompile.tensor import blockwise, casts, norms, pointwise, write
 from zcompile.tensor.call import Call, replace_sharded, sharded_in
 from zcompile.tensor.read import geometry, read
-from zcompile.tensor.subclass import Geometry, ShardedTensor, covers_shard, shard_of, view_of, view_with
+from zcompile.tensor.subclass import Geometry, ShardedTensor, Traced, covers_shard, shard_of, view_of, view_with
 
 # Each returns the operator's result, or NotImplemented to pass the call on to the next.
 Shortcut = Callable[[Operator, tuple[Any, ...], dict[str, Any]], Any]

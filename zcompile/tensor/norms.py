@@ -33,7 +33,7 @@ def on_shards(call: Call) -> Any:
     runtime = runtime_of(shards[0])
     for shard in shards:
         pinned = shard.owner and shard.weight and shard.weight.pin_count
-        if shard.comm is not runtime.comm or shard.reads_rank_local or pinned:
+        if shard.comm is not runtime.comm or (shard.rank_local is not None and shard.reads_rank_local) or pinned:
             return NotImplemented
     key = ("norm", tuple([shard.id for shard in shards]), order, dtype)
     nbytes = sum(counts) * shards[0].local.itemsize

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 from collections.abc import Callable
 from typing import Any
@@ -17,8 +16,8 @@ from zcompile.errors import ShardingError
 from zcompile.interrupts import uninterrupted
 from zcompile.runtime import replicas
 from zcompile.runtime.context import Runtime, runtime_of
-from zcompile.runtime.state import ModelState, ParamGroup, Shard, ShardedParam, restride
-from zcompile.tensor import checks, edits, packed, sources
+from zcompile.runtime.state import Consistency, ModelState, ParamGroup, Shard, ShardedParam, restride
+from zcompile.tensor import checks, packed, sources, write
 from zcompile.tensor.extension import inner_of
 from zcompile.tensor.gradient import take_gradients
 from zcompile.tensor.making import empty_rows, same_or_new_shard, shard_from
@@ -47,8 +46,8 @@ def point_at(param: Tensor, weight: ShardedParam) -> None:
 
 @uninterrupted
 def set_data(tensor: ShardedTensor, value: Tensor) -> None:
-    """As on a plain tensor, `tensor` gets new storage, and its earlier aliases keep the old values."""
-    weight, old = tensor._weight, shard_of(tensor)
+    """Assign `.data`. As with a plain tensor, `tensor` gets new storage, and its earlier aliases keep the old values."""
+    old = shard_of(tensor)
     runtime = runtime_of(old)
     if covers_shard(value) and covers_shard(tensor) and shard_of(value) is old:
         return
@@ -56,47 +55,59 @@ def set_data(tensor: ShardedTensor, value: Tensor) -> None:
         return _set_unclaimed(tensor, value)
     if value.device != runtime.comm.device:
         raise _cannot_move(old.name, runtime, value.device)
-    reshaped = (value.shape, value.dtype) != (tensor.shape, tensor.dtype)
-    if (runtime.has_grads_in_flight and reshaped) or (runtime.has_new_grads and old.gradient_of):
+    is_reshaped = (value.shape, value.dtype) != (tensor.shape, tensor.dtype)
+    if (runtime.has_grads_in_flight and is_reshaped) or (runtime.has_new_grads and old.gradient_of):
         runtime.sync_grads(f"replacing {old.name}")
     checks.check_write("data", [old])
-    stepping = runtime.write_phase is not None
-    if weight is not None and weight.data_source is not None:
+    if (weight := tensor._weight) and weight.data_source:
         with compat.tensors.plain_ops():
             weight.data_source.catch_up(tensor)
         weight.data_source = None
+    if runtime.write_phase:
+        return _point_at_shard(tensor, same_or_new_shard(old, old.name, value), value)
     what = f"assigning {value.dtype}{list(value.shape)} to {old.name}"
-    if not stepping and edits.meet(runtime, (old.id, what), what, not reshaped and edits.may_differ([old])) is None:
+    votes = write.meet(runtime, (old.id, what), what, not is_reshaped and write.may_differ([old]))
+    if write.edit_mode(votes) is write.EditMode.ALONE:
         with compat.tensors.plain_ops():
             unsharded = value.full_tensor() if isinstance(value, ShardedTensor) else value.detach()
             return runtime.rank_local.replace_alone({old: restride(unsharded, old)})
-    with contextlib.nullcontext() if stepping else runtime.phase():
-        shard = same_or_new_shard(old, old.name, value)
-        if not stepping and not covers_shard(value):
-            replicas.follow_first(runtime.comm, [shard])
-        if not stepping:
-            runtime.budget.before_edit([weight] if weight else [])
-        if weight is not None:
-            if isinstance(value, ShardedTensor) and not covers_shard(value):
-                checks.note_alias(weight, shard_of(value).weight)
-            if reshaped and weight.grad is not None:
-                runtime.set_average(weight, None)
-            shard.version = max(shard.version, old.version)
-            weight.assign(shard)
-            point_at(tensor, weight)
-        else:
-            owner = old.gradient_of and old.gradient_of()
-            compat.tensors.become(tensor, wrap(shard))
-            if owner and owner.grad_tensor is tensor:
-                owner.set_average(shard, tensor)
-        if not stepping and not isinstance(value, ShardedTensor):
-            with compat.tensors.plain_ops():
-                if edits.may_differ([shard]):
-                    runtime.rank_local.replace({shard: restride(value.detach(), shard)}, read=True)
-                else:
-                    checks.note_edit([shard], fingerprint(value.detach()))
-    if weight is not None and not stepping:
+    with runtime.phase():
+        _assign_together(runtime, tensor, value)
+    if weight:
         weight.data_source = sources.watch(value, weight, "data")
+
+
+def _assign_together(runtime: Runtime, tensor: ShardedTensor, value: Tensor) -> None:
+    """Assign a value that all ranks have brought to the same barrier, and that may differ between them."""
+    old = shard_of(tensor)
+    shard = same_or_new_shard(old, old.name, value)
+    if not covers_shard(value):
+        replicas.follow_first(runtime.comm, [shard])
+    runtime.budget.before_edit([old] if tensor._weight else [])
+    _point_at_shard(tensor, shard, value)
+    if not isinstance(value, ShardedTensor):
+        with compat.tensors.plain_ops():
+            if write.may_differ([shard]):
+                runtime.rank_local.replace({shard: restride(value.detach(), shard)})
+            else:
+                shard.set_consistency(Consistency.MIXED, edit=fingerprint(value.detach()))
+
+
+def _point_at_shard(tensor: ShardedTensor, shard: Shard, value: Tensor) -> None:
+    """Give a parameter, a gradient or any other sharded tensor the `shard` that was made from `value`."""
+    old = shard_of(tensor)
+    if (weight := tensor._weight) is None:
+        compat.tensors.become(tensor, wrap(shard))
+        if (owner := old.gradient_of and old.gradient_of()) and owner.grad_tensor is tensor:
+            owner.set_average(shard, tensor)
+        return
+    if isinstance(value, ShardedTensor) and not covers_shard(value):
+        checks.note_alias(weight, shard_of(value).weight)
+    if (value.shape, value.dtype) != (tensor.shape, tensor.dtype) and weight.grad is not None:
+        weight.set_average(None)
+    shard.version = max(shard.version, old.version)
+    weight.assign(shard)
+    point_at(tensor, weight)
 
 
 def _set_unclaimed(tensor: ShardedTensor, value: Tensor) -> None:
@@ -156,9 +167,7 @@ def _converted(old: Shard, dtype: torch.dtype, stride: tuple[int, ...]) -> Shard
 def _copy_rank_local_value(old: Shard, new: Shard | None) -> None:
     if new and old.reads_rank_local and old.rank_local is not None:
         with compat.tensors.plain_ops():
-            runtime_of(new).rank_local.replace(
-                {new: restride(old.rank_local.to(new.local.dtype, copy=True), new)}, read=True
-            )
+            runtime_of(new).rank_local.replace({new: restride(old.rank_local.to(new.local.dtype, copy=True), new)})
 
 
 def _cannot_move(name: str, runtime: Runtime, device: torch.device) -> ShardingError:
@@ -174,8 +183,7 @@ def copy_parameter(param: ShardedTensor, memo: dict[int, Any]) -> Tensor:
     copied = nn.Parameter(torch.empty(0, dtype=param.dtype, device="cpu"), param.requires_grad)
     with runtime_of(weight).writing(("copy", weight.id), f"making a deep copy of {weight.name}", new=True):
         shard = shard_from(runtime_of(weight), f"the copy of {weight.name}", param, on_host=weight.shard.on_host)
-        install(
-            copied, copy.deepcopy(weight.model, memo), copy.deepcopy(weight.group, memo), shard
-        ).exact = weight.exact
+        copied_weight = install(copied, copy.deepcopy(weight.model, memo), copy.deepcopy(weight.group, memo), shard)
+        copied_weight.configure(exact=weight.exact)
         _copy_rank_local_value(weight.shard, shard)
     return copied

@@ -8,9 +8,9 @@ from torch import Tensor
 from zcompile import compat
 from zcompile.errors import ShardingError
 from zcompile.runtime.context import runtime_of
-from zcompile.runtime.state import Cast, Narrowed, Shard, restride
+from zcompile.runtime.state import Cast, Shard, restride
 from zcompile.tensor.gradient import leave_gradient_narrow
-from zcompile.tensor.subclass import ShardedTensor, shard_of, stored_dtype
+from zcompile.tensor.subclass import Narrowed, ShardedTensor, shard_of, stored_dtype
 
 
 def read(tensor: ShardedTensor, private: bool = False, for_compute: bool = False) -> Tensor:

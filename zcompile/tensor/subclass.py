@@ -15,7 +15,7 @@ from zcompile.errors import ShardingError
 from zcompile.planning.buckets import Buckets
 from zcompile.runtime.context import runtime_of
 from zcompile.runtime.grad_state import Average
-from zcompile.runtime.state import Cast, Narrowed, Shard, ShardedParam, Traced
+from zcompile.runtime.state import Cast, Shard, ShardedParam
 from zcompile.tensor import address
 from zcompile.tensor.address import LentCopy
 from zcompile.tensor.extension import extension_of, inner_of
@@ -26,6 +26,26 @@ _VALID = Average.VALID  # Looking up an enum's member takes as long as the rest 
 
 class OtherBackendError(ShardingError):
     """AOTAutograd would compute on a local shard as if it were the whole tensor."""
+
+
+@dataclasses.dataclass(eq=False)
+class Narrowed:
+    """This is a parameter as the model sees it under `param_dtype`. It is no copy: writes go to the shard."""
+
+    weight: ShardedParam
+    dtype: torch.dtype
+
+    @property
+    def shard(self) -> Shard:
+        return self.weight.shard
+
+
+@dataclasses.dataclass(eq=False)
+class Traced:
+    """This stands for a shard while Dynamo traces."""
+
+    meta: Any
+    written: bool = False
 
 
 class ParamMeta(NamedTuple):
@@ -126,7 +146,7 @@ class ShardedTensor(Tensor):
             return self._behavior.set_data(self, value)
         if getattr(value, "_source", None) is not self._source:
             self._master.data = value.to(self._master.dtype)
-            self._weight.exact = True  # The value may have been computed from the rounded one.
+            self._weight.configure(exact=True)  # The value may have been computed from the rounded one.
 
     @compiler.disable
     def requires_grad_(self, requires_grad: bool = True) -> Any:

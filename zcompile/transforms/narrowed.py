@@ -14,10 +14,9 @@ import torch
 from torch import Tensor
 
 from zcompile import compat
-from zcompile.runtime.state import Narrowed, Traced
 from zcompile.tensor.extension import inner_of, wrap_like
 from zcompile.tensor.gradient import divert_narrow_gradient
-from zcompile.tensor.subclass import ShardedTensor
+from zcompile.tensor.subclass import Narrowed, ShardedTensor, Traced
 
 
 @torch.compiler.allow_in_graph

@@ -158,7 +158,7 @@ def prepare_layers(model: ModelState, root: nn.Module) -> None:
         if getattr(module, "running_mean", None) is not None:
             for param in compat.modules.own_parameters(module).values():
                 if weight := getattr(inner_of(param), "_weight", None):
-                    weight.exact = True
+                    weight.configure(exact=True)
 
 
 def cast_input(module: Any, args: tuple[Any, ...]) -> tuple[Any, ...] | None:

@@ -69,7 +69,7 @@ def keep_in_fp32(root: nn.Module, prefix: str, options: Options, device_type: st
     for name, module in root.named_modules(prefix=prefix):
         if any(selection.matches(pattern, name, module) for pattern in options.fp32_modules or ()):
             for weight in filter(None, map(weight_of, module.parameters())):
-                weight.exact = True
+                weight.configure(exact=True)
             for callable_part in _callable_parts(module):
                 wrap.wrap(callable_part, "_forward_inside_fp32", forward)
 

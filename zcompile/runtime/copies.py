@@ -1,0 +1,50 @@
+"""The copies that a shard caches, and the record of which weights need no gather."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Literal
+
+from torch import Tensor
+
+from zcompile.comm.work import Work
+
+# - "retained" is the unsharded value, which the plan or a `gathered` block keeps after its use.
+# - "secondary" is this rank's part of a gathered weight among its neighbours, under `secondary_shards`.
+# - "on_device" is an offloaded local shard that has been uploaded.
+# - "narrowed" is an offloaded local shard in its wire dtype, on the host.
+CopyKind = Literal["retained", "secondary", "on_device", "narrowed"]
+
+
+@dataclass
+class Copy:
+    """A copy is current while its local shard still has this `version`, which a write through `to_local` raises."""
+
+    tensor: Tensor
+    version: int
+    pending: Work | None = None  # This gather will fill the tensor.
+
+
+class WeightSets:
+    """These sets of weights are all that a prefetch decision depends on, beside the order of use and the plan.
+
+    There is a set of the retained weights, one of those inside `gathered`, and one for each wire dtype. Each is a
+    bitmap of ids, so that `key` is exact and takes no loop over the weights.
+    """
+
+    def __init__(self) -> None:
+        self._bitmaps: dict[Hashable, int] = {}
+        self.generation = 0
+
+    def put(self, name: Hashable, weight_id: int, is_member: bool) -> None:
+        bitmap = self._bitmaps.get(name, 0)
+        self._bitmaps[name] = bitmap | 1 << weight_id if is_member else bitmap & ~(1 << weight_id)
+
+    def invalidate(self) -> None:
+        """Discard all prefetch decisions, because the plan or a weight has changed."""
+        self.generation += 1
+
+    @property
+    def key(self) -> tuple[int, ...]:
+        return tuple(self._bitmaps.values())
