@@ -19,31 +19,39 @@ _LAYERS = {"convolution", "embedding", "linear", "matmul", "tiled", "gemm_4bit"}
 UNSCALE = "_amp_foreach_non_finite_check_and_unscale_"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Operator:
     op: compat.tensors.OpOverload
     name: str
     arguments: tuple[str, ...]
-    written: frozenset[str]
+    written: frozenset[str]  # The operator writes to the arguments with these names.
     view: bool
-    pointwise: bool  # each element of the result follows from the same element of each argument
-    listwise: bool  # it is applied to the n-th tensor of each list, for every n
-    simple: bool  # pointwise, with one result or none, and if it writes, then to its first argument
-    geometry_only: bool  # it does not look at the values of its first argument
-    flat: bool  # no argument is a list of tensors
-    collective: bool  # one of torch.distributed's
-    norm: bool  # a vector norm, or one for each tensor of a list
+    pointwise: bool  # Each element of the result follows from the same element of each argument.
+    simple: bool  # It is pointwise, has at most one result, and writes to its first argument if it writes at all.
+    listwise: bool  # It is applied to the n-th tensor of each list, for every n.
+    geometry_only: bool  # It does not look at the values of its first argument.
+    collective: bool  # It is one of torch.distributed's.
+    norm: bool  # It takes a vector norm, or one for each tensor of a list.
     random: bool
     is_layer: bool  # It is how a layer computes with its weight.
     hides_a_view: bool  # Its result may share an argument's memory, though its schema does not say so.
+
+    @functools.cached_property
+    def may_run_on_shards(self) -> bool:
+        """Whether some calls need no unsharded values. Any other operator that is no view just reads."""
+        return bool(self.written or self.pointwise or self.listwise or self.geometry_only or self.norm)
+
+    @functools.cached_property
+    def written_places(self) -> list[tuple[int, str]]:
+        return [(place, name) for place, name in enumerate(self.arguments) if name in self.written]
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         return dict(zip(self.arguments, args)) | kwargs
 
     def call(self, bound: dict[str, Any], positional: int) -> Any:
         """Undo `bind`, for a call that had that many positional arguments."""
-        items = list(bound.items())
-        return self.op(*(value for _, value in items[:positional]), **dict(items[positional:]))
+        values = list(bound.values())
+        return self.op(*values[:positional], **dict(list(bound.items())[positional:]))
 
     def columns(self, bound: dict[str, Any]) -> tuple[list[str], list[dict[str, Any]]]:
         """The arguments that are lists, and the *columns* that it combines: the n-th of each list, or all arguments."""
@@ -85,7 +93,6 @@ def describe(op: compat.tensors.OpOverload) -> Operator:
         simple=pointwise and len(schema.returns) <= 1 and (not written or schema.arguments[0].name in written),
         listwise=listwise,
         geometry_only=aten and not written and (name in _GEOMETRY_ONLY or name.startswith("new_")),
-        flat=not any("List" in str(arg.type) and "Tensor" in str(arg.type) for arg in schema.arguments),
         collective=op.namespace in ("c10d", "_c10d_functional"),
         norm=aten and not written and name in ("linalg_vector_norm", "_foreach_norm"),
         random=torch.Tag.nondeterministic_seeded in op.tags,

@@ -265,6 +265,10 @@ def live_runtimes() -> list[Runtime]:
     return list(_runtimes.values())
 
 
+def runtimes_with_unfinished_grads() -> list[Runtime]:
+    return [runtime for runtime in live_runtimes() if runtime.registry.grads.dirty or runtime.registry.grads.early]
+
+
 def runtime_of(state: Shard | ShardedParam | ModelState) -> Runtime:
     try:
         return _runtimes[state.comm]

@@ -14,7 +14,7 @@ from zcompile.tensor import dcp, dispatch, gradient, parameter, read
 from zcompile.tensor.subclass import Behavior, ShardedTensor
 
 compat.collective_hook.in_nested_lists.add(ShardedTensor)
-compat.subclasses.add_higher_order_rule(ShardedTensor, dispatch.on_whole_operands)
+compat.subclasses.add_higher_order_rule(ShardedTensor, dispatch.on_unsharded_operands)
 ShardedTensor._behavior = Behavior(
     dispatch=dispatch.dispatch,
     read=read.read,

@@ -6,23 +6,37 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from zcompile.ops.traits import Operator, replace
+from zcompile.runtime.state import Shard
 from zcompile.tensor.subclass import ShardedTensor, shard_of
 
 
 class Call:
+    """A step makes thousands of these, so each works out only what its operator's handlers need."""
+
+    __slots__ = ("args", "kwargs", "operator", "sharded", "shards", "targets")
+
     def __init__(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.operator, self.args, self.kwargs = operator, args, kwargs
-        self.bound = operator.bind(args, kwargs)  # all arguments, by name
-        self.sharded = sharded_in(self.bound.values())
-        self.targets = sharded_in([self.bound.get(name) for name in operator.written])  # those that it writes
-        self.shards = [tensor._covers or shard_of(tensor) for tensor in self.sharded]
+        self.operator = operator
+        self.args = args
+        self.kwargs = kwargs
+        self.sharded = sharded_in((*args, *kwargs.values()) if kwargs else args)
+        if operator.may_run_on_shards:
+            self.shards: list[Shard] = [tensor._covers or shard_of(tensor) for tensor in self.sharded]
+        if operator.written:
+            written = [args[n] if n < len(args) else kwargs.get(name) for n, name in operator.written_places]
+            self.targets = sharded_in(written)
+
+    @property
+    def bound(self) -> dict[str, Any]:
+        """All the arguments, by name."""
+        return self.operator.bind(self.args, self.kwargs)
 
     def run(self, bound: dict[str, Any]) -> Any:
         """Call the operator with other arguments in the same places."""
         return self.operator.call(bound, len(self.args))
 
     def run_on(self, stand_in: Callable[[Any], Any]) -> Any:
-        """Call it on a stand-in for each sharded tensor. A stand-in that it returns becomes its original again."""
+        """Call the operator on a stand-in for each sharded tensor. A stand-in that it returns becomes its original."""
         return self.operator.call_through(self.bound, len(self.args), stand_in, ShardedTensor)
 
 
@@ -31,7 +45,7 @@ def sharded_in(values: Iterable[Any]) -> list[ShardedTensor]:
     for value in values:
         if isinstance(value, ShardedTensor):
             found.append(value)
-        elif isinstance(value, (list, tuple)):
+        elif type(value) is list or type(value) is tuple:
             found += sharded_in(value)
     return found
 

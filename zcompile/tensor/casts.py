@@ -38,9 +38,13 @@ def lazily(call: Call) -> Any:
 
 
 def write(call: Call) -> Any:
-    """A lazy copy is private to this rank, so once it has a value it is written as a plain tensor is."""
-    if Cast not in [type(target._source) for target in call.targets]:
-        return NotImplemented
+    """Run a write whose target is a weight in another dtype."""
+    kinds = {type(target._source) for target in call.targets}
+    return _write_to_copy(call) if Cast in kinds else _write_to_master(call) if Narrowed in kinds else NotImplemented
+
+
+def _write_to_copy(call: Call) -> Any:
+    """Write to autocast's lazy copy. It is private to this rank, so it gets a value and is then a plain tensor."""
 
     def own_value(tensor: ShardedTensor) -> Tensor:
         cast = tensor._source
@@ -55,11 +59,9 @@ def write(call: Call) -> Any:
     return call.run_on(own_value)
 
 
-def write_to_master(call: Call) -> Any:
+def _write_to_master(call: Call) -> Any:
     """A write to a parameter that `param_dtype` has narrowed is made on its shard, in the shard's precision."""
     sources = [target._source for target in call.targets if type(target._source) is Narrowed]
-    if not sources:
-        return NotImplemented
     narrow_dtype = sources[0].dtype
     master_dtype = sources[0].shard.local.dtype
 

@@ -6,6 +6,7 @@ import gc
 import weakref
 from collections.abc import Iterable
 
+from zcompile import compat
 from zcompile.control.fingerprints import as_numbers
 from zcompile.errors import ShardingError
 from zcompile.runtime.context import Runtime
@@ -18,7 +19,7 @@ def check_write(name: str, shards: list[Shard]) -> None:
             f"{names(shards)} is an embedding with max_norm, which rewrites different rows on each rank. "
             "Drop max_norm, and call weight.data.renorm_(2, 0, max_norm) after each step."
         )
-    for weight in [shard.weight for shard in shards if shard.owner]:
+    for weight in [shard.weight for shard in shards if shard.owner] if compat.autograd.in_backward() else ():
         if weight and weight.showing_local_gradient:
             raise ShardingError(
                 f"{weight.name} is written in its post-accumulate hook, where .grad is this rank's alone. "

@@ -1,13 +1,13 @@
-"""Decides how each operator runs on sharded tensors, from two tables at the end of this file.
+"""Decides how each operator runs on sharded tensors, from the table at the end of this file.
 
-Outside a write phase a sharded tensor is only ever viewed, read unsharded, or written in place. `weight * x` is
+Outside a write phase, a sharded tensor is only ever viewed, read unsharded, or written in place. `weight * x` is
 never computed on the local shards there: `x` may differ by rank, and the peers would not hold the result.
 """
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -16,24 +16,21 @@ from torch import Tensor
 from zcompile import compat
 from zcompile.errors import ShardingError
 from zcompile.ops.traits import Operator, describe, is_tensor_list, replace
-from zcompile.runtime.context import runtime_of
+from zcompile.runtime.context import runtime_of, runtimes_with_unfinished_grads
 from zcompile.tensor import blockwise, casts, norms, pointwise, write
 from zcompile.tensor.call import Call, replace_sharded, sharded_in
 from zcompile.tensor.read import geometry, read
 from zcompile.tensor.subclass import Geometry, ShardedTensor, Traced, covers_shard, shard_of, view_of, view_with
 
-# Each returns the operator's result, or NotImplemented to pass the call on to the next.
-Shortcut = Callable[[Operator, tuple[Any, ...], dict[str, Any]], Any]
-Handler = Callable[[Call], Any]
+Handler = Callable[[Call], Any]  # It returns the operator's result, or NotImplemented to pass the call on.
 
-_SIMPLE_VIEWS = {"t", "transpose", "permute", "unsqueeze", "expand"}
+_MOST_VIEWS = 4096
+_rules: dict[int, tuple[Operator, list[Handler]]] = {}  # The key is an id, since an operator's hash is Python code.
+_views: dict[object, Any] = {}
 
 
 def dispatch(op: compat.tensors.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    operator, shortcuts, handlers = _rules.get(id(op)) or _rules_for(op)
-    for shortcut in shortcuts:
-        if (result := shortcut(operator, args, kwargs)) is not NotImplemented:
-            return result
+    operator, handlers = _rules.get(id(op)) or _rules_for(op)
     call = Call(operator, args, kwargs)
     for handler in handlers:
         if (result := handler(call)) is not NotImplemented:
@@ -41,26 +38,22 @@ def dispatch(op: compat.tensors.OpOverload, args: tuple[Any, ...], kwargs: dict[
     return _read(call)
 
 
-_rules: dict[int, tuple[Operator, list[Shortcut], list[Handler]]] = {}  # by id, since an operator's hash is Python code
-
-
-def _rules_for(op: compat.tensors.OpOverload) -> tuple[Operator, list[Shortcut], list[Handler]]:
+def _rules_for(op: compat.tensors.OpOverload) -> tuple[Operator, list[Handler]]:
     operator = describe(op)
-    shortcuts = [shortcut for applies, shortcut in SHORTCUTS if applies(operator)]
     handlers = [handler for applies, handler in HANDLERS if applies(operator)]
-    return _rules.setdefault(id(operator.op), (operator, shortcuts, handlers))
+    return _rules.setdefault(id(operator.op), (operator, handlers))
 
 
 def _trace(call: Call) -> Any:
-    """Under Dynamo only the geometry of results matters, and whether a weight is written or a view of it kept."""
-    if not isinstance(call.sharded[0]._source, Traced):
+    """Run the call while Dynamo traces. Only the results' geometry matters, and whether a weight is written."""
+    if type(call.sharded[0]._source) is not Traced:
         return NotImplemented
-    for target in call.targets:
+    for target in call.targets if call.operator.written else ():
         assert isinstance(target._source, Traced)
         target._source.written = True
-    result, first = call.run_on(_fake), next(iter(call.bound.values()))
-    if call.operator.view and isinstance(first, ShardedTensor):
-        return replace(result, lambda like: view_of(first, like), Tensor)
+    result = call.run_on(_fake)
+    if call.operator.view and isinstance(base := call.args[0], ShardedTensor):
+        return replace(result, lambda like: view_of(base, like), Tensor)
     return result
 
 
@@ -77,10 +70,10 @@ def _refuse_new_storage(call: Call) -> Any:
 
 
 def _view_in_place(call: Call) -> Any:
-    """As with `transpose_`. A gradient, a state or an alias becomes another view of its shard."""
-    if not call.targets:
-        return NotImplemented
+    """Run an operator like `transpose_`. A gradient, optimizer state or an alias becomes another view of its shard."""
     tensor, *others = call.args
+    if not (call.operator.written and call.targets):
+        return NotImplemented
     like = geometry(tensor)
     nbytes = like.untyped_storage().nbytes()
     call.operator.op(like, *replace_sharded(others, geometry), **call.kwargs)
@@ -93,13 +86,12 @@ def _view_in_place(call: Call) -> Any:
 
 
 def _is_set_to(call: Call) -> bool:
-    places = [(getattr(t, "_source", None), t.shape, t.stride(), t.storage_offset()) for t in call.args]
-    return places[0] == places[1]
+    first, second = [(getattr(t, "_source", None), t.shape, t.stride(), t.storage_offset()) for t in call.args]
+    return first == second
 
 
-def on_whole_operands(op: Any, *args: Any, **kwargs: Any) -> Any:
-    """For an operator that takes functions, such as `cond`. The weights that they read are among its operands."""
-
+def on_unsharded_operands(op: Any, *args: Any, **kwargs: Any) -> Any:
+    """Run an operator that takes functions, such as `cond`. The weights that those read are among its operands."""
     if launch := compat.subclasses.triton_launch_of(op):
         operands = sharded_in(compat.tensors.flatten((args, kwargs))[0])
         if not any(isinstance(tensor._source, Traced) for tensor in operands):
@@ -114,52 +106,60 @@ def on_whole_operands(op: Any, *args: Any, **kwargs: Any) -> Any:
     return op(*args, **kwargs)
 
 
+@dataclass
+class _View:
+    """This is what a view operator has made of a tensor with no values."""
+
+    like: Tensor
+    geometry: Geometry
+    dtype: torch.dtype
+    is_plain: bool  # The view has its base's dtype, and neither a conjugate nor a negative bit.
+
+    def of(self, base: ShardedTensor) -> ShardedTensor:
+        view = view_with(base, *self.geometry, self.dtype)
+        if not self.is_plain:
+            return compat.tensors.with_sign_bits(view, self.like)  # type: ignore[return-value]
+        view._geometry = base._geometry and self.geometry
+        return view
+
+
 def _view(call: Call) -> Any:
-    """Geometry only. Autograd saves that, and the backward pass gathers again."""
+    """Make a lazy view, which is geometry only. Autograd saves that, and the backward pass gathers again."""
     base, *others = call.args
     if base is not call.sharded[0]:
         return NotImplemented
-    return replace(call.operator.op(geometry(base), *others, **call.kwargs), lambda like: view_of(base, like), Tensor)
+    known = base._geometry or (base.shape, base.stride(), base.storage_offset(), base.is_conj(), base.is_neg())
+    key = (call.operator, known, base.dtype, shard_of(base).layout.numel, _text(call) if others or call.kwargs else "")
+    if (views := _views.get(key)) is None:
+        if len(_views) == _MOST_VIEWS:
+            _views.clear()
+
+        def describe_view(like: Tensor) -> _View:
+            is_plain = like.dtype == base.dtype and not (like.is_conj() or like.is_neg())
+            return _View(like, (tuple(like.shape), like.stride(), int(like.storage_offset())), like.dtype, is_plain)
+
+        views = _views[key] = replace(call.operator.op(geometry(base), *others, **call.kwargs), describe_view, Tensor)
+    return views.of(base) if type(views) is _View else type(views)([view.of(base) for view in views])
 
 
-def _view_again(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """The same, for the views that layers take in every step."""
-    base = args[0]
-    if kwargs or type(base._source) is Traced:
-        return NotImplemented
-    known = base._geometry
-    if known is None and (base.is_conj() or base.is_neg()):
-        return NotImplemented
-    numbers = [tuple(other) if type(other) is list else other for other in args[1:]] if len(args) > 1 else ()
-    geometry = _viewed(operator.name, known or (base.shape, base.stride(), base.storage_offset()), *numbers)
-    view = view_with(base, *geometry, base.dtype)
-    view._geometry = known and geometry
-    return view
-
-
-@functools.lru_cache(maxsize=4096, typed=True)
-def _viewed(name: str, base: Geometry, *others: Any) -> Geometry:
-    view = getattr(torch.ops.aten, name)(torch.empty(0, device="meta").as_strided(*base), *others)
-    return tuple(view.shape), view.stride(), view.storage_offset()
+def _text(call: Call) -> str:
+    """Describe a view's further arguments. Of a tensor among them, only the geometry can matter."""
+    return f"{[(x.shape, x.stride()) if isinstance(x, Tensor) else x for x in call.args[1:]]}{call.kwargs}"
 
 
 def _sync_gradients(call: Call) -> Any:
-    shards = [shard for shard in call.shards if shard.gradient_of]
-    for runtime in map(runtime_of, {shard.comm: shard for shard in shards}.values()):
-        runtime.before_grad_use(
-            (shard for shard in shards if shard.comm is runtime.comm), not _commutes_with_averaging(call)
-        )
+    """Complete each `.grad` among the operands, for the handlers that use local shards. A read does so by itself."""
+    for runtime in runtimes_with_unfinished_grads():
+        name = call.operator.name.removeprefix("_foreach_")
+        scales = name in ("mul_", "div_") and isinstance(call.args[1], int | float)
+        commutes_with_averaging = scales or name in ("zero_", "allreduce_") or call.operator.geometry_only
+        gradients = [shard for shard in call.shards if shard.gradient_of and shard.comm is runtime.comm]
+        runtime.before_grad_use(gradients, needs_values=not commutes_with_averaging)
     return NotImplemented
 
 
-def _commutes_with_averaging(call: Call) -> bool:
-    name = call.operator.name.removeprefix("_foreach_")
-    scales = name in ("mul_", "div_") and isinstance(call.args[1], int | float)
-    return scales or name in ("zero_", "allreduce_") or call.operator.geometry_only
-
-
 def _one_at_a_time(call: Call) -> Any:
-    """A reduction of each tensor in a list, such as the norms for clipping: only one need be unsharded at a time."""
+    """Reduce each tensor of a list by itself, as for the norms in clipping, so that only one is unsharded at a time."""
     tensors, *others = call.args
     if len(tensors) < 2 or any(map(is_tensor_list, others)):
         return NotImplemented
@@ -177,81 +177,50 @@ def _without_values(call: Call) -> Any:
 
 
 def _read(call: Call) -> Any:
-    """Any other call: gather, compute, and drop. The result is a plain tensor."""
+    """Run any other call: gather, compute, and drop. The result is a plain tensor."""
     operator = call.operator
-    value = functools.partial(_read_for, operator)
-    with compat.tensors.plain_ops():
-        plain = {key: replace_sharded(argument, value) for key, argument in call.bound.items()}
-    return _noted(operator, call.args, call.sharded, call.run(plain))
-
-
-def _read_directly(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """The same, for a layer's operator on weights, which no handler would take."""
-    if kwargs:
-        return NotImplemented
-    places = []
+    for_compute = operator.is_layer or (not operator.collective and compat.autograd.in_backward())
+    args = list(call.args)
     for place, arg in enumerate(args):
-        if type(arg) is not Tensor and isinstance(arg, ShardedTensor):
-            if type(arg._source) is Traced or (shard := shard_of(arg)).gradient_of:
-                return NotImplemented
-            places.append(place)
-    if not places or (operator.pointwise and runtime_of(shard).write_phase):
-        return NotImplemented
-    plain, sharded = list(args), []
-    for place in places:
-        sharded.append(args[place])
-        plain[place] = _read_for(operator, args[place])
-    return _noted(operator, args, sharded, operator.op(*plain))
+        if type(arg) is not Tensor and isinstance(arg, (ShardedTensor, list)):
+            args[place] = _read_argument(arg, operator.hides_a_view, for_compute)
+    kwargs = call.kwargs and {name: _read_argument(value, False, False) for name, value in call.kwargs.items()}
+    result = operator.op(*args, **kwargs)
 
-
-def _read_for(operator: Operator, tensor: ShardedTensor) -> Tensor:
-    if operator.collective:
-        return read(tensor)
-    return read(tensor, operator.hides_a_view, operator.is_layer or compat.autograd.in_backward())
-
-
-def _noted(operator: Operator, args: tuple[Any, ...], sharded: list[ShardedTensor], result: Any) -> Any:
-    largest = sharded[0] if len(sharded) == 1 else max(sharded, key=lambda tensor: shard_of(tensor).layout.numel)
+    # The recorder estimates the memory and the time of eager code from the operators that read a weight.
+    largest = call.sharded[0] if len(call.sharded) == 1 else max(call.sharded, key=lambda t: shard_of(t).layout.numel)
     first = result[0] if type(result) is not Tensor and isinstance(result, (tuple, list)) and result else result
     if (weight := shard_of(largest).weight) and isinstance(first, Tensor):
-        runtime = runtime_of(weight)
-        if runtime.recorder.must_measure(first, largest.requires_grad):
-            multiplies = operator.name.endswith("mm")
-            runtime.recorder.note_operator(weight, args, first, multiplies)
+        recorder = runtime_of(weight).recorder
+        if recorder.must_measure(first, largest.requires_grad):
+            recorder.note_operator(weight, call.args, first, multiplies=operator.name.endswith("mm"))
     return result
 
 
-def _only_reads(op: Operator) -> bool:
-    """Whether no handler applies to it, but those that `_read_directly` looks out for."""
-    watched = (_trace, _sync_gradients, pointwise.in_phase)
-    return op.flat and not any(applies(op) for applies, handler in HANDLERS if handler not in watched)
+def _read_argument(value: Any, private: bool, for_compute: bool) -> Any:
+    if type(value) is list:
+        return [_read_argument(item, private, for_compute) for item in value]
+    return read(value, private, for_compute) if isinstance(value, ShardedTensor) else value
 
 
-# Both tables pair a test of the operator, made once, with what to try on each call. They are tried in order, and a
-# handler that looks at values must come after `_sync_gradients`.
-# The shortcuts come before the arguments are looked through, because they take most of a step's calls.
-SHORTCUTS: list[tuple[Callable[[Operator], bool], Shortcut]] = [
-    (lambda op: op.simple, pointwise.quickly),
-    (lambda op: op.name in ("detach", "alias"), lambda op, args, kwargs: view_of(args[0], args[0])),
-    # Such as `to` and `reshape`, which arrive undecomposed only in inference mode.
+# Each row pairs a test of the operator, which is made once, with a handler to try on each call. The rows are tried in
+# order, and `_read` takes whatever is left. A handler that uses local shards must come after `_sync_gradients`.
+HANDLERS: list[tuple[Callable[[Operator], bool], Handler]] = [
+    (lambda op: op.name in ("detach", "alias"), lambda call: view_of(call.args[0], call.args[0])),
+    (lambda op: op.name == "detach_", lambda call: call.args[0]),
+    # Views such as `to` and `reshape` arrive undecomposed, though only in inference mode.
     (
         lambda op: op.view and compat.tensors.is_composite(op.op),
-        lambda op, args, kwargs: op.op.decompose(*args, **kwargs),
+        lambda call: call.operator.op.decompose(*call.args, **call.kwargs),
     ),
-    (lambda op: op.name == "detach_", lambda op, args, kwargs: args[0]),
-    (lambda op: op.name in _SIMPLE_VIEWS, _view_again),
-    (_only_reads, _read_directly),
-]
-HANDLERS: list[tuple[Callable[[Operator], bool], Handler]] = [
     (lambda op: True, _trace),
     (lambda op: op.name in ("set_", "shallow_copy_data_"), _refuse_new_storage),
     (lambda op: torch.Tag.inplace_view in op.op.tags, _view_in_place),
     (lambda op: op.name == "is_set_to", _is_set_to),
     (lambda op: op.view, _view),
-    (lambda op: True, _sync_gradients),
+    (lambda op: op.may_run_on_shards, _sync_gradients),
     (blockwise.is_update, blockwise.on_shards),
     (lambda op: bool(op.written), casts.write),
-    (lambda op: bool(op.written), casts.write_to_master),
     (lambda op: bool(op.written), write.write),
     (lambda op: op.pointwise and not op.written, pointwise.in_phase),
     (lambda op: op.norm, norms.on_shards),

@@ -8,7 +8,7 @@ from torch import Tensor
 from zcompile import compat
 from zcompile.errors import ShardingError
 from zcompile.runtime.context import runtime_of
-from zcompile.runtime.state import Cast, Shard, restride
+from zcompile.runtime.state import Cast, restride
 from zcompile.tensor.gradient import leave_gradient_narrow
 from zcompile.tensor.subclass import Narrowed, ShardedTensor, shard_of, stored_dtype
 
@@ -31,7 +31,7 @@ def read(tensor: ShardedTensor, private: bool = False, for_compute: bool = False
             source.hooked = leave_gradient_narrow(tensor)
         flat = cast_value(source)
     elif private and not shard.in_place and not (shard.weight and shard.weight.pin_count):
-        return view_onto(private_copy(shard), tensor)
+        return view_onto(runtime.gather(shard), tensor)
     else:
         flat = runtime.unshard(shard, shard.local.dtype, for_compute and tensor._versioned)
     return view_onto(restride(flat.clone() if private else flat, shard), tensor)
@@ -43,11 +43,6 @@ def cast_value(cast: Cast) -> Tensor:
     if cast.version != cast.shard.version:
         raise ShardingError(f"{cast.shard.name} was changed in place while autocast's copy of it was still needed.")
     return runtime_of(cast.shard).unshard(cast.shard, cast.dtype)
-
-
-def private_copy(shard: Shard) -> Tensor:
-    """The whole value with its true strides, for the caller to keep or change."""
-    return runtime_of(shard).gather(shard)
 
 
 def read_alone(tensor: ShardedTensor) -> Tensor:

@@ -322,7 +322,9 @@ def view_of(base: ShardedTensor, like: Tensor, source: Shard | Cast | None = Non
         view._source = source
     if like is base:
         view._covers = base._covers
-    compat.tensors.with_sign_bits(view, like)
+        view._geometry = base._geometry
+    if like is not base or not base._geometry:
+        compat.tensors.with_sign_bits(view, like)
     return view
 
 
