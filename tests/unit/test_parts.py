@@ -63,11 +63,13 @@ def test_a_write_phase_belongs_to_the_thread_that_trains_and_is_published_at_its
 def test_the_agreement_is_a_barrier_inside_a_write_phase_and_first_pays_what_a_graph_owes(comm, server):
     phases, client = WritePhases(server), client_that_says(Verdict(True))
     agreement = Agreement(client, phases, comm)
-    agreement.replay.unfinished = owed = mock.Mock()
+    owed = mock.Mock(side_effect=lambda weights: agreement.replay.started(owed, weights))
+    agreement.decide("graph", lambda: ("running a graph", 0))
+    agreement.replay.promise([(owed, [])] * 2, {})
     agreement.try_agree("key", "reading")
     phases.begin()
     agreement.try_agree("key", "reading")
-    assert [call.args[0].need for call in client.propose.mock_calls] == ["try", "must"] and owed.call_count == 2
+    assert [call.args[0].need for call in client.propose.mock_calls] == ["try", "try", "must"] and owed.call_count == 2
     client.propose.return_value = Verdict(False, reason="rank 2: stepping", error="mismatch")
     with pytest.raises(RankMismatchError, match="rank 2: stepping"):
         agreement.barrier("key", "writing")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import threading
 import time
@@ -16,46 +17,58 @@ from zcompile.control.ballots import NO_VOTES, Ballot, Need, Verdict, Votes, dig
 from zcompile.control.client import ControlClient
 from zcompile.control.fallbacks import Fallbacks
 from zcompile.control.kernel_loads import KernelLoads, warn_of_one_queue
-from zcompile.control.replay import Replay
+from zcompile.control.replay import Replay, ReplayState
 from zcompile.control.wire import start_thread
 from zcompile.control.write_phase import WritePhases
 from zcompile.errors import RankMismatchError
 from zcompile.interrupts import uninterrupted
 from zcompile.profiling import logged
 
-# A rank waits for silent peers about as long as going alone would cost it.
+# A rank waits for silent peers about as long as going on alone would cost it, and at least this many seconds.
 MIN_PATIENCE = 1.0
-# Or this long, for work that they are expected to join: they are probably just waiting for data.
+# It waits this long for work that its peers are expected to join, since they are probably just waiting for data.
 STRAGGLER_PATIENCE = 30.0
 _PEER_FETCH_BYTES_PER_SECOND = 200e6
+_INTERRUPT_SKEW = 5.0  # One rank may get Ctrl-C so many seconds after another.
 
 
 class Agreement:
-    """A `key` stands for what a rank is about to do, and `what` says it in words. Ranks' `flags` are or-ed together."""
+    """This is one rank's side of every agreement.
+
+    In each method, `key` identifies what the rank is about to do, and `what` describes that for error messages.
+    There are three kinds of agreement:
+
+    - `decide` is for a step of a forward or backward pass. It usually needs no message, as the pass is replayed.
+    - `try_agree` is for any other operation that a rank can also do alone.
+    - `barrier` is for an operation that all ranks must do together.
+    """
 
     # The order of collectives is the whole process's, so only the runtime that agreed last may have a pass open.
     _latest: weakref.ref[Agreement] | None = None
-    reconcile: Callable[[], None]  # all ranks call it after a barrier at which any was `needs_reconciling`
+    reconcile: Callable[[], None]  # All ranks call it after a barrier at which any of them `needs_reconciling`.
+    needs_reconciling = False
+    met_at = 0  # All ranks are known to have left the write phase with this number.
+    _grad_enabled = False  # Gradients were on when a model was last called.
+    _compiled_at = -math.inf  # The compiler was last seen running then.
+    _draining: threading.Thread | None = None
 
     def __init__(self, client: ControlClient, phases: WritePhases, comm: Communicator) -> None:
-        self._client, self._phases, self._comm = client, phases, comm
-        self.fallbacks, self.replay = Fallbacks(), Replay(comm.streams, comm.compute)
-        self.kernel_loads = KernelLoads(comm.streams)
-        self.cleared: list[int] = []  # the gradients dropped since the last barrier
-        self.needs_reconciling = False
-        self.met_at = 0  # All ranks are known to have left the write phase with this number.
-        self._grad_enabled = False  # when a model was last called
-        self._shared_work: set[str] = set()  # what last ran in lockstep, outside training
-        self._compiled_at = -math.inf  # when the compiler was last seen running
-        self._draining: threading.Thread | None = None
+        self._client = client
+        self._phases = phases
+        self._comm = comm
+        self.replay = Replay(comm)
+        self.cleared: list[int] = []  # This rank has dropped these gradients since the last barrier.
+        self._fallbacks = Fallbacks()
+        self._kernel_loads = KernelLoads(comm.streams)
+        self._shared_work: set[str] = set()  # These operations, outside training, last ran in lockstep.
         if len(client.names) > 1:
-            compat.collective_hook.before_each_collective(leave_any_pass, _after_users_collective)
+            compat.collective_hook.before_each_collective(leave_any_pass, _after_user_collective)
             if comm.device.type == "cuda":
                 warn_of_one_queue()
             interrupts.watch(self)
 
     def note_call(self) -> None:
-        """The user's code calls a module or a graph. Our own code runs with gradients off, and so cannot tell later."""
+        """Note that the user's code calls a module or a graph. Our own code turns gradients off, so cannot tell later."""
         self._client.active = True
         if not self._phases.off_training_thread:
             self._grad_enabled = torch.is_grad_enabled()
@@ -66,29 +79,28 @@ class Agreement:
     def training(self) -> bool:
         return self._grad_enabled or compat.autograd.in_backward()
 
-    def replayed(self, key: Hashable, votes: Votes = NO_VOTES) -> Verdict | None:
-        """The verdict on a step of a pass, if the lease has it. If not, call `try_agree` with `in_pass`."""
+    def decide(
+        self, key: Hashable, describe: Callable[[], tuple[str, int]], votes: Votes = NO_VOTES, training: bool = True
+    ) -> Verdict:
+        """Agree on one step of a pass. `describe` gives `what` and the bytes to move, if the ranks must be asked.
+
+        In lockstep, the caller tells `replay` of each collective that it starts. It must be `uninterrupted` until then.
+        """
         if self._phases.current or self._phases.off_training_thread or not self._can_communicate():
-            return None
+            return self.try_agree(key, *describe(), votes, training)
         self._claim()
         self._client.active = True
-        union = self.replay.take(key, votes)
-        return None if union is None else Verdict(True, union)
+        if (replayed := self.replay.take(key, votes)) is not None:
+            return Verdict(True, replayed)
+        return self.replay.ask(key, votes, functools.partial(self._try, key, *describe(), training))
 
     @uninterrupted
     def try_agree(
-        self,
-        key: Hashable,
-        what: str,
-        nbytes: int = 0,
-        votes: Votes = NO_VOTES,
-        training: bool = False,
-        in_pass: bool = False,
+        self, key: Hashable, what: str, nbytes: int = 0, votes: Votes = NO_VOTES, training: bool = False
     ) -> Verdict:
-        """Ask whether all ranks are about to run the collectives that `key` stands for. If not, go one-sided.
+        """Ask whether all ranks are about to run the same collectives. If they are not, the caller goes on alone.
 
-        Silent peers are expected to come if this is part of `training`, or if they came the last time. The caller
-        tells the lease of each collective that it starts `in_pass`.
+        Silent peers are waited for longer if this is part of `training`, or if they joined it the last time.
         """
         if self._phases.current:
             return self.barrier(key, what, votes=votes)
@@ -96,20 +108,18 @@ class Agreement:
             raise self._client.blame(what)
         if self._phases.off_training_thread or not self._can_communicate():
             return Verdict(False)
-        if in_pass:
-            votes |= self.replay.offer(key)
-        else:
-            self.end_pass()
+        self.end_pass()
+        return self._try(key, what, nbytes, training, votes)
+
+    def _try(self, key: Hashable, what: str, nbytes: int, training: bool, votes: Votes) -> Verdict:
         patience = min(MIN_PATIENCE + nbytes / _PEER_FETCH_BYTES_PER_SECOND, self._client.timeout / 2)
-        ballot = Ballot([self._client.rank], digest(key), what, "try", patience, votes, behind=self.replay.behind)
+        ballot = Ballot([self._client.rank], digest(key), what, "try", patience, votes)
+        ballot.behind = self.replay.state is ReplayState.DRAINED
         ballot.straggling = STRAGGLER_PATIENCE if training or what in self._shared_work else 0
         verdict = self._propose(ballot)
-        if in_pass:
-            alike, verdict.votes = verdict.votes.same("schedule"), verdict.votes.without("schedule")
-            self.replay.note(key, verdict.votes if verdict.lockstep else None, alike)
         if not verdict.lockstep:
             self._shared_work.discard(what)
-            self.fallbacks.note(what, verdict.reason)
+            self._fallbacks.note(what, verdict.reason)
         elif not training:
             self._shared_work.add(what)
         return verdict
@@ -118,19 +128,15 @@ class Agreement:
     def barrier(
         self, key: object, what: str, need: Need = "must", votes: Votes = NO_VOTES, same_cleared: bool = True
     ) -> Verdict:
-        """Wait for all ranks to arrive at `key`, by default having cleared the same gradients."""
+        """Wait for all ranks to arrive at `key`. With `same_cleared`, they must also have cleared the same gradients."""
         self._phases.claim_thread()
         self.end_pass(barrier=True)
         if self.cleared:
             what += f", after clearing {len(self.cleared)} gradients"
-        key = digest((key, sorted(self.cleared)) if same_cleared else key)
-        what, since = what + interrupts.REMARK * interrupts.was_recent(), time.monotonic()
-        votes |= Votes.of(any={"interrupted": interrupts.was_recent(), "reconcile": self.needs_reconciling})
-        while True:
-            ballot = Ballot([self._client.rank], key, what, need, MIN_PATIENCE, votes, straggling=STRAGGLER_PATIENCE)
-            verdict = self._propose(ballot)
-            if not (verdict.error and self._should_retry(verdict, since)):
-                break
+        if interrupts.was_recent() or self.needs_reconciling:
+            what += interrupts.REMARK * interrupts.was_recent()
+            votes |= Votes.of(any={"interrupted": interrupts.was_recent(), "reconcile": self.needs_reconciling})
+        verdict = self._wait_at(digest((key, sorted(self.cleared)) if same_cleared else key), what, need, votes)
         if verdict.error == "order":
             raise RankMismatchError(
                 f"The ranks start collectives in different orders: {verdict.reason} before a collective that other "
@@ -151,52 +157,60 @@ class Agreement:
             self.reconcile()
         return verdict
 
-    def _should_retry(self, verdict: Verdict, since: float) -> bool:
-        if not self._phases.is_open:
-            interrupts.raise_pending()
-        if verdict.error != "withdrawn" and not (interrupts.REMARK in verdict.reason and time.monotonic() - since < 5):
-            return False
-        time.sleep(0.02)
-        return True
+    def _wait_at(self, key: str, what: str, need: Need, votes: Votes) -> Verdict:
+        """Vote at a barrier. If it fails because a peer was interrupted, try again until our own interrupt comes."""
+        deadline = time.monotonic() + _INTERRUPT_SKEW
+        while True:
+            ballot = Ballot([self._client.rank], key, what, need, MIN_PATIENCE, votes, straggling=STRAGGLER_PATIENCE)
+            verdict = self._propose(ballot)
+            if verdict.error and not self._phases.is_open:
+                interrupts.raise_pending()
+            is_early = verdict.error and interrupts.REMARK in verdict.reason and time.monotonic() < deadline
+            if verdict.error != "withdrawn" and not is_early:
+                return verdict
+            time.sleep(0.02)
 
     def all_equal(self, value: object, what: str) -> bool:
-        """Whether `value` is the same on all ranks. This is a barrier too."""
+        """Wait for all ranks, and say whether `value` is the same on all."""
         return self.barrier(("compare", what), what, votes=Votes.of(same={"value": value})).votes.same("value")
 
     def any_rank(self, condition: bool, key: object, what: str) -> bool:
+        """Wait for all ranks, and say whether `condition` holds on any."""
         return self.barrier(key, what, votes=Votes.of(any={"condition": condition})).votes.any("condition")
 
     def _propose(self, ballot: Ballot) -> Verdict:
         if self._comm.topology.size == 1:
-            self._client.free_alone()
-            return Verdict(True, ballot.votes)
+            return self._client.propose_alone(ballot)
         with logged("agreement"):
-            if len(self._client.names) == 1:  # on torch's fake group
-                self._client.free_alone()
-                return Verdict(True, ballot.votes)
+            if len(self._client.names) == 1:  # On torch's fake process group, the other ranks do not exist.
+                return self._client.propose_alone(ballot)
             if self._comm.device.type == "cuda":
                 started = compat.distributed.collectives_started("cuda:nccl")
                 ballot.started = {f"{count} {group}": [self._client.rank] for group, count in started.items()}
             return self._client.propose(ballot)
 
     def next_step(self) -> None:
-        self.fallbacks.next_step()
-        self.kernel_loads.next_step()
+        self._fallbacks.next_step()
+        self._kernel_loads.next_step()
 
     def on_interrupt(self) -> bool:
-        """Stop waiting for the other ranks. True if this rank is in a write phase, which it must finish."""
-        if self._phases.current:
-            return True
-        self._client.withdraw()
-        return False
+        """Stop waiting for the other ranks. Return True instead if this rank is in a write phase, which must finish."""
+        if not (is_writing := self._phases.current is not None):
+            self._client.withdraw()
+        return is_writing
 
-    # Keeping the lease's promise
+    # Keeping the promise of a replayed schedule
 
     @uninterrupted
     def end_pass(self, barrier: bool = False) -> None:
         self._claim()
         if self._can_communicate():
             self.replay.end_pass(barrier)
+
+    @uninterrupted
+    def before_user_collective(self) -> None:
+        if not self._phases.off_training_thread and self._can_communicate():
+            self.replay.before_user_collective()
 
     def _claim(self) -> None:
         if not Agreement._latest or Agreement._latest() is not self:
@@ -207,40 +221,38 @@ class Agreement:
         if self._client.failure:
             return False
         if not (usable := self._comm.dp_group.usable()) and self.replay.owes:
-            self._client.abort(f"rank {self._client.names[self._client.rank]} destroyed its process group in mid-pass")
+            self._client.abort(f"rank {self._client.name} destroyed its process group in mid-pass")
         return usable
 
-    def tend(self) -> None:
-        """On the heartbeat's thread: this rank may be blocked, unseen, on peers that are waiting for it."""
-        longest = self._client.timeout / 2
+    def on_heartbeat(self) -> None:
+        """Drain a schedule that this rank has left silently. It may be blocked on peers that are waiting for it."""
         if compat.dynamo.compiler_is_busy():
             self._compiled_at = time.monotonic()
-        # A rank that compiles will go on by itself. Settling would leave it to fetch the rest of its pass over TCP.
+        # A rank that compiles will go on by itself. Draining would leave it to fetch the rest of its pass over TCP.
+        longest = self._client.timeout / 2
         usual = min(STRAGGLER_PATIENCE, longest)
         patience = longest if time.monotonic() - self._compiled_at < usual else usual
-        if self.replay.overdue(patience) and not (self._draining and self._draining.is_alive()):
+        if self.replay.is_overdue(patience) and not (self._draining and self._draining.is_alive()):
             self._draining = start_thread("drain", self._drain, patience)
 
     def _drain(self, patience: float) -> None:
         try:
             if self._can_communicate():
-                self.replay.drain_if_idle(patience)
-        except Exception as error:  # the thread that trains raises it, at its next agreement
-            self._client.abort(f"rank {self._client.names[self._client.rank]} could not finish a pass: {error}")
-
-    @uninterrupted
-    def before_foreign_collective(self) -> None:
-        if not self._phases.off_training_thread and self._can_communicate():
-            self.replay.before_foreign_collective()
+                self.replay.drain_if_overdue(patience)
+        except Exception as error:  # The training thread raises it, at its next agreement.
+            self._client.abort(f"rank {self._client.name} could not finish a pass: {error}")
 
 
 def leave_any_pass() -> None:
-    """Before this rank starts a collective, or waits for peers, outside the runtime that may hold a lease."""
-    if Agreement._latest and (agreement := Agreement._latest()) and not compat.dynamo.inside_dynamo():
-        agreement.before_foreign_collective()
+    """Call this before this rank starts a collective, or waits for peers, outside the runtime with an open pass."""
+    if agreement := _latest_agreement():
+        agreement.before_user_collective()
 
 
-def _after_users_collective(name: str, tensor: torch.Tensor) -> None:
-    agreement = Agreement._latest() if Agreement._latest else None
-    if agreement and not compat.dynamo.inside_dynamo():
-        agreement.kernel_loads.after_collective(name, tensor)
+def _after_user_collective(name: str, tensor: torch.Tensor) -> None:
+    if agreement := _latest_agreement():
+        agreement._kernel_loads.after_collective(name, tensor)
+
+
+def _latest_agreement() -> Agreement | None:
+    return Agreement._latest() if Agreement._latest and not compat.dynamo.inside_dynamo() else None

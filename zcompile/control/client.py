@@ -29,6 +29,7 @@ _GRACE = 0.05  # the share of its time that a rank on its own spends waiting for
 class ControlClient:
     def __init__(self, rank: int, names: Sequence[int], server: ShardServer, host: str, token: str, timeout: float):
         self.rank, self.names, self._server, self._token, self.timeout = rank, names, server, token, timeout
+        self.name = names[rank]  # Messages use this rank's number in the whole job.
         self.active = False  # set by work that sends no ballot, so that waiting peers know of it
         self.failure = ""
         self.barrier = ""  # what this rank is waiting for all ranks to do, if anything
@@ -62,7 +63,7 @@ class ControlClient:
             except OSError as error:
                 self._listener.close()
                 raise PeerError(
-                    f"Rank {self.names[self.rank]} cannot reach rank {self.names[above]} at {address}. "
+                    f"Rank {self.name} cannot reach rank {self.names[above]} at {address}. "
                     "Set GLOO_SOCKET_IFNAME, or on GPUs NCCL_SOCKET_IFNAME, to the interface that joins the hosts."
                 ) from error
             self._attach(above, connection)
@@ -93,7 +94,7 @@ class ControlClient:
             interrupts.stop_waiting()
             verdict = self._verdicts.get()
         except KeyboardInterrupt:
-            self.abort(f"rank {self.names[self.rank]} was interrupted")  # its verdict would answer the next question
+            self.abort(f"rank {self.name} was interrupted")  # its verdict would answer the next question
             raise
         self._answered, self._waiting = time.monotonic(), False
         self._free()
@@ -112,9 +113,10 @@ class ControlClient:
         if shards:
             self._freed.append(shards)
 
-    def free_alone(self) -> None:
-        """With no peer that could still read them, dropped shards need not go through the relay."""
+    def propose_alone(self, ballot: Ballot) -> Verdict:
+        """Agree in a job with no peers. Nobody could still read the dropped shards, so they are freed at once."""
         self._server.free(self._server.take_dropped())
+        return Verdict(True, ballot.votes)
 
     def _free(self) -> None:
         with self._closing:
@@ -188,7 +190,7 @@ class ControlClient:
             if self._relay.inquiring and (news := (active_at, compiling, collectives_started())) != told:
                 told, reports = news, [Report(self.rank, time.monotonic() - active_at, *news[1:])]
             if len(self.names) == 1:
-                self.free_alone()
+                self._server.free(self._server.take_dropped())
             elif (dropped := self._server.take_dropped()) or reports or self._relay.has_work:
                 self._soon(self._relay.beat, dropped, reports)
             self._free()
@@ -200,8 +202,8 @@ class ControlClient:
         """The error for a failed wait, once the rank's neighbours have had time to say whose fault it is."""
         self._stopped.wait(_BLAME_SECONDS)
         culprit = "a peer" if peer is None else f"rank {self.names[peer]}"
-        self.abort(f"{culprit} did not answer rank {self.names[self.rank]}")
-        return PeerError(f"Rank {self.names[self.rank]} was waiting for {what}, but {self.failure}.")
+        self.abort(f"{culprit} did not answer rank {self.name}")
+        return PeerError(f"Rank {self.name} was waiting for {what}, but {self.failure}.")
 
     def abort(self, reason: str) -> None:
         """End the job for all ranks."""
@@ -219,10 +221,10 @@ class ControlClient:
             connection.close()  # wakes whoever waits on it
 
     def _on_crash(self, loop: object, context: dict[str, Any]) -> None:
-        self._relay.fail(f"rank {self.names[self.rank]} could not relay a message: {context.get('exception')!r}")
+        self._relay.fail(f"rank {self.name} could not relay a message: {context.get('exception')!r}")
 
     def close(self) -> None:
-        closing = self._relay.close(f"rank {self.names[self.rank]} has exited", 3 * _BEAT_SECONDS)
+        closing = self._relay.close(f"rank {self.name} has exited", 3 * _BEAT_SECONDS)
         asyncio.run_coroutine_threadsafe(closing, self._loop).result()
         self._listener.close()
         self._soon(self._loop.stop)

@@ -1,16 +1,24 @@
-"""Agreement on a whole pass at once, from the record of its earlier runs.
+"""Lets the ranks agree on a whole forward or backward pass at once, from the record of its earlier runs.
 
 A *pass* is a run of agreements in lockstep, in one direction, with no barrier and no collective of the user's between
-them. At its first agreement each rank votes for the *script* that it expects to follow. If all vote alike they hold a
-*lease*: each promises to start every collective of the script, in order, and asks nobody until it has.
+them. At its first agreement, each rank votes for the *schedule* that it expects: the agreements and collectives that
+its last two runs of that pass began with. If all ranks vote for the same one, they *replay* it. Each promises to start
+every collective of the schedule, in order, and asks nobody until it has.
 
-A rank may leave the script anywhere. It then *settles*: it starts the rest of the collectives anyway, lending its
-shards and adding zeros, before it does anything else that involves its peers. So those who stay never notice, and NCCL
-sees one order. A rank that neither goes on nor says so is settled by a thread.
+A rank may leave the schedule anywhere. It then *drains* it: the rank starts the remaining collectives anyway, lending
+its shards and adding zeros, before it does anything else that involves its peers. So the ranks that stay never notice,
+and NCCL sees one order. A thread drains the schedule for a rank that neither goes on nor says that it has left.
+
+    IDLE      --> REPLAYING   The ranks are in lockstep at a pass's first agreement, and vote for the same schedule.
+    any       --> RECORDING   The ranks are in lockstep at any other agreement that they had to ask for.
+    REPLAYING --> DRAINED     This rank's next agreement is not the schedule's, or the rank has long been silent.
+    RECORDING --> IDLE        The ranks are out of lockstep, or the user starts a collective.
+    any       --> IDLE        The pass ends: its direction changes, or an agreement that is no part of it follows.
 """
 
 from __future__ import annotations
 
+import enum
 import itertools
 import threading
 import time
@@ -21,210 +29,244 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from zcompile import compat
-from zcompile.comm.compute_stream import ComputeStream
-from zcompile.comm.streams import Streams
-from zcompile.control.ballots import Votes
+from zcompile.comm.communicator import Communicator
+from zcompile.comm.work import Work
+from zcompile.control.ballots import Verdict, Votes
 
-_MOST_RECORDS, _MOST_REPEATS, _MOST_ENTRIES = 512, 64, 2**14
+Repeat = Callable[[list[Any]], None]  # It starts a collective on some weights for the peers' sake, and calls `started`.
+
+_MOST_RECORDS = 512
+_MOST_REPEATS = 64
+_MOST_ENTRIES = 2**14
 _NO_SCHEDULE = Votes.of(same={"schedule": None})
 
 
-class Collective(NamedTuple):
-    """`repeat(weights)` starts it again, for the peers' sake. The references are weak, or no model could be freed."""
+class ReplayState(enum.Enum):
+    IDLE = enum.auto()
+    RECORDING = enum.auto()
+    REPLAYING = enum.auto()
+    DRAINED = enum.auto()
 
-    repeat: Callable[[list[Any]], None]
-    weights: Sequence[weakref.ref[Any]]
+
+class _Collective(NamedTuple):
+    repeat: Repeat
+    weights: Sequence[weakref.ref[Any]]  # The references are weak, or no model could be freed.
 
 
 @dataclass
 class _Entry:
-    """An agreement, and the collectives that followed. Those are the same whenever the key and the flags are."""
+    """An entry is an agreement and the collectives that followed it. Equal keys and votes give equal collectives."""
 
     key: Hashable
-    flags: Votes
-    collectives: list[Collective] = field(default_factory=list, compare=False)
+    votes: Votes
+    collectives: list[_Collective] = field(default_factory=list, compare=False)
 
 
 class _Record(NamedTuple):
     latest: list[_Entry]
-    script: list[_Entry]  # as far as the last two runs were alike
+    schedule: list[_Entry]  # It goes as far as the last two runs were alike.
     vote: Votes
 
 
-class Replay:
-    """Its methods belong to the thread that trains, but for `overdue` and `drain_if_idle`."""
+class PassRecords:
+    """This keeps the earlier runs of each pass. A pass is known by its first key, and by its place in the step."""
 
-    def __init__(self, streams: Streams, compute: ComputeStream) -> None:
-        self._streams, self._compute = streams, compute
-        self.unfinished: Callable[[], None] | None = None  # starts what an interrupted graph still owes its peers
-        self.behind = False  # it has left a script, and is still in that pass
-        self._records: dict[tuple[Hashable, int], _Record] = {}
-        self._repeats: Counter[Hashable] = Counter()  # passes since the last barrier, by their first key
-        self._run: list[_Entry] = []  # of the open pass
-        self._backward = self._spoiled = self._recording = False
-        self._offered: _Record | None = None
-        self._schedule: deque[_Entry] = deque()  # promised, and not yet reached
-        self._owed: deque[Collective] = deque()  # by the entry that was reached last
-        self._weights: list[Any] = []  # those of the script, kept alive
-        self._progress = 0.0
-        self._lock = threading.RLock()
+    def __init__(self) -> None:
+        self.by_place: dict[tuple[Hashable, int], _Record] = {}
+        self.repeats: Counter[Hashable] = Counter()  # It counts the passes since the last barrier.
+
+    def find(self, key: Hashable) -> _Record | None:
+        """The n-th pass of a step should be like the n-th of the last step, or else like the pass before it."""
+        repeats = min(self.repeats[key], _MOST_REPEATS)
+        return self.by_place.get((key, repeats)) or self.by_place.get((key, repeats - 1))
+
+    def add(self, run: list[_Entry], is_typical: bool) -> None:
+        key = run[0].key
+        record = self.find(key)
+        place = (key, min(self.repeats[key], _MOST_REPEATS))
+        self.repeats[key] += 1
+        if not is_typical:
+            return
+        earlier = self.by_place.pop(place, None)
+        if record is None or not record.latest == record.schedule == run:
+            # With no run on record at this place, the pass before it says nothing about what comes next time.
+            pairs = zip(run, earlier.latest if earlier else run)
+            schedule = [new for new, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)]
+            described = [(entry.key, entry.votes.encode()) for entry in schedule]
+            record = _Record(run, schedule, Votes.of(same={"schedule": described}))
+        self.by_place[place] = record
+        if len(self.by_place) > _MOST_RECORDS:
+            del self.by_place[next(iter(self.by_place))]
+
+
+@dataclass(eq=False)
+class Replay:
+    """Only the training thread calls these methods, except for `is_overdue` and `drain_if_overdue`."""
+
+    _comm: Communicator
+    state: ReplayState = ReplayState.IDLE
+    drains: int = 0  # A graph that sees this change knows that its remaining collectives have been started for it.
+    _records: PassRecords = field(default_factory=PassRecords)
+    _run: list[_Entry] = field(default_factory=list)  # These are the open pass's agreements so far.
+    _is_backward: bool = False
+    _is_typical: bool = True
+    _schedule: deque[_Entry] = field(default_factory=deque)  # These agreements are promised, and not yet reached.
+    _queue: deque[_Collective] = field(default_factory=deque)  # The latest agreement still owes these collectives.
+    _gathers: dict[int, Work] = field(default_factory=dict)  # The running graph has yet to wait for these.
+    _weights: list[Any] = field(default_factory=list)  # This keeps the weights of all promised collectives alive.
+    _progress_at: float = 0.0
+    _lock: Any = field(default_factory=threading.RLock)
 
     @property
     def owes(self) -> bool:
-        return bool(self._schedule or self._owed)
+        return bool(self._schedule or self._queue)
 
-    # In a pass
+    # Inside a pass
 
-    def take(self, key: Hashable, flags: Votes) -> Votes | None:
-        """The union of all ranks' flags, if the script has this agreement next, and it covers `flags`."""
-        if self.unfinished:
-            self._compute.run(self.unfinished)
+    def take(self, key: Hashable, votes: Votes) -> Votes | None:
+        """Return all ranks' votes, if the schedule has this agreement next and they cover this rank's `votes`."""
         with self._lock:
-            if (compat.autograd.in_backward()) != self._backward:
+            if compat.autograd.in_backward() != self._is_backward:
                 self.end_pass()
-                self._backward = not self._backward
-            elif (
-                self._schedule
-                and not self._owed
-                and (entry := self._schedule[0]).key == key
-                and entry.flags.covers(flags)
-            ):
-                self._reach_next()
-                return entry.flags
-            elif self.owes:
+                self._is_backward = not self._is_backward
+            if self._queue or self._gathers:
+                self._drain(to_the_end=False)
+            if self._schedule and self._schedule[0].key == key and self._schedule[0].votes.covers(votes):
+                return self._advance().votes
+            if self._schedule:
                 self._drain()
-                self.behind = True
+                self.state = ReplayState.DRAINED
             elif self._run and (self._run[0].key == key or len(self._run) > _MOST_ENTRIES):
                 self.end_pass()
         return None
 
-    def offer(self, key: Hashable) -> Votes:
-        """This rank's vote, for an agreement that `take` did not have."""
-        self._offered = record = None if self._run else self._record_for(key)
-        if record is None or len(record.script) < 2:
-            return _NO_SCHEDULE
-        self._weights = [ref() for entry in record.script for item in entry.collectives for ref in item.weights]
-        if None in self._weights:
-            self._offered, self._weights = None, []
-            return _NO_SCHEDULE
-        return record.vote
-
-    def note(self, key: Hashable, flags: Votes | None, unanimous: bool) -> None:
-        """The verdict on that agreement. `flags` is None if the ranks were not in lockstep."""
-        record, self._offered = self._offered, None
+    def ask(self, key: Hashable, votes: Votes, propose: Callable[[Votes], Verdict]) -> Verdict:
+        """Make an agreement that `take` did not have. At the start of a pass, vote for a schedule too."""
+        record = None if self._run else self._records.find(key)
+        schedule = record.schedule if record and len(record.schedule) > 1 else []
+        weights = [ref() for entry in schedule for collective in entry.collectives for ref in collective.weights]
+        can_replay = bool(weights) and None not in weights
+        verdict = propose(votes | (record.vote if record and can_replay else _NO_SCHEDULE))
+        is_agreed = verdict.votes.same("schedule")
+        verdict.votes = verdict.votes.without("schedule")
         with self._lock:
-            if flags is None:
+            if not verdict.lockstep:
                 self._close_run()
-            elif record and unanimous and self._weights and record.script[0].flags == flags:
-                self._schedule, self.behind = deque(record.script), False
-                return self._reach_next()
+            elif can_replay and is_agreed and schedule[0].votes == verdict.votes:
+                self.state = ReplayState.REPLAYING
+                self._schedule = deque(schedule)
+                self._weights = weights
+                self._advance()
             else:
-                self._run.append(_Entry(key, flags))
-                self._recording, self.behind = True, False
-            self._weights = []
+                self.state = ReplayState.RECORDING
+                self._run.append(_Entry(key, verdict.votes))
+        return verdict
 
-    def started(self, repeat: Callable[[list[Any]], None], weights: Iterable[Any]) -> None:
-        """Call this after starting a collective in lockstep."""
-        if self._owed:
-            self._owed.popleft()
-            self._progress = time.monotonic()
+    def _advance(self) -> _Entry:
+        self._run.append(entry := self._schedule.popleft())
+        self._queue = deque(entry.collectives)
+        self._progress_at = time.monotonic()
+        return entry
+
+    def promise(self, collectives: Iterable[tuple[Repeat, list[Any]]], gathers: dict[int, Work]) -> None:
+        """Queue all the collectives of a graph, so that a drain starts them if the graph stops halfway.
+
+        A replayed schedule has queued them already. The graph keeps its unfinished `gathers` in that dict.
+        """
+        self._gathers = gathers
+        for repeat, weights in collectives if self.state is ReplayState.RECORDING else ():
+            self._queue.append(_Collective(repeat, [*map(weakref.ref, weights)]))
+            self._weights += weights
+
+    def started(self, repeat: Repeat, weights: Iterable[Any]) -> None:
+        """Note that a collective has started in lockstep. `repeat(weights)` would start it again."""
+        if self._queue:
+            self._queue.popleft()
+            self._progress_at = time.monotonic()
             if not self.owes:
                 self._weights = []
-        elif self._recording:
-            self._run[-1].collectives.append(Collective(repeat, [weakref.ref(weight) for weight in weights]))
+        if self.state is ReplayState.RECORDING:
+            self._run[-1].collectives.append(_Collective(repeat, [*map(weakref.ref, weights)]))
 
-    def spoil(self) -> None:
-        """The open pass will not run like this again, so it is not worth recording."""
-        self._spoiled = True
+    def skip_recording(self) -> None:
+        """Leave the open pass off the record, because it will not run like this again."""
+        self._is_typical = False
 
     def leave_out_last(self) -> None:
-        """End the pass before its last agreement, which the ranks must make anew each time."""
+        """End the recorded pass before its last agreement, which the ranks must make anew each time."""
         with self._lock:
             del self._run[-1:]
             self._close_run()
 
     def forget(self) -> None:
-        """The passes on record will not run like that again."""
-        self._records.clear()
+        """Discard the recorded schedules."""
+        self._records.by_place.clear()
 
-    def _reach_next(self) -> None:
-        self._run.append(entry := self._schedule.popleft())
-        self._owed, self._recording, self._progress = deque(entry.collectives), False, time.monotonic()
-
-    # Leaving it
+    # Leaving a pass
 
     def end_pass(self, barrier: bool = False) -> None:
-        """Before anything that involves the peers, other than the agreements of a pass."""
+        """Call this before anything that involves the peers, other than the agreements of a pass."""
         with self._lock:
-            if self.unfinished:
-                self._compute.run(self.unfinished)
             self._drain()
             self._close_run()
-            self.behind = False
+            self.state = ReplayState.IDLE
             if barrier:
-                self._repeats.clear()
+                self._records.repeats.clear()
 
-    def before_foreign_collective(self) -> None:
-        """One in a graph that was agreed on by itself is at the same place on all ranks, so the graph may go on."""
+    def before_user_collective(self) -> None:
+        """Make sure that no schedule spans a collective of the user's, and that all ranks start it at the same point.
+
+        Inside a graph that was agreed on by itself, that point is the same on all ranks, so the graph may go on.
+        """
         with self._lock:
-            if self.owes:
+            is_in_graph = self.state is not ReplayState.REPLAYING and compat.autograd.in_backward() == self._is_backward
+            if self.owes and not is_in_graph:
                 self.end_pass()
-            elif self._run:
-                del self._run[len(self._run) - bool(self.unfinished) :]  # no script may span a collective of the user's
+            elif self._queue:
+                self.leave_out_last()
+            else:
                 self._close_run()
 
-    def overdue(self, seconds: float) -> bool:
-        """Whether peers may have been waiting that long for this rank's next collective."""
-        return bool(self._schedule) and not self._owed and time.monotonic() - self._progress > seconds
+    def is_overdue(self, seconds: float) -> bool:
+        """Say whether the peers may have been waiting so long for this rank's next collective."""
+        return bool(self._schedule) and not self._queue and time.monotonic() - self._progress_at > seconds
 
-    def drain_if_idle(self, seconds: float) -> None:
-        """On another thread. The one that trains is between collectives, and cannot start its next until this ends."""
+    def drain_if_overdue(self, seconds: float) -> None:
+        """Drain on another thread. The training thread is between collectives, and the lock holds up its next one."""
         with self._lock:
-            if self.overdue(seconds):
-                self._streams.claim_thread()
+            if self.is_overdue(seconds):
+                self._comm.streams.claim_thread()
+                self._gathers = {}  # The graph may still be running, and waits for its own.
                 self._drain()
-                self.behind = True
+                self.state = ReplayState.DRAINED
 
-    def _drain(self) -> None:
-        """A collective stays owed until it has started, so this can go on after running out of memory."""
-        if not self.owes:
+    def _drain(self, to_the_end: bool = True) -> None:
+        """Start the queued collectives, and with `to_the_end` the rest of the schedule too.
+
+        A collective stays queued until it has started, so this can be called again after running out of memory.
+        """
+        if not (self.owes or self._gathers):
             return
-        if self._compute.has_guest():
-            return self._compute.run(self._drain)
+        if self._comm.compute.has_guest():
+            return self._comm.compute.run(self._drain, to_the_end)
+        gathers = list(self._gathers.values())
+        self._gathers = {}
+        self.drains += bool(self._queue)
         with compat.tensors.plain_ops():
-            while self.owes:
-                if not self._owed:
-                    self._owed = deque(self._schedule.popleft().collectives)
-                    continue
-                repeat, weights = self._owed[0]
-                repeat([weight() for weight in weights])
-                self._owed.popleft()
-        self._weights = []
-
-    # The record
-
-    def _record_for(self, key: Hashable) -> _Record | None:
-        """The n-th pass of a step is like the n-th of the last step, or else like the one before it."""
-        repeats = min(self._repeats[key], _MOST_REPEATS)
-        return self._records.get((key, repeats)) or self._records.get((key, repeats - 1))
+            for gather in gathers:  # Their buffers must outlive them, also if the graph has raised.
+                gather.wait()
+            while self._queue or (to_the_end and self._schedule):
+                if self._queue:
+                    repeat, weights = self._queue[0]
+                    repeat([weight() for weight in weights])
+                else:
+                    self._queue = deque(self._schedule.popleft().collectives)
+        self._weights = self._weights if self.owes else []
 
     def _close_run(self) -> None:
-        run, spoiled, self._run, self._recording = self._run, self._spoiled, [], False
-        if not run:
-            return
-        self._spoiled, key = False, run[0].key
-        known, place = self._record_for(key), (key, min(self._repeats[key], _MOST_REPEATS))
-        self._repeats[key] += 1
-        if spoiled:
-            return
-        if known is None or not known.latest == known.script == run:
-            # With no run on record at this place, the one before it says nothing about what comes next time.
-            before = self._records[place].latest if place in self._records else run
-            script = [new for new, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], zip(run, before))]
-            known = _Record(
-                run, script, Votes.of(same={"schedule": [(entry.key, entry.flags.encode()) for entry in script]})
-            )
-        self._records.pop(place, None)
-        self._records[place] = known
-        if len(self._records) > _MOST_RECORDS:
-            del self._records[next(iter(self._records))]
+        if self._run:
+            self._records.add(self._run, self._is_typical)
+            self._run = []
+            self._is_typical = True
+        if self.state is not ReplayState.DRAINED:
+            self.state = ReplayState.IDLE

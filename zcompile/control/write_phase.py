@@ -93,7 +93,7 @@ class WritePhases:
             callback()
         self._server.publish(self.version)
 
-    def tend(self) -> None:
+    def on_heartbeat(self) -> None:
         """On the heartbeat's thread: peers must not wait for the end of a step that raised."""
         version, phase = self.version, self._open
         if phase and phase.abandoned and phase is self._open:

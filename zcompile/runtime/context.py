@@ -238,8 +238,8 @@ class Runtime:
     # Lifetime
 
     def on_heartbeat(self) -> None:
-        self._phases.tend()
-        self.agreement.tend()
+        self._phases.on_heartbeat()
+        self.agreement.on_heartbeat()
 
     def close(self) -> None:
         self.client.close()

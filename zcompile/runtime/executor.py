@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import array
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -173,7 +173,7 @@ class GraphExecutor:
     def _agree(self, plan: GraphPlan) -> None:
         agreement, weights, flags = self._agreement, self._weights, plan.votes
         window = window_bytes(self._prefetcher._depth.buckets, weights[0].model.buckets.nbytes)
-        self._stays, self._soon, self._lockstep = plan.stays, plan.soon, False
+        self._stays, self._soon, self._agreed = plan.stays, plan.soon, False
         self._beyond = [self._prefetcher.weights(ids) if ids else () for ids in plan.beyond]
         if plan.moving or any(self._beyond):
             # Secondary shards come and go within a step, so the plan cannot say which there are.
@@ -182,17 +182,20 @@ class GraphExecutor:
             # What this rank would do beyond the graph's own nodes. That happens only if all would do the same.
             alive = tuple(map(len, self._beyond))
             asked = flags | _vote(plan.outlook, alive, tuple(secondaries[1:]), window)
-            if not (verdict := agreement.replayed(key, asked)):
-                moving = [*self._pick(plan.moving), *(weight for extra in self._beyond for weight in extra)]
-                what = f"running a {'backward' if self._backward else 'forward'} graph on {names(moving)}"
-                nbytes = sum(weight.nbytes for weight in moving)
-                verdict = agreement.try_agree(key, what, nbytes, asked, agreement.training, in_pass=True)
-            self._lockstep, flags = verdict.lockstep, flags | verdict.votes
+            moving = [*self._pick(plan.moving), *(weight for extra in self._beyond for weight in extra)]
+            what = f"running a {'backward' if self._backward else 'forward'} graph on {names(moving)}"
+            verdict = agreement.decide(key, lambda: (what, sum(w.nbytes for w in moving)), asked, agreement.training)
+            self._agreed, flags = verdict.lockstep, flags | verdict.votes
             if not (verdict.lockstep and verdict.votes.same("outlook")):
                 self._soon, self._beyond, window = frozenset(), [], 0
         self._moving, self._sent, self._widened, self._due = plan.moves(flags, window)
-        if self._lockstep:
-            self._agreement.replay.unfinished = self._finish_for_peers
+        self._drains = agreement.replay.drains
+        if self._agreed:
+            agreement.replay.promise(self._collectives(), self._gathers)
+
+    @property
+    def _lockstep(self) -> bool:
+        return self._agreed and self._agreement.replay.drains == self._drains
 
     # The graph's nodes
 
@@ -216,7 +219,6 @@ class GraphExecutor:
                 self._present[index] = Copy(unsharded)
             if self._trains:
                 after_use(weight, unsharded, self._backward, last and index in self._soon)
-        self._check_done()
         return arrived
 
     @uninterrupted
@@ -236,7 +238,6 @@ class GraphExecutor:
         if sent := [index for index in by_index if index in self._sent]:
             agreed = self._agreed_dtypes(sent) if self._lockstep else None
             reducer.send(self._pick(sent), [by_index[index] for index in sent], agreed)
-        self._check_done()
         return for_autograd
 
     def hand_over(self, grads: dict[int, Tensor]) -> None:
@@ -254,33 +255,25 @@ class GraphExecutor:
         while self._started < self._due[number]:
             use, self._started = self._started, self._started + 1
             if use >= len(self._uses):
-                if extra := self._beyond[use - len(self._uses)]:
+                if self._lockstep and (extra := self._beyond[use - len(self._uses)]):
                     self._prefetcher.start(extra, self._lockstep)
             elif moving := self._moving[use]:
                 shards = [self._weights[index].shard for index in moving]
                 dtypes = [self._dtypes[index] for index in moving]
                 self._gathers[use] = self._unsharder.gather(shards, dtypes, self._lockstep, for_compute=True)
 
-    def _check_done(self) -> None:
-        if self._lockstep and self._reached == len(self._ops):
-            self._agreement.replay.unfinished = None
-
     def _pick(self, indices: Sequence[int]) -> list[ShardedParam]:
         return [self._weights[index] for index in indices]
 
-    def _finish_for_peers(self) -> None:
-        """The graph was interrupted, but the peers still run its collectives. If it does go on, it goes alone."""
-        reached, started, mine = self._reached, self._started, set(self._gathers)
-        self._agreement.replay.unfinished = None
-        with compat.tensors.plain_ops():
-            for number in range(reached, len(self._ops)):
-                self._reach(number)
-                for use, work in list(self._gathers.items()):
-                    work.wait()
-                    if use not in mine:
-                        del self._gathers[use]
-                op = self._ops[number]
-                if op.kind == "reduce" and (sent := [index for index in op.indices if index in self._sent]):
-                    self._reducer.send(self._pick(sent), [None] * len(sent), self._agreed_dtypes(sent))
-        self._lockstep, self._reached, self._started = False, reached, started
-        self._beyond = [[] for _ in self._beyond]
+    def _collectives(self) -> Iterator[tuple[Any, list[ShardedParam]]]:
+        for op, first, due in zip(self._ops, [0, *self._due], self._due):
+            for use in range(first, due):
+                if use < len(self._uses):
+                    weights, dtypes = self._pick(self._moving[use]), [self._dtypes[i] for i in self._moving[use]]
+                else:
+                    weights = list(self._beyond[use - len(self._uses)])
+                    dtypes = [weight.wire_dtype for weight in weights]
+                if weights:
+                    yield functools.partial(self._unsharder.lend, (), dtypes, True), weights
+            if op.kind == "reduce" and (sent := [index for index in op.indices if index in self._sent]):
+                yield functools.partial(self._reducer.reduce_scatter, self._agreed_dtypes(sent)), self._pick(sent)

@@ -254,7 +254,7 @@ class Prefetcher:
 
     def _upcoming(self) -> Ids:
         if self.order.is_new:  # next time it will prefetch, in other buckets
-            self._agreement.replay.spoil()
+            self._agreement.replay.skip_recording()
         return self.order.upcoming()
 
     def _travelling(self, use: int) -> list[ShardedParam]:

@@ -16,7 +16,6 @@ from zcompile.comm.packing import BucketItem
 from zcompile.comm.transport import Transport
 from zcompile.comm.work import Work
 from zcompile.control.agreement import Agreement
-from zcompile.control.ballots import NO_VOTES
 from zcompile.control.client import ControlClient
 from zcompile.control.peer_transfers import PeerTransfers
 from zcompile.control.write_phase import WritePhases
@@ -52,12 +51,16 @@ class Unsharder:
         sources = sources_of(shards)
         weights = [shard.weight for shard in shards]
         if lockstep is None:
-            key, in_pass = ("gather", sources, tuple(dtypes), for_compute), for_compute and None not in weights
-            if not (verdict := in_pass and self._agreement.replayed(key)):
-                nbytes = sum(shard.layout.numel * dtype.itemsize for shard, dtype in zip(shards, dtypes))
-                training = for_compute and self._agreement.training
-                verdict = self._agreement.try_agree(key, f"reading {what}", nbytes, NO_VOTES, training, in_pass)
-            lockstep = verdict.lockstep
+            key = ("gather", sources, tuple(dtypes), for_compute)
+            training = for_compute and self._agreement.training
+
+            def describe() -> tuple[str, int]:
+                return f"reading {what}", sum(s.layout.numel * dtype.itemsize for s, dtype in zip(shards, dtypes))
+
+            if for_compute and None not in weights:
+                lockstep = self._agreement.decide(key, describe, training=training).lockstep
+            else:
+                lockstep = self._agreement.try_agree(key, *describe(), training=training).lockstep
         with compat.tensors.plain_ops():
             if lockstep:
                 work = self._all_gather(shards, weights if for_compute else [None] * len(shards), dtypes, what)
@@ -118,8 +121,7 @@ class Unsharder:
                 secondary = shard.copies.get("secondary") or self._begin_secondary(shard, dtype, near)
                 secondary.version = compat.tensors.version(shard.local)
                 borrowed.append(shard)
-        self._client.active = True
-        self._all_gather(shards, weights if for_compute else [None] * len(shards), dtypes, names(shards)).wait()
+        self.gather(shards, dtypes, lockstep=True, for_compute=for_compute).wait()
         for shard in borrowed:
             shard.copies.pop("secondary", None)
 

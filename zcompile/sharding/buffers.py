@@ -162,8 +162,7 @@ class BufferSync:
             changed = self._changes.find(buffers)
             described = [_describe(name, buffers[name]) for name in changed]
             votes = Votes.of(same={"changes": described}) if changed else _NO_CHANGES
-            verdict = runtime.agreement.replayed(key, votes)
-            verdict = verdict or runtime.agreement.try_agree(key, _WHAT, 0, votes, trains, in_pass=True)
+            verdict = runtime.agreement.decide(key, lambda: (_WHAT, 0), votes, trains)
             if not verdict.lockstep:
                 self._go_alone({name: buffers[name] for name in changed}, trains, may_replace)
                 return False

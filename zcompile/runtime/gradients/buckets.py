@@ -144,9 +144,9 @@ class GradBuckets:
         precise = [n for n, dtype in enumerate(mine) if dtype not in (None, torch.bfloat16)]
         votes = Votes.of(union={"range": ranged, "precision": precise})
         key = ("reduce", tuple([weight.id for weight in weights]))
-        if not (verdict := self._agreement.replayed(key, votes)):
-            what, nbytes = f"reducing the gradients of {names(weights)}", sum(weight.nbytes for weight in weights)
-            verdict = self._agreement.try_agree(key, what, nbytes, votes, training=True, in_pass=True)
+        verdict = self._agreement.decide(
+            key, lambda: (f"reducing the gradients of {names(weights)}", sum(w.nbytes for w in weights)), votes
+        )
         if verdict.lockstep and verdict.votes != votes:
             ranged = verdict.votes.union("range")
             precise = verdict.votes.union("precision")
@@ -180,8 +180,7 @@ class GradBuckets:
             # A tensor that the user has kept will change its class, so the reduction needs its own object.
             totals.append(grad.detach() if grad is not None and weight.grad_aliases else grad)
         if agreed is not None:
-            self.reduce_scatter(agreed, weights, totals)
-            return self._agreement.replay.started(functools.partial(self.reduce_scatter, agreed), weights)
+            return self.reduce_scatter(agreed, weights, totals)
         self._peers.pushes.finish(max(self._depth.buckets - 1, 0))
         dtypes = [weight.sum_dtype if grad is None else grad.dtype for weight, grad in zip(weights, totals)]
         ids = [weight.id for weight in weights]
@@ -199,6 +198,7 @@ class GradBuckets:
             deliver = functools.partial(self._offload.download, deliver=deliver)
         what = Text(some, [weight.name for weight in weights])
         self._comm.collectives.reduce(items, what, deliver, divisor=self._comm.topology.size)
+        self._agreement.replay.started(functools.partial(self.reduce_scatter, agreed), weights)
 
     @property
     def in_flight(self) -> bool:
