@@ -40,14 +40,12 @@ def prefetch() -> None:
         return graph
 
     _replace_pass("prefetch", no_prefetch)
-    _patch("runtime.graph_plan.gathers_due", lambda steps, costs, window: schedule.gathers_due(steps, costs, 0))
+    _patch("runtime.step_plan.gathers_due", lambda steps, costs, window: schedule.gathers_due(steps, costs, 0))
 
 
 def look_ahead() -> None:
     """Nothing is kept or gathered for what follows a graph."""
-    from zcompile.runtime.prefetcher import Forecast
-
-    _patch("runtime.prefetcher.Prefetcher._predict", lambda *_: Forecast((), frozenset(), 0))
+    _patch("runtime.step_plan.StepPlan._forecast", lambda *_: [])
 
 
 def reduce_overlap() -> None:

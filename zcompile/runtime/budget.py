@@ -311,7 +311,7 @@ class Budget:
                 weight.shard.retain(None)
         if self.decisions() != before:
             self._agreement.replay.forget()
-            self._registry.sets.invalidate()
+        self._registry.sets.invalidate()
 
 
 def _as_bits(decisions: Decisions) -> int:

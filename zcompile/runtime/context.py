@@ -25,7 +25,7 @@ from zcompile.interrupts import uninterrupted
 from zcompile.planning.buckets import least_depth
 from zcompile.planning.profile import Cost
 from zcompile.runtime.budget import Budget
-from zcompile.runtime.executor import GraphExecutor, Handle
+from zcompile.runtime.executor import GraphExecutor, GraphParts, Handle
 from zcompile.runtime.gradients.access import GradAccess
 from zcompile.runtime.gradients.buckets import GradBuckets
 from zcompile.runtime.gradients.sync import Arrivals, GradSync
@@ -35,6 +35,7 @@ from zcompile.runtime.rank_local import RankLocalValues
 from zcompile.runtime.recorder import Recorder
 from zcompile.runtime.registry import ShardRegistry
 from zcompile.runtime.state import ModelState, ParamGroup, Params, PrefetchDepth, Shard, ShardedParam, restride
+from zcompile.runtime.step_plan import StepPlan
 from zcompile.runtime.unshard import Unsharder
 
 _runtimes: dict[Communicator, Runtime] = {}
@@ -67,9 +68,8 @@ class Runtime:
         self.registry = registry = ShardRegistry(comm, server, phases, params, recorder.track)
         self.offload = offload = Offload(comm, recorder.track)
         self._unsharder = unsharder = Unsharder(comm, client, agreement, phases, peers, offload, recorder.track)
-        self._prefetcher = Prefetcher(
-            comm.compute, unsharder, agreement, phases, recorder, params, depth, registry.sets
-        )
+        plan = StepPlan(registry, depth)
+        self._prefetcher = prefetcher = Prefetcher(comm.compute, unsharder, agreement, phases, recorder, registry, plan)
         self._wrap = wrap
         arrivals = Arrivals(comm, registry, wrap)
         self._buckets = buckets = GradBuckets(comm, agreement, peers, registry, offload, recorder, depth, arrivals.add)
@@ -77,6 +77,9 @@ class Runtime:
         self._access = GradAccess(agreement, phases, buckets, self._sync, unsharder, recorder, registry.grads)
         self.budget = Budget(comm, agreement, registry, recorder, buckets, depth)
         self.rank_local = RankLocalValues(comm, agreement, phases, unsharder, self._prefetcher, self.budget, registry)
+        self._graph_parts = GraphParts(
+            agreement, phases, unsharder, prefetcher, buckets, self._sync, recorder, registry.weights
+        )
         # These four are the only calls from an earlier part to a later one.
         agreement.reconcile = self.rank_local.reconcile
         phases.on_begin += [self._prefetcher.forget, offload.before_writes]
@@ -108,10 +111,7 @@ class Runtime:
 
     def start_graph(self, handle: Handle, schedule: str, costs: Sequence[Cost]) -> GraphExecutor:
         """Agree with the other ranks on one run of a compiled graph."""
-        return GraphExecutor(
-            handle, schedule, costs, self.agreement, self._phases, self._unsharder, self._prefetcher, self._buckets, self._sync,
-            self.recorder,
-        )  # fmt: skip
+        return GraphExecutor(self._graph_parts, handle, schedule, costs)
 
     def drop_prefetched(self) -> None:
         self._prefetcher.forget()
@@ -258,7 +258,7 @@ class Runtime:
             self._access,
             self.budget,
         )
-        del self.agreement.reconcile, self.rank_local
+        del self.agreement.reconcile, self._graph_parts, self.rank_local
 
 
 def live_runtimes() -> list[Runtime]:

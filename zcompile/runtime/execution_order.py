@@ -2,34 +2,36 @@
 
 from __future__ import annotations
 
+import array
 from collections import deque
 from typing import NamedTuple
 
-WRITE = 0
-_WRITES_REMEMBERED, _USES_REMEMBERED, _LOOKAHEAD = 4, 2**14, 64
+WRITE = 0  # In the order of uses, this number stands for a write, which no prefetched copy outlives.
+_WRITES_REMEMBERED = 4
+_USES_REMEMBERED = 2**14
+_LOOKAHEAD = 64
 
 
 class Use(NamedTuple):
-    weights: tuple[int, ...]  # by id
+    """A use is one read of some weights, by a module or by a graph's `wait` node."""
+
+    weights: tuple[int, ...]  # These are their ids.
     backward: bool
 
 
 class ExecutionOrder:
-    """Follows the past for as long as it repeats. It knows a use by its `number`.
-
-    `WRITE` stands for a write, which no copy of a weight outlives.
-    """
+    """This follows the past order of uses with a cursor, for as long as it repeats. It knows a use by its `number`."""
 
     def __init__(self) -> None:
         self._numbers: dict[Use, int] = {}
-        self.uses = [Use((), False)]  # by number
-        self._past = [WRITE]
+        self.uses = [Use((), False)]  # The index is the use's number.
+        self.latest = WRITE
+        self._past = array.array("I", [WRITE])
+        self._cursor: int | None = None  # The uses from this place in `_past` on are expected next.
         self._dropped = 0  # The places in `_after` and `_writes` also count the uses that have left `_past`.
         self._writes = deque([0], maxlen=_WRITES_REMEMBERED + 1)
-        self.latest = WRITE
         # Two uses of context tell the uses of a shared weight apart, and recomputation from the backward pass.
         self._after: dict[tuple[int, int], int] = {}
-        self._cursor: int | None = None
 
     def number(self, use: Use) -> int:
         if (number := self._numbers.get(use)) is None:
@@ -37,18 +39,14 @@ class ExecutionOrder:
             self.uses.append(use)
         return number
 
-    @property
-    def is_new(self) -> bool:
-        """Whether it has no guess at what follows."""
-        return self._cursor is None
-
     def note(self, use: int) -> None:
-        past, cursor, context = self._past, self._cursor, (self.latest, use)
+        past = self._past
+        context = (self.latest, use)
         if context == (WRITE, WRITE):
             return
         # After a write, start from the latest like step, so that ranks with different pasts soon guess alike.
-        if cursor and self.latest != WRITE and past[cursor] == use:
-            self._cursor = cursor + 1
+        if self._cursor and self.latest != WRITE and past[self._cursor] == use:
+            self._cursor += 1
         else:
             found = self._after.get(context, 0) - self._dropped
             self._cursor = found if found > 0 else None
@@ -58,7 +56,7 @@ class ExecutionOrder:
         if use == WRITE:
             self._writes.append(self._dropped + len(past) - 1)
             self._drop(max(self._writes[0] - self._dropped, 0))
-        elif len(past) > 2 * _USES_REMEMBERED:  # a loop that never writes
+        elif len(past) > 2 * _USES_REMEMBERED:  # This loop never writes.
             self._drop(_USES_REMEMBERED)
 
     def _drop(self, count: int) -> None:
@@ -68,9 +66,11 @@ class ExecutionOrder:
         if len(self._after) > 4 * _USES_REMEMBERED:
             self._after = {context: place for context, place in self._after.items() if place > self._dropped}
 
-    def upcoming(self) -> tuple[int, ...]:
-        """Up to the next write."""
-        if not (cursor := self._cursor):
-            return ()
-        uses = self._past[cursor : cursor + _LOOKAHEAD]
-        return tuple(uses[: uses.index(WRITE)] if WRITE in uses else uses)
+    def outlook(self) -> bytes:
+        """Return a key that stands for the expected uses, and is quick to hash. It is empty if there is no guess."""
+        return self._past[self._cursor : self._cursor + _LOOKAHEAD].tobytes() if self._cursor else b""
+
+    def upcoming(self) -> list[int]:
+        """Return the uses that are expected before the next write."""
+        uses = [*array.array("I", self.outlook()), WRITE]
+        return uses[: uses.index(WRITE)]

@@ -139,9 +139,8 @@ class Recorder:
 
     # Events
 
-    def note(self, kind: Kind, weights: tuple[int, ...], deferrable: bool = False) -> None:
-        """A use or a gradient on the eager path."""
-        backward = compat.autograd.in_backward()
+    def note(self, kind: Kind, weights: tuple[int, ...], backward: bool, deferrable: bool = False) -> None:
+        """Record a use or a gradient on the eager path."""
         if self._followed is not None:
             for known in self._known(1):
                 alike = known.weights == weights and known.kind == kind and known.backward == backward
@@ -244,7 +243,7 @@ class Recorder:
         finally:
             repeated, self._repeated = self._repeated, outer
             if repeated and not repeated[-1].graph:  # the backward pass goes on with that use, and notes no new one
-                self.note("use", repeated[-1].weights)
+                self.note("use", repeated[-1].weights, compat.autograd.in_backward())
 
     def _add(self, events: list[Event]) -> None:
         if self._repeated is not None:

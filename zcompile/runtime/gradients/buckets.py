@@ -100,7 +100,7 @@ class GradBuckets:
         weights = [weight for group in bucket.groups for weight in group.weights]
         try:
             if weights and compat.autograd.in_backward():
-                self._recorder.note("gradient", tuple(w.id for w in weights), all(w.deferring for w in weights))
+                self._recorder.note("gradient", tuple(w.id for w in weights), True, all(w.deferring for w in weights))
                 with compat.tensors.plain_ops():
                     for weight in [weight for weight in bucket.grads if weight.is_deferred]:
                         self.defer_bucketed(weight)
