@@ -114,7 +114,8 @@ def _plan(args: argparse.Namespace) -> int:
     except Exception as error:  # transformers has no one kind for a bad config
         args.refuse(f"cannot read a model's config from {args.model}: {error}")
     most = getattr(config.get_text_config(), "max_position_embeddings", None) or math.inf
-    args.length, args.dtype = args.length or int(min(2048, most)), getattr(torch, args.dtype)
+    args.length = args.length or int(min(2048, most))
+    args.dtype = getattr(torch, args.dtype)
     if args.length > dry_run.most_tokens(config):
         args.refuse(f"--length {args.length} is more than the {most} positions that {args.model} has")
     job = Job(**{field.name: getattr(args, field.name) for field in dataclasses.fields(Job)})

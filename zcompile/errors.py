@@ -16,7 +16,8 @@ class Text:
     """A part of a message, which is put together only if it is ever shown."""
 
     def __init__(self, make: Callable[..., str], *parts: object) -> None:
-        self._make, self._parts = make, parts
+        self._make = make
+        self._parts = parts
 
     def __str__(self) -> str:
         return self._make(*self._parts)

@@ -38,7 +38,8 @@ def explain(model: nn.Module, picture: str | os.PathLike[str] | None = "zcompile
     trace = next((trace for trace in traces if trace and any(weight.id in trace.sizes for weight in weights)), None)
     if runtime is None or trace is None:
         raise ShardingError(f"{type(model).__name__} has not run yet, so there is no plan. Run a training step first.")
-    decisions, limit = runtime.budget.decisions(), runtime.budget.limit
+    decisions = runtime.budget.decisions()
+    limit = runtime.budget.limit
     trace = with_activations(trace, decisions.activations)
     timeline = Simulation(trace, runtime.comm.hardware).run(decisions)
     plan = describe(trace, decisions, timeline, runtime.comm.hardware, limit, with_buckets=True)

@@ -14,7 +14,9 @@ from zcompile import compat
 from zcompile.errors import nearest
 from zcompile.sizes import parse_bytes
 
-REPLICATE, SHARD, TP = "dp_replicate", "dp_shard", "tp"
+REPLICATE = "dp_replicate"
+SHARD = "dp_shard"
+TP = "tp"
 CHANGEABLE = {"regions", "broadcast_buffers"}  # These may still be given to a model that is sharded.
 
 

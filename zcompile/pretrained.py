@@ -67,5 +67,6 @@ def export(
         CheckpointError: On all ranks, if the files cannot be written or there is nothing to write.
         RankMismatchError: Other ranks are doing something else.
     """
-    cast, group = parse_dtype("dtype", dtype), CheckpointGroup(checkpoint_runtime(model), "exporting a model")
+    cast = parse_dtype("dtype", dtype)
+    group = CheckpointGroup(checkpoint_runtime(model), "exporting a model")
     return saving.export(group, model, Path(folder), cast, trainable_only)

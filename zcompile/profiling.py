@@ -35,7 +35,9 @@ class logged:
     """A context that adds to `comm_log`, and is a range in torch's profiler if that is running."""
 
     def __init__(self, kind: str, nbytes: int = 0, count: int = 1) -> None:
-        self._kind, self._nbytes, self._count = kind, nbytes, count
+        self._kind = kind
+        self._nbytes = nbytes
+        self._count = count
 
     def __enter__(self) -> None:
         self._range = (

@@ -17,7 +17,8 @@ class Anchor(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *params: Tensor) -> Tensor:
         ctx.set_materialize_grads(False)
-        ctx.anchored, ctx.handed = params, {}
+        ctx.anchored = params
+        ctx.handed = {}
         return compat.tensors.allocator(params[0].device)((), (), torch.float32)  # Nothing reads its value.
 
     @staticmethod

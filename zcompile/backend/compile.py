@@ -120,8 +120,10 @@ def _announce(name: str) -> None:
 
 
 def _describe(position: int, param: Tensor) -> Param:
-    inner, extension = inner_of(param), extension_of(param)
-    meta, rebuild = inner.__tensor_flatten__()[1], extension.rebuilder(param) if extension else None
+    inner = inner_of(param)
+    extension = extension_of(param)
+    meta = inner.__tensor_flatten__()[1]
+    rebuild = extension.rebuilder(param) if extension else None
     return Param(position, inner, meta.sum_dtype, param.requires_grad, rebuild)
 
 

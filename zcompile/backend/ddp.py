@@ -31,7 +31,8 @@ class _FollowFlag:
     """From a call with the flag off until one with it on, the model is in a `no_sync` block."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._model, self._block = model, contextlib.ExitStack()
+        self._model = model
+        self._block = contextlib.ExitStack()
 
     @compiler.disable
     def __call__(self, wrapper: nn.Module, args: Any) -> None:

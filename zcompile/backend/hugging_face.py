@@ -34,7 +34,8 @@ def calls(root: nn.Module, regions: Collection[nn.Module], compile: Any) -> dict
     for module in root.modules():
         if module in regions or not kv_cache.is_library_model(module) or compat.dynamo.is_compiled(module):
             continue
-        names, call = kv_cache.argument_names(module), compat.modules.call_module
+        names = kv_cache.argument_names(module)
+        call = compat.modules.call_module
         if "labels" in names:
             call = functools.partial(_with_compiled_loss, functools.cache(compile))
         if kv_cache.makes_cache(module, regions):

@@ -88,7 +88,8 @@ def split(root: nn.Module, compile: Compile, whole: Callable[..., Any]) -> Calla
     compiled = {kind: hugging_face.unless_cached(compile(_frame(kind), count)) for kind, count in counts.items()}
     calls = {module: compiled[kind] for module, kind in regions.items()} | hugging_face.calls(root, regions, compile)
     calls |= {module: _with_activations(calls[module]) for module in regions if activations.is_managed(module)}
-    entries, forks = {_entry_of(module): call for module, call in calls.items()}, False
+    entries = {_entry_of(module): call for module, call in calls.items()}
+    forks = False
 
     @functools.wraps(type(root).forward)
     def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -97,12 +98,14 @@ def split(root: nn.Module, compile: Compile, whole: Callable[..., Any]) -> Calla
             return module(*args, **kwargs)
         if forks:
             return whole(*args, **kwargs)
-        outer, first = _thread.call, compat.autograd.next_node_number()
+        outer = _thread.call
+        first = compat.autograd.next_node_number()
         call = _thread.call = _Call(outer.entries | entries if outer else entries)
         try:
             return module(*args, **kwargs)
         finally:
-            _thread.call, forks = outer, call.forked
+            _thread.call = outer
+            forks = call.forked
             if span := range(first, compat.autograd.next_node_number()):
                 _spans.append((span, tuple(call.kept_eager)))
 

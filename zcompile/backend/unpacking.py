@@ -19,7 +19,8 @@ def has_wrappers(inputs: Sequence[Any]) -> bool:
 
 def unpacked(graph_module: fx.GraphModule, inputs: Sequence[Any]) -> tuple[fx.GraphModule, Callable[..., list[Any]]]:
     """The new graph, and a function that makes its inputs from the old one's."""
-    copied, wrappers = compat.dynamo.copy_graph(graph_module), {}
+    copied = compat.dynamo.copy_graph(graph_module)
+    wrappers = {}
     graph = copied.graph
     for place, (old, value) in enumerate(zip(graph.find_nodes(op="placeholder"), inputs)):
         if _is_wrapper(value):
@@ -42,7 +43,8 @@ def _is_wrapper(value: Any) -> bool:
 
 
 def _rebuilder(wrapper: Any, names: list[str]) -> Callable[..., Tensor]:
-    kind, geometry = type(wrapper), (wrapper.__tensor_flatten__()[1], wrapper.shape, wrapper.stride())
+    kind = type(wrapper)
+    geometry = (wrapper.__tensor_flatten__()[1], wrapper.shape, wrapper.stride())
 
     def rebuild(*values: Tensor) -> Tensor:
         return kind.__tensor_unflatten__(dict(zip(names, values)), *geometry)

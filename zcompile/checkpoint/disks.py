@@ -34,7 +34,8 @@ def take_common(entries: dict[str, LocalPart | bytes]) -> dict[str, LocalPart | 
 def spread(group: CheckpointGroup, unfinished: Path, facts: dict[str, Any]) -> tuple[bool, dict[str, Any]]:
     """Once all have written. Returns whether this rank is the first of its disk, and the first rank's `facts`."""
     assert group.runtime is not None
-    comm, receipts = group.runtime.comm, list[Path]()
+    comm = group.runtime.comm
+    receipts = list[Path]()
     firsts = group.each(lambda: receipts.extend(unfinished.glob("*.json")) or min(int(path.stem) for path in receipts))  # type: ignore[func-returns-value]
     leads = firsts[group.rank] == group.rank
     if not any(firsts):

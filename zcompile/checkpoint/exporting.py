@@ -66,7 +66,8 @@ def whole_state(model: nn.Module, dtype: torch.dtype | None = None, left_out: It
     state = names.model_state(model)
     for key in left_out:
         state.pop(key, None)
-    ties, kept = names.ties(state), kept_wide(model) if dtype else set()
+    ties = names.ties(state)
+    kept = kept_wide(model) if dtype else set()
     for key, value in state.items():
         if key in ties:
             state[key] = state[ties[key]]
@@ -188,7 +189,9 @@ def _layout(
 
 def _adapter_layout(source: _Source, specs: dict[str, Spec]) -> _Layout:
     """As in PEFT, each adapter but the default one has a folder of its own."""
-    files, documents, order = {}, {}, []
+    files = {}
+    documents = {}
+    order = []
     for name, adapter in source.facts["adapters"].items():
         if not stays_inside(name):
             raise CheckpointError(f"The adapter {name} would be written outside the folder.")

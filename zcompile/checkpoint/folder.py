@@ -16,9 +16,12 @@ from zcompile.errors import CheckpointError
 from zcompile.files import MIB, Unreadable, read_json
 
 FORMAT = 1
-MANIFEST, INDEX, METADATA = "manifest.json", "index.json", ".metadata"
+MANIFEST = "manifest.json"
+INDEX = "index.json"
+METADATA = ".metadata"
 _MAX_BYTES = {MANIFEST: 64 * MIB, INDEX: 4096 * MIB}
-_FINISHED, _UNFINISHED = re.compile(r"checkpoint-(\d{6,})"), re.compile(r"\.unfinished-[0-9a-f]{16}")
+_FINISHED = re.compile(r"checkpoint-(\d{6,})")
+_UNFINISHED = re.compile(r"\.unfinished-[0-9a-f]{16}")
 damaged: set[Path] = set()  # the checkpoints that a load has passed over
 
 

@@ -39,7 +39,9 @@ class CheckpointGroup:
     """
 
     def __init__(self, runtime: Runtime | None, what: str, votes: Votes = NO_VOTES) -> None:
-        self.runtime, self._what, self._topics = runtime, what, itertools.count()
+        self.runtime = runtime
+        self._what = what
+        self._topics = itertools.count()
         self.rank, self.world = (runtime.client.rank, len(runtime.client.names)) if runtime else (0, 1)
         self.votes = _meet(runtime, what, votes) if runtime else votes
         self._rendezvous = (
@@ -50,9 +52,11 @@ class CheckpointGroup:
     def each(self, work: Callable[[], Any]) -> list[Any]:
         """Run `work` on every rank, and return all their results, which must suit JSON."""
         try:
-            outcome, fault = {"result": work()}, None
+            outcome = {"result": work()}
+            fault = None
         except Exception as error:
-            outcome, fault = {"fault": _describe(error)}, error
+            outcome = {"fault": _describe(error)}
+            fault = error
         rendezvous = self._rendezvous
         outcomes = (
             rendezvous.all_gather_object(str(next(self._topics)), outcome, self._require_peers)

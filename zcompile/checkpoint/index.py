@@ -107,7 +107,8 @@ def _files_to_check(
     group: CheckpointGroup, checkpoint: Checkpoint, files: Mapping[str, Any], by_shard: Communicator | None
 ) -> list[str]:
     """Ranks may each have a copy of the folder, so one's check says nothing of another's."""
-    mine, anyones = set(), set()
+    mine = set()
+    anyones = set()
     for key, (_, shape, chunks) in checkpoint.entries.items():
         owner = re.match(r"rank(\d+)\.", key)
         if owner and int(owner[1]) >= group.world:

@@ -84,7 +84,8 @@ class _Opened:
 
     def resume(self, trains: bool) -> None:
         """Restore the random generators and, for a job that `trains` on, what fixes the order of its sums."""
-        facts, runtime = self.checkpoint.facts, self.runtime
+        facts = self.checkpoint.facts
+        runtime = self.runtime
         if self.group.rank < facts["ranks"]:  # A new rank must not draw another's numbers.
             randomness.restore(self._random, runtime.comm.device if runtime else torch.device("cpu"))
         if runtime and self._same_ranks and trains:
@@ -125,9 +126,11 @@ def read_state_dicts(folder: Path, model: nn.Module, with_optimizers: bool) -> L
 
     def read() -> None:
         opened.read_small(own_extra=False)  # As under DDP, all ranks get what the first one's hooks have saved.
-        keys, ties = checkpoint.keys("model."), checkpoint.facts["ties"]
+        keys = checkpoint.keys("model.")
+        ties = checkpoint.facts["ties"]
         for key in (key for key in keys if key not in ties):
-            entry, like = opened.own(f"model.{key}"), opened.state.get(key)
+            entry = opened.own(f"model.{key}")
+            like = opened.state.get(key)
             stored = checkpoint.entries[entry]
             if like is None or not (has_local_shard(like) and stored.dtype and like.shape == tuple(stored.shape)):
                 values[key] = checkpoint.read(entry)
@@ -168,7 +171,10 @@ def load(
     """
     given = list(optimizers.named(optimizer))
     opened = _Opened(folder, model)
-    checkpoint, own, state, ties = opened.checkpoint, opened.own, opened.state, opened.ties
+    checkpoint = opened.checkpoint
+    own = opened.own
+    state = opened.state
+    ties = opened.ties
     saved = [key for key in checkpoint.keys("model.") if not key.startswith(skipped)]
     held = {key: value for key, value in state.items() if strict or f"model.{key}" in checkpoint.entries}
     held = {key: value for key, value in held.items() if not key.startswith(skipped)}

@@ -185,7 +185,8 @@ class Restoration:
     ) -> None:
         if f"{prefix}.outline" not in checkpoint.entries:
             raise CheckpointError(f"{checkpoint.path} holds no {prefix}. Pass optimizer=None to load the model alone.")
-        self._optimizer, self._checkpoint = optimizer, checkpoint
+        self._optimizer = optimizer
+        self._checkpoint = checkpoint
         self._groups = _group_names(model, optimizer)
         self._outline = outline = checkpoint.outline(own(f"{prefix}.outline"), optimizer, self._groups)
         if outline["class"] != type(optimizer).__name__:
@@ -193,7 +194,8 @@ class Restoration:
                 f"{checkpoint.path} holds the state of {outline['class']}, not {type(optimizer).__name__}."
             )
         self._groups = _regrouped(optimizer, self._groups, outline["param_groups"])
-        saved, given = [set(group["params"]) for group in outline["param_groups"]], list(map(set, self._groups))
+        saved = [set(group["params"]) for group in outline["param_groups"]]
+        given = list(map(set, self._groups))
         if saved != given:
             odd = sorted(name for ours, theirs in zip(saved, given) for name in ours ^ theirs)
             cause = f"they differ in {odd[0]}" if odd else f"there were {len(saved)}, and are {len(given)}"
@@ -205,7 +207,8 @@ class Restoration:
         self._sharded: dict[str, tuple[str, Any, Tensor, Layout]] = {}
         for name, keys in outline["sharded"].items():
             for key, was_sharded in keys.items():
-                entry, param = own(_entry(prefix, name, key)), params[name]
+                entry = own(_entry(prefix, name, key))
+                param = params[name]
                 if layout := _layout_for(param, checkpoint.entries[entry], was_sharded):
                     self._sharded[entry] = (name, key, param, layout)
                 else:

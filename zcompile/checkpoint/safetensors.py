@@ -22,7 +22,8 @@ from zcompile.errors import CheckpointError
 
 Spec = tuple[torch.dtype, Sequence[int]]
 FILE_BYTES = 5 * 10**9
-SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+SINGLE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
 _WEIGHTS = re.compile(r"(model|diffusion_pytorch_model)(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 _CODES = {
     **{torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16", torch.bool: "BOOL"},
@@ -103,7 +104,8 @@ def write_file(
     header: dict[str, Any] = {"__metadata__": metadata} if metadata else {}
     end = 0
     for key, (dtype, shape) in specs.items():
-        start, end = end, end + _nbytes((dtype, shape))
+        start = end
+        end = end + _nbytes((dtype, shape))
         sizes = [*shape[:-1], 2 * shape[-1]] if dtype == torch.float4_e2m1fn_x2 else list(shape)  # it counts halves
         header[key] = {"dtype": _code(key, dtype), "shape": sizes, "data_offsets": [start, end]}
     text = json.dumps(header).encode()

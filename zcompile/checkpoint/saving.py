@@ -54,7 +54,8 @@ class _Saving(futures.Future[Path]):
         return super().result()
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        error, self.seen = super().exception(timeout), True
+        error = super().exception(timeout)
+        self.seen = True
         return error
 
 
@@ -110,7 +111,8 @@ def save(
 
     If a framework's hooks have `edited` the state dicts, those are saved in place of the model's and optimizers' own.
     """
-    place, runtime = Path(folder).absolute(), runtime_of_model(model)
+    place = Path(folder).absolute()
+    runtime = runtime_of_model(model)
     if runtime is None:
         raise ShardingError(f"{type(model).__name__} is not sharded. Call zcompile.shard on it first.")
     everyone = checkpoint_runtime(model) or runtime
@@ -243,7 +245,8 @@ def _batches(entries: _Entries) -> Iterator[_Entries]:
             nbytes += len(entry) if isinstance(entry, bytes) else sum(block.nbytes for block in entry.blocks.values())
         if nbytes >= _FILE_BYTES:
             yield batch
-            batch, nbytes = {}, 0
+            batch = {}
+            nbytes = 0
     if batch:
         yield batch
 

@@ -53,7 +53,8 @@ def stream_weights(model: nn.Module, dtype: torch.dtype | str | None = None) -> 
         ValueError: `dtype` is not a floating-point dtype.
         ShardingError: The model is not sharded, or has an adapter that cannot be merged.
     """
-    cast, runtime = parse_dtype("dtype", dtype), runtime_of_model(model)
+    cast = parse_dtype("dtype", dtype)
+    runtime = runtime_of_model(model)
     if runtime is None:
         raise ShardingError(f"{type(model).__name__} is not sharded. Call zcompile.shard on it first.")
     names.require_filled(model)
@@ -78,7 +79,8 @@ class _Gather:
     @uninterrupted
     def __init__(self, runtime: Runtime, bucket: list[_Item]) -> None:
         self._tensors = list({id(tensor): tensor for item in bucket for tensor in item.sharded()}.values())
-        self._seen, shards = self._state(), list(map(shard_of, self._tensors))
+        self._seen = self._state()
+        shards = list(map(shard_of, self._tensors))
         with compat.tensors.plain_ops():
             self._work = runtime.start_gather(shards) if shards else Work(list)
 
@@ -99,7 +101,8 @@ class _Gather:
 @torch.no_grad()
 def _value(item: _Item, wholes: dict[int, Tensor], dtype: torch.dtype | None) -> Tensor:
     def whole(tensor: Tensor, last_use: bool = True) -> Tensor:
-        key, extension = id(inner_of(tensor)), extension_of(tensor)
+        key = id(inner_of(tensor))
+        extension = extension_of(tensor)
         if key not in wholes:
             return tensor.detach().clone()
         value = wholes.pop(key) if last_use else wholes[key]
@@ -138,7 +141,8 @@ def _items(model: Any) -> list[_Item]:
         if model.active_peft_config.is_prompt_learning:
             raise ShardingError("A learned prompt cannot be merged into weights, so this model cannot be streamed.")
         model = model.get_base_model()
-    modules, layers = dict(model.named_modules(remove_duplicate=False)), dict[str, list[Any]]()
+    modules = dict(model.named_modules(remove_duplicate=False))
+    layers = dict[str, list[Any]]()
     hidden: list[str] = []  # the paths of adapters, and of modules that a copy has replaced
     wrappers = {"base_layer"}
     for name, module in modules.items():
@@ -157,10 +161,12 @@ def _items(model: Any) -> list[_Item]:
             hidden += [f"{name}.{copy}." for copy in copies - {used}]
             wrappers.add(used)
     items: dict[tuple[int, ...], _Item] = {}  # a tied weight comes once, unless its adapters differ
-    skipped, wrapper = tuple(hidden), re.compile(rf"\.({'|'.join(map(re.escape, wrappers))})(?=\.)")
+    skipped = tuple(hidden)
+    wrapper = re.compile(rf"\.({'|'.join(map(re.escape, wrappers))})(?=\.)")
     for name, param in model.named_parameters(remove_duplicate=False):
         if not name.startswith(skipped):
-            key, replaced = wrapper.sub("", name), getattr(modules[name.rpartition(".")[0]], "source_cls", type(None))
+            key = wrapper.sub("", name)
+            replaced = getattr(modules[name.rpartition(".")[0]], "source_cls", type(None))
             item = _Item(compat.dynamo.plain_key(key), param, layers.get(key, []), replaced.__name__ == "Conv1D")
             items.setdefault(tuple(map(id, [param, *item.layers])), item)
     return list(items.values())

@@ -17,7 +17,8 @@ _REPEATS = 3
 
 def measure(comm: Communicator, model_bytes: int) -> HardwareProfile:
     """The slowest rank's figures. The probes are never much larger than the model."""
-    device, gpu = comm.device, comm.device.type == "cuda"
+    device = comm.device
+    gpu = comm.device.type == "cuda"
     if device.type == "meta":
         return HardwareProfile(0.0, math.inf, math.inf, math.inf)
     nbytes = min(max(model_bytes // 4, 2**18), 2**26 if gpu else 2**23)

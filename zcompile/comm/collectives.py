@@ -27,7 +27,10 @@ _MOST_PACKINGS = 1024
 
 class Collectives:
     def __init__(self, transport: Transport, side: SideStreams, complete: Callable[[Finish, object], None]) -> None:
-        self.transport, self._side, self._streams, self._device = transport, side, side.streams, side.device
+        self.transport = transport
+        self._side = side
+        self._streams = side.streams
+        self._device = side.device
         self._complete = complete
         self.reductions = WorkQueue()
         self._packings: dict[object, Packing] = {}
@@ -71,7 +74,8 @@ class Collectives:
         `deliver` later gets this rank's rows, and may keep them. A gradient may be sent from where it lies, so the
         caller must not write to it again.
         """
-        packing, rank = self._packing(items), self.transport.rank
+        packing = self._packing(items)
+        rank = self.transport.rank
         # Packed on the compute stream, so that a gradient that is copied can be freed at once.
         buffers = [message.pack(items) for message in packing.messages]
         sums = [message.empty_sum() for message in packing.messages]
@@ -120,7 +124,8 @@ class Collectives:
         self, stream: str, kind: str, nbytes: int, what: object,
         send: Callable[[], Finish], collect: Callable[[], list[Tensor]],
     ) -> Work:  # fmt: skip
-        streams, what = self._streams, Text("the {} of {}".format, kind, what)
+        streams = self._streams
+        what = Text("the {} of {}".format, kind, what)
         if not streams.has_queues:
             with logged(kind, nbytes):
                 arrived = send()

@@ -28,9 +28,14 @@ class Communicator:
         self, group: dist.ProcessGroup, device: torch.device, transport: Transport, streams: Streams,
         topology: Topology, timeout: Callable[[], float], blame: Callable[[str], Exception],
     ) -> None:  # fmt: skip
-        self.group, self.device, self.streams, self.topology = group, device, streams, topology
-        self._timeout, self._blame = timeout, blame
-        self.shard_rank, self.world = topology.shard_rank, len(topology.own)  # within this replica
+        self.group = group
+        self.device = device
+        self.streams = streams
+        self.topology = topology
+        self._timeout = timeout
+        self._blame = blame
+        self.shard_rank = topology.shard_rank
+        self.world = len(topology.own)  # within this replica
         self.tp_rank = 0
         # These three are transports. Only `group` is torch's process group.
         self.dp_group = transport  # all ranks that average gradients

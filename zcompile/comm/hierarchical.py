@@ -63,7 +63,9 @@ class Staged(ReduceScatter):
 
     def __init__(self, side: SideStreams, nested: bool, *inner: ReduceScatter) -> None:
         """One that is `nested` is itself a stage, so it runs beside compute already."""
-        self._side, self._nested, self.packs = side, nested, all(reducer.packs for reducer in inner)
+        self._side = side
+        self._nested = nested
+        self.packs = all(reducer.packs for reducer in inner)
         self.widens = inner[0].widens
         self.divisor = inner[0].divisor
         self.copies = inner[0].copies
@@ -85,7 +87,9 @@ class HostFirst(Staged):
         self, side: SideStreams, near: ReduceScatter, neighbours: int, far: ReduceScatter, nested: bool
     ) -> None:
         super().__init__(side, nested, near, far)
-        self._near, self._neighbours, self._far = near, neighbours, far
+        self._near = near
+        self._neighbours = neighbours
+        self._far = far
         if neighbours > 1:
             self.copies += 1 + (2 if near.widens else 1) / neighbours
 
@@ -109,7 +113,9 @@ class Replicated(Staged):
         self, side: SideStreams, within: ReduceScatter, across: ReduceScatter, replicate_group: Transport
     ) -> None:
         super().__init__(side, False, within, across)
-        self._within, self._across, self._replicate_group = within, across, replicate_group
+        self._within = within
+        self._across = across
+        self._replicate_group = replicate_group
 
     def _reduce(self, buffers: Sequence[Tensor], sums: Sequence[Tensor], timeout: float) -> None:
         self._within.reduce_scatter(buffers, sums)(timeout)

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 # Dimensions are folded if the padding would be more than this share of the tensor, and more than so many elements.
-_MOST_PADDING, _TRIFLE = 0.1, 64
+_MOST_PADDING = 0.1
+_TRIFLE = 64
 Box = tuple[slice, ...]  # of the leading dimensions
 
 
@@ -103,7 +104,8 @@ class Layout:
 
     def take(self, whole: Tensor, rank: int) -> Tensor:
         """The rank's rows, which may be a view. After the dimensions that count rows, `whole` may have any sizes."""
-        dims, rows = self.row_dims, self.rows(rank)
+        dims = self.row_dims
+        rows = self.rows(rank)
         if dims == 1:
             return (whole if self.shape else whole.unsqueeze(0))[rows]
         if whole.is_contiguous():
@@ -113,7 +115,8 @@ class Layout:
 
     def take_operand(self, operand: Tensor, rank: int) -> Tensor:
         """What lines up with the rank's rows, of a tensor that broadcasts to this shape."""
-        dims, missing = self.row_dims, len(self.shape) - operand.ndim
+        dims = self.row_dims
+        missing = len(self.shape) - operand.ndim
         if missing >= dims:
             return operand
         sizes = (1,) * missing + operand.shape
@@ -129,7 +132,8 @@ def _boxes(sizes: tuple[int, ...], start: int, stop: int) -> list[Box]:
     if len(sizes) <= 1:
         return [(slice(start, stop),) * len(sizes)]
     slab = math.prod(sizes[1:])
-    first, end = -(-start // slab), stop // slab
+    first = -(-start // slab)
+    end = stop // slab
 
     def within(index: int, start: int, stop: int) -> list[Box]:
         return [(slice(index, index + 1), *box) for box in _boxes(sizes[1:], start - index * slab, stop - index * slab)]

@@ -36,9 +36,13 @@ class Message:
     """One buffer, with a row for each rank. A row has that rank's padded run of each item, side by side."""
 
     def __init__(self, items: Sequence[BucketItem], indices: list[int], via: Any, device: torch.device) -> None:
-        self.indices, self.via, self._device = indices, via, device
-        self._layouts, self._dtype = [items[index].layout for index in indices], items[indices[0]].dtype
-        self._world, self._widths = self._layouts[0].world, [layout.chunk for layout in self._layouts]
+        self.indices = indices
+        self.via = via
+        self._device = device
+        self._layouts = [items[index].layout for index in indices]
+        self._dtype = items[indices[0]].dtype
+        self._world = self._layouts[0].world
+        self._widths = [layout.chunk for layout in self._layouts]
         *self._offsets, self._width = itertools.accumulate(self._widths, initial=0)
         self._folds = [layout.row_dims - 1 for layout in self._layouts]
 
@@ -52,7 +56,8 @@ class Message:
         """Where each item will lie, padded. Packed ones get memory of their own, so that they can be freed apart."""
         if len(self.indices) == 1:
             return [buffer]
-        allocate, dtype = compat.tensors.allocator(self._device), self._dtype
+        allocate = compat.tensors.allocator(self._device)
+        dtype = self._dtype
         return [allocate(size, stride, dtype) for size, stride in self._landings]
 
     @functools.cached_property
@@ -71,10 +76,12 @@ class Message:
     @functools.cached_property
     def _own_row(self) -> tuple[list[tuple[int, Any, Any, int]], list[tuple[int, int]]]:
         """Where this rank's rows of each item lie in the buffer, and where the padding after them lies."""
-        parts, paddings = [], []
+        parts = []
+        paddings = []
         rank = self.via.rank
         for index, layout, offset in zip(self.indices, self._layouts, self._offsets):
-            size, start = layout.local_shape(rank), rank * self._width + offset
+            size = layout.local_shape(rank)
+            start = rank * self._width + offset
             if count := math.prod(size):
                 parts.append((index, size, layout.local_stride, start))
             if count < layout.chunk:

@@ -38,7 +38,8 @@ def is_fake(group: dist.ProcessGroup) -> bool:
 def start_process_group(backend: str | None = None, patience: float = 0, **arguments: Any) -> None:
     """The default group. Unless the `arguments` give a timeout, it is torch's, or `patience` if that is longer."""
     backend = backend or ("nccl" if torch.cuda.is_available() else "gloo")
-    rank, world = arguments.pop("rank", -1), arguments.pop("world_size", -1)
+    rank = arguments.pop("rank", -1)
+    world = arguments.pop("world_size", -1)
     if world < 0:
         found, world = launchers.rank_and_world(needs_address=not arguments.get("init_method"))
         rank = found if rank < 0 else rank

@@ -60,7 +60,10 @@ def _compiled(kernel: Callable[..., None], bits: int, dtype: torch.dtype, device
 
 class Codec:
     def __init__(self, bits: int, dtype: torch.dtype, side: SideStreams, compiled: bool) -> None:
-        self.bits, self.block, self.side, self.compiled = bits, BLOCKS[bits], side, compiled
+        self.bits = bits
+        self.block = BLOCKS[bits]
+        self.side = side
+        self.compiled = compiled
         self.encode, self.decode = (
             _compiled(kernel, bits, dtype, side.device) if compiled else functools.partial(kernel, bits)
             for kernel in (_encode, _decode)
@@ -74,10 +77,14 @@ class Coder:
     """
 
     def __init__(self, codec: Codec, buffers: Sequence[Tensor]) -> None:
-        self._codec, self._dtype, self._world = codec, buffers[0].dtype, len(buffers[0])
-        counts, code_bytes = [-(-buffer.shape[1] // codec.block) for buffer in buffers], codec.block * codec.bits // 8
+        self._codec = codec
+        self._dtype = buffers[0].dtype
+        self._world = len(buffers[0])
+        counts = [-(-buffer.shape[1] // codec.block) for buffer in buffers]
+        code_bytes = codec.block * codec.bits // 8
         self._widths = [count * (torch.float32.itemsize + code_bytes) for count in counts]
-        most, self._slab = self._world * max(counts), _SLAB[codec.compiled] // codec.block
+        most = self._world * max(counts)
+        self._slab = _SLAB[codec.compiled] // codec.block
         self._codes = codec.side.empty((most, code_bytes), torch.uint8)
         self._scales = codec.side.empty((most, 1), torch.float32)
         self._work = [] if codec.compiled else [codec.side.empty((min(most, self._slab), codec.block), torch.float32)]
@@ -89,7 +96,8 @@ class Coder:
 
     def encode(self, rows: Tensor, part: Tensor) -> None:
         if not self._fits(rows):
-            padded, width = self._padded(rows), rows.shape[1]
+            padded = self._padded(rows)
+            width = rows.shape[1]
             padded[:, :width].copy_(rows)
             padded[:, width:].zero_()
             rows = padded
@@ -142,10 +150,13 @@ class QuantizedAllGather(AllGather):
     packs = False  # a block must not span two tensors
 
     def __init__(self, inner: Transport, codec: Codec) -> None:
-        self._inner, self._codec, self.rank = inner, codec, inner.rank
+        self._inner = inner
+        self._codec = codec
+        self.rank = inner.rank
 
     def all_gather(self, buffers: Sequence[Tensor]) -> Finish:
-        coder, mine = Coder(self._codec, buffers), slice(self.rank, self.rank + 1)
+        coder = Coder(self._codec, buffers)
+        mine = slice(self.rank, self.rank + 1)
         message, parts = coder.message()
         for rows, part in zip(buffers, parts):
             coder.encode(rows[mine], part[mine])
@@ -165,11 +176,14 @@ class QuantizedReduceScatter(ReduceScatter):
     packs = False
 
     def __init__(self, inner: Transport, codec: Codec) -> None:
-        self._inner, self._codec = inner, codec
+        self._inner = inner
+        self._codec = codec
 
     def reduce_scatter(self, buffers: Sequence[Tensor], sums: Sequence[Tensor]) -> Finish:
-        coder, mine = Coder(self._codec, buffers), self._inner.rank
-        (sent, outgoing), (received, incoming) = coder.message(), coder.message()
+        coder = Coder(self._codec, buffers)
+        mine = self._inner.rank
+        (sent, outgoing) = coder.message()
+        (received, incoming) = coder.message()
         for rows, part in zip(buffers, outgoing):
             coder.encode(rows, part)
         arrived = self._inner.all_to_all([sent], [received])

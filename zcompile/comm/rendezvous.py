@@ -16,15 +16,19 @@ import torch.distributed as dist
 from zcompile import compat
 from zcompile.errors import PeerError, ranks
 
-_PAGE, _POLLS_PER_SECOND = 32, 5000
+_PAGE = 32
+_POLLS_PER_SECOND = 5000
 _PROCESS = secrets.token_hex(8)
 
 
 class Rendezvous:
     def __init__(self, members: tuple[int, ...], rank: int, timeout: float) -> None:
-        self.members, self.rank, self.timeout = members, rank, timeout
+        self.members = members
+        self.rank = rank
+        self.timeout = timeout
         name = f"zcompile/{hashlib.sha256(repr(members).encode()).hexdigest()[:16]}"
-        root, self._overdue = dist.PrefixStore(name, compat.distributed.default_store()), False
+        root = dist.PrefixStore(name, compat.distributed.default_store())
+        self._overdue = False
         known = f"process/{_PROCESS}/{os.getpid()}/{rank}"
         attempt = int(root.get(known)) if root.check([known]) else (self._follow if rank else self._lead)(root)
         if not self._overdue:
@@ -36,13 +40,15 @@ class Rendezvous:
     # numbers each *attempt*, and the others take a number only once it has seen them enter.
 
     def _lead(self, root: dist.Store) -> int:
-        attempt, others = root.add("attempts", 1), len(self.members) - 1
+        attempt = root.add("attempts", 1)
+        others = len(self.members) - 1
         self._overdue = not self._poll(lambda: root.add(f"{attempt}/entered", 0) == others, None, self.timeout)
         root.set(f"{attempt}/begun", json.dumps(self._overdue))
         return attempt
 
     def _follow(self, root: dist.Store) -> int:
-        attempt, entered = 0, False
+        attempt = 0
+        entered = False
 
         def begun() -> bool:
             nonlocal attempt, entered
@@ -73,7 +79,9 @@ class Rendezvous:
         With `watch`, which raises if a rank is lost, there is no deadline. The store outlives many saves, so the
         keys are deleted afterwards, each by the rank that wrote it.
         """
-        store, world, joined = self.store, len(self.members), f"{topic}/joined"
+        store = self.store
+        world = len(self.members)
+        joined = f"{topic}/joined"
         store.set(f"{topic}/{self.rank}", json.dumps(value))
         store.add(f"{topic}/arrived", 1)
         if not self.rank:
@@ -116,7 +124,8 @@ class Rendezvous:
 
     def _poll(self, ready: Callable[[], bool], watch: Callable[[], None] | None, seconds: float) -> bool:
         """A blocking wait would hold the store's connection, which other threads share."""
-        start, longest = time.monotonic(), max(0.2, len(self.members) / _POLLS_PER_SECOND)
+        start = time.monotonic()
+        longest = max(0.2, len(self.members) / _POLLS_PER_SECOND)
         while not ready():
             waited = time.monotonic() - start
             if watch:

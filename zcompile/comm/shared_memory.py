@@ -36,7 +36,10 @@ def aligned(nbytes: int) -> int:
 
 def allocate(comm: Communicator, any_failed: AnyFailed, nbytes: int) -> mmap.mmap:
     """Memory that all ranks map. If any of them cannot, all raise OSError."""
-    token, descriptor, memory, fault = secrets.randbits(62), -1, None, None
+    token = secrets.randbits(62)
+    descriptor = -1
+    memory = None
+    fault = None
     try:
         if comm.shard_rank == 0:
             descriptor = _create(token, max(nbytes, 1))
@@ -111,8 +114,10 @@ class SharedTransport(ReduceScatter):
     """
 
     def __init__(self, comm: Communicator, any_failed: AnyFailed) -> None:
-        self._comm, self._inner = comm, comm.collectives.transport
-        self._rank, self._world = comm.shard_rank, comm.world
+        self._comm = comm
+        self._inner = comm.collectives.transport
+        self._rank = comm.shard_rank
+        self._world = comm.world
         self.divisor = comm.world
         self._cell = max(SLOT_BYTES // (comm.world - 1) // ALIGNMENT, 1) * ALIGNMENT
         shape = (comm.world, 2 * _DEPTH, comm.world - 1, self._cell)
@@ -156,9 +161,11 @@ class SharedTransport(ReduceScatter):
             while done < len(total):
                 if offset == self._cell:
                     yield pieces
-                    pieces, offset = [], 0
+                    pieces = []
+                    offset = 0
                 columns = slice(done, done + (self._cell - offset) // total.itemsize)
                 pieces.append((rows[:, columns], total[columns], offset))
-                done, offset = columns.stop, offset + aligned(total[columns].nbytes)
+                done = columns.stop
+                offset = offset + aligned(total[columns].nbytes)
         if pieces:
             yield pieces

@@ -26,7 +26,9 @@ class Queued:
 
 class SideStreams:
     def __init__(self, streams: Streams, device: torch.device, timeout: Callable[[], float]) -> None:
-        self.streams, self.device, self._timeout = streams, device, timeout
+        self.streams = streams
+        self.device = device
+        self._timeout = timeout
         self._worker = None if streams.has_queues else ThreadPoolExecutor(1, "zcompile-reduce")
         self._queued: Queued | None = None
 
@@ -43,7 +45,8 @@ class SideStreams:
     @contextlib.contextmanager
     def move_to(self, stream: str) -> Iterator[None]:
         """Go on with the transfer on another stream, after all that the current one has been given."""
-        streams, queued = self.streams, self._queued
+        streams = self.streams
+        queued = self._queued
         if queued is None:
             yield
             return
@@ -55,7 +58,8 @@ class SideStreams:
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """Scratch memory. It is the compute stream's: the allocator would keep a pool apart for each side stream."""
-        streams, queued = self.streams, self._queued
+        streams = self.streams
+        queued = self._queued
         if queued is None:
             return torch.empty(shape, dtype=dtype, device=self.device)
         with streams.on(queued.owner):

@@ -16,7 +16,8 @@ Groups = tuple[tuple[int, ...], ...]
 
 def shard_groups(mesh: DeviceMesh) -> Groups:
     """The global ranks of each replica of this rank's part of the model."""
-    names, grid = mesh.mesh_dim_names or (), mesh.mesh
+    names = mesh.mesh_dim_names or ()
+    grid = mesh.mesh
     if TP in names:
         grid = grid.narrow(names.index(TP), mesh.get_local_rank(TP), 1)
     grid = grid.movedim(names.index(REPLICATE), 0) if REPLICATE in names else grid[None]

@@ -77,7 +77,9 @@ class NativeTransport(Transport):
     launches = True
 
     def __init__(self, group: dist.ProcessGroup) -> None:
-        self._group, self.rank, self.world = group, group.rank(), group.size()
+        self._group = group
+        self.rank = group.rank()
+        self.world = group.size()
         self._nccl = compat.distributed.is_nccl(group)
         self._starting = contextlib.nullcontext if self._nccl else compat.distributed.unprofiled
 
@@ -92,7 +94,8 @@ class NativeTransport(Transport):
             return _waiting_for(compat.distributed.start_all_to_alls(self._group, received, sent))
 
     def all_gather(self, buffers: Sequence[Tensor]) -> Finish:
-        results, sources = [], []
+        results = []
+        sources = []
         for buffer in buffers:
             raw = buffer.view(torch.uint8)
             width = raw.shape[1]
@@ -142,9 +145,12 @@ class PairwiseTransport(Transport):
         self._join(range(world), rank)
 
     def _join(self, members: Sequence[int], rank: int) -> None:
-        self._members, self.rank, self.world = members, rank, len(members)
+        self._members = members
+        self.rank = rank
+        self.world = len(members)
         self._peers = [(rank + step) % self.world for step in range(1, self.world)]
-        self._channel, self._tag = next(self._channels) % _CHANNELS, 0
+        self._channel = next(self._channels) % _CHANNELS
+        self._tag = 0
         self.copies = (self.world - 2) / self.world
 
     def _among(self, ranks: Sequence[int], purpose: str) -> Transport:
@@ -205,7 +211,8 @@ class FakeTransport(Transport):
     launches = True  # it stands for a job on GPUs
 
     def __init__(self, rank: int = 0, world: int = 1) -> None:
-        self.rank, self.world = rank, world
+        self.rank = rank
+        self.world = world
 
     def _among(self, ranks: Sequence[int], purpose: str) -> Transport:
         return FakeTransport(list(ranks).index(self.rank), len(ranks))

@@ -58,7 +58,8 @@ class Work:
     def take(self, index: int) -> Tensor:
         """One of its tensors, which it then no longer holds."""
         result = self._result if self._done else self.wait()
-        tensor, result[index] = result[index], _TAKEN
+        tensor = result[index]
+        result[index] = _TAKEN
         return tensor
 
 

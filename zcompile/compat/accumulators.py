@@ -21,7 +21,8 @@ def accumulator_of(leaf: Tensor) -> Any:
 
 def hand_over_hooks(old: Any, leaf: Tensor) -> None:
     """`leaf` has new contents, and so a new node. That runs the hooks of the `old` one, and lives as long."""
-    before, after = _hooks(old.register_prehook), _hooks(old.register_hook)
+    before = _hooks(old.register_prehook)
+    after = _hooks(old.register_hook)
     # `register_multi_grad_hook` asks a list of nodes whether they will run.
     cells = (cell for hook in (leaf._backward_hooks or {}).values() for cell in _cells(hook, "grad_fns"))
     waiting = [nodes for cell in cells if old in (nodes := cell.cell_contents)]

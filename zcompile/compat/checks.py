@@ -9,11 +9,13 @@ from packaging.version import Version
 
 from zcompile.errors import ShardingError
 
-OLDEST, NEWEST = (2, 11), (2, 16)
+OLDEST = (2, 11)
+NEWEST = (2, 16)
 
 
 def check_torch(version: str) -> None:
-    release, supported = Version(version).release[:2], "torch {}.{} to {}.{}".format(*OLDEST, *NEWEST)
+    release = Version(version).release[:2]
+    supported = "torch {}.{} to {}.{}".format(*OLDEST, *NEWEST)
     if release < OLDEST:
         raise ImportError(f"zcompile needs {supported}, and this is {version}. Upgrade torch.")
     if release > NEWEST:

@@ -32,7 +32,8 @@ class ModuleTables(NamedTuple):
 
 
 def module_tables(root: nn.Module) -> ModuleTables:
-    modules, shared = list(root.modules()), torch.nn.modules.module
+    modules = list(root.modules())
+    shared = torch.nn.modules.module
     state = [table for module in modules for table in (module.__dict__, module._buffers)]
     parameters = [module._parameters for module in modules]
     hooks = [table for module in modules for table in (module._forward_pre_hooks, module._forward_hooks)]
@@ -106,4 +107,5 @@ def replaced_call(module: nn.Module) -> Any:
 
 GLOBAL_HOOK_TABLES = 2  # They come last in `ModuleTables.hooks`.
 DDP_IGNORED = "_ddp_params_and_buffers_to_ignore"
-APPLY, LOAD_STATE = "_apply", "_load_from_state_dict"
+APPLY = "_apply"
+LOAD_STATE = "_load_from_state_dict"

@@ -2,4 +2,5 @@
 
 from torch.optim import _muon
 
-newton_schulz, muon_rate = _muon._zeropower_via_newtonschulz, _muon._adjust_lr
+newton_schulz = _muon._zeropower_via_newtonschulz
+muon_rate = _muon._adjust_lr

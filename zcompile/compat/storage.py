@@ -70,9 +70,11 @@ def write_file(folder: Path, prefix: str, entries: Mapping[str, LocalPart | byte
 
     items = [item for key, value in entries.items() for item in write_items(key, value)]
     planner: Any = SimpleNamespace(resolve_data=resolve_data)
-    writer, stored = FileSystemWriter(folder, per_thread_copy_ahead=0), {}
+    writer = FileSystemWriter(folder, per_thread_copy_ahead=0)
+    stored = {}
     for result in writer.write_data(SavePlan(items, storage_data=_StoragePrefix(prefix)), planner).wait():
-        key, info = result.index.fqn, result.storage_data
+        key = result.index.fqn
+        info = result.storage_data
         chunk = Chunk(info.relative_path, info.offset, info.length)
         if isinstance(value := entries[key], bytes):
             stored[key] = Stored(None, (), [chunk])
@@ -95,7 +97,8 @@ def read_entries(
     from torch.distributed.checkpoint import FileSystemReader, LoadPlan
     from torch.distributed.checkpoint.planner_helpers import _create_read_items, create_read_items_for_chunk_list
 
-    metadata, items = _metadata({key: index[key] for key in targets}), []
+    metadata = _metadata({key: index[key] for key in targets})
+    items = []
     for key, local in targets.items():
         known = metadata.state_dict_metadata[key]
         if local is None:

@@ -74,7 +74,8 @@ def triton_launch_of(op: Any) -> Callable[..., Any] | None:
 def written_by_triton(graph_module: torch.fx.GraphModule) -> list[Any]:
     """The traced values that Triton launches in one of Dynamo's graphs may write to, by torch's analysis of kernels."""
     graphs = [module.graph for module in graph_module.modules() if isinstance(module, torch.fx.GraphModule)]
-    launch, written = triton_kernel_wrap.triton_kernel_wrapper_mutation, []
+    launch = triton_kernel_wrap.triton_kernel_wrapper_mutation
+    written = []
     for node in (node for graph in graphs for node in graph.find_nodes(op="call_function", target=launch)):
         given: Any = node.kwargs
         values: Any = torch.fx.node.map_arg(given["kwargs"], lambda operand: operand.meta["example_value"])

@@ -23,7 +23,9 @@ _guards: Any = torch._C._dynamo.guards
 no_torch_function = torch._C._disabled_torch_function_impl
 without_torch_function = torch._C.DisableTorchFunctionSubclass
 engine_grad_dtype: Any = vars(torch._C.TensorBase)["grad_dtype"]  # the descriptor
-foreach_norm, foreach_mul_, foreach_copy_ = torch._foreach_norm, torch._foreach_mul_, torch._foreach_copy_
+foreach_norm = torch._foreach_norm
+foreach_mul_ = torch._foreach_mul_
+foreach_copy_ = torch._foreach_copy_
 chunk_cat = torch._chunk_cat
 # `reinterpret(tensor, size, stride, further_offset)` is `as_strided` without the dispatcher, as Inductor's code has it.
 # Autograd does not know its result to be a view.
@@ -51,7 +53,8 @@ def make_wrapper(
     return tensor
 
 
-flatten, unflatten = tree_flatten, tree_unflatten
+flatten = tree_flatten
+unflatten = tree_unflatten
 
 
 def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
@@ -99,8 +102,10 @@ def become(param: Tensor, new: Tensor) -> None:
 
     `torch.utils.swap_tensors` does the same swap, but drops the first three and refuses the last.
     """
-    hooks, late_hooks = param._backward_hooks, param._post_accumulate_grad_hooks
-    accumulator, grad_dtype = accumulator_of(param), param.grad_dtype if param.is_leaf else param.dtype
+    hooks = param._backward_hooks
+    late_hooks = param._post_accumulate_grad_hooks
+    accumulator = accumulator_of(param)
+    grad_dtype = param.grad_dtype if param.is_leaf else param.dtype
     new.requires_grad_(param.requires_grad)
     if grad_dtype != param.dtype:
         new.grad_dtype = grad_dtype
@@ -118,7 +123,8 @@ def become(param: Tensor, new: Tensor) -> None:
 
 @contextlib.contextmanager
 def _trainable(param: Tensor) -> Iterator[bool]:
-    possible, before = param.is_floating_point() or param.is_complex(), param.requires_grad
+    possible = param.is_floating_point() or param.is_complex()
+    before = param.requires_grad
     param.requires_grad_(possible)
     try:
         yield possible

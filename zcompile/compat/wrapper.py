@@ -24,7 +24,8 @@ def on_disabled_compile(backend: Callable[..., Any], instead: Callable[[Any, dic
 
     @functools.wraps(original)
     def optimize(*args: Any, **kwargs: Any) -> Any:
-        decorator, asked = original(*args, **kwargs), kwargs.get("backend")
+        decorator = original(*args, **kwargs)
+        asked = kwargs.get("backend")
         is_off = isinstance(decorator, torch._dynamo.eval_frame._NullDecorator)
         if not is_off or getattr(asked, "compiler_fn", None) is not backend:
             return decorator
@@ -56,7 +57,8 @@ def compile_shared(context: Any, function: Callable[..., Any], modules: int) -> 
     By default Dynamo does not check that a module without hooks still has none, and would skip one block's own hooks.
     Blocks that turn out to differ each get a graph, before the limit on recompiling applies.
     """
-    own, limit = object.__new__(type(context)), 2 * torch._dynamo.config.recompile_limit + modules
+    own = object.__new__(type(context))
+    limit = 2 * torch._dynamo.config.recompile_limit + modules
     vars(own).update(vars(context))  # `copy.copy` would lose some of the arguments
     patch = _patcher(skip_nnmodule_hook_guards=False, recompile_limit=limit)
     own.enter_exit_hooks = [*context.enter_exit_hooks, patch]

@@ -43,7 +43,8 @@ def _outward_addresses() -> list[str]:
 
 def _nccl_filter(patterns: str) -> Callable[[str], bool]:
     """A list of prefixes. A leading ^ excludes them, and = makes them whole names."""
-    excluded, listed = patterns.startswith("^"), patterns.removeprefix("^")
+    excluded = patterns.startswith("^")
+    listed = patterns.removeprefix("^")
     names = tuple(filter(None, listed.removeprefix("=").split(",")))
     return lambda name: (name in names if listed.startswith("=") else name.startswith(names)) != excluded
 

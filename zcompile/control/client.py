@@ -28,7 +28,11 @@ _GRACE = 0.05  # the share of its time that a rank on its own spends waiting for
 
 class ControlClient:
     def __init__(self, rank: int, names: Sequence[int], server: ShardServer, host: str, token: str, timeout: float):
-        self.rank, self.names, self._server, self._token, self.timeout = rank, names, server, token, timeout
+        self.rank = rank
+        self.names = names
+        self._server = server
+        self._token = token
+        self.timeout = timeout
         self.name = names[rank]  # Messages use this rank's number in the whole job.
         self.active = False  # set by work that sends no ballot, so that waiting peers know of it
         self.failure = ""
@@ -41,7 +45,8 @@ class ControlClient:
         self._stopped = threading.Event()
         self._verdicts: queue.SimpleQueue[Verdict] = queue.SimpleQueue()
         self._freed: deque[list[int]] = deque()
-        self._answered, self._waiting = time.monotonic(), False
+        self._answered = time.monotonic()
+        self._waiting = False
         self._idle: dict[int, Connection] = {}
         self._connections: set[Connection] = set()
         self._loop = asyncio.SelectorEventLoop()
@@ -96,7 +101,8 @@ class ControlClient:
         except KeyboardInterrupt:
             self.abort(f"rank {self.name} was interrupted")  # its verdict would answer the next question
             raise
-        self._answered, self._waiting = time.monotonic(), False
+        self._answered = time.monotonic()
+        self._waiting = False
         self._free()
         return verdict
 
@@ -130,7 +136,8 @@ class ControlClient:
 
         A connection is kept only in a job so small that every rank can serve all the others at once.
         """
-        connection, kept = self._idle.pop(peer, None) or self._connect(peer), False
+        connection = self._idle.pop(peer, None) or self._connect(peer)
+        kept = False
         try:
             if self.failure:
                 raise ConnectionError(self.failure)
@@ -182,13 +189,18 @@ class ControlClient:
         self.timeout = seconds
 
     def _beat(self, on_beat: Callable[[], None]) -> None:
-        active_at, told = time.monotonic(), None
+        active_at = time.monotonic()
+        told = None
         while not self._stopped.wait(_BEAT_SECONDS):
-            compiling, active, self.active, reports = compat.dynamo.compiler_is_busy(), self.active, False, []
+            compiling = compat.dynamo.compiler_is_busy()
+            active = self.active
+            self.active = False
+            reports = []
             if active or compiling:
                 active_at = time.monotonic()
             if self._relay.inquiring and (news := (active_at, compiling, collectives_started())) != told:
-                told, reports = news, [Report(self.rank, time.monotonic() - active_at, *news[1:])]
+                told = news
+                reports = [Report(self.rank, time.monotonic() - active_at, *news[1:])]
             if len(self.names) == 1:
                 self._server.free(self._server.take_dropped())
             elif (dropped := self._server.take_dropped()) or reports or self._relay.has_work:

@@ -36,7 +36,10 @@ class Coordinator:
         self, names: Sequence[int], timeout: Callable[[], float], answer: Callable[[Collection[int], Verdict], None],
         fail: Callable[[str], None],
     ) -> None:  # fmt: skip
-        self._names, self._timeout, self._send, self._fail = names, timeout, answer, fail
+        self._names = names
+        self._timeout = timeout
+        self._send = answer
+        self._fail = fail
         self._waiting: dict[object, _Waiting] = {}
         self._absent: set[int] = set()  # they kept peers waiting in vain, and get little patience until they speak
         self._passed: deque[tuple[str, set[int]]] = deque(maxlen=_HISTORY)  # keys that ranks did alone, latest first
@@ -62,7 +65,8 @@ class Coordinator:
     def hear(self, reports: Iterable[Report]) -> None:
         now = time.monotonic()
         for rank, idle, compiling, started in reports:
-            self._active[rank], self._started[rank] = max(now - idle, self._active.get(rank, 0)), started
+            self._active[rank] = max(now - idle, self._active.get(rank, 0))
+            self._started[rank] = started
             (self._compiling.add if compiling else self._compiling.discard)(rank)
 
     @property
@@ -73,7 +77,8 @@ class Coordinator:
 
     def check(self) -> None:
         """Stop waiting for ranks that have been silent for too long."""
-        now, self.inquiring = time.monotonic(), bool(self._absent)
+        now = time.monotonic()
+        self.inquiring = bool(self._absent)
         for waiting in [] if self._is_complete() else list(self._waiting.values()):
             ballot = waiting.ballot
             soon = min(_INQUIRE_AFTER, ballot.patience / 3) if ballot.need == "try" else self._timeout() / 3
@@ -141,7 +146,8 @@ class Coordinator:
 
     def _decide(self) -> None:
         ballots = [waiting.ballot for waiting in self._waiting.values()]
-        complete, differ = self._is_complete(), len({ballot.key for ballot in ballots}) > 1
+        complete = self._is_complete()
+        differ = len({ballot.key for ballot in ballots}) > 1
         if not (complete or differ):
             return
         late = _late([ballot for ballot in ballots if ballot.need != "exit"])

@@ -10,7 +10,8 @@ import torch
 
 from zcompile import compat
 
-_STEPS, _READS = 5, 2000
+_STEPS = 5
+_READS = 2000
 LIBRARY_FOLDERS = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[1]}{os.sep}")
 
 

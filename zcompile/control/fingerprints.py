@@ -10,7 +10,8 @@ from torch import Tensor
 
 _BITS = {1: torch.uint8, 2: torch.int16}
 _PIECE = 2**22  # bounds the scratch memory
-_LEAST_SAMPLED, _SHORTEST_ROW = 1024, 64
+_LEAST_SAMPLED = 1024
+_SHORTEST_ROW = 64
 
 
 def fingerprint(value: Any) -> Any:

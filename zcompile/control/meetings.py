@@ -148,7 +148,8 @@ class Meetings:
 
     def _attend(self, request: Message) -> Message:
         """Returns the round's outcome, or after a while who is still missing."""
-        rank, (first, size) = request["rank"], request["members"]
+        rank = request["rank"]
+        (first, size) = request["members"]
         with self._changed:
             room = self._rooms.setdefault(size, _Room())
             if "attendance" in request:

@@ -25,10 +25,14 @@ _WORKERS = 8
 
 class PeerTransfers:
     def __init__(self, client: ControlClient, server: ShardServer, comm: Communicator) -> None:
-        self._device, self._streams = comm.device, comm.streams
+        self._device = comm.device
+        self._streams = comm.streams
         group = comm.topology.own if len(client.names) > 1 else (0,)  # the ranks of this replica that exist
-        self._client, self._server, self._group = client, server, group
-        self._rank, world = group.index(client.rank), len(group)
+        self._client = client
+        self._server = server
+        self._group = group
+        self._rank = group.index(client.rank)
+        world = len(group)
         self._peers = [(self._rank + step) % world for step in range(1, world)]
         self._workers = ThreadPoolExecutor(min(_WORKERS, world), "zcompile-request")
         self.pushes = WorkQueue()

@@ -39,7 +39,9 @@ def parent_of(rank: int) -> int:
 
 
 def children_of(rank: int, world: int) -> list[int]:
-    below, children, child = subtree(rank, world), [], rank + 1
+    below = subtree(rank, world)
+    children = []
+    child = rank + 1
     while child in below:
         children.append(child)
         child = subtree(child, world).stop
@@ -62,11 +64,15 @@ class _Link(asyncio.Protocol):
     """Lines of JSON, to and from one neighbour."""
 
     def __init__(self, receive: Callable[[Message], None], lose: Callable[[], None]) -> None:
-        self._receive, self._lose = receive, lose
+        self._receive = receive
+        self._lose = lose
         self.transport: Any = None
         self.opening: Any = None  # the task that makes it, which the loop holds only weakly
-        self.heard, self.said, self.closed = time.monotonic(), 0.0, False
-        self._unread, self._unsent = bytearray(), list[bytes]()
+        self.heard = time.monotonic()
+        self.said = 0.0
+        self.closed = False
+        self._unread = bytearray()
+        self._unsent = list[bytes]()
 
     def connection_made(self, transport: Any) -> None:
         self.transport = transport
@@ -94,8 +100,10 @@ class _Link(asyncio.Protocol):
 
 class Relay:
     def __init__(self, owner: Owner, loop: asyncio.AbstractEventLoop) -> None:
-        self._owner, self._loop = owner, loop
-        rank, world = owner.rank, len(owner.names)
+        self._owner = owner
+        self._loop = loop
+        rank = owner.rank
+        world = len(owner.names)
         self._size = len(subtree(rank, world))
         self._below = {child: subtree(child, world) for child in children_of(rank, world)}
         self._links = {child: self._link(child, self._from_below) for child in self._below}
@@ -103,7 +111,8 @@ class Relay:
         if rank:
             self._links[parent_of(rank)] = self._up = self._link(parent_of(rank), self._from_above)
         self.inquiring = False  # the coordinator wants reports
-        self._failed, self._in_lockstep = False, True
+        self._failed = False
+        self._in_lockstep = True
         self._unanswered = 0  # ranks of the subtree that wait for a verdict
         self._drops: Counter[int] = Counter()  # by this rank, and by whole subtrees below it
         self._ballots: dict[object, Ballot] = {}
@@ -162,7 +171,9 @@ class Relay:
             "dropped": self._dropped,
             "reports": self._reports,
         }
-        self._ballots, self._dropped, self._reports = {}, [], []
+        self._ballots = {}
+        self._dropped = []
+        self._reports = []
         self._send([self._up], message)
 
     # At the root
@@ -192,7 +203,8 @@ class Relay:
 
     def _tell_all(self, message: Message) -> None:
         assert self._coordinator is not None
-        freed, self._dropped = self._dropped, []
+        freed = self._dropped
+        self._dropped = []
         self._from_above(message | {"freed": freed, "inquiring": self._coordinator.inquiring})
 
     # Down
@@ -261,7 +273,8 @@ class Relay:
     async def close(self, reason: str, seconds: float) -> None:
         """Give the neighbours time to hear the last verdict and the true reason, before they see this rank vanish."""
         self.fail(reason)
-        deadline, links = time.monotonic() + seconds, [link for link in self._links.values() if link.opening]
+        deadline = time.monotonic() + seconds
+        links = [link for link in self._links.values() if link.opening]
         await asyncio.gather(*(link.opening for link in links))
         while not all(link.closed for link in links) and time.monotonic() < deadline:
             await asyncio.sleep(0.002)

@@ -34,7 +34,8 @@ class ShardServer:
     def publish(self, version: int) -> None:
         """Say that the writes of `version` are done."""
         with self._changed:
-            self._version, self._written = version, self._streams.record()
+            self._version = version
+            self._written = self._streams.record()
             self._changed.notify_all()
 
     def take_dropped(self) -> list[int]:
@@ -81,7 +82,8 @@ class ShardServer:
         """
         if local.is_cpu or self._staging is None:
             return local
-        streams, copy = self._streams, torch.empty(local.numel(), dtype=local.dtype, device="cpu")
+        streams = self._streams
+        copy = torch.empty(local.numel(), dtype=local.dtype, device="cpu")
         pieces = (flat.view(torch.uint8).split(_STAGING_BYTES) for flat in (local.view(-1), copy))
         streams.claim_thread()
         with self._staging_lock, streams.on("serve"):

@@ -18,7 +18,8 @@ Message = dict[str, Any]
 
 MOST_SERVED = 64  # connections at once. Further ones wait in the socket's backlog
 _LENGTH = struct.Struct("!I")
-_GREETING_BYTES, _GREETING_SECONDS = 256, 60
+_GREETING_BYTES = 256
+_GREETING_SECONDS = 60
 
 
 class Connection:
@@ -78,7 +79,10 @@ class Listener:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         self._socket = socket.create_server((host, 0), family=family, backlog=socket.SOMAXCONN)
         self.address: tuple[str, int] = (host, self._socket.getsockname()[1])
-        self._token, self._serve, self._broken, self._closed = token, serve, broken, False
+        self._token = token
+        self._serve = serve
+        self._broken = broken
+        self._closed = False
         self._threads: dict[Connection, threading.Thread] = {}
         self._slots = threading.Semaphore(MOST_SERVED)
         self._acceptor = start_thread("accept", self._accept)

@@ -95,6 +95,7 @@ class WritePhases:
 
     def on_heartbeat(self) -> None:
         """On the heartbeat's thread: peers must not wait for the end of a step that raised."""
-        version, phase = self.version, self._open
+        version = self.version
+        phase = self._open
         if phase and phase.abandoned and phase is self._open:
             self._server.publish(version)

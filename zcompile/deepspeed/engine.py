@@ -64,11 +64,17 @@ class _Config(dict[str, Any]):
 class Engine(nn.Module):
     def __init__(self, module: nn.Module, optimizer: Optimizer | None, scheduler: Any, settings: Settings) -> None:
         super().__init__()
-        self.module, self.optimizer, self.lr_scheduler, self._settings = module, optimizer, scheduler, settings
+        self.module = module
+        self.optimizer = optimizer
+        self.lr_scheduler = scheduler
+        self._settings = settings
         self.training = module.training
         sharded = sharded_weights(module)[0].model
-        self._options, self.device, self.world_size = sharded.options, sharded.comm.device, dist.get_world_size()
-        self.global_rank, self.local_rank = dist.get_rank(), launchers.local_rank(self.device)
+        self._options = sharded.options
+        self.device = sharded.comm.device
+        self.world_size = dist.get_world_size()
+        self.global_rank = dist.get_rank()
+        self.local_rank = launchers.local_rank(self.device)
         self._runtime = runtime_of(sharded)
         self._precision = sharded.options.param_dtype or settings.precision
         groups = sharded.comm.topology.size // sharded.options.sequence_parallel
@@ -78,7 +84,8 @@ class Engine(nn.Module):
         self._boundary: bool | None = None
         self._norm: Tensor | None = None
         self._applied = self._accumulating = False
-        self._offloaded, self._offloading = set[str](), contextlib.ExitStack()
+        self._offloaded = set[str]()
+        self._offloading = contextlib.ExitStack()
         if optimizer is not None:
             fragments.optimizers.add(optimizer)
             self._set_gradient_factor(functools.partial(_gradient_factor, weakref.ref(self)))
@@ -137,7 +144,8 @@ class Engine(nn.Module):
 
     def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
         """At an accumulation boundary: clip, update, clear the gradients and advance the scheduler."""
-        optimizer, self._applied = self._require_optimizer(), False
+        optimizer = self._require_optimizer()
+        self._applied = False
         if self.is_gradient_accumulation_boundary():
             self.reload_states()
             self._applied = self._unscale_and_clip(optimizer)
@@ -178,7 +186,8 @@ class Engine(nn.Module):
         return self.optimizer
 
     def _report(self) -> None:
-        every, logger = self._settings.get("steps_per_print", 0), self._settings.under("comms_logger.")
+        every = self._settings.get("steps_per_print", 0)
+        logger = self._settings.under("comms_logger.")
         due = bool(every) and self.global_steps % every == 0
         if due and not self.global_rank:
             print(f"step={self.global_steps}, skipped={self.skipped_steps}, lr={self.get_lr()}", flush=True)
@@ -209,13 +218,15 @@ class Engine(nn.Module):
         per_step = self._batch // self._accumulation
         if train_batch_size < 1 or train_batch_size % per_step:
             raise ValueError(f"{train_batch_size} is no multiple of {per_step}, the micro-batches of all ranks.")
-        self._batch, self._accumulation = train_batch_size, train_batch_size // per_step
+        self._batch = train_batch_size
+        self._accumulation = train_batch_size // per_step
 
     def set_train_micro_batch_size(self, micro_batch_size: int) -> None:
         """The accumulation steps stay."""
         if micro_batch_size < 1:
             raise ValueError(f"A micro-batch cannot have {micro_batch_size} samples.")
-        self._batch, self._micro_batch = self._batch // self._micro_batch * micro_batch_size, micro_batch_size
+        self._batch = self._batch // self._micro_batch * micro_batch_size
+        self._micro_batch = micro_batch_size
 
     # Memory
 

@@ -81,7 +81,8 @@ def initialize(
     options = settings.options(model)
     group = startup.process_group(parsed := Options.parse(options))
     size = (sharded.options if (sharded := model_of(model)) else parsed).sequence_parallel
-    readers, reader = max(group.size() // size, 1), group.rank() // size  # a group's ranks read the same samples
+    readers = max(group.size() // size, 1)
+    reader = group.rank() // size  # a group's ranks read the same samples
     _, micro_batch, _ = settings.batch_sizes(readers)
     trains = optimizer is not None or settings.get("optimizer.type") is not None
     if not dist.get_rank():
@@ -102,7 +103,8 @@ def initialize(
         lr_scheduler = lr_scheduler(optimizer)
     elif optimizer is not None and (name := settings.get("scheduler.type")):
         lr_scheduler = schedules.build(name, settings.under("scheduler.params."), optimizer)
-    engine, loader = Engine(model, optimizer, lr_scheduler, settings), None
+    engine = Engine(model, optimizer, lr_scheduler, settings)
+    loader = None
     if training_data is not None:
         streamed = isinstance(training_data, IterableDataset)  # it deals out its own samples
         loader = DataLoader(
@@ -122,10 +124,8 @@ def shard_as(settings: Settings, model: nn.Module, options: Mapping[str, Any], t
     shard(model, **options)
     if settings.autocasts and settings.precision:
         run_under_autocast(model, sharded_weights(model)[0].comm.device.type, settings.precision)
-    master, buffers = (
-        settings.master_dtype,
-        parse_dtype("data_types.buffer_dtype", settings.get("data_types.buffer_dtype")),
-    )
+    master = settings.master_dtype
+    buffers = parse_dtype("data_types.buffer_dtype", settings.get("data_types.buffer_dtype"))
     for name, param in model.named_parameters():
         if (weight := weight_of(param)) and param.is_floating_point() and not hasattr(param, "quant_state"):
             weight.configure(exact=weight.exact or settings.keeps_in_fp32(name))

@@ -66,7 +66,8 @@ class Lion(Optimizer):
             for param in (param for param in group["params"] if param.grad is not None):
                 if not self.state[param]:
                     self.state[param]["exp_avg"] = torch.zeros_like(param)
-                average, (first, second) = self.state[param]["exp_avg"], group["betas"]
+                average = self.state[param]["exp_avg"]
+                (first, second) = group["betas"]
                 param.mul_(1 - group["lr"] * group["weight_decay"])
                 param.add_(average.lerp(param.grad, 1 - first).sign_(), alpha=-group["lr"])
                 average.lerp_(param.grad, 1 - second)
@@ -89,7 +90,8 @@ class MuonWithAdamW(Muon):
             next(r for r in rates if r is not None) for rates in ((muon_lr, lr, 0.02), (adam_lr, lr, 3e-4))
         )
         for_adam = adam([torch.empty(0, device="cpu")], adam_lr, betas, eps, weight_decay, fused=False).defaults
-        given, groups = list(params), []
+        given = list(params)
+        groups = []
         for group in given if isinstance(given[0], dict) else [{"params": given}]:
             members = list(group["params"])
             for use_muon, defaults in ((True, {}), (False, for_adam)):
@@ -112,7 +114,8 @@ class MuonWithAdamW(Muon):
 
     def _update(self) -> None:
         super()._update()
-        self._adam.state, self._adam.param_groups = self.state, [g for g in self.param_groups if not self._takes(g)]
+        self._adam.state = self.state
+        self._adam.param_groups = [g for g in self.param_groups if not self._takes(g)]
         self._adam.step()
 
 

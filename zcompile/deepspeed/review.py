@@ -74,7 +74,8 @@ class Review:
     def _walk(self, section: Mapping[str, Any], rules: Mapping[str, Any], prefix: str, stored: str = "") -> None:
         for spelt, value in section.items():
             name = SPELLINGS.get(spelt, str(spelt))
-            key, rule = f"{prefix}{spelt}", rules.get(name)
+            key = f"{prefix}{spelt}"
+            rule = rules.get(name)
             if name in BUILT and not prefix:
                 continue
             if rule is None:
@@ -117,7 +118,8 @@ class Review:
 
     def _built(self, key: str, given: Any, find: Callable[[str], Any], trial: Callable[..., Any]) -> None:
         """An optimizer or a scheduler. It is built once, for a trial."""
-        section, refusals = self._section(key, given), len(self.refusals)
+        section = self._section(key, given)
+        refusals = len(self.refusals)
         for name in sorted(section.keys() - {"type", "params", "legacy_fusion"}):
             if isinstance(section[name], str) and not nearest(name, ["type"]):
                 self._note(f"{key}.{name}", section[name], "ignored", UNKNOWN)
@@ -132,7 +134,8 @@ class Review:
             return self._note(f"{key}.type", kind, "refused", str(error))
         self.values[f"{key}.type"] = str(kind).strip()
         self._note(f"{key}.type", kind, "honoured")
-        params, known = self._section(f"{key}.params", section.get("params")), [item.name for item in signature]
+        params = self._section(f"{key}.params", section.get("params"))
+        known = [item.name for item in signature]
         self._off_if_null |= {f"{key}.params.{item.name}": False for item in signature if item.default is True}
         rules = dict.fromkeys(known, Rule(argument, lambda _: ("honoured", "")))
         self._walk(params, rules, f"{key}.params.", f"{key}.params.")
@@ -163,7 +166,8 @@ class Review:
         self._note(f"zcompile.{name}", value, "honoured")
 
     def _combinations(self) -> None:
-        get, refused = self.values.get, {finding.key for finding in self.refusals}
+        get = self.values.get
+        refused = {finding.key for finding in self.refusals}
         total, micro, steps = map(get, BATCH_KEYS)
         if total is None and micro is None and not refused.intersection(BATCH_KEYS):
             self._note(BATCH_KEYS[1], None, "refused", f"it is needed, or else {BATCH_KEYS[0]}")

@@ -85,7 +85,8 @@ class LossScale:
         if not self.window:
             return
         if overflow:
-            self.overflows, self.calm = self.overflows + 1, 0
+            self.overflows = self.overflows + 1
+            self.calm = 0
             if self.overflows >= self.hysteresis:
                 if self.scale <= self.least:
                     raise FloatingPointError(

@@ -20,7 +20,8 @@ Rates = float | list[float]
 class Schedule:
     def __init__(self, optimizer: Optimizer, settings: Callable[[int, int], dict[str, Any]], last: int) -> None:
         """`settings` takes the count of steps and a group's index."""
-        self.optimizer, self._settings = optimizer, settings
+        self.optimizer = optimizer
+        self._settings = settings
         self.step(whole(-1)(last))
 
     def step(self, last_batch_iteration: int | None = None) -> None:
@@ -51,7 +52,8 @@ def _per_group(optimizer: Optimizer, value: Rates) -> list[float]:
 
 def _warm_up(length: int, kind: str, after: Callable[[int, int], float]) -> Callable[[int], float]:
     """The share of the way up. `after` takes the count of steps and the warm-up's length."""
-    length, logarithmic = max(2, whole()(length)), choice("log", "linear")(kind) == "log"
+    length = max(2, whole()(length))
+    logarithmic = choice("log", "linear")(kind) == "log"
 
     def share(count: int) -> float:
         if count > length:
@@ -62,7 +64,8 @@ def _warm_up(length: int, kind: str, after: Callable[[int, int], float]) -> Call
 
 
 def _between(optimizer: Optimizer, low: Rates, high: Rates, share: Callable[[int], float], last: int) -> Schedule:
-    lows, highs = _per_group(optimizer, low), _per_group(optimizer, high)
+    lows = _per_group(optimizer, low)
+    highs = _per_group(optimizer, high)
     return Schedule(optimizer, lambda count, n: {"lr": lows[n] + (highs[n] - lows[n]) * share(count)}, last)
 
 
@@ -88,7 +91,9 @@ def warmup_cosine(
     optimizer: Optimizer, total_num_steps: int, warmup_min_ratio: float = 0.0, warmup_num_steps: int = 1000,
     cos_min_ratio: float = 0.0001, warmup_type: str = "log", last_batch_iteration: int = -1,
 ) -> Schedule:  # fmt: skip
-    total, start, end = whole(1)(total_num_steps), number(warmup_min_ratio), number(cos_min_ratio)
+    total = whole(1)(total_num_steps)
+    start = number(warmup_min_ratio)
+    end = number(cos_min_ratio)
 
     def fall(count: int, up: int) -> float:
         return math.cos(math.pi / 2 * min(1, (count - up) / max(1, total - up))) ** 2
@@ -106,7 +111,8 @@ def range_test(
     optimizer: Optimizer, lr_range_test_min_lr: Rates = 1e-3, lr_range_test_step_size: int = 2000,
     lr_range_test_step_rate: float = 1.0, lr_range_test_staircase: bool = False, last_batch_iteration: int = -1,
 ) -> Schedule:  # fmt: skip
-    size, rate = whole(1)(lr_range_test_step_size), number(lr_range_test_step_rate)
+    size = whole(1)(lr_range_test_step_size)
+    rate = number(lr_range_test_step_rate)
 
     def growth(count: int) -> float:
         return 1 + rate * (count // size if lr_range_test_staircase else count / size)
@@ -120,13 +126,16 @@ def one_cycle(
     cycle_second_stair_count: int | None = None, decay_step_size: int = 0, cycle_momentum: bool = True,
     cycle_min_mom: Rates = 0.8, cycle_max_mom: Rates = 0.9, decay_mom_rate: float = 0.0, last_batch_iteration: int = -1,
 ) -> Schedule:  # fmt: skip
-    up, up_stairs = whole(1)(cycle_first_step_size), whole()(cycle_first_stair_count)
+    up = whole(1)(cycle_first_step_size)
+    up_stairs = whole()(cycle_first_stair_count)
     down = up if cycle_second_step_size is None else whole()(cycle_second_step_size)
     down_stairs = up_stairs if cycle_second_stair_count is None else whole()(cycle_second_stair_count)
     lows, highs, slow, fast = (
         _per_group(optimizer, v) for v in (cycle_min_lr, cycle_max_lr, cycle_min_mom, cycle_max_mom)
     )
-    period, lr_decay, momentum_decay = number(decay_step_size), number(decay_lr_rate), number(decay_mom_rate)
+    period = number(decay_step_size)
+    lr_decay = number(decay_lr_rate)
+    momentum_decay = number(decay_mom_rate)
 
     def settings(count: int, n: int) -> dict[str, Any]:
         place = count % (up + down) if count <= up + down else 0

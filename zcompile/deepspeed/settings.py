@@ -23,7 +23,8 @@ from zcompile.transforms import selection
 from zcompile.transforms.precision import listed_as_fp32
 
 _log = logging.getLogger("zcompile")
-_LR, _PEAK = "optimizer.params.lr", "scheduler.params.warmup_max_lr"
+_LR = "optimizer.params.lr"
+_PEAK = "scheduler.params.warmup_max_lr"
 # DeepSpeed's defaults for these suit no particular job.
 _NEEDED = (
     _LR,
@@ -48,7 +49,8 @@ class Settings:
         self.config = config
         self._review = review = Review({key: value for key, value in config.items() if key not in replaced})
         review.require_runnable()
-        self.get, self.under = review.values.get, review.under
+        self.get = review.values.get
+        self.under = review.under
         self.notes = [f"{key} is replaced by the one that was passed in" for key in replaced if config.get(key)]
         noteworthy = (UNKNOWN, NOT_WRITTEN, NOT_RECOMPUTED)
         self.notes += [f"ignoring {finding}" for finding in review.findings if finding.note.startswith(noteworthy)]
@@ -56,7 +58,8 @@ class Settings:
         self._fp32_patterns = self.get("data_types.keep_in_fp32_modules", listed_as_fp32(model, self.precision))
 
     def _resolve(self, model: nn.Module, supplied: Mapping[str, Any]) -> None:
-        values, dtypes = self._review.values, {param.dtype for param in model.parameters()}
+        values = self._review.values
+        dtypes = {param.dtype for param in model.parameters()}
         autos = [key for key, value in values.items() if value == AUTO and not key.startswith("zcompile.")]
         known = {key: value for key, value in values.items() if key not in autos}
         bf16 = torch.bfloat16 in dtypes and not known.get("fp16.enabled")
@@ -125,7 +128,8 @@ class Settings:
 
     def options(self, model: nn.Module) -> dict[str, Any]:
         """Those that the config decides. Its `zcompile` section has the last word."""
-        get, zero = self.get, self.under("zero_optimization.")
+        get = self.get
+        zero = self.under("zero_optimization.")
         parameters = (
             zero.get("offload_param.device") == "cpu" or zero.get("cpu_offload_param") or zero.get("cpu_offload_params")
         )
@@ -161,7 +165,8 @@ class Settings:
 
     def mesh_option(self) -> dict[str, DeviceMesh]:
         """All ranks ask together, once there is a process group."""
-        size, world = self.get("zero_optimization.mics_shard_size", 0), dist.get_world_size()
+        size = self.get("zero_optimization.mics_shard_size", 0)
+        world = dist.get_world_size()
         if not 0 < size < world or self.get("zcompile.mesh"):
             return {}
         if world % size:
@@ -174,7 +179,8 @@ class Settings:
         keys = ("leaf_module.classes", "leaf_module.names", "leaf_module.name_suffixes", "leaf_module_names")
         wanted = [item for key in keys for item in self.get(f"zero_optimization.{key}", ())]
         wanted += self.get("leaf_module_names", ())
-        suffixes, leaves = self.get("zero_optimization.leaf_module.name_suffixes", ()), []
+        suffixes = self.get("zero_optimization.leaf_module.name_suffixes", ())
+        leaves = []
         for item in wanted:
             found = [
                 name

@@ -64,7 +64,8 @@ class Init(contextlib.ContextDecorator):
         config_dict_or_path: _Config = None, config: _Config = None, enabled: bool = True,
         dtype: torch.dtype | None = None, mpu: None = None,
     ) -> None:  # fmt: skip
-        self._enabled, self._blocks = enabled, list[contextlib.AbstractContextManager[None]]()
+        self._enabled = enabled
+        self._blocks = list[contextlib.AbstractContextManager[None]]()
         if not enabled:
             return
         if mpu is not None or data_parallel_group not in (None, dist.group.WORLD):
@@ -124,7 +125,8 @@ class GatheredParameters:
         fwd_module: nn.Module | None = None, enabled: bool = True,
     ) -> None:  # fmt: skip
         given = [] if not enabled else [params] if params is None or isinstance(params, Tensor) else params
-        self._params, self._modifier = [param for param in given if param is not None], modifier_rank
+        self._params = [param for param in given if param is not None]
+        self._modifier = modifier_rank
         self._stack = contextlib.ExitStack()
 
     def __enter__(self) -> None:

@@ -88,7 +88,8 @@ class Accelerator(GroupAccelerator):
         if not getattr(self.ddp_handler, "broadcast_buffers", True) and "broadcast_buffers" not in self._recipe.options:
             shard(model, broadcast_buffers=False)
         sharded = sharded_weights(model)[0].model
-        comm, self._group_size = sharded.comm, max(self._group_size, sharded.options.sequence_parallel)
+        comm = sharded.comm
+        self._group_size = max(self._group_size, sharded.options.sequence_parallel)
         if (comm.device.type, comm.topology.size) != (self.device.type, self.state.num_processes):
             raise ShardingError(
                 f"{type(model).__name__} averages gradients over {comm.topology.size} ranks on {comm.device.type}, but "
@@ -138,7 +139,8 @@ class Accelerator(GroupAccelerator):
         state = self._sharded_state()
         if state is None:
             return super().save_state(*args, **kwargs)
-        models, hooks = self._models, list(self._save_model_state_pre_hook.values())
+        models = self._models
+        hooks = list(self._save_model_state_pre_hook.values())
         edited = StateDicts(state[0])
         edited.optimizer_states = [(optimizer, optimizer.state_dict()) for optimizer in state[1]]
 
@@ -160,7 +162,8 @@ class Accelerator(GroupAccelerator):
         state = self._sharded_state()
         if state is None:
             return super().load_state(*args, **kwargs)
-        models, hooks = self._models, list(self._load_model_state_pre_hook.values())
+        models = self._models
+        hooks = list(self._load_model_state_pre_hook.values())
 
         def run_hooks_and_load(_models: object, folder: str) -> None:
             """It comes before Accelerate's own loading, so a refusal changes nothing of that."""

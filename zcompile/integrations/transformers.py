@@ -83,7 +83,8 @@ class TrainerMixin(_Base):
 
     def _build_accelerator_args(self, **kwargs: Any) -> dict[str, Any]:
         if self.args.torch_compile_backend == "zero3":  # Accelerate takes only the names that it knows
-            self.args.torch_compile, self.args.torch_compile_backend = False, None
+            self.args.torch_compile = False
+            self.args.torch_compile_backend = None
         return super()._build_accelerator_args(**kwargs)
 
     def create_accelerator_and_postprocess(self) -> None:
@@ -160,7 +161,8 @@ class TrainerMixin(_Base):
             super()._save_checkpoint(model, trial, *args, **kwargs)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        folder, optimizer = Path(output_dir, SUBFOLDER), unwrapped(self.optimizer)
+        folder = Path(output_dir, SUBFOLDER)
+        optimizer = unwrapped(self.optimizer)
         save(folder, self._checkpointed(), optimizer, None, keep=1, node_local=self.args.save_on_each_node)
         if self.args.should_save:
             torch.save(_StopsTheStockTrainer(), Path(output_dir, OPTIMIZER_NAME))
@@ -175,7 +177,8 @@ class TrainerMixin(_Base):
         """Beside adapters, frozen weights would be nearly all of each checkpoint."""
         if not has_adapters(self.model):
             return self.model
-        stepped, part = {param for group in self.optimizer.param_groups for param in group["params"]}, nn.Module()
+        stepped = {param for group in self.optimizer.param_groups for param in group["params"]}
+        part = nn.Module()
         for name, param in self.model.named_parameters():
             if param in stepped:
                 *path, key = name.split(".")

@@ -14,7 +14,9 @@ from zcompile.errors import ConfigError
 from zcompile.launch import files, node, slots
 from zcompile.launch.ssh import Ssh
 
-_HOSTFILE, _PORT, _VISIBLE = Path("/job/hostfile"), 29500, "CUDA_VISIBLE_DEVICES"
+_HOSTFILE = Path("/job/hostfile")
+_PORT = 29500
+_VISIBLE = "CUDA_VISIBLE_DEVICES"
 # Variables go to every host by the start of their names. The first five are DeepSpeed's.
 _FORWARDED = (
     *("MLFLOW", "MV2", "NCCL", "PYTHON", "UCX"),
@@ -86,7 +88,8 @@ def _launch(args: argparse.Namespace) -> int:
     if args.node_rank >= 0 and not args.no_ssh:
         raise ConfigError("--node_rank needs --no_ssh.")
     ssh = Ssh(args.ssh_port, args.venv_script) if (len(chosen) > 1 or args.force_multi) and not args.no_ssh else None
-    from_files, first = files.read_variables(), next(iter(chosen))
+    from_files = files.read_variables()
+    first = next(iter(chosen))
     if len(chosen) > 1 and not args.master_addr:
         args.master_addr = ssh.address_of(first) if ssh else first
     nodes = {host: _node(args, chosen, host, from_files) for host in chosen}
@@ -105,7 +108,9 @@ def _hosts(args: argparse.Namespace) -> dict[str, int]:
 
 
 def _node(args: argparse.Namespace, chosen: dict[str, list[int]], host: str, from_files: dict[str, str]) -> node.Node:
-    index, own, address = list(chosen).index(host), chosen[host], args.master_addr or "127.0.0.1"
+    index = list(chosen).index(host)
+    own = chosen[host]
+    address = args.master_addr or "127.0.0.1"
     flags = [f"--nnodes={len(chosen)}", f"--nproc-per-node={len(own)}"]
     if len(chosen) > 1 or args.master_port or args.master_addr:
         flags += [f"--node-rank={index}", f"--master-addr={address}", f"--master-port={args.master_port or _PORT}"]

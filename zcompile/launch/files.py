@@ -31,7 +31,8 @@ def read_hostfile(path: Path) -> dict[str, int]:
 
 def read_variables() -> dict[str, str]:
     """Those of the home folder's file, and over them those of the current folder's."""
-    name, variables = os.environ.get("DS_ENV_FILE", ".deepspeed_env"), {}
+    name = os.environ.get("DS_ENV_FILE", ".deepspeed_env")
+    variables = {}
     paths = [path for folder in (Path.home(), Path()) if (path := folder / name).exists()]
     if "DS_ENV_FILE" in os.environ and not paths:
         raise ConfigError(f"DS_ENV_FILE names {name}, which is in neither the home folder nor this one.")

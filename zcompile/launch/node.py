@@ -83,7 +83,8 @@ def _stop_at_the_end_of(connection: int) -> None:
 
 
 if __name__ == "__main__":
-    given, connection = Node(**json.loads(sys.stdin.readline())), os.dup(0)
+    given = Node(**json.loads(sys.stdin.readline()))
+    connection = os.dup(0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(STOPPED))  # until torchrun has its own handler
     threading.Thread(target=_stop_at_the_end_of, args=[connection], daemon=True).start()

@@ -67,7 +67,8 @@ def _stop(connections: list[subprocess.Popen[bytes]]) -> list[int]:
     for connection in connections:
         assert connection.stdin
         connection.stdin.close()
-    deadline, statuses = time.monotonic() + _GRACE_SECONDS, []
+    deadline = time.monotonic() + _GRACE_SECONDS
+    statuses = []
     for connection in connections:
         try:
             statuses.append(status_of(connection.wait(max(deadline - time.monotonic(), 0))))

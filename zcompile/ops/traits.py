@@ -76,7 +76,8 @@ class Operator:
 
 @functools.cache
 def describe(op: compat.tensors.OpOverload) -> Operator:
-    schema, name = compat.tensors.schema(op), op.overloadpacket.__name__
+    schema = compat.tensors.schema(op)
+    name = op.overloadpacket.__name__
     written = {arg.name for arg in schema.arguments if arg.alias_info is not None and arg.alias_info.is_write}
     if op.namespace == "c10d" and name.endswith("_"):  # these schemas do not say so
         written.add(schema.arguments[0].name)

@@ -84,11 +84,13 @@ def _stand_in_class(kind: Any) -> type:
 @compiler.disable
 def _local_groups(stand_in: Any) -> list[dict[str, Any]]:
     """In the step's write phase. A moment is a wrapper of the whole shape, whose inner tensors are sharded."""
-    optimizer, groups = stand_in._whole, []
+    optimizer = stand_in._whole
+    groups = []
     for group in optimizer.param_groups:
         groups.append(own := group | {"params": []})
         for param in (param for param in group["params"] if param.grad is not None):
-            state, local = optimizer.state[param], param
+            state = optimizer.state[param]
+            local = param
             if covers_shard(param):
                 state.setdefault("step", torch.tensor(0.0, device="cpu"))
                 keys = ("exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * group["amsgrad"])
@@ -107,7 +109,8 @@ def _local_groups(stand_in: Any) -> list[dict[str, Any]]:
 
 def _as_moment(optimizer: Any, param: Tensor, key: str, value: Any) -> Tensor:
     """From None, or from any tensor. It is quantized if its blocks line up."""
-    like, block = shard_of(param), optimizer.block_size
+    like = shard_of(param)
+    block = optimizer.block_size
     quantized = param.numel() >= 4096 and not param.numel() % block and like.layout.in_blocks(block)
     if value is not None and covers_shard(getattr(value, "scale", None) if quantized else value):
         return value
@@ -125,7 +128,8 @@ def _as_moment(optimizer: Any, param: Tensor, key: str, value: Any) -> Tensor:
 
 def _sharded(optimizer: Any, param: Tensor, key: str, value: Any = None) -> Tensor:
     """With this rank's share of a whole quantized `value`, or with zeros."""
-    like, whole = shard_of(param), _template(optimizer, param, key)
+    like = shard_of(param)
+    whole = _template(optimizer, param, key)
     block = optimizer._subclass_zeros(
         like.local.new_empty(optimizer.block_size), key == "exp_avg", optimizer.block_size
     )

@@ -51,7 +51,8 @@ class _Matrix(NamedTuple):
 
     def spans(self) -> list[tuple[slice, int]]:
         """Its elements in order: runs of ranks that hold equally many, and how many that is."""
-        chunk, holders = self.shard.layout.chunk, self.holders
+        chunk = self.shard.layout.chunk
+        holders = self.holders
         first = min((holders[0] + 1) * chunk - self.start, self.size)
         last = (self.size - first) - max(len(holders) - 2, 0) * chunk
         runs = [
@@ -79,7 +80,8 @@ def transform(shards: Sequence[Shard], function: Function) -> None:
 
 
 def _transform(comm: Communicator, shards: list[Shard], function: Function) -> None:
-    rank, replicas = comm.shard_rank, comm.replicate_group
+    rank = comm.shard_rank
+    replicas = comm.replicate_group
     found = [
         _Matrix(shard, start, shape)
         for shard in shards
@@ -98,7 +100,8 @@ def _transform(comm: Communicator, shards: list[Shard], function: Function) -> N
         elif len(matrices[0].holders) > 1:
             _run_round(comm, matrices, function)
         else:
-            (matrix,), flat = matrices, matrices[0].local(rank)
+            (matrix,) = matrices
+            flat = matrices[0].local(rank)
             flat.view(matrix.shape).copy_(function(matrix.shard, flat.to(comm.device).view(matrix.shape)))
     rows = [shard.local.view(-1) for shard in shards if shard.local.numel() and replicas.world > 1]
     if flats := [flat.to(comm.device) for flat in rows]:  # each element is zero on all replicas but one
@@ -109,10 +112,12 @@ def _transform(comm: Communicator, shards: list[Shard], function: Function) -> N
 
 
 def _run_round(comm: Communicator, matrices: list[_Matrix], function: Function) -> None:
-    rank, width = comm.shard_rank, max(matrix.width for matrix in matrices)
+    rank = comm.shard_rank
+    width = max(matrix.width for matrix in matrices)
     rows = torch.empty((comm.world, width), dtype=matrices[0].shard.local.dtype, device=comm.device)
     parts = [(matrix.local(rank), row) for matrix, row in zip(matrices, rows)]
-    places, locals_ = [row[: len(local)] for local, row in parts], [local for local, _ in parts]
+    places = [row[: len(local)] for local, row in parts]
+    locals_ = [local for local, _ in parts]
     compat.tensors.foreach_copy_(places, locals_)
     arrived = _exchange(comm, rows, torch.empty_like(rows))
     if rank < len(matrices):

@@ -68,7 +68,8 @@ class Muon(torch.optim.Muon):
             )
 
     def _direction(self, param: Any, group: dict[str, Any]) -> Tensor:
-        grad, state = param.grad, self.state[param]
+        grad = param.grad
+        state = self.state[param]
         if "momentum_buffer" not in state:
             state["momentum_buffer"] = torch.zeros_like(grad)
         average = state["momentum_buffer"].lerp_(grad, 1 - group["momentum"])

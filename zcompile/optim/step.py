@@ -151,7 +151,8 @@ def _begin(runtime: Runtime, pairs: _Pairs, optimizer: Optimizer, frame: FrameTy
 @compiler.disable
 @uninterrupted
 def _leave(optimizer: Optimizer) -> None:
-    frame, runtimes = compat.frames.optimizer_step_frame(), _by_runtime(optimizer)
+    frame = compat.frames.optimizer_step_frame()
+    runtimes = _by_runtime(optimizer)
     if runtimes and low_bit.is_bitsandbytes(optimizer) and all(runtime.write_phase for runtime in runtimes):
         low_bit.shard_scales(optimizer)
     for runtime, pairs in runtimes.items():

@@ -110,7 +110,8 @@ compat.tensors.allow_foreach(ShardedDTensor)
 class _FullTensor(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: ShardedDTensor, grad_placements: Any) -> Tensor:
-        ctx.like, ctx.placements = tensor, grad_placements
+        ctx.like = tensor
+        ctx.placements = grad_placements
         return full_tensor(tensor, compat.distributed.local_of(tensor).detach().full_tensor())
 
     @staticmethod
@@ -187,7 +188,8 @@ def place_part(wrapper: Any, part: LocalPart) -> LocalPart:
     """Blocks of the local part, as blocks of the whole."""
     if not is_tp_sharded(wrapper):
         return LocalPart(part.blocks, wrapper.shape)
-    dim, blocks = wrapper.placements[0].dim, {}
+    dim = wrapper.placements[0].dim
+    blocks = {}
     for offsets, block in part.blocks.items():
         if block.numel() or not wrapper.device_mesh.get_local_rank():
             blocks[(*offsets[:dim], offsets[dim] + _start(wrapper), *offsets[dim + 1 :])] = block
@@ -199,7 +201,8 @@ def is_tp_sharded(wrapper: Any) -> bool:
 
 
 def _start(wrapper: Any) -> int:
-    mesh, size = wrapper.device_mesh, wrapper.shape[wrapper.placements[0].dim]
+    mesh = wrapper.device_mesh
+    size = wrapper.shape[wrapper.placements[0].dim]
     return min(-(-size // mesh.size()) * mesh.get_local_rank(), size)
 
 
@@ -263,13 +266,15 @@ def _on_parts(operator: Operator, bound: dict[str, Any], positional: int, target
 
 
 def _norms(operator: Operator, bound: dict[str, Any], positional: int) -> Any:
-    tensors, order = bound["self"] if operator.listwise else [bound["self"]], bound.get("ord", 2)
+    tensors = bound["self"] if operator.listwise else [bound["self"]]
+    order = bound.get("ord", 2)
     locals_ = [compat.distributed.local_of(tensor) for tensor in tensors]
     filled = [local if local.numel() else local.new_full((1,), torch.inf if order < 0 else 0) for local in locals_]
     found = operator.call(bound | {"self": filled if operator.listwise else filled[0]}, positional)
     norms = list(found) if operator.listwise else [found]
     if cut := [index for index, tensor in enumerate(tensors) if is_tp_sharded(tensor)]:
-        group, mine = tensors[cut[0]].device_mesh.get_group(), torch.stack([norms[index] for index in cut])
+        group = tensors[cut[0]].device_mesh.get_group()
+        mine = torch.stack([norms[index] for index in cut])
         parts = mine.new_empty(group.size(), len(cut))
         compat.distributed.all_gather_single(parts.view(-1), mine, group)
         for index, total in zip(cut, combine(parts, order)):
@@ -279,7 +284,10 @@ def _norms(operator: Operator, bound: dict[str, Any], positional: int) -> Any:
 
 def rebuilder(wrapper: Any) -> Any:
     """For a compiled graph, which reads the local part: the function that makes the DTensor from it."""
-    mesh, placements, shape, stride = wrapper.device_mesh, wrapper.placements, wrapper.shape, wrapper.stride()
+    mesh = wrapper.device_mesh
+    placements = wrapper.placements
+    shape = wrapper.shape
+    stride = wrapper.stride()
 
     def from_local(local: Tensor) -> Tensor:
         return DTensor.from_local(local, mesh, placements, shape=shape, stride=stride)

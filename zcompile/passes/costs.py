@@ -31,10 +31,12 @@ def write_costs(graph: fx.Graph, plan: Plan) -> fx.Graph:
     for begin in calls(graph, library.begin):
         try:
             sizes = _Sizes(graph)
-            rows, inputs = _rows(graph, _storage(graph, plan.fuses), sizes), list(sizes.inputs.values())
+            rows = _rows(graph, _storage(graph, plan.fuses), sizes)
+            inputs = list(sizes.inputs.values())
         except Exception:  # a poor estimate costs speed, and a failed compile the job
             _log.warning("A graph's memory and compute cannot be estimated, so the plan omits them.", exc_info=True)
-            rows, inputs = [_Row() for node in graph.nodes if node.target in _EDGES], []
+            rows = [_Row() for node in graph.nodes if node.target in _EDGES]
+            inputs = []
         begin.update_arg(2, format_profile([(row.figures(), row.span) for row in rows]))
         begin.update_arg(3, inputs)
     return graph
@@ -79,7 +81,8 @@ class _Sizes:
         if expression not in self._known:
             terms: Polynomial = defaultdict(float)
             for term in sympy.Add.make_args(sympy.expand(expression)):
-                coefficient, product = 1.0, []
+                coefficient = 1.0
+                product = []
                 for factor in sympy.Mul.make_args(term):
                     root, power = factor.as_base_exp()
                     if root in self._indices and power.is_Integer and power > 0:
@@ -108,7 +111,8 @@ def _storage(graph: fx.Graph, fuses: bool) -> dict[fx.Node, set[fx.Node]]:
 
 
 def _is_fused_away(node: fx.Node) -> bool:
-    users, pending = [], list(node.users)
+    users = []
+    pending = list(node.users)
     while pending:
         user = pending.pop()
         if viewed(user):

@@ -34,9 +34,11 @@ def _buckets(graph: fx.Graph, found: list[fx.Node], plan: Plan) -> list[_Bucket]
     uses = [(marker, reader) for marker in found for reader in dict.fromkeys(readers(marker))]
     buckets: list[_Bucket] = []
     held: dict[int, tuple[_Bucket, int]] = {}  # weight -> its bucket, and the bytes gathered up to its last use
-    cutter, total = Cutter(plan.buckets.nbytes, capped=True, riders=True), 0
+    cutter = Cutter(plan.buckets.nbytes, capped=True, riders=True)
+    total = 0
     for marker, reader in sorted(uses, key=lambda use: (position[use[1]], use[0].args[1])):
-        index, size = marker.args[1], nbytes(marker)
+        index = marker.args[1]
+        size = nbytes(marker)
         assert isinstance(index, int)
         if index in held and total - held[index][1] <= plan.buckets.reuse_distance:
             bucket = held[index][0]

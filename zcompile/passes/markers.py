@@ -34,7 +34,8 @@ gradient = define("gradient(Tensor grad, Tensor handle, int index) -> Tensor", _
 class _Tracked(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, anchor: Tensor, handle: Tensor, index: int, sum_dtype: torch.dtype, *read: Any) -> Tensor:
-        ctx.marker, ctx.sum_dtype = (handle, index), sum_dtype
+        ctx.marker = (handle, index)
+        ctx.sum_dtype = sum_dtype
         return _read(handle, index, anchor.device, *read)
 
     @staticmethod
@@ -86,7 +87,8 @@ def mark_parameters(
     """A copy of Dynamo's graph that takes `anchor` and `handle`, and then its inputs other than `params`."""
     marked = compat.dynamo.copy_graph(graph_module)
     graph = marked.graph
-    inputs, position = graph.find_nodes(op="placeholder"), {node: index for index, node in enumerate(graph.nodes)}
+    inputs = graph.find_nodes(op="placeholder")
+    position = {node: index for index, node in enumerate(graph.nodes)}
     outside = _outside_transforms(graph)
     new = [compat.dynamo.add_input(graph, "handle", handle), compat.dynamo.add_input(graph, "anchor", anchor)][::-1]
     for index, param in enumerate(params):
@@ -107,7 +109,9 @@ def mark_parameters(
 
 def _outside_transforms(graph: fx.Graph) -> dict[fx.Node, fx.Node]:
     """For each node itself, or the start of the outermost `torch.func` transform that it is in."""
-    starts, depth, start = {}, 0, None
+    starts = {}
+    depth = 0
+    start = None
     for node in graph.nodes:
         starts[node] = start = start if depth else node
         depth += compat.dynamo.enters_transform(node) - compat.dynamo.leaves_transform(node)

@@ -11,7 +11,8 @@ from zcompile.planning.schedule import gather_starts, window_bytes, window_cost
 
 
 def prefetch(graph: fx.Graph, plan: Plan) -> fx.Graph:
-    gathers, waits = calls(graph, library.allgather), calls(graph, library.wait)
+    gathers = calls(graph, library.allgather)
+    waits = calls(graph, library.wait)
     costs = [window_cost(gather.meta["zcompile_bytes"], plan.buckets.nbytes) for gather in gathers]
     starts = gather_starts(costs, window_bytes(plan.buckets.prefetch_depth, plan.buckets.nbytes))
     for number, (gather, start) in enumerate(zip(gathers, starts)):

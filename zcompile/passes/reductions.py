@@ -56,13 +56,15 @@ def _unshared(graph: fx.Graph, marker: fx.Node) -> fx.Node:
 
 def _drop_markers(graph: fx.Graph, found: list[fx.Node]) -> None:
     """Autograd summed the markers' results as the anchor's gradient. It needs none."""
-    doomed, pending = set(found), list(found)
+    doomed = set(found)
+    pending = list(found)
     while pending:
         for user in pending.pop().users:
             if user.op != "output" and user not in doomed:
                 doomed.add(user)
                 pending.append(user)
-    output, position = graph.output_node(), positions(graph)
+    output = graph.output_node()
+    position = positions(graph)
     ordered = sorted(doomed, key=position.__getitem__, reverse=True)
     for total in (node for node in ordered if output in node.users):
         value = total.meta["val"]

@@ -13,7 +13,8 @@ from zcompile.passes.plan import Plan
 
 def place_releases(graph: fx.Graph, plan: Plan) -> fx.Graph:
     """Weights that are last used between the same two waits share a node, which leaves the compiler free to fuse."""
-    position, waits = positions(graph), calls(graph, library.wait)
+    position = positions(graph)
+    waits = calls(graph, library.wait)
     edges = [position[wait] for wait in waits]
     groups: dict[int, list[tuple[fx.Node, fx.Node]]] = {}
     for weight in calls(graph, library.take):

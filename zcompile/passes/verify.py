@@ -37,7 +37,10 @@ def verify(graph: fx.Graph, plan: Plan) -> fx.Graph:
 
 def _check_schedule(begin: Any, position: dict[fx.Node, int]) -> None:
     steps = parse_schedule(begin.args[1])
-    started, in_flight, arrived, reduced = 0, deque[tuple[int, ...]](), set[int](), Counter[int]()
+    started = 0
+    in_flight = deque[tuple[int, ...]]()
+    arrived = set[int]()
+    reduced = Counter[int]()
     for node in sorted(begin.users, key=position.__getitem__):
         if node.target is library.take:
             _require(node.args[1] in arrived, f"weight {node.args[1]} is used before its wait")

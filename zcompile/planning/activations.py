@@ -25,10 +25,12 @@ class _Span(NamedTuple):
 
 def with_activations(trace: Trace, modes: Mapping[int, Activations] | None) -> Trace:
     """A block that `modes` leaves out takes its least. With None, each does what it did."""
-    spans, events = _spans(trace.events), trace.events
+    spans = _spans(trace.events)
+    events = trace.events
     if not spans:
         return trace
-    changes, repeated = [0] * (len(events) + 1), dict[int, _Span]()
+    changes = [0] * (len(events) + 1)
+    repeated = dict[int, _Span]()
     multiplied: dict[int, BlockCall] = {}  # by the event at which its products are computed again
     for span in spans:
         call = span.call
@@ -66,7 +68,9 @@ def upgrades(trace: Trace, hardware: HardwareProfile) -> list[Upgrade]:
     Nor does one keep its products while another runs again whole: they are most of its memory, and less of its time.
     Keeping is ranked by the time that it saves for each byte. Of equals the last come first: theirs stay shortest.
     """
-    seconds, nbytes, calls = defaultdict[int, float](float), defaultdict[int, int](int), dict[int, BlockCall]()
+    seconds = defaultdict[int, float](float)
+    nbytes = defaultdict[int, int](int)
+    calls = dict[int, BlockCall]()
     for span in reversed(_spans(trace.events)):
         if span.call.least < span.call.most:
             calls.setdefault(span.call.block, span.call)

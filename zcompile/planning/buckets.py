@@ -9,7 +9,9 @@ from typing import NamedTuple, TypeVar
 from zcompile.planning.trace import MIN_PREFETCH_DEPTH, HardwareProfile
 
 _Item = TypeVar("_Item")
-_MIN_BYTES, _MAX_BYTES, _MAX_BLOCK_BYTES = 2**18, 2**28, 2**30
+_MIN_BYTES = 2**18
+_MAX_BYTES = 2**28
+_MAX_BLOCK_BYTES = 2**30
 
 
 class Buckets(NamedTuple):
@@ -27,7 +29,9 @@ class Cutter:
     """
 
     def __init__(self, nbytes: int, capped: bool = False, riders: bool = False) -> None:
-        self._nbytes, self._capped, self._riders = nbytes, capped, riders
+        self._nbytes = nbytes
+        self._capped = capped
+        self._riders = riders
         self.filled: int | None = None  # None before the first tensor
 
     @property
@@ -64,7 +68,8 @@ def choose_buckets(
 
     The reuse distance covers a block, so that its recomputation and its backward pass share a gather.
     """
-    nbytes, depth = bucket_bytes(model_bytes, hardware, limit), least_depth(launches)
+    nbytes = bucket_bytes(model_bytes, hardware, limit)
+    depth = least_depth(launches)
     if launches:
         nbytes = max(nbytes, min(block_bytes, model_bytes // 8, _MAX_BLOCK_BYTES))
     return Buckets(nbytes, nbytes if launches else -(-nbytes // 2), depth, max((depth + 1) * nbytes, block_bytes))

@@ -49,19 +49,22 @@ def choose(trace: Trace, hardware: HardwareProfile, limit: int) -> Decisions:
     """
     # Planning for a slower link leaves room for the jitter of a real one.
     hardware = dataclasses.replace(hardware, bandwidth=hardware.bandwidth * 0.75)
-    room, steps = int(limit / MARGIN), upgrades(trace, hardware)
+    room = int(limit / MARGIN)
+    steps = upgrades(trace, hardware)
 
     def after(count: int) -> Simulation:
         return Simulation(with_activations(trace, dict(steps[:count])), hardware)
 
     most = bisect.bisect(range(1, len(steps) + 1), room, key=lambda count: after(count).run(floor(trace)).peak)
     kept = sum(mode >= Activations.SELECTIVE for _, mode in steps[:most])
-    best, seconds = floor(trace), math.inf
+    best = floor(trace)
+    seconds = math.inf
     for count in sorted({most - kept * quarters // 4 for quarters in range(5)}, reverse=True):
         decisions, timeline = _choose_for_weights(after(count), room)
         if timeline is None or timeline.seconds >= 0.99 * seconds:
             break
-        best, seconds = dataclasses.replace(decisions, activations=dict(steps[:count])), timeline.seconds
+        best = dataclasses.replace(decisions, activations=dict(steps[:count]))
+        seconds = timeline.seconds
         if timeline.exposed < 0.01 * seconds:
             break
     return best
@@ -76,17 +79,20 @@ def _choose_for_weights(simulation: Simulation, room: int) -> tuple[Decisions, T
         fewer = [offer for offer in offers if offer.keep is not None] + held
         decisions, timeline = _choose_depth(simulation, fewer, room)
         if timeline and fastest and timeline.seconds < _WORTH_MORE_TRAFFIC * fastest.seconds:
-            best, fastest = decisions, timeline
+            best = decisions
+            fastest = timeline
     return best, fastest
 
 
 def _choose_depth(simulation: Simulation, offers: list[_Offer], room: int) -> tuple[Decisions, Timeline | None]:
-    best, fastest = floor(simulation.trace), None
+    best = floor(simulation.trace)
+    fastest = None
     for times in _DEPTHS:
         decisions = _fill(simulation, offers, times * simulation.trace.prefetch_depth, room)
         timeline = simulation.run(decisions)
         if timeline.peak <= room and (fastest is None or timeline.seconds < 0.99 * fastest.seconds):
-            best, fastest = decisions, timeline
+            best = decisions
+            fastest = timeline
     return best, fastest
 
 
@@ -108,7 +114,8 @@ def _offers(simulation: Simulation) -> list[_Offer]:
             if not least(sizes[weight].stage)[1] and (stretches := list(simulation.held(weight))):
                 yield _Offer(weight, None, sizes[weight].accumulated, stretches)
 
-    ranked, lengths = [], dict[int, float]()
+    ranked = []
+    lengths = dict[int, float]()
     for offer in (*for_weights(), *for_gradients()):
         length = sum(stop - start for start, stop in offer.stretches) / len(offer.stretches)
         if offer.keep:  # keeping a weight until it is written builds on keeping it until backward

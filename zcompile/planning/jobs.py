@@ -77,17 +77,23 @@ class Recording(NamedTuple):
 
 class Prediction:
     def __init__(self, job: Job, recording: Recording, hardware: HardwareProfile) -> None:
-        self.hardware, (states, temporaries) = hardware, OPTIMIZERS[job.optimizer]
-        narrow, masters = job.dtype.itemsize, recording.trained * _FULL
+        self.hardware = hardware
+        (states, temporaries) = OPTIMIZERS[job.optimizer]
+        narrow = job.dtype.itemsize
+        masters = recording.trained * _FULL
         packed, shrink = (recording.linear, QUANTIZED[job.quantize] / narrow) if job.quantize else ({}, 1)
         frozen = recording.frozen * narrow - int(sum(packed.values()) * narrow * (1 - shrink))
         self.on_host = int(frozen + masters * (2 + states + temporaries)) if job.offload else 0
         on_device = {None: masters + frozen, "optimizer": recording.trained * narrow + frozen, "parameters": 0}
-        self._weights, self._masters = on_device[job.offload], 0 if job.offload else masters
-        self._state, self._temporaries = int(states * self._masters), int(temporaries * self._masters)
+        self._weights = on_device[job.offload]
+        self._masters = 0 if job.offload else masters
+        self._state = int(states * self._masters)
+        self._temporaries = int(temporaries * self._masters)
         self.resident = self._weights + self._state
 
-        trace, widening, world = recording.trace, _FULL // narrow, job.ranks // job.replicas
+        trace = recording.trace
+        widening = _FULL // narrow
+        world = job.ranks // job.replicas
         sizes = {
             weight: dataclasses.replace(
                 old,
@@ -131,7 +137,8 @@ class Prediction:
         decisions, simulation = self.plan(limit)
         timeline = simulation.run(decisions)
         index = timeline.memory.index(timeline.peak)
-        event, updating = simulation.trace.events[index], index == len(timeline.memory) - 1
+        event = simulation.trace.events[index]
+        updating = index == len(timeline.memory) - 1
         parts = {
             "Weights": self._weights,
             "Gradients": self._masters if updating else timeline.gradients[index],
@@ -156,7 +163,8 @@ def longest_sequence(job: Job, memory: int, predict: Predict, most: int) -> int:
     while excess(long) <= 0:
         if long == most:
             return most
-        short, long = long, min(8 * long, most)
+        short = long
+        long = min(8 * long, most)
     while long - short > (close := max(short // 50, 1)):
         guess = short + (long - short) * -excess(short) // (excess(long) - excess(short))
         # Staying clear of both ends closes the gap from both sides.

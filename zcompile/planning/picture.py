@@ -9,7 +9,11 @@ from zcompile.planning.simulate import Timeline
 from zcompile.planning.trace import Trace
 from zcompile.sizes import format_bytes
 
-_LEFT, _WIDTH, _LANE, _TOP, _BOTTOM = 80, 790, 26, 150, 290
+_LEFT = 80
+_WIDTH = 790
+_LANE = 26
+_TOP = 150
+_BOTTOM = 290
 _COLOURS = {"forward": "#56b4e9", "backward": "#0072b2", "update": "#999", "gather": "#009e73", "reduce": "#e69f00"}
 
 

@@ -73,7 +73,8 @@ def gathers_due(ops: Sequence[CommOp], costs: Sequence[int], window: int) -> lis
 
     A gather starts at its node, or sooner if the window allows.
     """
-    starts, due = gather_starts(costs, window), []
+    starts = gather_starts(costs, window)
+    due = []
     started = reached = waited = 0
     for op in ops:
         reached += op.kind == "gather"

@@ -52,7 +52,8 @@ class Timeline:
 
 class Simulation:
     def __init__(self, trace: Trace, hardware: HardwareProfile) -> None:
-        self.trace, self._hardware = trace, hardware
+        self.trace = trace
+        self._hardware = hardware
         events = trace.events
         self.uses: dict[int, list[int]] = defaultdict(list)
         self.gradients: dict[int, list[int]] = defaultdict(list)
@@ -70,7 +71,8 @@ class Simulation:
 
     def kept(self, weight: int, keep: ReshardPolicy) -> Iterator[Stretch]:
         """Where `keep` holds a weight whole, between its uses. A weight without a gradient is never written."""
-        events, uses = self.trace.events, self.uses[weight]
+        events = self.trace.events
+        uses = self.uses[weight]
         if keep.keeps(events[uses[-1]].backward) and weight not in self.gradients:
             yield 0, uses[0]
         end = self._update if weight in self.gradients else len(events)
@@ -86,7 +88,8 @@ class Simulation:
 
     def run(self, decisions: Decisions) -> Timeline:
         events = self.trace.events
-        changes, gradients = [0] * (len(events) + 1), [0] * (len(events) + 1)
+        changes = [0] * (len(events) + 1)
+        gradients = [0] * (len(events) + 1)
         gathers = self._gathers(decisions, changes)
         additions = [0] * len(events)
         reductions = self._reductions(decisions, changes, gradients, additions)
@@ -96,7 +99,8 @@ class Simulation:
         return Timeline(memory, self._play(moves, additions), moves, list(itertools.accumulate(gradients)))
 
     def _gathers(self, decisions: Decisions, changes: list[int]) -> list[Move]:
-        trace, events = self.trace, self.trace.events
+        trace = self.trace
+        events = self.trace.events
         stays: dict[int, dict[int, int]] = defaultdict(dict)  # a use that gathers -> weight -> the end of its stay
         for weight, uses in self.uses.items():
             policy = decisions.reshard.get(weight, ReshardPolicy.AFTER_USE)
@@ -115,14 +119,16 @@ class Simulation:
         sizes = [sum(trace.sizes[weight].gathered for weight in stays[use]) for use in uses]
         moves: list[Move] = []
         for number, (issued, opens) in enumerate(self._issue(uses, sizes, decisions.prefetch_depth)):
-            use, stops = uses[number], stays[uses[number]]
+            use = uses[number]
+            stops = stays[uses[number]]
             if not events[use].graph:  # its weights are held until the next module is done too
                 held = min(self._second_use_after.get(use, self._update), self._update)
                 stops = {weight: max(stop, held) for weight, stop in stops.items()}
             if opens:
                 moves.append(Move("gather", (), 0, issued, use))
             move = moves[-1]
-            move.weights, move.nbytes = (*move.weights, *stops), move.nbytes + sizes[number]
+            move.weights = (*move.weights, *stops)
+            move.nbytes = move.nbytes + sizes[number]
             move.released = max(move.released, max(stops.values()) - 1)
             for weight, stop in stops.items():
                 _add(changes, move.issued, stop, trace.sizes[weight].gathered)
@@ -133,9 +139,11 @@ class Simulation:
 
         A graph's uses are buckets already. The eager path cuts its own, from the uses of single modules.
         """
-        size, events = self.trace.bucket_bytes, self.trace.events
+        size = self.trace.bucket_bytes
+        events = self.trace.events
         compiled = gather_starts([window_cost(nbytes, size) for nbytes in sizes], window_bytes(depth, size))
-        eager, cutter = gather_starts(sizes, window_bytes(depth, size, eager=True)), Cutter(size)
+        eager = gather_starts(sizes, window_bytes(depth, size, eager=True))
+        cutter = Cutter(size)
         for number, use in enumerate(uses):
             in_graph = events[use].graph is not None
             start = (compiled if in_graph else eager)[number]
@@ -144,7 +152,8 @@ class Simulation:
 
     def _near(self, before: int, use: int, decisions: Decisions) -> bool:
         """Whether the window has a weight from one use to the next. What lies between is passed there and back."""
-        first, second = self.trace.events[before], self.trace.events[use]
+        first = self.trace.events[before]
+        second = self.trace.events[use]
         starts = (event.kind == "start" for event in map(self.trace.events.__getitem__, range(before, use)))
         window = window_bytes(decisions.prefetch_depth, self.trace.bucket_bytes)
         horizon = max(window, self.trace.reuse_distance * first.backward)
@@ -155,7 +164,8 @@ class Simulation:
         self, decisions: Decisions, changes: list[int], gradients: list[int], additions: list[int]
     ) -> list[Move]:
         """`additions` gets, for each event, the bytes that the device moves to add up gradients."""
-        trace, moves = self.trace, []
+        trace = self.trace
+        moves = []
         for weight in decisions.defer_reduce.intersection(self.gradients):
             for start, stop in self.held(weight):
                 _add(gradients, start, stop, trace.sizes[weight].accumulated)
@@ -193,7 +203,8 @@ class Simulation:
 
     def _play(self, moves: list[Move], additions: list[int]) -> list[tuple[float, float]]:
         """The link takes buckets one at a time, in the order that they are issued."""
-        pending, arrives = deque(moves), defaultdict[int, float](float)
+        pending = deque(moves)
+        arrives = defaultdict[int, float](float)
         now = link = 0.0
         compute = []
         for index, event in enumerate(self.trace.events):

@@ -43,8 +43,13 @@ class Budget:
         self, comm: Communicator, agreement: Agreement, registry: ShardRegistry, recorder: Recorder,
         buckets: GradBuckets, depth: PrefetchDepth,
     ) -> None:  # fmt: skip
-        self._comm, self._agreement, self._registry, self._params = comm, agreement, registry, registry.params
-        self._recorder, self._buckets, self._depth = recorder, buckets, depth
+        self._comm = comm
+        self._agreement = agreement
+        self._registry = registry
+        self._params = registry.params
+        self._recorder = recorder
+        self._buckets = buckets
+        self._depth = depth
         self.limit: int | None = None  # of the last plan
         self._sync_id = 0
         self._expected: dict[bool, float] | None = None  # the most that the plan allows for, forward and backward
@@ -70,7 +75,8 @@ class Budget:
         before = self._comm.streams.memory()
         yield
         if before and (after := self._comm.streams.memory()):
-            self._device_peak, left = after.peak, after.allocated - before.allocated
+            self._device_peak = after.peak
+            left = after.allocated - before.allocated
             if left > (self.limit or 0) * (MARGIN - 1) / 2 or after.capacity * MARGIN < before.capacity:
                 self._fall_back_alone()
             self._unseen = max(0, self._unseen + left)
@@ -90,7 +96,8 @@ class Budget:
 
     def decisions(self) -> Decisions:
         weights = list(self._params.values())
-        reshard, deferred = {w.id: w.reshard for w in weights}, {w.id for w in weights if w.defer_reduce}
+        reshard = {w.id: w.reshard for w in weights}
+        deferred = {w.id for w in weights if w.defer_reduce}
         return Decisions(self._depth.buckets, reshard, deferred, self._activations)
 
     def snapshot(self) -> dict[str, Any] | None:
@@ -113,12 +120,14 @@ class Budget:
         limit = self.limit_for({weight.model for weight in self._params.values()})
         unsuited = snapshot is None or snapshot["for"] != self._purpose() or (limit or 0) * MARGIN < snapshot["limit"]
         if not self._agreement.any_rank(unsuited, "plan", "restoring the plan") and snapshot:
-            decisions, blocks = _from_bits(int(snapshot["bits"], 16), self._params), snapshot.get("blocks", ())
+            decisions = _from_bits(int(snapshot["bits"], 16), self._params)
+            blocks = snapshot.get("blocks", ())
             decisions.activations = {block: _STORED_MODES[mode] for block, mode, _ in blocks}
             self._longest = {block: nbytes for block, _, nbytes in blocks}
             self._apply(decisions)
             forward, backward, self._accumulation, self._planned = snapshot["watched"]
-            self.limit, self._expected = snapshot["limit"], {False: forward, True: backward}
+            self.limit = snapshot["limit"]
+            self._expected = {False: forward, True: backward}
 
     def _purpose(self) -> str:
         weights = [
@@ -201,7 +210,8 @@ class Budget:
         if self._awaits_optimizers and votes.any("unstepped"):
             return
         self._stepped = set()
-        trace, models = self._recorder.finish(), {weight.model for weight in weights}
+        trace = self._recorder.finish()
+        models = {weight.model for weight in weights}
         self._recorder.follow()
         if all(model.budget == "min" for model in models):
             return
@@ -218,7 +228,8 @@ class Budget:
 
     def _is_stale(self, trace: Trace) -> bool:
         """A step of another shape is planned for once it has come twice running."""
-        shape, previous = signature(trace.events), self._previous
+        shape = signature(trace.events)
+        previous = self._previous
         self._previous = shape
         if memory := self._comm.streams.memory():
             self._note_unseen(trace, memory)
@@ -252,7 +263,9 @@ class Budget:
         """Each rank plans for its own step. What all of them would keep fits on all of them."""
         limit = self.limit_for(models)
         assert limit is not None
-        self.limit, self._expected, self._planned_unseen = limit, None, self._unseen
+        self.limit = limit
+        self._expected = None
+        self._planned_unseen = self._unseen
         stated = min((model.budget for model in models if isinstance(model.budget, int)), default=math.inf)
         needed = smallest_budget(dataclasses.replace(trace, reserve=0), self._comm.hardware) if trace else 0
         mine = choose(trace, self._comm.hardware, limit) if trace else Decisions(self._depth.least)
@@ -284,7 +297,8 @@ class Budget:
         """Returns the bytes that the plan leaves spare."""
         simulation = Simulation(with_activations(trace, self._activations), self._comm.hardware)
         # Half of the margin is for small differences between steps, and half for what the profile does not see.
-        timeline, margin = simulation.run(self.decisions()), limit * (1 - 1 / MARGIN) / 2
+        timeline = simulation.run(self.decisions())
+        margin = limit * (1 - 1 / MARGIN) / 2
         slack = max(0, limit / MARGIN - timeline.peak) + margin
         planned = [pair for pair in zip(simulation.trace.events, timeline.memory) if not pair[0].repeated]
         self._ceilings = [(e.weights, e.memory + max(0, limit / MARGIN - total) + margin) for e, total in planned]
@@ -300,7 +314,8 @@ class Budget:
         return slack
 
     def _apply(self, decisions: Decisions) -> None:
-        before, self._depth.buckets = self.decisions(), decisions.prefetch_depth
+        before = self.decisions()
+        self._depth.buckets = decisions.prefetch_depth
         self._activations = decisions.activations
         for weight in self._params.values():
             reshard, defer = least(weight.model.options.stage)

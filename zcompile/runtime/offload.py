@@ -24,7 +24,8 @@ Deliver = Callable[[list[Tensor]], None]
 
 class Offload:
     def __init__(self, comm: Communicator, track: Callable[[Tensor], None]) -> None:
-        self._comm, self._track = comm, track
+        self._comm = comm
+        self._track = track
         self.uploaded: Any = None  # the event after the last upload
         self.downloads = WorkQueue()
         self.last_parked: weakref.ref[Parked] | None = None  # the input of the block that was called last
@@ -76,7 +77,8 @@ class Offload:
     def download(self, rows: list[Tensor], deliver: Deliver) -> None:
         """`deliver` later gets host copies. The host waits only for the bucket before this one."""
         streams = self._comm.streams
-        copies, ready = [streams.pinned(part.shape, part.dtype) for part in rows], streams.record()
+        copies = [streams.pinned(part.shape, part.dtype) for part in rows]
+        ready = streams.record()
         with logged("download", sum(part.nbytes for part in rows)), streams.on("download"):
             streams.wait(ready)
             for copy, part in zip(copies, rows):
@@ -112,15 +114,19 @@ class Parked:
     """
 
     def __init__(self, comm: Communicator, track: Callable[[Tensor], None], flat: Tensor) -> None:
-        streams, self._compute = comm.streams, comm.compute
-        self._streams, self._track, self._device = streams, track, flat.device
+        streams = comm.streams
+        self._compute = comm.compute
+        self._streams = streams
+        self._track = track
+        self._device = flat.device
         self._on_device: Tensor | None = None
         self._on_host = streams.pinned(flat.shape, flat.dtype)
         self._copy("download", self._on_host, flat)
         self._on_device = flat
 
     def _copy(self, stream: str, target: Tensor, source: Tensor) -> None:
-        streams, ready = self._streams, self._streams.record()
+        streams = self._streams
+        ready = self._streams.record()
         with compat.tensors.plain_ops(), logged(stream, source.nbytes), streams.on(stream):
             streams.wait(ready)
             target.copy_(source, non_blocking=True)

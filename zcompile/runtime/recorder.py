@@ -36,14 +36,18 @@ class Recorder:
     on_event: Callable[[int, tuple[int, ...], bool, int], None]  # before each: its index, weights, direction and memory
 
     def __init__(self, comm: Communicator, phases: WritePhases, params: Params, depth: PrefetchDepth) -> None:
-        self._comm, self._phases, self._params, self._depth = comm, phases, params, depth
+        self._comm = comm
+        self._phases = phases
+        self._params = params
+        self._depth = depth
         self.live = 0
         self.block: BlockCall | None = None  # the one whose forward pass is running
         self.last: dict[int, Trace] = {}  # each model's latest step, by the lowest id of its weights. Newest last
         self.events: list[Event] = []
         self._tracked: dict[int, weakref.ref[Any]] = {}
         self._walked = -1
-        self._recomputed, self._temporaries = 0, _TEMPORARIES
+        self._recomputed = 0
+        self._temporaries = _TEMPORARIES
         self._before_update: int | None = None
         self._repeated: list[Event] | None = None  # the events of a recomputation, which are not part of the record
         self._followed: list[Event] | None = None  # It is None while the recorder measures.
@@ -122,7 +126,8 @@ class Recorder:
         """Whether to call `note_operator` for an eager operator that has read a weight, which `trains` or not."""
         if not self.events or result.layout != torch.strided:
             return False
-        event, size = self.events[-1], result.shape
+        event = self.events[-1]
+        size = result.shape
         length = size[-2] if len(size) > 2 else 0
         if self._followed is not None:
             is_covered = result.nbytes <= event.size and length <= event.length and trains <= event.trains
@@ -161,7 +166,8 @@ class Recorder:
             + self._recomputed
             + (weight.grad_state.table.bucketed_bytes + weight.nbytes) * backward
         )
-        event, passes = self.events[-1], 1 + backward
+        event = self.events[-1]
+        passes = 1 + backward
         if not event.graph:
             event.memory = max(event.memory, self.live + unseen)
             event.traffic += passes * (1 + self._temporaries) * 2 * result.nbytes
@@ -174,7 +180,8 @@ class Recorder:
     @contextlib.contextmanager
     def fused_loss(self) -> Iterator[None]:
         """Around a model whose loss Inductor has compiled. Beside the logits there is then only their gradient."""
-        before, self._temporaries = self._temporaries, 1
+        before = self._temporaries
+        self._temporaries = 1
         try:
             yield
         finally:
@@ -190,7 +197,8 @@ class Recorder:
         deferring: set[int],
     ) -> None:  # fmt: skip
         """A graph is about to run. Its `points` are its start, waits and reductions."""
-        backward, events = compat.autograd.in_backward(), []
+        backward = compat.autograd.in_backward()
+        events = []
         if self._followed is not None and len(known := self._known(len(points))) == len(points):
             for event, (kind, ids), cost in zip(known, points, costs):
                 deferrable = kind == "reduce" and deferring.issuperset(ids)
@@ -219,7 +227,8 @@ class Recorder:
 
     @contextlib.contextmanager
     def running(self, call: BlockCall) -> Iterator[None]:
-        outer, self.block = self.block, call
+        outer = self.block
+        self.block = call
         try:
             yield
         finally:
@@ -237,11 +246,13 @@ class Recorder:
 
     @contextlib.contextmanager
     def repeating(self) -> Iterator[None]:
-        outer, self._repeated = self._repeated, []
+        outer = self._repeated
+        self._repeated = []
         try:
             yield
         finally:
-            repeated, self._repeated = self._repeated, outer
+            repeated = self._repeated
+            self._repeated = outer
             if repeated and not repeated[-1].graph:  # the backward pass goes on with that use, and notes no new one
                 self.note("use", repeated[-1].weights, compat.autograd.in_backward())
 
@@ -251,7 +262,8 @@ class Recorder:
             return
         self._measure()
         if self._before_update is not None:  # the step before was waiting for an optimizer that never came
-            self.events, self._before_update = [], None
+            self.events = []
+            self._before_update = None
         if not self.events:
             self._first_live = self.live
         if len(self.events) < _MAX_EVENTS:
@@ -277,7 +289,10 @@ class Recorder:
             self._reference = self.events if self._complete else []
             self._reference_first_live = self._first_live
             self.last_live = self.live
-        self.events, self._before_update, self._followed, self._complete = [], None, None, True
+        self.events = []
+        self._before_update = None
+        self._followed = None
+        self._complete = True
         if trace:
             first = min(trace.sizes)
             self.last = {n: old for n, old in self.last.items() if n != first and n in self._params} | {first: trace}
@@ -292,7 +307,8 @@ class Recorder:
         for event in self.events if len(living) < len(weights) else ():
             event.weights = tuple(number for number in event.weights if weights[number])
         models = {weight.model for weight in living}
-        buckets, sizes = max(model.buckets for model in models), {w.id: w.sizes or _sizes(w) for w in living}
+        buckets = max(model.buckets for model in models)
+        sizes = {w.id: w.sizes or _sizes(w) for w in living}
         reuse_distance = max(model.buckets.reuse_distance for model in models)
         return Trace(list(self.events), sizes, buckets.nbytes, reuse_distance, prefetch_depth=self._depth.least)
 
@@ -301,7 +317,9 @@ _KINDS: dict[str, Kind] = {"start": "start", "wait": "use", "reduce": "gradient"
 
 
 def _sizes(weight: ShardedParam) -> Sizes:
-    layout, local, model = weight.shard.layout, weight.shard.local, weight.model
+    layout = weight.shard.layout
+    local = weight.shard.local
+    model = weight.model
     padded = layout.chunk * layout.world
     sent_dtype, route = weight.gradient_route(weight.wire_dtype)
     reduced = padded * sent_dtype.itemsize

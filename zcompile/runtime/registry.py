@@ -23,8 +23,13 @@ class ShardRegistry:
         self, comm: Communicator, server: ShardServer, phases: WritePhases, params: Params,
         track: Callable[[Tensor], None],
     ) -> None:  # fmt: skip
-        self._comm, self._server, self._phases, self._track = comm, server, phases, track
-        self.params, self.param_count, self.grads = params, 0, GradTable()
+        self._comm = comm
+        self._server = server
+        self._phases = phases
+        self._track = track
+        self.params = params
+        self.param_count = 0
+        self.grads = GradTable()
         self._new: weakref.WeakSet[Shard] = weakref.WeakSet()  # made in the open phase
         self._new_count = 0
         self.sets = WeightSets()
@@ -63,7 +68,8 @@ class ShardRegistry:
         """At the end of a write phase. Most of a step's temporaries are gone by then."""
         for shard in self._new:
             self.share(shard)
-        self._new, self._new_count = weakref.WeakSet(), 0
+        self._new = weakref.WeakSet()
+        self._new_count = 0
 
     def share(self, shard: Shard) -> None:
         """Let peers fetch `shard`, for as long as any rank has it."""

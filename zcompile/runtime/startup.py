@@ -85,7 +85,8 @@ def join(
     groups: Groups = (tuple(range(group.size())),)
     if options.mesh is not None:
         groups = tuple(tuple(dist.get_group_rank(group, rank) for rank in row) for row in shard_groups(options.mesh))
-    signature, key = [f"replicas {groups if len(groups) > 1 else 'none'}", *signature], (members, groups, device)
+    signature = [f"replicas {groups if len(groups) > 1 else 'none'}", *signature]
+    key = (members, groups, device)
     host = f"{socket.gethostname()} {os.environ.get('GROUP_RANK')}"  # containers may share a name
 
     def combine(hellos: list[Any]) -> Any:

@@ -71,7 +71,9 @@ def apply_sharding(model: ModelState, root: nn.Module, prefix: str) -> None:
     """One tensor at a time, so that the device never holds more than one unsharded."""
     for module in root.modules():
         four_bit.prepare_layer(module, compat.modules.own_parameters(module).get("weight"))
-    runtime, params, buffers = runtime_of(model), _new_parameters(root, prefix), list(_new_buffers(root, prefix))
+    runtime = runtime_of(model)
+    params = _new_parameters(root, prefix)
+    buffers = list(_new_buffers(root, prefix))
     assigned = groups.assign_groups(root, prefix, model.options, model.buckets.nbytes)
     broadcast.from_first_tp_rank(model, [*params.values(), *(buffer for *_, buffer in buffers)])
     wrappers = {name: (param, found) for name, param in params.items() if (found := extension_of(param))}
@@ -146,7 +148,8 @@ def shard_parameter(
 def _shard_tensor(
     model: ModelState, group: ParamGroup, name: str, param: Tensor, meta: bool, home: Region | None = None
 ) -> ShardedParam:
-    runtime, grad = runtime_of(model), compat.tensors.engine_grad(param)
+    runtime = runtime_of(model)
+    grad = compat.tensors.engine_grad(param)
     source = shard_of(param).weight if isinstance(param, ShardedTensor) else None
     with compat.tensors.plain_ops():
         value = torch.empty_like(param, device="meta") if meta else broadcast.from_first_rank(runtime, param)

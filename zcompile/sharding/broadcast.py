@@ -20,7 +20,8 @@ from zcompile.tensor.subclass import ShardedTensor, covers_shard, shard_of
 def from_first_rank(runtime: Runtime, tensor: Tensor) -> Tensor:
     if covers_shard(tensor) and shard_of(tensor).unclaimed and shard_of(tensor).comm is runtime.comm:
         return tensor
-    comm, unsharded = runtime.comm, tensor.full_tensor() if isinstance(tensor, ShardedTensor) else tensor.detach()
+    comm = runtime.comm
+    unsharded = tensor.full_tensor() if isinstance(tensor, ShardedTensor) else tensor.detach()
     if len(runtime.client.names) == 1 or unsharded.layout != torch.strided:
         return unsharded.to(comm.device)
     return broadcast_copy(unsharded, comm.device, 0, comm.group)

@@ -20,7 +20,8 @@ from zcompile.control.fingerprints import sample
 Buffers = dict[str, Tensor]
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # Up to so many elements, a buffer is compared whole. Code writes a vector's elements, and a matrix's rows.
-_WHOLE_VECTOR, _WHOLE_MATRIX = 2**20, 2**16
+_WHOLE_VECTOR = 2**20
+_WHOLE_MATRIX = 2**16
 
 
 class _Synced(NamedTuple):

@@ -31,7 +31,8 @@ from zcompile.sharding.module_state import module_state_of
 from zcompile.tensor import sources
 from zcompile.tensor.subclass import weight_of
 
-_BUCKET_BYTES, _MOST_PASSED = 2**26, 8
+_BUCKET_BYTES = 2**26
+_MOST_PASSED = 8
 _WHAT = "taking the first rank's buffers"
 _NO_CHANGES = Votes.of(same={"changes": []})
 _syncs: weakref.WeakValueDictionary[tuple[int, int], BufferSync] = weakref.WeakValueDictionary()
@@ -104,7 +105,8 @@ def prepare(model: ModelState) -> BufferSync:
 
 class BufferSync:
     def __init__(self, model: ModelState) -> None:
-        self._model, runtime = weakref.ref(model), runtime_of(model)
+        self._model = weakref.ref(model)
+        runtime = runtime_of(model)
         self._changes = BufferChanges(runtime.checks)
         self._tables: list[_Table] = []
         self._is_due = True
@@ -127,7 +129,9 @@ class BufferSync:
         self._opened_in = self._runtime.write_count
 
     def before_call(self, may_replace: bool) -> None:
-        version, model, trains = self._runtime.write_count, self._model(), torch.is_grad_enabled()
+        version = self._runtime.write_count
+        model = self._model()
+        trains = torch.is_grad_enabled()
         assert model is not None
         if self._opened_in != version:  # An interrupt may have skipped the hook that ends a call.
             self._open_calls = 0
@@ -157,7 +161,8 @@ class BufferSync:
     @uninterrupted
     def _synchronize(self, buffers: Buffers, trains: bool, may_replace: bool) -> bool:
         """Returns whether the ranks were in lockstep."""
-        runtime, key = self._runtime, ("buffers", self._id)
+        runtime = self._runtime
+        key = ("buffers", self._id)
         with compat.tensors.plain_ops():
             changed = self._changes.find(buffers)
             described = [_describe(name, buffers[name]) for name in changed]
@@ -198,7 +203,9 @@ class BufferSync:
 
     def _write(self, buffers: Buffers, values: Sequence[Tensor], may_replace: bool) -> None:
         """An earlier forward pass may have saved a buffer. It then either keeps its own, or autograd notices."""
-        targets, versioned, copies = [], [], dict[int, Tensor]()
+        targets = []
+        versioned = []
+        copies = dict[int, Tensor]()
         for name, buffer in buffers.items():
             is_new = may_replace and self._changes.was_replaced(name, buffer) and not buffer.requires_grad
             if is_new and compat.tensors.is_held_by_torch(buffer):

@@ -40,7 +40,9 @@ class Builder:
             runtime.writing("build", "starting to build a model"),
         ):
             self._keepalive = keepalive_shard(runtime)
-        self._runtime, self._dtype, self._note = runtime, dtype, note
+        self._runtime = runtime
+        self._dtype = dtype
+        self._note = note
         self._on_host = on_host and runtime.comm.streams.has_queues
         self._latest: nn.Module | None = None
 
@@ -67,7 +69,8 @@ class Builder:
             self.shard(dict(child.named_parameters(name)))
 
     def _move_on(self, module: nn.Module | None) -> None:
-        done, self._latest = self._latest, module
+        done = self._latest
+        self._latest = module
         if done is not None:
             self.shard(dict(done.named_parameters(type(done).__name__, recurse=False)))
 
@@ -84,7 +87,8 @@ class Builder:
             self._note(param)
 
     def _shard(self, plain: Mapping[str, Tensor]) -> None:
-        runtime, made = self._runtime, [f"{name} {param.dtype}{list(param.shape)}" for name, param in plain.items()]
+        runtime = self._runtime
+        made = [f"{name} {param.dtype}{list(param.shape)}" for name, param in plain.items()]
         with runtime.writing(made, f"building {', '.join(made)}", new=True), compat.tensors.plain_ops():
             for name, param in plain.items():
                 value = from_first_rank(runtime, param).to(self._dtype if param.is_floating_point() else None)

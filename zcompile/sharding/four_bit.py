@@ -26,7 +26,8 @@ def prepare_layer(module: Any, weight: Any) -> None:
     module.support_avx512bf16_for_cpu = False
     if not weight.bnb_quantized and not weight.is_meta:
         weight.to(weight.device)  # this quantizes it, as the move to a GPU would have
-    bias, dtype = getattr(module, "bias", None), getattr(module, "compute_dtype", None)
+    bias = getattr(module, "bias", None)
+    dtype = getattr(module, "compute_dtype", None)
     if bias is not None and dtype not in (None, bias.dtype):
         bias.data = bias.data.to(dtype)
     wrap.wrap(module, "_load_inside_four_bit", _load_scales, compat.modules.LOAD_STATE)
@@ -49,7 +50,8 @@ def share_constants(runtime: Runtime, weight: Any) -> None:
 
 def _load_scales(module: nn.Module, inner: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> None:
     """The layer saves its scales under keys that it cannot load."""
-    state, weight = args[0], compat.modules.own_parameters(module)["weight"]
+    state = args[0]
+    weight = compat.modules.own_parameters(module)["weight"]
     prefix = f"{args[1]}weight."
     saved = {key.removeprefix(prefix): state.pop(key) for key in list(state) if key.startswith(prefix)}
     if saved:
@@ -58,5 +60,7 @@ def _load_scales(module: nn.Module, inner: Callable[..., Any], args: Any, kwargs
             for name, part in packed.parts(weight).items():
                 part.copy_(saved[name])
         theirs = type(ours).from_dict(saved, weight.device)
-        ours.code, ours.offset, ours.quant_type = theirs.code, theirs.offset, theirs.quant_type
+        ours.code = theirs.code
+        ours.offset = theirs.offset
+        ours.quant_type = theirs.quant_type
     inner(*args, **kwargs)

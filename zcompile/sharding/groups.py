@@ -37,7 +37,8 @@ def assign_groups(root: nn.Module, prefix: str, options: Options, size: int) -> 
     read_at_once = {module for module in tiled(root, options, prefix) if not is_language_model(module)}
     for name, module in root.named_modules(prefix=prefix):
         leaf = _is_leaf(name, module, options) or module in read_at_once
-        group, cutter = ParamGroup(leaf), Cutter(size, riders=True)
+        group = ParamGroup(leaf)
+        cutter = Cutter(size, riders=True)
         for param in module.parameters(recurse=leaf):
             if not leaf and cutter.add(_wire_bytes(param, options)):
                 group = ParamGroup()

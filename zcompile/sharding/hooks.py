@@ -40,7 +40,8 @@ def _on_parameter(module: nn.Module, name: str, param: nn.Parameter) -> None:
         return
     if name == "weight":
         four_bit.prepare_layer(module, param)
-    name, runtime = f"{state.name}.{name}".lstrip("."), runtime_of(state.model)
+    name = f"{state.name}.{name}".lstrip(".")
+    runtime = runtime_of(state.model)
     if compat.distributed.is_dtensor(param):
         raise ShardingError(f"{name} cannot be split once it is sharded. Call parallelize_module first.")
     what = f"adding parameter {name} {param.dtype}{list(param.shape)}"

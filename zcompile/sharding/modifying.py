@@ -41,7 +41,9 @@ def modified_by(rank: int, params: Sequence[Tensor]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _plain(param: ShardedTensor) -> Iterator[None]:
-    shard, weight, unsharded = shard_of(param), param._weight, param.detach().full_tensor()  # type: ignore[attr-defined]
+    shard = shard_of(param)
+    weight = param._weight
+    unsharded = param.detach().full_tensor()  # type: ignore[attr-defined]
     compat.tensors.become(param, other := nn.Parameter(unsharded, requires_grad=False))
     # After the swap `other` is the tensor that the graphs of earlier forward passes refer to.
     other.__class__ = ShardedTensor  # type: ignore[assignment]
@@ -58,7 +60,8 @@ def _plain(param: ShardedTensor) -> Iterator[None]:
 
 def _write(param: Tensor, value: Tensor, rank: int) -> None:
     shard: Shard = shard_of(param)
-    comm, what = shard.comm, f"taking {value.dtype}{list(value.shape)} for {shard.name} from rank {rank}"
+    comm = shard.comm
+    what = f"taking {value.dtype}{list(value.shape)} for {shard.name} from rank {rank}"
     with runtime_of(shard).writing((shard.id, what), what, new=True), compat.tensors.plain_ops():
         value = broadcast_copy(value, comm.device, dist.get_group_rank(comm.group, rank), comm.group)
     if (value.shape, value.dtype) == (param.shape, param.dtype):

@@ -35,7 +35,9 @@ class ModuleState:
     """
 
     def __init__(self, module: nn.Module, model: ModelState, name: str) -> None:
-        self._module, self.model, self.name = weakref.ref(module), model, name
+        self._module = weakref.ref(module)
+        self.model = model
+        self.name = name
         model.modules.append(self._module)
 
     @compiler.disable

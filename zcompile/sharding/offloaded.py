@@ -95,7 +95,8 @@ class _Mirror:
     """A storage on the device, its copy on the host, and the shards that lie in it."""
 
     def __init__(self, runtime: Runtime, storage: torch.UntypedStorage) -> None:
-        self.storage, self.rows = storage, dict[Shard, Tensor]()
+        self.storage = storage
+        self.rows = dict[Shard, Tensor]()
         self.host = runtime.comm.streams.pinned([storage.nbytes()], torch.uint8)
         self.host.copy_(self.on_device(), non_blocking=True)
 
@@ -136,7 +137,8 @@ def _to_device(runtime: Runtime, mirrors: list[_Mirror], others: list[Shard]) ->
 
 
 def _move(runtime: Runtime, shard: Shard, local: Tensor, on_host: bool) -> None:
-    shard.local, shard.on_host = local, on_host
+    shard.local = local
+    shard.on_host = on_host
     shard.drop_copies()
     runtime.registry.share(shard)
     if weight := shard.weight:

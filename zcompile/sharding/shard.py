@@ -137,10 +137,12 @@ def keepalive_shard(runtime: Runtime) -> Shard:
 
 
 def _new_model(runtime: Runtime, root: nn.Module, options: Options, mesh_keepalive: Shard | None) -> ModelState:
-    comm, total = runtime.comm, groups.wire_bytes(root, options)
+    comm = runtime.comm
+    total = groups.wire_bytes(root, options)
     if not hasattr(comm, "hardware"):
         comm.hardware = calibrate.measure(comm, total)
-    keepalive, routes = keepalive_shard(runtime), Routes(comm, options, {param.dtype for param in root.parameters()})
+    keepalive = keepalive_shard(runtime)
+    routes = Routes(comm, options, {param.dtype for param in root.parameters()})
     model = ModelState(
         comm, options, Buckets(0, 0, 0, 0), keepalive, routes, shared.is_wanted(runtime, options), mesh_keepalive
     )

@@ -35,7 +35,8 @@ def is_wanted(runtime: Runtime, options: Options) -> bool:
 
 def regions(model: ModelState, params: Sequence[Tensor]) -> dict[Tensor, Region]:
     """In a write phase: a place for each parameter, or for none if the model cannot share memory."""
-    comm, agreement = model.comm, runtime_of(model).agreement
+    comm = model.comm
+    agreement = runtime_of(model).agreement
     if not model.shares_memory:
         return {}
 

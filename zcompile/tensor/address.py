@@ -36,7 +36,9 @@ class Address:
     """It compares, hashes and adds as an address does. It is no `int`: asked to be one, it becomes a real address."""
 
     def __init__(self, number: int, name: str, real: Callable[[], int] | None = None) -> None:
-        self._number, self._name, self._real = number, name, real
+        self._number = number
+        self._name = name
+        self._real = real
 
     def __hash__(self) -> int:
         return hash(self._number)
@@ -94,7 +96,8 @@ class LentCopy:
     """
 
     def __init__(self, shard: Shard, flat: Tensor) -> None:
-        self._shard, self._runtime = shard, runtime_of(shard)
+        self._shard = shard
+        self._runtime = runtime_of(shard)
         self._before: Tensor | None = None
         is_borrowed = flat.storage_offset() or shard.shared or shard.reads_rank_local
         self.memory = flat.clone() if is_borrowed else flat

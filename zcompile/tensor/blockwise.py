@@ -17,7 +17,8 @@ from zcompile.runtime.context import runtime_of
 from zcompile.tensor.call import Call
 from zcompile.tensor.subclass import covers_shard, shard_of
 
-BLOCK, SCALES = 256, ("absmax1", "absmax2")
+BLOCK = 256
+SCALES = ("absmax1", "absmax2")
 
 
 def is_update(operator: Operator) -> bool:
@@ -29,7 +30,8 @@ def on_shards(call: Call) -> Any:
     rows = [bound[name] for name in ("p", "g", "state1", "state2") if name in bound]
     if bound.get("max_unorm") or not all(map(covers_shard, rows)):  # that option needs the norm of the whole update
         return NotImplemented
-    like, scales = shard_of(rows[0]), [name for name in SCALES if name in bound]
+    like = shard_of(rows[0])
+    scales = [name for name in SCALES if name in bound]
     blocks = like.layout.in_blocks(BLOCK)
     if not runtime_of(like).write_phase or (scales and blocks is None):
         return NotImplemented

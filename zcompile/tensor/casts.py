@@ -19,7 +19,8 @@ from zcompile.tensor.subclass import Narrowed, ShardedTensor, view_of
 
 
 def lazily(call: Call) -> Any:
-    tensor, kwargs = call.args[0], call.kwargs
+    tensor = call.args[0]
+    kwargs = call.kwargs
     shard = tensor._source
     if not compat.tensors.called_under_autocast(tensor.device):
         return NotImplemented

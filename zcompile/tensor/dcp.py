@@ -26,14 +26,16 @@ def local_part(tensor: Tensor) -> LocalPart:
         return LocalPart({(0,) * tensor.ndim: tensor.detach()}, tensor.shape)
     if not covers_shard(tensor):
         return local_part(tensor.detach().full_tensor())  # type: ignore[attr-defined]
-    rows, shard = tensor.to_local(), shard_of(tensor)
+    rows = tensor.to_local()
+    shard = shard_of(tensor)
     if shard.reads_rank_local:
         warnings.warn(f"{shard.name} differs by rank. Each row is saved as its owner has it.", stacklevel=2)
     if not tensor.numel():  # the first rank says that it exists
         return LocalPart(
             {} if shard.comm.shard_rank else {(0,) * tensor.ndim: rows.new_empty(tensor.shape)}, tensor.shape
         )
-    blocks, row = {}, rows.shape[1:]
+    blocks = {}
+    row = rows.shape[1:]
     for box in shard.layout.boxes(shard.comm.shard_rank):
         sizes = [span.stop - span.start for span in box]
         block, rows = rows.tensor_split([math.prod(sizes)])
@@ -47,7 +49,8 @@ def chunk_at(tensor: Tensor, index: Any) -> Tensor:
 
 def is_first_copy(tensor: Tensor) -> bool:
     """Whether this is the first of the ranks that hold the same rows of `tensor`."""
-    comm, extension = shard_of(tensor).comm, extension_of(tensor)
+    comm = shard_of(tensor).comm
+    extension = extension_of(tensor)
     return not comm.replicate_group.rank and (not comm.tp_rank or bool(extension and extension.is_tp_sharded(tensor)))
 
 
@@ -59,7 +62,8 @@ def note_loaded(shard: Shard) -> None:
 
 def write_rows(tensor: Tensor, rows: Tensor) -> None:
     """All ranks replace their local shards of `tensor` together."""
-    shard, local = shard_of(tensor), inner_of(tensor).to_local()
+    shard = shard_of(tensor)
+    local = inner_of(tensor).to_local()
     with (
         runtime_of(shard).writing(("set", shard.id), f"setting the rows of {shard.name}", [shard]),
         compat.tensors.plain_ops(),

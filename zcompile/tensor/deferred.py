@@ -66,7 +66,8 @@ class Deferring(compat.tensors.TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self._recent: deque[tuple[object, Tensor]] = deque(maxlen=2)
-        self._waiting, self._numbers = weakref.WeakValueDictionary[int, Deferred](), itertools.count()
+        self._waiting = weakref.WeakValueDictionary[int, Deferred]()
+        self._numbers = itertools.count()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         operator, kwargs, lazy = describe(op), kwargs or {}, _lazy_among(args, kwargs)
@@ -133,7 +134,9 @@ class Deferring(compat.tensors.TorchDispatchMode):
         tensor = compat.tensors.make_wrapper(
             Deferred, like.shape, like.stride(), like.storage_offset(), like.dtype, device
         )
-        tensor._compute, tensor._like, tensor._mode = compute, like, self
+        tensor._compute = compute
+        tensor._like = like
+        tensor._mode = self
         tensor.origins = origins
         self._waiting[next(self._numbers)] = tensor
         return tensor

@@ -19,7 +19,8 @@ from zcompile.tensor.subclass import covers_shard
 @uninterrupted
 def on_shards(call: Call) -> Any:
     """NotImplemented if it is not of whole tensors, or if the other ranks are not asking for it."""
-    operator, bound = call.operator, call.bound
+    operator = call.operator
+    bound = call.bound
     tensors = bound["self"] if operator.listwise else [bound["self"]]
     shards = call.shards
     if len(shards) < len(tensors) or not all([tensor._covers or covers_shard(tensor) for tensor in tensors]):
@@ -29,7 +30,8 @@ def on_shards(call: Call) -> Any:
         return NotImplemented
     if bound.get("dim") and len(bound["dim"]) < tensors[0].ndim:
         return NotImplemented
-    order, dtype = bound.get("ord", 2), bound.get("dtype")
+    order = bound.get("ord", 2)
+    dtype = bound.get("dtype")
     runtime = runtime_of(shards[0])
     for shard in shards:
         pinned = shard.owner and shard.weight and shard.weight.pin_count

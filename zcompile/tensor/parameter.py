@@ -112,8 +112,10 @@ def _point_at_shard(tensor: ShardedTensor, shard: Shard, value: Tensor) -> None:
 
 def _set_unclaimed(tensor: ShardedTensor, value: Tensor) -> None:
     """The first rank's value, from any device: a constructor makes its tensors on the host."""
-    old, what = shard_of(tensor), f"assigning {value.dtype}{list(value.shape)}"
-    runtime, comm = runtime_of(old), old.comm
+    old = shard_of(tensor)
+    what = f"assigning {value.dtype}{list(value.shape)}"
+    runtime = runtime_of(old)
+    comm = old.comm
     with runtime.writing((old.id, what), f"{what} to {old.name}", new=True), compat.tensors.plain_ops():
         unsharded = broadcast_copy(value.detach(), comm.device, 0, comm.group)
         shard = shard_from(runtime, old.name, unsharded, value, on_host=old.on_host)
@@ -128,7 +130,8 @@ def convert(outer: Tensor, change: Callable[[Tensor], Tensor]) -> None:
     param: ShardedTensor = inner_of(outer)
     weight = param._weight
     assert weight is not None
-    runtime, old = runtime_of(weight), weight.shard
+    runtime = runtime_of(weight)
+    old = weight.shard
     with compat.tensors.plain_ops():
         # Two elements a side show the strides that the conversion gives.
         small = torch.empty_strided([min(size, 2) for size in param.shape], param.stride(), device="meta")

@@ -15,7 +15,8 @@ from zcompile.tensor.subclass import Narrowed, ShardedTensor, shard_of, stored_d
 
 def read(tensor: ShardedTensor, private: bool = False, for_compute: bool = False) -> Tensor:
     """The value of `tensor`. Unless `private`, others may share its memory. A `for_compute` read may be quantized."""
-    source, shard = tensor._source, shard_of(tensor)
+    source = tensor._source
+    shard = shard_of(tensor)
     runtime = runtime_of(shard)
     if shard.lent is not None:
         for lent in shard.lent:

@@ -52,7 +52,9 @@ class Source:
 
     def catch_up(self, param: Tensor) -> None:
         """Before `param` gets other data. The user may assign this source again, and it must then be up to date."""
-        weight, tensor, base = self._weight(), self._tensor(), self._base()
+        weight = self._weight()
+        tensor = self._tensor()
+        base = self._base()
         if weight is None or tensor is None or weight.shard.writes == self._writes or 0 in tensor.stride():
             return
         is_rewritten = (

@@ -240,7 +240,8 @@ class ShardedTensor(Tensor):
     @compiler.disable
     def _memory(self) -> Tensor:
         """A whole copy of all that it is a view of, for a kernel. Asked again in the same scope, it is the same."""
-        shard, scope = shard_of(self), compat.frames.kernel_scope()
+        shard = shard_of(self)
+        scope = compat.frames.kernel_scope()
         if runtime_of(shard).write_phase or shard.weight is None:
             raise address.no_address(shard.name, "that may write to it")
         if scope is None:
@@ -285,7 +286,8 @@ class ShardedTensor(Tensor):
             raise OtherBackendError('A graph with sharded weights can only be traced by backend="zero3".')
         ShardedTensor._on_traced()
         tensor = compat.tensors.make_wrapper(ShardedTensor, size, stride, 0, local.dtype, local.device)
-        tensor._source, tensor._local = Traced(meta), local
+        tensor._source = Traced(meta)
+        tensor._local = local
         return tensor
 
 
@@ -310,7 +312,9 @@ compat.tensors.allow_foreach(ShardedTensor)
 def wrap(shard: Shard) -> ShardedTensor:
     local = shard.local.new_empty(0, device=shard.comm.device) if shard.on_host else shard.local
     tensor = compat.tensors.make_wrapper(ShardedTensor, shard.layout.shape, shard.stride, 0, local.dtype, local.device)
-    tensor._source, tensor._local, tensor._covers = shard, local, shard
+    tensor._source = shard
+    tensor._local = local
+    tensor._covers = shard
     tensor._geometry = (shard.layout.shape, shard.stride, 0)
     return tensor
 

@@ -88,20 +88,23 @@ def call(module: Any, inner: Callable[..., Any], args: Any, kwargs: dict[str, An
     """`inner(*args, **kwargs)`, which runs the block `module`."""
     if not torch.is_grad_enabled():
         return inner(*args, **kwargs)
-    block, outer = module._activations, compat.autograd.saved_tensors_hooks()
+    block = module._activations
+    outer = compat.autograd.saved_tensors_hooks()
     weight = next(filter(None, map(weight_of, module.parameters())), None)
     in_checkpoint = compat.autograd.in_backward() or (outer and outer[0].__module__ == checkpoint.__module__)
     if weight is None or in_checkpoint or not compat.autograd.allows_saved_tensors_hooks():
         with block.entered(None):
             return inner(*args, **kwargs)
-    runtime, tables = runtime_of(weight), compat.modules.module_tables(module)
+    runtime = runtime_of(weight)
+    tables = compat.modules.module_tables(module)
     first = next((value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)), None)
     nbytes = 0 if first is None or first.layout != torch.strided else first.nbytes
     record = BlockCall(weight.id, Activations.KEEP, *_range(weight.model), nbytes)
     record.mode = mode = runtime.budget.activations_for(record)
     if mode < Activations.SELECTIVE and kv_cache.has_cache([*args, *kwargs.values()]):
         _keep(record, block, "it is given a KV cache. Pass use_cache=False")
-    earlier, runtime.offload.last_parked = runtime.offload.last_parked, None
+    earlier = runtime.offload.last_parked
+    runtime.offload.last_parked = None
     before = runtime.recorder.enter_block(record, first)
     with replacing_hooks(tables, functools.partial(Hook, block)), runtime.recorder.running(record):
         if record.mode >= Activations.SELECTIVE:

@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from zcompile import compat, compiler
 from zcompile.transforms import wrap
 
-_METHOD, _HOOK = "enable_input_require_grads", "make_inputs_require_grads"
+_METHOD = "enable_input_require_grads"
+_HOOK = "make_inputs_require_grads"
 
 
 def make_traceable(model: nn.Module) -> None:

@@ -59,7 +59,8 @@ class Narrowing:
         """A backward pass gives the `places` that its forward pass got."""
         with self._lock:
             if not self._passes:
-                self._root, self._dtype = weakref.ref(root), dtype
+                self._root = weakref.ref(root)
+                self._dtype = dtype
                 self._places = self._find_places(root, dtype) if places is None else places
                 for table, name, master, narrowed in self._places:
                     if table.get(name) is master:

@@ -18,7 +18,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-_DEPTH, _MOST_ITEMS = 3, 256
+_DEPTH = 3
+_MOST_ITEMS = 256
 _TORCHS_ATTRIBUTES = frozenset(vars(nn.Module()))
 
 

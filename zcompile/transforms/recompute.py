@@ -37,7 +37,8 @@ class Block:
     """A block's attribute. While it is `running`, its `forward` has nothing to add."""
 
     def __init__(self, name: str) -> None:
-        self.name, self.running = name, False
+        self.name = name
+        self.running = False
         self.current: Recomputation | None = None
         self.has_run_again = False
 
@@ -50,7 +51,9 @@ class Block:
 
     @contextlib.contextmanager
     def entered(self, current: Recomputation | None) -> Iterator[None]:
-        before, self.running, self.current = (self.running, self.current), True, current
+        before = (self.running, self.current)
+        self.running = True
+        self.current = current
         try:
             # Otherwise the second run could get a newer graph than the first, which saves other tensors.
             with compat.dynamo.oldest_graph_first():
@@ -63,7 +66,8 @@ class Hook:
     """Stands in for a hook of the user's. No graph contains it, so keeping and recomputing share their graphs."""
 
     def __init__(self, block: Block, hook: Callable[..., Any]) -> None:
-        self._block, self._hook = block, hook
+        self._block = block
+        self._hook = hook
 
     @compiler.disable
     def __call__(self, *args: Any) -> Any:
@@ -84,7 +88,8 @@ class _Saved:
     """What autograd holds in place of a tensor."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self.kind, self.dropped = (tensor.shape, tensor.dtype), False
+        self.kind = (tensor.shape, tensor.dtype)
+        self.dropped = False
         self.fetch: Callable[[], Tensor] | None = None  # if it is kept somewhere else
         self.hold(tensor)
 
@@ -102,7 +107,8 @@ class Recomputation:
     """It lives for as long as autograd holds any tensor that the call saved."""
 
     def __init__(self, block: Block, runtime: Runtime, tables: compat.modules.ModuleTables, inputs: Any) -> None:
-        self._block, self._runtime = block, runtime
+        self._block = block
+        self._runtime = runtime
         self._leaves, self._structure = compat.tensors.flatten(inputs)
         self._inputs = {id(leaf): _Saved(leaf) for leaf in self._leaves if isinstance(leaf, Tensor)}
         self._weights = [weight for table in tables.parameters for p in table.values() if (weight := weight_of(p))]
@@ -151,7 +157,8 @@ class Recomputation:
             elif parts := self._parts_to_check(saved.value):
                 dropped += parts
                 self._witnessed.append(place)
-                saved.value, saved.dropped = None, True
+                saved.value = None
+                saved.dropped = True
         if dropped:
             with compat.tensors.plain_ops():
                 self._witness = Witness(dropped)
@@ -160,9 +167,11 @@ class Recomputation:
             value = saved.value
             assert value is not None
             if parked and (fetch := parked.view_like(value)):
-                saved.value, saved.fetch = None, fetch
+                saved.value = None
+                saved.fetch = fetch
             elif outer and not _is_weight(value):
-                saved.value, saved.fetch = None, functools.partial(outer[1], outer[0](value))
+                saved.value = None
+                saved.fetch = functools.partial(outer[1], outer[0](value))
         self._leaves = [_Input(id(x), x.requires_grad) if isinstance(x, Tensor) else x for x in self._leaves]
 
     def _parts_to_check(self, tensor: Any) -> list[Tensor]:
@@ -185,8 +194,10 @@ class Recomputation:
             kwargs.update(compat.tensors.map_tensors(torch.clone, effects.kwargs or {}))
             effects.after.restore()
             return compat.tensors.map_tensors(torch.clone, effects.result)
-        before, given = [(_version(t), t.requires_grad) for t in tensors], {k: id(v) for k, v in kwargs.items()}
-        outer, self._in_hook = self._in_hook, True
+        before = [(_version(t), t.requires_grad) for t in tensors]
+        given = {k: id(v) for k, v in kwargs.items()}
+        outer = self._in_hook
+        self._in_hook = True
         try:
             result = hook(*args)
         finally:
@@ -235,7 +246,8 @@ class Recomputation:
             if saved := self._saved[place]():
                 saved.hold(again[place])
         # The first verdict on a block is awaited, so that a block which never repeats itself spoils no update.
-        is_first, self._block.has_run_again = not self._block.has_run_again, True
+        is_first = not self._block.has_run_again
+        self._block.has_run_again = True
         self._runtime.checks.add(contradicted, functools.partial(_refuse, self._block.name, _OTHER_VALUES), is_first)
 
     def _second_run(self) -> list[Tensor]:

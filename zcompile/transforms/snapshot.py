@@ -78,7 +78,8 @@ class Snapshot:
 
     def _fresh(self) -> list[Table]:
         """The contents, with their own copy of each tensor that may be written."""
-        contents, copies = list(self._contents), dict[int, Tensor]()
+        contents = list(self._contents)
+        copies = dict[int, Tensor]()
         for index in range(self._state_count if self._values else 0):
             if Tensor in map(type, (table := contents[index]).values()):
                 tensors = {key: value for key, value in table.items() if type(value) is Tensor}

@@ -44,7 +44,8 @@ def wants_logits() -> bool:
 @contextlib.contextmanager
 def loss_only() -> Iterator[None]:
     """For an evaluation that is known to drop the logits."""
-    before, _evaluation.loss_only = _evaluation.loss_only, True
+    before = _evaluation.loss_only
+    _evaluation.loss_only = True
     try:
         yield
     finally:
@@ -63,7 +64,9 @@ class _Logits:
     """What the head returns in their place. A model that computes with them gets an error, not another loss."""
 
     def __init__(self, head: nn.Module, hidden: Tensor) -> None:
-        self.head, self.hidden, self.autocast = head, hidden, tiling.autocast_dtype(hidden)
+        self.head = head
+        self.hidden = hidden
+        self.autocast = tiling.autocast_dtype(hidden)
 
     def float(self) -> _Logits:
         return self
@@ -113,11 +116,9 @@ def _project(head: Any, inner: Callable[..., Any], args: Any, kwargs: dict[str, 
 def _loss(plain: Callable[..., Tensor], logits: Any, labels: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     if not isinstance(logits, _Logits):
         return plain(logits, labels, *args, **kwargs)
-    ignored, targets, count = (
-        kwargs.get("ignore_index", -100),
-        kwargs.get("shift_labels"),
-        kwargs.get("num_items_in_batch"),
-    )
+    ignored = kwargs.get("ignore_index", -100)
+    targets = kwargs.get("shift_labels")
+    count = kwargs.get("num_items_in_batch")
     if targets is None:
         targets = nn.functional.pad(labels[..., 1:], (0, 1), value=ignored)
     hidden = logits.hidden

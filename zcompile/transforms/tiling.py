@@ -31,7 +31,9 @@ class Tiling:
     """A module's attribute. Its `key` names the module to the operator, as a tensor, so equal blocks share a graph."""
 
     def __init__(self, module: nn.Module, tokens: int) -> None:
-        self.tokens, self.key, self.deferring = tokens, torch.tensor(next(_serials), device="cpu"), False
+        self.tokens = tokens
+        self.key = torch.tensor(next(_serials), device="cpu")
+        self.deferring = False
         self.has_run = self.has_run_again = False
         _modules[int(self.key)] = module
 
@@ -66,7 +68,8 @@ def run(
     module: Any, rows: Tensor, dtype: torch.dtype | None, labels: Tensor | None = None, ignored: int = -100
 ) -> Tensor:
     """The module's result for each row; or, with `labels`, that result's cross entropy. `dtype` is autocast's."""
-    tiling, weights = module._tiling, list(module.parameters())
+    tiling = module._tiling
+    weights = list(module.parameters())
     return _tiled(rows, weights, labels, tiling.key, tiling.tokens, ignored, dtype)[0]
 
 
@@ -124,7 +127,8 @@ def _forward(
     dtype: torch.dtype | None,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     result, state, sample = _results(rows, weights, labels, key, tokens, ignored, dtype)
-    module, drawn = _modules[int(key)], generators(rows.device)[-1].get_state()
+    module = _modules[int(key)]
+    drawn = generators(rows.device)[-1].get_state()
     state.zero_()[: len(drawn)] = drawn
     state[-tiling_checks.DIGEST_BYTES :] = tiling_checks.switches(module)
     # All that the operator takes is detached, so autograd records only what it would miss.
@@ -158,7 +162,8 @@ def _backward(
 ) -> list[Tensor]:  # fmt: skip
     module = _modules[int(key)]
     tiling_checks.require_repeatable(module, state)
-    sources, generator = list(itertools.compress([rows, *weights], wanted)), generators(rows.device)[-1]
+    sources = list(itertools.compress([rows, *weights], wanted))
+    generator = generators(rows.device)[-1]
     # A weight's sum over many tiles would lose its later terms in a narrow dtype.
     sums = [t.new_zeros(t.shape, dtype=torch.float32 if t is not rows and t.itemsize < 4 else None) for t in sources]
     leaves = [weight.detach().requires_grad_(needed) for weight, needed in zip(weights, wanted[1:])]

@@ -74,7 +74,8 @@ def require_same_results(module: Any, first: Tensor, second: Tensor, dtype: torc
     tolerance = witness.tolerance_for([first.dtype, dtype or first.dtype])
     verdict = witness.differs(first.flatten(), second.flatten(), [first.numel()], tolerance)
     respond = functools.partial(refuse, module, "gave other values in the backward pass, where it runs again")
-    is_first, module._tiling.has_run_again = not module._tiling.has_run_again, True
+    is_first = not module._tiling.has_run_again
+    module._tiling.has_run_again = True
     if weight := next(filter(None, map(weight_of, module.parameters())), None):
         runtime_of(weight).checks.add(verdict, respond, at_once=is_first)
     elif verdict:

@@ -16,7 +16,8 @@ from zcompile import compat
 from zcompile.control.fingerprints import sample
 
 # Kernels that add in no fixed order, as atomic additions do, differ by this much between two runs.
-_LEAST_TOLERANCE, _ROUNDINGS = 1e-4, 2
+_LEAST_TOLERANCE = 1e-4
+_ROUNDINGS = 2
 _offsets = itertools.count()
 
 

@@ -35,7 +35,8 @@ def open_checkpoint(group: CheckpointGroup, path: Path, ties: Mapping[str, str])
     opened: list[Checkpoint] = []
 
     def inspect() -> None:
-        files, reading = Files(path), "one of its files"
+        files = Files(path)
+        reading = "one of its files"
         try:
             contents = Contents(files, group.rank, group.world)
             opened.append(_Converted(path, contents, ties))
@@ -50,8 +51,10 @@ def open_checkpoint(group: CheckpointGroup, path: Path, ties: Mapping[str, str])
 
 class _Converted(Checkpoint):
     def __init__(self, path: Path, contents: Contents, ties: Mapping[str, str]) -> None:
-        self._contents, state = contents, contents.model["module"]
-        buffers, masters = set(contents.model["buffer_names"]), {k: v[MASTER] for k, v in contents.trained.items()}
+        self._contents = contents
+        state = contents.model["module"]
+        buffers = set(contents.model["buffer_names"])
+        masters = {k: v[MASTER] for k, v in contents.trained.items()}
         tensors = {key: value for key, value in state.items() if isinstance(value, Tensor)}
         hollow = {key for key, value in tensors.items() if contents.partitioned and not value.numel()} - buffers
         model = {key: whole(value) if key in tensors else value for key, value in state.items() if key not in hollow}
@@ -138,7 +141,8 @@ class _Converted(Checkpoint):
 
     def _extra(self) -> dict[str, Any]:
         """As the engine saves it."""
-        saved, scaler = self._contents.model, self._contents.scaler
+        saved = self._contents.model
+        scaler = self._contents.scaler
         scale = {}
         if getattr(scaler, "dynamic", False):
             scale = {

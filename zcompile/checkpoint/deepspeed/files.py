@@ -63,7 +63,8 @@ class Inert:
 
 class Files:
     def __init__(self, folder: Path) -> None:
-        self.folder, self._mapped = folder, dict[str, Any]()
+        self.folder = folder
+        self._mapped = dict[str, Any]()
         self.names = {path.name for path in folder.iterdir()}
         for pattern, kind in _OTHER_KINDS.items():
             if found := sorted(name for name in self.names if re.fullmatch(pattern, name)):

@@ -18,7 +18,8 @@ from zcompile.checkpoint.deepspeed.files import Files
 from zcompile.errors import CheckpointError
 
 MASTER = "fp32"
-_WHOLE_MODEL, _UNIVERSAL = "mp_rank_00_model_states.pt", "zero/optimizer_state.pt"
+_WHOLE_MODEL = "mp_rank_00_model_states.pt"
+_UNIVERSAL = "zero/optimizer_state.pt"
 
 
 class Spread(NamedTuple):
@@ -32,7 +33,8 @@ class Spread(NamedTuple):
     skip: int = 0
 
     def read(self, start: int, stop: int) -> Tensor:
-        pieces, place = [], self.first + start
+        pieces = []
+        place = self.first + start
         while place < self.first + stop:
             rank, inside = divmod(place, self.size)
             count = min(self.size - inside, self.first + stop - place)
@@ -49,7 +51,8 @@ class Contents:
     """It opens the first rank's files, and any other only when its elements are read."""
 
     def __init__(self, files: Files, rank: int, world: int) -> None:
-        self._files, self._world = files, 0
+        self._files = files
+        self._world = 0
         self.checks: dict[str, Callable[[], object]] = {}  # by each file that is needed: what raises if it is wrong
         self.partitioned = _WHOLE_MODEL not in files.names and any(map(_is_ranks_model, files.names))
         self.model: dict[str, Any] = files[self._model_file(0)]
@@ -93,7 +96,8 @@ class Contents:
             raise self._files.unreadable("it was written with elastic_checkpoint")
         if isinstance(counts, list) and len(set(counts)) > 1:
             raise self._files.unreadable("its groups are spread over different ranks, as with expert parallelism")
-        self._world, self.scaler = counts[0] if isinstance(counts, list) else counts, outer.get("loss_scaler")
+        self._world = counts[0] if isinstance(counts, list) else counts
+        self.scaler = outer.get("loss_scaler")
         for group in outer.get("param_groups") or _inner(outer)["param_groups"]:
             self.groups.append(group | {"params": [name for run in group["params"] for name in shapes[run]]})
             for run in group["params"]:
@@ -111,13 +115,15 @@ class Contents:
 
     def _flat(self, run: int, shapes: dict[str, torch.Size]) -> Iterator[tuple[str, dict[str, Any]]]:
         """A `run` is a parameter group, or at stage 3 a sub-group."""
-        state, offset = _run_state(self._outer(0), run), 0
+        state = _run_state(self._outer(0), run)
+        offset = 0
         flats = {key: value for key, value in state.items() if isinstance(value, Tensor) and value.ndim}
         paddings = self._outer(0).get("param_alignment_paddings")
         for number, (name, shape) in enumerate(shapes.items()):
             if self.partitioned:
                 size = math.ceil(math.prod(shape) / self._world)
-                place, taken = (size, 0, offset), size
+                place = (size, 0, offset)
+                taken = size
             else:  # the master weights may lack the padding that the moments have
                 place = (max(flat.numel() for flat in flats.values()), offset, 0)
                 taken = math.prod(shape) + (paddings[run][number] if paddings else 0)

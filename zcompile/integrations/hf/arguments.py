@@ -20,7 +20,8 @@ from zcompile.integrations.hf.recipe import Recipe
 from zcompile.sharding.masters import keep_master_weights
 
 _SCALING = ("loss_scale", "initial_scale_power", "loss_scale_window", "hysteresis", "min_loss_scale")
-_STEPS, _WARM_UP = "scheduler.params.total_num_steps", "scheduler.params.warmup_num_steps"
+_STEPS = "scheduler.params.total_num_steps"
+_WARM_UP = "scheduler.params.warmup_num_steps"
 
 
 class ConfigRecipe(Recipe):
@@ -28,7 +29,10 @@ class ConfigRecipe(Recipe):
         self, config: Mapping[str, Any] | str | os.PathLike[str], args: Any, model: nn.Module, replaced: tuple[str, ...]
     ) -> None:
         """The `replaced` sections give way to the trainer's own objects."""
-        self._config, self._args, self._model, self._replaced = read_config(config), args, model, replaced
+        self._config = read_config(config)
+        self._args = args
+        self._model = model
+        self._replaced = replaced
         self._settings = settings = self._resolve(steps=None)
         super().__init__(settings.options(model) | settings.mesh_option())
         if settings.get("fp16.enabled") and (keys := [key for key in _SCALING if key in settings.under("fp16.")]):
@@ -42,7 +46,8 @@ class ConfigRecipe(Recipe):
             keep_master_weights(model)
 
     def optimizer(self, model: nn.Module) -> torch.optim.Optimizer | None:
-        name, params = self._settings.get("optimizer.type"), [p for p in model.parameters() if p.requires_grad]
+        name = self._settings.get("optimizer.type")
+        params = [p for p in model.parameters() if p.requires_grad]
         return name and optimizers.build(name, self._settings.under("optimizer.params."), params)
 
     def scheduler(self, optimizer: torch.optim.Optimizer, steps: int) -> Any:
@@ -51,7 +56,8 @@ class ConfigRecipe(Recipe):
 
     def _resolve(self, steps: int | None) -> Settings:
         """Until the trainer has counted its `steps`, any number stands in for them."""
-        args, supplied = self._args, _from_arguments(self._args, group_size(Review(self._config).values))
+        args = self._args
+        supplied = _from_arguments(self._args, group_size(Review(self._config).values))
         counted = {
             _STEPS: (steps or 1, "the number of steps"),
             _WARM_UP: (max(1, args.get_warmup_steps(steps or 1)), "warmup_steps"),
@@ -70,7 +76,8 @@ class ConfigRecipe(Recipe):
 
 def _from_arguments(args: Any, group: int) -> dict[str, tuple[Any, str]]:
     """For each key, its value and the arguments that give it."""
-    micro, accumulation = args.per_device_train_batch_size, args.gradient_accumulation_steps
+    micro = args.per_device_train_batch_size
+    accumulation = args.gradient_accumulation_steps
     return {
         "train_micro_batch_size_per_gpu": (micro, "per_device_train_batch_size"),
         "gradient_accumulation_steps": (accumulation, "gradient_accumulation_steps"),

@@ -45,7 +45,8 @@ class DryRuns:
     """A job's model is built and compiled once, and then serves for any length."""
 
     def __init__(self, config: Any) -> None:
-        self._config, self._models = config, dict[Job, list[Any]]()
+        self._config = config
+        self._models = dict[Job, list[Any]]()
 
     def record(self, job: Job) -> Recording:
         """Inside `fake_world`. What `Job.as_recorded` leaves out is applied to the recording afterwards."""
@@ -56,7 +57,8 @@ class DryRuns:
             self._models[key] = [trained, *frozen]
         model, *references = self._models[key]
         weights = sharded_weights(model)
-        recorder, tokens = runtime_of(weights[0]).recorder, torch.zeros(job.batch, job.length, device="meta").long()
+        recorder = runtime_of(weights[0]).recorder
+        tokens = torch.zeros(job.batch, job.length, device="meta").long()
         resident = recorder.live
         for left in reversed(range(job.micro_batches)):
             for reference in references:

@@ -41,8 +41,10 @@ class FourBit:
         self._dtype = dtype
         for name, layer in model.named_modules():
             if hasattr(weight := getattr(layer, "weight", None), "bnb_quantized"):
-                self._kind, self._layers[f"{name}.weight"] = type(weight), (layer, dict(vars(weight)))
-                count, storage = layer.in_features * layer.out_features, layer.quant_storage
+                self._kind = type(weight)
+                self._layers[f"{name}.weight"] = (layer, dict(vars(weight)))
+                count = layer.in_features * layer.out_features
+                storage = layer.quant_storage
                 placeholder = torch.empty((count + 1) // (2 * storage.itemsize), 1, dtype=storage, device="meta")
                 layer.weight = nn.Parameter(placeholder, requires_grad=False)
                 if layer.bias is not None:
@@ -57,7 +59,9 @@ class FourBit:
 
     def fill(self, model: Any, group: CheckpointGroup, read: Callable[[str, Any], dict[str, Any]]) -> set[int]:
         """`read` gives the tensors of one source by their keys. Returns the ids of the tensors that it has filled."""
-        device, pending, made = model.device, dict[str, Any](), list[Any]()
+        device = model.device
+        pending = dict[str, Any]()
+        made = list[Any]()
         for key, (layer, settings) in self._layers.items():
 
             def make(key: str = key, layer: Any = layer, settings: dict[str, Any] = settings) -> None:

@@ -24,7 +24,8 @@ class GroupAccelerator(accelerate.Accelerator):
     def prepare_data_loader(self, data_loader: Any, *args: Any, **kwargs: Any) -> Any:
         if self._group_size == 1:
             return super().prepare_data_loader(data_loader, *args, **kwargs)
-        index, seed = self.state.process_index // self._group_size, getattr(data_loader, "worker_init_fn", None)
+        index = self.state.process_index // self._group_size
+        seed = getattr(data_loader, "worker_init_fn", None)
         if isinstance(seed, functools.partial) and "rank" in seed.keywords:  # Trainer's, for a collator that draws
             data_loader.worker_init_fn = functools.partial(seed, rank=index)
         if self.dataloader_config.dispatch_batches:
@@ -57,7 +58,8 @@ class GroupAccelerator(accelerate.Accelerator):
 
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
         if self.state.process_index % self._group_size and (use_gather_object or not _all_tensors(input_data)):
-            input_data, use_gather_object = [], True
+            input_data = []
+            use_gather_object = True
         return super().gather_for_metrics(input_data, use_gather_object)
 
     def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:

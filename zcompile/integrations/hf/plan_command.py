@@ -24,7 +24,8 @@ class Planner:
     """Use it inside `fake_world`."""
 
     def __init__(self, config: Any, hardware: HardwareProfile) -> None:
-        self._hardware, self._record = hardware, functools.cache(DryRuns(config).record)
+        self._hardware = hardware
+        self._record = functools.cache(DryRuns(config).record)
         self.predict = functools.cache(self._predict)
 
     def _predict(self, job: Job) -> Prediction:
@@ -45,16 +46,15 @@ def report(
     with fake_world(job.ranks):
         planner = Planner(config, hardware)
         prediction = planner.predict(job)
-        fits, longest = (
-            prediction.smallest_budget <= memory,
-            longest_sequence(job, memory, planner.predict, most_tokens(config)),
-        )
+        fits = prediction.smallest_budget <= memory
+        longest = longest_sequence(job, memory, planner.predict, most_tokens(config))
         better = None if fits else cheapest_options(job, memory, planner.predict_if_possible)
     decisions, simulation = prediction.plan(memory)
     timeline = simulation.run(decisions)
     if picture:
         draw(picture, simulation.trace, timeline, memory)
-    planned, least = prediction.parts(memory), prediction.parts(None)
+    planned = prediction.parts(memory)
+    least = prediction.parts(None)
     rows = [(name, planned[name], least[name]) for name in planned]
     rows.append(("All", sum(planned.values()), sum(least.values())))
     table = [f"{'At the peak':18}{'planned':>12}{'least':>12}"]

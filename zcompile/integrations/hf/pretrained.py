@@ -66,7 +66,8 @@ def load(
         _untie_what_differs(model, sources)
         runtime = runtime_of_model(shard(model.eval(), **options))
         assert runtime is not None
-        group, filled = CheckpointGroup(runtime, "loading pretrained weights"), set[int]()
+        group = CheckpointGroup(runtime, "loading pretrained weights")
+        filled = set[int]()
         with runtime.writing("load", "loading pretrained weights"), compat.tensors.plain_ops():
             if packs:
                 packs.take_sources(sources)
@@ -165,7 +166,8 @@ def _open_slices(paths: list[str], stack: contextlib.ExitStack) -> dict[str, Any
 
 def _match(model: Any, slices: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
     """For each of the model's keys a slice, or a converter of several, by transformers' own rules. And the rest."""
-    state, rules = model.state_dict(), get_model_conversion_mapping(model)
+    state = model.state_dict()
+    rules = get_model_conversion_mapping(model)
     renamings = [rule for rule in rules if isinstance(rule, core_model_loading.WeightRenaming)]
     converters = [rule for rule in rules if isinstance(rule, core_model_loading.WeightConverter)]
     sources: dict[str, Any] = {}
@@ -175,7 +177,8 @@ def _match(model: Any, slices: dict[str, Any]) -> tuple[dict[str, Any], list[str
             stored, renamings, converters, model.base_model_prefix, state
         )
         if key not in state and stored in state:
-            key, pattern = stored, None
+            key = stored
+            pattern = None
         if key not in state:
             unused.append(stored)
         elif pattern is None:

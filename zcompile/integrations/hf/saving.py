@@ -38,7 +38,8 @@ _WRITERS = {
 def export(
     group: CheckpointGroup, model: nn.Module, folder: Path, dtype: torch.dtype | None, trainable_only: bool
 ) -> Path:
-    split, own = checkpoint_runtime(model) is not runtime_of_model(model), compat.dynamo.unwrap_compiled(model)
+    split = checkpoint_runtime(model) is not runtime_of_model(model)
+    own = compat.dynamo.unwrap_compiled(model)
     if not (has_adapters(own) or trainable_only) and any(map(packed.is_packed, own.parameters())):
         refuse_cast(dtype)
     if has_adapters(own) and split:
@@ -68,7 +69,8 @@ def streaming(model: nn.Module, dtype: torch.dtype | None = None) -> Iterator[No
     """safetensors' writer needs all of a file's tensors at once, so on this thread ours stands in for it."""
     from safetensors.torch import save_file
 
-    mode, thread = Deferring(), threading.get_ident()
+    mode = Deferring()
+    thread = threading.get_ident()
     is_exporting = True
 
     def write(tensors: Mapping[str, Tensor], filename: Any, metadata: dict[str, str] | None = None) -> None:

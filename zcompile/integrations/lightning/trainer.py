@@ -76,7 +76,8 @@ class ZCompileStrategy(DDPStrategy):
         module.to(self.root_device)  # it tells the module and its metrics where they are
 
     def setup(self, trainer: Trainer) -> None:
-        module, fitting = self.lightning_module, trainer.state.fn == TrainerFn.FITTING
+        module = self.lightning_module
+        fitting = trainer.state.fn == TrainerFn.FITTING
         self.accelerator.setup(trainer)
         self._shard()
         if self._steps is None or self._steps[0] is not module:

@@ -19,7 +19,8 @@ from zcompile.ops import library
 from zcompile.transforms.tiling import autocast_dtype
 
 KEYWORD = "zcompile_split"  # blocks hand it down to the attention function, with their other keywords
-_PREFIX, _REGISTRY = "split ", "ALL_ATTENTION_FUNCTIONS"
+_PREFIX = "split "
+_REGISTRY = "ALL_ATTENTION_FUNCTIONS"
 
 
 class Split(NamedTuple):
@@ -78,7 +79,9 @@ class _ModuleView:
     """The module as the attention function should see it: with its true config, and this rank's heads."""
 
     def __init__(self, module: Any, changes: dict[str, Any]) -> None:
-        self._module, self._changes, self.config = module, changes, module.config._config
+        self._module = module
+        self._changes = changes
+        self.config = module.config._config
 
     def __getattr__(self, name: str) -> Any:
         return self._changes[name] if name in self._changes else getattr(self._module, name)
@@ -86,14 +89,17 @@ class _ModuleView:
 
 def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
     """It takes [batch, heads, tokens, width], and returns [batch, tokens, heads, width]."""
-    view, split = module.config, kwargs.pop(KEYWORD, None)
+    view = module.config
+    split = kwargs.pop(KEYWORD, None)
     attend = view._registry.get_interface(view._config._attn_implementation, view._eager)
     if split is None:
         return attend(_ModuleView(module, {}), query, key, value, *args, **kwargs)
     if split.key is None:
         return _within_tokens(query, key, value), None
     batch, heads, share, _ = query.shape
-    ranks, tokens, per_key = split.ranks, split.tokens.shape[0], heads // key.shape[1]
+    ranks = split.ranks
+    tokens = split.tokens.shape[0]
+    per_key = heads // key.shape[1]
     # Each rank gets `own` heads, the last of them repeated if they do not divide, and the keys and values that go with
     # them. Those are repeated only as far as it takes for each to serve the same number of the rank's heads.
     own = -(-heads // ranks)
@@ -102,7 +108,8 @@ def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, 
     if own * ranks > heads:
         query = query[:, dealt]
     if own * ranks > heads or served < per_key:
-        key, value = key[:, dealt[::served] // per_key], value[:, dealt[::served] // per_key]
+        key = key[:, dealt[::served] // per_key]
+        value = value[:, dealt[::served] // per_key]
 
     query, key, value = _trade_tokens_for_heads([query, key, value], split)
     mine = dealt[split.rank * own + torch.arange(own, device=query.device)]

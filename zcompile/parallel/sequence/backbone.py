@@ -107,7 +107,8 @@ class Pass:
         """`inner` must return a `ModelOutput`."""
         if kwargs.get("output_attentions", getattr(model.config, "output_attentions", False)):
             raise ShardingError("With sequence_parallel no rank has all heads, so output_attentions cannot be given.")
-        state, self._backbone = model._sequence_backbone, model
+        state = model._sequence_backbone
+        self._backbone = model
         self.watched_hooks += state.watch_hooks(model)
         blocks = {block: name for name, block in model.get_submodule(state.stack).named_children()}
         parent = model.get_submodule(state.stack.rpartition(".")[0])
@@ -130,7 +131,8 @@ class Pass:
 
     def _with_sliced_images(self, kwargs: dict[str, Any]) -> dict[str, Any]:
         """Qwen3-VL and its kin add image features between blocks, at the places of a mask."""
-        mask, features = kwargs.get("visual_pos_masks"), kwargs.get("deepstack_visual_embeds")
+        mask = kwargs.get("visual_pos_masks")
+        features = kwargs.get("deepstack_visual_embeds")
         if mask is None or features is None:
             return kwargs
         mine = self.slices.slice(mask)
@@ -206,7 +208,8 @@ class Pass:
 
     def slice_again(self, hidden: Tensor) -> Tensor:
         """If it is still the backbone's result, its backward pass then needs no collective and no whole gradient."""
-        joined, self._joined = self._joined, None
+        joined = self._joined
+        self._joined = None
         if joined and hidden.grad_fn is not None and _is_same(hidden, *joined[:2]):
             return joined[2]
         return self.slices.slice(hidden)

@@ -18,7 +18,8 @@ Around = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 @contextlib.contextmanager
 def intercepted(arounds: Mapping[nn.Module, Around]) -> Iterator[None]:
     """On this thread. It lies outside a module's hooks, graphs and recomputation, which so see only what it passes."""
-    thread, before = threading.get_ident(), {module: compat.modules.replaced_call(module) for module in arounds}
+    thread = threading.get_ident()
+    before = {module: compat.modules.replaced_call(module) for module in arounds}
 
     def call(around: Around, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return around(inner, args, kwargs) if threading.get_ident() == thread else inner(*args, **kwargs)

@@ -46,7 +46,8 @@ class SlicedNodes:
 
 
 def _first_within(roots: list[Any], spans: deque[range]) -> Any:
-    pending, seen = list(roots), set()
+    pending = list(roots)
+    seen = set()
     while pending:
         node = pending.pop()
         if node is None or node in seen or hasattr(node, "joined_slices"):

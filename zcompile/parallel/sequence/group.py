@@ -37,7 +37,9 @@ class Group:
     """All ranks make theirs together."""
 
     def __init__(self, model: ModelState) -> None:
-        self.model, self.size, comm = model, model.options.sequence_parallel, model.comm
+        self.model = model
+        self.size = model.options.sequence_parallel
+        comm = model.comm
         self.index, self.rank = divmod(comm.topology.rank, self.size)
         self.rank_tensor = torch.tensor(self.rank, device=comm.device)
         self.sliced_nodes = SlicedNodes()
@@ -70,7 +72,8 @@ class Group:
         if backward in (None, self._watched_backward):
             return
         self._watched_backward = backward
-        meetings, finished = runtime_of(self.model).meetings, list[bool]()
+        meetings = runtime_of(self.model).meetings
+        finished = list[bool]()
         compat.autograd.after_backward(lambda: finished.append(True))
         compat.autograd.when_backward_ends(lambda: None if finished else meetings.note_exception(_IN_BACKWARD))
         self.sliced_nodes.refuse_other_gradients()
@@ -101,7 +104,8 @@ class Group:
     def shares(self, marks: list[int]) -> bool | None:
         """Whether this group's ranks have the same batch, or None unless all ranks have come. Any may ask alone."""
         name = f"batch of group {self.index}"
-        agreement, training = runtime_of(self.model).agreement, torch.is_grad_enabled()
+        agreement = runtime_of(self.model).agreement
+        training = torch.is_grad_enabled()
         what = "splitting a sequence in evaluation mode"
         verdict = agreement.try_agree("split", what, 0, Votes.of(same={name: marks}), training)
         return verdict.votes.same(name) if verdict.lockstep else None

@@ -44,7 +44,8 @@ def check(root: nn.Module, options: Options, ranks: int) -> None:
 
 
 def install(model: ModelState, root: nn.Module) -> None:
-    group, (backbone, stack) = Group(model), checks.find_stack(root)
+    group = Group(model)
+    (backbone, stack) = checks.find_stack(root)
     vars(backbone)["_sequence_backbone"] = Backbone(stack)
     for module in root.modules():
         if kv_cache.is_library_model(module) and backbone in module.modules():
@@ -100,7 +101,9 @@ def _with_pass(group: Group, call: Callable[..., Any], args: Any, kwargs: dict[s
 
 
 def _call_in_pass(names: list[str], model: Any, inner: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-    group, passes, given = model._sequence_group, _thread.passes, dict(zip(names, args)) | kwargs
+    group = model._sequence_group
+    passes = _thread.passes
+    given = dict(zip(names, args)) | kwargs
     if (current := passes[group]) is None:
         return inner(*args, **kwargs)
 

@@ -25,7 +25,8 @@ class Slices:
     """
 
     def __init__(self, group: Group, number: int) -> None:
-        self.group, self._number = group, number
+        self.group = group
+        self._number = number
         if group not in _serials:
             _serials[group] = next(_next_serial)
             _groups[_serials[group]] = group
@@ -33,7 +34,8 @@ class Slices:
 
     def places(self, tokens: int) -> Tensor:
         """Of this rank's tokens in a sequence. The last may lie past its end."""
-        share, rank = -(-tokens // self.group.size), self.group.rank
+        share = -(-tokens // self.group.size)
+        rank = self.group.rank
         return torch.arange(rank * share, (rank + 1) * share, device=self.group.model.comm.device)
 
     def slice(self, whole: Tensor, dim: int = 1) -> Tensor:
@@ -69,7 +71,8 @@ class Slices:
 class _Stack(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, value: Tensor, slices: Slices, what: str) -> Tensor:
-        ctx.joined_slices, ctx.what = slices, what
+        ctx.joined_slices = slices
+        ctx.what = what
         return slices.all_gather(value, what)
 
     @staticmethod
@@ -80,7 +83,8 @@ class _Stack(torch.autograd.Function):
 class _SumRows(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, slices: Slices, what: str) -> Tensor:
-        ctx.joined_slices, ctx.what = slices, what
+        ctx.joined_slices = slices
+        ctx.what = what
         return slices.reduce_scatter(rows, what)
 
     @staticmethod
@@ -96,7 +100,9 @@ class _Alike(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
-        slices, size, what = ctx.slices, ctx.slices.group.size, "an argument"
+        slices = ctx.slices
+        size = ctx.slices.group.size
+        what = "an argument"
         rows = torch.nn.functional.pad(grad.flatten(), (0, -grad.numel() % size)).view(size, -1)
         means = slices.stack(_SumRows.apply(rows, slices, what) / size, what)
         return means.flatten()[: grad.numel()].view(grad.shape), None
@@ -106,7 +112,8 @@ class _Alike(torch.autograd.Function):
 def _exchange(parts: Tensor, key: Tensor, token: Tensor | None, derivative: int) -> Tensor:
     """Each rank gets its row of every rank's `parts`."""
     serial, number = key.tolist()
-    group, step = _groups[serial], f"attention in the {'backward ' * derivative or 'forward '}pass"
+    group = _groups[serial]
+    step = f"attention in the {'backward ' * derivative or 'forward '}pass"
     with compat.tensors.plain_ops():
         sent = parts.contiguous()
         received = torch.empty_like(sent)

@@ -35,10 +35,13 @@ from zcompile.transforms.noise import ConstantNoise
 from zcompile.transforms.selection import holds_experts
 from zcompile.transforms.snapshot import Snapshot, replacing_hooks
 
-_FEW_TOKENS, _MANY_TOKENS = 33, 1024
-_ROUNDING_16, _ROUNDING_32 = 0.03, 0.002  # as shares of a tensor's largest value
+_FEW_TOKENS = 33
+_MANY_TOKENS = 1024
+_ROUNDING_16 = 0.03
+_ROUNDING_32 = 0.002  # as shares of a tensor's largest value
 _MOST_TRIALS = 16  # A model that sets its flags at random must not be tried in every step.
-_MIXES, _DEPENDS_ON_PLACE = "mixes tokens outside attention", "depends on a token's place among the others"
+_MIXES = "mixes tokens outside attention"
+_DEPENDS_ON_PLACE = "depends on a token's place among the others"
 
 
 class _Between(enum.Enum):
@@ -153,7 +156,8 @@ class _Trial(Pass):
     def __init__(self, group: Group, between: _Between, first: dict[str, Tensor]) -> None:
         self._copies = _Copies(group)
         super().__init__(self._copies)
-        self._between, self._first = between, first
+        self._between = between
+        self._first = first
         self._input: Tensor | None = None  # what the code that is now running was given
         self._culprits: list[tuple[str, nn.Module, Tensor]] = []
         self._stages = 0

@@ -33,7 +33,8 @@ class PartialGradient(Tensor):
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         operands = [value for value in compat.tensors.flatten((args, kwargs))[0] if isinstance(value, cls)]
-        first, name = operands[0], function.__name__
+        first = operands[0]
+        name = function.__name__
         adds = (name in _ADDING or name.removesuffix("_") in _ADDING) and not (kwargs or {}).keys() - {"alpha", "value"}
         if len(operands) > 1 or not args or args[0] is not first or not (adds or name in _ALIASING | _DESCRIBING):
             raise ShardingError(
