@@ -1,4 +1,4 @@
-"""ZeRO-3 sharded training as a torch.compile backend: `torch.compile(model, backend="zero3")`."""
+"""zcompile provides ZeRO-3 sharded training as a torch.compile backend: `torch.compile(model, backend="zero3")`."""
 
 from zcompile import _moved, backend, compiler, optim  # noqa: F401  (the first two register themselves)
 from zcompile.checkpoint.exporting import full_state_dict

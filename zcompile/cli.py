@@ -1,4 +1,4 @@
-"""The `zcompile` command."""
+"""This module implements the `zcompile` command."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from zcompile.planning.jobs import OPTIMIZERS, QUANTIZED, Job
 from zcompile.planning.trace import HardwareProfile
 from zcompile.sizes import parse_bytes
 
-_HOP_SECONDS = 5e-6  # a collective is taken to be a tree of such hops, up and down
+_HOP_SECONDS = 5e-6  # The estimate treats a collective as a tree of such hops, up and then down.
 _MEMORY_BANDWIDTH = 2e12
 
 
@@ -111,7 +111,7 @@ def _plan(args: argparse.Namespace) -> int:
         args.refuse(f"it needs {error.name}: pip install 'zcompile[hf]'")
     try:
         config = dry_run.load_config(args.model)
-    except Exception as error:  # transformers has no one kind for a bad config
+    except Exception as error:  # transformers raises many kinds of error for a bad config.
         args.refuse(f"cannot read a model's config from {args.model}: {error}")
     most = getattr(config.get_text_config(), "max_position_embeddings", None) or math.inf
     args.length = args.length or int(min(2048, most))
@@ -119,7 +119,7 @@ def _plan(args: argparse.Namespace) -> int:
     if args.length > dry_run.most_tokens(config):
         args.refuse(f"--length {args.length} is more than the {most} positions that {args.model} has")
     job = Job(**{field.name: getattr(args, field.name) for field in dataclasses.fields(Job)})
-    share = (args.ranks - 1) / args.ranks  # of a bucket, that crosses a rank's link
+    share = (args.ranks - 1) / args.ranks  # This share of a bucket crosses a rank's link.
     latency = 2 * _HOP_SECONDS * math.log2(args.ranks)
     hardware = HardwareProfile(
         latency, args.bandwidth / share if share else _MEMORY_BANDWIDTH, args.tflops * 1e12, _MEMORY_BANDWIDTH

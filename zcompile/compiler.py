@@ -1,4 +1,4 @@
-"""Which functions Dynamo may trace."""
+"""This module says which functions Dynamo may trace."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def enable(min_version: _Function) -> _Function: ...
 @overload
 def enable(min_version: str | None = None) -> Callable[[_Function], _Function]: ...
 def enable(min_version: Any = None) -> Any:
-    """A decorator that lets Dynamo trace a function only on recent enough torch. Use it bare or called, on any rank.
+    """Decorate a function so that Dynamo traces it only on recent enough torch. Any rank may use this, bare or called.
 
     Args:
         min_version: The oldest torch that may trace it. Local, dev and rc builds count as their release.

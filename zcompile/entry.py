@@ -1,4 +1,4 @@
-"""What torch loads when a script first names the "zero3" backend."""
+"""torch loads this module when a script first names the "zero3" backend."""
 
 from zcompile.backend import zero3
 

@@ -1,11 +1,11 @@
-"""The errors that zcompile raises at run time, and parts of their messages."""
+"""This module holds the errors that zcompile raises at run time, and parts of their messages."""
 
 import difflib
 from collections.abc import Callable, Iterable
 
 
 def some(items: Iterable[str], most: int = 4, between: str = ", ") -> str:
-    """A list short enough for a message: the first few, a count, and the last."""
+    """Return a list short enough for a message: the first few, a count, and the last."""
     listed = list(dict.fromkeys(items))
     if len(listed) > most:
         listed[most - 1 : -1] = [f"{len(listed) - most} more"]
@@ -13,7 +13,7 @@ def some(items: Iterable[str], most: int = 4, between: str = ", ") -> str:
 
 
 class Text:
-    """A part of a message, which is put together only if it is ever shown."""
+    """This is a part of a message, which is put together only if it is ever shown."""
 
     def __init__(self, make: Callable[..., str], *parts: object) -> None:
         self._make = make
@@ -29,7 +29,7 @@ def ranks(names: Iterable[int]) -> str:
 
 
 def nearest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str:
-    """A suggestion to append to a message, or nothing."""
+    """Return a suggestion to append to a message, or nothing."""
     lowered = {name.lower(): name for name in known}
     found = difflib.get_close_matches(word.strip().lower()[:100], lowered, 1, cutoff)
     return f". Did you mean {lowered[found[0]]!r}?" if found else ""
@@ -40,7 +40,7 @@ class ConfigError(ValueError):
 
 
 class ShardingError(RuntimeError):
-    """Something was asked that a sharded model cannot do."""
+    """The script asked for something that a sharded model cannot do."""
 
 
 class RankMismatchError(ShardingError):

@@ -1,4 +1,4 @@
-"""`zcompile.explain`."""
+"""This module implements `zcompile.explain`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,6 @@
-"""Reads the files that zcompile parses, within stated limits, and replaces a file only when the new one is complete."""
+"""This module reads the files that zcompile parses, within stated limits, and replaces a file only when the new one is
+complete.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +22,7 @@ class Unreadable(ValueError):
 
 
 def read_lines(path: str | os.PathLike[str]) -> list[str]:
-    """The lines of a file that a person has typed. It must be UTF-8, with or without a byte order mark."""
+    """Return the lines of a file that a person has typed. It must be UTF-8, with or without a byte order mark."""
     data = _read(path, MIB)
     try:
         lines = re.split(r"\r\n?|\n", data.decode("utf-8-sig"))
@@ -34,7 +36,7 @@ def read_lines(path: str | os.PathLike[str]) -> list[str]:
 
 
 def read_json(path: str | os.PathLike[str], max_bytes: int) -> Any:
-    """The value in a file that a program has written."""
+    """Return the value in a file that a program has written."""
     data = _read(path, max_bytes)
     try:
         value = json.loads(data)
@@ -47,7 +49,7 @@ def read_json(path: str | os.PathLike[str], max_bytes: int) -> Any:
 
 
 def _read(path: str | os.PathLike[str], max_bytes: int) -> bytes:
-    """A pipe or a device reports no size, so the read is bounded too."""
+    """Read at most `max_bytes`. A pipe or a device reports no size, so the read itself is bounded too."""
     with open(path, "rb") as file:
         size = os.fstat(file.fileno()).st_size
         if size <= max_bytes:
@@ -58,7 +60,7 @@ def _read(path: str | os.PathLike[str], max_bytes: int) -> bytes:
 
 
 def require_shallow(value: Any, name: object) -> None:
-    """A container that occurs twice on a level is visited once, so that the time is linear even with cycles."""
+    """Raise if `value` is nested too deep. Each level visits a container once, so even cycles take linear time."""
     level: list[Any] = [[value]]
     for _ in range(MAX_DEPTH + 1):
         inside = (item for outer in level for item in (outer.values() if isinstance(outer, Mapping) else outer))
@@ -73,7 +75,7 @@ def too_deep(name: object) -> Unreadable:
 
 
 def stays_inside(name: object) -> bool:
-    """Whether `name`, which came from a file, leads to a place inside the folder that it is joined to."""
+    """Say whether `name`, which came from a file, leads to a place inside the folder that it is joined to."""
     if not isinstance(name, str) or "\0" in name:
         return False
     return not PurePath(name).is_absolute() and ".." not in PurePath(name).parts

@@ -1,4 +1,5 @@
-"""Holds Ctrl-C back during collectives and writes, so that a script can catch it and still save a checkpoint.
+"""This module holds Ctrl-C back during collectives and writes, so that a script can catch it and still save a
+checkpoint.
 
 Ranks then stop at different places, but never with a collective half started or with only some shards updated.
 

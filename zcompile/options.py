@@ -1,4 +1,4 @@
-"""The options of `zcompile.shard` and of the backend, checked in one place."""
+"""This module holds the options of `zcompile.shard` and of the backend, checked in one place."""
 
 from __future__ import annotations
 
@@ -48,17 +48,17 @@ class Options:
         return cls(**checked(given))
 
     def wire_dtype(self, own: torch.dtype) -> torch.dtype:
-        """What a weight of dtype `own` travels in, unless it is read under autocast."""
+        """Return the dtype that a weight of dtype `own` travels in, unless it is read under autocast."""
         return narrower(own, self.param_dtype or own)
 
     def sum_dtype(self, own: torch.dtype) -> torch.dtype:
-        """What the ranks' gradients of such a weight are added up in."""
+        """Return the dtype in which the ranks' gradients of a weight of dtype `own` are added up."""
         if not own.is_floating_point or own.itemsize < 2:
             return own
         return self.reduce_dtype or torch.promote_types(own, torch.float32)
 
     def describe(self) -> list[str]:
-        """The options that ranks must share, as text that is equal where they are."""
+        """Return the options that ranks must share, as text that is equal where they are."""
         shared = (field.name for field in dataclasses.fields(self) if field.name not in ("mesh", "regions"))
         return [f"option {name}={getattr(self, name)!r}" for name in shared]
 
@@ -68,7 +68,7 @@ class Options:
         if wanted.get("mesh") not in (None, self.mesh) and TP in (getattr(self.mesh, "mesh_dim_names", None) or ()):
             wanted["mesh"] = compat.distributed.root_mesh(
                 wanted["mesh"]
-            )  # a split model is sharded over the whole of its mesh
+            )  # A tensor-parallel model is sharded over its root mesh.
         if differing := [name for name, value in wanted.items() if value != getattr(self, name)]:
             held, asked = (", ".join(f"{name}={of[name]!r}" for name in differing) for of in (vars(self), wanted))
             raise ValueError(
@@ -78,7 +78,7 @@ class Options:
 
 
 def narrower(own: torch.dtype, read: torch.dtype) -> torch.dtype:
-    """A weight is cast before it travels only if that saves bytes."""
+    """Return `read` if it is narrower than `own`. A weight is cast before it travels only if that saves bytes."""
     return read if own.is_floating_point and read.itemsize < own.itemsize else own
 
 
@@ -93,7 +93,8 @@ def checked(given: Mapping[str, Any]) -> dict[str, Any]:
 def _check(name: str, value: Any) -> Any:
     try:
         return _CHECKS[name](name, value)
-    except (ArithmeticError, RuntimeError, TypeError, ValueError) as error:  # an array cannot even be compared
+    # An array cannot even be compared with the allowed values.
+    except (ArithmeticError, RuntimeError, TypeError, ValueError) as error:
         if isinstance(error, ValueError) and str(error).startswith(name):
             raise
         raise ValueError(f"{name}={value!r} is not supported: {error}") from error

@@ -1,4 +1,7 @@
-"""Models from and to Hugging Face's formats. Its libraries are imported only for a call that needs them."""
+"""This module holds models from and to Hugging Face's formats.
+
+Its libraries are imported only for a call that needs them.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Counts of what this rank has communicated."""
+"""This module counts what this rank has communicated."""
 
 from __future__ import annotations
 
@@ -12,7 +12,9 @@ from zcompile.sizes import format_bytes
 
 
 class CommLog:
-    """Counts, bytes and host time for each kind of communication. It never synchronizes the device.
+    """This log has the count, the bytes and the host time of each kind of communication.
+
+    It never synchronizes the device.
 
     Any rank may read or reset its own alone.
     """
@@ -21,7 +23,9 @@ class CommLog:
         self._kinds: dict[str, dict[str, float]] = {}
 
     def summary(self) -> dict[str, dict[str, float]]:
-        """For each kind so far: `count`, `bytes` of the whole tensors moved, and `seconds` that the host spent."""
+        """Return for each kind its `count`, the `bytes` of the unsharded tensors moved, and the `seconds` that the host
+        spent.
+        """
         return {kind: dict(totals) for kind, totals in self._kinds.items()}
 
     def reset(self) -> None:
@@ -32,7 +36,7 @@ comm_log = CommLog()
 
 
 class logged:
-    """A context that adds to `comm_log`, and is a range in torch's profiler if that is running."""
+    """This context adds to `comm_log`, and is a range in torch's profiler if that is running."""
 
     def __init__(self, kind: str, nbytes: int = 0, count: int = 1) -> None:
         self._kind = kind

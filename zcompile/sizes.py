@@ -1,4 +1,4 @@
-"""Amounts of memory, as people write them."""
+"""This module reads and writes amounts of memory as people do."""
 
 from __future__ import annotations
 
@@ -9,7 +9,10 @@ _POWERS = "KMGT"
 
 
 def parse_bytes(value: object) -> int | None:
-    """A positive number of bytes, from a number or from text such as "20GiB" or "1.5 GB". None if it is neither."""
+    """Return a positive number of bytes, from a number or from text such as "20GiB" or "1.5 GB".
+
+    None if it is neither.
+    """
     if isinstance(value, str):
         match = re.fullmatch(r"\s*(\d+\.?\d*(?:e\d{1,2})?)\s*(?:([KMGT])(i?)B|B)?\s*", value, re.IGNORECASE)
         if not match:

@@ -1,4 +1,4 @@
-"""The "zero3" backend of `torch.compile`. It joins Dynamo's graphs to the passes, and their results to the runtime.
+"""This package is the "zero3" backend of `torch.compile`. It joins Dynamo's graphs to the passes and the runtime.
 
 A compiled graph never sees a parameter. It takes two inputs in their place:
 

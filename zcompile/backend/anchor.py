@@ -1,4 +1,4 @@
-"""Links a compiled graph, which never sees the parameters, to them in autograd's graph."""
+"""This module links a compiled graph, which never sees the parameters, to them in autograd's graph."""
 
 from __future__ import annotations
 
@@ -12,7 +12,10 @@ from zcompile.tensor.extension import wrap_like
 
 
 class Anchor(torch.autograd.Function):
-    """Its result is an input of the graph. The executor leaves in `handed` the gradients that autograd must see."""
+    """This function's result is an input of the graph.
+
+    The executor puts into `handed` the gradients that autograd must see.
+    """
 
     @staticmethod
     def forward(ctx: Any, *params: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Shards a model as `torch.compile` wraps it. The backend itself is called too late for that."""
+"""This module shards a model as `torch.compile` wraps it. The backend itself is called too late for that."""
 
 from __future__ import annotations
 
@@ -23,7 +23,10 @@ def install() -> None:
 
 
 def _shard_without_compiling(target: Any, options: dict[str, Any]) -> Any:
-    """Under `disable=True` or TORCHDYNAMO_DISABLE, a model is sharded all the same, and runs eagerly."""
+    """Shard a model whose `torch.compile` is switched off, by `disable=True` or TORCHDYNAMO_DISABLE.
+
+    It then runs eagerly.
+    """
     owner = getattr(target, "__self__", None)  # `Module.compile` passes a method.
     if isinstance(target, nn.Module):
         wrapper = compiler.disable(shard(compat.dynamo.unwrap_compiled(target), **options))

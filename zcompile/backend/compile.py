@@ -1,4 +1,4 @@
-"""The "zero3" backend of `torch.compile`."""
+"""This module implements the "zero3" backend of `torch.compile`."""
 
 from __future__ import annotations
 
@@ -53,14 +53,18 @@ def zero3(
         if name == "inductor" and weights:
             compat.checks.require_toolchain(weights[0].comm.device)
     except (ShardingError, ValueError) as error:
-        return functools.partial(_raise, error)  # raised from here, Dynamo could be set to suppress it
+        # If the backend itself raised, Dynamo could be set to suppress the error.
+        return functools.partial(_raise, error)
     return compile_graph(graph_module, inputs, name, mode)
 
 
 def compile_graph(
     graph_module: fx.GraphModule, inputs: Sequence[Any], name: str | None, mode: str | None
 ) -> Callable[..., Any]:
-    """With the compiler `name`. The eager path is always right, so it takes whatever this cannot schedule."""
+    """Compile a graph with the compiler `name`.
+
+    A graph that cannot be scheduled runs eagerly, which is always right.
+    """
     if compat.dynamo.take_root_in_trace():
         one_of_each = {weight.model: place for place, value in enumerate(inputs) if (weight := weight_of(value))}
         compiled = compile_graph(graph_module, inputs, name, mode)
@@ -107,7 +111,10 @@ def compile_graph(
 
 
 def _after_buffers(compiled: Callable[..., Any], places: list[int], *args: Any) -> Any:
-    """The graph holds the start of a model's call. `places` has a weight of each of its models."""
+    """Sync buffers, and then run a graph that holds the start of a model's call.
+
+    `places` has a weight of each model.
+    """
     for place in places:
         if weight := weight_of(args[place]):
             buffers.before_graph(weight.model)
@@ -164,7 +171,7 @@ def _run(
         return eager(*args)
     inputs = [args[place] for place in others]
     runtime.recorder.before_graph(inputs)
-    with torch.enable_grad():  # the graph may switch it on for itself
+    with torch.enable_grad():  # The graph may switch gradients on for itself.
         anchor = Anchor.apply(*params)
     handle = make_handle(weights, where)
     try:
@@ -181,7 +188,10 @@ def _run(
 
 
 def _is_inside_a_leaf(weights: list[ShardedParam]) -> bool:
-    """Ranks run such graphs on different experts, or different numbers of times. The eager path moves the leaf once."""
+    """Say whether a graph uses only part of a leaf module, such as one expert. It then runs eagerly.
+
+    Ranks run such graphs on different experts, or different numbers of times. The eager path moves the leaf once.
+    """
     leaves = {weight.group for weight in weights if weight.group.leaf}
     return bool(leaves) and not {weight for group in leaves for weight in group.weights} < set(weights)
 
@@ -233,7 +243,7 @@ def _refuse_unsharded(placeholders: list[fx.Node], inputs: Sequence[Any]) -> Non
 
 
 def _needs_real_parameters(graph_module: fx.GraphModule) -> bool:
-    """Whether the graph writes a weight or returns a view of one. Gathered copies would lose the write."""
+    """Say whether the graph writes a weight or returns a view of one. Gathered copies would lose the write."""
     graph = graph_module.graph
     taken = sharded_in([inner_of(compat.dynamo.traced_value(node)) for node in graph.find_nodes(op="placeholder")])
     returned = sharded_in([inner_of(compat.dynamo.traced_value(node)) for node in graph.output_node().all_input_nodes])
@@ -243,7 +253,7 @@ def _needs_real_parameters(graph_module: fx.GraphModule) -> bool:
 
 
 def _with_data_assignments(graph_module: fx.GraphModule) -> fx.GraphModule:
-    """Dynamo turns `weight.data = value` into an operator on storage, which a sharded tensor does not have."""
+    """Restore `weight.data = value`. Dynamo turns that into an operator on storage, which a sharded tensor lacks."""
     restored = compat.dynamo.copy_graph(graph_module)
     for node in restored.graph.nodes:
         if compat.dynamo.assigns_data(node) and isinstance(compat.dynamo.traced_value(node.args[0]), ShardedTensor):
@@ -263,6 +273,6 @@ def _raise(error: Exception, *args: Any) -> Tensor:
 
 @functools.cache
 def _source_digest() -> str:
-    """Compiled code in torch's cache is valid only for the source that scheduled it."""
+    """Return a digest of the source that shapes graphs. Code in torch's compile cache is valid only for that source."""
     files = sorted(Path(__file__).parents[1].rglob("*.py"))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

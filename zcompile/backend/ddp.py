@@ -1,4 +1,4 @@
-"""Gives the result of `torch.compile` the attributes that scripts use on DDP's wrapper.
+"""This module gives the result of `torch.compile` the attributes that scripts use on DDP's wrapper.
 
 Its class must stay torch's own, or Dynamo would not see through it. So the flag is read at each call, as DDP does.
 """
@@ -14,11 +14,11 @@ from torch import nn
 from zcompile import compat, compiler
 from zcompile.sharding.contexts import no_sync
 
-_FLAG = "require_backward_grad_sync"  # the wrapper passes an assignment on to the model
+_FLAG = "require_backward_grad_sync"  # The wrapper passes an assignment on to the model.
 
 
 def add_attributes(wrapper: nn.Module, model: nn.Module) -> None:
-    """While `wrapper` is being made. An attribute that the model has itself comes first."""
+    """Add DDP's attributes to a new wrapper. An attribute that the model has itself takes precedence."""
     model = compat.dynamo.unwrap_compiled(model)
     compat.wrapper.give_wrappers_a_truth_value()
     vars(model).setdefault(_FLAG, True)
@@ -28,7 +28,7 @@ def add_attributes(wrapper: nn.Module, model: nn.Module) -> None:
 
 
 class _FollowFlag:
-    """From a call with the flag off until one with it on, the model is in a `no_sync` block."""
+    """This pre-hook keeps the model in a `no_sync` block from a call with the flag off until a call with it on."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model

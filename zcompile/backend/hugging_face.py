@@ -1,4 +1,4 @@
-"""What regions need of a Hugging Face model, which is known by its attributes.
+"""This module adapts regions to Hugging Face models, which it recognizes by their attributes.
 
 Each layer has its own place in a KV cache, so a block that is given one would have its own graph. Such a block runs
 eagerly, and training makes no cache unless the caller asks for one.
@@ -29,7 +29,7 @@ def unless_cached(compiled: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def calls(root: nn.Module, regions: Collection[nn.Module], compile: Any) -> dict[nn.Module, Callable[..., Any]]:
-    """For the library's models inside `root`: they make no cache by default, and compile their loss."""
+    """Return a call for each Hugging Face model in `root`, which makes no KV cache by default and compiles the loss."""
     found: dict[nn.Module, Callable[..., Any]] = {}
     for module in root.modules():
         if module in regions or not kv_cache.is_library_model(module) or compat.dynamo.is_compiled(module):
@@ -51,7 +51,7 @@ def _without_default_cache(names: list[str], call: Callable[..., Any], model: An
 
 
 def _with_compiled_loss(compile: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """The library's own loss, which would otherwise hold the logits several times over, in float32."""
+    """Call the model with its loss function compiled. Run eagerly, that holds several float32 copies of the logits."""
     if "_loss_function" in vars(model) or not getattr(model, "loss_type", None):
         return compat.modules.call_module(model, *args, **kwargs)
     vars(model)["_loss_function"] = compile(model.loss_function, 1)

@@ -1,4 +1,6 @@
-"""Graphs with sharded tensors that a library, or the user, compiles with another backend than "zero3"."""
+"""This module holds graphs with sharded tensors that a library, or the user, compiles with another backend than
+"zero3".
+"""
 
 from __future__ import annotations
 
@@ -18,7 +20,7 @@ def install() -> None:
 
 
 def _take_over() -> None:
-    """Dynamo has met a sharded tensor. This changes the backend of the one graph that it is tracing."""
+    """Change the backend of the one graph that Dynamo is tracing, because Dynamo has met a sharded tensor in it."""
     if (
         (found := compat.dynamo.backend_of_trace())
         and found.function is not zero3
@@ -32,7 +34,7 @@ class _Adapter(functools.partial[Any]):
 
 
 def _compile(theirs: Callable[..., Any], name: str, graph_module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
-    """A backend that runs the graph's operators as they are needs no help."""
+    """Compile the graph with our passes, unless the other backend runs its operators as they are and so needs no help."""
     if name == "inductor":
         return compile_graph(graph_module, inputs, "inductor", None)
     try:

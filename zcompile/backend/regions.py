@@ -1,4 +1,4 @@
-"""Runs a compiled model as plain Python around its compiled regions.
+"""This module runs a compiled model as plain Python around its compiled regions.
 
 A region is compiled only when it is called through the wrapper that `torch.compile` returned, so the model itself stays
 eager. A checkpoint's recomputation comes later, from the backward pass, and must run as its forward pass did: compiled
@@ -29,9 +29,9 @@ Compile = Callable[..., Callable[..., Any]]
 
 @dataclass
 class _Call:
-    """One call of a wrapper."""
+    """This is one call of a wrapper."""
 
-    entries: dict[_Entry, Callable[..., Any]]  # how it calls each module that it changes
+    entries: dict[_Entry, Callable[..., Any]]  # It says how to call each module that the wrapper changes.
     kept_eager: set[_Entry] = field(default_factory=set)
     forked: bool = False
 
@@ -46,7 +46,7 @@ _spans: deque[tuple[range, tuple[_Entry, ...]]] = deque(maxlen=4096)
 
 
 class _Entry:
-    """Stands in for a module's call."""
+    """This class stands in for a module's call."""
 
     def __init__(self, module: nn.Module) -> None:
         self._module = weakref.ref(module)
@@ -54,7 +54,7 @@ class _Entry:
         self._trained_eagerly = False
 
     def __reduce__(self) -> tuple[type[None], tuple[()]]:
-        """A copy or a pickle of the module has none. It would call the original."""
+        """Leave the entry out of a copy or a pickle of the module, where it would call the original module."""
         return type(None), ()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -80,7 +80,7 @@ class _Entry:
 
 
 def split(root: nn.Module, compile: Compile, whole: Callable[..., Any]) -> Callable[..., Any]:
-    """The forward of the wrapper. `compile` has the user's arguments, and `whole` captures `root` in one piece."""
+    """Return the wrapper's `forward`. `compile` has the user's arguments, and `whole` captures `root` as one graph."""
     regions = find_regions(root)
     if not regions:
         return whole
@@ -119,7 +119,7 @@ def _with_activations(compiled: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def is_forked(graph_module: fx.GraphModule) -> bool:
-    """Whether this is a region's graph, and has several results, of which the model might use only some.
+    """Say whether this is a region's graph, and has several results, of which the model might use only some.
 
     A compiled backward pass would take zeros for the others. That gives an unused weight a gradient, and can give NaN.
     """
@@ -129,7 +129,7 @@ def is_forked(graph_module: fx.GraphModule) -> bool:
 
 
 def run_forked(eager: Callable[..., Any], *args: Any) -> Any:
-    """Such a graph runs eagerly, and from its next call on the wrapper captures the model whole."""
+    """Run a forked graph eagerly, and have the wrapper capture the model as one graph from its next call on."""
     if _thread.call:
         _thread.call.forked = True
     return eager(*args)
@@ -144,7 +144,10 @@ def _entry_of(module: nn.Module) -> _Entry:
 
 @functools.cache
 def _frame(kind: Any) -> Callable[..., Any]:
-    """Dynamo keeps graphs, their limit and what it has learned of shapes by code object. So each kind has its own."""
+    """Return a function with its own code object for this kind of region.
+
+    Dynamo keeps graphs, their limit and what it has learned of shapes for each code object.
+    """
     return compat.dynamo.own_copy(
         compat.modules.call_module, kind[0][0].rpartition(".")[2], _frame.cache_info().currsize
     )

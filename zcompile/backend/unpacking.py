@@ -1,4 +1,4 @@
-"""Makes the parts of a wrapper weight the inputs of a graph, which then puts the wrapper together itself."""
+"""This module makes the parts of a wrapper weight the inputs of a graph, which then puts the wrapper together itself."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ def has_wrappers(inputs: Sequence[Any]) -> bool:
 
 
 def unpacked(graph_module: fx.GraphModule, inputs: Sequence[Any]) -> tuple[fx.GraphModule, Callable[..., list[Any]]]:
-    """The new graph, and a function that makes its inputs from the old one's."""
+    """Return the new graph, and a function that makes its inputs from the old one's."""
     copied = compat.dynamo.copy_graph(graph_module)
     wrappers = {}
     graph = copied.graph

@@ -1,4 +1,8 @@
-"""Saves where each host has a disk of its own. A *disk* is the ranks that see each other's files.
+"""This module completes a save when each host has a separate disk.
+
+A *disk* is a set of ranks that see each other's files. Each disk gets the files of its ranks, the complete index, and a
+copy of the *common* file, which has what all ranks read. So the same ranks can resume from it, and copying the folders
+of all disks into one gives an ordinary checkpoint.
 
 Each disk gets its own ranks' files, the whole index, and a copy of the *common* file, which has what all ranks read.
 So the same ranks can resume from it, and copying all disks' folders into one gives an ordinary checkpoint.
@@ -21,7 +25,7 @@ COMMON = "__common_"
 
 
 def take_common(entries: dict[str, LocalPart | bytes]) -> dict[str, LocalPart | bytes]:
-    """Those that this rank holds all of."""
+    """Remove and return the entries that this rank holds completely."""
 
     def is_whole(entry: LocalPart | bytes) -> bool:
         return isinstance(entry, bytes) or sum(map(math.prod, (b.shape for b in entry.blocks.values()))) == math.prod(
@@ -32,7 +36,10 @@ def take_common(entries: dict[str, LocalPart | bytes]) -> dict[str, LocalPart | 
 
 
 def spread(group: CheckpointGroup, unfinished: Path, facts: dict[str, Any]) -> tuple[bool, dict[str, Any]]:
-    """Once all have written. Returns whether this rank is the first of its disk, and the first rank's `facts`."""
+    """Copy the common file and the index to every disk, once all ranks have written.
+
+    Return whether this rank is the first of its disk, and the first rank's `facts`.
+    """
     assert group.runtime is not None
     comm = group.runtime.comm
     receipts = list[Path]()
@@ -40,13 +47,15 @@ def spread(group: CheckpointGroup, unfinished: Path, facts: dict[str, Any]) -> t
     leads = firsts[group.rank] == group.rank
     if not any(firsts):
         return leads, facts
-    if comm.replicate_group.world > 1 or not group.runtime.registry.params:  # the runtime of a whole mesh has none
+    # The runtime that spans a mesh has no process group.
+    if comm.replicate_group.world > 1 or not group.runtime.registry.params:
         raise CheckpointError("With replicas or tensor parallelism, all ranks must share the checkpoints' folder.")
     mine: dict[str, bytes] = {}
     small = [*receipts, *unfinished.glob(f"{COMMON}*")] if leads else []
     group.each(lambda: mine.update({path.name: path.read_bytes() for path in small}))
     common: list[Any] = [({name: mine.pop(name) for name in list(mine) if name.startswith(COMMON)}, facts)]
-    dist.broadcast_object_list(common, group=comm.group, group_src=0)  # apart, as an all-gather pads all to the largest
+    # The common file is sent separately, because an all-gather pads every rank's value to the largest.
+    dist.broadcast_object_list(common, group=comm.group, group_src=0)
     everyones: list[Any] = [None] * group.world
     dist.all_gather_object(everyones, mine, comm.group)
 

@@ -1,4 +1,4 @@
-"""Whole weights, from a sharded model or from a checkpoint."""
+"""This module exports unsharded weights, from a sharded model or from a checkpoint."""
 
 from __future__ import annotations
 
@@ -27,7 +27,10 @@ _CONFIGS = ("config.json", "generation_config.json")
 
 
 class _Source(NamedTuple):
-    """A model's weights, in memory or in a checkpoint. A value that is no tensor has None for its spec."""
+    """A `_Source` is a model's weights, in memory or in a checkpoint.
+
+    A value that is not a tensor has the spec None.
+    """
 
     specs: Mapping[str, Spec | None]
     read: Read
@@ -36,7 +39,7 @@ class _Source(NamedTuple):
 
 
 class _Layout(NamedTuple):
-    """What an export writes. `values` gives the tensors in the order of `files`."""
+    """A `_Layout` says what an export writes. `values` gives the tensors in the order of `files`."""
 
     files: dict[str, dict[str, Spec]]
     values: Iterator[Tensor]
@@ -45,7 +48,9 @@ class _Layout(NamedTuple):
 
 @compiler.disable
 def full_state_dict(model: nn.Module) -> dict[str, Any]:
-    """The state dict that the plain model would have. Any rank may call this alone, unless it is tensor-parallel.
+    """Return the state dict that the unsharded model would have.
+
+    Any rank may call this alone, unless the model is tensor-parallel.
 
     Args:
         model: A sharded or plain module.
@@ -60,7 +65,10 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
 
 
 def whole_state(model: nn.Module, dtype: torch.dtype | None = None, left_out: Iterable[str] = ()) -> dict[str, Any]:
-    """Each tensor is narrowed as it comes, so that the host never holds a wide model."""
+    """Return the unsharded state dict.
+
+    Each tensor is cast as it arrives, so the host never holds the model in float32.
+    """
     runtime_of_model(model)
     names.require_filled(model)
     state = names.model_state(model)
@@ -78,7 +86,7 @@ def whole_state(model: nn.Module, dtype: torch.dtype | None = None, left_out: It
 
 
 def kept_wide(model: nn.Module) -> set[str]:
-    """The keys that mixed precision does not narrow: buffers, and weights that compute in their own dtype."""
+    """Return the keys that mixed precision does not cast: buffers, and weights that compute in their stored dtype."""
     return {key for key, value in names.model_state(model).items() if not (weight := weight_of(value)) or weight.exact}
 
 
@@ -94,7 +102,10 @@ def export_model(
     group: CheckpointGroup, model: nn.Module, folder: Path, dtype: torch.dtype | None, trainable_only: bool,
     uncast: Container[str] = (),
 ) -> Path:  # fmt: skip
-    """The first of the `group` writes. Unless the model is split, that may be a group of this rank alone."""
+    """Export `model`.
+
+    The first rank of `group` writes. Without tensor parallelism, the group may be this rank alone.
+    """
     group.each(lambda: names.require_filled(model))
     state = names.stored_state(model)
     specs = {key: (value.dtype, value.shape) if isinstance(value, Tensor) else None for key, value in state.items()}
@@ -114,7 +125,10 @@ def export_checkpoint(
     source: Path, folder: Path, dtype: torch.dtype | None, trainable_only: bool, file_bytes: int | None = None,
     as_adapters: bool = True,
 ) -> Path:  # fmt: skip
-    """In one process. It returns the checkpoint that it read. Without `as_adapters`, a PEFT model is written whole."""
+    """Export a checkpoint in this one process, and return the checkpoint's path.
+
+    Without `as_adapters`, a PEFT model is written with its base weights.
+    """
     group = CheckpointGroup(None, "exporting a checkpoint")
     checkpoint = open_any(group, source)
     stored = {key: checkpoint.entries[f"model.{key}"] for key in checkpoint.keys("model.")}
@@ -131,7 +145,10 @@ def _write_export(
     group: CheckpointGroup, folder: Path, source: _Source, dtype: torch.dtype | None, trainable_only: bool,
     helps: bool = False, file_bytes: int | None = None, uncast: Container[str] = (),
 ) -> Path:  # fmt: skip
-    """A rank that `helps` holds other parts of split weights than the first, and so must read along with it."""
+    """Write the export's files.
+
+    A rank that `helps` holds other parts of tensor-parallel weights than the first rank, so it must read with it.
+    """
     adapters = source.facts.get("adapters")
     if source.facts.get("quantized") and not (trainable_only or adapters):
         refuse_cast(dtype)
@@ -188,7 +205,7 @@ def _layout(
 
 
 def _adapter_layout(source: _Source, specs: dict[str, Spec]) -> _Layout:
-    """As in PEFT, each adapter but the default one has a folder of its own."""
+    """Lay out the files of PEFT adapters. As in PEFT, each adapter but the default one has a separate folder."""
     files = {}
     documents = {}
     order = []

@@ -1,4 +1,4 @@
-"""A folder of checkpoints: their names, their manifests, and how one comes and goes all at once."""
+"""This module manages a folder of checkpoints: their names, their manifests, and their atomic creation and removal."""
 
 from __future__ import annotations
 
@@ -22,15 +22,15 @@ METADATA = ".metadata"
 _MAX_BYTES = {MANIFEST: 64 * MIB, INDEX: 4096 * MIB}
 _FINISHED = re.compile(r"checkpoint-(\d{6,})")
 _UNFINISHED = re.compile(r"\.unfinished-[0-9a-f]{16}")
-damaged: set[Path] = set()  # the checkpoints that a load has passed over
+damaged: set[Path] = set()  # A load has skipped these checkpoints.
 
 
 class Damage(CheckpointError):
-    """A checkpoint is not as it was written. An older one may be."""
+    """This error says that a checkpoint has changed since it was written. An older one may still be intact."""
 
 
 def candidates(folder: Path) -> list[Path]:
-    """`folder` itself if it is a checkpoint, or else those in it, newest first."""
+    """Return `folder` itself if it is a checkpoint, or else the checkpoints in it, newest first."""
     if any((folder / name).exists() for name in (MANIFEST, INDEX)) and any(folder.glob("*.distcp")):
         return [folder]
     return _finished(folder) or ([folder] if _FINISHED.fullmatch(folder.name) and folder.is_dir() else [])
@@ -95,7 +95,7 @@ def next_number(folder: Path) -> int:
 
 
 def commit(unfinished: Path, files: Mapping[str, Any], number: int) -> str:
-    """One rename makes it a checkpoint, after everything in it has reached the disk."""
+    """Turn `unfinished` into a checkpoint with one rename, after everything in it has reached the disk."""
     manifest = {"format": FORMAT, "files": files}
     write(unfinished / MANIFEST, json.dumps(manifest | {"sha256": seal(manifest)}, indent=1).encode())
     sync(unfinished)
@@ -111,7 +111,7 @@ def prune(folder: Path, keep: int | None) -> None:
     for path in _finished(folder) if keep else ():
         if keep:
             keep -= (path / MANIFEST).is_file() and path.resolve() not in damaged
-        elif (path / MANIFEST).exists():  # anything else of that name is not ours to delete
+        elif (path / MANIFEST).exists():  # Anything else with that name is not ours to delete.
             doomed = path.rename(folder / _unfinished_name())
             doomed.unlink() if doomed.is_symlink() else shutil.rmtree(doomed)
 
@@ -120,7 +120,7 @@ def prune(folder: Path, keep: int | None) -> None:
 
 
 def read_manifest(checkpoint: Path) -> dict[str, Any]:
-    """Its files, each with its size and digest."""
+    """Return the files of a checkpoint, each with its size and digest."""
     path = checkpoint / MANIFEST
     manifest = read_document(path)
     if not isinstance(manifest, dict) or manifest.pop("sha256", None) != seal(manifest):

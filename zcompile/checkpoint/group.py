@@ -1,4 +1,4 @@
-"""Ranks that work on files together: each step succeeds on all of them, or raises on all."""
+"""This module lets ranks work on files together, so that each step succeeds on all of them or raises on all."""
 
 from __future__ import annotations
 
@@ -27,13 +27,15 @@ def runtime_of_model(model: nn.Module) -> Runtime | None:
 
 
 def checkpoint_runtime(model: nn.Module) -> Runtime | None:
-    """All the ranks that hold any of `model`."""
+    """Return the runtime that spans all ranks that hold a part of `model`."""
     keepalives = (weight.model.mesh_keepalive for param in model.parameters() if (weight := weight_of(param)))
     return next((runtime_of(keepalive) for keepalive in keepalives if keepalive), runtime_of_model(model))
 
 
 class CheckpointGroup:
-    """The ranks of `runtime`. It talks through torch's store, so it may go on in a thread beside training.
+    """This class runs the steps of a save or a load on all ranks of `runtime`.
+
+    It communicates through torch's store, so it can run in a thread beside training.
 
     With no runtime, it is this process alone.
     """
@@ -74,7 +76,7 @@ class CheckpointGroup:
         return self.each(work if self.rank == 0 else lambda: None)[0]
 
     def _require_peers(self) -> None:
-        """A slow disk is waited for as long as its rank lives."""
+        """Raise if a peer has died. A rank with a slow disk is waited for as long as it lives."""
         assert self.runtime is not None
         client = self.runtime.client
         if client.failure:
@@ -96,7 +98,7 @@ def _meet(runtime: Runtime, what: str, votes: Votes) -> Votes:
 
 
 def _describe(error: BaseException) -> str:
-    """torch's writer hides a full disk behind an error of its own."""
+    """Return the cause of `error` as text. torch's writer hides a full disk behind a different error."""
     cause: BaseException | None = error
     while cause is not None and not isinstance(cause, OSError | ShardingError):
         cause = cause.__cause__ or cause.__context__

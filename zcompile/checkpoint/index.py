@@ -1,4 +1,7 @@
-"""What a checkpoint holds, and where. It is JSON, so torch's pickled `.metadata` is written but never read."""
+"""This module reads and writes the index, which says what a checkpoint holds and where.
+
+The index is JSON. torch's pickled `.metadata` is written too, but never read.
+"""
 
 from __future__ import annotations
 
@@ -31,7 +34,7 @@ def encode(entries: Mapping[str, Stored]) -> dict[str, Any]:
 
 
 def decode(parts: Iterable[Mapping[str, Any]]) -> dict[str, Stored]:
-    """One index from those of several files."""
+    """Merge the indexes of several files into one."""
     entries: dict[str, Stored] = {}
     for part in parts:
         for key, entry in part.items():
@@ -48,7 +51,7 @@ class Checkpoint:
     entries: dict[str, Stored]
 
     def read(self, key: str) -> Any:
-        """One whole entry, on the CPU."""
+        """Read one complete entry onto the CPU."""
         stored = self.entries[key]
         if stored.dtype is None:
             return objects.from_bytes(key, storage.read_entries(self.path, self.entries, {key: None})[key])
@@ -60,7 +63,10 @@ class Checkpoint:
         storage.read_entries(self.path, self.entries, {key: local_part(value) for key, value in targets.items()})
 
     def outline(self, key: str, optimizer: Optimizer, groups: list[dict[str, Tensor]]) -> dict[str, Any]:
-        """All of an optimizer's state dict but the state of its parameters, which are in `groups` by name."""
+        """Return an optimizer's state dict without the state of its parameters.
+
+        `groups` has those parameters by name.
+        """
         return self.read(key)
 
     def keys(self, prefix: str) -> list[str]:
@@ -68,7 +74,7 @@ class Checkpoint:
 
 
 def open_newest(group: CheckpointGroup, place: Path, by_shard: Communicator | None = None) -> Checkpoint:
-    """The newest checkpoint whose every byte is as it was written. Each rank checks the files that it will read."""
+    """Open the newest checkpoint that is intact. Each rank checks the files that it will read."""
     names = group.first(lambda: [str(path.relative_to(place)) for path in folder.candidates(place)])
     if not names:
         if any(place.glob("*.distcp")):
@@ -106,7 +112,7 @@ def open_newest(group: CheckpointGroup, place: Path, by_shard: Communicator | No
 def _files_to_check(
     group: CheckpointGroup, checkpoint: Checkpoint, files: Mapping[str, Any], by_shard: Communicator | None
 ) -> list[str]:
-    """Ranks may each have a copy of the folder, so one's check says nothing of another's."""
+    """Return the files that this rank checks. Ranks may have separate copies of the folder, so each checks its own."""
     mine = set()
     anyones = set()
     for key, (_, shape, chunks) in checkpoint.entries.items():

@@ -1,4 +1,4 @@
-"""The keys under which transformers and PEFT write a model's weights, which are not always those in memory.
+"""This module finds the keys under which transformers and PEFT save weights, which can differ from those in memory.
 
 A Mixtral, for one, holds a layer's experts in one stack, and other programs expect a key for each expert. A checkpoint
 records what its export needs in *facts*. The libraries are imported only for a model that is theirs.
@@ -27,7 +27,7 @@ Read = Callable[[str], Tensor]
 
 
 def has_adapters(model: nn.Module) -> bool:
-    """Whether it is a PeftModel, or a transformers model after `add_adapter`."""
+    """Say whether `model` is a PeftModel, or a transformers model after `add_adapter`."""
     model = compat.dynamo.unwrap_compiled(model)
     return names.is_a(model, "PeftModel") or (
         names.is_a(model, "PreTrainedModel") and getattr(model, "_hf_peft_config_loaded", False)
@@ -35,7 +35,7 @@ def has_adapters(model: nn.Module) -> bool:
 
 
 def export_facts(model: Any, state: dict[str, Any]) -> dict[str, Any]:
-    """What an export needs beside the values. The checkpoints' manual describes each fact."""
+    """Return what an export needs besides the values. `docs/checkpoints.md` describes each of these facts."""
     model = compat.dynamo.unwrap_compiled(model)
     trainable = [key for key, value in state.items() if isinstance(value, Tensor) and value.requires_grad]
     facts: dict[str, Any] = {
@@ -71,7 +71,7 @@ def _configs(model: Any) -> dict[str, Any]:
 
 
 def _rules(model: Any) -> list[Any]:
-    """The rules that turn stored keys into the model's: those that loading it took, or else its class's."""
+    """Return the rules that turn stored keys into the model's: those used to load it, or else those of its class."""
     from transformers.conversion_mapping import get_model_conversion_mapping
 
     used = getattr(model, "_weight_conversions", None)
@@ -88,13 +88,16 @@ def conversion_of_model(model: nn.Module) -> Conversion | None:
 
 
 def conversion_of_checkpoint(facts: Mapping[str, Any], keys: Collection[str]) -> Conversion | None:
-    """The model is built from its config, with no values. Unless the facts list rules, its class's apply."""
+    """Return the key conversion for a checkpoint's model, which is built from its config with no values.
+
+    The rules of the model's class apply, unless `facts` lists rules.
+    """
     config = facts["configs"].get("config.json")
     if config is None or facts.get("conversions") == [] or facts.get("adapters"):
         return None
     try:
         model = _without_values(config)
-    except Exception as error:  # transformers has no one kind of error for a bad config, and it may be missing.
+    except Exception as error:  # transformers may be missing, and it has no single error type for a bad config.
         raise CheckpointError(
             f"transformers decides the keys of this model's files, and cannot build it from its config: {error!r}"
         ) from error
@@ -110,7 +113,10 @@ def conversion_of_checkpoint(facts: Mapping[str, Any], keys: Collection[str]) ->
 
 
 def _without_values(config: Mapping[str, Any]) -> Any:
-    """Only transformers' own classes are built, with its own attention, so that a checkpoint can name no code."""
+    """Build a model on the meta device.
+
+    Only transformers' classes and attention are used, so a checkpoint runs no code.
+    """
     import transformers
 
     kind: Any = getattr(transformers, (config.get("architectures") or [""])[0], None)
@@ -124,7 +130,7 @@ def _without_values(config: Mapping[str, Any]) -> Any:
 def converted(
     specs: Mapping[str, Spec], read: Read, conversion: Conversion, wanted: set[str]
 ) -> tuple[dict[str, Spec], Read]:
-    """The tensors that `conversion` makes from any of the `wanted` keys. Each is computed only when it is read."""
+    """Return the tensors that `conversion` makes from the `wanted` keys. Each is computed only when it is read."""
     mode = Deferring()
 
     def on_host(key: str) -> Tensor:
@@ -142,7 +148,7 @@ def converted(
 
 
 def _adapters(model: Any, trainable: list[str]) -> dict[str, Any] | None:
-    """For each adapter, its config and the model's key for each key of its file.
+    """Return each adapter's config, and the model's key for each key in the adapter's file.
 
     The result is None if such files would lack a trained weight, or would hold values that PEFT has to compute.
     """
@@ -175,7 +181,10 @@ def _adapters(model: Any, trainable: list[str]) -> dict[str, Any] | None:
 
 
 def _has_embeddings(model: Any, adapter_config: Any) -> bool:
-    """PEFT saves the embeddings too if they are adapted or resized. It asks the Hub, which a save must not."""
+    """Say whether an adapter's file includes the embeddings, as it does in PEFT if they are adapted or resized.
+
+    PEFT asks the Hub to find that out, which a save must not do.
+    """
     if not hasattr(model, "get_input_embeddings") or not hasattr(getattr(model, "config", None), "from_pretrained"):
         return False
     adapted = (name.rpartition(".")[2] for name, module in model.named_modules() if hasattr(module, "lora_A"))

@@ -1,4 +1,4 @@
-"""`zcompile.load_checkpoint`."""
+"""This module implements `zcompile.load_checkpoint`."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ from zcompile.tensor.subclass import has_local_shard, is_wrapper_weight, shard_o
 
 @compiler.disable
 def load_checkpoint(folder: str | os.PathLike[str], model: nn.Module, optimizer: Optimizers = None) -> Any:
-    """Load a checkpoint into `model`. All ranks call this together, and need not be as many as saved it.
+    """Load a checkpoint into `model`. All ranks call this together. Their number may differ from that of the save.
 
     Args:
         folder: One checkpoint, or a folder of them, of which the newest whole one is taken. It may be DeepSpeed's.
@@ -48,7 +48,7 @@ def load_checkpoint(folder: str | os.PathLike[str], model: nn.Module, optimizer:
 
 
 class _Opened:
-    """A checkpoint that all ranks have checked, as this rank is to read it."""
+    """An `_Opened` is this rank's view of a checkpoint that all ranks have checked."""
 
     def __init__(self, folder: Path, model: nn.Module) -> None:
         self._model = model
@@ -63,7 +63,9 @@ class _Opened:
         self._random: Any = None
 
     def own(self, key: str, anyway: bool = False) -> str:
-        """The entry that this rank reads for `key`: the one that it wrote itself, if there is one."""
+        """Return the entry that this rank reads for `key`: its rank-local entry if there is one, or else the shared
+        one.
+        """
         first = self.checkpoint.facts["ties"].get(key.removeprefix("model."))
         mine = f"rank{self.group.rank}.{f'model.{first}' if first else key}"
         return mine if (self._same_ranks or anyway) and mine in self.checkpoint.entries else key
@@ -83,7 +85,10 @@ class _Opened:
         self.checkpoint.fill(targets)
 
     def resume(self, trains: bool) -> None:
-        """Restore the random generators and, for a job that `trains` on, what fixes the order of its sums."""
+        """Restore the random generators.
+
+        If the job `trains` on, also restore the plan, which fixes the order of its sums.
+        """
         facts = self.checkpoint.facts
         runtime = self.runtime
         if self.group.rank < facts["ranks"]:  # A new rank must not draw another's numbers.
@@ -95,7 +100,7 @@ class _Opened:
 
 
 class Loaded(NamedTuple):
-    """A checkpoint's contents, which nothing has taken up yet. Training goes on after a call of `resume`."""
+    """`Loaded` is a checkpoint's contents before they are applied. Call `resume` before training continues."""
 
     state_dict: dict[str, Any]
     optimizer_states: list[dict[str, Any]]
@@ -107,7 +112,10 @@ class Loaded(NamedTuple):
 @compiler.disable
 @uninterrupted
 def read_state_dicts(folder: Path, model: nn.Module, with_optimizers: bool) -> Loaded:
-    """For a framework whose hooks may edit the state dicts before it loads them itself.
+    """Read a checkpoint into state dicts, for a framework whose hooks may edit them before it loads them.
+
+    A weight that `model` also has is read into a new sharded tensor, and any other is read unsharded. Only quantized
+    weights go straight into the model.
 
     A weight that `model` has too is read into a new sharded tensor, and any other is read whole. Only quantized
     weights go straight into the model.
@@ -165,7 +173,7 @@ def read_state_dicts(folder: Path, model: nn.Module, with_optimizers: bool) -> L
 def load(
     folder: Path, model: nn.Module, optimizer: Optimizers, strict: bool = True, skipped: tuple[str, ...] = ()
 ) -> Any:
-    """Unless it is `strict`, keys that only the model or only the checkpoint has are passed over.
+    """Load a checkpoint. Unless `strict` is set, keys that only the model or only the checkpoint has are skipped.
 
     So are, in any case, the keys that start with one of the `skipped` prefixes.
     """
@@ -193,13 +201,16 @@ def load(
         opened.fill(targets)
 
     def finish() -> None:
-        """Each sharded tensor is copied onto itself, and the modules' own hooks see a whole state dict."""
+        """Call `load_state_dict`, so that the modules' hooks see a complete state dict.
+
+        Shards are copied onto themselves.
+        """
         keyed = model.state_dict(keep_vars=True)
         for key, value in keyed.items():
             name = compat.dynamo.plain_key(key)
             if name in state:
                 keyed[key] = state[name]
-            elif not weight_of(value):  # a wrapper weight of a plain model
+            elif not weight_of(value):  # This is a wrapper weight of an unsharded model.
                 keyed[key] = packed.with_parts(value, {part: state[f"{name}.{part}"] for part in packed.places(value)})
         model.load_state_dict(keyed)
         for restoration in restorations:
@@ -230,7 +241,7 @@ def _check_model(
         elif (
             stored.dtype
             and tuple(stored.shape) != state[key].shape
-            and ".quant_state." not in key  # bitsandbytes' settings, as text
+            and ".quant_state." not in key  # bitsandbytes stores its settings as text under this key.
             and (state[key].numel() or has_local_shard(state[key]))
         ):
             # An empty buffer may take its shape as it is loaded.

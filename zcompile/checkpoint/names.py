@@ -1,4 +1,4 @@
-"""A model's state under the names that the plain model has."""
+"""This module lists a model's state under the names that the unsharded, uncompiled model has."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ from zcompile.tensor.subclass import is_wrapper_weight, weight_of
 
 
 def model_state(model: nn.Module) -> dict[str, Any]:
-    """Its parameters and buffers themselves, not copies."""
+    """Return the model's parameters and buffers themselves, not copies."""
     return {compat.dynamo.plain_key(key): value for key, value in model.state_dict(keep_vars=True).items()}
 
 
 def stored_state(model: nn.Module) -> dict[str, Any]:
-    """The same, with the parts of each wrapper weight in its place."""
+    """Return `model_state`, with each wrapper weight replaced by its inner tensors."""
     return in_parts(model_state(model))
 
 
@@ -30,19 +30,22 @@ def in_parts(state_dict: dict[str, Any]) -> dict[str, Any]:
 
 
 def require_filled(model: nn.Module) -> None:
-    """No file may lack a value that the user has given a weight."""
+    """Raise if a weight has no values yet, or lacks a value that the user has given it."""
     sources.check()
     for sharded in dict.fromkeys(weight.model for param in model.parameters() if (weight := weight_of(param))):
         sharded.require_initialized()
 
 
 def ties(state: dict[str, Any]) -> dict[str, str]:
-    """For each further name of a tensor, its first one."""
+    """Map each additional name of a tensor to its first name."""
     first: dict[int, str] = {}
     tensors = {key: value for key, value in state.items() if isinstance(value, Tensor)}
     return {key: name for key, value in tensors.items() if (name := first.setdefault(id(value), key)) != key}
 
 
 def is_a(model: nn.Module, kind: str) -> bool:
-    """By the name of a class, whose library need not be installed. A wrapper may show its attributes too."""
+    """Say whether `model` is of the class named `kind`, whose library need not be installed.
+
+    Attributes would not tell, because a wrapper forwards them.
+    """
     return any(cls.__name__ == kind for cls in type(model).__mro__)

@@ -1,4 +1,4 @@
-"""Values other than dense tensors, stored so that reading them runs no code."""
+"""This module stores values other than dense tensors, in such a way that reading them runs no code."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from zcompile.errors import CheckpointError
 
 
 def to_bytes(key: str, value: Any) -> bytes:
-    """It is read back at once, so that a save never succeeds where its load would fail."""
+    """Serialize `value`. It is read back at once, so that a save never succeeds where its load would fail."""
     stream = io.BytesIO()
     try:
         torch.save(value, stream)
@@ -43,13 +43,13 @@ def refused_in(error: pickle.UnpicklingError) -> str:
 
 
 def allowing(items: list[Any]) -> torch.serialization.safe_globals:
-    """What the user has allowed stays allowed afterwards."""
+    """Allow `items` in `torch.load` for a while. What the user has allowed stays allowed afterwards."""
     known = torch.serialization.get_safe_globals()
     return torch.serialization.safe_globals([item for item in items if item not in known])
 
 
 def plain_classes() -> list[Any]:
-    """Those that only hold data."""
+    """Return the classes that are safe to load because they only hold data."""
     return [argparse.Namespace, *_numpy_globals()]
 
 

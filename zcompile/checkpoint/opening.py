@@ -1,4 +1,4 @@
-"""Tells our checkpoints from DeepSpeed's."""
+"""This module tells our checkpoints from DeepSpeed's."""
 
 from __future__ import annotations
 
@@ -16,13 +16,13 @@ from zcompile.comm.communicator import Communicator
 def open_any(
     group: CheckpointGroup, place: Path, by_shard: Communicator | None = None, ties: Mapping[str, str] | None = None
 ) -> Checkpoint:
-    """`place` may be an engine's folder, whose file `latest` names a checkpoint.
+    """Open a checkpoint of either kind. `place` may be an engine's folder, whose file `latest` names a checkpoint.
 
     If a folder has both kinds, the job has moved over, so ours is the newer.
     """
 
     def find() -> tuple[bool, str]:
-        """Whether it is DeepSpeed's, and its path from `place`."""
+        """Return whether the checkpoint is DeepSpeed's, and its path relative to `place`."""
         if folder.candidates(place):
             return False, ""
         if (tag := files.latest_tag(place)) and folder.candidates(place / tag):

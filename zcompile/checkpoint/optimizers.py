@@ -1,4 +1,4 @@
-"""An optimizer's state, keyed by its parameters' names in place of their positions."""
+"""This module saves and loads optimizer state, keyed by parameter names instead of positions."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ def _group_names(model: nn.Module, optimizer: Optimizer) -> list[dict[str, Tenso
 
 
 def entries(prefix: str, model: nn.Module, optimizer: Optimizer, packed: dict[str, Any]) -> dict[str, Any]:
-    """`packed` is the optimizer's state dict."""
+    """Return the entries to save for `packed`, which is the optimizer's state dict."""
     groups = _group_names(model, optimizer)
     names = {n: name for group, own in zip(packed["param_groups"], groups) for n, name in zip(group["params"], own)}
     states = {names[number]: _flat(state) for number, state in packed["state"].items() if number in names}
@@ -71,7 +71,7 @@ def entries(prefix: str, model: nn.Module, optimizer: Optimizer, packed: dict[st
 
 
 def _flat(state: dict[Any, Any]) -> dict[Any, Any]:
-    """Low-bit state is a dict or a wrapper with sharded tensors inside. Each of its items gets a pair for a key."""
+    """Flatten one parameter's state. Each sharded tensor inside low-bit state gets a pair as its key."""
     flat: dict[Any, Any] = {}
     for key, value in state.items():
         wraps = hasattr(value, "__tensor_flatten__") and not has_local_shard(value)
@@ -86,7 +86,10 @@ def _entry(prefix: str, name: str, key: Any) -> str:
 
 
 def _layout_for(param: Tensor, stored: Stored, was_sharded: bool) -> Layout | None:
-    """Of state that is to be sharded: it is like its parameter, or has an entry for each block of that."""
+    """Return the layout to shard a state tensor by, or None if it stays unsharded.
+
+    Sharded state has the shape of its parameter, or has one entry for each block of the parameter.
+    """
     if not (stored.dtype and has_local_shard(param)):
         return None
     if tuple(stored.shape) == param.shape:
@@ -96,7 +99,7 @@ def _layout_for(param: Tensor, stored: Stored, was_sharded: bool) -> Layout | No
 
 
 def empty_like(param: Tensor, layout: Layout, dtype: torch.dtype | None) -> Tensor:
-    """In a write phase: a new sharded tensor, which lives where `param` does."""
+    """Return a new sharded tensor on the device of `param`. The caller is in a write phase."""
     like = shard_of(param)
     rows = like.local.new_empty(layout.local_shape(like.comm.shard_rank), dtype=dtype)
     own = None if layout is like.layout else layout
@@ -106,7 +109,10 @@ def empty_like(param: Tensor, layout: Layout, dtype: torch.dtype | None) -> Tens
 def read_state_dict(
     prefix: str, model: nn.Module, checkpoint: Checkpoint, own: Callable[[str], str], targets: dict[str, Tensor]
 ) -> tuple[dict[str, Any], list[str]]:
-    """In a write phase: a state dict in torch's form, and the name of each of its numbered parameters.
+    """Return an optimizer's state dict in torch's form, and the name of each numbered parameter.
+
+    The caller is in a write phase, and the optimizer need not exist yet. The sharded tensors are added to `targets` for
+    the caller to fill. The state of a parameter that `model` lacks is read unsharded.
 
     The optimizer need not exist yet.
 
@@ -134,7 +140,10 @@ def read_state_dict(
 def in_own_order(
     state_dict: dict[str, Any], names: list[str], model: nn.Module, optimizer: Optimizer
 ) -> dict[str, Any]:
-    """torch matches state by position. Where a group holds the parameters that it was saved with, `names` decide."""
+    """Renumber `state_dict` to match the order of the optimizer's parameters, since torch matches state by position.
+
+    `names` decide the order wherever a group has the same parameters as it was saved with.
+    """
     numbers = {name: number for number, name in enumerate(names)}
     by_param = {param: numbers.get(compat.dynamo.plain_key(name)) for name, param in model.named_parameters()}
     groups = list(state_dict["param_groups"])
@@ -146,7 +155,7 @@ def in_own_order(
 
 
 def load_state_dict(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
-    """torch's own loading would cast the items of low-bit state, which have pairs for keys, or copy them whole."""
+    """Load `state_dict` into `optimizer`. torch's loading alone would cast or unshard the items of low-bit state."""
     numbers = [number for group in state_dict["param_groups"] for number in group["params"]]
     state = dict(state_dict["state"])
     for number in state.keys() & numbers:
@@ -162,7 +171,7 @@ def load_state_dict(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
 
 
 def _regrouped(optimizer: Optimizer, groups: list[dict[str, Tensor]], saved: list[Any]) -> list[dict[str, Tensor]]:
-    """The saved groups, if they differ only in parameters that the optimizer allows to have changed their group."""
+    """Return the saved groups, if they differ only in parameters that the optimizer allows to change group."""
     params = {name: param for group in groups for name, param in group.items()}
     may_change = getattr(optimizer, "may_change_group", None)
     if may_change is None or params.keys() != {name for group in saved for name in group["params"]}:
@@ -178,7 +187,7 @@ def _regrouped(optimizer: Optimizer, groups: list[dict[str, Tensor]], saved: lis
 
 
 class Restoration:
-    """Checks that an optimizer suits the checkpoint, before anything changes."""
+    """This class checks that an optimizer suits the checkpoint, before anything changes."""
 
     def __init__(
         self, prefix: str, model: nn.Module, optimizer: Optimizer, checkpoint: Checkpoint, own: Callable[[str], str]
@@ -215,7 +224,7 @@ class Restoration:
                     self._state[name][key] = checkpoint.read(entry)
 
     def targets(self) -> dict[str, Tensor]:
-        """In a write phase: the sharded tensors to fill. Those that the optimizer has already are used again."""
+        """Return the sharded tensors to fill, reusing those that the optimizer has. The caller is in a write phase."""
         targets = {}
         for entry, (name, key, param, layout) in self._sharded.items():
             dtype = self._checkpoint.entries[entry].dtype

@@ -1,4 +1,7 @@
-"""Writes safetensors files one tensor at a time. The library's own writer needs all of a file's tensors at once."""
+"""This module writes safetensors files one tensor at a time.
+
+The library's own writer needs all of a file's tensors at once.
+"""
 
 from __future__ import annotations
 
@@ -39,7 +42,7 @@ _CODES = {
 
 
 def deal(specs: Mapping[str, Spec], file_bytes: int | None = None) -> dict[str, dict[str, Spec]]:
-    """Each file's tensors, in the order to write them."""
+    """Divide the tensors among files, and return each file's tensors in the order to write them."""
     files: list[dict[str, Spec]] = [{}]
     filled = 0
     for key, spec in specs.items():
@@ -56,12 +59,12 @@ def deal(specs: Mapping[str, Spec], file_bytes: int | None = None) -> dict[str, 
 
 
 def widest_first(specs: Mapping[str, Spec]) -> dict[str, Spec]:
-    """So that all are aligned."""
+    """Sort tensors by element size, widest first, so that all are aligned in the file."""
     return dict(sorted(specs.items(), key=lambda item: -item[1][0].itemsize))
 
 
 def index_of(files: Mapping[str, Mapping[str, Spec]]) -> dict[str, Any]:
-    """The document that says which file holds which key, by its name. A single file needs none."""
+    """Return the index that says which file holds which key, under its file name. A single file needs no index."""
     total = sum(_nbytes(spec) for file in files.values() for spec in file.values())
     where = {key: name for name, file in files.items() for key in file}
     return {INDEX: {"metadata": {"total_size": total}, "weight_map": where}} if len(files) > 1 else {}
@@ -80,7 +83,7 @@ def write_folder(
 
 @contextlib.contextmanager
 def replacing(folder: Path) -> Iterator[Path]:
-    """A place to write. An earlier export in `folder` is replaced only when all is written, and never mixed with it."""
+    """Yield a temporary folder to write to. It replaces an earlier export in `folder` only once it is complete."""
     folder.mkdir(parents=True, exist_ok=True)
     for stale in folder.glob(".exporting-*"):
         shutil.rmtree(stale)
@@ -106,7 +109,8 @@ def write_file(
     for key, (dtype, shape) in specs.items():
         start = end
         end = end + _nbytes((dtype, shape))
-        sizes = [*shape[:-1], 2 * shape[-1]] if dtype == torch.float4_e2m1fn_x2 else list(shape)  # it counts halves
+        # safetensors counts 4-bit values, and torch counts pairs of them.
+        sizes = [*shape[:-1], 2 * shape[-1]] if dtype == torch.float4_e2m1fn_x2 else list(shape)
         header[key] = {"dtype": _code(key, dtype), "shape": sizes, "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)

@@ -1,4 +1,4 @@
-"""`zcompile.save_checkpoint`."""
+"""This module implements `zcompile.save_checkpoint`."""
 
 from __future__ import annotations
 
@@ -39,13 +39,13 @@ from zcompile.tensor.dcp import is_first_copy, local_part
 from zcompile.tensor.subclass import has_local_shard
 
 _log = logging.getLogger("zcompile")
-_FILE_BYTES = 2**30  # torch's writer holds host copies of a file's device tensors until the file is done
+_FILE_BYTES = 2**30  # torch's writer keeps host copies of a file's device tensors until the file is complete.
 _Entries = dict[str, LocalPart | bytes]
 _Folder = str | os.PathLike[str]
 
 
 class _Saving(futures.Future[Path]):
-    """It knows whether anyone has looked at its outcome."""
+    """This future of a background save knows whether anyone has looked at its outcome."""
 
     seen = False
 
@@ -107,7 +107,10 @@ def save(
     folder: _Folder, model: nn.Module, optimizer: Optimizers, extra: Any, keep: int | None, background: bool = False,
     node_local: bool = False, edited: StateDicts | None = None,
 ) -> Path | futures.Future[Path]:  # fmt: skip
-    """With `node_local`, hosts need not share `folder`. That takes a collective, so it is not for the `background`.
+    """Save a checkpoint, with the options that frameworks need.
+
+    With `node_local`, hosts need not share `folder`. That takes a collective, so it cannot run in the `background`. If
+    a framework's hooks have `edited` the state dicts, those are saved instead of the model's and the optimizers'.
 
     If a framework's hooks have `edited` the state dicts, those are saved in place of the model's and optimizers' own.
     """
@@ -154,7 +157,10 @@ def join(runtime: Runtime | None, what: str) -> CheckpointGroup:
 
 
 def _own_entries(group: CheckpointGroup, runtime: Runtime, values: dict[str, Any], copy: bool) -> _Entries:
-    """This rank's rows. Of everything else, the first rank stores its own, and each other rank what differs."""
+    """Return the entries that this rank writes.
+
+    Those are its local shards. Of all other values, the first rank writes all, and each other rank those that differ.
+    """
     entries: _Entries = {}
     shared = [key for key, value in values.items() if not has_local_shard(value)]
     digests: list[int] = []
@@ -228,7 +234,8 @@ def _write(
         number = max(group.each(lambda: folders.next_number(place) if leads else 0))
         name = group.each(lambda: commit(number) if leads else None)[0]
     except CheckpointError:
-        shutil.rmtree(unfinished, ignore_errors=True)  # the ranks race for it; the next save removes any rest
+        # The ranks race to remove the folder. The next save removes anything that is left.
+        shutil.rmtree(unfinished, ignore_errors=True)
         raise
     finally:
         entries.clear()
@@ -279,12 +286,16 @@ def _in_background(runtime: Runtime, write: Callable[[], Path]) -> _Saving:
             saving.set_exception(error)
             exiting.at_exit(exiting.Stage.CHECK_SAVES, functools.partial(_fail_if_unseen, saving))
 
-    threading.Thread(target=run, name="zcompile-save").start()  # no daemon, so the script's end waits for it
+    # The thread is not a daemon, so the script waits for it at exit.
+    threading.Thread(target=run, name="zcompile-save").start()
     return saving
 
 
 def _fail_if_unseen(saving: _Saving) -> None:
-    """A scheduler would take a job that exits with 0 to have saved its last checkpoint."""
+    """Fail the process if nobody saw that the save failed.
+
+    A scheduler would take exit status 0 to mean that it saved.
+    """
     if not saving.seen:
         exit_status.fail(f"The last save, in the background, did not finish. {saving.exception()}")
 

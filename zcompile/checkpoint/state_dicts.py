@@ -1,4 +1,4 @@
-"""State dicts that a framework lends to its hooks before it saves them.
+"""This module handles state dicts that a framework passes to its hooks before it saves them.
 
 Under DDP the first rank writes the file, so its edits count, and many hooks edit on that rank alone. Here every rank
 writes its shard of each tensor that the first rank's hooks have left alone, under the key that they have given it.
@@ -22,11 +22,15 @@ _NEW_AND_SHARDED = True
 
 
 class StateDicts:
-    """The caller sets `model_state` and `optimizer_states` to what the hooks have left."""
+    """This class holds state dicts during a framework's hooks.
+
+    The caller sets `model_state` and `optimizer_states` to what the hooks have left.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
-        self._lent: dict[int, tuple[Tensor, Tensor]] = {}  # By its id: a lent tensor, and the model's own.
+        # This maps the id of a lent tensor to that tensor and the model's original.
+        self._lent: dict[int, tuple[Tensor, Tensor]] = {}
         self.model_state: dict[str, Any] = {}
         self.optimizer_states: list[tuple[Optimizer, dict[str, Any]]] = []
 
@@ -39,7 +43,10 @@ class StateDicts:
         return state_dict
 
     def entries(self, group: CheckpointGroup, unedited: dict[str, Any], facts: dict[str, Any]) -> dict[str, Any]:
-        """The entries to save in place of the `unedited` ones, with the same keys on all ranks. It corrects `facts`."""
+        """Return the entries to save instead of the `unedited` ones, with the same keys on all ranks.
+
+        Update `facts` to match.
+        """
         former = {id(value): key for key, value in unedited.items() if isinstance(value, Tensor)}
         edited: dict[str, Any] = {}
 

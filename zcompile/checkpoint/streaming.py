@@ -1,4 +1,4 @@
-"""`zcompile.stream_weights`."""
+"""This module implements `zcompile.stream_weights`."""
 
 from __future__ import annotations
 
@@ -27,18 +27,20 @@ from zcompile.tensor.subclass import ShardedTensor, shard_of, weight_of
 class _Item(NamedTuple):
     name: str
     param: Tensor
-    layers: list[Any]  # PEFT's, whose adapters are to be merged into it
-    transposed: bool  # a 4-bit layer has taken the place of one of GPT-2's
+    layers: list[Any]  # These are the PEFT layers whose adapters are to be merged into the weight.
+    transposed: bool  # This is set if a 4-bit layer has replaced one of GPT-2's.
 
     def sharded(self) -> list[Tensor]:
-        """All that it is made from."""
+        """Return all the sharded tensors that this item is computed from."""
         adapters = [param for layer in self.layers for param in _adapter_parameters(layer)]
         tensors = map(inner_of, [self.param, *packed.parts(self.param).values(), *adapters])
         return [tensor for tensor in tensors if isinstance(tensor, ShardedTensor)]
 
 
 def stream_weights(model: nn.Module, dtype: torch.dtype | str | None = None) -> Iterator[tuple[str, Tensor]]:
-    """Yield each parameter whole, for an inference engine. Any rank may call this alone, unless it is tensor-parallel.
+    """Yield each unsharded parameter, for an inference engine.
+
+    Any rank may call this alone, unless the model is tensor-parallel.
 
     They are gathered a bucket at a time, one bucket ahead. If all ranks loop over them, that takes collectives.
 
@@ -89,7 +91,10 @@ class _Gather:
 
     @property
     def is_current(self) -> bool:
-        """The caller may have written a weight since this began."""
+        """Say whether the gathered values are still valid.
+
+        The caller may have written a weight since the gather began.
+        """
         self._work.wait()
         return self._state() == self._seen
 
@@ -128,7 +133,8 @@ def _value(item: _Item, wholes: dict[int, Tensor], dtype: torch.dtype | None) ->
 
 
 def _dequantized(weight: Any) -> Tensor:
-    from bitsandbytes.functional import dequantize_4bit  # the weight is of that library, so it is imported already
+    # The weight comes from this library, so it is already imported.
+    from bitsandbytes.functional import dequantize_4bit
 
     return dequantize_4bit(weight.data, weight.quant_state)
 
@@ -143,7 +149,7 @@ def _items(model: Any) -> list[_Item]:
         model = model.get_base_model()
     modules = dict(model.named_modules(remove_duplicate=False))
     layers = dict[str, list[Any]]()
-    hidden: list[str] = []  # the paths of adapters, and of modules that a copy has replaced
+    hidden: list[str] = []  # These are the paths of adapters, and of modules that a copy has replaced.
     wrappers = {"base_layer"}
     for name, module in modules.items():
         if hasattr(module, "adapter_layer_names") and hasattr(module, "get_base_layer"):
@@ -160,7 +166,7 @@ def _items(model: Any) -> list[_Item]:
             copies = {"original_module", *(f"modules_to_save.{key}" for key in module.modules_to_save)}
             hidden += [f"{name}.{copy}." for copy in copies - {used}]
             wrappers.add(used)
-    items: dict[tuple[int, ...], _Item] = {}  # a tied weight comes once, unless its adapters differ
+    items: dict[tuple[int, ...], _Item] = {}  # A tied weight is yielded once, unless its adapters differ.
     skipped = tuple(hidden)
     wrapper = re.compile(rf"\.({'|'.join(map(re.escape, wrappers))})(?=\.)")
     for name, param in model.named_parameters(remove_duplicate=False):

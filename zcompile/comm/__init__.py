@@ -1,4 +1,6 @@
-"""Moves plain tensors between ranks. It knows no parameter, and never asks whether the other ranks are ready.
+"""This package moves plain tensors between ranks.
+
+It knows no parameter, and never asks whether the other ranks are ready.
 
 - A *transport* starts collectives among some ranks. Each of its buffers has one row for each of them.
 - A *bucket* is several tensors that travel together, and a `Work` is a bucket in flight.

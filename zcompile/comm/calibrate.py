@@ -1,4 +1,4 @@
-"""Measures the link and the device at start-up, so that no rank communicates while it compiles."""
+"""This module measures the link and the device at start-up, so that no rank communicates while it compiles."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _REPEATS = 3
 
 
 def measure(comm: Communicator, model_bytes: int) -> HardwareProfile:
-    """The slowest rank's figures. The probes are never much larger than the model."""
+    """Measure the hardware, and return the slowest rank's figures. The probes are never much larger than the model."""
     device = comm.device
     gpu = comm.device.type == "cuda"
     if device.type == "meta":

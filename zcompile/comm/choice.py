@@ -1,4 +1,7 @@
-"""Chooses the transport of a set of ranks. It is apart from `transport.py`, so that it can import any subclass."""
+"""This module chooses the transport for a set of ranks.
+
+It is separate from `transport.py` so that it can import any.
+"""
 
 from __future__ import annotations
 

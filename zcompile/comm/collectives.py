@@ -1,4 +1,4 @@
-"""Runs gathers and reductions on side streams, overlapped with compute.
+"""This module runs gathers and reductions on side streams, overlapped with compute.
 
 Every buffer is allocated on the compute stream and held until that stream has waited for the side stream's last
 use. The allocator then reuses memory in stream order, so there is no `record_stream`, no host synchronization,
@@ -36,7 +36,7 @@ class Collectives:
         self._packings: dict[object, Packing] = {}
 
     def gather(self, items: Sequence[BucketItem], what: object, after: object = None) -> Work:
-        """Start making each item whole and contiguous, once the event `after` has passed."""
+        """Start gathering each item into an unsharded, contiguous tensor, once the event `after` has passed."""
         packing = self._packing(items)
         buffers = [message.empty() for message in packing.messages]
         landings = [message.landings(buffer) for message, buffer in zip(packing.messages, buffers)]
@@ -71,8 +71,8 @@ class Collectives:
     ) -> None:
         """Start summing each item over the ranks, and dividing the sum by `divisor`.
 
-        `deliver` later gets this rank's rows, and may keep them. A gradient may be sent from where it lies, so the
-        caller must not write to it again.
+        `deliver` later gets this rank's shards of the sums, and may keep them. A gradient may be sent from where it
+        lies, so the caller must not write to it again.
         """
         packing = self._packing(items)
         rank = self.transport.rank

@@ -1,4 +1,4 @@
-"""The ranks that shard tensors together, and the means to move tensors between them."""
+"""This module holds the ranks that shard tensors together, and the means to move tensors between them."""
 
 from __future__ import annotations
 
@@ -20,9 +20,9 @@ from zcompile.planning.trace import HardwareProfile
 
 
 class Communicator:
-    """`blame` makes the error for a wait that failed, given what it was for."""
+    """A communicator moves plain tensors between one set of ranks. `blame` makes the error for a wait that failed."""
 
-    hardware: HardwareProfile  # measured when the first model is sharded
+    hardware: HardwareProfile  # It is measured when the first model is sharded.
 
     def __init__(
         self, group: dist.ProcessGroup, device: torch.device, transport: Transport, streams: Streams,
@@ -35,28 +35,32 @@ class Communicator:
         self._timeout = timeout
         self._blame = blame
         self.shard_rank = topology.shard_rank
-        self.world = len(topology.own)  # within this replica
+        self.world = len(topology.own)  # It counts the ranks of this replica.
         self.tp_rank = 0
         # These three are transports. Only `group` is torch's process group.
-        self.dp_group = transport  # all ranks that average gradients
-        self.replicate_group = transport.among(topology.replicate_group)  # those that hold the same shards
+        self.dp_group = transport  # It joins all the ranks that average gradients.
+        # It joins the ranks that hold the same shards.
+        self.replicate_group = transport.among(topology.replicate_group)
         shard_group = transport if len(topology.groups) == 1 else transport.among(topology.own)
-        self.solo = isinstance(shard_group, SoloTransport)  # each shard is its whole tensor
+        self.solo = isinstance(shard_group, SoloTransport)  # Each local shard is then the unsharded tensor.
         self.compute = ComputeStream(streams)
         self.side = SideStreams(streams, device, timeout)
         self.collectives = Collectives(shard_group, self.side, self.complete)
-        self.outbox: ReduceScatter | None = None  # for the gradients of models in shared memory
+        self.outbox: ReduceScatter | None = None  # It carries the gradients of models in shared memory.
 
     def complete(self, finish: Finish, what: object) -> None:
         try:
             finish(self._timeout())
-        except torch.OutOfMemoryError:  # of a stage's scratch memory, and no peer's fault
+        except torch.OutOfMemoryError:  # A stage had no scratch memory, which is no peer's fault.
             raise
         except RuntimeError as error:
             raise self._blame(str(what)) from error
 
     def exchange(self, values: Tensor, what: object, replicas: bool = False) -> Tensor:
-        """The `values` of each rank in this replica, or in all `replicas`, stacked. The ranks must have agreed."""
+        """Stack the `values` of each rank in this replica, or in all `replicas`.
+
+        The ranks must have agreed to do so.
+        """
         via = self.dp_group if replicas else self.collectives.transport
         layout = Layout((via.world, *values.shape), via.world)
         item = BucketItem(values.reshape(layout.local_shape(via.rank)), layout, values.dtype, via)
@@ -64,4 +68,4 @@ class Communicator:
 
     def close(self) -> None:
         self.side.close()
-        del self.collectives, self.outbox, self.dp_group, self.replicate_group  # they hold buffers and gloo's threads
+        del self.collectives, self.outbox, self.dp_group, self.replicate_group  # These hold buffers and gloo's threads.

@@ -1,4 +1,4 @@
-"""The one stream on which the runtime allocates, waits and frees, and what happens when a model uses another.
+"""The runtime allocates, waits and frees on one stream, the *compute stream*. This module handles calls from others.
 
 The allocator reuses freed memory at once on the stream that allocated it. So the runtime's buffers are safe only
 because one stream owns them all. A model that runs a layer on a stream of its own is a *guest* there. Each call from
@@ -25,11 +25,14 @@ class ComputeStream:
         self._stream = streams.current()
 
     def has_guest(self) -> bool:
-        """Whether the calling thread is on some other stream."""
+        """Say whether the calling thread is on some other stream."""
         return self._streams.has_queues and not self._streams.is_current(self._stream)
 
     def call(self, function: Callable[..., _Result], *args: Any) -> _Result:
-        """For a function that keeps the tensors in `args`, or returns tensors that the runtime may free."""
+        """Call a function on the compute stream.
+
+        It may keep the tensors in `args`, or return some that the runtime frees.
+        """
         if not self.has_guest():
             return function(*args)
         result = self.run(lambda: function(*compat.tensors.map_tensors(_copy, args)))
@@ -38,7 +41,10 @@ class ComputeStream:
         return copy
 
     def run(self, function: Callable[..., _Result], *args: Any) -> _Result:
-        """For a function that does neither."""
+        """Call a function on the compute stream.
+
+        It must keep no argument, and return no tensor that the runtime frees.
+        """
         if not self.has_guest():
             return function(*args)
         self.join()

@@ -1,7 +1,8 @@
-"""Reductions in several stages: an exchange and then a sum, or one stage for each level of the cluster.
+"""This module runs reductions in several stages: an exchange and then a sum, or one stage for each level of the
+cluster.
 
-Stages between hosts have a stream of their own. On the first stage's, they would hold up the next bucket's first stage,
-and with it every gather that follows on the same communicator.
+Stages between hosts have a separate stream. On the first stage's stream, they would delay the next bucket's first
+stage, and with it every gather that follows on the same communicator.
 """
 
 from __future__ import annotations
@@ -17,11 +18,11 @@ from zcompile import compat
 from zcompile.comm.side_streams import SideStreams
 from zcompile.comm.transport import Finish, ReduceScatter, Transport
 
-_ALIGNMENT = 256  # in bytes. Kernels read faster from aligned addresses.
+_ALIGNMENT = 256  # Kernels read faster from addresses that are aligned to this many bytes.
 
 
 class WideningReduceScatter(ReduceScatter):
-    """Gradients that were computed in 16 bits travel in 16 bits, and their owners then add them up in float32.
+    """This reduction sends 16-bit gradients in 16 bits, and each receiving rank sums them in float32.
 
     NCCL's reduce-scatter adds in the dtype that it sends. An all-to-all moves as many elements and adds nothing, so
     this gives the float32 sum for half the bytes. It suits ranks that are all linked directly, as one host's are.
@@ -47,7 +48,10 @@ class WideningReduceScatter(ReduceScatter):
         return finish
 
     def _scratch_like(self, buffers: Sequence[Tensor]) -> list[Tensor]:
-        """The tensors share one allocation, because each allocation for a side stream costs an event."""
+        """Return scratch tensors like `buffers`.
+
+        They share one allocation, since each one for a side stream costs an event.
+        """
         sizes = [-(-rows.nbytes // _ALIGNMENT) * _ALIGNMENT for rows in buffers]
         *offsets, total = itertools.accumulate(sizes, initial=0)
         scratch = self._side.empty([total], torch.uint8)
@@ -59,10 +63,10 @@ class WideningReduceScatter(ReduceScatter):
 
 
 class Staged(ReduceScatter):
-    """Its transports serve nothing else, so each sees its collectives in the order of its stages."""
+    """A `Staged` reduction has several stages. Nothing else uses its transports, so their collectives stay in order."""
 
     def __init__(self, side: SideStreams, nested: bool, *inner: ReduceScatter) -> None:
-        """One that is `nested` is itself a stage, so it runs beside compute already."""
+        """Set up the stages. A `nested` reduction is itself a stage, so it already runs beside compute."""
         self._side = side
         self._nested = nested
         self.packs = all(reducer.packs for reducer in inner)
@@ -81,7 +85,7 @@ class Staged(ReduceScatter):
 
 
 class HostFirst(Staged):
-    """Neighbours add up first, so each sum crosses the slow link once for a whole host."""
+    """This reduction sums within each host first, so that each sum crosses the slow link once for each host."""
 
     def __init__(
         self, side: SideStreams, near: ReduceScatter, neighbours: int, far: ReduceScatter, nested: bool
@@ -107,7 +111,7 @@ class HostFirst(Staged):
 
 
 class Replicated(Staged):
-    """Within each replica, and then across them."""
+    """This reduction sums within each replica, and then across replicas."""
 
     def __init__(
         self, side: SideStreams, within: ReduceScatter, across: ReduceScatter, replicate_group: Transport
@@ -126,7 +130,7 @@ class Replicated(Staged):
 def all_reduce(
     flats: Sequence[Tensor], reducer: ReduceScatter, replicate_group: Transport, side: SideStreams, timeout: float
 ) -> None:
-    """In place. Each element is summed on one rank only, so all get the same bits."""
+    """All-reduce `flats` in place. Each element is summed on one rank only, so all ranks get the same bits."""
     world = replicate_group.world
     padded = [
         side.empty((world, len(flat) // world + 1), flat.dtype) if len(flat) % world else flat.view(world, -1)

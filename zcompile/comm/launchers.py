@@ -1,4 +1,4 @@
-"""What the program that started this process says of its place in the job."""
+"""This module reads the process's place in the job from what its launcher has set."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ def _first_set(names: tuple[str, ...], default: int) -> int:
 
 
 def rank_and_world(needs_address: bool) -> tuple[int, int]:
-    """As torchrun or srun set them. A rank of -1 is for torch to find missing."""
+    """Return the rank and world size that torchrun or srun set. A missing rank is -1, which torch then reports."""
     environment = os.environ
     if "WORLD_SIZE" in environment:
         return _first_set(_RANKS, -1), int(environment["WORLD_SIZE"])
@@ -37,7 +37,7 @@ def rank_and_world(needs_address: bool) -> tuple[int, int]:
 
 
 def own_gpu() -> torch.device:
-    """The GPU that the script has chosen, or else the one of its local rank. NCCL refuses two ranks on one."""
+    """Return the GPU that the script has chosen, or else that of the local rank. NCCL refuses two ranks on one GPU."""
     count = torch.cuda.device_count()
     if torch.cuda.current_device() or count == 1:
         return torch.device("cuda", torch.cuda.current_device())
@@ -49,14 +49,20 @@ def own_gpu() -> torch.device:
 
 
 def local_rank(device: torch.device | None = None) -> int:
-    """Scripts use this as their GPU's index. So without torchrun's variable, it is the index of `device`, if any."""
+    """Return the local rank.
+
+    Scripts use it as a GPU index, so without torchrun's variable it is the index of `device`.
+    """
     if "LOCAL_RANK" not in os.environ and device is not None and device.type == "cuda":
         return device.index
     return _first_set(_LOCAL_RANKS, 0)
 
 
 def warn_of_few_cores(on_gpu: bool) -> None:
-    """Slurm gives a task one core by default. A CPU job that may use all of a small host is left in peace."""
+    """Warn if the rank has too few cores, as under Slurm's default of one.
+
+    A CPU job that has all of its host is exempt.
+    """
     if not hasattr(os, "sched_getaffinity"):
         return
     cores = len(os.sched_getaffinity(0))

@@ -1,4 +1,4 @@
-"""Which rows of a tensor each rank holds."""
+"""This module computes which rows of a tensor make up each rank's local shard."""
 
 from __future__ import annotations
 
@@ -13,12 +13,13 @@ from torch import Tensor
 # Dimensions are folded if the padding would be more than this share of the tensor, and more than so many elements.
 _MOST_PADDING = 0.1
 _TRIFLE = 64
-Box = tuple[slice, ...]  # of the leading dimensions
+Box = tuple[slice, ...]  # A box has a slice for each leading dimension.
 
 
 @dataclass(frozen=True)
 class Layout:
-    """Rows are dealt in equal runs, as by `torch.chunk`, so the last ranks may hold fewer or none.
+    """A `Layout` divides a tensor's rows among ranks in equal runs, as by `torch.chunk`, so the last ranks may hold
+    fewer or none.
 
     The rows are those of the first dimension, and a scalar counts as one. Where they are too few to go round evenly,
     leading dimensions are *folded* into one, as by `flatten`. A rank's part is one run of the elements either way.
@@ -26,11 +27,11 @@ class Layout:
 
     shape: tuple[int, ...]
     world: int
-    run: int | None = None  # the rows that each rank gets, where that follows from another layout
+    run: int | None = None  # This is the number of rows for each rank, if that follows from another layout.
 
     @cached_property
     def key(self) -> str:
-        """Equal layouts have equal keys. A string keeps its hash, which a layout works out each time."""
+        """Return a key that equal layouts share. It is a string because a string caches its hash."""
         return sys.intern(repr(self))
 
     @cached_property
@@ -39,12 +40,14 @@ class Layout:
 
     @cached_property
     def stride(self) -> tuple[int, ...]:
-        """Of a contiguous tensor of this shape."""
+        """Return the strides of a contiguous tensor of this shape."""
         return tuple(math.prod(max(size, 1) for size in self.shape[dim + 1 :]) for dim in range(len(self.shape)))
 
     @cached_property
     def row_dims(self) -> int:
-        """How many dimensions count the rows: the fewest that pad little, or else that pad least."""
+        """Return how many leading dimensions are folded into rows: the fewest that need little padding, or else the
+        least.
+        """
 
         def padding(dims: int) -> float:
             padded = -math.prod(self.shape[:dims]) % self.world * math.prod(self.shape[dims:])
@@ -58,7 +61,7 @@ class Layout:
 
     @cached_property
     def chunk(self) -> int:
-        """Elements in a full run: what every rank sends, padding included."""
+        """Return the number of elements that every rank sends, padding included."""
         return self._run * self._row_size
 
     @cached_property
@@ -77,7 +80,7 @@ class Layout:
         return slice(min(rank * self._run, self._row_count), min((rank + 1) * self._run, self._row_count))
 
     def elements(self, rank: int) -> slice:
-        """The rank's part of the flattened tensor."""
+        """Return the rank's slice of the flattened tensor."""
         rows = self.rows(rank)
         return slice(rows.start * self._row_size, rows.stop * self._row_size)
 
@@ -92,18 +95,28 @@ class Layout:
         return {}
 
     def in_blocks(self, size: int) -> Layout | None:
-        """Of a vector with an entry for each `size` elements, on the rank that has those. None if two share one."""
+        """Return the layout of a vector with one entry for each block of `size` elements, on the rank that has the
+        block.
+
+        Return None if two ranks share a block.
+        """
         if self.chunk % size and self.chunk < self.numel:
             return None
         return Layout((-(-self.numel // size),), self.world, -(-self.chunk // size))
 
     def boxes(self, rank: int) -> list[Box]:
-        """The rank's rows, in order, as blocks of the whole tensor. Unless it is folded, they are one."""
+        """Return the rank's local shard as boxes of the unsharded tensor, in order.
+
+        Only a folded layout has several.
+        """
         rows = self.rows(rank)
         return _boxes(self.shape[: self.row_dims], rows.start, rows.stop)
 
     def take(self, whole: Tensor, rank: int) -> Tensor:
-        """The rank's rows, which may be a view. After the dimensions that count rows, `whole` may have any sizes."""
+        """Return the rank's local shard of a tensor, possibly as a view.
+
+        Only the dimensions that count rows must match.
+        """
         dims = self.row_dims
         rows = self.rows(rank)
         if dims == 1:
@@ -114,7 +127,10 @@ class Layout:
         return torch.cat(parts) if parts else whole.new_empty(0, *whole.shape[dims:])
 
     def take_operand(self, operand: Tensor, rank: int) -> Tensor:
-        """What lines up with the rank's rows, of a tensor that broadcasts to this shape."""
+        """Return the part of `operand` that lines up with the rank's local shard.
+
+        `operand` broadcasts to this shape.
+        """
         dims = self.row_dims
         missing = len(self.shape) - operand.ndim
         if missing >= dims:
@@ -126,7 +142,7 @@ class Layout:
 
 
 def _boxes(sizes: tuple[int, ...], start: int, stop: int) -> list[Box]:
-    """A run of the positions in `sizes`: the end of one slab of the first dimension, whole slabs, and a beginning."""
+    """Return a run of flat positions as boxes: the end of one slab of the first dimension, full slabs, and a beginning."""
     if start >= stop:
         return []
     if len(sizes) <= 1:
@@ -145,7 +161,7 @@ def _boxes(sizes: tuple[int, ...], start: int, stop: int) -> list[Box]:
 
 
 def dense_stride(tensor: Tensor) -> tuple[int, ...]:
-    """The strides of `tensor`, with any gaps and overlaps taken out."""
+    """Return the strides of `tensor`, with any gaps and overlaps taken out."""
     return torch.empty_like(torch.empty_strided(tensor.shape, tensor.stride(), device="meta")).stride()
 
 

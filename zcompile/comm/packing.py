@@ -1,4 +1,4 @@
-"""How a bucket's tensors lie in the buffers that travel. A steady step sends the same buckets, so this is kept."""
+"""This module lays out a bucket's tensors in the buffers that are sent. Layouts are cached, since steps repeat them."""
 
 from __future__ import annotations
 
@@ -16,16 +16,20 @@ from zcompile.comm.layout import Layout
 
 # Smaller tensors are packed into one message. Larger ones are sent from, and received into, where they lie.
 PACK_BELOW_BYTES = 256 * 1024
-_FUSED = (torch.float32, torch.bfloat16, torch.float16)  # every device has one kernel for a list of these
+# Every device has one kernel for a list of tensors of these dtypes.
+_FUSED = (torch.float32, torch.bfloat16, torch.float16)
 
 
 class BucketItem(NamedTuple):
-    """One tensor of a bucket: this rank's rows to gather, or a whole gradient (None for zeros) to reduce."""
+    """A `BucketItem` is a local shard to gather, or an unsharded gradient to reduce.
+
+    A gradient of None stands for zeros.
+    """
 
     tensor: Tensor | None
     layout: Layout
     dtype: torch.dtype
-    via: Any = None  # an `AllGather` or a `ReduceScatter`, in place of the shard group's transport
+    via: Any = None  # An `AllGather` or a `ReduceScatter` here replaces the shard group's transport.
 
     @property
     def nbytes(self) -> int:
@@ -33,7 +37,10 @@ class BucketItem(NamedTuple):
 
 
 class Message:
-    """One buffer, with a row for each rank. A row has that rank's padded run of each item, side by side."""
+    """A `Message` is one buffer with a row for each rank.
+
+    A row has that rank's padded shard of each item, side by side.
+    """
 
     def __init__(self, items: Sequence[BucketItem], indices: list[int], via: Any, device: torch.device) -> None:
         self.indices = indices
@@ -53,7 +60,10 @@ class Message:
     # Gathers
 
     def landings(self, buffer: Tensor) -> list[Tensor]:
-        """Where each item will lie, padded. Packed ones get memory of their own, so that they can be freed apart."""
+        """Return a padded destination for each item.
+
+        Packed items get separate memory, so that they can be freed separately.
+        """
         if len(self.indices) == 1:
             return [buffer]
         allocate = compat.tensors.allocator(self._device)
@@ -70,12 +80,12 @@ class Message:
         for index, size, stride, offset in parts:
             targets.append(compat.tensors.reinterpret(buffer, size, stride, offset))
             sources.append(items[index].tensor)
-        for count, offset in paddings:  # padding would count in a quantized block's scale
+        for count, offset in paddings:  # Padding is zeroed because it would count in a quantized block's scale.
             compat.tensors.reinterpret(buffer, (count,), (1,), offset).zero_()
 
     @functools.cached_property
     def _own_row(self) -> tuple[list[tuple[int, Any, Any, int]], list[tuple[int, int]]]:
-        """Where this rank's rows of each item lie in the buffer, and where the padding after them lies."""
+        """Return where this rank's shard of each item lies in the buffer, and where the padding after it lies."""
         parts = []
         paddings = []
         rank = self.via.rank
@@ -97,7 +107,7 @@ class Message:
     # Reductions
 
     def pack(self, items: Sequence[BucketItem]) -> Tensor:
-        """The whole gradients. The padding after each is summed too, and then dropped."""
+        """Pack the unsharded gradients into one buffer. The padding after each is summed too, and then dropped."""
         grads: list[Any] = [items[index].tensor for index in self.indices]
         dtypes = {None if grad is None or not grad.ndim else grad.dtype for grad in grads}
         if len(grads) == 1:
@@ -123,7 +133,7 @@ class Message:
         return buffer
 
     def split(self, total: Tensor, rank: int) -> list[Tensor]:
-        """This rank's rows of each sum, in the shape of its local shard."""
+        """Return this rank's part of each sum, in the shape of its local shard."""
         return [
             compat.tensors.reinterpret(total, layout.local_shape(rank), layout.local_stride, offset)
             for layout, offset in zip(self._layouts, self._offsets)
@@ -131,7 +141,7 @@ class Message:
 
 
 class Packing:
-    """A bucket's messages. Empty items do not travel."""
+    """A `Packing` is the messages of one bucket. Empty items are not sent."""
 
     def __init__(self, items: Sequence[BucketItem], transport: Any, device: torch.device) -> None:
         together: dict[object, list[int]] = {}
@@ -140,7 +150,7 @@ class Packing:
                 packed = item.nbytes < PACK_BELOW_BYTES and (item.via is None or item.via.packs)
                 together.setdefault((item.dtype, item.via) if packed else index, []).append(index)
         self.messages = [Message(items, own, items[own[0]].via or transport, device) for own in together.values()]
-        self.routes: dict[Any, list[int]] = {}  # the messages that each transport carries
+        self.routes: dict[Any, list[int]] = {}  # This maps each transport to the messages that it carries.
         for number, message in enumerate(self.messages):
             self.routes.setdefault(message.via, []).append(number)
         self.empty = [index for index, item in enumerate(items) if not item.nbytes]

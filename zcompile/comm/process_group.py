@@ -1,4 +1,4 @@
-"""torch's process groups: those that zcompile starts itself, their timeouts, and their end."""
+"""This module holds torch's process groups: those that zcompile starts itself, their timeouts, and their end."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _own: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()
 
 
 def broadcast_copy(tensor: torch.Tensor, device: torch.device, source: int, group: dist.ProcessGroup) -> torch.Tensor:
-    """A contiguous copy of the `tensor` that `source`, a rank within `group`, has. Any dtype goes, as bytes."""
+    """Return a contiguous copy of the `tensor` that `source`, a rank within `group`, has. Any dtype goes, as bytes."""
     value = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
     if group.rank() == source:
         value.copy_(tensor)
@@ -36,7 +36,10 @@ def is_fake(group: dist.ProcessGroup) -> bool:
 
 
 def start_process_group(backend: str | None = None, patience: float = 0, **arguments: Any) -> None:
-    """The default group. Unless the `arguments` give a timeout, it is torch's, or `patience` if that is longer."""
+    """Start the default process group.
+
+    Its timeout is the one in `arguments`, or else the longer of torch's and `patience`.
+    """
     backend = backend or ("nccl" if torch.cuda.is_available() else "gloo")
     rank = arguments.pop("rank", -1)
     world = arguments.pop("world_size", -1)
@@ -66,26 +69,26 @@ def _destroy(group: dist.ProcessGroup) -> None:
 
 
 def abort() -> None:
-    """At the exit of a rank that failed. Destroying an NCCL group would wait for kernels that no peer will join."""
+    """Abort the NCCL groups as a failed rank exits. Destroying one would wait for kernels that no peer will join."""
     if compat.distributed.nccl_groups():
         compat.distributed.abort_process_groups()
 
 
 def extend_timeouts(seconds: float) -> None:
-    """NCCL's watchdog must not end a wait that the `timeout` option allows. The user's own groups are left alone."""
+    """Lengthen the timeouts of our own groups, so that NCCL's watchdog ends no wait that the `timeout` option allows."""
     for group in list(_own):
         compat.distributed.extend_timeout(group, timedelta(seconds=seconds))
 
 
 def group_of(ranks: tuple[int, ...]) -> dist.ProcessGroup:
-    """A process group of global ranks, which only they need to ask for."""
+    """Return a process group of global ranks, which only they need to ask for."""
     world = dist.group.WORLD
     assert world is not None
     return world if len(ranks) == world.size() else private_group(ranks)
 
 
 def private_group(ranks: tuple[int, ...], backend: str | None = None, purpose: str = "") -> dist.ProcessGroup:
-    """One that the user's own collectives never run on. Each `purpose` gets another."""
+    """Return a group that the user's collectives never run on. Each `purpose` gets a different group."""
     return _new_group(dist.group.WORLD, ranks, backend, purpose)
 
 
@@ -108,7 +111,10 @@ def _new_group(world: dist.ProcessGroup, ranks: tuple[int, ...], backend: str | 
 
 @contextlib.contextmanager
 def _without_bound_device(world: dist.ProcessGroup) -> Iterator[None]:
-    """Given a `device_id` at the start, torch makes each group by `ncclCommSplit`, which all ranks must call."""
+    """Hide the default group's `device_id`.
+
+    With it, torch makes groups by `ncclCommSplit`, which all ranks must call.
+    """
     device = world.bound_device_id
     world.bound_device_id = None
     try:

@@ -1,4 +1,4 @@
-"""Weights in 8 bits and gradients in 4, in blocks that each have a scale.
+"""This module sends weights in 8 bits and gradients in 4, in blocks that each have a scale.
 
 A value is off by at most half a step: its block's largest magnitude over 254, or over 14. A block with an infinity or
 a NaN comes out as NaN, so an overflow is still seen.
@@ -71,7 +71,7 @@ class Codec:
 
 
 class Coder:
-    """Codes the buffers of one bucket, in scratch memory that they take turns to use.
+    """This class codes the buffers of one bucket, in scratch memory that they take turns to use.
 
     A message has a row for each rank. In it each buffer has a part: its scales, and then its codes.
     """
@@ -90,7 +90,7 @@ class Coder:
         self._work = [] if codec.compiled else [codec.side.empty((min(most, self._slab), codec.block), torch.float32)]
 
     def message(self) -> tuple[Tensor, Sequence[Tensor]]:
-        """An empty message, and its parts."""
+        """Return an empty message and its parts."""
         message = self._codec.side.empty((self._world, sum(self._widths)), torch.uint8)
         return message, message.split(self._widths, 1)
 
@@ -112,7 +112,7 @@ class Coder:
             rows.copy_(self.decoded(part, rows))
 
     def decoded(self, part: Tensor, like: Tensor) -> Tensor:
-        """The rows in scratch memory, which the next call overwrites."""
+        """Decode `part` into scratch memory, which the next call overwrites."""
         padded = self._padded(like)
         self._decode(part, padded)
         return padded[:, : like.shape[1]]
@@ -123,7 +123,7 @@ class Coder:
         self._run(self._codec.decode, rows)
 
     def _fits(self, rows: Tensor) -> bool:
-        return not (rows.shape[1] % self._codec.block or rows.data_ptr() % 16)  # kernels may assume aligned inputs
+        return not (rows.shape[1] % self._codec.block or rows.data_ptr() % 16)  # Kernels may assume aligned inputs.
 
     @functools.cached_property
     def _blocks(self) -> Tensor:
@@ -133,7 +133,7 @@ class Coder:
         return self._blocks[: len(rows) * -(-rows.shape[1] // self._codec.block)].view(len(rows), -1)
 
     def _fields(self, part: Tensor, rows: Tensor) -> list[tuple[Tensor, Tensor]]:
-        """The scales and the codes, each as it lies in `part` and in scratch memory."""
+        """Return the scales and the codes, each as a pair of its place in `part` and its place in scratch memory."""
         count = rows.numel() // self._codec.block
         scratch = [whole[:count].view(len(rows), -1).view(torch.uint8) for whole in (self._scales, self._codes)]
         return list(zip(part.split([field.shape[1] for field in scratch], 1), scratch))
@@ -145,9 +145,9 @@ class Coder:
 
 
 class QuantizedAllGather(AllGather):
-    """A rank's own rows are rounded too, so all ranks compute with the same weights."""
+    """This all-gather sends 8 bits. A rank's local shard is rounded too, so all ranks compute with the same weights."""
 
-    packs = False  # a block must not span two tensors
+    packs = False  # A block must not span two tensors.
 
     def __init__(self, inner: Transport, codec: Codec) -> None:
         self._inner = inner
@@ -171,7 +171,7 @@ class QuantizedAllGather(AllGather):
 
 
 class QuantizedReduceScatter(ReduceScatter):
-    """Each part is rounded once, and its owner adds up."""
+    """This reduce-scatter sends 4 bits. Each part is rounded once, and the receiving rank sums the parts."""
 
     packs = False
 

@@ -1,4 +1,7 @@
-"""An exchange through torch's store, which unlike a collective can say who is missing, and suits any thread."""
+"""This module exchanges values through torch's store.
+
+Unlike a collective, that can name missing ranks, on any thread.
+"""
 
 from __future__ import annotations
 
@@ -63,7 +66,7 @@ class Rendezvous:
         return attempt
 
     def all_gather_object(self, topic: str, value: Any, watch: Callable[[], None] | None = None) -> list[Any]:
-        """Every rank's value. Equal neighbours travel once."""
+        """Return every rank's value. Equal values of neighbouring ranks are sent once."""
 
         def runs(values: list[Any]) -> list[Any]:
             return [(value, len(list(run))) for value, run in itertools.groupby(values)]
@@ -74,7 +77,7 @@ class Rendezvous:
         self, topic: str, value: Any, combine: Callable[[list[Any]], Any], watch: Callable[[], None] | None = None,
         keep_values: bool = False,
     ) -> Any:  # fmt: skip
-        """What the first rank makes of every rank's value. Each of the others polls and reads a single key.
+        """Return `combine` of all ranks' values. The first rank computes it, and each other rank polls a single key.
 
         With `watch`, which raises if a rank is lost, there is no deadline. The store outlives many saves, so the
         keys are deleted afterwards, each by the rank that wrote it.
@@ -111,11 +114,14 @@ class Rendezvous:
         return outcome["value"]
 
     def publish(self, address: tuple[str, int]) -> None:
-        """Returns once every rank's address can be looked up."""
+        """Publish this rank's address, and return once every rank's address can be looked up."""
         self.reduce("address", address, len, keep_values=True)
 
     def address_of(self, rank: int) -> tuple[str, int]:
-        """They are read a page at a time, as needed: in a large job most ranks only ever need their parent's."""
+        """Return a rank's address.
+
+        Addresses are read a page at a time, since most ranks only ever need their parent's.
+        """
         if rank not in self._addresses:
             page = range(len(self.members))[rank - rank % _PAGE :][:_PAGE]
             found = self.store.multi_get([f"address/{peer}" for peer in page])
@@ -123,7 +129,7 @@ class Rendezvous:
         return self._addresses[rank]
 
     def _poll(self, ready: Callable[[], bool], watch: Callable[[], None] | None, seconds: float) -> bool:
-        """A blocking wait would hold the store's connection, which other threads share."""
+        """Poll until `ready`. A blocking wait would occupy the store's connection, which other threads share."""
         start = time.monotonic()
         longest = max(0.2, len(self.members) / _POLLS_PER_SECOND)
         while not ready():

@@ -1,4 +1,4 @@
-"""Composes the way that a model's weights and gradients travel, from its options and the topology."""
+"""This module composes the way that a model's weights and gradients travel, from its options and the topology."""
 
 from __future__ import annotations
 
@@ -16,17 +16,20 @@ from zcompile.options import Options
 
 
 class Reductions(NamedTuple):
-    """The routes for the gradients of one kind of weight."""
+    """`Reductions` holds the routes for the gradients of one kind of weight."""
 
     usual: ReduceScatter  # It sends and adds in one dtype.
     widening: ReduceScatter | None  # It sends 16 bits and adds in float32. Some topologies have none.
 
 
 class Routes:
-    """One model's transports for gathers and reductions. All ranks make them together."""
+    """`Routes` holds one model's transports for gathers and reductions. All ranks create it together."""
 
     def __init__(self, comm: Communicator, options: Options, dtypes: set[torch.dtype]) -> None:
-        """`dtypes` are those of the parameters. One that a parameter gets later is not quantized."""
+        """Compose the routes.
+
+        `dtypes` are those of the parameters now; a dtype that one gets later is not quantized.
+        """
         self._comm = comm
         self._replicated = len(comm.topology.groups) > 1
         size = topology.run_size(options.secondary_shards or comm.world, comm.world)

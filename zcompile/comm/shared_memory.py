@@ -1,4 +1,4 @@
-"""CPU ranks on one host: weights lie side by side in shared memory, so reading one whole moves nothing.
+"""This module keeps the shards of CPU ranks on one host side by side in shared memory, so a gather copies nothing.
 
 The memory has no name in any file system. Only its owner's processes can open it, and it goes with the last of them.
 """
@@ -26,8 +26,9 @@ from zcompile.profiling import logged
 ALIGNMENT = 64
 SLOT_BYTES = 2**22
 _DEPTH = 4
-AnyFailed = Callable[[bool], bool]  # a barrier that tells whether any rank passed True
-_Piece = tuple[Tensor, Tensor, int]  # columns of a buffer and of its sum, and their offset in a slot
+AnyFailed = Callable[[bool], bool]  # This is a barrier that returns whether any rank passed True.
+# A piece has columns of a buffer, the same columns of its sum, and their offset in a slot.
+_Piece = tuple[Tensor, Tensor, int]
 
 
 def aligned(nbytes: int) -> int:
@@ -35,7 +36,7 @@ def aligned(nbytes: int) -> int:
 
 
 def allocate(comm: Communicator, any_failed: AnyFailed, nbytes: int) -> mmap.mmap:
-    """Memory that all ranks map. If any of them cannot, all raise OSError."""
+    """Return memory that all ranks map. If any rank cannot map it, all raise OSError."""
     token = secrets.randbits(62)
     descriptor = -1
     memory = None
@@ -67,7 +68,7 @@ def _create(token: int, nbytes: int) -> int:
     descriptor = os.memfd_create(f"zcompile-{token}")
     try:
         os.fchmod(descriptor, 0o600)
-        os.posix_fallocate(descriptor, 0, nbytes)  # a shortage found on first touch would be a bus error
+        os.posix_fallocate(descriptor, 0, nbytes)  # A shortage found only on first touch would be a bus error.
     except OSError:
         os.close(descriptor)
         raise
@@ -89,7 +90,7 @@ def _tensor(memory: mmap.mmap, offset: int, count: int, dtype: torch.dtype) -> T
 
 @dataclass(frozen=True)
 class Region:
-    """Where one whole weight lies. Each rank writes only its own rows."""
+    """A `Region` is the place of one unsharded weight in shared memory. Each rank writes only its local shard."""
 
     memory: mmap.mmap
     offset: int
@@ -107,7 +108,7 @@ class Region:
 
 
 class SharedTransport(ReduceScatter):
-    """Each rank pushes its peers' rows of a gradient into its outbox, and they add them up from there.
+    """This reduce-scatter copies the peers' parts of a gradient into this rank's outbox, where the peers sum them.
 
     Owners add in a fixed order, so the result is the same on every run. A byte on the inner transport says that a slot
     is full. A rank that says so has emptied the slot `_DEPTH` before it, so twice as many slots need no reply.
@@ -139,7 +140,7 @@ class SharedTransport(ReduceScatter):
         return functools.partial(self._add_up, self._count)
 
     def _add_up(self, count: int, timeout: float) -> None:
-        """Finish the first `count` slots."""
+        """Finish the sums of the first `count` slots."""
         while self._pending and self._pending[0][0] < count:
             slot, pieces, filled = self._pending.popleft()
             filled(timeout)
@@ -153,7 +154,7 @@ class SharedTransport(ReduceScatter):
         return self._outboxes[sender, slot % (2 * _DEPTH), step - 1, offset : offset + like.nbytes].view(like.dtype)
 
     def _cut(self, buffers: Sequence[Tensor], sums: Sequence[Tensor]) -> Iterator[list[_Piece]]:
-        """The columns that go into each slot."""
+        """Yield the columns that go into each slot."""
         pieces: list[_Piece] = []
         offset = 0
         for rows, total in zip(buffers, sums):

@@ -1,4 +1,4 @@
-"""Where a transfer's work runs beside compute: on side streams of a device, or on CPU, on a thread."""
+"""This module runs a transfer's work beside compute: on side streams of a device, or on a thread on CPU."""
 
 from __future__ import annotations
 
@@ -17,11 +17,14 @@ from zcompile.comm.transport import Finish
 
 @dataclass
 class Queued:
-    """One transfer's work on side streams. `owner`, the stream that started it, must wait for all its `events`."""
+    """`Queued` is one transfer's work on side streams.
+
+    `owner`, the stream that started it, must wait for all `events`.
+    """
 
     owner: Any
     events: list[Any] = field(default_factory=list)
-    scratch: list[Tensor] = field(default_factory=list)  # held until then
+    scratch: list[Tensor] = field(default_factory=list)  # These tensors stay alive until the owner has waited.
 
 
 class SideStreams:
@@ -34,7 +37,7 @@ class SideStreams:
 
     @contextlib.contextmanager
     def queue(self, stream: str) -> Iterator[Queued]:
-        """Queue the whole of one transfer. Its events are recorded now, so they cover no later transfer."""
+        """Queue all the work of one transfer. Its events are recorded now, so they cover no later transfer."""
         queued = self._queued = Queued(self.streams.current())
         try:
             with self.move_to(stream):
@@ -44,7 +47,7 @@ class SideStreams:
 
     @contextlib.contextmanager
     def move_to(self, stream: str) -> Iterator[None]:
-        """Go on with the transfer on another stream, after all that the current one has been given."""
+        """Continue the transfer on another stream, after all the work queued on the current one."""
         streams = self.streams
         queued = self._queued
         if queued is None:
@@ -57,15 +60,17 @@ class SideStreams:
             queued.events.append(streams.record())
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        """Scratch memory. It is the compute stream's: the allocator would keep a pool apart for each side stream."""
-        streams = self.streams
+        """Allocate scratch memory on the compute stream.
+
+        The allocator would keep a separate pool for each side stream.
+        """
         queued = self._queued
         if queued is None:
             return torch.empty(shape, dtype=dtype, device=self.device)
-        with streams.on(queued.owner):
+        with self.streams.on(queued.owner):
             queued.scratch.append(torch.empty(shape, dtype=dtype, device=self.device))
-            free = streams.record()  # follows the last use of that memory
-        streams.wait(free)
+            free = self.streams.record()  # This event follows the last use of that memory.
+        self.streams.wait(free)
         return queued.scratch[-1]
 
     def run(self, stages: Finish) -> Finish:

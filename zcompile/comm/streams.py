@@ -1,4 +1,4 @@
-"""The little that collectives need of a device: streams, events between them, and its memory."""
+"""This module has what collectives need from a device: streams, events between them, and memory."""
 
 from __future__ import annotations
 
@@ -13,16 +13,17 @@ from zcompile import compat
 
 
 class Memory(NamedTuple):
-    capacity: int  # what this process has, and could still get
+    capacity: int  # This is what the process has, plus what it could still get.
     peak: int
     allocated: int = 0
 
 
 class Streams:
-    """A device that runs everything at once, in the order asked: the CPU."""
+    """This base class is the CPU, which runs each operation immediately and has no streams."""
 
-    has_memory = False  # of its own, which nothing else needs
-    has_queues = False  # work is queued, and runs beside the host, which can hold what the device cannot
+    has_memory = False  # This says whether the device has separate memory that nothing else needs.
+    # This says whether work is queued and runs beside the host, so that offload to the host makes sense.
+    has_queues = False
 
     def on(self, stream: Any) -> AbstractContextManager[Any]:
         """Queue work on a side stream, given by name, or on a stream that `current` returned."""
@@ -38,21 +39,21 @@ class Streams:
         """Make this the device of the calling thread, which would otherwise start a context on the first GPU."""
 
     def record(self) -> Any:
-        """An event that follows all the work queued on the current stream."""
+        """Record an event that follows all the work queued on the current stream."""
         return None
 
     def wait(self, event: Any) -> None:
         """Hold the current stream, but not the host, until `event`."""
 
     def is_done(self, event: Any) -> bool:
-        """Whether all the work before `event` has run. This never waits."""
+        """Say whether all the work before `event` has run. This never waits."""
         return True
 
     def hold_host(self, event: Any) -> None:
         """Hold the host, and so all work queued from now on, until `event`."""
 
     def pinned(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-        """Host memory that the device can copy to and from while the host goes on."""
+        """Allocate host memory that the device can copy to and from asynchronously."""
         return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=self.has_memory)
 
     def synchronize(self) -> None:

@@ -1,4 +1,4 @@
-"""Which ranks split a tensor between them, which hold the same rows, and which share a host."""
+"""This module works out which ranks shard a tensor together, which hold the same shards, and which share a host."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ Groups = tuple[tuple[int, ...], ...]
 
 
 def shard_groups(mesh: DeviceMesh) -> Groups:
-    """The global ranks of each replica of this rank's part of the model."""
+    """Return the global ranks of each replica of this rank's part of the model."""
     names = mesh.mesh_dim_names or ()
     grid = mesh.mesh
     if TP in names:
@@ -25,17 +25,20 @@ def shard_groups(mesh: DeviceMesh) -> Groups:
 
 
 def tp_ranks(mesh: DeviceMesh | None) -> list[int]:
-    """The global ranks that split layers with this one."""
+    """Return the global ranks that split layers with this one."""
     return sorted(mesh[TP].mesh.tolist()) if mesh is not None and TP in (mesh.mesh_dim_names or ()) else []
 
 
 @dataclass(frozen=True)
 class Topology:
-    """Ranks are numbered among all that average gradients. A *shard rank* is a rank's number within its replica."""
+    """A `Topology` numbers the ranks of the data-parallel group.
+
+    A *shard rank* is a rank's number within its replica.
+    """
 
     groups: Groups
     rank: int
-    per_host: int  # see the function
+    per_host: int  # The function `per_host` defines this.
     one_host: bool
 
     @cached_property
@@ -48,7 +51,7 @@ class Topology:
 
     @property
     def replicate_group(self) -> tuple[int, ...]:
-        """The ranks that hold the same rows, this one among them."""
+        """Return the ranks that hold the same shards, including this one."""
         return tuple(group[self.shard_rank] for group in self.groups)
 
     @cached_property
@@ -57,13 +60,13 @@ class Topology:
 
 
 def per_host(groups: Groups, hosts: Sequence[Hashable]) -> int:
-    """The longest runs of shard ranks, all of one length, that each lie on one host."""
+    """Return the largest size such that each run of that many shard ranks lies on one host."""
     world = len(groups[0])
     return math.gcd(world, *(n for group in groups for n in range(1, world) if hosts[group[n]] != hosts[group[n - 1]]))
 
 
 def run_size(size: int, world: int) -> int:
-    """A size for groups of neighbours. One larger than the world means the whole world."""
+    """Check a size for groups of neighbouring ranks, and return it. A size larger than the world means all ranks."""
     if size < world and world % size:
         fitting = ", ".join(str(n) for n in range(2, world + 1) if world % n == 0)
         raise ValueError(
@@ -77,5 +80,5 @@ def neighbours(rank: int, size: int) -> range:
 
 
 def counterparts(rank: int, size: int, world: int) -> range:
-    """The ranks that stand in each group of neighbours where `rank` stands in its own."""
+    """Return the ranks that have the same position in their group of neighbours as `rank` has in its group."""
     return range(rank % size, world, size)

@@ -1,4 +1,4 @@
-"""Asynchronous collectives on a process group. Every buffer has one row for each rank."""
+"""This module starts asynchronous collectives on a process group. Every buffer has one row for each rank."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _CHANNELS = 2**12
 
 class AllGather(abc.ABC):
     rank: int
-    packs = True  # whether small tensors may share a buffer
+    packs = True  # This says whether small tensors may share a buffer.
 
     @abc.abstractmethod
     def all_gather(self, buffers: Sequence[Tensor]) -> Finish:
@@ -44,17 +44,18 @@ class ReduceScatter(abc.ABC):
 
 
 class Transport(AllGather, ReduceScatter):
-    """All ranks must start the same collectives in the same order."""
+    """A `Transport` starts collectives among some ranks, which must all start the same ones in the same order."""
 
     world: int
-    launches = False  # each collective costs a kernel launch and a ring's latency, so few and large ones are best
+    # This is set if each collective costs a kernel launch and a ring's latency, so that few large ones are best.
+    launches = False
 
     @abc.abstractmethod
     def all_to_all(self, sent: Sequence[Tensor], received: Sequence[Tensor]) -> Finish:
-        """Each rank gets its row of every rank's buffers in `sent`, its own included."""
+        """Give each rank its row of every rank's buffers in `sent`, including its own."""
 
     def among(self, ranks: Sequence[int], purpose: str = "") -> Transport:
-        """A transport for some of the ranks. All ranks make theirs at the same point.
+        """Return a transport for some of the ranks. All ranks call this at the same point.
 
         NCCL runs a communicator's collectives one after another, whatever their streams. Each communicator also takes
         memory. So transports of the same ranks share one, unless they give different `purpose`s.
@@ -69,7 +70,7 @@ class Transport(AllGather, ReduceScatter):
 
 
 class NativeTransport(Transport):
-    """The process group's own collectives: the fastest on NCCL, and all that gloo has for CUDA tensors.
+    """This transport uses the process group's collectives. They are fastest on NCCL, and all that gloo has for CUDA.
 
     The buffers of one dtype go in one launch. NCCL queues it on the caller's stream, and so at that stream's priority.
     """
@@ -133,7 +134,7 @@ def _real(tensor: Tensor) -> Tensor:
 
 
 class PairwiseTransport(Transport):
-    """Sends and receives straight into place, on a gloo group of our own.
+    """This transport sends and receives directly into place, on a private gloo group.
 
     gloo's all-gather copies through a temporary and its reduce-scatter is an all-reduce, so this takes under
     half their time.
@@ -154,7 +155,7 @@ class PairwiseTransport(Transport):
         self.copies = (self.world - 2) / self.world
 
     def _among(self, ranks: Sequence[int], purpose: str) -> Transport:
-        """It shares the connections, and has its own tags."""
+        """Return a transport that shares this one's connections and uses different tags."""
         part = copy.copy(self)
         part._join([self._members[rank] for rank in ranks], list(ranks).index(self.rank))
         return part
@@ -206,9 +207,12 @@ class PairwiseTransport(Transport):
 
 
 class FakeTransport(Transport):
-    """For torch's fake process group, where the other ranks do not exist. They seem to have this rank's rows."""
+    """This transport serves torch's fake process group.
 
-    launches = True  # it stands for a job on GPUs
+    The other ranks do not exist, and seem to have this rank's shard.
+    """
+
+    launches = True  # The fake group stands for a job on GPUs.
 
     def __init__(self, rank: int = 0, world: int = 1) -> None:
         self.rank = rank
@@ -234,6 +238,6 @@ class FakeTransport(Transport):
 
 
 class SoloTransport(FakeTransport):
-    """A world of one rank."""
+    """This transport serves a world of one rank."""
 
     launches = False

@@ -1,4 +1,4 @@
-"""Transfers that are still in flight."""
+"""This module holds transfers that are still in flight."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _TAKEN = torch.empty(0, device="cpu")
 
 
 class Work:
-    """A bucket on its way. It holds its buffers until `wait`.
+    """This is a bucket on its way. It holds its buffers until `wait`.
 
     If that raises, as it does when memory runs out, the bucket is lost. Whoever keeps it discards it in `on_failure`.
     """
@@ -28,7 +28,7 @@ class Work:
         self._finish: Callable[[], list[Tensor]] | None = finish
         self._result: list[Tensor] = []
         self._done = False
-        self._lock = threading.Lock()  # the thread that settles a lease may wait for it too
+        self._lock = threading.Lock()  # The thread that drains a replayed schedule may wait for it too.
 
     def wait(self) -> list[Tensor]:
         """Return the bucket's tensors, which are then safe to use on the current stream."""
@@ -56,7 +56,7 @@ class Work:
             self._done = True
 
     def take(self, index: int) -> Tensor:
-        """One of its tensors, which it then no longer holds."""
+        """Hand over one of the bucket's tensors. The `Work` then no longer holds it."""
         result = self._result if self._done else self.wait()
         tensor = result[index]
         result[index] = _TAKEN
@@ -64,7 +64,7 @@ class Work:
 
 
 class WorkQueue(deque[Callable[[], None]]):
-    """Bounds the memory in flight. Each item waits for one transfer, and holds its buffers until then."""
+    """This class bounds the memory in flight. Each item waits for one transfer, and holds its buffers until then."""
 
     def finish(self, keep: int = 0) -> None:
         """Wait for all but the newest `keep`, in the order in which they started."""

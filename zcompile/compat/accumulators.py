@@ -1,4 +1,4 @@
-"""The autograd node that adds a gradient into a leaf's `.grad`, and the hooks that users put on it.
+"""This module reaches the autograd node that adds a gradient to a leaf's `.grad`, and the hooks that users put on it.
 
 It lives, with those hooks, only while a graph or the user holds it.
 """
@@ -20,7 +20,10 @@ def accumulator_of(leaf: Tensor) -> Any:
 
 
 def hand_over_hooks(old: Any, leaf: Tensor) -> None:
-    """`leaf` has new contents, and so a new node. That runs the hooks of the `old` one, and lives as long."""
+    """Make the new node of `leaf` run the hooks of its `old` node, and keep it alive as long.
+
+    A leaf gets a new node when its contents are swapped.
+    """
     before = _hooks(old.register_prehook)
     after = _hooks(old.register_hook)
     # `register_multi_grad_hook` asks a list of nodes whether they will run.
@@ -31,13 +34,16 @@ def hand_over_hooks(old: Any, leaf: Tensor) -> None:
     for nodes in waiting:
         nodes[:] = [new if node is old else node for node in nodes]
     for hooks, register in ((before, new.register_prehook), (after, new.register_hook)):
-        for key in hooks:  # a handle removes its hook from the old node
+        for key in hooks:  # A handle removes its hook from the old node.
             register(lambda *args, hooks=hooks, key=key: hooks[key](*args) if key in hooks else None)
     old.metadata["successor"] = new
 
 
 def has_node_hooks(edges: Any, index: int) -> bool:
-    """For the node at `next_functions[index]`. Looking is slow, so it is done only for one that the user holds."""
+    """Say whether the node `edges[index]` has hooks.
+
+    Looking is slow, so it is done only if the user references the node.
+    """
     if sys.getrefcount(edges[index][0]) <= _UNHELD:
         return False
     return bool(_hooks(edges[index][0].register_prehook) or _hooks(edges[index][0].register_hook))
@@ -56,7 +62,8 @@ def _cells(function: Any, name: str) -> list[Any]:
 
 def _references_to_unheld() -> int:
     with torch.inference_mode(False), torch.enable_grad():
-        result = torch.empty(0, device="cpu", requires_grad=True).clone()  # its graph counts as a reference
+        # The result's graph counts as a reference to the node.
+        result = torch.empty(0, device="cpu", requires_grad=True).clone()
     edges = result.grad_fn.next_functions  # type: ignore[union-attr]
     return sys.getrefcount(edges[0][0])
 

@@ -1,4 +1,4 @@
-"""The autograd engine and its nodes."""
+"""This module wraps private parts of the autograd engine and its nodes."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from zcompile.compat.frames import outermost_backward_node
 
-_LEAF = 2**64 - 1  # the number of every AccumulateGrad
+_LEAF = 2**64 - 1  # Every AccumulateGrad node has this sequence number.
 
 
 def in_backward() -> bool:
@@ -21,7 +21,7 @@ def in_backward() -> bool:
 
 
 def backward_id() -> int | None:
-    """The number of the backward pass that this thread is in."""
+    """Return the number of the backward pass that this thread is in."""
     task = torch._C._current_graph_task_id()
     return None if task == -1 else task
 
@@ -31,7 +31,7 @@ def after_backward(callback: Callable[[], None]) -> None:
 
 
 def when_backward_ends(callback: Callable[[], None]) -> None:
-    """Unlike `after_backward`, this also calls back if the pass raises, because the engine then drops its callbacks."""
+    """Call `callback` when the backward pass ends. Unlike `after_backward`, do so even if the pass raises."""
 
     def finish() -> None:
         once()
@@ -41,22 +41,22 @@ def when_backward_ends(callback: Callable[[], None]) -> None:
 
 
 def run_first(node: Any) -> None:
-    """The engine then runs `node` as soon as it is ready, as it does an AccumulateGrad."""
+    """Make the engine run `node` as soon as it is ready, as it does an AccumulateGrad."""
     node._set_sequence_nr(_LEAF)
 
 
 def running_edges() -> Any:
-    """The `next_functions` of the autograd node now running."""
+    """Return the `next_functions` of the autograd node now running."""
     return torch._C._current_autograd_node().next_functions  # type: ignore[attr-defined]
 
 
 def next_autograd_nodes() -> list[Any]:
-    """The nodes that receive the results of the autograd node now running."""
+    """Return the nodes that receive the results of the autograd node now running."""
     return [following for following, _ in running_edges()]
 
 
 def running_node_number() -> int:
-    """Of the autograd node whose backward this thread is in: the outermost, which a forward pass made."""
+    """Return the sequence number of the outermost running backward node on this thread, which a forward pass created."""
     node = outermost_backward_node() or torch._C._current_autograd_node()  # type: ignore[attr-defined]
     return -1 if node is None else node._sequence_nr()
 
@@ -66,17 +66,17 @@ def node_number(node: Any) -> int:
 
 
 def makes_a_scalar(node: Any) -> bool:
-    """Whether the forward operator of `node` gave nothing but tensors of no dimensions."""
+    """Say whether the forward operator of `node` gave nothing but tensors of no dimensions."""
     return all(not result.shape for result in node._input_metadata)
 
 
 def next_node_number() -> int:
-    """What the next autograd node that this thread makes will have."""
+    """Return the sequence number that this thread's next autograd node will have."""
     return torch.autograd._get_sequence_nr()
 
 
 def will_accumulate(node: Any) -> bool | None:
-    """Whether this backward pass runs the AccumulateGrad `node`; None if `autograd.grad` returns its input instead."""
+    """Say whether this backward pass runs the AccumulateGrad `node`; None if `autograd.grad` returns its input instead."""
     try:
         return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
     except RuntimeError as error:
@@ -87,7 +87,7 @@ def will_accumulate(node: Any) -> bool | None:
 
 @contextlib.contextmanager
 def autograd_inside_operator() -> Iterator[None]:
-    """An operator's kernel runs below autograd. Inside this, it can differentiate its own code."""
+    """Turn autograd back on inside an operator's kernel, so that the kernel can differentiate its own code."""
     keys = torch._C.DispatchKey
     with contextlib.ExitStack() as stack:
         for key in (keys.AutogradFunctionality, keys.AutogradOther, keys.AutogradNestedTensor, keys.ADInplaceOrView):  # type: ignore[attr-defined]
@@ -96,7 +96,7 @@ def autograd_inside_operator() -> Iterator[None]:
 
 
 def saved_since(tensors: Iterable[Any], newest: int) -> tuple[list[Any], int]:
-    """What the autograd nodes behind `tensors` have saved, if made after node `newest`; and the newest node now."""
+    """Return what the autograd nodes behind `tensors` saved, if created after node `newest`, and the newest node now."""
     saved: list[Any] = []
     pending: list[Any] = [tensor.grad_fn for tensor in tensors if isinstance(tensor, Tensor)]
     seen: set[int] = set()
@@ -110,7 +110,7 @@ def saved_since(tensors: Iterable[Any], newest: int) -> tuple[list[Any], int]:
         for name in _saved_names(node.__class__):
             try:
                 slots = getattr(node, name)
-            except RuntimeError:  # a backward pass has freed them already, so they take no memory
+            except RuntimeError:  # A backward pass has already freed them, so they take no memory.
                 continue
             for slot in slots if type(slots) is tuple else (slots,):
                 if slot is not None:
@@ -124,10 +124,10 @@ def _saved_names(kind: Any) -> list[str]:
 
 
 def saved_tensors_hooks() -> tuple[Any, Any] | None:
-    """The pair that packs and unpacks what autograd saves on this thread, if there is one."""
+    """Return this thread's pack and unpack hooks for saved tensors, if it has any."""
     return torch._C._autograd._top_saved_tensors_default_hooks(False)
 
 
 def allows_saved_tensors_hooks() -> bool:
-    """`torch.func.grad` and its kin do not."""
+    """Say whether saved-tensor hooks may be set. `torch.func.grad` and similar transforms forbid them."""
     return torch._C._autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]

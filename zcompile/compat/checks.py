@@ -1,4 +1,6 @@
-"""Refuses a torch that is too old, before anything imports its private parts, and a machine that cannot compile."""
+"""This module refuses a torch that is too old, before anything imports its private parts, and a machine that cannot
+compile.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +25,7 @@ def check_torch(version: str) -> None:
 
 
 def require_toolchain(device: torch.device) -> None:
-    """For Inductor."""
+    """Raise if Inductor lacks the compiler that it needs for `device`."""
     from torch._inductor import cpp_builder, exc
 
     try:

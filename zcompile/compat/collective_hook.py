@@ -1,4 +1,6 @@
-"""Hears of every collective before it starts. torch has no hook for that, but all pass through its dispatcher."""
+"""This module hears of every collective before it starts. torch has no hook for that, but all pass through its
+dispatcher.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +20,7 @@ _KEYS = (torch._C.DispatchKey.BackendSelect, torch._C.DispatchKey.ADInplaceOrVie
 
 
 class _Own(threading.local):
-    """Inside this, collectives are zcompile's own."""
+    """Inside this context, collectives are zcompile's own, and the hook ignores them."""
 
     inside = False
 
@@ -51,7 +53,10 @@ def _argument_names(op: Any) -> list[str]:
 
 @functools.cache
 def before_each_collective(callback: Callable[[], None], after: AfterCollective) -> torch.library.Library:
-    """`after` hears only of blocking collectives on NCCL. The cache holds the library, and so its kernels."""
+    """Call `callback` before each collective, and `after` after each blocking one on NCCL.
+
+    The cache holds the library, and so its kernels.
+    """
     library = torch.library.Library("c10d", "IMPL")
 
     @torch.compiler.disable

@@ -1,4 +1,4 @@
-"""Process groups, their collectives, and DTensor."""
+"""This module wraps private parts of process groups, their collectives, and DTensor."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_
 
 
 def _method(*names: str) -> Any:
-    """Of ProcessGroup, which has renamed its collectives."""
+    """Return the first of these methods that ProcessGroup has. torch has renamed its collectives."""
     return next(getattr(dist.ProcessGroup, name) for name in names if hasattr(dist.ProcessGroup, name))
 
 
@@ -34,7 +34,7 @@ _ALL_TO_ALL = _method("all_to_all_single", "alltoall_base")
 
 
 def _on_callers_stream(options: Any) -> Any:
-    """NCCL then uses the current stream, and returns no work. gloo returns work that is still running."""
+    """Make NCCL use the current stream and return no work. gloo still returns work that is running."""
     options.asyncOp = False
     return options
 
@@ -48,7 +48,7 @@ def start_reduce_scatters(group: dist.ProcessGroup, results: list[Tensor], sourc
 
 
 def start_all_to_alls(group: Any, results: Sequence[Tensor], sources: Sequence[Tensor]) -> list[Any]:
-    """torch has no coalesced all-to-all, but NCCL makes one launch of all that starts inside a coalescing block."""
+    """Start several all-to-alls. torch has no coalesced all-to-all, but NCCL launches a coalescing block as one kernel."""
     options = _on_callers_stream(AllToAllOptions())
     device = results[0].device
     several = len(results) > 1 and device.type == "cuda"
@@ -66,7 +66,7 @@ def start_all_to_alls(group: Any, results: Sequence[Tensor], sources: Sequence[T
 
 
 def _is_wrapped() -> bool:
-    """In torch 2.11, the wrapper that TORCH_DISTRIBUTED_DEBUG=DETAIL puts around each backend cannot coalesce."""
+    """Say whether TORCH_DISTRIBUTED_DEBUG=DETAIL wraps each backend. In torch 2.11, that wrapper cannot coalesce."""
     return dist.get_debug_level() == dist.DebugLevel.DETAIL
 
 
@@ -79,7 +79,7 @@ def _start(one: Any, several: Any, group: Any, results: list[Tensor], sources: l
 
 
 def _has(group: dist.ProcessGroup, backend: str) -> bool:
-    """By prefix: torch 2.16 has variants of NCCL, such as nccl2."""
+    """Say whether `group` has `backend`. A prefix matches, because torch 2.16 has variants of NCCL such as nccl2."""
     return backend in dist.distributed_c10d._world.pg_backend_config.get(group, "")
 
 
@@ -92,7 +92,7 @@ def nccl_groups() -> list[dist.ProcessGroup]:
 
 
 def collectives_started(backend: str) -> dict[str, int]:
-    """For each group that has `backend`, such as "cuda:nccl", by name: how many collectives this rank has started.
+    """Return how many collectives this rank has started on each group that has `backend`, such as "cuda:nccl".
 
     Sends and receives do not count, but on gloo those from before the first sharding do. A backend that keeps no count
     is left out.
@@ -105,7 +105,7 @@ def collectives_started(backend: str) -> dict[str, int]:
             if _has(group, backend):
                 count = group._get_backend(device)._get_sequence_number_for_group()
                 counts[group.group_name] = count - (messages[group.group_name] if "gloo" in backend else 0)
-        except RuntimeError as error:  # such as nccl-lazy's
+        except RuntimeError as error:  # Some backends, such as nccl-lazy, keep no count.
             if "sequence numbers" not in str(error):
                 raise
     return counts
@@ -120,7 +120,7 @@ def default_timeout(backend: str) -> timedelta:
 
 
 def timeout_of(group: Any) -> timedelta | None:
-    """None for a backend that does not say."""
+    """Return the group's timeout, or None if its backend does not say."""
     options = getattr(group._get_backend(_CUDA if is_nccl(group) else group._device_types[0]), "options", None)
     return options and options._timeout
 
@@ -132,7 +132,7 @@ def extend_timeout(group: Any, timeout: timedelta) -> None:
 
 @contextlib.contextmanager
 def unprofiled() -> Iterator[None]:
-    """For starting work on gloo. Work that ends after torch's profiler has stopped writes to its freed records."""
+    """Hide gloo work from torch's profiler. Work that ends after the profiler has stopped writes to freed records."""
     torch.autograd._enable_record_function(False)
     try:
         yield
@@ -145,7 +145,10 @@ def default_store() -> dist.Store:
 
 
 def group_number() -> int:
-    """What torch names a locally made group by, beside its ranks. Each group that this rank joins adds one."""
+    """Return the counter that torch puts in the name of a locally created group.
+
+    Each group that this rank joins adds one.
+    """
     c10d = dist.distributed_c10d
     return (
         len(c10d._world.pg_names)
@@ -164,7 +167,7 @@ def is_dtensor(tensor: Any) -> bool:
 
 
 def local_of(tensor: Any) -> Any:
-    """A DTensor's local part, or any other value itself."""
+    """Return a DTensor's local part, or any other value itself."""
     return getattr(tensor, "_local_tensor", tensor)
 
 
@@ -180,7 +183,7 @@ def dtensor_like(cls: Any, model: Any, local: Tensor) -> Tensor:
 
 
 def resolved(tensor: Any) -> Tensor:
-    """The result of one of DTensor's collectives, once it has arrived."""
+    """Return the result of one of DTensor's collectives, once it has arrived."""
     return tensor.wait() if hasattr(tensor, "trigger_wait") else tensor
 
 
@@ -200,13 +203,13 @@ def wait_for_c10d(result: Any) -> None:
 
 
 def wait_for_functional(tensors: Iterable[Tensor]) -> None:
-    """For whatever functional collective is writing to them, if any is."""
+    """Wait for any functional collective that is writing to `tensors`."""
     for tensor in tensors:
         torch.ops._c10d_functional.wait_tensor(tensor)
 
 
 def only_sends(name: str, arguments: Mapping[str, Any]) -> bool:
-    """Whether this rank is the source of a broadcast."""
+    """Say whether this rank is the source of a broadcast."""
     if name != "broadcast_" or "root_rank" not in arguments:
         return False
     return arguments["root_rank"] == dist.ProcessGroup.unbox(arguments["process_group"]).rank()

@@ -1,4 +1,4 @@
-"""Dynamo: what it is compiling, and the graphs that it hands to a backend."""
+"""This module tells what Dynamo is compiling, and edits the graphs that Dynamo hands to a backend."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _dynamos_thread = torch._guards._TLS
 
 
 def never_traced(function: _Function) -> _Function:
-    """As `torch.compiler.disable`, for a function that a step calls thousands of times. It adds no wrapper."""
+    """Do as `torch.compiler.disable` does, but with no wrapper, for a function that a step calls thousands of times."""
     frames: Any = torch._C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
@@ -34,19 +34,19 @@ def never_traced(function: _Function) -> _Function:
 
 
 def traced_object(identity: int) -> Any:
-    """The live object with this `id`. torch 2.11 cannot pass a module to a function with a constant result."""
+    """Return the live object with this `id`. torch 2.11 cannot pass a module to a function with a constant result."""
     return ctypes.cast(identity, ctypes.py_object).value
 
 
 def compiler_is_busy() -> bool:
-    """Whether any thread of this process is compiling."""
+    """Say whether any thread of this process is compiling."""
     handler: Any = torch._dynamo.callback_handler
     return handler._CompilationCallbackHandler__pending_callbacks_counter > 0
 
 
 @never_traced
 def inside_dynamo() -> bool:
-    """Whether this thread is running the compiler itself. Traced, it would say yes for good."""
+    """Say whether this thread is running the compiler itself. If Dynamo traced this, the graph would always say yes."""
     return _dynamos_thread.__dict__.get("compile_context") is not None
 
 
@@ -56,13 +56,13 @@ def outside_dynamo_and_backward() -> bool:
 
 
 def break_graph(what: str, why: str) -> None:
-    """From code that Dynamo runs for real while it traces."""
+    """Break the graph. Call this from code that Dynamo runs for real while it traces."""
     torch._dynamo.exc.unimplemented(gb_type=f"zcompile: {what}", context="", explanation=why, hints=[])
 
 
 @contextlib.contextmanager
 def oldest_graph_first() -> Iterator[None]:
-    """Of a frame's graphs that suit a call, have Dynamo take the oldest, and not the one that ran last."""
+    """Have Dynamo take the oldest of a frame's graphs that suit a call, and not the one that ran last."""
     _ordered_blocks.append(None)
     torch._C._dynamo.eval_frame._set_lru_cache(False)  # type: ignore[attr-defined]
     try:
@@ -77,7 +77,7 @@ def unwrap_compiled(module: nn.Module) -> nn.Module:
 
 
 def is_compiled(module: nn.Module) -> bool:
-    """Whether the user has compiled `module` by itself."""
+    """Say whether the user has compiled `module` by itself."""
     return unwrap_compiled(module) is not module or hasattr(module._compiled_call_impl, "_torchdynamo_orig_callable")
 
 
@@ -91,24 +91,24 @@ def is_forced_eager() -> bool:
 
 
 def own_copy(function: Any, name: str, number: int = 0) -> Callable[..., Any]:
-    """`function` with another code object, which Dynamo tells apart by its name and its first line."""
+    """Copy `function` with another code object, which Dynamo tells apart by its name and its first line."""
     code = function.__code__.replace(co_name=name, co_firstlineno=function.__code__.co_firstlineno + number)
     return types.FunctionType(code, function.__globals__, name, function.__defaults__, function.__closure__)
 
 
 def only_inlined(code: types.CodeType) -> types.CodeType:
-    """Dynamo traces this code within a caller's graph, but starts none in it, and so none again after a break."""
+    """Let Dynamo trace `code` within a caller's graph, but never start a graph in it, not even after a graph break."""
     torch._dynamo.eval_frame.skip_code(code)
     return code
 
 
 def never_starts_a_graph(function: Callable[..., Any]) -> bool:
-    """True of the forward of torch's own modules."""
+    """Say whether Dynamo skips `function` as the start of a graph, as it does the `forward` of torch's own modules."""
     return torch._dynamo.trace_rules.check(function)
 
 
 def plain_key(key: str) -> str:
-    """A parameter's name without the wrappers of `torch.compile` and of activation checkpointing."""
+    """Return a parameter's name without the wrappers of `torch.compile` and of activation checkpointing."""
     return ".".join(part for part in key.split(".") if part not in ("_orig_mod", "_checkpoint_wrapped_module"))
 
 
@@ -119,13 +119,13 @@ def register_backend(name: str, backend: Callable[..., Any]) -> None:
 
 
 class Backend(NamedTuple):
-    call: Callable[..., Any]  # what Dynamo calls
-    function: Any  # what the user passed, or named
+    call: Callable[..., Any]  # Dynamo calls this.
+    function: Any  # The user passed this, or its name.
     name: str
 
 
 def backend_of_trace() -> Backend | None:
-    """Of the graph that Dynamo is tracing on this thread, if it is."""
+    """Return the backend of the graph that Dynamo is tracing on this thread, or None if it is tracing none."""
     tracer = getattr(torch._dynamo.symbolic_convert.tls, "current_tx", None)
     if tracer is None or tracer.output is None or tracer.output.export:
         return None
@@ -153,20 +153,20 @@ def note_root_in_trace() -> bool:
 
 
 def take_root_in_trace() -> bool:
-    """Whether it did, in the graph that is being compiled."""
+    """Say whether `note_root_in_trace` was called in the graph that is being compiled, and forget that it was."""
     tracer = getattr(torch._dynamo.symbolic_convert.tls, "current_tx", None)
     return tracer is not None and vars(tracer.output).pop(_HAS_ROOT, False)
 
 
 def has_flex_attention_on_cpu(graph_module: fx.GraphModule) -> bool:
-    """Inductor's kernel for that gives wrong values for some short sequences, sharded or not."""
+    """Say whether the graph runs FlexAttention on the CPU, where Inductor's kernel is wrong for some short sequences."""
     graphs = [part.graph for part in graph_module.modules() if isinstance(part, fx.GraphModule)]
     calls = [node for graph in graphs for node in graph.nodes if node.target is torch.ops.higher_order.flex_attention]
     return any(getattr(traced_value(node.all_input_nodes[0]), "is_cpu", False) for node in calls)
 
 
 def enters_transform(node: fx.Node) -> bool:
-    """Whether `vmap`, `grad` or another of `torch.func`'s transforms begins here."""
+    """Say whether `vmap`, `grad` or another of `torch.func`'s transforms begins here."""
     return node.op == "call_function" and getattr(node.target, "__name__", "").endswith("_increment_nesting")
 
 
@@ -175,7 +175,7 @@ def leaves_transform(node: fx.Node) -> bool:
 
 
 def source_name(placeholder: fx.Node) -> str:
-    """The Python expression that Dynamo reads a graph input from."""
+    """Return the Python expression that Dynamo reads a graph input from."""
     source = getattr(placeholder.meta.get("grapharg"), "source", None)
     return placeholder.name if source is None else source.name
 
@@ -186,10 +186,11 @@ def is_module_parameter(placeholder: fx.Node) -> bool:
 
 
 def describe_graph(graph_module: fx.GraphModule) -> tuple[str, str]:
-    """The function that Dynamo is tracing, and the graph break that ends this graph of it, if any."""
+    """Return the function that Dynamo is tracing, and the graph break that ends this graph of it, if any."""
     code = (torch._guards.TracingContext.get_traced_code() or [describe_graph.__code__])[0]
     name = code.co_name
-    if os.path.dirname(code.co_filename) != os.path.dirname(__file__):  # else a region, named for its class
+    # A region's code is named for its class already.
+    if os.path.dirname(code.co_filename) != os.path.dirname(__file__):
         name += f" ({os.path.basename(code.co_filename)}:{code.co_firstlineno})"
     cause = getattr(graph_module, "compile_subgraph_reason", None)
     if cause is None or not cause.graph_break:
@@ -199,24 +200,24 @@ def describe_graph(graph_module: fx.GraphModule) -> tuple[str, str]:
 
 
 def is_whole_module_call(graph_module: fx.GraphModule) -> bool:
-    """Whether Dynamo has traced a copy of `call_module` from its start to its end."""
+    """Say whether Dynamo has traced a copy of `call_module` from its start to its end."""
     code = (torch._guards.TracingContext.get_traced_code() or [describe_graph.__code__])[0]
     cause = getattr(graph_module, "compile_subgraph_reason", None)
     return code.co_filename == call_module.__code__.co_filename and not (cause and cause.graph_break)
 
 
 def assigns_data(node: fx.Node) -> bool:
-    """Whether `node` is what Dynamo makes of `tensor.data = value`. Later versions have an operator for it."""
+    """Say whether `node` is what Dynamo makes of `tensor.data = value`. Later versions have an operator for it."""
     return node.op == "call_function" and (node.target is Tensor.set_ or "shallow_copy_data_" in str(node.target))
 
 
 def traced_value(node: fx.Node) -> Any:
-    """The fake value that Dynamo computed for a node."""
+    """Return the fake value that Dynamo computed for a node."""
     return node.meta.get("example_value")
 
 
 def copy_graph(graph_module: fx.GraphModule) -> fx.GraphModule:
-    """A copy to edit: Dynamo still reads the inputs of the graph that it gave the backend."""
+    """Return a copy to edit, since Dynamo still reads the inputs of the graph that it gave the backend."""
     copied = fx.GraphModule(graph_module, copy.deepcopy(graph_module.graph))
     copied.meta.update(graph_module.meta)
     for name in ("_param_name_to_source", "_source_to_user_stacks"):
@@ -228,7 +229,7 @@ def copy_graph(graph_module: fx.GraphModule) -> fx.GraphModule:
 
 
 def for_eager(graph_module: fx.GraphModule) -> fx.GraphModule:
-    """Dynamo's graph, fit to run as it is. Its own checkpoint node would then recompute with other random numbers."""
+    """Make Dynamo's graph fit to run eagerly. Left as it is, a checkpoint would recompute with other random numbers."""
     inner = {name: for_eager(part) for name, part in graph_module.named_children() if isinstance(part, fx.GraphModule)}
     if not inner:
         return graph_module
@@ -249,7 +250,7 @@ def _checkpoint(body: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
 
 
 def add_input(graph: fx.Graph, name: str, example: Tensor, before: fx.Node | None = None) -> fx.Node:
-    """By default before all others."""
+    """Add an input to the graph, by default before all the others."""
     with graph.inserting_before(before):
         node = graph.placeholder(name)
     node._dynamo_source = None  # type: ignore[attr-defined]

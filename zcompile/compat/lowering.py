@@ -1,4 +1,4 @@
-"""AOTAutograd and Inductor."""
+"""This module wraps private parts of AOTAutograd and Inductor."""
 
 from __future__ import annotations
 
@@ -21,7 +21,10 @@ def expression(size: torch.SymInt) -> Any:
 
 
 def present_value(size: torch.SymInt, part: Any = None) -> float:
-    """The value of `size`, or of a `part` of its expression, in the call being compiled. Unknown sizes count as 1."""
+    """Return the value of `size`, or of a `part` of its expression, in the call being compiled.
+
+    Unknown sizes count as 1.
+    """
     known = (expression(size) if part is None else part).xreplace(size.node.shape_env.backed_var_to_val)
     return float(known.xreplace(dict.fromkeys(known.free_symbols, sympy.S.One)))
 
@@ -34,12 +37,15 @@ def without_guards() -> contextlib.AbstractContextManager[Any]:
 
 
 def is_tangent(node: fx.Node) -> bool:
-    """Whether it is a gradient that a backward graph takes."""
+    """Say whether `node` is a gradient that a backward graph takes as input."""
     return node.op == "placeholder" and node.name.startswith("tangents")
 
 
 def inputs_without_gradients(joint: fx.Graph) -> set[fx.Node]:
-    """Such as buffers. The values in a joint graph do not say whether they require grad."""
+    """Return the inputs that get no gradient, such as buffers.
+
+    A joint graph's values do not say if they require grad.
+    """
     output = joint.output_node()
     results = zip(torch.utils._pytree.tree_leaves(output.args), output.meta["desc"], strict=True)
     differentiated = {getattr(described, "grad_of", None) for result, described in results if result is not None}
@@ -54,7 +60,7 @@ def force_recompute(node: fx.Node) -> None:
 
 
 def traced_function(node: fx.Node) -> str:
-    """The name of the function or method in Dynamo's graph that `node` came from."""
+    """Return the name of the function or method in Dynamo's graph that `node` came from."""
     stack = node.meta.get("source_fn_stack") or [("", "")]
     return getattr(stack[-1][1], "__name__", stack[-1][1])
 
@@ -92,14 +98,17 @@ def compile_aot_eager(
 
 
 def _backward_outside_autocast() -> Any:
-    """As in eager code. By default the autocast around a graph also rounds the backward of its float32 parts."""
+    """Run backward outside autocast, as eager code does.
+
+    By default, autocast also rounds the backward of float32 parts.
+    """
     from torch._functorch import config
 
     return config.patch(backward_pass_autocast="off")
 
 
 def _boxed(graph_module: fx.GraphModule) -> Callable[..., Any]:
-    """A graph that takes its inputs as one list and empties it, so each is freed after its last use."""
+    """Make a graph take its inputs as one list and empty it, so that each input is freed after its last use."""
     graph_module.graph.set_codegen(fx.graph._BoxedCodeGen())
     graph_module.recompile()
 

@@ -1,4 +1,4 @@
-"""The insides of `nn.Module`."""
+"""This module wraps private parts of `nn.Module`."""
 
 from __future__ import annotations
 
@@ -23,12 +23,12 @@ def forward_hooks(module: nn.Module) -> dict[int, Any]:
 
 
 class ModuleTables(NamedTuple):
-    """The dicts in which a module, and all inside it, keep what their calls read."""
+    """`ModuleTables` has the dicts in which a module and its submodules keep what their calls read."""
 
-    state: list[dict[str, Any]]  # attributes and buffers
+    state: list[dict[str, Any]]  # These hold attributes and buffers.
     parameters: list[dict[str, Any]]
-    hooks: list[dict[int, Any]]  # forward hooks and pre-hooks, the global ones too
-    all: list[dict[Any, Any]]  # it starts with `state`
+    hooks: list[dict[int, Any]]  # These hold forward hooks and pre-hooks, including the global ones.
+    all: list[dict[Any, Any]]  # This list starts with the tables of `state`.
 
 
 def module_tables(root: nn.Module) -> ModuleTables:
@@ -56,7 +56,7 @@ def has_forward_pre_hook(module: nn.Module, hook: Callable[..., Any]) -> bool:
 
 
 def children(module: nn.Module) -> list[nn.Module]:
-    """Several times quicker than `module.children()`. A child that has two names comes twice."""
+    """Return the children, several times faster than `module.children()`. A child with two names is listed twice."""
     return [child for child in module._modules.values() if child is not None]
 
 
@@ -65,7 +65,7 @@ def has_backward_hooks(module: nn.Module) -> bool:
 
 
 def with_parameters(module: nn.Module, values: Sequence[Tensor]) -> contextlib.AbstractContextManager[Any]:
-    """`values` stand in for `module.parameters()`."""
+    """Temporarily use `values` in place of `module.parameters()`."""
     named = dict(zip((name for name, _ in module.named_parameters()), values, strict=True))
     return torch.nn.utils.stateless._reparametrize_module(module, named, tie_weights=True)
 
@@ -76,7 +76,7 @@ def apply_to_module(module: nn.Module, convert: Callable[[Tensor], Tensor], *arg
 
 @contextlib.contextmanager
 def hidden_from_apply(module: nn.Module, hide: Callable[[Any], bool]) -> Iterator[None]:
-    """`Module._apply` loops over `_parameters.items()`; subclasses still find their parameters by name."""
+    """Hide some parameters from `Module._apply`, which loops over `_parameters.items()`. Lookup by name still works."""
 
     class Hiding(dict[str, Any]):
         def items(self) -> Any:
@@ -92,12 +92,12 @@ def hidden_from_apply(module: nn.Module, hide: Callable[[Any], bool]) -> Iterato
 
 
 def call_module(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """The module's own call, with its hooks."""
+    """Call the module with its hooks, bypassing any replaced call."""
     return module._call_impl(*args, **kwargs)
 
 
 def replace_call(module: Any, call: Callable[..., Any] | None) -> None:
-    """In the place that `Module.compile` uses."""
+    """Replace the module's call, through the attribute that `Module.compile` uses."""
     vars(module)["_compiled_call_impl"] = call
 
 

@@ -1,4 +1,4 @@
-"""The steps of torch's Muon."""
+"""This module holds the steps of torch's Muon."""
 
 from torch.optim import _muon
 

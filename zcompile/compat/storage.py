@@ -1,4 +1,4 @@
-"""torch.distributed.checkpoint, driven without its collectives. It is slow to import, so each function does that."""
+"""This module drives torch.distributed.checkpoint without its collectives. Imports are local, since they are slow."""
 
 from __future__ import annotations
 
@@ -14,14 +14,14 @@ from torch import Tensor
 
 
 class LocalPart(NamedTuple):
-    """The blocks that a rank holds of a tensor of `shape`, by their offsets."""
+    """A `LocalPart` has the blocks that a rank holds of a tensor of `shape`, keyed by their offsets."""
 
     blocks: dict[tuple[int, ...], Tensor]
     shape: Sequence[int]
 
 
 class Chunk(NamedTuple):
-    """Where a chunk, or an entry of bytes, is stored."""
+    """A `Chunk` says where a block of a tensor, or an entry of bytes, is stored."""
 
     file: str
     start: int
@@ -31,7 +31,7 @@ class Chunk(NamedTuple):
 
 
 class Stored(NamedTuple):
-    """One entry of a checkpoint. An entry of bytes has no dtype."""
+    """`Stored` describes one entry of a checkpoint. An entry of bytes has no dtype."""
 
     dtype: torch.dtype | None
     shape: Sequence[int]
@@ -86,7 +86,7 @@ def write_file(folder: Path, prefix: str, entries: Mapping[str, LocalPart | byte
 
 
 def pickled_metadata(index: Mapping[str, Stored]) -> bytes:
-    """The `.metadata` file, by which torch's own functions read a checkpoint."""
+    """Return the contents of the `.metadata` file, which torch's functions need to read a checkpoint."""
     return pickle.dumps(_metadata(index), protocol=4)
 
 

@@ -1,4 +1,4 @@
-"""Teaches a wrapper subclass to the parts of torch that `__torch_dispatch__` does not reach.
+"""This module teaches a wrapper subclass to the parts of torch that `__torch_dispatch__` does not reach.
 
 Each of these changes nothing for any other class.
 """
@@ -24,10 +24,10 @@ _TRITON = "triton_kernel_wrapper"
 
 
 def add_higher_order_rule(cls: type[Tensor], rule: Callable[..., Any]) -> None:
-    """For control flow, FlexAttention and Triton. `rule` takes the operator and its arguments."""
+    """Have control flow, FlexAttention and Triton launches call `rule(op, ...)` when an operand is of `cls`."""
 
     def on_fakes(op: Any, own: Callable[..., Any], mode: Any, *args: Any, **kwargs: Any) -> Any:
-        """A fake operand that comes first gets the call, and does not pass it on."""
+        """Apply the rule also if a fake operand comes first. torch gives that one the call, and it does not pass it on."""
         return (
             rule(op, *args, **kwargs) if cls in map(type, tree_leaves((args, kwargs))) else own(mode, *args, **kwargs)
         )
@@ -66,13 +66,15 @@ def wrap_torch_functions(cls: type[Tensor]) -> None:
 
 
 def triton_launch_of(op: Any) -> Callable[..., Any] | None:
-    """If `op` is the operator that stands for a Triton launch in a graph, the function that launches the kernel."""
+    """Return the function that launches the kernel, if `op` is the operator that stands for a Triton launch."""
     is_launch = op is triton_kernel_wrap.triton_kernel_wrapper_mutation
     return triton_kernel_wrap.triton_kernel_wrapper_mutation_dense if is_launch else None
 
 
 def written_by_triton(graph_module: torch.fx.GraphModule) -> list[Any]:
-    """The traced values that Triton launches in one of Dynamo's graphs may write to, by torch's analysis of kernels."""
+    """Return the traced values that Triton launches in one of Dynamo's graphs may write to, by torch's analysis of
+    kernels.
+    """
     graphs = [module.graph for module in graph_module.modules() if isinstance(module, torch.fx.GraphModule)]
     launch = triton_kernel_wrap.triton_kernel_wrapper_mutation
     written = []
@@ -86,6 +88,9 @@ def written_by_triton(graph_module: torch.fx.GraphModule) -> list[Any]:
 
 
 def _wrap(module: ModuleType, name: str, around: Callable[..., Any]) -> None:
-    """A torch that has dropped the function needs no wrapper."""
+    """Replace a module's function with `around`, which gets the original first.
+
+    A torch that lacks it needs no wrapper.
+    """
     if own := getattr(module, name, None):
         setattr(module, name, functools.partial(around, own))

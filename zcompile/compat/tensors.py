@@ -1,4 +1,4 @@
-"""Tensors and operators."""
+"""This module wraps private parts of tensors and operators."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from zcompile.compat.accumulators import accumulator_of, hand_over_hooks
 _guards: Any = torch._C._dynamo.guards
 no_torch_function = torch._C._disabled_torch_function_impl
 without_torch_function = torch._C.DisableTorchFunctionSubclass
-engine_grad_dtype: Any = vars(torch._C.TensorBase)["grad_dtype"]  # the descriptor
+engine_grad_dtype: Any = vars(torch._C.TensorBase)["grad_dtype"]  # This is the descriptor of the attribute.
 foreach_norm = torch._foreach_norm
 foreach_mul_ = torch._foreach_mul_
 foreach_copy_ = torch._foreach_copy_
@@ -35,7 +35,9 @@ engine_grad: Callable[[Tensor], Tensor | None] = Tensor.grad.__get__  # type: ig
 
 
 def allocator(device: torch.device) -> Callable[[Sequence[int], Sequence[int], torch.dtype], Tensor]:
-    """A function that makes an empty tensor from its size, stride and dtype, in under half of `torch.empty`'s time."""
+    """Return a function that makes an empty tensor from its size, stride and dtype, in under half of `torch.empty`'s
+    time.
+    """
     if not torch._C._len_torch_dispatch_stack():  # A dispatch mode must see each allocation.
         if device.type == "cpu":
             return _guards._empty_strided_cpu
@@ -47,7 +49,10 @@ def allocator(device: torch.device) -> Callable[[Sequence[int], Sequence[int], t
 def make_wrapper(
     cls: Any, size: Sequence[int], stride: Sequence[int], offset: Any, dtype: torch.dtype, device: torch.device
 ) -> Any:
-    """A tensor of class `cls` with no data. A C++ extension that asks for its pointer gets an error, and not null."""
+    """Make a tensor of class `cls` with no data.
+
+    A C++ extension that asks for its pointer gets an error instead of null.
+    """
     tensor = Tensor._make_wrapper_subclass(cls, size, stride, offset, None, dtype, torch.strided, device)
     torch._C._set_throw_on_mutable_data_ptr(tensor)
     return tensor
@@ -74,12 +79,12 @@ def version(tensor: Tensor) -> int:
 
 
 def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
-    """None for sparse tensors, and for the wrappers of vmap and its kin."""
+    """Return the tensor's storage, or None for sparse tensors and for the wrappers of `torch.func` transforms."""
     return tensor.untyped_storage() if torch._C._has_storage(tensor) else None
 
 
 def shares_memory(tensor: Tensor) -> bool:
-    """Whether any other tensor is alive on its storage. The count includes the storage's own Python object."""
+    """Say whether any other tensor is alive on its storage. The count includes the storage's own Python object."""
     storage = tensor.untyped_storage()
     return torch._C._storage_Use_Count(storage._cdata) > 2  # type: ignore[attr-defined]
 
@@ -143,7 +148,7 @@ def run_last_after_accumulation(param: Tensor, hook: Callable[[Tensor], None]) -
 
 
 def has_user_hooks(param: Tensor) -> bool:
-    """Whether `param` has any gradient hook beside our own one."""
+    """Say whether `param` has any gradient hook beside our own one."""
     return bool(param._backward_hooks) or len(param._post_accumulate_grad_hooks or ()) > 1
 
 
@@ -159,7 +164,7 @@ def engine_data(tensor: Tensor) -> Any:
 
 
 def as_parameter_with_version_of(master: Tensor, new: Tensor) -> Tensor:
-    """A parameter that is `new` in all but its version counter, which it shares with `master`."""
+    """Return `new` as a parameter that shares its version counter with `master`."""
     alias = master.detach()
     Tensor.data.__set__(alias, new)  # type: ignore[attr-defined]
     vars(alias).clear()
@@ -170,7 +175,7 @@ def as_parameter_with_version_of(master: Tensor, new: Tensor) -> Tensor:
 
 
 def view_base(tensor: Tensor) -> Tensor:
-    """The tensor that autograd knows `tensor` to be a view of, or else `tensor` itself."""
+    """Return the tensor that autograd knows `tensor` to be a view of, or else `tensor` itself."""
     base = tensor._base
     return tensor if base is None else base
 
@@ -189,7 +194,7 @@ def is_functionalized(tensor: Tensor) -> bool:
 
 
 class plain_ops:
-    """A context for our own tensor code, free of the caller's autograd, autocast, inference and functorch modes."""
+    """This context runs zcompile's tensor code free of the caller's autograd, autocast, inference and functorch modes."""
 
     _autocast: Any = None
     _functorch: Any = None
@@ -224,7 +229,10 @@ class plain_ops:
 
 
 def _leave_selective_checkpoints() -> list[Any] | None:
-    """Their modes want the same operators again on recomputation. Returns the stack of modes to restore, if any."""
+    """Leave the modes of selective checkpoints, which expect the same operators on recomputation.
+
+    Return the stack of modes to restore, if any.
+    """
     modes = _get_current_dispatch_mode_stack()
     others = [mode for mode in modes if type(mode).__module__ != "torch.utils.checkpoint"]
     if len(others) == len(modes):
@@ -241,25 +249,25 @@ def _set_modes(modes: list[Any]) -> None:
 
 
 def current_stream_id(device_index: int) -> int:
-    """It is many times quicker than `torch.cuda.current_stream`, which makes an object."""
+    """Return the current stream's id, many times faster than `torch.cuda.current_stream`, which creates an object."""
     return torch._C._cuda_getCurrentStream(device_index)[0]
 
 
 def autocast_dtype(device: torch.device) -> torch.dtype | None:
-    """None unless autocast is on for `device`."""
+    """Return autocast's dtype on `device`, or None if autocast is off."""
     if not torch._C._is_any_autocast_enabled() or device.type == "meta" or not torch.is_autocast_enabled(device.type):
         return None
     return torch.get_autocast_dtype(device.type)
 
 
 def called_under_autocast(device: torch.device) -> bool:
-    """Inside `__torch_dispatch__`: whether autocast was on where the user called the op."""
+    """Say, inside `__torch_dispatch__`, whether autocast was on where the user called the operator."""
     with torch._C._RestorePythonTLSSnapshot():  # type: ignore[attr-defined]
         return device.type != "meta" and torch.is_autocast_enabled(device.type)
 
 
 def call_directly(op: Any, kernel: Callable[..., Any], applies: Callable[[Any], bool]) -> None:
-    """For an operator of ours: skip the dispatcher if `applies` to its first argument, and no profiler would miss it.
+    """Make an operator of ours skip the dispatcher when `applies` accepts its first argument and no profiler is on.
 
     The dispatcher would only convert each argument to C++ and back, which takes longer than most of our kernels.
     """
@@ -286,5 +294,5 @@ def is_composite(op: OpOverload) -> bool:
 
 
 def is_held_by_torch(tensor: Tensor) -> bool:
-    """Whether anything but its Python object refers to it, as autograd does to a tensor that it has saved."""
+    """Say whether anything but its Python object refers to `tensor`, as autograd does to a tensor that it has saved."""
     return tensor._use_count() > 1  # type: ignore[attr-defined]

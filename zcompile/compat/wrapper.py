@@ -1,4 +1,6 @@
-"""The module that `torch.compile` returns, and the Dynamo *context* that holds the arguments of that call."""
+"""This module holds the module that `torch.compile` returns, and the Dynamo *context* that holds the arguments of that
+call.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +18,7 @@ from zcompile.compat.dynamo import innermost_backend
 
 
 def on_disabled_compile(backend: Callable[..., Any], instead: Callable[[Any, dict[str, Any]], Any]) -> None:
-    """A `torch.compile` with `backend` that is switched off then returns `instead(target, options)`.
+    """Make a `torch.compile` with `backend` that is switched off return `instead(target, options)`.
 
     torch would return its target as it is, and call no hook and no backend.
     """
@@ -47,7 +49,10 @@ def allow_side_effects_in_checkpoints(context: Any) -> None:
 
 
 def _patcher(**config: Any) -> Callable[[], Callable[[], None]]:
-    """It runs at each call of a block. `config.patch` would make a class each time."""
+    """Return a hook that patches Dynamo's config at each call of a block.
+
+    `config.patch` would make a class each time.
+    """
     return torch._dynamo.config._make_closure_patcher(**config)  # type: ignore[attr-defined]
 
 
@@ -59,7 +64,7 @@ def compile_shared(context: Any, function: Callable[..., Any], modules: int) -> 
     """
     own = object.__new__(type(context))
     limit = 2 * torch._dynamo.config.recompile_limit + modules
-    vars(own).update(vars(context))  # `copy.copy` would lose some of the arguments
+    vars(own).update(vars(context))  # `copy.copy` would lose some of the arguments.
     patch = _patcher(skip_nnmodule_hook_guards=False, recompile_limit=limit)
     own.enter_exit_hooks = [*context.enter_exit_hooks, patch]
     return own(function)
@@ -87,7 +92,10 @@ def compile_call(wrapper: Any) -> tuple[Any, Any, dict[str, Any]]:
 
 
 def give_wrappers_a_truth_value() -> None:
-    """torch's wrapper has a `__len__` that raises for most models, and with it `reference or model` raises too."""
+    """Give torch's wrapper a `__bool__`.
+
+    Its `__len__` raises for most models, so `reference or model` would raise too.
+    """
     kind: Any = torch._dynamo.eval_frame.OptimizedModule
     if not hasattr(kind, "__bool__"):
         kind.__bool__ = lambda wrapper: bool(wrapper._orig_mod)
@@ -95,7 +103,7 @@ def give_wrappers_a_truth_value() -> None:
 
 @functools.cache
 def pass_over_compiled_autograd(applies: Callable[[], bool]) -> None:
-    """Whenever `applies()`, a request for compiled autograd does nothing, and backward passes run as usual."""
+    """Make a request for compiled autograd do nothing whenever `applies()`, so that backward passes run as usual."""
     module: Any = torch._dynamo.compiled_autograd
     original = module._enable
 

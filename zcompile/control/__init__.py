@@ -1,10 +1,10 @@
-"""Host-side talk between ranks, on sockets of our own: agreement, liveness, and one-sided transfers.
+"""This package is the control plane. Over TCP, ranks agree on what to do, watch each other, and serve their shards.
 
 - The *coordinator*, on the first rank, hears what each rank is about to do and gives a verdict. Each rank asks it
   through a `ControlClient`, with a *ballot*. *Relays* carry those up a tree of the ranks, and verdicts down.
 - Ranks are in *lockstep* when all are about to run the same collectives. Only then does any of them start one.
-- A *lease* is an agreement on a whole forward or backward pass.
-- Otherwise a rank goes *one-sided*: it fetches shards from their owners' `ShardServer`, and pushes gradients there.
+- A *replayed schedule* is one agreement that covers a whole forward or backward pass.
+- Out of lockstep, a rank makes a *peer fetch* from each owner's `ShardServer`, and pushes its gradients there.
 - A *barrier* is a point that all ranks must reach. If they reach different ones, all get an error.
 - A *meeting* is an agreement among the ranks that split a sequence. It does not involve the coordinator.
 - A *write phase* follows a barrier. Shards change only inside one.

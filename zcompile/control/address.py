@@ -1,4 +1,4 @@
-"""Chooses the address on which peers reach this rank."""
+"""This module chooses the address on which peers reach this rank."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import psutil
 
 
 def own_address(one_host: bool, on_gpu: bool) -> str:
-    """A job on GPUs follows NCCL's choice of interface, unless gloo's is set."""
+    """Return this rank's address. A job on GPUs follows NCCL's choice of interface, unless gloo's is set."""
     if name := os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0]:
         if addresses := _addresses(name.__eq__):
             return addresses[0]
@@ -33,7 +33,7 @@ def own_address(one_host: bool, on_gpu: bool) -> str:
 
 
 def _outward_addresses() -> list[str]:
-    """In NCCL's order: InfiniBand first, and no bridge to containers or virtual machines."""
+    """Return this host's addresses in NCCL's order: InfiniBand first, and no bridges to containers or virtual machines."""
     down = {name for name, stats in psutil.net_if_stats().items() if not stats.isup}
     found = _addresses(lambda name: name not in down and name.startswith("ib"))
     found += _addresses(lambda name: name not in down and not name.startswith(("docker", "virbr", "br-", "lo")))
@@ -42,7 +42,7 @@ def _outward_addresses() -> list[str]:
 
 
 def _nccl_filter(patterns: str) -> Callable[[str], bool]:
-    """A list of prefixes. A leading ^ excludes them, and = makes them whole names."""
+    """Parse NCCL's list of interface prefixes. A leading ^ excludes them, and = requires exact names."""
     excluded = patterns.startswith("^")
     listed = patterns.removeprefix("^")
     names = tuple(filter(None, listed.removeprefix("=").split(",")))
@@ -50,15 +50,15 @@ def _nccl_filter(patterns: str) -> Callable[[str], bool]:
 
 
 def _addresses(wanted: Callable[[str], bool]) -> list[str]:
-    """IPv4 first."""
+    """Return the addresses of the `wanted` interfaces, IPv4 first."""
     found = [address for name, addresses in psutil.net_if_addrs().items() if wanted(name) for address in addresses]
     return [item.address for family in (socket.AF_INET, socket.AF_INET6) for item in found if item.family == family]
 
 
 def _routed() -> str:
-    """The address from which this host reaches the first rank's."""
+    """Return the address from which this host reaches the first rank's."""
     target = os.environ.get("MASTER_ADDR") or socket.gethostname()
     family, kind, _, _, destination = socket.getaddrinfo(target, 9, type=socket.SOCK_DGRAM)[0]
     with socket.socket(family, kind) as probe:
-        probe.connect(destination)  # picks the route and sends nothing
+        probe.connect(destination)  # Connecting a datagram socket picks the route and sends nothing.
         return probe.getsockname()[0]

@@ -1,4 +1,4 @@
-"""Finds out whether all ranks are about to do the same, before any of them starts a collective."""
+"""This module finds out whether all ranks are about to do the same, before any of them starts a collective."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""This rank's end of the control plane: it asks the coordinator, serves peers, and reports that it is alive."""
+"""This module is one rank's end of the control plane. It asks the coordinator, serves peers, and sends heartbeats."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from zcompile.errors import PeerError, ShardingError
 
 _BEAT_SECONDS = 2 * TICK
 _BLAME_SECONDS = 3.0
-_GRACE = 0.05  # the share of its time that a rank on its own spends waiting for absent ones
+_GRACE = 0.05  # A rank that works alone spends this share of its time waiting for absent peers.
 
 
 class ControlClient:
@@ -34,9 +34,9 @@ class ControlClient:
         self._token = token
         self.timeout = timeout
         self.name = names[rank]  # Messages use this rank's number in the whole job.
-        self.active = False  # set by work that sends no ballot, so that waiting peers know of it
+        self.active = False  # Work that sends no ballot sets this, so that waiting peers know the rank is busy.
         self.failure = ""
-        self.barrier = ""  # what this rank is waiting for all ranks to do, if anything
+        self.barrier = ""  # It describes the barrier that this rank is waiting at, if any.
         # Each answers a peer's request of one kind, on a thread of its own.
         self.handlers: dict[str, Callable[[Connection, Message], None]] = {
             "fetch": server.serve_fetch,
@@ -52,7 +52,7 @@ class ControlClient:
         self._loop = asyncio.SelectorEventLoop()
         self._loop.set_exception_handler(self._on_crash)
         self._relay = Relay(self, self._loop)
-        self._closing = threading.Lock()  # nothing is given to a loop that has closed
+        self._closing = threading.Lock()  # It keeps calls from being given to a loop that has closed.
         self._listener = Listener(
             host, token, self._serve, lambda error: self.abort(f"rank {names[rank]} cannot accept connections: {error}")
         )
@@ -99,7 +99,8 @@ class ControlClient:
             interrupts.stop_waiting()
             verdict = self._verdicts.get()
         except KeyboardInterrupt:
-            self.abort(f"rank {self.name} was interrupted")  # its verdict would answer the next question
+            # Otherwise this ballot's verdict would answer the next question.
+            self.abort(f"rank {self.name} was interrupted")
             raise
         self._answered = time.monotonic()
         self._waiting = False
@@ -129,7 +130,7 @@ class ControlClient:
             shards = [shard for _ in range(len(self._freed)) for shard in self._freed.popleft()]
         self._server.free(shards)
 
-    # One-sided transfers
+    # Peer fetches and pushes
 
     def request(self, peer: int, header: Message, send: Iterable[Tensor], receive: Sequence[Tensor]) -> Message:
         """Fetch from `peer`, push to it, or ask it something. Returns its reply, or raises OSError if it is lost.
@@ -154,7 +155,7 @@ class ControlClient:
         return reply
 
     def open_line(self, peer: int) -> Connection:
-        """A connection that stays open, and does not count against those that `peer` serves at once."""
+        """Open a connection that stays open, and that does not count against those that `peer` serves at once."""
         return self._connect(peer, "line")
 
     def _connect(self, peer: int, role: str = "data") -> Connection:
@@ -177,7 +178,7 @@ class ControlClient:
             self._answer_requests(connection)
 
     def _answer_requests(self, connection: Connection) -> None:
-        with contextlib.suppress(OSError):  # how a connection ends. A peer that is lost is named by its neighbours
+        with contextlib.suppress(OSError):  # A connection ends this way. A lost peer is named by its neighbours.
             while True:
                 request = connection.receive()
                 self.handlers[request["kind"]](connection, request)
@@ -207,11 +208,11 @@ class ControlClient:
                 self._soon(self._relay.beat, dropped, reports)
             self._free()
             on_beat()
-        self._free()  # the first rank to lose its last shard closes, and the others have then lost theirs
+        self._free()  # The first rank to lose its last shard closes, and the others have then lost theirs.
         on_beat()
 
     def blame(self, what: str, peer: int | None = None) -> PeerError:
-        """The error for a failed wait, once the rank's neighbours have had time to say whose fault it is."""
+        """Return the error for a failed wait, once the rank's neighbours have had time to say whose fault it is."""
         self._stopped.wait(_BLAME_SECONDS)
         culprit = "a peer" if peer is None else f"rank {self.names[peer]}"
         self.abort(f"{culprit} did not answer rank {self.name}")
@@ -230,7 +231,7 @@ class ControlClient:
         self._verdicts.put(Verdict(False, error="peer"))
         self._server.close()
         for connection in list(self._connections):
-            connection.close()  # wakes whoever waits on it
+            connection.close()  # This wakes whoever waits on the connection.
 
     def _on_crash(self, loop: object, context: dict[str, Any]) -> None:
         self._relay.fail(f"rank {self.name} could not relay a message: {context.get('exception')!r}")

@@ -1,4 +1,4 @@
-"""The one place, on the first rank, that decides whether ranks act together.
+"""The coordinator runs on the first rank, and is the one place that decides whether ranks act together.
 
 With one decider, a rank can never give up on its peers just as they start a collective with it. It never blocks, and
 its work on an agreement is linear in the ranks.
@@ -19,18 +19,22 @@ from zcompile.errors import ranks
 TICK = 0.1
 _HISTORY = 1024
 _INQUIRE_AFTER = 0.4
-_HEARTBEATS_LEAD = 1.0  # a stopped relay silences all below it, and only its missing heartbeats show which it is
+# A stopped relay silences all ranks below it, and only its missing heartbeats show which rank has stopped.
+_HEARTBEATS_LEAD = 1.0
 
 
 @dataclass
 class _Waiting:
     ballot: Ballot
     since: float
-    patient_since: float  # later, if it has been waiting for a rank that compiles
+    patient_since: float  # This is later than `since` if the ballot has been waiting for a rank that compiles.
 
 
 class Coordinator:
-    """`answer` gives some ranks their verdict, and `fail` ends the job."""
+    """The coordinator collects ballots and decides on them.
+
+    It calls `answer` with each verdict, or `fail` to end the job.
+    """
 
     def __init__(
         self, names: Sequence[int], timeout: Callable[[], float], answer: Callable[[Collection[int], Verdict], None],
@@ -41,12 +45,14 @@ class Coordinator:
         self._send = answer
         self._fail = fail
         self._waiting: dict[object, _Waiting] = {}
-        self._absent: set[int] = set()  # they kept peers waiting in vain, and get little patience until they speak
-        self._passed: deque[tuple[str, set[int]]] = deque(maxlen=_HISTORY)  # keys that ranks did alone, latest first
+        # These ranks kept their peers waiting in vain, and get little patience until they vote again.
+        self._absent: set[int] = set()
+        # It lists the keys that some ranks went through alone, the latest first.
+        self._passed: deque[tuple[str, set[int]]] = deque(maxlen=_HISTORY)
         self._active: dict[int, float] = {}
         self._compiling: set[int] = set()
         self._started: dict[int, dict[str, int]] = {}
-        self.inquiring = False  # ranks should send reports
+        self.inquiring = False  # While this is set, ranks should send reports.
 
     def propose(self, ballots: Iterable[Ballot]) -> None:
         now = time.monotonic()
@@ -71,7 +77,7 @@ class Coordinator:
 
     @property
     def next_check(self) -> float | None:
-        """In how many seconds `check` is due."""
+        """Return in how many seconds `check` is due, or None if no rank is waiting."""
         hasty = (waiting.ballot.grace for waiting in self._waiting.values() if self._is_hasty(waiting.ballot))
         return min([TICK, *hasty]) if self._waiting else None
 
@@ -100,7 +106,7 @@ class Coordinator:
                 return self._answer(self._ranks("try"), Verdict(False, reason=f"{self._named(missing)} stayed silent"))
 
     def _abandoned_by(self, leaving: Ballot) -> list[int]:
-        """The ranks that have started a collective which a leaving rank never will.
+        """Return the ranks that have started a collective which a leaving rank never will.
 
         Either count alone can mislead: gloo's has some messages between two ranks, and our hook's may start late.
         """
@@ -116,7 +122,10 @@ class Coordinator:
         return ballot.need == "try" and bool(self._absent) and not self._absent & self._compiling
 
     def _is_impatient(self, ballot: Ballot, waited: float) -> bool:
-        """Going alone costs every rank that waits, so the more of them there are, the longer they wait."""
+        """Say whether the ballot's ranks should stop waiting.
+
+        Going alone costs each of them, so more ranks wait longer.
+        """
         if self._is_hasty(ballot):
             return waited >= min(ballot.grace, ballot.patience)
         if waited < ballot.patience:
@@ -173,7 +182,7 @@ class Coordinator:
                 self._answer(self._ranks("ask", "must"), Verdict(False, NO_VOTES, reason, "order"))
 
     def _behind(self, ballots: list[Ballot]) -> list[int]:
-        """The ranks at the point that another has passed most recently. If only they go on, they catch up."""
+        """Return the ranks at the point that another has passed most recently. If only they go on, they catch up."""
         if not all(ballot.behind for ballot in ballots) and any(ballot.behind for ballot in ballots):
             return [rank for ballot in ballots if ballot.behind for rank in ballot.ranks]
         sides = {ballot.key: ballot.ranks[0] for ballot in ballots}
@@ -187,7 +196,7 @@ class Coordinator:
         return [rank for ballot in ballots if ballot.key == nearest for rank in ballot.ranks]
 
     def _answer(self, some: list[int], verdict: Verdict) -> None:
-        """With a verdict that is not lockstep."""
+        """Send `some` ranks a verdict that is not lockstep, and take them off the waiting list."""
         answered = set(some)
         self._active.update(dict.fromkeys(some, time.monotonic()))
         for kind, waiting in list(self._waiting.items()):
@@ -202,7 +211,7 @@ class Coordinator:
         self._send(some, verdict)
 
     def _ranks(self, *needs: str) -> list[int]:
-        """Those that wait, with one of `needs` if any is given."""
+        """Return the ranks that are waiting. If any `needs` are given, return only the ranks with one of those."""
         ballots = (waiting.ballot for waiting in self._waiting.values())
         return [rank for ballot in ballots if not needs or ballot.need in needs for rank in ballot.ranks]
 
@@ -223,7 +232,7 @@ class Coordinator:
 
 
 def _late(ballots: list[Ballot]) -> list[int]:
-    """The ranks that have yet to start a collective that another has. That one's GPU is waiting for them."""
+    """Return the ranks that have yet to start a collective that another has. That one's GPU is waiting for them."""
     counts = [(text.split(" ", 1), had) for ballot in ballots for text, had in ballot.started.items()]
     most = _most((group, int(count)) for (count, group), _ in counts)
     return list({rank for (count, group), had in counts if int(count) < most[group] for rank in had})

@@ -1,4 +1,4 @@
-"""Checks whose verdict is computed on the device, and read once it has reached the host.
+"""This module handles checks whose verdict is computed on the device, and read once it has reached the host.
 
 Reading a verdict at once would make the host wait for all queued work. So a steady step copies it to pinned memory, and
 a later call looks at it. Saving, exporting and the end of the script wait for the verdicts that are still on their way.
@@ -35,7 +35,7 @@ class DeviceChecks:
         self.poll()
 
     def postpone(self, verdict: Tensor, respond: Callable[[], None]) -> None:
-        """The same, but only a later call responds."""
+        """Do as `add` does, but leave the response to a later call."""
         if verdict.is_cpu:
             if verdict.item():
                 self.pending.appendleft(_Pending(verdict, None, respond))

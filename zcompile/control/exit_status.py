@@ -1,4 +1,4 @@
-"""Makes a process fail after its script has ended, when an exception no longer changes its exit status."""
+"""This module makes a process fail after its script has ended, when an exception no longer changes its exit status."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def fail(reason: object) -> None:
 
 
 def fail_now(reason: object) -> None:
-    """The same for a child of multiprocessing, which ends by `os._exit` and so never reaches that handler."""
+    """Do as `fail` does, in a child of multiprocessing. That ends by `os._exit`, and so never reaches the C handler."""
     _log.error("This process exits with status 1. %s", reason)
     sys.stdout.flush()
     os._exit(1)

@@ -1,4 +1,4 @@
-"""Tells the user, once, if ranks are often out of step."""
+"""This module tells the user, once, if ranks are often out of step."""
 
 from __future__ import annotations
 

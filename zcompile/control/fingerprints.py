@@ -1,4 +1,4 @@
-"""Small stand-ins for values, by which ranks find out whether theirs are the same."""
+"""This module holds small stand-ins for values, by which ranks find out whether theirs are the same."""
 
 from __future__ import annotations
 
@@ -9,13 +9,16 @@ import torch
 from torch import Tensor
 
 _BITS = {1: torch.uint8, 2: torch.int16}
-_PIECE = 2**22  # bounds the scratch memory
+_PIECE = 2**22  # Hashing so many elements at a time bounds the scratch memory.
 _LEAST_SAMPLED = 1024
 _SHORTEST_ROW = 64
 
 
 def fingerprint(value: Any) -> Any:
-    """Almost surely different where plain values are. It does not wait for the device."""
+    """Return a small stand-in for `value`, which almost surely differs if values do.
+
+    This does not wait for the device.
+    """
     if isinstance(value, list | tuple):
         return [fingerprint(item) for item in value]
     if type(value) not in (Tensor, torch.nn.Parameter):
@@ -28,14 +31,17 @@ def fingerprint(value: Any) -> Any:
 
 
 def _hash(bits: Tensor, start: int) -> Tensor:
-    """Each word is mixed with its position, since masks differ in nothing else. Integers wrap, and add up exactly."""
+    """Hash a piece.
+
+    Each word is mixed with its position, since masks differ in nothing else. The integer sums are exact.
+    """
     mixed = torch.arange(len(bits), dtype=torch.int32, device=bits.device).add_(start % 2**31)
     mixed.mul_(0x3C6EF35F).add_(bits).mul_(0x2C1B3C6D)
     return mixed.bitwise_xor_(mixed >> 15).mul_(0x297A2D39).bitwise_xor_(mixed >> 13).sum(dtype=torch.int32)
 
 
 def sample(tensor: Tensor, offset: int = 0) -> Tensor:
-    """Evenly spaced elements of a dense tensor: all of a small one, and of a large one about one for each row.
+    """Return evenly spaced elements of a dense tensor: all of a small one, and of a large one about one for each row.
 
     The spacing shares no factor with a row's length, so the elements come from all columns. `offset` shifts them.
     """
@@ -51,7 +57,7 @@ def sample(tensor: Tensor, offset: int = 0) -> Tensor:
 
 
 def as_numbers(marks: Any) -> Any:
-    """Fingerprints, fit to vote on. This waits for the device."""
+    """Turn fingerprints into numbers that ranks can vote on. This waits for the device."""
     if isinstance(marks, list | tuple):
         return [as_numbers(item) for item in marks]
     return (None if marks.is_meta else marks.tolist()) if isinstance(marks, Tensor) else marks

@@ -1,4 +1,4 @@
-"""Keeps CUDA's lazy loading of kernels from stalling a rank that works alone.
+"""This module keeps CUDA's lazy loading of kernels from stalling a rank that works alone.
 
 A rank in a collective of the user's may be waiting for a peer that is still fetching weights from it. NCCL lets its
 host go on meanwhile. If the host then launches a kernel for the first time, CUDA loads that kernel, which can wait for
@@ -31,7 +31,7 @@ class KernelLoads:
         self._last_step: set[Hashable] = set()
 
     def after_collective(self, name: str, tensor: Tensor) -> None:
-        """The user has started a blocking collective on NCCL."""
+        """Wait for a blocking NCCL collective that the user has just started, unless the same one ran in a recent step."""
         place = (name, tensor.dtype, tensor.ndim, compat.frames.first_place_outside(LIBRARY_FOLDERS))
         is_steady = place in self._this_step or place in self._last_step
         if len(self._this_step) < _MOST_REMEMBERED:

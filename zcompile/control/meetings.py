@@ -1,4 +1,4 @@
-"""Agreement among a few ranks, before a collective that only they run.
+"""A *meeting* is an agreement among a few ranks, before a collective that only they run.
 
 The coordinator serves the whole job, so a small group meets at its own first rank, the *host*, over connections of its
 own. Each member gives a *tag* that says what it is about to do. A *round* of a meeting ends in one of two ways:
@@ -26,42 +26,42 @@ _INQUIRE_SECONDS = 0.5
 
 
 class Attendance(NamedTuple):
-    """What one member brings to a round."""
+    """This is what one member brings to a round."""
 
     tag: Any  # It must suit JSON.
     what: str
     starts_pass: bool = False
-    raised: str = ""  # the name of the exception by which it left its last pass
+    raised: str = ""  # It names the exception by which the member left its last pass.
 
 
 class Outcome(NamedTuple):
-    number: int  # of the round. It is the same on all members.
+    number: int  # It is the round's number, which is the same on all members.
     differing: dict[int, Attendance]  # It has every member's if the tags differ, and is otherwise empty.
-    stuck: str = ""  # what a member that will not come is doing
-    raised: str = ""  # the exception, if that is why
+    stuck: str = ""  # It says what a member that will not come is doing.
+    raised: str = ""  # It names the exception, if that is why the member will not come.
 
 
 @dataclass
 class _Room:
-    """The host's record of one group."""
+    """This is the host's record of one group."""
 
     rounds: int = 0
     present: dict[int, Sequence[Any]] = field(default_factory=dict)
-    outcomes: dict[int, Message] = field(default_factory=dict)  # that members have yet to collect
+    outcomes: dict[int, Message] = field(default_factory=dict)  # Members have yet to collect these.
 
 
 class Meetings:
     def __init__(self, client: ControlClient) -> None:
         self._client = client
-        self._rooms: dict[int, _Room] = {}  # by the group's size
+        self._rooms: dict[int, _Room] = {}  # The key is the group's size.
         self._changed = threading.Condition()
-        self._lines: dict[int, Connection] = {}  # to each host
+        self._lines: dict[int, Connection] = {}  # It has a connection to each host.
         self._raised = ""
         self._started_before_pass: dict[str, int] = {}
         client.handlers.update(meet=self._serve_member, whereabouts=self._serve_whereabouts)
 
     def note_exception(self, name: str) -> None:
-        """This rank has left a pass, in which its group may still be waiting for it."""
+        """Note that this rank has left a pass by an exception, while its group may still be waiting for it there."""
         self._raised = self._raised or name
 
     def meet(self, members: range, tag: Any, what: str, starts_pass: bool = False) -> Outcome:
@@ -147,7 +147,7 @@ class Meetings:
         connection.send(self._attend(request))
 
     def _attend(self, request: Message) -> Message:
-        """Returns the round's outcome, or after a while who is still missing."""
+        """Return the round's outcome, or after a while who is still missing."""
         rank = request["rank"]
         (first, size) = request["members"]
         with self._changed:

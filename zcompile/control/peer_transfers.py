@@ -1,4 +1,6 @@
-"""Gathers and reductions for a rank that is not in lockstep: it fetches shards from their owners, and pushes to them.
+"""This module moves data for a rank that is not in lockstep.
+
+It fetches shards from their owners, and pushes gradients to them.
 
 Its GPU may be in an NCCL kernel that waits for a peer, while that peer waits for this rank's serving threads. So this
 pins no memory, and waits for the GPU on an event before it copies: either could hold up those threads' copies.
@@ -27,7 +29,8 @@ class PeerTransfers:
     def __init__(self, client: ControlClient, server: ShardServer, comm: Communicator) -> None:
         self._device = comm.device
         self._streams = comm.streams
-        group = comm.topology.own if len(client.names) > 1 else (0,)  # the ranks of this replica that exist
+        # These are the ranks of this replica that really exist.
+        group = comm.topology.own if len(client.names) > 1 else (0,)
         self._client = client
         self._server = server
         self._group = group
@@ -67,7 +70,10 @@ class PeerTransfers:
         )()
 
     def push(self, ids: Sequence[int], parts: Sequence[BucketItem], sync_id: int, what: str) -> None:
-        """Every owner gets a message, also one with no rows, so that all ranks know that the gradient exists."""
+        """Send each owner its part of some gradients.
+
+        An owner of no rows gets a message too, to learn that they exist.
+        """
         flats = [part.tensor.to(part.dtype).contiguous().view(-1) for part in parts if part.tensor is not None]
         self._await_device()
         flats = [flat.cpu() for flat in flats]

@@ -1,4 +1,4 @@
-"""One rank's place in the tree that joins all ranks to the coordinator.
+"""A relay is one rank's place in the tree that joins all ranks to the coordinator.
 
 Ballots go up, merged, and verdicts come down. Each rank watches its neighbours' heartbeats, and news of a failure goes
 along every link. A rank has at most 7 children for each level, so 31 among 16,384 ranks, and the lowest level stays on
@@ -24,7 +24,7 @@ _HEARTBEAT_SECONDS = 2.0
 
 
 def subtree(rank: int, world: int) -> range:
-    """A rank, and all below it."""
+    """Return a rank, and all below it."""
     size = 1
     while size < world and rank % (size * FAN_OUT) == 0:
         size *= FAN_OUT
@@ -49,7 +49,7 @@ def children_of(rank: int, world: int) -> list[int]:
 
 
 class Owner(Protocol):
-    """The rank that a relay serves."""
+    """An owner is the rank that a relay serves."""
 
     rank: int
     names: Sequence[int]
@@ -61,13 +61,13 @@ class Owner(Protocol):
 
 
 class _Link(asyncio.Protocol):
-    """Lines of JSON, to and from one neighbour."""
+    """A link carries lines of JSON to and from one neighbour."""
 
     def __init__(self, receive: Callable[[Message], None], lose: Callable[[], None]) -> None:
         self._receive = receive
         self._lose = lose
         self.transport: Any = None
-        self.opening: Any = None  # the task that makes it, which the loop holds only weakly
+        self.opening: Any = None  # This task opens the link. The loop holds it only weakly.
         self.heard = time.monotonic()
         self.said = 0.0
         self.closed = False
@@ -83,7 +83,7 @@ class _Link(asyncio.Protocol):
         self._unread += data
         if b"\n" in data:
             *lines, self._unread = self._unread.split(b"\n")
-            for message in filter(None, map(json.loads, lines)):  # an empty one is a heartbeat
+            for message in filter(None, map(json.loads, lines)):  # An empty message is a heartbeat.
                 self._receive(message)
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -110,15 +110,16 @@ class Relay:
         self._coordinator = None if rank else Coordinator(owner.names, lambda: owner.timeout, self._answer, self.fail)
         if rank:
             self._links[parent_of(rank)] = self._up = self._link(parent_of(rank), self._from_above)
-        self.inquiring = False  # the coordinator wants reports
+        self.inquiring = False  # While this is set, the coordinator wants reports.
         self._failed = False
         self._in_lockstep = True
-        self._unanswered = 0  # ranks of the subtree that wait for a verdict
-        self._drops: Counter[int] = Counter()  # by this rank, and by whole subtrees below it
+        self._unanswered = 0  # So many ranks of the subtree are waiting for a verdict.
+        # For each shard, it counts how many of this rank and its child subtrees have dropped it.
+        self._drops: Counter[int] = Counter()
         self._ballots: dict[object, Ballot] = {}
         self._reports: list[Report] = []
-        self._dropped: list[int] = []  # by all of the subtree
-        self._timer: asyncio.TimerHandle | None = None  # for the coordinator's next check
+        self._dropped: list[int] = []  # Every rank of the subtree has dropped these shards.
+        self._timer: asyncio.TimerHandle | None = None  # It starts the coordinator's next check.
 
     def _link(self, peer: int, receive: Callable[[Message], None]) -> _Link:
         return _Link(receive, lambda: self.fail(f"rank {self._owner.names[peer]} has exited or was killed"))
@@ -130,7 +131,7 @@ class Relay:
     # Up
 
     def submit(self, ballots: Sequence[Ballot] = (), dropped: Sequence[int] = (), reports: Sequence[Any] = ()) -> None:
-        """From this rank, or from a child for its subtree. A shard is dropped once by each of those."""
+        """Take news from this rank, or from a child for its subtree. Each of those reports a dropped shard once."""
         if dropped:
             self._drops.update(dropped)
             by_all = [shard for shard in dropped if self._drops[shard] > len(self._below)]
@@ -210,7 +211,10 @@ class Relay:
     # Down
 
     def _from_above(self, message: Message) -> None:
-        """A verdict with no `ranks` is for all. It is passed on first: a rank that has its own may exit at once."""
+        """Handle a message from the parent. A verdict with no `ranks` is for all.
+
+        The children get the message first, since this rank may exit as soon as it has its own verdict.
+        """
         if "failure" in message:
             return self.fail(message["failure"])
         some = message.get("ranks")
@@ -232,11 +236,11 @@ class Relay:
 
     @property
     def has_work(self) -> bool:
-        """Whether `beat` would do anything. Any thread may ask, so that an idle loop is left asleep."""
+        """Say whether `beat` would do anything. Any thread may ask, so that an idle loop is left asleep."""
         return self._has_news() or bool(self._quiet() or self._silent())
 
     def beat(self, dropped: list[int], reports: list[Report]) -> None:
-        """Pass on what has been held back, and watch the neighbours. Any message serves as a heartbeat."""
+        """Pass on the news that has been waiting, and watch the neighbours. Any message serves as a heartbeat."""
         self.submit((), dropped, reports)
         if self._has_news():
             self._tell_all({}) if self._coordinator else self._flush()
@@ -245,7 +249,7 @@ class Relay:
             self.fail(f"rank {self._owner.names[peer]} stopped answering for {self._owner.timeout:g} s")
 
     def restart_watch(self) -> None:
-        """For a new timeout, from any thread. The neighbours' heartbeats were paced for the old one."""
+        """Restart the watch on the neighbours for a new timeout, since their heartbeats were paced for the old one."""
         for link in self._links.values():
             link.heard = time.monotonic()
 
@@ -293,5 +297,5 @@ class Relay:
 def _end_writing(transport: Any) -> None:
     try:
         transport.write_eof()
-    except OSError:  # the neighbour has gone already
+    except OSError:  # The neighbour has gone already.
         transport.abort()

@@ -1,4 +1,4 @@
-"""Lets the ranks agree on a whole forward or backward pass at once, from the record of its earlier runs.
+"""This module lets the ranks agree on a whole forward or backward pass at once, from the record of its earlier runs.
 
 A *pass* is a run of agreements in lockstep, in one direction, with no barrier and no collective of the user's between
 them. At its first agreement, each rank votes for the *schedule* that it expects: the agreements and collectives that

@@ -1,4 +1,6 @@
-"""What this rank keeps for its peers: the shards that they may fetch, and the gradients that they have pushed."""
+"""This module holds what this rank keeps for its peers: the shards that they may fetch, and the gradients that they
+have pushed.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +23,7 @@ class ShardServer:
 
     def __init__(self, streams: Streams) -> None:
         self.shards: dict[int, Tensor] = {}
-        self.dropped: deque[int] = deque()  # finalizers append here, on any thread and under any lock
+        self.dropped: deque[int] = deque()  # Finalizers append to this, on any thread and under any lock.
         self._streams = streams
         self._staging = streams.pinned([_STAGING_BYTES], torch.uint8) if streams.has_queues else None
         self._staging_lock = threading.Lock()
@@ -63,7 +65,7 @@ class ShardServer:
             self._changed.notify_all()
 
     def await_version(self, version: int) -> None:
-        """An asker may have made a write that this rank is still making. It cannot be a write behind."""
+        """Wait until this rank has finished the write phase `version`, which the asking peer may have left already."""
         with self._changed:
             self._changed.wait_for(lambda: self._version >= version or not self._open)
 
@@ -77,8 +79,10 @@ class ShardServer:
         connection.send({"sizes": [tensor.nbytes for tensor in staged]}, staged)
 
     def on_host(self, local: Tensor) -> Tensor:
-        """This rank may be in an NCCL kernel that waits for the asker. So this only copies bytes, to memory that is
-        pinned already: pinning more, allocating on the device or launching a kernel could wait for that kernel.
+        """Return a local shard on the host.
+
+        This rank may be in an NCCL kernel that waits for the asker. So this only copies bytes, to memory that is pinned
+        already. Pinning more, allocating on the device or launching a kernel could wait for that kernel.
         """
         if local.is_cpu or self._staging is None:
             return local

@@ -1,4 +1,4 @@
-"""Requests and replies between ranks over TCP: a JSON header, then raw tensor bytes."""
+"""This module holds requests and replies between ranks over TCP: a JSON header, then raw tensor bytes."""
 
 from __future__ import annotations
 
@@ -16,14 +16,14 @@ from torch import Tensor
 
 Message = dict[str, Any]
 
-MOST_SERVED = 64  # connections at once. Further ones wait in the socket's backlog
+MOST_SERVED = 64  # A rank serves so many connections at once. Further ones wait in the socket's backlog.
 _LENGTH = struct.Struct("!I")
 _GREETING_BYTES = 256
 _GREETING_SECONDS = 60
 
 
 class Connection:
-    """Raises OSError once either end has closed."""
+    """A connection sends and receives messages. Its methods raise OSError once either end has closed."""
 
     def __init__(self, sock: socket.socket) -> None:
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -70,12 +70,12 @@ class Connection:
 
 
 class Listener:
-    """Runs `serve(connection, greeting)` on a thread for each connection that presents the job's token."""
+    """This class runs `serve(connection, greeting)` on a thread for each connection that presents the job's token."""
 
     def __init__(
         self, host: str, token: str, serve: Callable[[Connection, Message], None], broken: Callable[[OSError], None]
     ) -> None:
-        """`broken` hears why no more peers can be accepted. They would wait for ever."""
+        """Start listening. `broken` is told why, if no more peers can be accepted, since those would wait for ever."""
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         self._socket = socket.create_server((host, 0), family=family, backlog=socket.SOMAXCONN)
         self.address: tuple[str, int] = (host, self._socket.getsockname()[1])
@@ -100,7 +100,7 @@ class Listener:
         while not self._closed:
             try:
                 connection = Connection(self._socket.accept()[0])
-            except ConnectionError:  # that peer has given up already
+            except ConnectionError:  # That peer has given up already.
                 continue
             except OSError as error:
                 return None if self._closed else self._broken(error)
@@ -131,7 +131,7 @@ def start_thread(name: str, target: Callable[..., None], *args: Any) -> threadin
 
 
 def join_threads() -> None:
-    """After every runtime has closed. A thread that frees a tensor while Python shuts down would abort the process."""
+    """Join our threads at exit. A thread that freed a tensor while Python shuts down would abort the process."""
     for thread in threading.enumerate():
         if thread.name.startswith("zcompile-"):
             thread.join(5)
@@ -145,7 +145,7 @@ def _close(sock: socket.socket) -> None:
 
 
 def raw_bytes(tensor: Tensor) -> memoryview:
-    """The caller must keep `tensor` alive."""
+    """Return a view of the tensor's bytes. The caller must keep `tensor` alive."""
     assert tensor.is_cpu and tensor.is_contiguous()
     if not tensor.numel():
         return memoryview(bytearray())

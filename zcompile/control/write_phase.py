@@ -19,38 +19,42 @@ from zcompile.interrupts import uninterrupted
 
 @dataclass
 class WritePhase:
-    frame: FrameType | None  # for an optimizer step: the phase lasts as long as this frame runs
+    frame: FrameType | None  # The phase of an optimizer's step lasts for as long as this frame runs.
 
     @property
     def abandoned(self) -> bool:
-        """Whether its optimizer step has raised."""
+        """Say whether the optimizer's step that opened this phase has raised."""
         return self.frame is not None and not compat.frames.is_running(self.frame)
 
 
 class WritePhases:
-    """Knows the thread that trains, the open phase, and the version."""
+    """This class knows the thread that trains, the open phase, and the version."""
 
     def __init__(self, server: ShardServer) -> None:
         self._server = server
         self.version = 0
         self.on_begin: list[Callable[[], None]] = []
-        self.on_end: list[Callable[[], None]] = []  # before peers may read the new values
+        self.on_end: list[Callable[[], None]] = []  # These run before peers may read the new values.
         self._open: WritePhase | None = None
         self._thread = threading.get_ident()
-        self.runs_models = threading.local()  # has the attribute `trains` in a thread that ran one with gradients on
+        # It has the attribute `trains` in each thread that has run a model with gradients on.
+        self.runs_models = threading.local()
 
     @property
     def off_training_thread(self) -> bool:
-        """Such a thread has no place in the order of collectives. Autograd's own threads count as training."""
+        """Say whether this is some other thread than the training one, and so has no place in the order of collectives.
+
+        Autograd's own threads count as the training thread.
+        """
         return threading.get_ident() != self._thread and not compat.autograd.in_backward()
 
     @property
     def is_non_training_thread(self) -> bool:
-        """Such a thread, a logger's say, must not take over training just by reading a gradient."""
+        """Say whether this is such a thread, and has also never run a model with gradients on, as a logger's has not."""
         return self.off_training_thread and not hasattr(self.runs_models, "trains")
 
     def claim_thread(self) -> None:
-        """A thread that waits for all ranks is the one that trains from then on."""
+        """Make this the training thread. Whichever thread waits for all ranks is the one that trains from then on."""
         if self.off_training_thread:
             self._thread = threading.get_ident()
 
@@ -60,7 +64,7 @@ class WritePhases:
 
     @property
     def current(self) -> WritePhase | None:
-        """The phase that this thread is in."""
+        """Return the phase that this thread is in, if any."""
         if self._open is None or self.off_training_thread:
             return None
         if self._open.abandoned:
@@ -94,7 +98,7 @@ class WritePhases:
         self._server.publish(self.version)
 
     def on_heartbeat(self) -> None:
-        """On the heartbeat's thread: peers must not wait for the end of a step that raised."""
+        """Publish the version of a step that has raised, so that peers do not wait for its end."""
         version = self.version
         phase = self._open
         if phase and phase.abandoned and phase is self._open:

@@ -1,4 +1,5 @@
-"""DeepSpeed's names, config files and engine, on top of `zcompile.shard`: `import zcompile.deepspeed as deepspeed`.
+"""This package holds deepSpeed's names, config files and engine, on top of `zcompile.shard`: `import zcompile.deepspeed
+as deepspeed`.
 
 DeepSpeed itself is never imported. docs/deepspeed.md gives each name as the same, different or refused.
 """
@@ -8,7 +9,8 @@ from zcompile.deepspeed.accelerator import get_accelerator
 from zcompile.deepspeed.engine import Engine as DeepSpeedEngine
 from zcompile.deepspeed.initializing import add_config_arguments, init_distributed, initialize
 
-__version__ = "0.20.4"  # of the DeepSpeed that this follows, since scripts compare it to choose among its functions
+# This is the version of DeepSpeed that we follow. Scripts compare it to choose among its functions.
+__version__ = "0.20.4"
 __all__ = [
     "DeepSpeedEngine",
     "add_config_arguments",

@@ -1,4 +1,4 @@
-"""`deepspeed.accelerator`: the device that ranks train on, behind one set of names."""
+"""This module is `deepspeed.accelerator`, which names the device that ranks train on."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import torch
 
 
 class Accelerator:
-    """What it does not define is `torch.cuda`'s."""
+    """This stands for a GPU. Any name that it does not define comes from `torch.cuda`."""
 
     def __getattr__(self, name: str) -> Any:
         return getattr(torch.cuda, name)
@@ -40,7 +40,10 @@ class Accelerator:
 
 
 class _Cpu(Accelerator):
-    """What it does not define is `torch.cpu`'s. Memory is counted as by `torch.cuda` without a GPU, as 0."""
+    """This stands for the CPU.
+
+    Other names come from `torch.cpu`, and memory counts as 0, as in `torch.cuda` with no GPU.
+    """
 
     def __getattr__(self, name: str) -> Any:
         counts = name.endswith(("memory_allocated", "memory_reserved")) or name == "empty_cache"
@@ -59,7 +62,7 @@ class _Cpu(Accelerator):
         torch.manual_seed(seed)
 
     def reset_peak_memory_stats(self, device_index: int | None = None) -> None:
-        """No peak is kept."""
+        """Do nothing, since no peak is kept on the CPU."""
 
     def total_memory(self, device_index: int | None = None) -> int:
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

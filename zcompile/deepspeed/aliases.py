@@ -1,4 +1,4 @@
-"""The deeper paths under which scripts import DeepSpeed's names, and the names that are refused."""
+"""This module holds the deeper paths under which scripts import DeepSpeed's names, and the names that are refused."""
 
 from __future__ import annotations
 
@@ -14,7 +14,9 @@ from zcompile.errors import ConfigError
 
 
 def _refused(name: str, way_out: str) -> type:
-    """A class, so that it can be imported, subclassed and given to `isinstance`. Only making one fails."""
+    """Return a class that scripts can import, subclass and give to `isinstance`, but that raises when it is
+    instantiated.
+    """
 
     def refuse(self: object, *args: Any, **kwargs: Any) -> None:
         raise ConfigError(f"zcompile has no {name}. {way_out}")

@@ -1,4 +1,4 @@
-"""`deepspeed.checkpointing`: activation checkpointing, by torch's."""
+"""This module is `deepspeed.checkpointing`, built on torch's activation checkpointing."""
 
 from __future__ import annotations
 
@@ -29,7 +29,10 @@ def configure(
     contiguous_checkpointing: bool | None = None, num_checkpoints: int | None = None,
     checkpoint_in_cpu: bool | None = None, synchronize: bool | None = None, profile: bool | None = None,
 ) -> None:  # fmt: skip
-    """None of these changes a result. Without an `mpu_`, there are no ranks to partition activations over."""
+    """Accept DeepSpeed's settings, none of which changes a result.
+
+    With no `mpu_`, there is nothing to partition over.
+    """
     global _configured
     refuse_mpu(mpu_)
     section = {} if deepspeed_config is None else read_config(deepspeed_config).get("activation_checkpointing") or {}
@@ -47,4 +50,4 @@ def is_configured() -> bool:
 
 
 def reset() -> None:
-    """DeepSpeed's frees its buffers for checkpoints. There are none here."""
+    """Do nothing. DeepSpeed frees its checkpointing buffers here, and zcompile has none."""

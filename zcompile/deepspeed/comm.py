@@ -1,4 +1,4 @@
-"""`deepspeed.comm`: all of `torch.distributed`, and the few names that DeepSpeed adds or spells otherwise."""
+"""This module is `deepspeed.comm`: all of `torch.distributed`, and the few names that DeepSpeed adds or respells."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ __all__ = ["get_local_rank", "get_world_group", "init_distributed", "log_summary
 
 
 def __getattr__(name: str) -> Any:
-    if name.startswith("__"):  # with a `__path__`, it would pass for a package
+    if name.startswith("__"):  # With a `__path__`, this module would pass for a package.
         raise AttributeError(name)
     return getattr(dist, name)
 

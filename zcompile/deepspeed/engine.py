@@ -1,4 +1,6 @@
-"""The object that `zcompile.initialize` returns, with the methods of DeepSpeed's engine that training loops use."""
+"""This module holds the object that `zcompile.initialize` returns, with the methods of DeepSpeed's engine that training
+loops use.
+"""
 
 from __future__ import annotations
 
@@ -43,14 +45,14 @@ _Folder = str | os.PathLike[str]
 
 
 class _Config(dict[str, Any]):
-    """DeepSpeed's config, by key. Its attributes are those of the model's own `config`, if that has one."""
+    """This is deepSpeed's config, by key. Its attributes are those of the model's own `config`, if that has one."""
 
     def __init__(self, config: Mapping[str, Any], module: nn.Module) -> None:
         super().__init__(config)
         vars(self)["_module"] = module
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):  # or a deep copy would be of the model's config
+        if name.startswith("__"):  # Otherwise a deep copy would copy the model's config.
             raise AttributeError(name)
         return getattr(self._module.config, name)
 
@@ -108,7 +110,10 @@ class Engine(nn.Module):
             return getattr(self.module, name)
 
     def compile(self, backend: str | None = None, compile_kwargs: dict[str, Any] | None = None) -> None:  # type: ignore[override]
-        """The config has already selected the mode. This changes only the compiler and torch.compile's arguments."""
+        """Compile again with another compiler, or other arguments for `torch.compile`.
+
+        The config decides whether to compile.
+        """
         if not self._compiler:
             return _log.warning("The config turns compiling off, so compile() does nothing.")
         name = "aot_eager" if backend == "eager" else backend or self._compiler
@@ -130,7 +135,7 @@ class Engine(nn.Module):
         return self._run[0](*args, **kwargs)
 
     def backward(self, loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True) -> Tensor:
-        """It returns the loss divided by the accumulation steps."""
+        """Run a backward pass, and return the loss divided by the accumulation steps."""
         self._require_optimizer()
         share = loss / self._accumulation if scale_wrt_gas else loss
         syncing = contextlib.nullcontext() if self.is_gradient_accumulation_boundary() else self.no_sync()
@@ -139,11 +144,14 @@ class Engine(nn.Module):
         return share
 
     def scale(self, loss: Tensor) -> Tensor:
-        """For a loop that calls `backward()` on the loss itself."""
+        """Scale the loss, for a loop that calls `backward()` on the result itself."""
         return scaling.scaled(loss, self._scale.scale)
 
     def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
-        """At an accumulation boundary: clip, update, clear the gradients and advance the scheduler."""
+        """Count a micro-batch.
+
+        At an accumulation boundary, clip, update, clear the gradients and advance the scheduler.
+        """
         optimizer = self._require_optimizer()
         self._applied = False
         if self.is_gradient_accumulation_boundary():
@@ -164,7 +172,7 @@ class Engine(nn.Module):
         self.micro_steps += 1
 
     def _unscale_and_clip(self, optimizer: Optimizer) -> bool:
-        """Whether the gradients are fit for a step."""
+        """Unscale and clip the gradients, and return whether they are fit for a step."""
         grads = [param.grad for group in optimizer.param_groups for param in group["params"] if param.grad is not None]
         excess = self._scale.scale if grads else 1
         self._norm = norm = nn.utils.get_total_norm(grads) / excess
@@ -198,7 +206,7 @@ class Engine(nn.Module):
                     print(f"{kind} by step {self.global_steps}: {describe_totals(totals)}", flush=True)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """From stage 2 on, DeepSpeed keeps the sums of an accumulation out of its reach."""
+        """Clear the gradients. From stage 2 on this does nothing in mid-accumulation, as in DeepSpeed."""
         if not (self._accumulating and self.zero_optimization_stage() >= 2):
             self.module.zero_grad(set_to_none)
 
@@ -214,7 +222,7 @@ class Engine(nn.Module):
         self._boundary = is_boundary
 
     def set_train_batch_size(self, train_batch_size: int) -> None:
-        """By changing the accumulation steps. The micro-batch stays."""
+        """Change the batch size by changing the accumulation steps. The micro-batch size stays."""
         per_step = self._batch // self._accumulation
         if train_batch_size < 1 or train_batch_size % per_step:
             raise ValueError(f"{train_batch_size} is no multiple of {per_step}, the micro-batches of all ranks.")
@@ -222,7 +230,7 @@ class Engine(nn.Module):
         self._accumulation = train_batch_size // per_step
 
     def set_train_micro_batch_size(self, micro_batch_size: int) -> None:
-        """The accumulation steps stay."""
+        """Change the micro-batch size, and with it the batch size. The accumulation steps stay."""
         if micro_batch_size < 1:
             raise ValueError(f"A micro-batch cannot have {micro_batch_size} samples.")
         self._batch = self._batch // self._micro_batch * micro_batch_size
@@ -231,7 +239,7 @@ class Engine(nn.Module):
     # Memory
 
     def empty_partition_cache(self) -> None:
-        """Free the whole copies of weights that this rank has kept. They are gathered again when needed."""
+        """Free the unsharded weights that this rank has retained. They are gathered again when needed."""
         for weight in sharded_weights(self.module):
             if not weight.pin_count:
                 weight.shard.retain(None)
@@ -241,7 +249,10 @@ class Engine(nn.Module):
         self, include: Iterable[str] | None = None, device: str = "cpu", pin_memory: bool = True,
         non_blocking: bool = False,
     ) -> None:  # fmt: skip
-        """Until `reload_states`, or the next update. The memory is always pinned, and the copies done on return."""
+        """Move state to the host until `reload_states` or the next update.
+
+        Memory is always pinned, and the copies are blocking.
+        """
         parts = self._offloaded | parts_to_offload(include, device)
         if parts != self._offloaded:
             self.reload_states()
@@ -269,7 +280,7 @@ class Engine(nn.Module):
         return self._applied
 
     def get_global_grad_norm(self) -> float | None:
-        """Of the last update's gradients, before clipping."""
+        """Return the norm of the last update's gradients, before clipping."""
         return None if self._norm is None else self._norm.item()
 
     def get_lr(self) -> list[float]:
@@ -305,7 +316,7 @@ class Engine(nn.Module):
         self, destination: Any = None, prefix: str = "", keep_vars: bool = False,
         exclude_frozen_parameters: bool = False,
     ) -> dict[str, Any]:  # fmt: skip
-        """Its tensors are sharded, and read as whole ones."""
+        """Return the model's state dict. Its tensors are sharded, and reading one gives the unsharded value."""
         state = self.module.state_dict(destination=destination, prefix=prefix, keep_vars=keep_vars)
         for name in self._frozen() if exclude_frozen_parameters else ():
             state.pop(prefix + name, None)
@@ -315,7 +326,10 @@ class Engine(nn.Module):
         return {name for name, param in self.module.named_parameters(remove_duplicate=False) if not param.requires_grad}
 
     def _consolidated_16bit_state_dict(self, exclude_frozen_parameters: bool = False) -> dict[str, Any] | None:
-        """On the first rank's host, in the dtype that the model computes in. Other ranks get None."""
+        """Return unsharded weights on the first rank's host, in the dtype that the model computes in.
+
+        Other ranks get None.
+        """
         split = checkpoint_runtime(self.module) is not self._runtime
         if self.global_rank and not (split and self._runtime.client.rank == 0):
             return None
@@ -333,7 +347,7 @@ class Engine(nn.Module):
         save_latest: bool = True,
         exclude_frozen_parameters: bool = False,
     ) -> bool:
-        """Into `save_dir/tag`. Gradients of an unfinished accumulation are not saved, so it starts again."""
+        """Save into `save_dir/tag`. The gradients of an unfinished accumulation are not saved, so that starts again."""
         if exclude_frozen_parameters:
             _log.warning("A checkpoint always holds frozen weights too, whatever exclude_frozen_parameters says.")
         tag = f"global_step{self.global_steps}" if tag is None else str(tag)
@@ -364,7 +378,10 @@ class Engine(nn.Module):
         load_optimizer_states: bool = True,
         load_lr_scheduler_states: bool = True, load_module_only: bool = False,
     ) -> tuple[str | None, Any]:  # fmt: skip
-        """Its path and `client_state`; or two Nones if nothing has been saved in `load_dir`. It may be DeepSpeed's."""
+        """Load a checkpoint of ours or of DeepSpeed's.
+
+        Return its path and `client_state`, or two Nones if there is none.
+        """
         if tag is None:
             tag = latest_tag(Path(load_dir), self._settings.get("checkpoint.load_universal", False))
         if tag is None:
@@ -374,7 +391,7 @@ class Engine(nn.Module):
         optimizer = self.optimizer if load_optimizer_states and not load_module_only else None
         state = load(place, self.module, optimizer, load_module_strict)
         if not (isinstance(state, dict) and state.keys() >= {"counters", "scale", "scheduler", "client"}):
-            return str(place), state  # `zcompile.save_checkpoint` wrote it
+            return str(place), state  # `zcompile.save_checkpoint` wrote this one.
         if not load_module_only:
             vars(self).update(state["counters"])
             if self._scale.window:
@@ -386,7 +403,9 @@ class Engine(nn.Module):
     def save_16bit_model(
         self, save_dir: _Folder, save_filename: str | None = None, exclude_frozen_parameters: bool = False
     ) -> bool:
-        """As safetensors, in the dtype that the model computes in; or by `torch.save`, under another file name."""
+        """Write the weights in the dtype that the model computes in: as safetensors, or under another name by
+        `torch.save`.
+        """
         if save_filename and save_filename != SINGLE:
             self._save_named(Path(save_dir, save_filename), exclude_frozen_parameters)
             return True

@@ -1,4 +1,4 @@
-"""`zcompile.initialize`, and the two helpers that DeepSpeed scripts call before it."""
+"""This module holds `zcompile.initialize`, and the two helpers that DeepSpeed scripts call before it."""
 
 from __future__ import annotations
 
@@ -82,7 +82,7 @@ def initialize(
     group = startup.process_group(parsed := Options.parse(options))
     size = (sharded.options if (sharded := model_of(model)) else parsed).sequence_parallel
     readers = max(group.size() // size, 1)
-    reader = group.rank() // size  # a group's ranks read the same samples
+    reader = group.rank() // size  # The ranks of a sequence-parallel group read the same samples.
     _, micro_batch, _ = settings.batch_sizes(readers)
     trains = optimizer is not None or settings.get("optimizer.type") is not None
     if not dist.get_rank():
@@ -106,7 +106,7 @@ def initialize(
     engine = Engine(model, optimizer, lr_scheduler, settings)
     loader = None
     if training_data is not None:
-        streamed = isinstance(training_data, IterableDataset)  # it deals out its own samples
+        streamed = isinstance(training_data, IterableDataset)  # Such a dataset deals out its own samples.
         loader = DataLoader(
             training_data,
             micro_batch,
@@ -120,7 +120,7 @@ def initialize(
 
 
 def shard_as(settings: Settings, model: nn.Module, options: Mapping[str, Any], trains: bool = True) -> None:
-    """Only a model that `trains` has master weights. They are widened after sharding, so no rank holds all of them."""
+    """Shard `model` as the config says, with master weights if it `trains`. They are widened only after sharding."""
     shard(model, **options)
     if settings.autocasts and settings.precision:
         run_under_autocast(model, sharded_weights(model)[0].comm.device.type, settings.precision)

@@ -1,4 +1,4 @@
-"""What each key of a DeepSpeed config means here. docs/deepspeed.md has the same table."""
+"""This module says what each key of a DeepSpeed config means here. docs/deepspeed.md has the same table."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def _each(names: str, rule: Rule) -> dict[str, Rule]:
 
 
 def _switched_on(value: Any) -> bool:
-    """Whether a section says "enabled" anywhere in it."""
+    """Say whether a section says "enabled" anywhere in it."""
     if not isinstance(value, Mapping):
         return value is True
     return any(
@@ -151,7 +151,7 @@ _COMPILE = {
 }
 
 # `optimizer`, `scheduler` and `zcompile` are judged by the code that builds them.
-BUILT = ("optimizer", "scheduler", "zcompile")  # the sections that are judged by building them
+BUILT = ("optimizer", "scheduler", "zcompile")  # These sections are judged by building them.
 KEYS: dict[str, Any] = {
     **_each("train_batch_size train_micro_batch_size_per_gpu gradient_accumulation_steps", honoured(whole(1))),
     "gradient_clipping": honoured(number),

@@ -1,4 +1,4 @@
-"""What the engine's `offload_states` can be asked to move, and where."""
+"""This module lists what the engine's `offload_states` can be asked to move, and where to."""
 
 from __future__ import annotations
 

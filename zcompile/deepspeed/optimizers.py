@@ -1,4 +1,4 @@
-"""The optimizers that a config can name, with DeepSpeed's defaults."""
+"""This module holds the optimizers that a config can name, with DeepSpeed's defaults."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ def adam_settings(
 
 
 class Lion(Optimizer):
-    """Chen et al., 2023: steps by the sign of a blend of the gradient and its moving average."""
+    """Lion (Chen et al., 2023) steps by the sign of a blend of the gradient and its moving average."""
 
     def __init__(
         self, params: Any, lr: float = 1e-3, betas: Sequence[float] = (0.9, 0.999), weight_decay: float = 0.0
@@ -75,7 +75,7 @@ class Lion(Optimizer):
 
 
 class MuonWithAdamW(Muon):
-    """DeepSpeed's "Muon": what is named as an embedding or a head, or is a vector, goes to AdamW, in own groups."""
+    """This is DeepSpeed's "Muon". Embeddings, heads and vectors go to AdamW, in groups of their own."""
 
     _most_dimensions = math.inf
 
@@ -84,7 +84,7 @@ class MuonWithAdamW(Muon):
         muon_lr: float | None = None, adam_lr: float | None = None, betas: Sequence[float] = (0.9, 0.95),
         eps: float = 1e-10, ns_method: str = "gram",
     ) -> None:  # fmt: skip
-        if ns_method not in ("gram", "standard"):  # two ways to compute one result
+        if ns_method not in ("gram", "standard"):  # These are two ways to compute one result.
             raise ValueError(f"ns_method must be 'gram' or 'standard', not {ns_method!r}")
         muon_lr, adam_lr = (
             next(r for r in rates if r is not None) for rates in ((muon_lr, lr, 0.02), (adam_lr, lr, 3e-4))
@@ -101,7 +101,9 @@ class MuonWithAdamW(Muon):
 
     @functools.cached_property
     def _adam(self) -> Optimizer:
-        """It steps our state and groups, so a copy of this optimizer can make its own."""
+        """Return an AdamW that steps this optimizer's own state and groups, so that a copy of this optimizer can make
+        another.
+        """
         return adam([torch.empty(0, device="cpu")], fused=False)
 
     @staticmethod
@@ -142,5 +144,5 @@ def build(name: str, arguments: dict[str, Any], params: Any) -> Optimizer:
     make = find(name)
     try:
         return make(params, **arguments | ({"adam_w_mode": True} if name.lower() == "adamw" else {}))
-    except Exception as error:  # torch's constructors have no one kind for a bad value
+    except Exception as error:  # torch's constructors raise many kinds of error for a bad value.
         raise ConfigError(f"{name} cannot be built from optimizer.params: {error}") from error

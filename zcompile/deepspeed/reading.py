@@ -1,4 +1,4 @@
-"""Reads a config, and the values in it."""
+"""This module reads a config, and the values in it."""
 
 from __future__ import annotations
 
@@ -33,7 +33,10 @@ def read_config(source: str | os.PathLike[str] | Mapping[str, Any]) -> Mapping[s
 
 
 def _load(name: str) -> Any:
-    """As DeepSpeed does: the file is Hjson, which is JSON that allows comments, trailing commas and bare words."""
+    """Parse a config file as Hjson, as DeepSpeed does.
+
+    Hjson is JSON that allows comments, trailing commas and bare words.
+    """
     import hjson
 
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -55,12 +58,13 @@ def _load(name: str) -> Any:
         raise files.too_deep(name) from None
     except ConfigError:
         raise
-    except (ValueError, IndexError, OverflowError) as error:  # hjson has the last two for a cut file, and for 1e999
+    # hjson raises the last two for a truncated file and for 1e999.
+    except (ValueError, IndexError, OverflowError) as error:
         raise ConfigError(f"{name} is not valid JSON or Hjson: {error}.") from error
 
 
 def _require_plain_json(name: str, text: str) -> None:
-    """Hjson's parser takes a time that is quadratic in a line's length, for what Hjson adds to JSON."""
+    """Raise unless `text` is plain JSON. Hjson's parser takes time that is quadratic in the length of a line."""
     try:
         json.loads(text)
     except json.JSONDecodeError as error:
@@ -135,7 +139,7 @@ def patterns(value: Any) -> list[str]:
 
 
 def argument(value: Any) -> Any:
-    """For an optimizer or a scheduler: text that spells a number or a flag is one."""
+    """Convert an argument of an optimizer or a scheduler. Text that spells a number or a boolean becomes one."""
     if isinstance(value, list | tuple):
         return [argument(item) for item in value]
     if isinstance(value, str):

@@ -1,4 +1,4 @@
-"""Gives each key of a config its verdict."""
+"""This module gives each key of a config its verdict."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_ac
 UNKNOWN = "DeepSpeed does not read it either"
 _COMMENTS = ("_", "//", "#", "$")
 _MOST_GROUPS = 256
-_MISSPELT = 0.8  # a top-level key is otherwise taken for a note, or for another program's
+_MISSPELT = 0.8  # A top-level key that is less similar to a known one is taken for a note, or for another program's.
 
 
 class Finding(NamedTuple):
@@ -39,7 +39,10 @@ def printable(text: str) -> str:
 
 
 class Review:
-    """`values` has each usable value under its dotted key. A null is no key, but for what is on by default."""
+    """A `Review` judges a config. `values` has each usable value under its dotted key.
+
+    A null counts as a missing key, except for settings that are on by default.
+    """
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         self.findings: list[Finding] = []
@@ -84,7 +87,7 @@ class Review:
                 self._note(key, value, "refused", f"{prefix}{name} is the same key, with another value")
             elif value is None and key not in self._off_if_null:
                 self._note(key, value, "ignored", "it is not set")
-            elif key == "zero_optimization" and isinstance(value, bool):  # the oldest way to write a stage
+            elif key == "zero_optimization" and isinstance(value, bool):  # This is the oldest way to write a stage.
                 self._judge(key, f"{key}.stage", int(value), rule["stage"])
             elif isinstance(rule, Rule):
                 self._judge(key, f"{stored}{name}", self._off_if_null[key] if value is None else value, rule)
@@ -117,7 +120,7 @@ class Review:
         self._note(key, value, *rule.judge(self.values[stored]))
 
     def _built(self, key: str, given: Any, find: Callable[[str], Any], trial: Callable[..., Any]) -> None:
-        """An optimizer or a scheduler. It is built once, for a trial."""
+        """Judge the section of an optimizer or a scheduler, by building it once as a trial."""
         section = self._section(key, given)
         refusals = len(self.refusals)
         for name in sorted(section.keys() - {"type", "params", "legacy_fusion"}):

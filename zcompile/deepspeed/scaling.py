@@ -1,4 +1,4 @@
-"""What a loss is multiplied by: the loss scale of float16, and one over the accumulation steps.
+"""This module tracks what a loss is multiplied by: the loss scale of float16, and one over the accumulation steps.
 
 An engine's gradients always carry both factors, once. A backward pass may have been started by that engine, by another
 one whose model follows it, or by the script. `gradient_factor` makes up for what that pass's loss has lacked.
@@ -19,7 +19,7 @@ from zcompile.errors import ConfigError
 
 class _Loss(NamedTuple):
     scale: float
-    steps: int  # The accumulation steps that it has been divided by, by an engine or by the script.
+    steps: int  # The engine or the script has divided the loss by this many accumulation steps.
 
 
 # The losses of the backward passes that are running, if engines have prepared them. Autograd's threads read it too.
@@ -28,7 +28,7 @@ _running: list[_Loss] = []
 
 @contextlib.contextmanager
 def prepared_loss(scale: float, accumulation_steps: int) -> Iterator[None]:
-    """Around a backward pass that an engine starts."""
+    """Record the factors of the loss during a backward pass that an engine starts."""
     _running.append(loss := _Loss(scale, accumulation_steps))
     try:
         yield
@@ -37,7 +37,7 @@ def prepared_loss(scale: float, accumulation_steps: int) -> Iterator[None]:
 
 
 def scaled(loss: Tensor, scale: float) -> Tensor:
-    """Any backward pass through the result is known to have that scale."""
+    """Scale `loss`, so that any backward pass through the result is known to have that scale."""
 
     def note_pass(_: Tensor) -> None:
         _running.append(running := _Loss(scale, steps=1))
@@ -50,7 +50,7 @@ def scaled(loss: Tensor, scale: float) -> Tensor:
 
 
 def gradient_factor(scale: float, accumulation_steps: int) -> float:
-    """Inside a backward pass, for an engine with these settings."""
+    """Return the factor that the running backward pass's gradients lack, for an engine with these settings."""
     if not _running and scale != 1:
         raise ConfigError("fp16 needs a scaled loss. Call engine.backward(loss), or engine.scale(loss).backward().")
     loss = _running[0] if _running else _Loss(1, steps=1)
@@ -59,12 +59,15 @@ def gradient_factor(scale: float, accumulation_steps: int) -> float:
 
 @dataclass
 class LossScale:
-    """By DeepSpeed's rules. Ranks see the same gradient norm, so they decide alike."""
+    """This class adjusts the loss scale by DeepSpeed's rules.
+
+    Ranks see the same gradient norm, so they decide alike.
+    """
 
     scale: float = 1.0
-    window: int = 0  # steps without overflow before the scale doubles; 0 keeps it fixed
-    hysteresis: int = 1  # overflows before it halves
-    consecutive: bool = False  # whether they must come in a row
+    window: int = 0  # The scale doubles after this many steps without overflow. 0 keeps it fixed.
+    hysteresis: int = 1  # The scale halves after this many overflows.
+    consecutive: bool = False  # This says whether those overflows must come in a row.
     least: float = 1.0
     overflows: int = 0
     calm: int = 0

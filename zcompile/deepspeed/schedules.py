@@ -1,4 +1,6 @@
-"""DeepSpeed's learning-rate schedules. Each is a function from the count of steps taken to a group's settings.
+"""This module holds deepSpeed's learning-rate schedules.
+
+Each is a function from the count of steps taken to a group's settings.
 
 Their warm-ups start one step late, so the first two steps both have the lowest rate.
 """
@@ -19,7 +21,10 @@ Rates = float | list[float]
 
 class Schedule:
     def __init__(self, optimizer: Optimizer, settings: Callable[[int, int], dict[str, Any]], last: int) -> None:
-        """`settings` takes the count of steps and a group's index."""
+        """Make a schedule.
+
+        `settings` takes the count of steps and a group's index, and returns that group's settings.
+        """
         self.optimizer = optimizer
         self._settings = settings
         self.step(whole(-1)(last))
@@ -51,7 +56,10 @@ def _per_group(optimizer: Optimizer, value: Rates) -> list[float]:
 
 
 def _warm_up(length: int, kind: str, after: Callable[[int, int], float]) -> Callable[[int], float]:
-    """The share of the way up. `after` takes the count of steps and the warm-up's length."""
+    """Return a function from the step count to the share of the peak rate.
+
+    `after` gives that share after the warm-up.
+    """
     length = max(2, whole()(length))
     logarithmic = choice("log", "linear")(kind) == "log"
 
@@ -173,6 +181,6 @@ def build(name: str, arguments: dict[str, Any], optimizer: Optimizer) -> Any:
     counts = {key: int(v) for key, v in arguments.items() if isinstance(v, float) and v > 1 and v.is_integer()}
     try:
         return make(optimizer, **arguments | counts)
-    except Exception as error:  # torch's constructors have no one kind for a bad value
+    except Exception as error:  # torch's constructors raise many kinds of error for a bad value.
         cause = f"a value must be {error}" if str(error).startswith(("a ", "'")) else error
         raise ConfigError(f"{name} cannot be built from scheduler.params: {cause}") from error

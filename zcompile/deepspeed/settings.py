@@ -1,4 +1,4 @@
-"""A config that can run, with every "auto" worked out, and what it asks of the sharding."""
+"""This module resolves every "auto" in a runnable config, and works out what the config asks of the sharding."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ _NEEDED = (
 
 
 def group_size(values: Mapping[str, Any]) -> int:
-    """The ranks that share a batch, by a config's values."""
+    """Return how many ranks share one batch, according to a config's values."""
     size = values.get("zcompile.sequence_parallel", values.get("sequence_parallel_size"))
     return max(size, 1) if isinstance(size, int) else 1
 
@@ -45,7 +45,10 @@ class Settings:
     def __init__(
         self, config: Mapping[str, Any], model: nn.Module, supplied: Mapping[str, Any], replaced: tuple[str, ...] = ()
     ) -> None:
-        """`supplied` has values for "auto" keys. The `replaced` sections give way to the caller's own objects."""
+        """Resolve `config`.
+
+        `supplied` has values for "auto" keys, and the caller's own objects stand in for `replaced` sections.
+        """
         self.config = config
         self._review = review = Review({key: value for key, value in config.items() if key not in replaced})
         review.require_runnable()
@@ -84,14 +87,19 @@ class Settings:
             self.notes.append(f'{key} was "auto", and is {values.get(key, "left to its default")}')
 
     def report(self, clips: bool = False) -> None:
-        """`clips` says that the caller clips gradients by the config's value."""
+        """Log what the user should know of the config.
+
+        `clips` says that the caller clips gradients by the config's value.
+        """
         if clips and "gradient_clipping" not in self.config:
             _announce_default_clipping()
         for note in self.notes:
             _log.warning("zcompile config: %s.", note.rstrip("."))
 
     def batch_sizes(self, world: int) -> tuple[int, int, int]:
-        """`world` counts those that get their own batch: ranks, or under sequence parallelism groups of them."""
+        """Return the batch size, the micro-batch size and the accumulation steps, where `world` readers each get a
+        batch.
+        """
         if self.get("data_parallel_size", world) != world:
             raise ConfigError(
                 f"data_parallel_size={self.get('data_parallel_size')}, but the ranks make {world} groups."
@@ -116,18 +124,21 @@ class Settings:
 
     @property
     def autocasts(self) -> bool:
-        """Whether `precision` is autocast's. The bf16 and fp16 sections narrow the weights themselves."""
+        """Say whether `precision` is autocast's. The bf16 and fp16 sections narrow the weights themselves."""
         return self.precision is not None and not (self.get("bf16.enabled") or self.get("fp16.enabled"))
 
     @property
     def master_dtype(self) -> torch.dtype | None:
-        """None leaves each parameter's own."""
+        """Return the dtype of the master weights, or None to leave each parameter in its own."""
         if self.get("bf16.enabled") and self.get("bf16.bf16_master_weights_and_grads"):
             return torch.bfloat16
         return torch.float32 if self.get("bf16.enabled") or self.get("fp16.enabled") else None
 
     def options(self, model: nn.Module) -> dict[str, Any]:
-        """Those that the config decides. Its `zcompile` section has the last word."""
+        """Return the options of `zcompile.shard` that the config decides.
+
+        Its `zcompile` section overrides the other keys.
+        """
         get = self.get
         zero = self.under("zero_optimization.")
         parameters = (
@@ -164,7 +175,7 @@ class Settings:
         return options if compiles else options | {"compiler": None}
 
     def mesh_option(self) -> dict[str, DeviceMesh]:
-        """All ranks ask together, once there is a process group."""
+        """Return the `mesh` option for MiCS, if the config asks for that. All ranks call this together."""
         size = self.get("zero_optimization.mics_shard_size", 0)
         world = dist.get_world_size()
         if not 0 < size < world or self.get("zcompile.mesh"):
@@ -175,7 +186,10 @@ class Settings:
         return {"mesh": init_device_mesh(device, (world // size, size), mesh_dim_names=(REPLICATE, SHARD))}
 
     def _leaves(self, model: nn.Module) -> list[str] | None:
-        """As under DeepSpeed, these add to the expert blocks that are found anyway, and need not match."""
+        """Return the leaf modules' names.
+
+        As in DeepSpeed, the config's add to the expert blocks, and need not match any.
+        """
         keys = ("leaf_module.classes", "leaf_module.names", "leaf_module.name_suffixes", "leaf_module_names")
         wanted = [item for key in keys for item in self.get(f"zero_optimization.{key}", ())]
         wanted += self.get("leaf_module_names", ())
@@ -200,7 +214,7 @@ class Settings:
         return self.precision is not None and any(as_pattern(pattern).search(name) for pattern in self._fp32_patterns)
 
     def _fp32_layers(self, model: nn.Module) -> Iterator[str]:
-        """Those with nothing but such parameters also compute in float32."""
+        """Yield the layers that have only float32 parameters, since those also compute in float32."""
         for name, module in model.named_modules():
             kept = [self.keeps_in_fp32(key) for key, _ in module.named_parameters(name)]
             if kept and all(kept) and next(module.children(), None) is None:

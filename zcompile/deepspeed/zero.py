@@ -1,4 +1,4 @@
-"""`deepspeed.zero`: building a model in shards, and working on whole parameters."""
+"""This module is `deepspeed.zero`, which builds a model in shards and gives access to unsharded parameters."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _Config = str | os.PathLike[str] | Mapping[str, Any] | None
 
 
 class ZeroParamStatus(enum.Enum):
-    """Scripts import it to test `ds_status`, behind a test for `ds_id`. A parameter here has neither."""
+    """Scripts import this to test `ds_status`, but only after a test for `ds_id`. A parameter here has neither."""
 
     AVAILABLE = 1
     NOT_AVAILABLE = 2
@@ -37,7 +37,7 @@ class ZeroParamStatus(enum.Enum):
 
 
 class Init(contextlib.ContextDecorator):
-    """A block in which each module is sharded as soon as it is built. All ranks build the same model in it.
+    """Inside this block, each module is sharded as soon as it is built. All ranks build the same model in it.
 
     The model starts from the first rank's values. Its parameters keep their shapes, and can be read and written.
 
@@ -100,13 +100,16 @@ _HALVES = {"bf16.enabled": torch.bfloat16, "fp16.enabled": torch.float16}
 
 
 def note_shape(param: Tensor) -> None:
-    """Under DeepSpeed a sharded parameter is empty, so scripts ask these for its size."""
+    """Add `ds_shape` and `ds_numel`.
+
+    Scripts ask those for the size, because under DeepSpeed a sharded parameter is empty.
+    """
     if isinstance(param, ShardedTensor):
         vars(param).update(ds_shape=param.shape, ds_numel=param.numel())
 
 
 class GatheredParameters:
-    """A block in which `params` are whole on every rank. All ranks enter and leave together.
+    """Inside this block, `params` are unsharded on every rank. All ranks enter and leave together.
 
     Args:
         params: One parameter, or any number. Those that are not sharded are left alone.
@@ -140,7 +143,7 @@ class GatheredParameters:
 
 
 def register_external_parameter(module: nn.Module, parameter: nn.Parameter) -> None:
-    """Any module may use any parameter, so this only checks its argument, as DeepSpeed's does."""
+    """Only check the argument, as DeepSpeed does too. Here any module may use any parameter."""
     if not isinstance(parameter, nn.Parameter):
         raise RuntimeError(f"Expected a torch.nn.Parameter, not {type(parameter).__name__}.")
 

@@ -1,1 +1,1 @@
-"""zcompile with other libraries. Nothing outside this package imports them."""
+"""This package holds zcompile with other libraries. Nothing outside this package imports them."""

@@ -1,4 +1,4 @@
-"""Accelerate's `Accelerator`, with models sharded in place of wrapped."""
+"""This module provides Accelerate's `Accelerator`, which here shards models in place of wrapping them in DDP."""
 
 from __future__ import annotations
 
@@ -33,12 +33,12 @@ from zcompile.transforms import param_dtype
 
 __all__ = ["Accelerator"]
 
-SUBFOLDER = "zcompile"  # of a library's own checkpoint
+SUBFOLDER = "zcompile"  # Our part of a library's checkpoint goes into this subfolder.
 _PLAIN = (DistributedType.NO, DistributedType.MULTI_CPU, DistributedType.MULTI_GPU)
 
 
 class Accelerator(GroupAccelerator):
-    """Accelerate's own, whose `prepare` shards a model. All ranks make it, and prepare and save with it, together.
+    """This is Accelerate's class, but its `prepare` shards a model. All ranks make it, prepare and save together.
 
     Args:
         zcompile: The options of `zcompile.shard`. With `"compiler": None`, nothing is compiled.
@@ -83,7 +83,7 @@ class Accelerator(GroupAccelerator):
                 "sharded. bitsandbytes' 4-bit weights can, and torchao's."
             )
         if self.device.type == "cuda" and "nccl" not in dist.get_backend_config():
-            model.to(self.device)  # without NCCL, sharding would leave it on the CPU
+            model.to(self.device)  # Without NCCL, sharding would leave the model on the CPU.
         self._recipe.shard(model, trains, mixed_precision=self.native_amp)
         if not getattr(self.ddp_handler, "broadcast_buffers", True) and "broadcast_buffers" not in self._recipe.options:
             shard(model, broadcast_buffers=False)
@@ -106,7 +106,8 @@ class Accelerator(GroupAccelerator):
             param_dtype.install(plain, sharded.options.param_dtype)
         plugin = self.state.dynamo_plugin
         with replaced(self.state, dynamo_plugin=TorchDynamoPlugin(backend="no")):
-            super().prepare_model(plain, device_placement=False, evaluation_mode=True)  # so, without DDP
+            # In evaluation mode, Accelerate adds no DDP.
+            super().prepare_model(plain, device_placement=False, evaluation_mode=True)
         return self._compiled(plain, plugin)
 
     def _compiled(self, model: nn.Module, plugin: TorchDynamoPlugin) -> Any:
@@ -116,7 +117,10 @@ class Accelerator(GroupAccelerator):
         return compile_with(model, {"compiler": plugin.backend.value.lower()} | self._recipe.options, arguments)
 
     def unwrap_model(self, model: Any, keep_fp32_wrapper: bool = True, keep_torch_compile: bool = False) -> Any:
-        """The caller did not ask for compiling, and so expects the model's own class and keys, as under DDP."""
+        """Return the model itself by default.
+
+        The caller did not ask for compiling, so expects the model's own class and keys.
+        """
         return super().unwrap_model(model, keep_fp32_wrapper, keep_torch_compile)
 
     @contextlib.contextmanager
@@ -131,11 +135,11 @@ class Accelerator(GroupAccelerator):
         )
 
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> dict[str, Any]:
-        """Whole weights, on the CPU."""
+        """Return the unsharded weights, on the CPU."""
         return full_state_dict(model)
 
     def save_state(self, *args: Any, **kwargs: Any) -> Any:
-        """Accelerate saves all but the models and the optimizers. Its hooks get those models all the same."""
+        """Save the models and optimizers sharded, and have Accelerate save the rest. Its hooks still get the models."""
         state = self._sharded_state()
         if state is None:
             return super().save_state(*args, **kwargs)
@@ -166,7 +170,7 @@ class Accelerator(GroupAccelerator):
         hooks = list(self._load_model_state_pre_hook.values())
 
         def run_hooks_and_load(_models: object, folder: str) -> None:
-            """It comes before Accelerate's own loading, so a refusal changes nothing of that."""
+            """Load our part before Accelerate loads its own, so that a refusal leaves Accelerate's state unchanged."""
             left = list(models)
             for hook in hooks:
                 hook(left, folder)
@@ -184,12 +188,12 @@ class Accelerator(GroupAccelerator):
 
 
 def _prefix(place: int, models: list[nn.Module]) -> str:
-    """Of a model's keys in the checkpoint."""
+    """Return the prefix of one model's keys in the checkpoint."""
     return f"{place}." if len(models) > 1 else ""
 
 
 def _places(lent: list[dict[str, Any]], left: list[dict[str, Any]]) -> Iterator[tuple[int, dict[str, Any]]]:
-    """The state dicts that hooks have left, each with its model's place.
+    """Return the state dicts that hooks have left, each with its model's place.
 
     A dict that a hook has rebuilt is known by a tensor that it has kept, or else by its shapes and its order.
     """

@@ -1,4 +1,4 @@
-"""Hugging Face's `Trainer`, and any trainer built on it, with the model sharded."""
+"""This module holds hugging Face's `Trainer`, and any trainer built on it, with the model sharded."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ _ONLY_WITH_ZCOMPILE = (
 
 
 class _StopsTheStockTrainer:
-    """It is pickled as the optimizer file. Without one, the stock Trainer would resume with a new optimizer.
+    """This is pickled as the optimizer file. Without that file, the stock Trainer would resume with a new optimizer.
 
     `torch.load` may call `torch.device` even with `weights_only`, and that raises an error which quotes its argument.
     """
@@ -54,7 +54,7 @@ class _StopsTheStockTrainer:
 
 
 class TrainerMixin(_Base):
-    """Shards a trainer's model. Put it before the trainer's class: `class Sharded(TrainerMixin, trl.SFTTrainer)`.
+    """This mixin shards a trainer's model. Put it first: `class Sharded(TrainerMixin, trl.SFTTrainer)`.
 
     All ranks make the trainer, and train, evaluate and save with it, together.
 
@@ -82,13 +82,15 @@ class TrainerMixin(_Base):
     # Setting up
 
     def _build_accelerator_args(self, **kwargs: Any) -> dict[str, Any]:
-        if self.args.torch_compile_backend == "zero3":  # Accelerate takes only the names that it knows
+        if self.args.torch_compile_backend == "zero3":  # Accelerate takes only the backends that it knows.
             self.args.torch_compile = False
             self.args.torch_compile_backend = None
         return super()._build_accelerator_args(**kwargs)
 
     def create_accelerator_and_postprocess(self) -> None:
-        """Trainer names the class of its accelerator, and goes on to move the whole model to the device."""
+        """Swap in our accelerator and shard the model, before Trainer goes on to move the unsharded model to the
+        device.
+        """
         if self.args.n_gpu > 1:
             raise ValueError(f"One process sees {self.args.n_gpu} GPUs. Launch with torchrun, one rank for each.")
         super().create_accelerator_and_postprocess()
@@ -110,7 +112,7 @@ class TrainerMixin(_Base):
             cast(Any, self._zcompile), self.args, model, self._zcompile_replaced
         )
         self.accelerator._shard(model, trains=True)
-        if getattr(self.args, "ds3_gather_for_generation", False):  # TRL's switch
+        if getattr(self.args, "ds3_gather_for_generation", False):  # This is TRL's switch.
             for name in ("generate", "generate_batch"):
                 if hasattr(model, name):
                     wrap.wrap(model, f"_{name}_inside_gathered", _gathered, name)
@@ -138,7 +140,10 @@ class TrainerMixin(_Base):
     def prediction_step(
         self, model: nn.Module, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any
     ) -> Any:
-        """The logits of a whole sequence may not fit."""
+        """Evaluate one batch.
+
+        Under sequence parallelism, skip unwanted logits, since those of a full sequence may not fit.
+        """
         unwanted = prediction_loss_only and self.accelerator._group_size > 1
         with tiled_loss.loss_only() if unwanted else contextlib.nullcontext():
             return super().prediction_step(model, inputs, prediction_loss_only, *args, **kwargs)
@@ -146,7 +151,7 @@ class TrainerMixin(_Base):
     # Saving
 
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
-        """As under DDP, the other ranks need not call this."""
+        """Write the model on the rank that saves. As under DDP, the other ranks need not call this."""
         if not self.args.should_save:
             return
         names.require_filled(self.model)
@@ -154,7 +159,10 @@ class TrainerMixin(_Base):
             super()._save(output_dir, state_dict)
 
     def _save_checkpoint(self, model: nn.Module, trial: Any, *args: Any, **kwargs: Any) -> None:
-        """What another run left under this name must not pass for a part of this checkpoint, nor go if this fails."""
+        """Save a checkpoint.
+
+        Another run's files under this name must neither mix with ours, nor be lost if this fails.
+        """
         folder = Path(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}")
         with _set_aside(folder) if self.args.should_save else contextlib.nullcontext():
             self.accelerator.wait_for_everyone()
@@ -169,12 +177,15 @@ class TrainerMixin(_Base):
             torch.save(self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_NAME))
 
     def _save_rng_state(self, output_dir: str) -> None:
-        """Trainer's own state is written next, and so marks a checkpoint that all ranks have finished."""
+        """Save the generators, and wait for all ranks.
+
+        Trainer's state comes next, and so marks a finished checkpoint.
+        """
         super()._save_rng_state(output_dir)
         self.accelerator.wait_for_everyone()
 
     def _checkpointed(self) -> nn.Module:
-        """Beside adapters, frozen weights would be nearly all of each checkpoint."""
+        """Return the part of the model to checkpoint. With adapters that is only the trained weights."""
         if not has_adapters(self.model):
             return self.model
         stepped = {param for group in self.optimizer.param_groups for param in group["params"]}
@@ -202,7 +213,7 @@ class TrainerMixin(_Base):
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
         if not self._holds_the_model(resume_from_checkpoint):
             super()._load_from_checkpoint(resume_from_checkpoint, model)
-        elif not self.is_in_train:  # in training, the weights come with the optimizer's state
+        elif not self.is_in_train:  # In training, the weights are loaded with the optimizer's state.
             load_checkpoint(Path(resume_from_checkpoint, SUBFOLDER), self.model)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
@@ -212,7 +223,7 @@ class TrainerMixin(_Base):
         self.lr_scheduler.load_state_dict(torch.load(Path(checkpoint, SCHEDULER_NAME), weights_only=True))
 
     def _load_best_model(self) -> None:
-        self.accelerator.wait_for_everyone()  # the first rank may still be writing it
+        self.accelerator.wait_for_everyone()  # The first rank may still be writing the checkpoint.
         if not self._holds_the_model(self.state.best_model_checkpoint):
             return super()._load_best_model()
         load_checkpoint(Path(self.state.best_model_checkpoint, SUBFOLDER), self.model)
@@ -222,15 +233,18 @@ class TrainerMixin(_Base):
 
 
 class Trainer(TrainerMixin, transformers.Trainer):
-    """`transformers.Trainer`, sharded as `zcompile=` says."""
+    """This is `transformers.Trainer`, sharded as `zcompile=` says."""
 
 
 class Seq2SeqTrainer(TrainerMixin, transformers.Seq2SeqTrainer):
-    """`transformers.Seq2SeqTrainer`, sharded as `zcompile=` says."""
+    """This is `transformers.Seq2SeqTrainer`, sharded as `zcompile=` says."""
 
 
 def _call_directly(wrapper: nn.Module, model: nn.Module, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """TRL sends a method through a wrapper by patching `forward`. Shards need no wrapper, and Dynamo fails on that."""
+    """Call `method` directly.
+
+    TRL would patch `forward` to go through a wrapper, which shards do not need and Dynamo fails on.
+    """
     return method(*args, **kwargs)
 
 
@@ -241,7 +255,10 @@ def _gathered(model: nn.Module, generate: Callable[..., Any], args: Any, kwargs:
 
 @contextlib.contextmanager
 def _set_aside(folder: Path) -> Iterator[None]:
-    """A finished checkpoint in `folder` comes back if the block raises. An unfinished one loses its training state."""
+    """Clear `folder` for a save.
+
+    A finished checkpoint comes back if the block raises, and an unfinished one is stripped.
+    """
     if not (folder / TRAINER_STATE_NAME).exists():
         for name in (OPTIMIZER_NAME, SCHEDULER_NAME):
             (folder / name).unlink(missing_ok=True)
@@ -261,7 +278,10 @@ def _set_aside(folder: Path) -> Iterator[None]:
 
 
 def _is_ours(checkpoint: str | os.PathLike[str]) -> bool:
-    """Where the stock Trainer's optimizer file is there too, it was written later."""
+    """Say whether to resume from our subfolder.
+
+    If the stock Trainer's optimizer file is there too, that one is newer.
+    """
     return Path(checkpoint, SUBFOLDER).is_dir() and not _has_stock_optimizer(Path(checkpoint))
 
 
@@ -273,7 +293,7 @@ def _has_stock_optimizer(checkpoint: Path) -> bool:
 
 
 def _refuse_foreign(checkpoint: Path) -> None:
-    """Trainer would go on from it with a new optimizer and schedule, and say nothing."""
+    """Refuse a checkpoint whose optimizer state we cannot read. Trainer would silently go on with a new optimizer."""
     had_state = (checkpoint / SCHEDULER_NAME).exists() or any(checkpoint.glob("global_step*"))
     if had_state and not _is_ours(checkpoint) and not _has_stock_optimizer(checkpoint):
         raise CheckpointError(

@@ -1,1 +1,1 @@
-"""`zcompile launch`: DeepSpeed's launcher, on torchrun. On each host, torchrun's agent starts the ranks."""
+"""This package is `zcompile launch`: DeepSpeed's launcher, built on torchrun, whose agent starts each host's ranks."""

@@ -1,4 +1,4 @@
-"""The command's flags, and what each host is to run."""
+"""This module holds the command's flags, and what each host is to run."""
 
 from __future__ import annotations
 
@@ -102,7 +102,7 @@ def _launch(args: argparse.Namespace) -> int:
 def _hosts(args: argparse.Namespace) -> dict[str, int]:
     if args.hostfile or _HOSTFILE.is_file():
         return files.read_hostfile(args.hostfile or _HOSTFILE)
-    if args.include or args.exclude:  # they count all of the host's GPUs
+    if args.include or args.exclude:  # These flags count all of the host's GPUs.
         os.environ.pop(_VISIBLE, None)
     return {"localhost": torch.cuda.device_count() or args.num_gpus or 1}
 
@@ -129,7 +129,7 @@ def _node(args: argparse.Namespace, chosen: dict[str, list[int]], host: str, fro
 
 
 def _count(text: str) -> int | None:
-    """DeepSpeed's -1 stands for all."""
+    """Parse a count. DeepSpeed's -1 stands for all, and gives None."""
     if text != "-1" and not (text.isdecimal() and int(text)):
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
     return None if text == "-1" else int(text)

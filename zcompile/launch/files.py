@@ -1,4 +1,4 @@
-"""Reads a hostfile, and DeepSpeed's files of environment variables."""
+"""This module reads a hostfile, and DeepSpeed's files of environment variables."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _COMMENT = re.compile(r"\s#")
 
 
 def read_hostfile(path: Path) -> dict[str, int]:
-    """Each host with its number of slots, in the file's order."""
+    """Return each host with its number of slots, in the file's order."""
     hosts: dict[str, int] = {}
     for where, line in _lines(path):
         if not (found := re.fullmatch(r"(\w[\w.:@%-]*)\s+slots=([0-9]{1,4})([\s#].*)?", line)):
@@ -30,7 +30,7 @@ def read_hostfile(path: Path) -> dict[str, int]:
 
 
 def read_variables() -> dict[str, str]:
-    """Those of the home folder's file, and over them those of the current folder's."""
+    """Read the variables in the home folder's file, and then those in the current folder's, which override them."""
     name = os.environ.get("DS_ENV_FILE", ".deepspeed_env")
     variables = {}
     paths = [path for folder in (Path.home(), Path()) if (path := folder / name).exists()]
@@ -38,13 +38,17 @@ def read_variables() -> dict[str, str]:
         raise ConfigError(f"DS_ENV_FILE names {name}, which is in neither the home folder nor this one.")
     for where, line in (found for path in paths for found in _lines(path)):
         if not (found := _NAME.match(line)):
-            raise ConfigError(f"{where} is not of the form 'NAME=VALUE'.")  # the line may hold a secret
+            # The line is not quoted, since it may hold a secret.
+            raise ConfigError(f"{where} is not of the form 'NAME=VALUE'.")
         variables[found[1]] = _value(line[found.end() :])
     return variables
 
 
 def _value(text: str) -> str:
-    """As in a shell, a comment starts at a # that follows a space and is outside the quotes."""
+    """Parse a variable's value.
+
+    As in a shell, a comment starts at a # that follows a space and is outside the quotes.
+    """
     if quoted := _QUOTED.fullmatch(text.strip()):
         return quoted[2]
     return _COMMENT.split(text, maxsplit=1)[0].strip()

@@ -1,4 +1,7 @@
-"""Runs one host's ranks. As a program, it is the far end of an ssh connection, and reads its `Node` from that."""
+"""This module runs one host's ranks.
+
+As a program, it is the far end of an ssh connection, and reads its `Node` from that.
+"""
 
 from __future__ import annotations
 
@@ -25,17 +28,17 @@ STOPPED = 128 + signal.SIGTERM
 
 @dataclasses.dataclass(frozen=True)
 class Node:
-    flags: list[str]  # torchrun's
-    command: list[str]  # up to the script's own arguments
+    flags: list[str]  # These are torchrun's flags.
+    command: list[str]  # It goes up to the script's own arguments.
     arguments: list[str]
     passes_local_rank: bool
     folder: str
     variables: dict[str, str]
-    expanded: dict[str, str]  # variables in which $NAME stands for this host's value
+    expanded: dict[str, str]  # In these variables, $NAME stands for this host's value.
 
 
 def run(node: Node) -> int:
-    """The job's exit status, as far as this host can tell."""
+    """Return the job's exit status, as far as this host can tell."""
     os.environ.update(node.variables)
     for name, value in node.expanded.items():
         os.environ[name] = os.path.expandvars(value)
@@ -62,30 +65,33 @@ def run(node: Node) -> int:
 
 
 def status_of(returncode: int) -> int:
-    """As a shell gives it."""
+    """Return the exit status that a shell would give for `returncode`."""
     return returncode if returncode >= 0 else 128 - returncode
 
 
 def cause_among(statuses: Iterable[int]) -> int:
-    """When one rank fails, its peers raise, with status 1, or are stopped. So any other status is the cause."""
+    """Pick the status that caused a failure.
+
+    A failed rank's peers end with status 1 or are stopped, so any other wins.
+    """
     return min(statuses, key=lambda status: {1: 1, STOPPED: 2, 0: 3}.get(status, 0))
 
 
 def _stop_at_the_end_of(connection: int) -> None:
-    """The launcher holds it open for as long as it lives, so not even killing that leaves ranks behind."""
+    """Stop the ranks when the connection closes. The launcher holds it open, so even killing the launcher ends them."""
     os.read(connection, 1)
     os.kill(os.getpid(), signal.SIGTERM)
     while psutil.Process().children():
         time.sleep(0.1)
     time.sleep(2)
     if not psutil.Process().children():
-        os._exit(STOPPED)  # it is still waiting for the other hosts, in a call that no signal ends
+        os._exit(STOPPED)  # The agent is still waiting for the other hosts, in a call that no signal ends.
 
 
 if __name__ == "__main__":
     given = Node(**json.loads(sys.stdin.readline()))
     connection = os.dup(0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(STOPPED))  # until torchrun has its own handler
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(STOPPED))  # This serves until torchrun has its own handler.
     threading.Thread(target=_stop_at_the_end_of, args=[connection], daemon=True).start()
     sys.exit(run(given))

@@ -1,4 +1,4 @@
-"""Chooses hosts, and the slots on each. A slot is a GPU, and takes one rank."""
+"""This module chooses hosts, and the slots on each. A slot is a GPU, and takes one rank."""
 
 from __future__ import annotations
 

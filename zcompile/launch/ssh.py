@@ -1,4 +1,7 @@
-"""Starts each host's agent over ssh. The job goes through standard input, so no shell sees its arguments."""
+"""This module starts each host's agent over ssh.
+
+The job goes through standard input, so no shell sees its arguments.
+"""
 
 from __future__ import annotations
 
@@ -14,14 +17,14 @@ import time
 from zcompile.errors import ConfigError
 from zcompile.launch.node import Node, cause_among, status_of
 
-_FAILED = 255  # ssh's own status
-_GRACE_SECONDS = 40  # torchrun gives a rank 30 before it kills it
+_FAILED = 255  # ssh itself exits with this status when it fails.
+_GRACE_SECONDS = 40  # torchrun gives a rank 30 seconds before it kills it.
 
 
 @dataclasses.dataclass(frozen=True)
 class Ssh:
     port: int | None
-    activate: str | None  # a script for the host's shell to source first
+    activate: str | None  # The host's shell sources this script first.
 
     def _command(self, host: str, line: str) -> list[str]:
         # A host that dies in silence must end the job too.
@@ -29,7 +32,7 @@ class Ssh:
         return ["ssh", *options, *(["-p", str(self.port)] if self.port else []), "--", host, line]
 
     def address_of(self, host: str) -> str:
-        """Its name may be one that only ssh knows."""
+        """Ask a host for its address, since its name may be one that only ssh knows."""
         done = subprocess.run(
             self._command(host, "hostname -I"), stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True
         )
@@ -43,15 +46,16 @@ class Ssh:
         line = shlex.join(["exec", sys.executable, "-m", "zcompile.launch.node"])
         line = f". {shlex.quote(self.activate)} && {line}" if self.activate else line
         connections: dict[str, subprocess.Popen[bytes]] = {}
-        for ending in (signal.SIGINT, signal.SIGTERM):  # as torchrun does, also if a shell's `&` had it ignored
+        # torchrun handles these too, even if a shell's `&` had them ignored.
+        for ending in (signal.SIGINT, signal.SIGTERM):
             signal.signal(ending, lambda number, _: sys.exit(128 + number))
         try:
-            for host in nodes:  # in their own sessions, so that Ctrl-C does not cut them before the ranks have ended
+            for host in nodes:  # Each gets its own session, so that Ctrl-C does not cut it before the ranks have ended.
                 command = self._command(host, line)
                 connections[host] = subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0, start_new_session=True)
             for host, connection in connections.items():
                 assert connection.stdin
-                with contextlib.suppress(BrokenPipeError):  # ssh has failed, and its status says so
+                with contextlib.suppress(BrokenPipeError):  # ssh has then failed, and its status says so.
                     connection.stdin.write(json.dumps(dataclasses.asdict(nodes[host])).encode() + b"\n")
             while not any(codes := [each.poll() for each in connections.values()]) and None in codes:
                 time.sleep(0.1)
@@ -63,7 +67,7 @@ class Ssh:
 
 
 def _stop(connections: list[subprocess.Popen[bytes]]) -> list[int]:
-    """The statuses of those that end by themselves, or when asked to."""
+    """Return the statuses of those that end by themselves, or when asked to."""
     for connection in connections:
         assert connection.stdin
         connection.stdin.close()

@@ -1,4 +1,5 @@
-"""Ends a host's ranks if their agent is killed. torchrun gives each rank its own session, so nothing else would.
+"""This module ends a host's ranks if their agent is killed. torchrun gives each rank its own session, so nothing else
+would.
 
 The watchdog is this file, run as a program. It imports no torch, and waits on a pipe that only the agent holds open.
 """

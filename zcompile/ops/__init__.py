@@ -1,1 +1,1 @@
-"""What is known of operators: the schemas of our own, and the traits of torch's. It needs no tensor of ours."""
+"""This package knows operators: the schemas of our own, and the traits of torch's. It needs none of our tensors."""

@@ -1,4 +1,4 @@
-"""The `zcompile::` operators that scheduled graphs call. `runtime/kernels.py` has their kernels.
+"""This module holds the `zcompile::` operators that scheduled graphs call. `runtime/kernels.py` has their kernels.
 
 `begin` returns a *token*, which each of the others writes to, as far as its schema says. That chain of true
 dependencies is what keeps a compiler from reordering them, and `release` writing to its weights is what keeps every
@@ -40,7 +40,7 @@ def fake_weight(source: Tensor, index: int, size: list[int], dtype: torch.dtype,
 
 
 def _nothing(*args: Any) -> None:
-    """The fake kernel of an operator with no result."""
+    """Do nothing. This is the fake kernel of an operator with no result."""
 
 
 begin = define("begin(Tensor handle, str schedule, str profile, SymInt[] sizes) -> Tensor", None, new_token)

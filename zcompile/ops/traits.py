@@ -1,4 +1,4 @@
-"""What kind of operator each one is, as far as sharding cares."""
+"""This module says what kind of operator each one is, as far as sharding cares."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ class Operator:
 
     @functools.cached_property
     def may_run_on_shards(self) -> bool:
-        """Whether some calls need no unsharded values. Any other operator that is no view just reads."""
+        """Say whether some calls need no unsharded values. Any other operator that is no view just reads."""
         return bool(self.written or self.pointwise or self.listwise or self.geometry_only or self.norm)
 
     @functools.cached_property
@@ -54,7 +54,9 @@ class Operator:
         return self.op(*values[:positional], **dict(list(bound.items())[positional:]))
 
     def columns(self, bound: dict[str, Any]) -> tuple[list[str], list[dict[str, Any]]]:
-        """The arguments that are lists, and the *columns* that it combines: the n-th of each list, or all arguments."""
+        """Return the arguments that are lists, and the *columns* that it combines: the n-th of each list, or all
+        arguments.
+        """
         lists = [name for name, value in bound.items() if self.listwise and is_tensor_list(value)]
         return lists, [dict(zip(lists, column)) for column in zip(*(bound[name] for name in lists))] or [bound]
 
@@ -79,7 +81,7 @@ def describe(op: compat.tensors.OpOverload) -> Operator:
     schema = compat.tensors.schema(op)
     name = op.overloadpacket.__name__
     written = {arg.name for arg in schema.arguments if arg.alias_info is not None and arg.alias_info.is_write}
-    if op.namespace == "c10d" and name.endswith("_"):  # these schemas do not say so
+    if op.namespace == "c10d" and name.endswith("_"):  # These schemas do not declare their writes.
         written.add(schema.arguments[0].name)
     aten = op.namespace == "aten"
     listwise = aten and (name.startswith("_foreach_") or name in _FUSED or name == UNSCALE)
@@ -103,10 +105,10 @@ def describe(op: compat.tensors.OpOverload) -> Operator:
 
 
 def _is_pointwise(op: compat.tensors.OpOverload, name: str, listwise: bool) -> bool:
-    if torch.Tag.nondeterministic_seeded in op.tags:  # on the shards, all ranks would draw the same rows
+    if torch.Tag.nondeterministic_seeded in op.tags:  # On local shards, all ranks would draw the same numbers.
         return False
     if any(str(result.type) not in ("Tensor", "List[Tensor]") for result in compat.tensors.schema(op).returns):
-        return False  # `equal` has the tag too
+        return False  # `equal` has the pointwise tag too.
     stem = name.removeprefix("_foreach_").removesuffix("_")
     if torch.Tag.pointwise in op.tags or stem in _UNTAGGED_POINTWISE or name in _FUSED or name == UNSCALE:
         return True
@@ -120,7 +122,7 @@ def is_tensor_list(value: Any) -> bool:
 
 
 def replace(value: Any, change: Callable[[Any], Any], kind: type) -> Any:
-    """`value`, with `change` applied to each tensor of `kind` in it."""
+    """Return `value`, with `change` applied to each tensor of `kind` in it."""
     if isinstance(value, kind):
         return change(value)
     if isinstance(value, list | tuple):

@@ -1,4 +1,7 @@
-"""Optimizers on sharded parameters. `step.py` makes any optimizer run on local shards, and `Muon` is the public one."""
+"""This package holds optimizers on sharded parameters.
+
+`step.py` makes any optimizer run on local shards, and `Muon` is the public one.
+"""
 
 from zcompile.optim.muon import Muon
 

@@ -1,6 +1,8 @@
-"""Keeps the quantized state of bitsandbytes' and torchao's optimizers sharded. Both are known by their attributes.
+"""This module keeps the quantized state of bitsandbytes' and torchao's optimizers sharded.
 
-Scales are dealt so that each rank has those of its own rows, which takes rows that start at a block.
+Both are known by their attributes.
+
+Each rank holds the scales of its local shard, so every shard must start at a block boundary.
 """
 
 from __future__ import annotations
@@ -22,9 +24,9 @@ from zcompile.tensor.subclass import covers_shard, shard_of, wrap
 
 
 def restore(optimizer: Optimizer, param: Tensor, nested: dict[str, dict[str, Tensor]]) -> None:
-    """In a write phase. `nested` has the tensors inside each item of the parameter's state, as it was saved."""
+    """Restore a parameter's low-bit state, in a write phase. `nested` has the saved tensors inside each item of it."""
     for key, inner in nested.items():
-        if is_bitsandbytes(optimizer):  # it nests them only in its state dict
+        if is_bitsandbytes(optimizer):  # bitsandbytes nests them only in its state dict.
             optimizer.state[param].update(inner)
         elif is_torchao(optimizer):
             moment = _wrapper(optimizer, param, key, inner)
@@ -51,7 +53,7 @@ def unpage(optimizer: Any) -> None:
 
 
 def shard_scales(optimizer: Optimizer) -> None:
-    """At the end of a step, in its write phase."""
+    """Shard the scales that the optimizer has created. This runs at the end of a step, in its write phase."""
     for param, state in optimizer.state.items():
         wholes = [name for name in blockwise.SCALES if type(state.get(name)) is Tensor]
         if wholes and covers_shard(state["state1"]) and (blocks := shard_of(param).layout.in_blocks(blockwise.BLOCK)):
@@ -77,13 +79,16 @@ def stand_in_for(optimizer: Any) -> Optimizer:
 
 @functools.cache
 def _stand_in_class(kind: Any) -> type:
-    """Its groups are made when the step first reads them, which is after the user's hooks and closure."""
+    """Return a subclass that builds its groups when the step first reads them, after the user's hooks and closure."""
     return type(kind)(kind.__name__, (kind,), {"param_groups": functools.cached_property(_local_groups)})
 
 
 @compiler.disable
 def _local_groups(stand_in: Any) -> list[dict[str, Any]]:
-    """In the step's write phase. A moment is a wrapper of the whole shape, whose inner tensors are sharded."""
+    """Return parameter groups of local shards, in the step's write phase.
+
+    A moment is a wrapper with the unsharded shape, whose inner tensors are sharded.
+    """
     optimizer = stand_in._whole
     groups = []
     for group in optimizer.param_groups:
@@ -108,7 +113,7 @@ def _local_groups(stand_in: Any) -> list[dict[str, Any]]:
 
 
 def _as_moment(optimizer: Any, param: Tensor, key: str, value: Any) -> Tensor:
-    """From None, or from any tensor. It is quantized if its blocks line up."""
+    """Convert `value`, which is None or any tensor, to a moment. The moment is quantized if shards start at blocks."""
     like = shard_of(param)
     block = optimizer.block_size
     quantized = param.numel() >= 4096 and not param.numel() % block and like.layout.in_blocks(block)
@@ -127,7 +132,7 @@ def _as_moment(optimizer: Any, param: Tensor, key: str, value: Any) -> Tensor:
 
 
 def _sharded(optimizer: Any, param: Tensor, key: str, value: Any = None) -> Tensor:
-    """With this rank's share of a whole quantized `value`, or with zeros."""
+    """Return a sharded moment with this rank's part of the unsharded, quantized `value`, or with zeros."""
     like = shard_of(param)
     whole = _template(optimizer, param, key)
     block = optimizer._subclass_zeros(
@@ -136,7 +141,7 @@ def _sharded(optimizer: Any, param: Tensor, key: str, value: Any = None) -> Tens
     inner = {}
     for name in whole.__tensor_flatten__()[0]:
         part = getattr(whole, name)
-        if part.shape == getattr(block, name).shape:  # a table, of one size for any tensor
+        if part.shape == getattr(block, name).shape:  # This part is a table, which has the same size for any tensor.
             inner[name] = getattr(block, name)
         else:
             layout = like.layout if part.shape == param.shape else like.layout.in_blocks(param.numel() // part.numel())

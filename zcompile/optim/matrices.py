@@ -1,6 +1,6 @@
-"""Applies a function to each whole matrix of some sharded tensors, once, on one rank.
+"""This module applies a function to each unsharded matrix of some sharded tensors, once, on one rank.
 
-Matrices go in *rounds*, of one for each rank: an all-to-all brings each its matrix, and another takes the rows back. So
+Matrices go in *rounds*, of one for each rank: an all-to-all brings each its matrix, and another returns the shards. So
 a rank holds about one matrix at a time. Ranks work the rounds out from shapes alone, and replicas share them out.
 """
 
@@ -27,7 +27,7 @@ Function = Callable[[Shard, Tensor], Tensor]
 
 class _Matrix(NamedTuple):
     shard: Shard
-    start: int  # in the flattened tensor
+    start: int  # This is the matrix's offset in the flattened tensor.
     shape: tuple[int, ...]
 
     @property
@@ -36,7 +36,7 @@ class _Matrix(NamedTuple):
 
     @property
     def width(self) -> int:
-        """The most of it that one rank has."""
+        """Return the largest number of the matrix's elements that one rank has."""
         return min(self.size, self.shard.layout.chunk)
 
     @property
@@ -45,12 +45,12 @@ class _Matrix(NamedTuple):
         return range(self.start // chunk, (self.start + self.size - 1) // chunk + 1)
 
     def local(self, rank: int) -> Tensor:
-        """This rank's part of it, flat."""
+        """Return this rank's part of the matrix, flattened."""
         offset = self.start - self.shard.layout.elements(rank).start
         return self.shard.local.view(-1)[max(offset, 0) : max(offset + self.size, 0)]
 
     def spans(self) -> list[tuple[slice, int]]:
-        """Its elements in order: runs of ranks that hold equally many, and how many that is."""
+        """Return the runs of ranks that hold equally many of the matrix's elements, in order, each with that number."""
         chunk = self.shard.layout.chunk
         holders = self.holders
         first = min((holders[0] + 1) * chunk - self.start, self.size)
@@ -64,12 +64,15 @@ class _Matrix(NamedTuple):
 
 
 def matrix_shape(shape: Sequence[int]) -> torch.Size:
-    """A convolution's filters have a row for each output. Any other tensor is a stack over its last two dimensions."""
+    """Return the shape of a tensor's matrices.
+
+    A convolution's filters have a row for each output. Any other tensor is a stack over its last two dimensions.
+    """
     return torch.Size((shape[0], math.prod(shape[1:])) if len(shape) == 4 else shape[-2:])
 
 
 def transform(shards: Sequence[Shard], function: Function) -> None:
-    """In a write phase, and in place. All of `shards` have one dtype."""
+    """Apply `function` to each matrix in place, in a write phase. All of `shards` have one dtype."""
     for comm in dict.fromkeys(shard.comm for shard in shards):
         own = [shard for shard in shards if shard.comm is comm and shard.layout.numel]
         runtime_of(shards[0] if not own else own[0]).agreement.barrier(
@@ -88,7 +91,8 @@ def _transform(comm: Communicator, shards: list[Shard], function: Function) -> N
         for shape in [matrix_shape(shard.layout.shape)]
         for start in range(0, shard.layout.numel, math.prod(shape))
     ]
-    found.sort(key=lambda matrix: -min(matrix.shape) * matrix.size)  # so that a round's take equally long
+    # Sorting gives each round matrices that take equally long.
+    found.sort(key=lambda matrix: -min(matrix.shape) * matrix.size)
     # One that lies on one rank, as an expert's often does, need not travel.
     at_home = [[matrix] for matrix in found if matrix.holders == range(rank, rank + 1)]
     spread = [matrix for matrix in found if len(matrix.holders) > 1]
@@ -104,7 +108,7 @@ def _transform(comm: Communicator, shards: list[Shard], function: Function) -> N
             flat = matrices[0].local(rank)
             flat.view(matrix.shape).copy_(function(matrix.shard, flat.to(comm.device).view(matrix.shape)))
     rows = [shard.local.view(-1) for shard in shards if shard.local.numel() and replicas.world > 1]
-    if flats := [flat.to(comm.device) for flat in rows]:  # each element is zero on all replicas but one
+    if flats := [flat.to(comm.device) for flat in rows]:  # Each element is zero on all replicas but one.
         comm.complete(
             functools.partial(all_reduce, flats, replicas, replicas, comm.side), "the other replicas' updates"
         )

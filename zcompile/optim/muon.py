@@ -1,4 +1,4 @@
-"""`zcompile.optim.Muon`."""
+"""This module implements `zcompile.optim.Muon`."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from zcompile.tensor.subclass import covers_shard, shard_of
 
 
 class Muon(torch.optim.Muon):
-    """`torch.optim.Muon`, with each matrix orthogonalized on one rank. All ranks step it together.
+    """This optimizer is `torch.optim.Muon` with each matrix orthogonalized on one rank. All ranks step it together.
 
     It has that class's arguments, state and results, so either loads the other's state dict. It also takes parameters
     of three dimensions, such as stacked experts, each slice of which is a matrix of its own.
@@ -26,7 +26,8 @@ class Muon(torch.optim.Muon):
     _most_dimensions: float = 3
 
     def __init__(self, params: Any, *args: Any, **kwargs: Any) -> None:
-        super().__init__([torch.empty(1, 1, device="cpu")], *args, **kwargs)  # it would refuse a stack
+        # The base class would refuse a stack of matrices.
+        super().__init__([torch.empty(1, 1, device="cpu")], *args, **kwargs)
         torch.optim.Optimizer.__init__(self, params, self.defaults)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -58,7 +59,7 @@ class Muon(torch.optim.Muon):
         sharded = {shard_of(update): group for _, group, update in work if covers_shard(update)}
         matrices.transform(list(sharded), lambda shard, matrix: _orthogonalized(matrix, sharded[shard]))
         for param, group, update in work:
-            if not covers_shard(update):  # it is not sharded, or tensor parallelism has split it
+            if not covers_shard(update):  # The update is not sharded, or tensor parallelism has split it.
                 update = _orthogonalized(update, group)
             rate = float(group["lr"])
             param.mul_(1 - rate * group["weight_decay"])

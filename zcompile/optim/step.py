@@ -1,4 +1,4 @@
-"""Makes every optimizer's step one write phase, in which its arithmetic and state stay sharded."""
+"""This module makes every optimizer's step one write phase, in which its arithmetic and state stay sharded."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _Pairs = list[tuple[Tensor, ShardedParam]]
 
 @functools.cache
 def watch_optimizers() -> None:
-    """From when a model is sharded, or the "zero3" backend is used without one."""
+    """Hook into every optimizer's step. This is called once a model is sharded, or the backend is used without one."""
     register_optimizer_step_pre_hook(_before_step)  # type: ignore[arg-type]
     register_optimizer_step_post_hook(_after_step)
 
@@ -38,7 +38,10 @@ def _parameters(optimizer: Optimizer) -> list[Tensor]:
 
 
 def _is_ours(optimizer: Optimizer) -> bool:
-    """Dynamo can trace this, so that a compiled step of an unsharded model keeps its one graph."""
+    """Say whether the step needs our hooks.
+
+    Dynamo can trace this, so an unsharded model's compiled step stays one graph.
+    """
     return not compiler.is_compiling() or any(
         type(inner_of(param)) is ShardedTensor for param in _parameters(optimizer)
     )
@@ -82,7 +85,7 @@ def _enter(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) 
             _begin(runtime, weights, optimizer, frame)
 
     def outside_step(closure: Callable[[], Any]) -> Callable[[], Any]:
-        """A closure runs the model, where ranks may differ."""
+        """Wrap a closure so that it runs outside the write phase, since it runs the model, where ranks may differ."""
 
         def run() -> Any:
             for runtime in runtimes:
@@ -121,7 +124,7 @@ def _begin(runtime: Runtime, pairs: _Pairs, optimizer: Optimizer, frame: FrameTy
     runtime.sync_grads_if_needed(f"{what}, with new gradients" if runtime.has_new_grads else what)
     with compat.tensors.plain_ops():
         runtime.detach_casts([weight.shard for weight in weights])
-    # State that was loaded or made before the step is whole. Keep only the rows of it from here on.
+    # State that was loaded or made before the step is unsharded. It is sharded below, in the write phase.
     states = [state.values() for state in optimizer.state.values() if isinstance(state, dict)]
     any_whole = any([value.ndim for state in states for value in state if type(value) is Tensor])
     whole = {
@@ -139,8 +142,8 @@ def _begin(runtime: Runtime, pairs: _Pairs, optimizer: Optimizer, frame: FrameTy
             weight.shard.set_consistency(Consistency.SAME)
         weight.grad_source = None
         if weight.grad and weight.may_be_resident:
-            weight.shard.retain(None)  # it is about to be stale, and the step may need the memory
-    for value, weight in whole.items():  # in place: the optimizer may hold it elsewhere too
+            weight.shard.retain(None)  # The copy is about to be stale, and the step may need the memory.
+    for value, weight in whole.items():  # Each changes in place, since the optimizer may hold it elsewhere too.
         compat.tensors.become(
             value, wrap(shard_from(runtime, f"optimizer state for {weight.name}", value, on_host=weight.shard.on_host))
         )

@@ -1,4 +1,4 @@
-"""Refuses to step a parameter that is not sharded, if the ranks would then train apart.
+"""This module refuses to step a parameter that is not sharded, if the ranks would then train apart.
 
 Nothing of ours averages such a parameter's gradient. So what is done depends on where the parameter is:
 
@@ -29,10 +29,10 @@ from zcompile.tensor.subclass import ShardedTensor, weight_of
 
 @dataclass
 class _Record:
-    """What is known of one optimizer's unsharded parameters, by their ids."""
+    """This is what is known of one optimizer's unsharded parameters, by their ids."""
 
     placed: set[int] = field(default_factory=set)
-    compared: dict[int, str] = field(default_factory=dict)  # with a name for each
+    compared: dict[int, str] = field(default_factory=dict)  # It has a name for each parameter that is compared.
     had_gradient: set[int] = field(default_factory=set)
     steps: int = 0
 
@@ -41,7 +41,7 @@ _records: weakref.WeakKeyDictionary[Optimizer, _Record] = weakref.WeakKeyDiction
 
 
 def check(optimizer: Optimizer, params: list[Tensor], runtimes: list[Runtime]) -> None:
-    """Before a step. `runtimes` are those of its sharded parameters."""
+    """Check the optimizer's unsharded parameters before a step. `runtimes` are those of its sharded ones."""
     others = [param for param in params if type(param) is not ShardedTensor]
     plain = {id(p): p for p in others if not (compat.tensors.is_wrapper(p) or is_lazy(p)) and p.requires_grad}
     if not plain:
@@ -61,7 +61,7 @@ def check(optimizer: Optimizer, params: list[Tensor], runtimes: list[Runtime]) -
 
 
 def check_before_saving(runtime: Runtime) -> None:
-    """The ranks may have come apart since their last comparison."""
+    """Compare the unsharded parameters once more, since the ranks may have come apart since their last comparison."""
     named = [
         (param.detach(), record.compared[id(param)])
         for optimizer, record in list(_records.items())
@@ -74,7 +74,10 @@ def check_before_saving(runtime: Runtime) -> None:
 
 
 def _place(params: dict[int, Tensor], beside_sharded: bool) -> dict[int, str]:
-    """Returns those to compare. Modules do not know their parents, so this searches all live objects."""
+    """Return the parameters to compare between the ranks.
+
+    Modules do not know their parents, so this searches all live objects.
+    """
     modules = compat.frames.live_modules()
     synced = (module for module in modules if isinstance(module, nn.parallel.DistributedDataParallel))
     suspects = params.keys() - {id(param) for module in synced for param in module.parameters()}
@@ -106,7 +109,10 @@ def _has_peers() -> bool:
 def _require_alike(
     params: list[Tensor], names: list[str], runtimes: list[Runtime], among: Sequence[Runtime] = ()
 ) -> None:
-    """An optimizer with no sharded parameter may be one rank's own, so the others are not required to come."""
+    """Raise if `params` differ by rank.
+
+    An optimizer with no sharded parameter may exist on one rank, so peers need not come.
+    """
     # A runtime closes once all its weights are gone, so one of them is held for as long as the peers are asked.
     held = {
         runtime: next(iter(runtime.registry.params.values()), None) for runtime in runtimes or among or live_runtimes()
@@ -117,7 +123,7 @@ def _require_alike(
     with compat.tensors.plain_ops():
         marks = as_numbers([fingerprint([param, param.grad]) for param in params])
     what = f"stepping {names[0]}, which is not sharded"
-    # Peers that have read a gradient are waiting at its fence.
+    # Peers that have read a gradient are waiting at the gradient sync.
     if runtimes:
         runtime.sync_grads_if_needed(what)
     votes = Votes.of(same={"values": marks})

@@ -1,4 +1,5 @@
-"""Parallelism beside data parallelism: tensor parallelism here, and sequence parallelism in `sequence/`.
+"""This package holds parallelism beside data parallelism: tensor parallelism here, and sequence parallelism in
+`sequence/`.
 
 A rank's *tp rank* is its place along the mesh's "tp" dimension. Each tp rank shards its own part of the model, with a
 runtime of its own.
@@ -16,6 +17,6 @@ def register_extensions() -> None:
 
 @functools.cache
 def _tensor_parallel() -> extension.Extension:
-    from zcompile.parallel import tensor_parallel  # slow, as it imports DTensor
+    from zcompile.parallel import tensor_parallel  # The import is slow, since it brings in DTensor.
 
     return tensor_parallel

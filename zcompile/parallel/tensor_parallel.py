@@ -1,8 +1,8 @@
-"""Parameters that tensor parallelism has split: DTensors whose local part is sharded in turn.
+"""This module shards the parameters that tensor parallelism has split. They are DTensors, whose local part is sharded.
 
 Each keeps its identity, so an optimizer built earlier stays valid. The model's operators go through DTensor's own
 rules, and reach the local part as reads. An optimizer's arithmetic and norms skip those rules, which would refuse a
-list that also has parameters left whole.
+list that also has parameters that are not split.
 
 This module is the `Extension` for DTensors. It is slow to import, so that waits until a model has one.
 """
@@ -31,7 +31,7 @@ from zcompile.tensor.subclass import ShardedTensor, has_local_shard, shard_of, w
 
 
 class ShardedDTensor(DTensor):
-    __slots__ = ()  # so that a DTensor can take this class
+    __slots__ = ()  # With no slots of its own, a DTensor can take this class.
 
     @classmethod
     @compiler.disable
@@ -59,7 +59,7 @@ class ShardedDTensor(DTensor):
 
     @compiler.disable
     def full_tensor(self, *, grad_placements: Any = None) -> Tensor:
-        """The ranks that split it call this together."""
+        """Return the full value. The ranks that split it call this together."""
         return _FullTensor.apply(self, grad_placements or [Replicate()])
 
     @property  # type: ignore[override]
@@ -146,7 +146,7 @@ def adopt(wrapper: Tensor, inner: Any) -> None:
 
 @compiler.disable
 def take_gradient_now(wrapper: Any) -> None:
-    gradient.take_gradient_now(_inner(wrapper))  # one that was assigned, and differs by rank
+    gradient.take_gradient_now(_inner(wrapper))  # This takes a gradient that was assigned, and differs by rank.
     if (grad := compat.tensors.engine_grad(wrapper)) is not None:
         compat.tensors.set_engine_grad(wrapper, None)
         weight = _inner(wrapper)._weight
@@ -156,14 +156,14 @@ def take_gradient_now(wrapper: Any) -> None:
 
 
 def like(wrapper: Tensor, inner: Tensor) -> Tensor:
-    """`inner` as this rank's part of a tensor that is split as `wrapper` is."""
+    """Wrap `inner` as this rank's part of a tensor that is split as `wrapper` is."""
     return compat.distributed.dtensor_like(
         ShardedDTensor if isinstance(inner, ShardedTensor) else DTensor, wrapper, inner
     )
 
 
 def own_part(value: Tensor, wrapper: Any) -> Tensor:
-    """What lines up with the local part of `wrapper`. A plain `value` is whole."""
+    """Return the part of `value` that lines up with the local part of `wrapper`. A plain `value` is a full tensor."""
     if isinstance(value, DTensor):
         if value.placements == wrapper.placements and value.shape == wrapper.shape:
             return compat.distributed.local_of(value)
@@ -185,7 +185,7 @@ def full_tensor(wrapper: Any, inner: Tensor) -> Tensor:
 
 
 def place_part(wrapper: Any, part: LocalPart) -> LocalPart:
-    """Blocks of the local part, as blocks of the whole."""
+    """Turn blocks of the DTensor's local part into blocks of the full tensor."""
     if not is_tp_sharded(wrapper):
         return LocalPart(part.blocks, wrapper.shape)
     dim = wrapper.placements[0].dim
@@ -225,7 +225,7 @@ def _dispatch(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any])
     replace(list(bound.values()), found.append, ShardedDTensor)
     stepping = runtime_of(shard_of(compat.distributed.local_of(found[0]))).write_phase
     target = next((name for name in bound if name in operator.written), None)
-    # A plain or partial tensor that is written must get the whole result, which only DTensor's rules give.
+    # A plain or partial tensor that is written must get the full result, which only DTensor's rules give.
     if operator.pointwise and ((operator.listwise or _has_parts(bound[target])) if target else stepping):
         return _on_parts(operator, bound, len(args), target, found[0])
     return operator.call_through(bound, len(args), _as_dtensor, ShardedDTensor)
@@ -236,7 +236,7 @@ def _has_parts(tensor: Any) -> bool:
 
 
 def _layout_for(operands: Sequence[Any]) -> Tensor | None:
-    """An operand that is split as the result will be. Without one, the result is computed whole."""
+    """Return an operand that is split as the result will be. Without one, the result is computed in full."""
     shape = torch.broadcast_shapes(*(item.shape for item in operands if isinstance(item, Tensor)))
     return next((item for item in operands if _has_parts(item) and item.shape == shape), None)
 
@@ -283,7 +283,7 @@ def _norms(operator: Operator, bound: dict[str, Any], positional: int) -> Any:
 
 
 def rebuilder(wrapper: Any) -> Any:
-    """For a compiled graph, which reads the local part: the function that makes the DTensor from it."""
+    """Return the function that makes the DTensor from its local part, for a compiled graph to trace."""
     mesh = wrapper.device_mesh
     placements = wrapper.placements
     shape = wrapper.shape

@@ -1,4 +1,4 @@
-"""Graph in, graph out. Nothing here communicates, and no node's place depends on a rank's shapes or timings.
+"""This package transforms FX graphs. No pass communicates, and no node's place depends on a rank's shapes or timings.
 
 - A *marker* stands where a graph reads a weight or yields a gradient. The passes replace each with collectives.
 - The *token* is the result of a graph's `begin` node. Every collective writes to it, which fixes their order.

@@ -1,4 +1,4 @@
-"""Moves a graph's casts to 16 bits across the wire, where that changes no value.
+"""This module moves a graph's casts to 16 bits across the wire, where that changes no value.
 
 A weight that is only ever read through such a cast is cast before its all-gather. A gradient that is only a widened
 16-bit one is sent as it was computed. Under autocast, that covers the weights of all products.
@@ -30,13 +30,16 @@ def narrow_transfers(graph: fx.Graph) -> None:
 
 
 def _shares_one_cast(marker: fx.Node) -> bool:
-    """Whether it is only read through several of autocast's casts. In eager code autocast's cache makes those one."""
+    """Say whether a weight is read only through several of autocast's casts, which eager code merges in a cache."""
     by_autocast = [_is_cast(user) and compat.lowering.traced_function(user) not in _EXPLICIT for user in marker.users]
     return len(by_autocast) > 1 and all(by_autocast) and torch.is_autocast_cache_enabled()
 
 
 def _add_before_widening(graph: fx.Graph, marker: fx.Node) -> None:
-    """The gradients of a shared cast add up in 16 bits under DDP. Tracing has no cache, and widens each first."""
+    """Sum the gradients of a shared cast in 16 bits, as under DDP.
+
+    Tracing has no cast cache, and widens each one first.
+    """
     sums = []
     casts = []
     pending = [marker.all_input_nodes[0]]
@@ -99,7 +102,7 @@ def _narrow_gradient(graph: fx.Graph, marker: fx.Node) -> None:
 
 
 def _rearranges(node: fx.Node, source: fx.Node) -> bool:
-    """Whether `node` only moves the elements of `source` about, so that a cast may come before or after it."""
+    """Say whether `node` only moves the elements of `source` about, so that a cast may come before or after it."""
     if node.target is torch.ops.aten.view.dtype:
         return False
     return viewed(node) is source or node.target is torch.ops.aten.clone.default
@@ -126,7 +129,7 @@ def _infer_value(node: fx.Node) -> None:
 
 
 def _drop_cast(graph: fx.Graph, cast: fx.Node) -> None:
-    """It no longer changes the dtype. One that also packs a strided view, or that the caller gets, stays as a copy."""
+    """Remove a cast that no longer changes the dtype. It stays as a copy if it changes strides or is returned."""
     source = cast.all_input_nodes[0]
     is_returned = any(graph.output_node() in alias.users for alias in aliases(cast))
     if cast.meta["val"].stride() == source.meta["val"].stride() and not is_returned:

@@ -1,4 +1,4 @@
-"""Estimates a scheduled graph's compute and live memory between its collectives, for the planner.
+"""This module estimates a scheduled graph's compute and live memory between its collectives, for the planner.
 
 The figures depend on this rank's shapes. They change no node's place, and are only read at run time.
 """
@@ -33,7 +33,7 @@ def write_costs(graph: fx.Graph, plan: Plan) -> fx.Graph:
             sizes = _Sizes(graph)
             rows = _rows(graph, _storage(graph, plan.fuses), sizes)
             inputs = list(sizes.inputs.values())
-        except Exception:  # a poor estimate costs speed, and a failed compile the job
+        except Exception:  # A poor estimate only costs speed, but a failed compile would end the job.
             _log.warning("A graph's memory and compute cannot be estimated, so the plan omits them.", exc_info=True)
             rows = [_Row() for node in graph.nodes if node.target in _EDGES]
             inputs = []
@@ -48,7 +48,7 @@ def _zero() -> Polynomial:
 
 @dataclass
 class _Row:
-    """A `Cost`, before the sizes are known."""
+    """A `_Row` is a `Cost` whose sizes are still symbolic."""
 
     memory: Polynomial = field(default_factory=_zero)
     flops: Polynomial = field(default_factory=_zero)
@@ -61,7 +61,10 @@ class _Row:
 
 
 class _Sizes:
-    """Turns symbolic sizes into polynomials in the graph's inputs. Any other factor counts at its present value."""
+    """This class turns symbolic sizes into polynomials in the graph's inputs.
+
+    Any other factor counts at its present value.
+    """
 
     def __init__(self, graph: fx.Graph) -> None:
         values = ((node, node.meta.get("val")) for node in graph.find_nodes(op="placeholder"))
@@ -98,7 +101,7 @@ class _Sizes:
 
 
 def _storage(graph: fx.Graph, fuses: bool) -> dict[fx.Node, set[fx.Node]]:
-    """For each node, the nodes whose memory is read to get its value. One that is fused away has none of its own."""
+    """Map each node to the nodes whose memory holds its value. A node that is fused away has no memory of its own."""
     stored: dict[fx.Node, set[fx.Node]] = {}
     for node in graph.nodes:
         if source := viewed(node):
@@ -135,7 +138,7 @@ def _rows(graph: fx.Graph, stored: dict[fx.Node, set[fx.Node]], sizes: _Sizes) -
     arrived: dict[fx.Node, int] = {}
 
     def counts(node: fx.Node) -> bool:
-        """A backward graph frees its inputs. Weights are the planner's to count."""
+        """Say whether a node's memory counts. A backward graph frees its inputs, and the planner counts the weights."""
         return backward if node.op == "placeholder" else node.target is not library.take
 
     for node in graph.nodes:
@@ -143,7 +146,7 @@ def _rows(graph: fx.Graph, stored: dict[fx.Node, set[fx.Node]], sizes: _Sizes) -
             _add(live, _bytes(node, sizes))
         if node.op != "call_function":
             continue
-        if node.target is library.reduce_scatter:  # so are gradients, once they are sent
+        if node.target is library.reduce_scatter:  # The planner also counts gradients once they are sent.
             for owner in filter(counts, ends.pop(node, ())):
                 _add(live, _bytes(owner, sizes), -1)
         if node.target in _EDGES:
@@ -167,7 +170,7 @@ def _rows(graph: fx.Graph, stored: dict[fx.Node, set[fx.Node]], sizes: _Sizes) -
 
 
 def _bytes(node: fx.Node, sizes: _Sizes) -> Polynomial:
-    """Each result of an operator that has several is counted at the node that picks it out."""
+    """Return the size of a node's result. With several results, each is counted at the node that selects it."""
     value = base(node).meta.get("val")
     return sizes.polynomial(value.numel() * value.dtype.itemsize if isinstance(value, Tensor) else 0)
 
@@ -187,13 +190,14 @@ def _flops(node: fx.Node, sizes: _Sizes) -> Polynomial:
         args, kwargs = fx.map_arg((node.args, node.kwargs), lambda source: source.meta["val"])
         with compat.lowering.without_guards():
             return sizes.polynomial(formula(*_ungrouped(node, args), **kwargs, out_val=node.meta["val"]))
-    except Exception:  # formulas come from torch and from any library, and many refuse what their operator takes
+    # The formulas come from torch and from other libraries, and many refuse arguments that their operator takes.
+    except Exception:
         _log.info("The formula for the operations of %s failed, so the plan omits them.", node.target, exc_info=True)
         return {}
 
 
 def _ungrouped(node: fx.Node, args: Any) -> list[Any]:
-    """Attention's formulas take shapes, and in torch 2.11 need as many heads of keys and values as of queries."""
+    """Return attention's arguments with one key head for each query head, which the formulas of torch 2.11 need."""
     if not name_of(node).startswith("_scaled_dot_product_"):
         return list(args)
     assert isinstance(node.target, compat.tensors.OpOverload)

@@ -1,4 +1,4 @@
-"""Fixes the place of each exchange of a split sequence among a graph's own collectives."""
+"""This module fixes the place of each exchange of a split sequence among a graph's other collectives."""
 
 from __future__ import annotations
 
@@ -10,7 +10,10 @@ from zcompile.passes.plan import Plan
 
 
 def order_exchanges(graph: fx.Graph, plan: Plan) -> fx.Graph:
-    """One that reads the token stays between the two that write it. NCCL needs that order to be alike on a group."""
+    """Make each exchange read the token, so that it keeps its place.
+
+    NCCL needs the same order on all ranks of a group.
+    """
     for begin in calls(graph, library.begin):
         for exchange in calls(graph, library.exchange):
             exchange.update_arg(2, begin)

@@ -1,4 +1,4 @@
-"""Groups weights into buckets by order of use, and gathers each bucket just before its first use."""
+"""This module groups weights into buckets by order of use, and gathers each bucket just before its first use."""
 
 from __future__ import annotations
 
@@ -17,7 +17,8 @@ from zcompile.planning.buckets import Cutter
 class _Bucket:
     first_use: fx.Node
     nbytes: int = 0
-    uses: dict[int, list[tuple[fx.Node, fx.Node]]] = field(default_factory=dict)  # weight -> (marker, reader)
+    # This maps each weight to its pairs of marker and reader.
+    uses: dict[int, list[tuple[fx.Node, fx.Node]]] = field(default_factory=dict)
 
 
 def place_gathers(graph: fx.Graph, plan: Plan) -> fx.Graph:
@@ -33,7 +34,8 @@ def _buckets(graph: fx.Graph, found: list[fx.Node], plan: Plan) -> list[_Bucket]
     position = positions(graph)
     uses = [(marker, reader) for marker in found for reader in dict.fromkeys(readers(marker))]
     buckets: list[_Bucket] = []
-    held: dict[int, tuple[_Bucket, int]] = {}  # weight -> its bucket, and the bytes gathered up to its last use
+    # This maps each gathered weight to its bucket, and to the bytes gathered up to its last use.
+    held: dict[int, tuple[_Bucket, int]] = {}
     cutter = Cutter(plan.buckets.nbytes, capped=True, riders=True)
     total = 0
     for marker, reader in sorted(uses, key=lambda use: (position[use[1]], use[0].args[1])):
@@ -69,14 +71,15 @@ def _gather(graph: fx.Graph, bucket: _Bucket) -> None:
             for source in reader.all_input_nodes:
                 if base(source) is marker:
                     reader.replace_input_with(source, _copy_views(graph, source, reader, copies))
-            if reader.op == "output":  # the weight may be only lent, and Inductor drops the model's own `clone`
+            # The gathered weight may be reused after the graph, and Inductor drops the model's `clone`.
+            if reader.op == "output":
                 for source in [source for source in reader.all_input_nodes if base(source) is weight]:
                     with graph.inserting_before(reader):
                         reader.replace_input_with(source, add_copy(graph, source))
 
 
 def _copy_views(graph: fx.Graph, node: fx.Node, reader: fx.Node, copies: dict[fx.Node, fx.Node]) -> fx.Node:
-    """The same chain of views as `node`, over this gather of the weight."""
+    """Repeat the chain of views that leads to `node`, on this gather of the weight."""
     if node not in copies:
         source = viewed(node)
         assert source is not None

@@ -1,4 +1,4 @@
-"""Marks where a graph reads each weight and yields each gradient, in a form that AOTAutograd can split.
+"""This module marks where a graph reads each weight and yields each gradient, in a form that AOTAutograd can split.
 
 The graph gets two new inputs in place of its parameters: a `handle` that names them, and an `anchor` that autograd
 links to them. The markers never run: scheduling replaces them.
@@ -59,7 +59,7 @@ def _parameter(
 ) -> Tensor:  # fmt: skip
     if not trainable:
         return _read(handle, index, anchor.device, size, stride, dtype)
-    with torch.enable_grad():  # a parameter requires grad also where its first use is under no_grad
+    with torch.enable_grad():  # A parameter requires grad even if its first use is under no_grad.
         return _Tracked.apply(anchor, handle, index, sum_dtype, size, stride, dtype)
 
 
@@ -72,19 +72,20 @@ library.impl("parameter", _parameter, "CompositeImplicitAutograd")
 
 
 class Param(NamedTuple):
-    """A sharded parameter among the inputs of Dynamo's graph."""
+    """A `Param` is a sharded parameter among the inputs of Dynamo's graph."""
 
     position: int
-    like: Tensor  # has its geometry
+    like: Tensor  # This tensor has the parameter's shape, strides and dtype.
     sum_dtype: torch.dtype
     trainable: bool
-    rebuild: Callable[[Tensor], Tensor] | None  # makes the wrapper that the model holds, if it holds one
+    # This rebuilds the wrapper tensor that the model holds, if it holds one.
+    rebuild: Callable[[Tensor], Tensor] | None
 
 
 def mark_parameters(
     graph_module: fx.GraphModule, params: Sequence[Param], anchor: Tensor, handle: Tensor
 ) -> fx.GraphModule:
-    """A copy of Dynamo's graph that takes `anchor` and `handle`, and then its inputs other than `params`."""
+    """Return a copy of Dynamo's graph that takes `anchor` and `handle`, and then its inputs other than `params`."""
     marked = compat.dynamo.copy_graph(graph_module)
     graph = marked.graph
     inputs = graph.find_nodes(op="placeholder")
@@ -108,7 +109,7 @@ def mark_parameters(
 
 
 def _outside_transforms(graph: fx.Graph) -> dict[fx.Node, fx.Node]:
-    """For each node itself, or the start of the outermost `torch.func` transform that it is in."""
+    """Map each node to itself, or to the start of the outermost `torch.func` transform around it."""
     starts = {}
     depth = 0
     start = None

@@ -1,4 +1,4 @@
-"""Small tools on FX nodes that the passes share."""
+"""This module has small tools for FX nodes that the passes share."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ def add_copy(graph: fx.Graph, source: fx.Node) -> fx.Node:
 
 
 def nbytes(node: fx.Node) -> int:
-    """The size of a weight or a gradient, which is never symbolic."""
+    """Return the size of a weight or a gradient, which is never symbolic."""
     value: Tensor = node.meta["val"]
     return int(value.numel()) * value.dtype.itemsize
 
@@ -56,14 +56,14 @@ def name_of(node: fx.Node) -> str:
 
 
 def is_pointwise(node: fx.Node) -> bool:
-    """Whether Inductor can fuse it into whatever reads it."""
+    """Say whether Inductor can fuse `node` into the nodes that read it."""
     return isinstance(node.target, compat.tensors.OpOverload) and (
         torch.Tag.pointwise in node.target.tags or name_of(node) in _CHEAP
     )
 
 
 def viewed(node: fx.Node) -> fx.Node | None:
-    """The node whose memory `node` shares."""
+    """Return the node whose memory `node` shares."""
     source = node.args[0] if node.op == "call_function" and node.args else None
     if not isinstance(source, fx.Node):
         return None
@@ -76,14 +76,14 @@ def viewed(node: fx.Node) -> fx.Node | None:
 
 
 def base(node: fx.Node) -> fx.Node:
-    """The node that owns the memory of `node`."""
+    """Return the node that owns the memory of `node`."""
     while source := viewed(node):
         node = source
     return node
 
 
 def aliases(node: fx.Node) -> Iterator[fx.Node]:
-    """`node` and all views of it."""
+    """Yield `node` and all views of it."""
     yield node
     for user in node.users:
         if viewed(user) is node:
@@ -91,16 +91,17 @@ def aliases(node: fx.Node) -> Iterator[fx.Node]:
 
 
 def readers(node: fx.Node) -> list[fx.Node]:
-    """The nodes that need the memory of `node`."""
+    """Return the nodes that need the memory of `node`."""
     return [user for alias in aliases(node) for user in alias.users if viewed(user) is not alias]
 
 
 def token_node(graph: fx.Graph, handle: fx.Node) -> fx.Node:
-    """The graph's one `begin` node, made if there is none yet."""
+    """Return the graph's one `begin` node, and create it if there is none yet."""
     for node in calls(graph, library.begin):
         return node
     first = next(node for node in graph.nodes if node.op != "placeholder")
-    for node in [node for node in graph.nodes if node.op == "placeholder"]:  # Inductor may put constants among them
+    # Inductor may put constants among the inputs.
+    for node in [node for node in graph.nodes if node.op == "placeholder"]:
         first.prepend(node)
     with graph.inserting_before(first):
         with compat.tensors.fake_mode_of(handle.meta["val"]):

@@ -1,4 +1,4 @@
-"""Numbers a graph's collectives and waits, and lists them in its `begin` node for the ranks to compare."""
+"""This module numbers a graph's collectives and waits, and lists them in its `begin` node for the ranks to compare."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The figures that a schedule follows from."""
+"""This module holds the settings that the passes schedule a graph by."""
 
 from dataclasses import dataclass
 
@@ -8,5 +8,6 @@ from zcompile.planning.buckets import Buckets
 @dataclass(frozen=True)
 class Plan:
     buckets: Buckets
-    fuses: bool = False  # whether the compiler fuses pointwise operators, whose results then take no memory
-    selective: bool = False  # whether the graph saves only its dear results. See `selective.py`.
+    fuses: bool = False  # This says whether the compiler fuses pointwise operators, whose results then take no memory.
+    # This says whether the graph saves only results that are expensive to recompute. See `selective.py`.
+    selective: bool = False

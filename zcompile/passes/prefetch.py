@@ -1,4 +1,4 @@
-"""Starts each gather some buckets ahead of its wait, so that it overlaps the compute in between."""
+"""This module starts each gather some buckets ahead of its wait, so that it overlaps the compute in between."""
 
 from __future__ import annotations
 
@@ -18,6 +18,6 @@ def prefetch(graph: fx.Graph, plan: Plan) -> fx.Graph:
     for number, (gather, start) in enumerate(zip(gathers, starts)):
         if start > 1:
             waits[start - 1].prepend(gather)
-        else:  # those that are due by the first wait start with the graph
+        else:  # The gathers that are due by the first wait start with the graph.
             (gathers[number - 1] if number else gather.all_input_nodes[0]).append(gather)
     return graph

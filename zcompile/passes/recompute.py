@@ -1,4 +1,6 @@
-"""Keeps the partitioner from saving a whole weight, or anything computed from weights alone, for the backward pass."""
+"""This module keeps the partitioner from saving an unsharded weight, or anything computed from weights alone, for the
+backward pass.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +16,7 @@ from zcompile.passes import markers
 
 
 def recompute_weights(joint: fx.Graph) -> set[fx.Node]:
-    """Returns the nodes that are computed from weights alone."""
+    """Mark the nodes that are computed from weights alone for recomputation, and return them."""
     derived: set[fx.Node] = set()
     constant: set[fx.Node] = set()
     late: set[fx.Node] = set()
@@ -23,7 +25,7 @@ def recompute_weights(joint: fx.Graph) -> set[fx.Node]:
         if node.target is markers.weight:
             derived.add(node)
         elif node.target is markers.gradient or (node.op == "call_function" and late.intersection(inputs)):
-            late.add(node)  # a constant gradient would otherwise be sent in the forward pass
+            late.add(node)  # A constant gradient would otherwise be sent in the forward pass.
         elif _is_repeatable(node) and all(
             source in derived or source in constant or _is_size(source) for source in inputs
         ):
@@ -36,7 +38,10 @@ def recompute_weights(joint: fx.Graph) -> set[fx.Node]:
 
 
 def save_what_reads(written: fx.Node, among: Container[fx.Node]) -> None:
-    """Left alone, the partitioner may compute them again in the backward pass, from the buffer's new value."""
+    """Save the results that read a `written` buffer.
+
+    The partitioner could otherwise recompute them from its new value.
+    """
     for node in written.users:
         if node in among and isinstance(node.target, compat.tensors.OpOverload) and not node.is_impure():
             if node.target.is_view:

@@ -1,4 +1,6 @@
-"""Groups gradients into buckets in the order they are computed, and reduces each bucket as soon as it is ready."""
+"""This module groups gradients into buckets in the order they are computed, and reduces each bucket as soon as it is
+ready.
+"""
 
 from __future__ import annotations
 
@@ -47,7 +49,10 @@ def _hoist(marker: fx.Node, position: dict[fx.Node, int], token: fx.Node) -> Non
 
 
 def _unshared(graph: fx.Graph, marker: fx.Node) -> fx.Node:
-    """The gradient is sent from where it lies after the node has returned, so nothing else may use that memory."""
+    """Return a gradient that nothing else reads, copying it if needed.
+
+    It is sent in place after its node has returned.
+    """
     grad = marker.all_input_nodes[0]
     if base(grad).op == "call_function" and set(readers(base(grad))) == {marker}:
         return grad
@@ -55,7 +60,7 @@ def _unshared(graph: fx.Graph, marker: fx.Node) -> fx.Node:
 
 
 def _drop_markers(graph: fx.Graph, found: list[fx.Node]) -> None:
-    """Autograd summed the markers' results as the anchor's gradient. It needs none."""
+    """Remove the markers. Autograd summed their results as the anchor's gradient, which nothing needs."""
     doomed = set(found)
     pending = list(found)
     while pending:

@@ -1,4 +1,4 @@
-"""Releases each gathered weight after its last use."""
+"""This module releases each gathered weight after its last use."""
 
 from __future__ import annotations
 
@@ -12,7 +12,10 @@ from zcompile.passes.plan import Plan
 
 
 def place_releases(graph: fx.Graph, plan: Plan) -> fx.Graph:
-    """Weights that are last used between the same two waits share a node, which leaves the compiler free to fuse."""
+    """Insert the release nodes.
+
+    Weights last used between the same two waits share one, so that the compiler can fuse.
+    """
     position = positions(graph)
     waits = calls(graph, library.wait)
     edges = [position[wait] for wait in waits]

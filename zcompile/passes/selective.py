@@ -1,4 +1,6 @@
-"""Under `activations="auto"`: a block saves only its dear results, and the plan may drop its products too.
+"""This module implements selective recomputation for `activations="auto"`.
+
+A block saves only results that are expensive to recompute, and the plan may drop its matrix products too.
 
 Pointwise operators and views are always computed again in the backward pass, where they fuse with their readers. So
 what is left to save is the block's input, attention's result, and the products with weights. Each of those products
@@ -23,7 +25,7 @@ _PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
 
 
 def recompute_cheap_operators(joint: fx.Graph, from_weights: set[fx.Node]) -> None:
-    """`from_weights` are the nodes that are computed from weights alone."""
+    """Mark cheap operators for recomputation. `from_weights` are the nodes that are computed from weights alone."""
     weights = calls(joint, markers.weight)
     if not weights or any(compat.lowering.is_in_checkpoint(node) for node in joint.nodes):
         return  # A checkpoint in the graph has decided already.
@@ -54,7 +56,7 @@ def recompute_cheap_operators(joint: fx.Graph, from_weights: set[fx.Node]) -> No
 
 
 def _is_cheap(node: fx.Node) -> bool:
-    """A mask is not, since it is smaller than what it is made from. Nor is what a random operator has drawn."""
+    """Say whether to recompute `node`. A mask is saved, being smaller than its inputs, and so is a random result."""
     value = node.meta.get("val")
     if node.target is operator.getitem or viewed(node):
         return base(node) is not node

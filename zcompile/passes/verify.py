@@ -1,4 +1,4 @@
-"""Checks a scheduled graph, from its nodes and its schedule alone."""
+"""This module checks a scheduled graph, from its nodes and its schedule alone."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from zcompile.planning.schedule import parse_schedule
 
 
 class ScheduleError(RuntimeError):
-    """A pass made a graph that would compute a wrong result, or hold weights for too long."""
+    """This error says that a pass made a graph that would compute a wrong result, or hold weights for too long."""
 
 
 def verify(graph: fx.Graph, plan: Plan) -> fx.Graph:

@@ -1,4 +1,4 @@
-"""Pure decisions, from numbers alone. It knows no sharded tensor and no rank, and never communicates.
+"""This package makes decisions from numbers alone. It knows no sharded tensor and no rank, and never communicates.
 
 - A *trace* is one recorded training step, as a list of events. A *plan* is the `Decisions` made from it: each
   weight's `ReshardPolicy`, which reductions are deferred, the prefetch depth, and each block's `Activations`.

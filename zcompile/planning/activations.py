@@ -1,4 +1,4 @@
-"""What a recorded step would have been, had its blocks done something else with their activations."""
+"""This module predicts a recorded step under other choices of which activations to keep, recompute or offload."""
 
 from __future__ import annotations
 
@@ -10,34 +10,37 @@ from typing import NamedTuple
 
 from zcompile.planning.trace import Activations, BlockCall, Event, HardwareProfile, Trace
 
-Upgrade = tuple[int, Activations]  # a block, and a mode that takes more memory than the one before
+Upgrade = tuple[int, Activations]  # An upgrade is a block, and a mode that takes more memory than its previous one.
 
 
 class _Span(NamedTuple):
-    """A call of a block. Its points are indices of events."""
+    """A `_Span` is one call of a block. Its fields are indices of events."""
 
     call: BlockCall
     start: int
     stop: int
-    resumed: int | None  # where its backward pass begins, if it has one
-    prefetched: int  # where an offloaded input comes back: a block before that
+    resumed: int | None  # Its backward pass begins here, if it has one.
+    prefetched: int  # An offloaded input comes back here, one block before its backward pass.
 
 
 def with_activations(trace: Trace, modes: Mapping[int, Activations] | None) -> Trace:
-    """A block that `modes` leaves out takes its least. With None, each does what it did."""
+    """Return `trace` as it would be under `modes`.
+
+    A block that `modes` omits takes its least memory. With None, each block keeps the mode that it was recorded in.
+    """
     spans = _spans(trace.events)
     events = trace.events
     if not spans:
         return trace
     changes = [0] * (len(events) + 1)
     repeated = dict[int, _Span]()
-    multiplied: dict[int, BlockCall] = {}  # by the event at which its products are computed again
+    multiplied: dict[int, BlockCall] = {}  # The key is the event at which the block's products are recomputed.
     for span in spans:
         call = span.call
         mode = call.mode if modes is None else call.under(modes)
         saved = call.held(mode) - call.held(call.mode)
         inputs = call.input * ((call.mode is Activations.OFFLOAD) - (mode is Activations.OFFLOAD))
-        if span.resumed is None:  # nothing says when its result was dropped
+        if span.resumed is None:  # Nothing says when its result was dropped.
             changes[span.stop] += max(saved + inputs, 0)
             continue
         changes[span.stop] += saved + inputs
@@ -63,7 +66,11 @@ def with_activations(trace: Trace, modes: Mapping[int, Activations] | None) -> T
 
 
 def upgrades(trace: Trace, hardware: HardwareProfile) -> list[Upgrade]:
-    """Best first. No block keeps its activations while another is offloaded, since an input is so much smaller.
+    """Return the ways to spend memory on activations, best first.
+
+    No block keeps its activations while another is offloaded, since an input is much smaller. No block keeps its matrix
+    products while another is fully recomputed, since they take most of its memory and less of its time. Upgrades are
+    ranked by time saved for each byte. Among equals, later blocks come first, since their activations are freed sooner.
 
     Nor does one keep its products while another runs again whole: they are most of its memory, and less of its time.
     Keeping is ranked by the time that it saves for each byte. Of equals the last come first: theirs stay shortest.
@@ -78,7 +85,7 @@ def upgrades(trace: Trace, hardware: HardwareProfile) -> list[Upgrade]:
             nbytes[span.call.block] += span.call.saved
 
     def worth(block: int) -> float:
-        return float(f"{seconds[block] / max(nbytes[block], 1):.1e}")  # rounded, so that equal blocks tie
+        return float(f"{seconds[block] / max(nbytes[block], 1):.1e}")  # The figure is rounded so that equal blocks tie.
 
     at_home = [(block, Activations.RECOMPUTE) for block, call in calls.items() if call.least is Activations.OFFLOAD]
     ranked = sorted(calls, key=worth, reverse=True)
@@ -95,7 +102,7 @@ def _spans(events: list[Event]) -> list[_Span]:
     before = dict(zip(resumed[1:], resumed))
     spans = []
     for call, (start, *rest) in points.items():
-        if rest and not events[start].backward:  # it neither raised, nor ran in the step before
+        if rest and not events[start].backward:  # The call neither raised, nor ran in the previous step.
             back = rest[1] if len(rest) > 1 else None
             early = before.get(back or 0, 0)
             spans.append(_Span(call, start, rest[0], back, early if early > rest[0] else back or 0))

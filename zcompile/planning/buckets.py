@@ -1,4 +1,4 @@
-"""Buckets: how large they are, how many are in flight, and where one ends and the next begins."""
+"""This module decides how large buckets are, how many are in flight, and where each one ends."""
 
 from __future__ import annotations
 
@@ -16,13 +16,15 @@ _MAX_BLOCK_BYTES = 2**30
 
 class Buckets(NamedTuple):
     nbytes: int
-    gradient_bytes: int  # a compiled graph sends its gradients once it has this many
-    prefetch_depth: int  # the fewest in flight beside the one in use
-    reuse_distance: int  # a weight stays gathered for a later use that is at most this many bytes away
+    gradient_bytes: int  # A compiled graph sends its gradients once it has this many bytes of them.
+    prefetch_depth: int  # At least this many buckets are in flight besides the one in use.
+    reuse_distance: int  # A weight stays gathered for a later use that is at most this many bytes away.
 
 
 class Cutter:
-    """Cuts a stream of tensors into buckets, given one size at a time. Everything that makes buckets asks it.
+    """This class cuts a stream of tensors into buckets, given one size at a time.
+
+    Everything that makes buckets asks it.
 
     A bucket ends once it has `nbytes`; or, if it is `capped`, before the tensor that would take it past them. With
     `riders`, small tensors ride along with their neighbours, so that a bias or a norm never starts a bucket.
@@ -32,14 +34,17 @@ class Cutter:
         self._nbytes = nbytes
         self._capped = capped
         self._riders = riders
-        self.filled: int | None = None  # None before the first tensor
+        self.filled: int | None = None  # This is None before the first tensor.
 
     @property
     def full(self) -> bool:
         return self.filled is not None and self.filled >= self._nbytes
 
     def add(self, nbytes: int, apart: bool = False) -> bool:
-        """Whether this tensor starts a bucket, as it must if it is to be `apart` from those before it."""
+        """Add a tensor, and say whether it starts a new bucket.
+
+        It always does if it must be `apart` from those before it.
+        """
         filled = self.filled
         if filled is None or apart:
             starts = True
@@ -64,7 +69,7 @@ def cut(items: Sequence[_Item], sizes: Sequence[int], nbytes: int) -> list[list[
 def choose_buckets(
     model_bytes: int, block_bytes: int, hardware: HardwareProfile, limit: int | None, launches: bool
 ) -> Buckets:
-    """Where each collective `launches` a kernel, a bucket is one repeated block, and fewer of them are in flight.
+    """Choose the bucket sizes. If each collective `launches` a kernel, a bucket is one block, and fewer are in flight.
 
     The reuse distance covers a block, so that its recomputation and its backward pass share a gather.
     """
@@ -80,7 +85,7 @@ def least_depth(launches: bool) -> int:
 
 
 def bucket_bytes(model_bytes: int, hardware: HardwareProfile, limit: int | None) -> int:
-    """A small part of the model; or larger, if the link's latency calls for it and the budget hardly notices.
+    """Return a bucket size: a small part of the model, or more if the link's latency needs it and the budget allows.
 
     The link's figure is rounded far, because a new bucket size means compiling again.
     """

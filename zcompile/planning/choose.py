@@ -1,4 +1,4 @@
-"""Spends a memory budget on whatever saves the most time: communication, or recomputation."""
+"""This module spends a memory budget on whatever saves the most time: communication, or recomputation."""
 
 from __future__ import annotations
 
@@ -14,22 +14,22 @@ from zcompile.planning.activations import upgrades, with_activations
 from zcompile.planning.simulate import Simulation, Stretch, Timeline
 from zcompile.planning.trace import Activations, Decisions, HardwareProfile, ReshardPolicy, Trace, least
 
-MARGIN = 1.03  # on a predicted peak, for what the profile does not see
+MARGIN = 1.03  # A predicted peak is multiplied by this, to cover what the profile does not see.
 _WORTH_MORE_TRAFFIC = 0.995  # A plan that sends more bytes must take at most this share of the time.
-_DEPTHS = (1, 2, 4, 8)  # times the least
+_DEPTHS = (1, 2, 4, 8)  # These are multiples of the least prefetch depth.
 
 
 class _Offer(NamedTuple):
-    """Memory over some stretches of the step, in return for one transfer less in each."""
+    """An `_Offer` trades memory over some stretches of the step for one transfer less in each stretch."""
 
     weight: int
-    keep: ReshardPolicy | None  # None to hold its gradient
+    keep: ReshardPolicy | None  # None means that the offer is to defer the weight's gradient.
     nbytes: int
     stretches: list[Stretch]
 
 
 def floor(trace: Trace, prefetch_depth: int | None = None) -> Decisions:
-    """The plan that needs least memory."""
+    """Return the plan that needs least memory."""
     floors = {weight: least(sizes.stage) for weight, sizes in trace.sizes.items()}
     keep = {weight: keep for weight, (keep, _) in floors.items()}
     return Decisions(
@@ -42,7 +42,7 @@ def smallest_budget(trace: Trace, hardware: HardwareProfile) -> int:
 
 
 def choose(trace: Trace, hardware: HardwareProfile, limit: int) -> Decisions:
-    """The fastest plan found within `limit`, or the floor if none fits.
+    """Return the fastest plan found within `limit`, or the floor if none fits.
 
     Keeping a weight saves time only if its gather is exposed. So blocks take all the memory that they can, and then
     less and less of it, for as long as the weights might make better use of that.
@@ -71,7 +71,10 @@ def choose(trace: Trace, hardware: HardwareProfile, limit: int) -> Decisions:
 
 
 def _choose_for_weights(simulation: Simulation, room: int) -> tuple[Decisions, Timeline | None]:
-    """Holding a gradient saves a reduction, but the device must add to it whole. On a fast link that takes longer."""
+    """Choose which weights to retain and which gradients to defer.
+
+    Deferring saves a reduction, but the device must add to the unsharded gradient. On a fast link that takes longer.
+    """
     offers = _offers(simulation)
     best, fastest = _choose_depth(simulation, offers, room)
     gradients = [offer for offer in offers if offer.keep is None and offer.weight in best.defer_reduce]
@@ -97,7 +100,7 @@ def _choose_depth(simulation: Simulation, offers: list[_Offer], room: int) -> tu
 
 
 def _offers(simulation: Simulation) -> list[_Offer]:
-    """Best first. A byte kept saves a byte of traffic each time, so the shorter the stretches, the better."""
+    """Return the offers, best first. Each retained byte saves a byte of traffic, so shorter stretches are better."""
     sizes = simulation.trace.sizes
 
     def for_weights() -> Iterator[_Offer]:
@@ -118,7 +121,7 @@ def _offers(simulation: Simulation) -> list[_Offer]:
     lengths = dict[int, float]()
     for offer in (*for_weights(), *for_gradients()):
         length = sum(stop - start for start, stop in offer.stretches) / len(offer.stretches)
-        if offer.keep:  # keeping a weight until it is written builds on keeping it until backward
+        if offer.keep:  # Retaining a weight until it is written builds on retaining it until backward.
             length = lengths[offer.weight] = max(length, lengths.get(offer.weight, 0))
         if not sizes[offer.weight].frugal:
             ranked.append((length, offer))

@@ -1,4 +1,7 @@
-"""Predicts a job that has not started, from one recorded step of its model. It also searches for a job that fits."""
+"""This module predicts a job that has not started, from one recorded step of its model.
+
+It also searches for a job that fits.
+"""
 
 from __future__ import annotations
 
@@ -38,7 +41,7 @@ _TILE_TOKENS = 1024
 
 @dataclass(frozen=True)
 class Job:
-    """Its fields are the flags of `zcompile plan`. Trained weights are float32, and frozen ones have `dtype`."""
+    """A `Job` has the flags of `zcompile plan` as fields. Trained weights are float32, and frozen ones have `dtype`."""
 
     ranks: int
     length: int
@@ -61,18 +64,19 @@ class Job:
     quantize: str | None = None
 
     def as_recorded(self) -> Job:
-        """Without what needs no recording of its own."""
+        """Return the job to record, without the options that can be predicted from another recording."""
         return dataclasses.replace(self, activations="keep", offload=None, optimizer="adamw", quantize=None)
 
 
 class Recording(NamedTuple):
-    """A step with no optimizer, of a model that is all in the job's dtype."""
+    """A `Recording` is one step with no optimizer, of a model that is all in the job's dtype."""
 
     trace: Trace
-    resident: int  # bytes that were live before it, and so are in each event's figure
-    trained: int  # the elements of this rank's shards
+    resident: int  # These bytes were live before the step, so each event's figure includes them.
+    trained: int  # This is the number of trainable elements in this rank's shards.
     frozen: int
-    linear: dict[int, int]  # the same for each frozen weight that would be quantized, by its id
+    # This has the number of local elements of each frozen weight that would be quantized, by its id.
+    linear: dict[int, int]
 
 
 class Prediction:
@@ -110,8 +114,9 @@ class Prediction:
         sizes |= {
             w: dataclasses.replace(sizes[w], gathered=int(sizes[w].gathered * shrink)) for w in sizes.keys() & packed
         }
-        decoded = max(packed.values(), default=0) * world * narrow  # one weight at a time, for its product
-        if packed:  # buckets follow the size of a block, which is nearly all such weights
+        # One weight is dequantized at a time, for its product.
+        decoded = max(packed.values(), default=0) * world * narrow
+        if packed:  # Buckets follow the size of a block, which consists almost entirely of such weights.
             scaled = {name: int(getattr(trace, name) * shrink) for name in ("bucket_bytes", "reuse_distance")}
             trace = dataclasses.replace(trace, **scaled)  # type: ignore[arg-type]
         least, most = _MODES[job.activations]
@@ -128,12 +133,12 @@ class Prediction:
         return smallest_budget(self.trace, self.hardware)
 
     def plan(self, limit: int | None) -> tuple[Decisions, Simulation]:
-        """With no `limit`, the one that needs least memory."""
+        """Return the best plan within `limit`. With no limit, return the plan that needs least memory."""
         decisions = floor(self.trace) if limit is None else choose(self.trace, self.hardware, limit)
         return decisions, Simulation(with_activations(self.trace, decisions.activations), self.hardware)
 
     def parts(self, limit: int | None) -> dict[str, int]:
-        """Of the peak. Buffers are whole weights, and gradients on their way."""
+        """Split the peak memory into parts. "Buffers" are unsharded weights, and gradients in flight."""
         decisions, simulation = self.plan(limit)
         timeline = simulation.run(decisions)
         index = timeline.memory.index(timeline.peak)
@@ -152,7 +157,10 @@ Predict = Callable[[Job], Prediction]
 
 
 def longest_sequence(job: Job, memory: int, predict: Predict, most: int) -> int:
-    """Up to `most`, and to within 2%; or 0. The peak is nearly a straight line in the length, so few guesses do."""
+    """Return the longest sequence that fits, up to `most` and to within 2%, or 0 if none does.
+
+    The peak is nearly linear in the length, so few guesses are needed.
+    """
 
     def excess(length: int) -> int:
         return predict(dataclasses.replace(job, length=length)).smallest_budget - memory
@@ -175,7 +183,7 @@ def longest_sequence(job: Job, memory: int, predict: Predict, most: int) -> int:
 
 
 def cheapest_options(job: Job, memory: int, predict: Callable[[Job], Prediction | None]) -> Job | None:
-    """Adds options in the order of the time that they cost until the job fits, and then drops those it can do without.
+    """Add options in order of the time that they cost until the job fits, and then drop those that it does not need.
 
     `predict` gives None for options that the model cannot have.
     """

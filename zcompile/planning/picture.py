@@ -1,4 +1,4 @@
-"""A predicted step as an SVG picture: compute and transfers above, memory below."""
+"""This module draws a predicted step as an SVG picture, with compute and transfers above and memory below."""
 
 from __future__ import annotations
 
@@ -24,7 +24,8 @@ def draw(path: str | os.PathLike[str], trace: Trace, timeline: Timeline, limit: 
 
 def _svg(trace: Trace, timeline: Timeline, limit: int | None) -> str:
     seconds = timeline.seconds or 1.0
-    shown = limit if limit and limit <= 2 * timeline.peak else None  # a far budget would flatten the curve
+    # A budget far above the peak would flatten the curve.
+    shown = limit if limit and limit <= 2 * timeline.peak else None
     top = max(timeline.peak, shown or 0, 1) * 1.08
 
     def x(time: float) -> float:

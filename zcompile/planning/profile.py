@@ -1,4 +1,4 @@
-"""A compiled graph's costs, in a form that fits in its code, and so in torch's compile cache.
+"""This module encodes a compiled graph's costs as text, which fits in its code and so in torch's compile cache.
 
 Each figure is a polynomial in the graph's dynamic sizes.
 """
@@ -11,21 +11,21 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-Polynomial = dict[tuple[int, ...], float]  # a product of sizes, by their indices -> its coefficient
+Polynomial = dict[tuple[int, ...], float]  # This maps a product of sizes, given by their indices, to its coefficient.
 
 
 class Cost(NamedTuple):
-    """From the graph's start, or from one of its waits or reductions, up to the next."""
+    """A `Cost` covers a graph from its start, or from one of its waits or reductions, up to the next."""
 
-    memory: int  # the most that is live, less what was as the graph began
+    memory: int  # This is the peak of live memory, less what was live when the graph began.
     flops: float
-    half_flops: float  # those in 16 bits or fewer, which `flops` leaves out
+    half_flops: float  # These are operations in 16 bits or fewer, which `flops` leaves out.
     traffic: float
-    span: int  # for a wait: further waits and reductions before its weights are released
+    span: int  # For a wait, this many more waits and reductions come before its weights are released.
 
 
 def format_profile(rows: Sequence[tuple[Sequence[Polynomial], int]]) -> str:
-    """Each row has the figures of a `Cost`, and its span."""
+    """Encode a profile. Each row has the figures of a `Cost`, and its span."""
     products = sorted({product for figures, _ in rows for figure in figures for product in figure})
     table = [
         [*([figure.get(product, 0) for product in products] for figure in figures), span] for figures, span in rows

@@ -1,4 +1,4 @@
-"""A plan and its predicted cost, in words."""
+"""This module describes a plan and its predicted cost in words."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _SHOWN_BUCKETS = 400
 
 @dataclass(frozen=True)
 class Explanation:
-    """Predictions for one rank and one step. `str` gives the whole report."""
+    """An `Explanation` has the predictions for one rank and one step. `str` gives the full report."""
 
     peak_bytes: int
     step_seconds: float
@@ -97,7 +97,7 @@ def _graphs(trace: Trace) -> list[str]:
 
 
 def _buckets(trace: Trace, timeline: Timeline) -> list[str]:
-    """Times are from the start of the step."""
+    """Return one line for each bucket. Times count from the start of the step."""
 
     def at(index: int, edge: int = 0) -> str:
         return f"{timeline.compute[min(index, len(timeline.compute) - 1)][edge] * 1000:9.1f}"

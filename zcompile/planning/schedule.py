@@ -1,4 +1,4 @@
-"""When each gather starts. The passes, both run-time paths and the planner's simulation all ask `gather_starts`."""
+"""This module decides when each gather starts. The passes, the runtime and the simulation all call `gather_starts`."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import torch
 
 
 def window_bytes(depth: int, bucket_bytes: int, eager: bool = False) -> int:
-    """A gather starts once fewer than this many bytes lie between the weights in use and its own.
+    """Return the prefetch window. A gather starts once fewer bytes lie between the weights in use and its weights.
 
     The eager path holds each module's weights until the next module is done too, which takes up a bucket of the depth.
     """
@@ -19,12 +19,15 @@ def window_bytes(depth: int, bucket_bytes: int, eager: bool = False) -> int:
 
 
 def window_cost(nbytes: int, bucket_bytes: int) -> int:
-    """An oversized bucket counts as one, so that the link does not idle behind it."""
+    """Return a bucket's share of the window.
+
+    An oversized bucket counts as one, so that the link does not idle behind it.
+    """
     return min(nbytes, bucket_bytes)
 
 
 def gather_starts(costs: Sequence[int], window: int) -> list[int]:
-    """For each gather, in order of use: how many of those before it must have come into use for it to start.
+    """Return, for each gather in order of use, how many earlier gathers must have come into use before it starts.
 
     With no window at all, that is one more than there are before it: it starts only when it is itself needed.
     """
@@ -40,15 +43,18 @@ def gather_starts(costs: Sequence[int], window: int) -> list[int]:
 
 
 class CommOp(NamedTuple):
-    """One entry of a compiled graph's *schedule*: its collectives and waits, in the order that it runs them."""
+    """A `CommOp` is one entry of a graph's *schedule*, which lists its collectives and waits in the order that they
+    run.
+    """
 
-    kind: str  # "gather", "wait" or "reduce". The n-th wait is for the n-th gather
-    indices: tuple[int, ...]  # into the graph's weights
-    dtypes: tuple[torch.dtype, ...] = ()  # of the weights that a wait brings, or of the gradients that are reduced
+    kind: str  # This is "gather", "wait" or "reduce". The n-th wait is for the n-th gather.
+    indices: tuple[int, ...]  # These are indices into the graph's weights.
+    # These are the dtypes of the weights that a wait returns, or of the gradients that are reduced.
+    dtypes: tuple[torch.dtype, ...] = ()
 
 
 def format_schedule(ops: Sequence[CommOp]) -> str:
-    """As in "gather 0 1; wait 0 1:bfloat16". A tensor with no suffix is float32."""
+    """Encode a schedule, as in "gather 0 1; wait 0 1:bfloat16". A tensor with no suffix is float32."""
 
     def words(op: CommOp) -> Iterator[str]:
         yield op.kind
@@ -69,7 +75,7 @@ def parse_schedule(schedule: str) -> tuple[CommOp, ...]:
 
 
 def gathers_due(ops: Sequence[CommOp], costs: Sequence[int], window: int) -> list[int]:
-    """For each of a graph's `ops`, how many gathers have started by then: its own, and then those of what follows.
+    """Return, for each of a graph's `ops`, how many gathers have started by then, including those of later graphs.
 
     A gather starts at its node, or sooner if the window allows.
     """

@@ -1,4 +1,4 @@
-"""Plays a recorded step under a plan, and predicts its memory and its time."""
+"""This module plays a recorded step under a plan, and predicts its memory and its time."""
 
 from __future__ import annotations
 
@@ -13,12 +13,12 @@ from zcompile.planning.buckets import Cutter
 from zcompile.planning.schedule import gather_starts, window_bytes, window_cost
 from zcompile.planning.trace import Decisions, HardwareProfile, ReshardPolicy, Trace
 
-Stretch = tuple[int, int]  # events from one index up to another
+Stretch = tuple[int, int]  # A stretch is the events from one index up to another.
 
 
 @dataclass
 class Move:
-    """One bucket on the link. Its points are indices of events."""
+    """A `Move` is one bucket's transfer. Its `issued`, `needed` and `released` are indices of events."""
 
     kind: Literal["gather", "reduce"]
     weights: tuple[int, ...]
@@ -32,10 +32,10 @@ class Move:
 
 @dataclass
 class Timeline:
-    memory: list[int]  # in each event
-    compute: list[tuple[float, float]]  # when each event's compute starts and ends
+    memory: list[int]  # This is the live memory during each event.
+    compute: list[tuple[float, float]]  # These are the start and end times of each event's compute.
     moves: list[Move]
-    gradients: list[int]  # the part of `memory` that is finished gradients, or ones that are held back
+    gradients: list[int]  # This is the part of `memory` that is reduced or deferred gradients.
 
     @property
     def peak(self) -> int:
@@ -70,7 +70,10 @@ class Simulation:
         self._distance = [0, *itertools.accumulate(window_cost(nbytes, trace.bucket_bytes) for nbytes in used)]
 
     def kept(self, weight: int, keep: ReshardPolicy) -> Iterator[Stretch]:
-        """Where `keep` holds a weight whole, between its uses. A weight without a gradient is never written."""
+        """Yield the stretches between uses in which the policy retains an unsharded weight.
+
+        A frozen one is never written.
+        """
         events = self.trace.events
         uses = self.uses[weight]
         if keep.keeps(events[uses[-1]].backward) and weight not in self.gradients:
@@ -81,7 +84,7 @@ class Simulation:
                 yield min(use + events[use].span + 1, following), following
 
     def held(self, weight: int) -> Iterator[Stretch]:
-        """Where a weight's gradient would be held back."""
+        """Yield the stretches in which a weight's gradient would be deferred."""
         for made, following in itertools.pairwise([*self.gradients[weight], self._update - 1]):
             if self.trace.events[made].deferrable:
                 yield made + 1, following + 1
@@ -101,7 +104,8 @@ class Simulation:
     def _gathers(self, decisions: Decisions, changes: list[int]) -> list[Move]:
         trace = self.trace
         events = self.trace.events
-        stays: dict[int, dict[int, int]] = defaultdict(dict)  # a use that gathers -> weight -> the end of its stay
+        # For each use that gathers, this maps each weight to the event that releases it.
+        stays: dict[int, dict[int, int]] = defaultdict(dict)
         for weight, uses in self.uses.items():
             policy = decisions.reshard.get(weight, ReshardPolicy.AFTER_USE)
             kept = {stop: start for start, stop in self.kept(weight, policy)}
@@ -111,7 +115,7 @@ class Simulation:
                     runs.append([use, 0])
                 runs[-1][1] = use + events[use].span + 1
             runs[-1][1] = max([runs[-1][1], *kept])
-            if uses[0] in kept:  # it is still there from the step before
+            if uses[0] in kept:  # The weight is retained from the previous step.
                 _add(changes, 0, runs.pop(0)[1], trace.sizes[weight].gathered)
             for use, stop in runs:
                 stays[use][weight] = stop
@@ -121,7 +125,7 @@ class Simulation:
         for number, (issued, opens) in enumerate(self._issue(uses, sizes, decisions.prefetch_depth)):
             use = uses[number]
             stops = stays[uses[number]]
-            if not events[use].graph:  # its weights are held until the next module is done too
+            if not events[use].graph:  # An eager module's weights stay gathered until the next module is done too.
                 held = min(self._second_use_after.get(use, self._update), self._update)
                 stops = {weight: max(stop, held) for weight, stop in stops.items()}
             if opens:
@@ -135,7 +139,9 @@ class Simulation:
         return moves
 
     def _issue(self, uses: list[int], sizes: list[int], depth: int) -> Iterator[tuple[int, bool]]:
-        """For each use: the event at which its gather may start, and whether it opens a bucket.
+        """Yield, for each use, the event at which its gather may start and whether it opens a bucket.
+
+        A graph's uses are already buckets. The eager path forms buckets from the uses of single modules.
 
         A graph's uses are buckets already. The eager path cuts its own, from the uses of single modules.
         """
@@ -151,7 +157,7 @@ class Simulation:
             yield uses[start - 1] if start else 0, cutter.add(sizes[number], apart)
 
     def _near(self, before: int, use: int, decisions: Decisions) -> bool:
-        """Whether the window has a weight from one use to the next. What lies between is passed there and back."""
+        """Say whether a weight stays in the prefetch window between two uses. The weights between them count twice."""
         first = self.trace.events[before]
         second = self.trace.events[use]
         starts = (event.kind == "start" for event in map(self.trace.events.__getitem__, range(before, use)))
@@ -163,7 +169,7 @@ class Simulation:
     def _reductions(
         self, decisions: Decisions, changes: list[int], gradients: list[int], additions: list[int]
     ) -> list[Move]:
-        """`additions` gets, for each event, the bytes that the device moves to add up gradients."""
+        """Return the reductions, and add to `additions` the bytes that the device moves at each event to sum gradients."""
         trace = self.trace
         moves = []
         for weight in decisions.defer_reduce.intersection(self.gradients):
@@ -177,7 +183,7 @@ class Simulation:
             nbytes = 0
             for weight in event.weights:
                 size = trace.sizes[weight]
-                if weight in holding:  # The new gradient is read, and the held one is read and written.
+                if weight in holding:  # The new gradient is read, and the deferred one is read and written.
                     additions[index] += size.reduced + 2 * size.accumulated
                 elif weight in deferred and size.reduced < size.accumulated:  # It is widened.
                     additions[index] += size.reduced + size.accumulated
@@ -193,7 +199,7 @@ class Simulation:
             sizes = [trace.sizes[weight] for weight in move.weights]
             _add(changes, move.issued, move.needed, move.nbytes + sum(size.landing for size in sizes))
             _add(changes, move.issued, move.issued + 1, sum(size.copied for size in sizes))
-            for weight in move.weights:  # its first sum becomes its gradient, which the update counts
+            for weight in move.weights:  # A weight's first sum becomes its gradient, which the update counts.
                 passing = weight in summed or trace.sizes[weight].offloaded
                 total, stop = (changes, move.needed + 1) if passing else (gradients, self._update)
                 _add(total, move.issued, stop, trace.sizes[weight].rows)
@@ -202,7 +208,7 @@ class Simulation:
         return moves
 
     def _play(self, moves: list[Move], additions: list[int]) -> list[tuple[float, float]]:
-        """The link takes buckets one at a time, in the order that they are issued."""
+        """Time the step. The link carries one bucket at a time, in the order that they are issued."""
         pending = deque(moves)
         arrives = defaultdict[int, float](float)
         now = link = 0.0

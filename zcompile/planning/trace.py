@@ -1,4 +1,4 @@
-"""What the planner is told, and what it decides."""
+"""This module defines the planner's inputs and its decisions."""
 
 from __future__ import annotations
 
@@ -7,17 +7,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-MIN_PREFETCH_DEPTH = 3  # buckets in flight, unless they are as large as blocks
+MIN_PREFETCH_DEPTH = 3  # This many buckets are in flight, unless they are as large as blocks.
 Kind = Literal["use", "gradient", "start", "block", "update"]
 
 
 @dataclass(frozen=True)
 class HardwareProfile:
-    latency: float  # seconds that any collective takes
-    bandwidth: float  # bytes of the whole tensor, gathered or reduced in a second
-    flops: float  # in a second
+    latency: float  # Any collective takes at least this many seconds.
+    bandwidth: float  # This many bytes of an unsharded tensor are gathered or reduced in a second.
+    flops: float  # This is the number of floating-point operations in a second.
     memory_bandwidth: float
-    half_speed_up: float = 1.0  # how much faster it multiplies in 16 bits than `flops` says
+    half_speed_up: float = 1.0  # Multiplying in 16 bits is this many times faster than `flops` says.
 
     def transfer_seconds(self, nbytes: int) -> float:
         return self.latency + nbytes / self.bandwidth
@@ -29,39 +29,42 @@ class HardwareProfile:
 
 
 class ReshardPolicy(enum.IntEnum):
-    """When a weight's unsharded copy is dropped. A later one costs more memory, and saves gathers."""
+    """This policy says when a weight's unsharded copy is freed. Later members cost more memory and save gathers."""
 
     AFTER_USE = 0
     AFTER_BACKWARD = 1
     ON_WRITE = 2
 
     def keeps(self, backward: bool) -> bool:
-        """Whether the copy outlasts a use in the forward pass, or in the `backward` pass."""
+        """Say whether the copy outlasts a use in the forward pass, or in the `backward` pass."""
         return self > backward
 
 
 class Activations(enum.IntEnum):
-    """What a block holds from its forward pass to its backward pass. A later one costs more memory, and saves time."""
+    """This enum says what a block keeps from its forward pass for its backward pass. Later members cost more memory."""
 
-    OFFLOAD = 0  # nothing: its input waits on the host, and the rest is recomputed
-    RECOMPUTE = 1  # its input
-    SELECTIVE = 2  # all that it saves but its products with weights. Only a compiled block has this choice.
-    KEEP = 3  # all that autograd saves
+    OFFLOAD = 0  # It keeps nothing: its input waits on the host, and the rest is recomputed.
+    RECOMPUTE = 1  # It keeps its input.
+    SELECTIVE = 2  # It keeps all but its matrix products with weights. Only a compiled block has this choice.
+    KEEP = 3  # It keeps all that autograd saves.
 
 
 @dataclass(eq=False)
 class BlockCall:
-    """One forward pass of a block. Events mark its start, its end, and the start of its backward pass."""
+    """A `BlockCall` is one forward pass of a block.
 
-    block: int  # the id of its first weight
+    Events mark its start, its end, and the start of its backward pass.
+    """
+
+    block: int  # A block is known by the id of its first weight.
     mode: Activations
-    least: Activations  # a plan may choose from this
-    most: Activations  # to this
-    input: int  # in bytes
-    saved: int = 0  # what keeping takes, beside its input and its result
-    products: int = 0  # the part of that which is products with weights
+    least: Activations  # A plan may choose any mode from `least` to `most`.
+    most: Activations
+    input: int  # This is the size of the block's input in bytes.
+    saved: int = 0  # Keeping activations takes this many bytes, besides the block's input and result.
+    products: int = 0  # This is the part of `saved` that is matrix products with weights.
     product_flops: float = 0.0
-    product_half_flops: float = 0.0  # those in 16 bits, which `product_flops` leaves out
+    product_half_flops: float = 0.0  # These are operations in 16 bits, which `product_flops` leaves out.
 
     def note_flops(self, flops: int, itemsize: int) -> None:
         if itemsize < 4:
@@ -70,7 +73,7 @@ class BlockCall:
             self.product_flops += flops
 
     def held(self, mode: Activations) -> int:
-        """The bytes of `saved` that wait for the backward pass."""
+        """Return how many bytes of `saved` stay in memory until the backward pass under `mode`."""
         return {Activations.KEEP: self.saved, Activations.SELECTIVE: self.saved - self.products}.get(mode, 0)
 
     def under(self, modes: Mapping[int, Activations]) -> Activations:
@@ -78,76 +81,78 @@ class BlockCall:
 
 
 def least(stage: int) -> tuple[ReshardPolicy, bool]:
-    """A ZeRO stage is a floor under the plan: how long a weight is kept, and whether its gradient is held back."""
+    """Return the least that a ZeRO stage requires: how long a weight is retained, and whether its gradient is deferred."""
     return ReshardPolicy.ON_WRITE if stage < 3 else ReshardPolicy.AFTER_USE, stage < 2
 
 
 @dataclass(frozen=True)
 class Sizes:
-    """One weight, in bytes."""
+    """`Sizes` has the sizes of one weight in bytes."""
 
     name: str
-    gathered: int  # 0 if it is read in place
+    gathered: int  # This is the unsharded weight, or 0 if it is read in place.
     reduced: int
-    accumulated: int  # its whole gradient, while that is held back
-    rows: int  # this rank's rows of its gradient
+    accumulated: int  # This is the unsharded gradient while it is deferred.
+    rows: int  # This is the local shard of the gradient.
     stage: int = 3
-    frugal: bool = False  # its model asks for no more than its stage
-    offloaded: bool = False  # its gradient's rows leave the device once they are summed
-    copied: int = 0  # the buffer that its gradient is packed into, if that cannot be sent from where it lies
-    landing: int = 0  # what the transport needs beside the sum, to receive into
-    reduced_after_holding: int = 0  # A held gradient has the weight's own dtype, so it may be larger than `reduced`.
+    frugal: bool = False  # This is set if the weight's model asks for no more memory than its stage needs.
+    offloaded: bool = False  # This is set if the gradient's shard leaves the device once it is summed.
+    copied: int = 0  # This is the buffer that the gradient is packed into, if it cannot be sent in place.
+    landing: int = 0  # This is the receive buffer that the transport needs besides the sum.
+    reduced_after_holding: int = 0  # A deferred gradient has the weight's dtype, so it may be larger than `reduced`.
 
 
 class GraphInfo(NamedTuple):
-    """A compiled graph."""
+    """`GraphInfo` names a compiled graph."""
 
     name: str
-    ending: str = ""  # the graph break that ends it
+    ending: str = ""  # This is the graph break that ends it.
 
 
 @dataclass
 class Event:
-    """A point in a step, and the compute from there to the next one."""
+    """An `Event` is a point in a step, with the compute from there to the next point."""
 
     kind: Kind
     weights: tuple[int, ...] = ()
     backward: bool = False
-    memory: int = 0  # the most that is live in it, apart from whole weights and gradients on their way
+    memory: int = 0  # This is the event's peak memory, without unsharded weights and gradients in flight.
     flops: float = 0.0
     traffic: float = 0.0
-    span: int = 0  # further events for which a use needs its weights
-    deferrable: bool = False  # a gradient made under `no_sync`
-    graph: GraphInfo | None = None  # None on the eager path
-    half_flops: float = 0.0  # those in 16 bits or fewer, which `flops` leaves out
+    span: int = 0  # A use needs its weights for this many further events.
+    deferrable: bool = False  # This marks a gradient computed under `no_sync`.
+    graph: GraphInfo | None = None  # This is None on the eager path.
+    half_flops: float = 0.0  # These are operations in 16 bits or fewer, which `flops` leaves out.
     call: BlockCall | None = None
-    repeated: bool = False  # part of a recomputation. Those are not recorded, so a step has one shape under any plan
+    # This marks part of a recomputation. Those are not recorded, so a step has the same events under any plan.
+    repeated: bool = False
     # These say how large the event's work was, so that a later step can tell whether its own is any larger.
-    size: int = 0  # the bytes of the largest result of an eager operator, or what a graph's profile says is live
-    length: int = 0  # the longest second-last dimension of those results, which is a sequence's
+    size: int = 0  # This is the size in bytes of an eager operator's largest result, or of a graph's live memory.
+    length: int = 0  # This is the longest second-last dimension of those results, which is the sequence length.
     trains: bool = False  # An eager operator read a weight that needs a gradient.
 
 
 @dataclass
 class Trace:
-    """One training step, as one rank ran it."""
+    """A `Trace` is one training step as one rank ran it."""
 
     events: list[Event]
     sizes: dict[int, Sizes]
     bucket_bytes: int
-    reuse_distance: int  # a weight stays gathered for a later use that is at most this many bytes away
-    reserve: int = 0  # live throughout, and in no event's figure
-    prefetch_depth: int = MIN_PREFETCH_DEPTH  # the fewest buckets in flight
+    reuse_distance: int  # A weight stays gathered for a later use that is at most this many bytes away.
+    reserve: int = 0  # This memory is live throughout, and no event's figure includes it.
+    prefetch_depth: int = MIN_PREFETCH_DEPTH  # At least this many buckets are in flight.
 
 
 def signature(events: list[Event]) -> int:
-    """The shape of a step. It is the same in every process, as the hash of a string is not."""
+    """Return a hash of a step's events. It hashes no string, so it is the same in every process."""
     return hash(tuple((event.kind == "use", event.weights, event.deferrable) for event in events))
 
 
 @dataclass
 class Decisions:
-    prefetch_depth: int = MIN_PREFETCH_DEPTH  # buckets of gathers in flight, and of reductions
+    prefetch_depth: int = MIN_PREFETCH_DEPTH  # This many buckets of gathers are in flight, and as many of reductions.
     reshard: dict[int, ReshardPolicy] = field(default_factory=dict)
     defer_reduce: set[int] = field(default_factory=set)
-    activations: dict[int, Activations] = field(default_factory=dict)  # by block. The others take their least
+    # This is keyed by block. Any other block takes its least memory.
+    activations: dict[int, Activations] = field(default_factory=dict)

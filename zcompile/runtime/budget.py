@@ -1,4 +1,6 @@
-"""Keeps a rank within its memory budget: plans at the end of a step, and backs off if the next one needs more."""
+"""This module keeps a rank within its memory budget: plans at the end of a step, and backs off if the next one needs
+more.
+"""
 
 from __future__ import annotations
 
@@ -29,9 +31,10 @@ from zcompile.runtime.registry import ShardRegistry
 from zcompile.runtime.state import ModelState, PrefetchDepth, Shard, ShardedParam
 from zcompile.sizes import format_bytes
 
-_DEVICE_SHARE = 0.9  # of the device's memory, for "auto": the allocator loses some to fragmentation
-_SPARE_SHARE = 1 / 16  # of a budget, for whole tensors that no plan allows for
-_DRIFT_SHARE = 1 / 400  # of a budget. Unseen memory that grows by less, as a list of losses does, needs no new plan.
+_DEVICE_SHARE = 0.9  # "auto" takes this share of the device's memory, since the allocator loses some to fragmentation.
+_SPARE_SHARE = 1 / 16  # This share of a budget may go to unsharded tensors that no plan allows for.
+# Unseen memory that grows by less than this share of a budget, as a list of losses does, needs no new plan.
+_DRIFT_SHARE = 1 / 400
 _DEPTH_BITS = 32
 # Checkpoints store a block's mode as its place in this.
 _STORED_MODES = (Activations.OFFLOAD, Activations.RECOMPUTE, Activations.KEEP, Activations.SELECTIVE)
@@ -50,28 +53,35 @@ class Budget:
         self._recorder = recorder
         self._buckets = buckets
         self._depth = depth
-        self.limit: int | None = None  # of the last plan
+        self.limit: int | None = None  # The last plan was made for this many bytes.
         self._sync_id = 0
-        self._expected: dict[bool, float] | None = None  # the most that the plan allows for, forward and backward
-        self._accumulation = 0  # what gradients would add to a forward pass, if the plan saw none that follows one
-        self._planned = self._previous = 0  # signatures
+        # The plan allows for at most this much memory, in the forward and in the backward pass.
+        self._expected: dict[bool, float] | None = None
+        # Gradients would add this to a forward pass, if the plan saw no forward pass that follows a backward one.
+        self._accumulation = 0
+        self._planned = self._previous = 0  # These are the signatures of the planned step, and of the last one.
         self._unseen = self._planned_unseen = self._device_peak = 0
-        self._ceilings: list[tuple[tuple[int, ...], float]] = []  # for each planned event: its weights, and its room
-        self._stepped: set[int] = set()  # the weights of optimizers that have stepped, while others have yet to
+        # For each planned event, it has the weights and the memory that the event may use.
+        self._ceilings: list[tuple[tuple[int, ...], float]] = []
+        self._stepped: set[int] = set()  # The optimizers of these weights have stepped, while others have yet to.
         self._awaits_optimizers = True
         self._stale = False
         self._activations: dict[int, Activations] = {}
-        self._longest: dict[int, int] = {}  # for each block, the bytes of the largest input that the plan has room for
+        # For each block, it has the bytes of the largest input that the plan has room for.
+        self._longest: dict[int, int] = {}
         self.step_votes = _DOUBTFUL  # All ranks' `votes_for_step` are merged here as an optimizer's step begins.
 
     def note_start(self) -> None:
-        """What the device held before a model was sharded says nothing about a step."""
+        """Note the device's peak so far, since what it held before a model was sharded says nothing about a step."""
         if memory := self._comm.streams.memory():
             self._device_peak = memory.peak
 
     @contextlib.contextmanager
     def lending_the_device(self) -> Iterator[None]:
-        """What another user of the device peaks at in here says nothing about a step. What it leaves behind counts."""
+        """Ignore the device's peak inside this block, where another program uses it.
+
+        Count the memory that is left behind.
+        """
         before = self._comm.streams.memory()
         yield
         if before and (after := self._comm.streams.memory()):
@@ -88,7 +98,7 @@ class Budget:
         return min([*limits, *([int(memory.capacity * _DEVICE_SHARE)] if memory else [])], default=None)
 
     def has_spare(self, model: ModelState, nbytes: int) -> bool:
-        """Whether the rank may hold that much beside its plan, so that code which needs whole tensors can run."""
+        """Say whether the rank may hold `nbytes` beside its plan, so that code which needs unsharded tensors can run."""
         limit = self.limit_for([model])
         if limit is None and model.options.memory_budget == "auto":
             limit = psutil.virtual_memory().total // self._comm.topology.per_host
@@ -101,7 +111,10 @@ class Budget:
         return Decisions(self._depth.buckets, reshard, deferred, self._activations)
 
     def snapshot(self) -> dict[str, Any] | None:
-        """The plan decides in which order gradients are added up, so an exact resumption needs it."""
+        """Return the plan for a checkpoint.
+
+        It decides in which order gradients are added up, so an exact resume needs it.
+        """
         if self._expected is None:
             return None
         watched = [self._expected[False], self._expected[True], self._accumulation, self._planned]
@@ -116,7 +129,7 @@ class Budget:
         }
 
     def restore(self, snapshot: dict[str, Any] | None) -> None:
-        """On all ranks together. A plan for other models or options, or for more memory than there is, is not used."""
+        """Restore a plan, on all ranks together. A plan for other models or options, or for more memory, is ignored."""
         limit = self.limit_for({weight.model for weight in self._params.values()})
         unsuited = snapshot is None or snapshot["for"] != self._purpose() or (limit or 0) * MARGIN < snapshot["limit"]
         if not self._agreement.any_rank(unsuited, "plan", "restoring the plan") and snapshot:
@@ -154,13 +167,19 @@ class Budget:
             self._fall_back_alone()
 
     def activations_for(self, call: BlockCall) -> Activations:
-        """A longer batch is known by a block's input. Once memory shows it, too many blocks have kept theirs."""
+        """Return what a block does with its activations. An input that is longer than planned for drops the plan.
+
+        The check is on the input, because too many blocks have kept their activations by the time that memory shows it.
+        """
         if call.block in self._activations and call.input > self._longest[call.block]:
             self._fall_back({})
         return call.under(self._activations)
 
     def _fall_back_alone(self) -> None:
-        """Ranks that split a sequence recompute together or not at all."""
+        """Drop the plan on this rank.
+
+        Ranks that split a sequence must recompute the same blocks, so those choices stay.
+        """
         split = any(weight.model.options.sequence_parallel > 1 for weight in self._params.values())
         self._fall_back(self._activations if split else {})
 
@@ -172,13 +191,18 @@ class Budget:
     # Between steps, on all ranks together
 
     def before_edit(self, shards: Sequence[Shard]) -> None:
-        """The first write after new gradients is the step of a hand-written optimizer."""
+        """End the step at the first edit of a weight after new gradients, which is the update of a hand-written
+        optimizer.
+        """
         if self._sync_id != self._registry.grads.sync_id and any([shard.owner and shard.weight for shard in shards]):
             self._recorder.begin_update(self._params.values())
             self.end_step(self._params.values())
 
     def votes_for_step(self, weights: Iterable[ShardedParam]) -> Votes:
-        """For the agreement on an optimizer's step. Ranks may differ in both: an old model is collected at any time."""
+        """Vote on whether the plan is stale, and whether other optimizers have yet to step.
+
+        Ranks may differ in both, since an old model can be garbage-collected at any time.
+        """
         stepped = self._stepped.union([weight.id for weight in weights])
         unstepped = any(
             weight.grad_state.average is not Average.NONE and weight.id not in stepped
@@ -187,12 +211,15 @@ class Budget:
         return Votes.of(any={"doubts plan": self._doubts_plan(), "unstepped": unstepped})
 
     def _doubts_plan(self) -> bool:
-        """Before an update: whether this step may call for a new plan. If no rank says so, it ends with no barrier."""
+        """Say, before an update, whether this step may call for a new plan.
+
+        If no rank says so, it ends with no barrier.
+        """
         if self._expected is None or self._stale or self._has_new_sizes():
             return True
         events = self._recorder.events
         crowded = any(event.memory > self._expected[event.backward] for event in events if event.kind != "update")
-        updating = events and events[-1].kind == "update"  # another optimizer has stepped
+        updating = events and events[-1].kind == "update"  # It is true if another optimizer has stepped already.
         return crowded or signature(events if updating else [*events, Event("update")]) != self._planned
 
     def end_step(self, stepped: Iterable[ShardedParam]) -> None:
@@ -201,10 +228,10 @@ class Budget:
         self.step_votes = _DOUBTFUL
         if (
             self._stepped and self._sync_id != self._registry.grads.sync_id
-        ):  # the other gradients were not for this step
+        ):  # New gradients have come, so the unstepped ones were not meant for this step.
             self._awaits_optimizers = False
         self._sync_id = self._registry.grads.sync_id
-        if compat.autograd.in_backward():  # an optimizer in a hook steps one parameter, and the pass goes on
+        if compat.autograd.in_backward():  # An optimizer in a hook steps one parameter, and the pass goes on.
             return
         self._stepped |= {weight.id for weight in weights}
         if self._awaits_optimizers and votes.any("unstepped"):
@@ -216,7 +243,7 @@ class Budget:
         if all(model.budget == "min" for model in models):
             return
         stale = trace is not None and self._is_stale(trace)
-        if not votes.any("doubts plan"):  # what only the update has shown, such as a new peak, waits for the next step
+        if not votes.any("doubts plan"):  # What only the update has shown, such as a new peak, waits for the next step.
             self._stale = stale
         elif self._agreement.any_rank(stale or self._stale, "plan", "ending a step"):
             self._stale = False
@@ -227,7 +254,7 @@ class Budget:
                 self._replan(trace, models)
 
     def _is_stale(self, trace: Trace) -> bool:
-        """A step of another shape is planned for once it has come twice running."""
+        """Say whether the step calls for a new plan. A step of another shape does once it has come twice running."""
         shape = signature(trace.events)
         previous = self._previous
         self._previous = shape
@@ -242,8 +269,8 @@ class Budget:
 
     def _note_unseen(self, trace: Trace, memory: Memory) -> None:
         """Reserve what the device holds that the record lacks, such as another model, or a library's workspace."""
-        fell_back = self._expected is None and self.limit is not None  # the peak may be the dropped plan's
-        if memory.peak > self._device_peak and not fell_back:  # so it was reached in this step
+        fell_back = self._expected is None and self.limit is not None  # The peak may then be that of the dropped plan.
+        if memory.peak > self._device_peak and not fell_back:  # The peak was reached in this step.
             predicted = Simulation(with_activations(trace, None), self._comm.hardware).run(self.decisions()).peak
             self._unseen = max(self._unseen, memory.peak - predicted)
         self._device_peak = memory.peak
@@ -256,11 +283,11 @@ class Budget:
             self._unseen = max(self._unseen, untracked - kept - held)
 
     def _has_new_sizes(self) -> bool:
-        """Whether a weight has outgrown the plan, as when training leaves autocast."""
+        """Say whether a weight has outgrown the plan, as when training leaves autocast."""
         return any([weight.nbytes > weight.planned_nbytes for weight in self._params.values()])
 
     def _replan(self, trace: Trace | None, models: set[ModelState]) -> None:
-        """Each rank plans for its own step. What all of them would keep fits on all of them."""
+        """Make a new plan. Each rank plans for its own step, and all take the minimum, which fits on all of them."""
         limit = self.limit_for(models)
         assert limit is not None
         self.limit = limit
@@ -277,13 +304,16 @@ class Budget:
                 torch.tensor([needed], device=self._comm.device), "the memory that each rank needs", replicas=True
             )
             raise _too_small(int(stated), int(needs.max()), trace)
-        if trace:  # a rank with none has set no bit
+        if trace:  # A rank with no trace has voted for the least of everything.
             spare = self._watch(trace, limit)
             if self._activations:
                 self._allow_for_longer(trace, spare)
 
     def _allow_for_longer(self, trace: Trace, spare: float) -> None:
-        """Whatever comes and goes in a step is taken to grow with the batch. All ranks take the lowest limit."""
+        """Work out how long a batch the plan has room for, assuming that temporary memory grows with it.
+
+        The lowest limit wins.
+        """
         inputs: dict[int, int] = {}
         for call in (event.call for event in trace.events if event.call):
             inputs[call.block] = max(call.input, inputs.get(call.block, 0))
@@ -294,7 +324,7 @@ class Budget:
         self._longest = {block: nbytes * max(agreed, largest) // largest for block, nbytes in inputs.items()}
 
     def _watch(self, trace: Trace, limit: int) -> float:
-        """Returns the bytes that the plan leaves spare."""
+        """Set the limits that `expect` watches during a step, and return the bytes that the plan leaves spare."""
         simulation = Simulation(with_activations(trace, self._activations), self._comm.hardware)
         # Half of the margin is for small differences between steps, and half for what the profile does not see.
         timeline = simulation.run(self.decisions())
@@ -330,7 +360,7 @@ class Budget:
 
 
 def _as_bits(decisions: Decisions) -> int:
-    """A set bit spends memory, so the bits that all ranks set are a plan that all can afford."""
+    """Encode the decisions as checkpoints store them. This encoding is part of the checkpoint format."""
     weights = sum((1 << keep) - 1 << 3 * weight for weight, keep in decisions.reshard.items())
     weights += sum(4 << 3 * weight for weight in decisions.defer_reduce)
     return weights << _DEPTH_BITS | (1 << decisions.prefetch_depth) - 1
@@ -363,7 +393,8 @@ def _from_levels(votes: Votes) -> Decisions:
 
 
 def _too_small(stated: int, needed: int, trace: Trace | None) -> BudgetError:
-    needed = math.ceil(needed * 1.01 / 1024) * 1024  # a larger budget may choose larger buckets, for up to 1% of it
+    # A larger budget may choose larger buckets, which take up to 1% of it.
+    needed = math.ceil(needed * 1.01 / 1024) * 1024
     staged = trace is not None and any(policy.keeps(backward=False) for policy in floor(trace).reshard.values())
     return BudgetError(
         f"memory_budget={stated} ({format_bytes(stated)}) is too small for the step that has just run. "

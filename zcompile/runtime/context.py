@@ -166,12 +166,12 @@ class Runtime:
 
     @property
     def has_new_grads(self) -> bool:
-        """Whether this rank has computed gradients since the last gradient sync."""
+        """Say whether this rank has computed gradients since the last gradient sync."""
         return self.registry.grads.dirty
 
     @property
     def has_grads_in_flight(self) -> bool:
-        """Whether it has computed any, or has joined its peers' reductions."""
+        """Say whether it has computed any, or has joined its peers' reductions."""
         return self._sync.in_flight
 
     # Writes

@@ -1,4 +1,7 @@
-"""Guesses which weights are used next, from the order of past use. A wrong guess costs a gather that nobody reads."""
+"""This module guesses which weights are used next, from the order of past use.
+
+A wrong guess costs a gather that nobody reads.
+"""
 
 from __future__ import annotations
 

@@ -149,20 +149,19 @@ class GraphExecutor:
     def _find_plan(self, serials: Ids) -> GraphPlan:
         """Find out which weights are here already, and look up the plan for that. Only the training thread prefetches."""
         prefetcher = self._parts.prefetcher
-        weights = self._weights
-        uses = [tuple([weights[index].id for index in indices]) for indices in self._schedule.uses]
+        uses = [tuple([self._weights[index].id for index in indices]) for indices in self._schedule.uses]
         outlook = prefetcher.announce(uses, self._backward) if self._trains else b""
         prefetched = prefetcher.prefetched if self._trains else {}
         resident = []
         for index in self._schedule.last_use:
-            weight = weights[index]
+            weight = self._weights[index]
             if weight.may_be_resident and (value := prefetcher.resident(weight.shard, self._dtypes[index])) is not None:
                 self._present[index] = Prefetched(value)
                 resident.append(index)
             elif copy := prefetched.get(weight.id):
                 self._present[index] = copy
         plan = prefetcher.plan.for_graph(
-            self._schedule, weights, serials, self._backward, tuple(resident), tuple(self._reduced), outlook,
+            self._schedule, self._weights, serials, self._backward, tuple(resident), tuple(self._reduced), outlook,
             tuple(prefetched),
         )  # fmt: skip
         prefetcher.drop(plan.drop)

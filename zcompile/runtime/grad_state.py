@@ -120,7 +120,7 @@ class GradState:
 
     @property
     def has_local_grad(self) -> bool:
-        """Whether `take` would add anything to a gradient."""
+        """Say whether `take` would add anything to a gradient."""
         return self.local_grad is not None or self.included_average is not None
 
     def note_computed(self) -> None:

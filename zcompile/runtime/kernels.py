@@ -1,4 +1,7 @@
-"""The kernels of the operators in `ops/library.py`. A graph's token carries its `GraphExecutor` between them."""
+"""This module holds the kernels of the operators in `ops/library.py`.
+
+A graph's token carries its `GraphExecutor` between them.
+"""
 
 from __future__ import annotations
 
@@ -40,14 +43,17 @@ def _take(token: Any, index: int, size: list[int], dtype: torch.dtype, device: t
 
 
 def _reduce_scatter(token: Any, number: int, grads: list[Tensor]) -> None:
-    """Also the kernel for fake tensors, which have no executor, because torch uses that one for real meta tensors."""
+    """Run the node.
+
+    This is the fake kernel too, which torch also uses for real meta tensors. Fake tokens have no executor.
+    """
     if hasattr(token, "executor"):
         with compat.tensors.plain_ops():
             token.executor.hand_over(token.compute.call(token.executor.reduce_scatter, number, grads))
 
 
 def _release(token: Any, weights: list[Tensor]) -> None:
-    """It is the last use of its weights, so the graph's own code drops them right after it."""
+    """Do nothing. This node is the last use of its weights, so the graph's own code drops them right after it."""
 
 
 def _is_running(token: Any) -> bool:
@@ -69,4 +75,4 @@ def install() -> None:
     for op, kernel in kernels.items():
         library.implement(op, kernel, kernel if op is library.reduce_scatter else None)
         compat.tensors.call_directly(op, kernel, _is_running)
-    SAC_IGNORED_OPS.update([library.begin, *kernels])  # a selective checkpoint must run them again, whatever it saves
+    SAC_IGNORED_OPS.update([library.begin, *kernels])  # A selective checkpoint must run these again, whatever it saves.

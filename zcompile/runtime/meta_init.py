@@ -1,4 +1,4 @@
-"""Tensors that were on the meta device get memory full of a marker, so that any part never filled can be found."""
+"""This module fills tensors from the meta device with a marker, so that any part that is never written can be found."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from torch import Tensor
 from zcompile import compat
 from zcompile.runtime.state import ModelState, ShardedParam
 
-_MARKER = 0xA5  # each byte, where the dtype has no NaN
+_MARKER = 0xA5  # Each byte gets this value, where the dtype has no NaN.
 
 
 class UninitializedParam(NamedTuple):
@@ -24,7 +24,7 @@ class UninitializedParam(NamedTuple):
         if weight is None:
             return True
         shard = weight.shard
-        if not shard.local.numel():  # so that a rank with no rows raises when the others do
+        if not shard.local.numel():  # A rank with an empty shard must raise when the others do.
             return bool(shard.writes or compat.tensors.version(shard.local) or not shard.layout.numel)
         return not _is_marked(shard.local)
 
@@ -57,7 +57,7 @@ def unfilled_buffers(model: ModelState, module: torch.nn.Module) -> Iterator[Uni
 
 
 def _is_marked(tensor: Tensor) -> bool:
-    """Any NaN counts, so arithmetic on a tensor does not hide it, nor does filling a part.
+    """Say whether any marker is left. Any NaN counts, so neither arithmetic nor filling a part hides it.
 
     A narrow integer may well equal the marker, so there only all of them count.
     """

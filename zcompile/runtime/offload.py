@@ -1,4 +1,4 @@
-"""Rows that live in pinned host memory, where the optimizer works on them.
+"""This module moves offloaded local shards, which live in pinned host memory, where the optimizer works on them.
 
 They go up on one stream as part of a gather, so they are prefetched with it. Gradients come down on another. The same
 two streams carry the inputs of blocks, which wait on the host for the backward pass.
@@ -26,12 +26,12 @@ class Offload:
     def __init__(self, comm: Communicator, track: Callable[[Tensor], None]) -> None:
         self._comm = comm
         self._track = track
-        self.uploaded: Any = None  # the event after the last upload
+        self.uploaded: Any = None  # This event follows the last upload.
         self.downloads = WorkQueue()
-        self.last_parked: weakref.ref[Parked] | None = None  # the input of the block that was called last
+        self.last_parked: weakref.ref[Parked] | None = None  # It is the input of the block that was called last.
 
     def on_device(self, shards: Sequence[Shard], dtypes: Sequence[torch.dtype]) -> list[Tensor]:
-        """Each shard's rows, safe to read after the event `uploaded`."""
+        """Return each local shard on the device. They are safe to read after the event `uploaded`."""
         streams = self._comm.streams
         rows = [
             shard.cached("on_device", dtype) if shard.on_host else shard.local for shard, dtype in zip(shards, dtypes)
@@ -51,7 +51,7 @@ class Offload:
                 self.uploaded = streams.record()
         for index, copy in fresh.items():
             weight = shards[index].weight
-            if weight is None or weight.is_retained_after(backward=True):  # then its whole copy lasts as long
+            if weight is None or weight.is_retained_after(backward=True):  # A retained weight needs no second upload.
                 continue
             if weight.model.options.offload == "optimizer" and copy.dtype == weight.wire_dtype:
                 shards[index].cache("on_device", copy)
@@ -59,23 +59,30 @@ class Offload:
         return [fresh[index] if known is None else known for index, known in enumerate(rows)]
 
     def _on_host(self, shard: Shard, dtype: torch.dtype) -> Tensor:
-        """The rows in `dtype`, pinned. A copy that also cast would send the wide rows, to a temporary on the device."""
+        """Return the local shard in `dtype`, pinned.
+
+        Casting during the upload would send the wide values to the device.
+        """
         if dtype == shard.local.dtype:
             return shard.local
         if (rows := shard.cached("narrowed", dtype)) is None:
             rows = self._comm.streams.pinned(shard.local.shape, dtype).copy_(shard.local)
-            if shard.weight and shard.weight.model.options.offload == "parameters":  # they go up for every gather
+            # Such shards are uploaded for every gather.
+            if shard.weight and shard.weight.model.options.offload == "parameters":
                 shard.cache("narrowed", rows)
         return rows
 
     def before_writes(self) -> None:
-        """The host must not change rows that are still on their way up."""
+        """Wait for the uploads, since the host must not change shards that are still on their way up."""
         if self.uploaded is not None:
             self._comm.streams.hold_host(self.uploaded)
             self.uploaded = None
 
     def download(self, rows: list[Tensor], deliver: Deliver) -> None:
-        """`deliver` later gets host copies. The host waits only for the bucket before this one."""
+        """Start copying `rows` to the host, and later pass the copies to `deliver`.
+
+        The host waits only for the previous bucket.
+        """
         streams = self._comm.streams
         copies = [streams.pinned(part.shape, part.dtype) for part in rows]
         ready = streams.record()
@@ -108,32 +115,30 @@ class Offload:
 
 
 class Parked:
-    """A storage that goes to the host during its block's forward pass, and comes back a block before it is needed.
+    """This storage goes to the host during its block's forward pass, and comes back one block before it is needed.
 
     The host waits for neither copy. The compute stream waits for each before it may free or read the memory.
     """
 
     def __init__(self, comm: Communicator, track: Callable[[Tensor], None], flat: Tensor) -> None:
-        streams = comm.streams
         self._compute = comm.compute
-        self._streams = streams
+        self._streams = comm.streams
         self._track = track
         self._device = flat.device
         self._on_device: Tensor | None = None
-        self._on_host = streams.pinned(flat.shape, flat.dtype)
+        self._on_host = comm.streams.pinned(flat.shape, flat.dtype)
         self._copy("download", self._on_host, flat)
         self._on_device = flat
 
     def _copy(self, stream: str, target: Tensor, source: Tensor) -> None:
-        streams = self._streams
         ready = self._streams.record()
-        with compat.tensors.plain_ops(), logged(stream, source.nbytes), streams.on(stream):
-            streams.wait(ready)
+        with compat.tensors.plain_ops(), logged(stream, source.nbytes), self._streams.on(stream):
+            self._streams.wait(ready)
             target.copy_(source, non_blocking=True)
-            self._copied = streams.record()
+            self._copied = self._streams.record()
 
     def view_like(self, tensor: Tensor) -> Callable[[], Tensor] | None:
-        """Before `leave`: a function that gives `tensor` back, if it lies in this storage."""
+        """Return a function that gives `tensor` back later, if it lies in this storage. Call this before `leave`."""
         flat = self._on_device
         if (
             flat is None
@@ -167,7 +172,7 @@ class Parked:
 
 
 def call_on_host(call: Callable[[dict[str, Any]], Any], arguments: dict[str, Any], written: frozenset[str]) -> Any:
-    """Run an operator where offloaded rows are. Its other tensors, such as a step count, go there and back."""
+    """Run an operator where offloaded shards are. Its other tensors, such as a step count, go there and back."""
     back: list[tuple[Tensor, Tensor]] = []
 
     def moved(name: str, value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Holds a rank's unsharded weights, and carries out the prefetch plan of `step_plan.py` for eager code.
+"""This module holds a rank's unsharded weights, and carries out the prefetch plan of `step_plan.py` for eager code.
 
 A weight is *resident* if it needs no gather: it can be read in place, or the plan or `gathered` retains it. Otherwise
 it is *prefetched* from the start of its gather until shortly after its use. Those copies fill the *window*.

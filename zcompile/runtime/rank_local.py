@@ -1,4 +1,4 @@
-"""Handles weights and gradients whose values differ by rank for a while, as they may under DDP.
+"""This module handles weights and gradients whose values differ by rank for a while, as they may under DDP.
 
 Each rank then holds an unsharded, *rank-local* value, until a collective makes the values equal or an optimizer's step
 merges them. `Consistency` in `state.py` names the states.

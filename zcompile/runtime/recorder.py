@@ -1,4 +1,5 @@
-"""Records a training step for the planner: its uses and gradients, the compute between them, and what is live.
+"""This module records a training step for the planner: its uses and gradients, the compute between them, and what is
+live.
 
 Inside a compiled graph the figures come from its profile. Outside, live memory is that of the tensors seen so far:
 shards, what autograd has saved, and the results of graphs and of operators that read a weight.
@@ -28,12 +29,13 @@ from zcompile.planning.profile import Cost
 from zcompile.planning.trace import BlockCall, Event, GraphInfo, Kind, Sizes, Trace
 from zcompile.runtime.state import Params, PrefetchDepth, ShardedParam
 
-_MAX_EVENTS = 50_000  # a loop that never steps must not grow without end
-_TEMPORARIES = 3  # tensors as large as an eager result that live unseen beside it: a loss over logits makes as many
+_MAX_EVENTS = 50_000  # A loop that never steps must not grow without end.
+_TEMPORARIES = 3  # So many unseen tensors of an eager result's size live beside it. A loss over logits makes as many.
 
 
 class Recorder:
-    on_event: Callable[[int, tuple[int, ...], bool, int], None]  # before each: its index, weights, direction and memory
+    # It is called before each event, with its index, weights, direction and memory.
+    on_event: Callable[[int, tuple[int, ...], bool, int], None]
 
     def __init__(self, comm: Communicator, phases: WritePhases, params: Params, depth: PrefetchDepth) -> None:
         self._comm = comm
@@ -41,19 +43,22 @@ class Recorder:
         self._params = params
         self._depth = depth
         self.live = 0
-        self.block: BlockCall | None = None  # the one whose forward pass is running
-        self.last: dict[int, Trace] = {}  # each model's latest step, by the lowest id of its weights. Newest last
+        self.block: BlockCall | None = None  # This block's forward pass is running.
+        # It has each model's latest step, by the lowest id of its weights, with the newest last.
+        self.last: dict[int, Trace] = {}
         self.events: list[Event] = []
         self._tracked: dict[int, weakref.ref[Any]] = {}
         self._walked = -1
         self._recomputed = 0
         self._temporaries = _TEMPORARIES
         self._before_update: int | None = None
-        self._repeated: list[Event] | None = None  # the events of a recomputation, which are not part of the record
+        # These are the events of a recomputation, which are not part of the record.
+        self._repeated: list[Event] | None = None
         self._followed: list[Event] | None = None  # It is None while the recorder measures.
-        self._reference: list[Event] = []  # the events of the last step that was measured in full
-        self._first_live = self._reference_first_live = 0  # what was live as this step began, and as that one did
-        self.last_live = 0  # what was live as that one ended
+        self._reference: list[Event] = []  # These are the events of the last step that was measured in full.
+        # So many bytes were live as this step began, and as the reference step began.
+        self._first_live = self._reference_first_live = 0
+        self.last_live = 0  # So many bytes were live as the reference step ended.
         self._complete = True  # Nothing of this step has escaped measuring.
         self._graph_inputs: Sequence[Any] = ()
 
@@ -104,7 +109,7 @@ class Recorder:
             self._followed = self._reference
 
     def _known(self, count: int) -> list[Event]:
-        """The next events of the step that it follows."""
+        """Return the next events of the step that it follows."""
         assert self._followed is not None
         if not self.events and self.live > self._reference_first_live:
             return []
@@ -112,7 +117,10 @@ class Recorder:
         return self._followed[start : start + count] if self._before_update is None else []
 
     def _measure(self) -> None:
-        """Only a forward pass has a tensor from which to find what autograd has saved."""
+        """Stop following, and measure the rest of the step.
+
+        Only in a forward pass can this find what autograd has saved.
+        """
         if self._followed is not None:
             self._followed = None
             self._complete = not compat.autograd.in_backward()
@@ -123,12 +131,11 @@ class Recorder:
                 self.track(weight.grad and weight.grad.local)
 
     def must_measure(self, result: Tensor, trains: bool) -> bool:
-        """Whether to call `note_operator` for an eager operator that has read a weight, which `trains` or not."""
+        """Say whether to call `note_operator` for an eager operator that has read a weight, which `trains` or not."""
         if not self.events or result.layout != torch.strided:
             return False
         event = self.events[-1]
-        size = result.shape
-        length = size[-2] if len(size) > 2 else 0
+        length = result.shape[-2] if len(result.shape) > 2 else 0
         if self._followed is not None:
             is_covered = result.nbytes <= event.size and length <= event.length and trains <= event.trains
             if is_covered and not event.graph:
@@ -155,11 +162,11 @@ class Recorder:
         self._add([Event(kind, weights, backward, self.live, deferrable=deferrable)])
 
     def note_operator(self, weight: ShardedParam, arguments: Iterable[Any], result: Tensor, multiplies: bool) -> None:
-        """An eager operator has read `weight`, while gradients of `unsent` bytes waited for their bucket."""
+        """Record that an eager operator has read `weight`, and estimate its memory and its work."""
         backward = compat.autograd.in_backward()
         self.track_saved(arguments)
         self.track(result)
-        if backward and torch.is_grad_enabled():  # a checkpoint hides what it recomputes
+        if backward and torch.is_grad_enabled():  # A checkpoint hides what it recomputes.
             self._recomputed += result.nbytes
         unseen = (
             self._temporaries * result.nbytes
@@ -179,7 +186,10 @@ class Recorder:
 
     @contextlib.contextmanager
     def fused_loss(self) -> Iterator[None]:
-        """Around a model whose loss Inductor has compiled. Beside the logits there is then only their gradient."""
+        """Wrap the call of a model whose loss Inductor has compiled.
+
+        Only their gradient then lives beside the logits.
+        """
         before = self._temporaries
         self._temporaries = 1
         try:
@@ -188,7 +198,7 @@ class Recorder:
             self._temporaries = before
 
     def note_scratch(self, nbytes: int) -> None:
-        """The eager operator that has just run needs that much inside it, now or in its backward pass."""
+        """Note that the eager operator that has just run needs `nbytes` inside it, now or in its backward pass."""
         if self.events and not self._phases.off_training_thread:
             self.events[-1].memory = max(self.events[-1].memory, self.live + nbytes)
 
@@ -196,7 +206,7 @@ class Recorder:
         self, graph: GraphInfo, points: Sequence[tuple[str, tuple[int, ...]]], costs: Sequence[Cost],
         deferring: set[int],
     ) -> None:  # fmt: skip
-        """A graph is about to run. Its `points` are its start, waits and reductions."""
+        """Record a graph that is about to run. Its `points` are its start, its waits and its reductions."""
         backward = compat.autograd.in_backward()
         events = []
         if self._followed is not None and len(known := self._known(len(points))) == len(points):
@@ -218,7 +228,7 @@ class Recorder:
     # Blocks whose activations are the plan's to decide
 
     def enter_block(self, call: BlockCall, first: Tensor | None) -> int:
-        """Returns the bytes that are live, its `first` input among them."""
+        """Record the start of a block, and return the bytes that are live, its `first` input included."""
         self._measure()
         self.track_saved([first])
         self.track(first)
@@ -253,7 +263,7 @@ class Recorder:
         finally:
             repeated = self._repeated
             self._repeated = outer
-            if repeated and not repeated[-1].graph:  # the backward pass goes on with that use, and notes no new one
+            if repeated and not repeated[-1].graph:  # The backward pass goes on with that use, and notes no new one.
                 self.note("use", repeated[-1].weights, compat.autograd.in_backward())
 
     def _add(self, events: list[Event]) -> None:
@@ -261,7 +271,7 @@ class Recorder:
             self._repeated += events
             return
         self._measure()
-        if self._before_update is not None:  # the step before was waiting for an optimizer that never came
+        if self._before_update is not None:  # The previous step was waiting for an optimizer that never came.
             self.events = []
             self._before_update = None
         if not self.events:
@@ -273,13 +283,13 @@ class Recorder:
 
     def begin_update(self, weights: Iterable[ShardedParam]) -> None:
         traffic = 8 * sum([(weight.sizes or _sizes(weight)).rows for weight in weights if weight.grad])
-        if self._before_update is None:  # several optimizers make one update
+        if self._before_update is None:  # Several optimizers make one update.
             self.events.append(Event("update", memory=self.live))
             self._before_update = self.live
         self.events[-1].traffic += traffic
 
     def finish(self) -> Trace | None:
-        """The step that has just ended, if it used any weight."""
+        """Return the step that has just ended, if it used any weight."""
         # State that the update made will be there all through the next step.
         grown = 0 if self._before_update is None else max(0, self.live - self._before_update)
         for event in self.events[:-1] if grown else ():
@@ -319,19 +329,18 @@ _KINDS: dict[str, Kind] = {"start": "start", "wait": "use", "reduce": "gradient"
 def _sizes(weight: ShardedParam) -> Sizes:
     layout = weight.shard.layout
     local = weight.shard.local
-    model = weight.model
     padded = layout.chunk * layout.world
     sent_dtype, route = weight.gradient_route(weight.wire_dtype)
     reduced = padded * sent_dtype.itemsize
-    uploaded = layout.chunk * (weight.shard.on_host and model.options.offload == "parameters")
+    uploaded = layout.chunk * (weight.shard.on_host and weight.model.options.offload == "parameters")
     weight.sizes = Sizes(
         weight.name,
         gathered=0 if weight.in_place else (padded + uploaded) * weight.wire_dtype.itemsize,
         reduced=reduced,
         accumulated=layout.numel * weight.grad_dtype.itemsize,
         rows=layout.chunk * local.itemsize,
-        stage=model.options.stage,
-        frugal=model.budget == "min",
+        stage=weight.model.options.stage,
+        frugal=weight.model.budget == "min",
         offloaded=weight.shard.on_host,
         copied=reduced * (padded > layout.numel or reduced < PACK_BELOW_BYTES),
         landing=round(reduced * route.copies),

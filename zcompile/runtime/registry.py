@@ -1,4 +1,4 @@
-"""Makes shards, and gives shards and parameters the ids by which all ranks know them."""
+"""This module makes shards, and gives shards and parameters the ids by which all ranks know them."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from zcompile.runtime.state import ModelState, ParamGroup, Params, Shard, Sharde
 
 
 class ShardRegistry:
-    """All ranks make the same shards and parameters in the same order, inside a write phase. So counting gives ids."""
+    """The registry gives ids by counting, since all ranks make the same shards and parameters in the same order."""
 
     def __init__(
         self, comm: Communicator, server: ShardServer, phases: WritePhases, params: Params,
@@ -30,7 +30,7 @@ class ShardRegistry:
         self.params = params
         self.param_count = 0
         self.grads = GradTable()
-        self._new: weakref.WeakSet[Shard] = weakref.WeakSet()  # made in the open phase
+        self._new: weakref.WeakSet[Shard] = weakref.WeakSet()  # These shards were made in the open write phase.
         self._new_count = 0
         self.sets = WeightSets()
 
@@ -51,7 +51,7 @@ class ShardRegistry:
         return self._new_shard(name, local, Layout(tuple(shape), self._comm.world), tuple(stride), on_host)
 
     def state_like(self, like: Shard, local: Tensor, layout: Layout | None = None) -> Shard:
-        """A shard of optimizer state, laid out as `like` is unless it has its own `layout`."""
+        """Return a shard of optimizer state, laid out as `like` is unless it has its own `layout`."""
         name = like.name if like.name.startswith("optimizer state") else f"optimizer state for {like.name}"
         return self._new_shard(name, local, layout or like.layout, (layout or like).stride, like.on_host)
 
@@ -65,7 +65,7 @@ class ShardRegistry:
         return shard
 
     def share_new(self) -> None:
-        """At the end of a write phase. Most of a step's temporaries are gone by then."""
+        """Let peers fetch the shards that a write phase has made. Most of a step's temporaries are gone by its end."""
         for shard in self._new:
             self.share(shard)
         self._new = weakref.WeakSet()

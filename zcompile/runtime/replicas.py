@@ -1,4 +1,4 @@
-"""Keeps the replicas of a hybrid mesh the same, to the bit, where ranks were not in lockstep."""
+"""This module keeps the replicas of a hybrid mesh the same, to the bit, where ranks were not in lockstep."""
 
 from __future__ import annotations
 
@@ -16,9 +16,8 @@ from zcompile.runtime.state import Params, Shard
 def add_pushed(
     comm: Communicator, params: Params, pushed: Mapping[int, Tensor], numbers: Iterable[int]
 ) -> Mapping[int, Tensor]:
-    """At a fence. A rank on its own pushes only within its replica, so these sums still lack the other replicas'."""
-    replicate_group = comm.replicate_group
-    if replicate_group.world == 1:
+    """Add up the replicas' pushed gradients at a gradient sync, since a rank pushes only within its own replica."""
+    if comm.replicate_group.world == 1:
         return pushed
     sums = {}
     for number in numbers:
@@ -31,17 +30,19 @@ def add_pushed(
                 total.copy_(pushed[number])
     if flats := [total for total in sums.values() if total.numel()]:
         comm.complete(
-            functools.partial(all_reduce, flats, replicate_group, replicate_group, comm.side),
+            functools.partial(all_reduce, flats, comm.replicate_group, comm.replicate_group, comm.side),
             "the other replicas' gradients",
         )
     return sums
 
 
 def follow_first(comm: Communicator, shards: Iterable[Shard]) -> None:
-    """In a write phase, after a write of values that may differ by rank: all take the first replica's rows."""
-    replicate_group = comm.replicate_group
-    for shard in shards if replicate_group.world > 1 else ():
+    """Give all replicas the first one's shards.
+
+    Call this in a write phase, after writing values that may differ by rank.
+    """
+    for shard in shards if comm.replicate_group.world > 1 else ():
         if shard.local.numel():
-            rows = shard.local.view(1, -1).to(comm.device).repeat(replicate_group.world, 1)
-            comm.complete(replicate_group.all_gather([rows]), f"the first replica's {shard.name}")
+            rows = shard.local.view(1, -1).to(comm.device).repeat(comm.replicate_group.world, 1)
+            comm.complete(comm.replicate_group.all_gather([rows]), f"the first replica's {shard.name}")
             shard.local.view(-1).copy_(rows[0])

@@ -1,4 +1,4 @@
-"""Brings the ranks together when a model is sharded, and parts them when the last one is gone."""
+"""This module brings the ranks together when a model is sharded, and parts them when the last one is gone."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ def process_group(options: Options) -> dist.ProcessGroup:
 
 
 def device_for(group: dist.ProcessGroup, options: Options, devices: set[torch.device]) -> torch.device:
-    """Where the shards go, given where the parameters are."""
+    """Return the device for the shards, given the devices that the parameters are on."""
     if is_fake(group) and len(devices) == 1:
         return devices.pop()
     accelerators = {device for device in devices if device.type not in ("cpu", "meta")}
@@ -79,7 +79,7 @@ def join(
     compat.wrapper.pass_over_compiled_autograd(_excludes_compiled_autograd)
     if compat.wrapper.stop_compiled_autograd():
         _announce_no_compiled_autograd()
-    fake = is_fake(group)  # the other ranks do not exist, so there is nobody to wait for
+    fake = is_fake(group)  # On a fake group the other ranks do not exist, so there is nobody to wait for.
     members = (dist.get_rank(),) if fake else tuple(dist.get_process_group_ranks(group))
     rendezvous = Rendezvous(members, 0 if fake else group.rank(), options.timeout)
     groups: Groups = (tuple(range(group.size())),)
@@ -87,7 +87,7 @@ def join(
         groups = tuple(tuple(dist.get_group_rank(group, rank) for rank in row) for row in shard_groups(options.mesh))
     signature = [f"replicas {groups if len(groups) > 1 else 'none'}", *signature]
     key = (members, groups, device)
-    host = f"{socket.gethostname()} {os.environ.get('GROUP_RANK')}"  # containers may share a name
+    host = f"{socket.gethostname()} {os.environ.get('GROUP_RANK')}"  # Containers on different hosts may share a name.
 
     def combine(hellos: list[Any]) -> Any:
         digests, hosts, states = zip(*hellos * (group.size() if fake else 1))
@@ -109,7 +109,7 @@ def join(
 
 
 def _excludes_compiled_autograd() -> bool:
-    """It would trace the backward pass, whose gathers and reductions depend on what the other ranks do."""
+    """Say whether compiled autograd must stay off. It would trace collectives that depend on what other ranks do."""
     if _runtimes_by_ranks:
         _announce_no_compiled_autograd()
     return bool(_runtimes_by_ranks)
@@ -140,7 +140,7 @@ def _build(
     closed = threading.Event()
 
     def close() -> None:
-        if closed.is_set():  # the heartbeat may close it while the script ends
+        if closed.is_set():  # The heartbeat may close the runtime while the script ends.
             return
         closed.set()
         exiting.tasks.pop(at_exit, None)
@@ -168,9 +168,10 @@ def _build(
                 exit_status.fail(late)
                 error = late
         if error is None:
-            with contextlib.suppress(PeerError):  # the client has then failed, which `leave` reports
+            with contextlib.suppress(PeerError):  # The client has then failed, which `leave` reports.
                 runtime.agreement.end_pass()
-            failed = not client.leave() and bool(server.shards)  # with none left, the first rank may just have closed
+            # If no shard is left, the first rank may simply have closed its runtime.
+            failed = not client.leave() and bool(server.shards)
         else:
             failed = True
             rank = rendezvous.members[rendezvous.rank]

@@ -96,7 +96,7 @@ class Shard:
 
     @property
     def in_place(self) -> bool:
-        """Whether the unsharded value can be read where it lies, with no gather."""
+        """Say whether the unsharded value can be read where it lies, with no gather."""
         return (self.comm.solo and not self.on_host) or self.shared is not None
 
     # Copies
@@ -227,7 +227,7 @@ class ModelState:
 
     @functools.cached_property
     def is_selective(self) -> bool:
-        """Whether the plan may choose, for each compiled block, to recompute only some of its operators."""
+        """Say whether the plan may choose, for each compiled block, to recompute only some of its operators."""
         return self.options.activations == "auto" and self.budget != "min"
 
     @property
@@ -374,7 +374,7 @@ class ShardedParam:
 
     @property
     def may_be_resident(self) -> bool:
-        """Whether the weight may need no gather. This is quicker than finding out."""
+        """Say whether the weight may need no gather. This is quicker than finding out."""
         return self.in_place or self.pin_count > 0 or "retained" in self.shard.copies
 
     # The gradient
@@ -389,7 +389,7 @@ class ShardedParam:
 
     @property
     def is_deferred(self) -> bool:
-        """Whether the running backward pass leaves this weight's gradient for a later pass to send."""
+        """Say whether the running backward pass leaves this weight's gradient for a later pass to send."""
         grads = self.model.grads
         unsynced = grads.no_sync or grads.no_sync_at_forward
         return bool((self.deferring or unsynced) and (self.defer_reduce or (unsynced and grads.defers_all)))

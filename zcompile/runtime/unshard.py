@@ -1,4 +1,6 @@
-"""Makes unsharded copies of shards: by an all-gather if the ranks agree, and by a peer fetch if they do not."""
+"""This module makes unsharded copies of shards: by an all-gather if the ranks agree, and by a peer fetch if they do
+not.
+"""
 
 from __future__ import annotations
 

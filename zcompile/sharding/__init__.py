@@ -1,4 +1,4 @@
-"""Shards a module in place, and keeps it sharded as it is extended, converted and copied.
+"""This package shards a module in place, and keeps it sharded as it is extended, converted and copied.
 
 A parameter keeps its Python object, and so its ties, hooks and attributes. Each module gets a `ModuleState`, which says
 which sharded model it is part of. Anything that cannot be sharded is refused before anything has changed.

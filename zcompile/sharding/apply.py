@@ -1,4 +1,4 @@
-"""Brings modules into a sharded model: all of a new one, or those that are added to it later."""
+"""This module brings modules into a sharded model: all of a new one, or those that are added to it later."""
 
 from __future__ import annotations
 
@@ -37,7 +37,10 @@ from zcompile.transforms import (
 
 
 def apply_all(model: ModelState, root: nn.Module, prefix: str) -> None:
-    """In a write phase. `prefix` is the name of `root` within the model. A new transform gets its line here."""
+    """Shard `root` and apply every transform, in a write phase.
+
+    `prefix` is its name in the model. New transforms go here.
+    """
     apply_sharding(model, root, prefix)
     apply_tiling(model, root, prefix)
     precision.mark_cast_by_autocast(root)
@@ -57,7 +60,7 @@ def adopt(model: ModelState, root: nn.Module, prefix: str, wraps: bool = False) 
 
 
 def signature(root: nn.Module, prefix: str) -> list[str]:
-    """The tensors that are not yet part of a sharded model, as text for the ranks to compare."""
+    """Return the tensors that are not yet part of a sharded model, as text for the ranks to compare."""
     params = _new_parameters(root, prefix).items()
     buffers = ((name, buffer) for name, _, _, buffer in _new_buffers(root, prefix))
     return [
@@ -68,7 +71,7 @@ def signature(root: nn.Module, prefix: str) -> list[str]:
 
 
 def apply_sharding(model: ModelState, root: nn.Module, prefix: str) -> None:
-    """One tensor at a time, so that the device never holds more than one unsharded."""
+    """Shard the new parameters and move the buffers, one at a time, so that the device holds at most one unsharded."""
     for module in root.modules():
         four_bit.prepare_layer(module, compat.modules.own_parameters(module).get("weight"))
     runtime = runtime_of(model)
@@ -115,7 +118,9 @@ def apply_marks(model: ModelState, root: nn.Module, prefix: str) -> None:
 
 
 def _outside_dynamo(module: nn.Module, initialize: Callable[..., None], args: Any, kwargs: Any) -> None:
-    """Dynamo would do it while tracing and then rewind the generator, so that all layers drew the same values."""
+    """Initialize a lazy module outside Dynamo, which would rewind the generator, so that all layers drew the same
+    values.
+    """
     if compat.dynamo.inside_dynamo():
         compat.dynamo.break_graph("a lazy module", "Its parameters are made and sharded outside the graph.")
     initialize(*args, **kwargs)
@@ -123,7 +128,7 @@ def _outside_dynamo(module: nn.Module, initialize: Callable[..., None], args: An
 
 @compiler.disable
 def _adopt_materialized(module: nn.Module, args: object) -> None:
-    """It follows the hook by which a lazy module gives its parameters their shapes. All ranks get here together."""
+    """Shard a lazy module's parameters, once its own hook has given them their shapes. All ranks get here together."""
     if not any(map(is_lazy, compat.modules.own_parameters(module).values())):
         compat.modules.remove_forward_pre_hook(module, _adopt_materialized)
     if state := module_state_of(module):
@@ -133,11 +138,11 @@ def _adopt_materialized(module: nn.Module, args: object) -> None:
 def shard_parameter(
     model: ModelState, group: ParamGroup, name: str, param: Tensor, meta: bool, home: Region | None = None
 ) -> None:
-    """If it is `meta` on the first rank, it gets memory and no values."""
+    """Shard one parameter and its parts. If it is `meta` on the first rank, it gets memory and no values."""
     if packed.is_4bit(param):
         four_bit.share_constants(runtime_of(model), param)
     if not is_wrapper_weight(param):
-        exact = hasattr(param, "quant_state")  # packed bits may be kept in a float type
+        exact = hasattr(param, "quant_state")  # Packed bits may be stored in a float type.
         _shard_tensor(model, group, name, param, meta, home).configure(exact=exact)
     for key, (holder, attribute) in packed.places(param).items():
         part = nn.Parameter(getattr(holder, attribute).detach(), requires_grad=False)

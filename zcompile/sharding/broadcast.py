@@ -20,15 +20,14 @@ from zcompile.tensor.subclass import ShardedTensor, covers_shard, shard_of
 def from_first_rank(runtime: Runtime, tensor: Tensor) -> Tensor:
     if covers_shard(tensor) and shard_of(tensor).unclaimed and shard_of(tensor).comm is runtime.comm:
         return tensor
-    comm = runtime.comm
     unsharded = tensor.full_tensor() if isinstance(tensor, ShardedTensor) else tensor.detach()
     if len(runtime.client.names) == 1 or unsharded.layout != torch.strided:
-        return unsharded.to(comm.device)
-    return broadcast_copy(unsharded, comm.device, 0, comm.group)
+        return unsharded.to(runtime.comm.device)
+    return broadcast_copy(unsharded, runtime.comm.device, 0, runtime.comm.group)
 
 
 def from_first_tp_rank(model: ModelState, tensors: Iterable[Tensor]) -> None:
-    """In place, for the tensors that tensor parallelism has not split."""
+    """Overwrite the tensors that tensor parallelism has not split with the values of the first `tp` rank."""
     ranks = tp_ranks(model.options.mesh)
     for tensor in tensors if len(ranks) > 1 else ():
         if not compat.tensors.is_wrapper(tensor) and tensor.numel() and not tensor.is_meta:
@@ -38,7 +37,7 @@ def from_first_tp_rank(model: ModelState, tensors: Iterable[Tensor]) -> None:
 
 
 def without_values(runtime: Runtime, tensors: list[Tensor]) -> set[Tensor]:
-    """Those that the first rank has on the meta device. In a dry run, all stay there."""
+    """Return those that the first rank has on the meta device. In a dry run, all stay there."""
     if runtime.comm.device.type == "meta":
         return set()
     meta = [index for index, tensor in enumerate(tensors) if tensor.is_meta and not runtime.client.rank]

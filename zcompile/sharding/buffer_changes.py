@@ -1,4 +1,4 @@
-"""Finds the buffers that this rank has changed, so that those which never change need never travel.
+"""This module finds the buffers that this rank has changed, so that those which never change need never travel.
 
 Most writes raise a tensor's version. Some do not: batch norm's, and any through `.data`. So a sample of each other
 buffer is compared with a copy, on the device. A buffer that is caught changing so counts as changed from then on.
@@ -19,19 +19,19 @@ from zcompile.control.fingerprints import sample
 
 Buffers = dict[str, Tensor]
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-# Up to so many elements, a buffer is compared whole. Code writes a vector's elements, and a matrix's rows.
+# A buffer of up to so many elements is compared in full. Code writes a vector's elements, and a matrix's rows.
 _WHOLE_VECTOR = 2**20
 _WHOLE_MATRIX = 2**16
 
 
 class _Synced(NamedTuple):
-    """A buffer as it was when the ranks last had the same."""
+    """This is a buffer as it was when the ranks last had the same."""
 
     buffer: weakref.ref[Tensor]
     version: int
     address: int
-    sample: Tensor  # a view of the buffer
-    copy: Tensor  # of that view
+    sample: Tensor  # It is a view of the buffer.
+    copy: Tensor  # It is a copy of that view.
 
 
 class BufferChanges:
@@ -43,7 +43,7 @@ class BufferChanges:
         self._has_compared = False
 
     def find(self, buffers: Buffers) -> list[str]:
-        """The names of those that are new, or may have changed since `mark_synced`."""
+        """Return the names of those that are new, or may have changed since `mark_synced`."""
         changed = {name for name, buffer in buffers.items() if not self._looks_synced(name, buffer)}
         written = changed & self._synced.keys()
         quiet = {name: self._synced[name] for name in buffers if name not in changed and name not in self.unversioned}
@@ -92,19 +92,19 @@ class BufferChanges:
 
 
 def _differ(group: list[_Synced]) -> Tensor:
-    """By their bytes, so that a NaN equals itself."""
+    """Say whether any sample differs from its copy. They are compared as bytes, so that a NaN equals itself."""
     now = torch.cat([known.sample for known in group])
     before = torch.cat([known.copy for known in group])
     return now.view(torch.uint8).ne(before.view(torch.uint8)).any()
 
 
 def can_travel(buffer: object) -> bool:
-    """Any other is a view of less memory than it shows, or cannot be written."""
+    """Say whether a buffer can be broadcast in place: it must be plain, dense and writable."""
     if type(buffer) is not Tensor or buffer.layout is not torch.strided or buffer.is_inference() or buffer.is_meta:
         return False
     return buffer.numel() > 0 and not buffer.is_quantized and (buffer.is_contiguous() or is_dense(buffer))
 
 
 def memory_of(buffer: Tensor) -> Tensor:
-    """A flat view, whose writes autograd does not count."""
+    """Return a flat view of the buffer, whose writes autograd does not count."""
     return buffer.data.as_strided((buffer.numel(),), (1,))

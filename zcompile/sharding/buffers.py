@@ -1,8 +1,9 @@
-"""Gives every rank the first rank's buffers at the start of a call, as DDP does.
+"""This module gives every rank the first rank's buffers at the start of a call, as DDP does.
 
 A call is *due* for that if the call before it ran with gradients and outside `no_sync`. A due call begins with an
-agreement, in which each rank says which buffers it has changed. That agreement opens the forward pass's lease, so it
-takes the place of the first gather's, and a model whose buffers stay as they are pays no round trip for it.
+agreement, in which each rank says which buffers it has changed. That agreement opens the forward pass's replayed
+schedule, so it takes the place of the first gather's, and a model whose buffers stay as they are pays no round trip for
+it.
 
 If the ranks are not in lockstep, a rank with changes fetches the first rank's values. So it is free to run alone.
 """
@@ -39,22 +40,25 @@ _syncs: weakref.WeakValueDictionary[tuple[int, int], BufferSync] = weakref.WeakV
 
 
 class _Table(NamedTuple):
-    """One module's buffers."""
+    """This is one module's buffers."""
 
     prefix: str
     buffers: dict[str, Any]
-    ignored: Collection[str]  # the keys that the script has told DDP to leave alone
+    ignored: Collection[str]  # The script has told DDP to leave the buffers with these keys alone.
 
 
 def watch_calls(root: nn.Module) -> None:
-    """`root` is a sharded model, or wraps one."""
+    """Add the hooks that sync buffers to `root`, which is a sharded model or wraps one."""
     if not compat.modules.has_forward_pre_hook(root, begin_call):
         root.register_forward_pre_hook(begin_call, prepend=True)
         root.register_forward_hook(end_call, always_call=True)
 
 
 def begin_call(root: nn.Module, args: Any) -> None:
-    """A forward pre-hook. Pickled models name it. A graph that has traced it calls `before_graph` in its place."""
+    """Sync buffers, as a forward pre-hook.
+
+    A graph that has traced this calls `before_graph` instead. Pickles name it.
+    """
     if compiler.is_compiling():
         compat.dynamo.note_root_in_trace()
     else:
@@ -62,7 +66,7 @@ def begin_call(root: nn.Module, args: Any) -> None:
 
 
 def end_call(root: nn.Module, args: Any, output: Any) -> None:
-    """A forward hook. Pickled models name it."""
+    """Count the end of a call, as a forward hook. Pickled models name this function."""
     if not compiler.is_compiling():
         _enter(root, -1)
 
@@ -82,7 +86,7 @@ def _enter(root: nn.Module, calls: int) -> None:
 
 
 def before_graph(model: ModelState) -> None:
-    """The graph has its inputs already, so the buffers must stay the same tensors."""
+    """Sync buffers before a graph. The graph has its inputs already, so the buffers must stay the same tensors."""
     sources.check()
     if sync := _sync_of(model):
         sync.before_call(may_replace=False)
@@ -98,7 +102,7 @@ def _sync_of(model: ModelState) -> BufferSync | None:
 
 
 def prepare(model: ModelState) -> BufferSync:
-    """From here on, peers can fetch the model's buffers."""
+    """Make the model's `BufferSync`. From then on, peers can fetch the model's buffers."""
     model.buffer_sync = model.buffer_sync or BufferSync(model)
     return model.buffer_sync
 
@@ -111,9 +115,10 @@ class BufferSync:
         self._tables: list[_Table] = []
         self._is_due = True
         self._open_calls = self._opened_in = 0  # A model that wraps another calls that one's hooks too.
-        self._alone_in = -1  # the write phase after which a call without gradients has found no peers
-        self._moment = (0, 0)  # the write phase, and the due calls since
-        self._passed: dict[tuple[int, ...], Buffers] = {}  # what the first rank had whenever it went on alone
+        self._alone_in = -1  # After this write phase, a call without gradients found no peers.
+        self._moment = (0, 0)  # It counts the write phases, and the due calls since the last one.
+        # It has the buffers that the first rank had each time that it went on alone.
+        self._passed: dict[tuple[int, ...], Buffers] = {}
         modules = [module for ref in model.modules if (module := ref()) is not None]
         weights = (weight_of(param) for module in modules for param in compat.modules.own_parameters(module).values())
         self._id = min((weight.id for weight in weights if weight), default=0)  # It is the same on all ranks.
@@ -146,7 +151,7 @@ class BufferSync:
             self._is_due = trains and not model.grads.no_sync
 
     def buffers(self) -> Buffers:
-        """By names that are the same on all ranks."""
+        """Return the model's buffers, by names that are the same on all ranks."""
         model = self._model()
         if model and len(model.modules) > len(self._tables):
             self._tables = _tables_of(model)
@@ -160,7 +165,7 @@ class BufferSync:
 
     @uninterrupted
     def _synchronize(self, buffers: Buffers, trains: bool, may_replace: bool) -> bool:
-        """Returns whether the ranks were in lockstep."""
+        """Broadcast or fetch the buffers that have changed, and return whether the ranks were in lockstep."""
         runtime = self._runtime
         key = ("buffers", self._id)
         with compat.tensors.plain_ops():
@@ -174,7 +179,8 @@ class BufferSync:
             runtime.agreement.met_at = runtime.write_count
             self._passed = {}
             if changed or not verdict.votes.same("changes"):
-                runtime.agreement.replay.leave_out_last()  # A rank that left the script could not lend its broadcast.
+                # A rank that drained a replayed schedule could not join this broadcast.
+                runtime.agreement.replay.leave_out_last()
                 names = changed if verdict.votes.same("changes") else self._changed_on_any(changed, buffers)
                 for bucket in cut(names, [buffers[name].nbytes for name in names], _BUCKET_BYTES):
                     self._broadcast({name: buffers[name] for name in bucket}, may_replace)
@@ -183,7 +189,10 @@ class BufferSync:
         return True
 
     def _changed_on_any(self, changed: list[str], buffers: Buffers) -> list[str]:
-        """A buffer that only some ranks have, or whose shape differs by rank, stays each rank's own."""
+        """Return the buffers that any rank has changed.
+
+        One that some ranks lack, or have in another shape, stays rank-local.
+        """
         comm = self._runtime.comm
         described = {_describe(name, buffer): name for name, buffer in buffers.items()}
         everyones: list[Any] = [None] * comm.group.size()
@@ -202,7 +211,10 @@ class BufferSync:
             self._write(buffers, flat.split([buffer.nbytes for buffer in buffers.values()]), may_replace)
 
     def _write(self, buffers: Buffers, values: Sequence[Tensor], may_replace: bool) -> None:
-        """An earlier forward pass may have saved a buffer. It then either keeps its own, or autograd notices."""
+        """Write `values` into the buffers.
+
+        If an earlier forward pass saved one, it keeps the old tensor or autograd notices.
+        """
         targets = []
         versioned = []
         copies = dict[int, Tensor]()
@@ -222,7 +234,10 @@ class BufferSync:
     # Out of lockstep
 
     def _go_alone(self, changed: Buffers, trains: bool, may_replace: bool) -> None:
-        """The buffers still count as changed afterwards, so the next call in lockstep sends them."""
+        """Fetch the first rank's values.
+
+        The buffers still count as changed, so the next call in lockstep sends them again.
+        """
         runtime = self._runtime
         streams = runtime.comm.streams
         if not runtime.client.rank:
@@ -246,7 +261,7 @@ class BufferSync:
                 self._write({name: changed[name] for name in arrived}, list(arrived.values()), may_replace)
 
     def served(self, moment: Sequence[int]) -> Buffers:
-        """On a thread that serves a peer."""
+        """Return the buffers as they were at `moment`, for a thread that serves a peer."""
         return self.buffers() | self._passed.get(tuple(moment), {})
 
 

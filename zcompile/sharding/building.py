@@ -1,4 +1,4 @@
-"""Shards parameters while a model is being built, so that no rank ever holds all of them.
+"""This module shards parameters while a model is being built, so that no rank ever holds all of them.
 
 They are then sharded tensors of no model yet. `zcompile.shard` takes them over without communication.
 """
@@ -27,7 +27,10 @@ from zcompile.tensor.subclass import wrap
 
 
 class Builder:
-    """All ranks make one together, and then build the same modules in the same order. `note` sees each parameter."""
+    """All ranks make a builder together, and then build the same modules in the same order.
+
+    `note` sees each parameter.
+    """
 
     def __init__(
         self, options: Options, dtype: torch.dtype | None = None, on_host: bool = False,
@@ -48,7 +51,10 @@ class Builder:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        """A module's parameters stay whole until another module gets one, by when they have their first values."""
+        """Shard the modules built in this block.
+
+        A module's parameters get time to be initialized, until another module gets one.
+        """
         with (
             register_module_parameter_registration_hook(self._on_parameter),
             register_module_module_registration_hook(self._on_module),
@@ -64,7 +70,7 @@ class Builder:
             self._move_on(module)
 
     def _on_module(self, parent: nn.Module, name: str, child: nn.Module | None) -> None:
-        """A deep copy has registered none of its parameters."""
+        """Shard a child as it is registered, since a deep copy has registered none of its parameters."""
         if child is not None:
             self.shard(dict(child.named_parameters(name)))
 
@@ -75,7 +81,7 @@ class Builder:
             self.shard(dict(done.named_parameters(type(done).__name__, recurse=False)))
 
     def shard(self, params: Mapping[str, Tensor]) -> None:
-        """What is quantized, lazy or on the meta device is left for `zcompile.shard`."""
+        """Shard `params`. Those that are quantized, lazy or on the meta device are left for `zcompile.shard`."""
         plain = {
             name: param
             for name, param in params.items()
@@ -87,12 +93,11 @@ class Builder:
             self._note(param)
 
     def _shard(self, plain: Mapping[str, Tensor]) -> None:
-        runtime = self._runtime
         made = [f"{name} {param.dtype}{list(param.shape)}" for name, param in plain.items()]
-        with runtime.writing(made, f"building {', '.join(made)}", new=True), compat.tensors.plain_ops():
+        with self._runtime.writing(made, f"building {', '.join(made)}", new=True), compat.tensors.plain_ops():
             for name, param in plain.items():
-                value = from_first_rank(runtime, param).to(self._dtype if param.is_floating_point() else None)
-                shard = shard_from(runtime, name, value, param, on_host=self._on_host)
+                value = from_first_rank(self._runtime, param).to(self._dtype if param.is_floating_point() else None)
+                shard = shard_from(self._runtime, name, value, param, on_host=self._on_host)
                 shard.unclaimed = True
                 compat.tensors.become(param, wrap(shard))
-                take_gradients(param)  # to refuse them
+                take_gradients(param)  # The hook refuses gradients until a model has claimed the parameter.

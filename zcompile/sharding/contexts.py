@@ -1,4 +1,4 @@
-"""Blocks of code in which a model's weights stay whole, or its gradients stay local."""
+"""This module holds blocks of code in which a model's weights stay unsharded, or its gradients stay local."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from zcompile.tensor.subclass import ShardedTensor, weight_of
 
 @contextlib.contextmanager
 def gathered(model: nn.Module) -> Iterator[None]:
-    """A block in which this rank keeps the weights unsharded, so that reading them needs no communication.
+    """Keep the model's weights unsharded on this rank inside the block, so that reading them needs no communication.
 
     Any rank may enter it alone. Edits persist, and like all writes are made by all ranks.
 
@@ -54,13 +54,13 @@ def pinned(weights: list[ShardedParam]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def no_sync(model: nn.Module) -> Iterator[None]:
-    """A block whose backward passes let their gradients wait for the next one outside it, to be reduced once.
+    """Defer the gradients of the block's backward passes, so that the next pass outside it reduces them once.
 
-    Any rank may enter it alone. As many wait as `memory_budget` and `stage` allow, and the average is the same anyway.
-    Until that next pass `.grad` is this rank's own, as under DDP. If it could not wait, using it is an error.
+    Any rank may enter it alone. As many are deferred as `memory_budget` and `stage` allow, and the average is the same
+    anyway. Until that next pass `.grad` is rank-local, as under DDP. If it could not be deferred, using it is an error.
 
     Args:
-        model: A sharded model, or a module of one. Only for a whole model does `.grad` become the rank's own.
+        model: A sharded model, or a module of one. Only for a whole model does `.grad` become rank-local.
 
     Raises:
         TypeError: `model` is not a module.
@@ -81,7 +81,7 @@ def no_sync(model: nn.Module) -> Iterator[None]:
 
 @contextlib.contextmanager
 def accumulating(model: nn.Module) -> Iterator[list[ShardedParam]]:
-    """`no_sync`, for code that does not look at a rank's own gradients."""
+    """Do as `no_sync` does, for code that never looks at rank-local gradients."""
     weights = sharded_weights(model)
     for weight in weights:
         weight.deferring += 1
@@ -93,7 +93,7 @@ def accumulating(model: nn.Module) -> Iterator[list[ShardedParam]]:
 
 
 def _is_all_of(model: nn.Module, state: ModelState) -> bool:
-    """Whether `model` is the module that was sharded, or wraps it."""
+    """Say whether `model` is the module that was sharded, or wraps it."""
     marks = filter(None, map(module_state_of, model.modules()))
     return any(mark.model is state and not mark.name for mark in marks)
 

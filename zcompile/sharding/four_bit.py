@@ -1,4 +1,4 @@
-"""What bitsandbytes' 4-bit layers need before their weights are sharded."""
+"""This module prepares bitsandbytes' 4-bit layers for the sharding of their weights."""
 
 from __future__ import annotations
 
@@ -18,14 +18,17 @@ from zcompile.transforms import wrap
 
 
 def prepare_layer(module: Any, weight: Any) -> None:
-    """In its forward pass the layer would write its bias and, on some CPUs, repack its weight. One rank may not."""
+    """Do now what the layer's first forward pass would do: cast its bias and pack its weight.
+
+    One rank alone may not write.
+    """
     if weight is None or not packed.is_4bit(weight) or weight_of(weight):
         return
     if getattr(weight.quant_state, "packing_format_for_cpu", False):
-        module.state_dict()  # this undoes it
+        module.state_dict()  # This undoes the CPU packing.
     module.support_avx512bf16_for_cpu = False
     if not weight.bnb_quantized and not weight.is_meta:
-        weight.to(weight.device)  # this quantizes it, as the move to a GPU would have
+        weight.to(weight.device)  # This quantizes the weight, as the move to a GPU would have.
     bias = getattr(module, "bias", None)
     dtype = getattr(module, "compute_dtype", None)
     if bias is not None and dtype not in (None, bias.dtype):
@@ -41,7 +44,7 @@ def check(name: str, weight: Any) -> None:
 
 
 def share_constants(runtime: Runtime, weight: Any) -> None:
-    """The small tensors of its state stay whole. Like the packed bytes, they are the first rank's."""
+    """Give all ranks the first rank's small quantization constants, which stay unsharded."""
     for state in (state for state, _ in packed.places(weight).values()):
         for name in ("code", "offset"):
             if (value := getattr(state, name)) is not None:
@@ -49,7 +52,7 @@ def share_constants(runtime: Runtime, weight: Any) -> None:
 
 
 def _load_scales(module: nn.Module, inner: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> None:
-    """The layer saves its scales under keys that it cannot load."""
+    """Load the scales too, which the layer saves under keys that it cannot load itself."""
     state = args[0]
     weight = compat.modules.own_parameters(module)["weight"]
     prefix = f"{args[1]}weight."

@@ -1,4 +1,6 @@
-"""Keeps a model sharded as it is extended, through torch's global hooks on registering a module or a parameter."""
+"""This module keeps a model sharded as it is extended, through torch's global hooks on registering a module or a
+parameter.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Float32 master weights, for the trainers that are asked for mixed precision."""
+"""This module keeps float32 master weights, for the trainers that are asked for mixed precision."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A block in which parameters are plain tensors of each rank's own, and one rank's values are kept at the end."""
+"""This module provides a block in which parameters are plain, rank-local tensors, and one rank's values win at its end."""
 
 from __future__ import annotations
 
@@ -19,7 +19,12 @@ from zcompile.tensor.subclass import ShardedTensor, shard_of, weight_of, wrap
 
 @contextlib.contextmanager
 def modified_by(rank: int, params: Sequence[Tensor]) -> Iterator[None]:
-    """All ranks enter and leave together. Plain parameters are left alone. After an exception nothing is changed."""
+    """Make `params` plain inside the block, and keep the values of `rank` afterwards.
+
+    All ranks enter and leave together.
+
+    Parameters that are not sharded are left alone. After an exception, nothing is changed.
+    """
     for param in params:
         if type(param) is not ShardedTensor and (weight := weight_of(param)):
             raise ShardingError(

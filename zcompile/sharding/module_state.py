@@ -1,4 +1,4 @@
-"""Marks each module of a sharded model, so that it stays sharded when it is converted or copied."""
+"""This module marks each module of a sharded model, so that it stays sharded when it is converted or copied."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from zcompile.tensor.subclass import weight_of
 
 
 def mark_modules(model: ModelState, root: nn.Module, prefix: str) -> Iterator[nn.Module]:
-    """Yields each module as it becomes part of `model`."""
+    """Yield each module as it becomes part of `model`."""
     for name, module in root.named_modules(prefix=prefix):
         if not module_state_of(module) and compat.dynamo.unwrap_compiled(module) is module:
             vars(module)[compat.modules.APPLY] = ModuleState(module, model, name)
@@ -29,7 +29,8 @@ def mark_modules(model: ModelState, root: nn.Module, prefix: str) -> Iterator[nn
 
 
 class ModuleState:
-    """Marks a module as part of a sharded model, and stands in for its `_apply`, which `.to()` and its kin call.
+    """This class marks a module as part of a sharded model, and stands in for its `_apply`, which `.to()` and its kin
+    call.
 
     torch's own would swap each parameter for a new tensor, and lose its hooks and its gradient.
     """
@@ -51,7 +52,7 @@ class ModuleState:
         unfilled = list(meta_init.unfilled_buffers(self.model, module))
         with compat.modules.hidden_from_apply(module, lambda param: weight_of(param) is not None):
             result = compat.modules.apply_to_module(module, change, *args, **kwargs)
-        for buffer in unfilled:  # `to_empty` has replaced them
+        for buffer in unfilled:  # `to_empty` has replaced these buffers.
             meta_init.mark(compat.modules.own_buffers(module)[buffer.key])
         return result
 
@@ -59,7 +60,7 @@ class ModuleState:
         return ModuleState(copy.deepcopy(self._module(), memo), copy.deepcopy(self.model, memo), self.name)  # type: ignore[arg-type]
 
     def __reduce__(self) -> Any:
-        """A pickled model is whole and plain."""
+        """Leave the mark out of a pickle, so that a pickled model is plain and unsharded."""
         return functools.partial, (compat.modules.apply_to_module, self._module())
 
 
@@ -69,7 +70,7 @@ def module_state_of(module: nn.Module) -> ModuleState | None:
 
 
 def model_of(root: nn.Module) -> ModelState | None:
-    """The sharded model that `root` is part of, or that it only wraps."""
+    """Return the sharded model that `root` is part of, or that it only wraps."""
     if state := module_state_of(root):
         return state.model
     models = {weight.model if weight else None for weight in map(weight_of, root.parameters())}

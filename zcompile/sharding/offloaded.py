@@ -1,4 +1,4 @@
-"""`zcompile.offloaded`.
+"""This module implements `zcompile.offloaded`.
 
 Each storage is emptied and later filled again, so every tensor that points at one stays valid.
 """
@@ -23,7 +23,7 @@ from zcompile.tensor.subclass import has_local_shard, shard_of
 
 @contextlib.contextmanager
 def offloaded(model: nn.Module, optimizer: Optimizer | Sequence[Optimizer] | None = None) -> Iterator[None]:
-    """A block in which weights, gradients and optimizer state wait in host memory. All ranks enter and leave together.
+    """Move weights, gradients and optimizer state to host memory for the block. All ranks enter and leave together.
 
     The device is then free for an inference engine. The model can still be read and run, from the host.
 
@@ -56,20 +56,19 @@ def on_host(
 
 @contextlib.contextmanager
 def _on_host(runtime: Runtime, model: nn.Module, find: Callable[[], list[Shard]]) -> Iterator[None]:
-    streams = runtime.comm.streams
     runtime.sync_grads_if_needed("offloading a model")
     nested = {weight for weight in _weights(runtime, model) if weight.shard.on_host}
     with runtime.writing("offload", "offloading a model", new=True), compat.tensors.plain_ops():
         for weight in _weights(runtime, model):
             weight.shard.drop_copies()
-        shards = find() if streams.has_queues else []
+        shards = find() if runtime.comm.streams.has_queues else []
         mirrors = _to_host(runtime, [shard for shard in shards if not shard.on_host])
-    streams.empty_cache()
+    runtime.comm.streams.empty_cache()
     try:
         with runtime.budget.lending_the_device():
             yield
     except BaseException:
-        _to_device(runtime, mirrors, [])  # the other ranks may never come
+        _to_device(runtime, mirrors, [])  # This takes no barrier, since the other ranks may never come.
         raise
     with runtime.writing("reload", "bringing an offloaded model back", new=True):
         made = find() if not nested else []
@@ -92,7 +91,7 @@ def _shards(
 
 
 class _Mirror:
-    """A storage on the device, its copy on the host, and the shards that lie in it."""
+    """This is a storage on the device, its copy on the host, and the shards that lie in it."""
 
     def __init__(self, runtime: Runtime, storage: torch.UntypedStorage) -> None:
         self.storage = storage
@@ -105,7 +104,7 @@ class _Mirror:
 
 
 def _to_host(runtime: Runtime, shards: list[Shard]) -> list[_Mirror]:
-    """A bucket's gradients share a storage, so another model's may have to come too."""
+    """Move the shards' storages to the host. A bucket's gradients share a storage, so another model's may move too."""
     storages = {id(storage := shard.local.untyped_storage()): storage for shard in shards if shard.local.numel()}
     mirrors = {key: _Mirror(runtime, storage) for key, storage in storages.items()}
     runtime.comm.streams.synchronize()
@@ -123,7 +122,7 @@ def _to_host(runtime: Runtime, shards: list[Shard]) -> list[_Mirror]:
 
 
 def _to_device(runtime: Runtime, mirrors: list[_Mirror], others: list[Shard]) -> None:
-    """`others` are those on the host that have no mirror, as what was made inside the block."""
+    """Move the mirrored shards back, and also `others`, which have no mirror because they were made inside the block."""
     with compat.tensors.plain_ops():
         runtime.offload.before_writes()
         for mirror in mirrors:
@@ -131,7 +130,7 @@ def _to_device(runtime: Runtime, mirrors: list[_Mirror], others: list[Shard]) ->
             mirror.on_device().copy_(mirror.host, non_blocking=True)
         moves = {shard: rows for mirror in mirrors for shard, rows in mirror.rows.items()}
         moves |= {shard: shard.local.to(runtime.comm.device) for shard in others if shard not in moves}
-        runtime.comm.streams.synchronize()  # the thread that serves peers reads on a stream of its own
+        runtime.comm.streams.synchronize()  # The thread that serves peers reads on a stream of its own.
         for shard, rows in moves.items():
             _move(runtime, shard, rows, False)
 

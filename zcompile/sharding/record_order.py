@@ -1,4 +1,4 @@
-"""Records the order in which modules use their parameters, so that the eager path can prefetch."""
+"""This module implements records the order in which modules use their parameters, so that the eager path can prefetch."""
 
 from __future__ import annotations
 
@@ -20,7 +20,10 @@ def iter_params(module: nn.Module) -> Iterator[nn.Parameter]:
 
 @compiler.enable(min_version="2.7.0")
 def record_module(module: nn.Module, args: Any = ()) -> None:
-    """A forward pre-hook. Traced, it must change no Python state: the graph's own schedule does the prefetching."""
+    """Prefetch for `module`, as a forward pre-hook.
+
+    When traced, this changes no state: the graph's schedule prefetches.
+    """
     if not compiler.is_compiling():
         _record(module)
 

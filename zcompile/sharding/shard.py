@@ -1,4 +1,4 @@
-"""`zcompile.shard`: joins the other ranks, makes the model's state, and has `apply.py` change its modules."""
+"""This module is `zcompile.shard`. It joins the other ranks, makes the model's state, and calls `apply.py`."""
 
 from __future__ import annotations
 
@@ -62,7 +62,7 @@ def shard(model: _Module, **options: Any) -> _Module:
 
 @compiler.disable
 def shard_on(device: torch.device | None, model: _Module, options: dict[str, Any]) -> _Module:
-    """With the `device` that a library has chosen for this rank, if one has."""
+    """Do as `shard` does, on the `device` that a library has chosen for this rank, if one has."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"zcompile.shard takes a torch.nn.Module, not {type(model).__name__}.")
     root = compat.dynamo.unwrap_compiled(model)
@@ -80,7 +80,7 @@ def shard_on(device: torch.device | None, model: _Module, options: dict[str, Any
     signature = [*parsed.describe(), f"device {device.type}", *apply.signature(root, "")]
     mesh_keepalive = _join_whole_mesh(parsed, device, signature)
     with startup.join(group, device, parsed, signature, wrap) as runtime, runtime.writing("shard", "sharding a model"):
-        if "timeout" in options:  # models on the same ranks share one
+        if "timeout" in options:  # Models on the same ranks share one timeout.
             runtime.client.set_timeout(parsed.timeout)
         if mesh_keepalive:
             runtime.comm.tp_rank = tp_ranks(parsed.mesh).index(dist.get_rank())
@@ -99,7 +99,7 @@ def shard_on(device: torch.device | None, model: _Module, options: dict[str, Any
 
 
 def _extend(model: ModelState, root: nn.Module, options: dict[str, Any]) -> None:
-    """`root` is part of a sharded model already, or wraps one."""
+    """Shard what is new in `root`, which is part of a sharded model already, or wraps one."""
     model.options.require_same(options)
     model.options = dataclasses.replace(model.options, **{name: options[name] for name in CHANGEABLE & options.keys()})
     state = module_state_of(root)
@@ -109,7 +109,7 @@ def _extend(model: ModelState, root: nn.Module, options: dict[str, Any]) -> None
 
 
 def _with_whole_mesh(options: Options, root: nn.Module) -> Options:
-    """A model that tensor parallelism has split says which mesh it is part of."""
+    """Return the options with the root mesh that the model's DTensors belong to, if tensor parallelism has split it."""
     split: Any = next((param for param in root.parameters() if compat.distributed.is_dtensor(param)), None)
     if split is None or tp_ranks(options.mesh):
         return options
@@ -119,7 +119,10 @@ def _with_whole_mesh(options: Options, root: nn.Module) -> Options:
 
 
 def _join_whole_mesh(options: Options, device: torch.device, signature: list[str]) -> Shard | None:
-    """Each `tp` rank has a runtime of its own. One more, of all ranks, is for what they do together."""
+    """Start a runtime over all ranks of the mesh, for what they do together.
+
+    Each `tp` rank also has a runtime of its own.
+    """
     if options.mesh is None or len(tp_ranks(options.mesh)) < 2:
         return None
     group = group_of(tuple(sorted(options.mesh.mesh.flatten().tolist())))
@@ -147,7 +150,7 @@ def _new_model(runtime: Runtime, root: nn.Module, options: Options, mesh_keepali
         comm, options, Buckets(0, 0, 0, 0), keepalive, routes, shared.is_wanted(runtime, options), mesh_keepalive
     )
     limit = runtime.budget.limit_for([model])
-    if limit is not None:  # what is free differs by rank
+    if limit is not None:  # The free memory differs by rank.
         limit = int(comm.exchange(torch.tensor([limit], device=comm.device), "the free memory", replicas=True).min())
     block = groups.block_bytes(root, options)
     model.buckets = choose_buckets(total, block, comm.hardware, limit, comm.dp_group.launches)

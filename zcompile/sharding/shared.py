@@ -1,4 +1,4 @@
-"""Decides whether a model's shards go into shared memory, and finds each parameter its place there."""
+"""This module decides whether a model's shards go into shared memory, and finds each parameter its place there."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def is_wanted(runtime: Runtime, options: Options) -> bool:
 
 
 def regions(model: ModelState, params: Sequence[Tensor]) -> dict[Tensor, Region]:
-    """In a write phase: a place for each parameter, or for none if the model cannot share memory."""
+    """Return a place in shared memory for each parameter, or for none if that fails. Call this in a write phase."""
     comm = model.comm
     agreement = runtime_of(model).agreement
     if not model.shares_memory:

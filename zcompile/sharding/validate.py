@@ -1,4 +1,4 @@
-"""Refuses what cannot be sharded, before anything has changed."""
+"""This module refuses what cannot be sharded, before anything has changed."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Makes a shard act as the whole tensor would.
+"""This package makes a shard act as the unsharded tensor would.
 
 - A `ShardedTensor` has the true shape, dtype and strides, and no storage. It *covers* its shard, or is a lazy view.
 - A *read* gathers, and gives a plain tensor. Any rank may read alone.

@@ -1,7 +1,7 @@
-"""A sharded tensor's address and storage.
+"""This module gives a sharded tensor an address and a storage.
 
-Code that compares them, to find ties, gets stand-ins and gathers nothing. A kernel gets those of a whole copy, which
-lasts until the custom Function, or the call around the kernel, has returned.
+Code that compares them, to find ties, gets stand-ins and gathers nothing. A kernel gets those of an unsharded copy,
+which lasts until the custom Function, or the call around the kernel, has returned.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from zcompile.errors import ShardingError
 from zcompile.runtime.context import runtime_of
 from zcompile.runtime.state import Shard
 
-_WATCHED_WHOLE = 2**20  # elements. Of a larger copy, one element of each row is watched.
+_WATCHED_WHOLE = 2**20  # Of a copy with more elements than this, one element of each row is watched.
 _storages: weakref.WeakKeyDictionary[object, Storage] = weakref.WeakKeyDictionary()
 
 
@@ -33,7 +33,10 @@ def no_address(name: str, reason: str) -> ShardingError:
 
 @functools.total_ordering
 class Address:
-    """It compares, hashes and adds as an address does. It is no `int`: asked to be one, it becomes a real address."""
+    """An address compares, hashes and adds as a pointer does.
+
+    It is no `int`: converting it gathers, and gives a real one.
+    """
 
     def __init__(self, number: int, name: str, real: Callable[[], int] | None = None) -> None:
         self._number = number
@@ -72,11 +75,11 @@ class Address:
             raise no_address(self._name, "in its storage")
         return self._real()
 
-    _as_parameter_ = property(__index__)  # what ctypes asks an argument for
+    _as_parameter_ = property(__index__)  # ctypes asks an argument for this.
 
 
 class Storage(torch.UntypedStorage):
-    """Of the whole size, on the meta device."""
+    """This storage has the unsharded size, and lies on the meta device."""
 
     address: Address
 
@@ -90,7 +93,7 @@ class Storage(torch.UntypedStorage):
 
 
 class LentCopy:
-    """A whole copy whose address a kernel has. A write to it would reach no shard, so it is refused.
+    """A kernel has the address of this unsharded copy. A write to the copy would reach no shard, so it is refused.
 
     The copy is checked when its weight is next read, and when it is dropped.
     """
@@ -110,7 +113,10 @@ class LentCopy:
         shard.lent.add(self)
 
     def check(self) -> None:
-        """The error comes from a later `poll`, since this may be running in a finalizer."""
+        """Check that the copy is unchanged.
+
+        The error comes from a later `poll`, since this may be running in a finalizer.
+        """
         if self._before is not None:
             with compat.tensors.plain_ops():
                 written = self._watched.contiguous().view(torch.uint8).ne(self._before.view(torch.uint8)).any()
@@ -131,7 +137,10 @@ def _refuse_write(shard: Shard) -> None:
 
 
 def storage_of(source: object, nbytes: int, name: str) -> Storage:
-    """The same for as long as `source` lives. No real address is as high as its."""
+    """Return the storage that stands for `source` for as long as that lives.
+
+    Its address is higher than any real one.
+    """
     if (storage := _storages.get(source)) is None:
         storage = _storages[source] = Storage(nbytes, device="meta")  # type: ignore[call-arg]
         storage.address = Address(id(source) << 48, name)
@@ -139,13 +148,13 @@ def storage_of(source: object, nbytes: int, name: str) -> Storage:
 
 
 def data_ptr(tensor: Any, name: str) -> Any:
-    """For a tensor that has a `Storage`, a `full_tensor` and a `_memory`."""
+    """Return the address that the calling library needs. `tensor` has a `Storage`, a `full_tensor` and a `_memory`."""
     use = compat.frames.use_of_pointer()
     if use == "none":
         return 0
     if use == "safetensors" and not isinstance(tensor, torch.nn.Parameter):
         unsharded: Tensor = tensor.detach().full_tensor()
-        tensor._saved_bytes = unsharded  # it holds on to the tensor while it reads them
+        tensor._saved_bytes = unsharded  # safetensors holds on to the tensor while it reads these bytes.
         return unsharded.data_ptr()
     offset = tensor.storage_offset() * tensor.itemsize
 

@@ -1,6 +1,6 @@
-"""Runs bitsandbytes' optimizer kernels on local shards.
+"""This module runs bitsandbytes' optimizer kernels on local shards.
 
-8-bit state has one scale for each *block* of 256 elements. Where every rank's rows start at a block, each rank can
+8-bit state has one scale for each *block* of 256 elements. Where every local shard starts at a block, each rank can
 update its own, with the unsharded result. Any other call is an ordinary write, on unsharded copies.
 """
 
@@ -28,7 +28,8 @@ def is_update(operator: Operator) -> bool:
 def on_shards(call: Call) -> Any:
     bound = {name: value for name, value in call.bound.items() if value is not None}
     rows = [bound[name] for name in ("p", "g", "state1", "state2") if name in bound]
-    if bound.get("max_unorm") or not all(map(covers_shard, rows)):  # that option needs the norm of the whole update
+    # That option needs the norm of the unsharded update.
+    if bound.get("max_unorm") or not all(map(covers_shard, rows)):
         return NotImplemented
     like = shard_of(rows[0])
     scales = [name for name in SCALES if name in bound]
@@ -39,7 +40,7 @@ def on_shards(call: Call) -> Any:
     def local(name: str, value: Any) -> Any:
         if isinstance(value, Tensor) and covers_shard(value):
             return shard_of(value).local
-        # New or loaded scales are whole. This rank keeps its own up to date, and they are sharded after the step.
+        # New or loaded scales are unsharded. This rank keeps its own up to date, and they are sharded after the step.
         return blocks.take(value, like.comm.shard_rank) if blocks and name in scales else value
 
     if like.local.numel():

@@ -1,4 +1,4 @@
-"""Weights in another dtype: autocast's copies, and what `param_dtype` shows the model.
+"""This module holds weights in another dtype: autocast's copies, and what `param_dtype` shows the model.
 
 Both are lazy. Otherwise autocast's cache, or the model's modules, would hold the whole model unsharded.
 """
@@ -61,7 +61,7 @@ def _write_to_copy(call: Call) -> Any:
 
 
 def _write_to_master(call: Call) -> Any:
-    """A write to a parameter that `param_dtype` has narrowed is made on its shard, in the shard's precision."""
+    """Write to the shard of a parameter that `param_dtype` has narrowed, in the shard's own precision."""
     sources = [target._source for target in call.targets if type(target._source) is Narrowed]
     narrow_dtype = sources[0].dtype
     master_dtype = sources[0].shard.local.dtype

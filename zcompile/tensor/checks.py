@@ -1,4 +1,4 @@
-"""Refuses the few things that would quietly give another result on shards than on whole tensors."""
+"""This module refuses the few things that would quietly give another result on shards than on unsharded tensors."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def check_write(name: str, shards: list[Shard]) -> None:
 
 
 def check_collective(runtime: Runtime, name: str, shards: list[Shard]) -> None:
-    """All ranks must have written these alike, where they did so on their rows alone."""
+    """Raise unless all ranks have written these shards alike, wherever each kept only its local shard of the result."""
     marks = [[(shard.writes, shard.edits) for shard in shards], runtime.rank_local.step_operands]
     if not runtime.agreement.all_equal(as_numbers(marks), f"applying {name} to {names(shards)}"):
         raise ShardingError(
@@ -39,13 +39,13 @@ def check_collective(runtime: Runtime, name: str, shards: list[Shard]) -> None:
 
 
 def note_alias(weight: ShardedParam, source: ShardedParam | None) -> None:
-    """`weight` was made from a view of `source`, and has its own copy of the values."""
+    """Note that `weight` was made from a view of `source`, although it now has its own copy of the values."""
     if source is not None and source is not weight:
         weight.twin, source.twin = weakref.ref(source), weakref.ref(weight)
 
 
 def check_aliases(weights: Iterable[ShardedParam]) -> None:
-    """That copy is harmless if only one of the two is left, as after a parametrization."""
+    """Raise if such a pair are both alive. The copy is harmless if only one is left, as after a parametrization."""
     for weight in weights:
         if weight.twin and weight.twin():
             gc.collect()

@@ -1,4 +1,4 @@
-"""A shard as blocks of its tensor, which is how files see it. It lets torch's own `dcp.save` and `dcp.load` work."""
+"""This module shows a shard as blocks of its tensor, as files see it. So torch's `dcp.save` and `dcp.load` work."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from zcompile.tensor.subclass import ShardedTensor, covers_shard, has_local_shar
 
 
 def local_part(tensor: Tensor) -> LocalPart:
-    """What this rank holds of a whole sharded tensor; or all of any other. It is not a copy."""
+    """Return the blocks of a sharded tensor that this rank holds, or all of any other tensor. They are not copies."""
     if extension := extension_of(tensor):
         return extension.place_part(tensor, local_part(inner_of(tensor)))
     if not isinstance(tensor, ShardedTensor):
@@ -30,7 +30,7 @@ def local_part(tensor: Tensor) -> LocalPart:
     shard = shard_of(tensor)
     if shard.reads_rank_local:
         warnings.warn(f"{shard.name} differs by rank. Each row is saved as its owner has it.", stacklevel=2)
-    if not tensor.numel():  # the first rank says that it exists
+    if not tensor.numel():  # Only the first rank says that an empty tensor exists.
         return LocalPart(
             {} if shard.comm.shard_rank else {(0,) * tensor.ndim: rows.new_empty(tensor.shape)}, tensor.shape
         )
@@ -48,20 +48,20 @@ def chunk_at(tensor: Tensor, index: Any) -> Tensor:
 
 
 def is_first_copy(tensor: Tensor) -> bool:
-    """Whether this is the first of the ranks that hold the same rows of `tensor`."""
+    """Say whether this is the first of the ranks that hold the same shard of `tensor`."""
     comm = shard_of(tensor).comm
     extension = extension_of(tensor)
     return not comm.replicate_group.rank and (not comm.tp_rank or bool(extension and extension.is_tp_sharded(tensor)))
 
 
 def note_loaded(shard: Shard) -> None:
-    """In a write phase: the rows are being replaced."""
+    """Note, in a write phase, that the local shard is being replaced."""
     shard.note_write(versioned=True)
     shard.set_consistency(Consistency.SAME)
 
 
 def write_rows(tensor: Tensor, rows: Tensor) -> None:
-    """All ranks replace their local shards of `tensor` together."""
+    """Replace the local shard of `tensor` with `rows`. All ranks call this together."""
     shard = shard_of(tensor)
     local = inner_of(tensor).to_local()
     with (
@@ -79,7 +79,10 @@ def write_items(tensor: Tensor, key: str) -> list[Any]:
 
 
 def chunk_list(tensor: Tensor) -> list[Any]:
-    """Only `dcp.load` asks for this, on all ranks. Its own collectives then fence the write from every read."""
+    """List this rank's blocks for `dcp.load`, which calls this on all ranks.
+
+    Its collectives keep reads from the write.
+    """
     shard = shard_of(tensor)
     if not has_local_shard(tensor):
         raise ShardingError(f"A checkpoint cannot be loaded into a view of {shard.name}. Load the whole tensor.")

@@ -1,4 +1,5 @@
-"""Puts off what is computed from sharded tensors until it is needed, so that a whole model can pass through a rank.
+"""This module puts off what is computed from sharded tensors until it is needed, so that a whole model can pass through
+a rank.
 
 A library converts all of a state dict before it writes any of it. Inside `Deferring` that takes no memory.
 """
@@ -25,7 +26,7 @@ _AT_ONCE = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape, tor
 
 
 class Deferred(Tensor):
-    """An operator's result, with its geometry and no values."""
+    """This is an operator's result, with its geometry and no values."""
 
     _compute: Callable[[], Tensor]
     _value: Tensor | None = None
@@ -61,7 +62,10 @@ class Deferred(Tensor):
 
 
 class Deferring(compat.tensors.TorchDispatchMode):
-    """This rank reads alone. It keeps its last two inputs, as the experts of a stack are written one by one."""
+    """In this mode, a rank reads alone and computes lazily.
+
+    It keeps its last two inputs, for a stack that is split up.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -81,7 +85,7 @@ class Deferring(compat.tensors.TorchDispatchMode):
             self._waiting.clear()
             self._recent.clear()
         at_once = operator.written or _AT_ONCE.intersection(op.tags)
-        if not at_once:  # the caller may go on to change its plain tensors
+        if not at_once:  # The caller may go on to change its plain tensors.
             args, kwargs = compat.tensors.map_tensors(
                 lambda t: t if compat.tensors.is_wrapper(t) else t.clone(), (args, kwargs)
             )
@@ -104,12 +108,12 @@ class Deferring(compat.tensors.TorchDispatchMode):
         return type(likes)(defer(like, lambda n=n: compute()[n]) for n, like in enumerate(likes))  # type: ignore[misc]
 
     def source(self, name: str, dtype: torch.dtype, shape: Sequence[int], read: Callable[[], Tensor]) -> Deferred:
-        """A tensor on the CPU that is read only when it is needed. What is computed from it is deferred too."""
+        """Return a CPU tensor that is read only when it is needed. What is computed from it is deferred too."""
         like = torch.empty(tuple(shape), dtype=dtype, device="meta")
         return self._defer(frozenset([name]), torch.device("cpu"), like, lambda: read().contiguous())
 
     def value(self, tensor: Any, keep: bool = False) -> Tensor:
-        """Of any tensor. The caller must not write to it."""
+        """Return the value of any tensor, deferred or not. The caller must not write to it."""
         if isinstance(tensor, Deferred):
             return self._recall(tensor._compute, tensor._compute, keep) if tensor._value is None else tensor._value
         if not isinstance(tensor, ShardedTensor):
@@ -143,7 +147,7 @@ class Deferring(compat.tensors.TorchDispatchMode):
 
 
 def _lazy_among(args: Any, kwargs: Any) -> list[Any]:
-    """Deferred ones first."""
+    """Return the deferred and the sharded tensors among the arguments, the deferred ones first."""
     found: list[Any] = []
     for kind in (Deferred, ShardedTensor):
         replace([*args, *(kwargs or {}).values()], found.append, kind)

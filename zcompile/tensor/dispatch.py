@@ -1,4 +1,4 @@
-"""Decides how each operator runs on sharded tensors, from the table at the end of this file.
+"""This module decides how each operator runs on sharded tensors, from the table at the end of this file.
 
 Outside a write phase, a sharded tensor is only ever viewed, read unsharded, or written in place. `weight * x` is
 never computed on the local shards there: `x` may differ by rank, and the peers would not hold the result.

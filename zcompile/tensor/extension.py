@@ -1,4 +1,4 @@
-"""Tensors that wrap a sharded tensor, such as a DTensor whose local part is sharded in turn.
+"""An *extension* is a kind of tensor that wraps a sharded tensor, such as a DTensor whose local part is sharded.
 
 The rest of zcompile knows them only through `Extension`. A new kind implements that, and calls `register`.
 """
@@ -21,25 +21,25 @@ class Extension(Protocol):
         """Raise if the parameter cannot be sharded with these options."""
 
     def inner_parameter(self, wrapper: Tensor) -> nn.Parameter:
-        """A parameter over the inner tensor, to be sharded."""
+        """Return a parameter over the inner tensor, to be sharded."""
 
     def adopt(self, wrapper: Tensor, inner: Any) -> None:
         """Put `inner`, now sharded, into `wrapper`."""
 
     def like(self, wrapper: Tensor, inner: Tensor) -> Tensor:
-        """Another inner tensor, such as a gradient, wrapped as `wrapper` is."""
+        """Wrap another inner tensor, such as a gradient, as `wrapper` is wrapped."""
 
     def rebuilder(self, wrapper: Any) -> Callable[[Tensor], Tensor]:
-        """The same for a compiled graph, which traces the function that this returns."""
+        """Return a function that does the same as `like`, for a compiled graph to trace."""
 
     def full_tensor(self, wrapper: Any, inner: Tensor) -> Tensor:
-        """The plain value of `wrapper`, given its unsharded inner tensor."""
+        """Return the plain value of `wrapper`, given its unsharded inner tensor."""
 
     def place_part(self, wrapper: Any, part: LocalPart) -> LocalPart:
-        """A part of the inner tensor, as a part of what a checkpoint stores."""
+        """Return a part of the inner tensor, as a part of what a checkpoint stores."""
 
     def is_tp_sharded(self, wrapper: Any) -> bool:
-        """Whether other `tp` ranks hold other values of it."""
+        """Say whether other `tp` ranks hold other values of it."""
 
     def take_gradient_now(self, wrapper: Any) -> None:
         """Hand the gradient that autograd has left on `wrapper` to the reducer."""
@@ -55,7 +55,10 @@ _kinds: list[_Kind] = []
 
 
 def register(recognizes: Callable[[Any], bool], unwrap: Callable[[Any], Any], load: Callable[[], Extension]) -> None:
-    """`unwrap` returns any other value as it is. `load` is called only for a wrapper, so it may import slow modules."""
+    """Add a kind of wrapper.
+
+    `unwrap` returns other values as they are. `load` runs only for a wrapper, so may be slow.
+    """
     _kinds.append(_Kind(recognizes, unwrap, load))
 
 
@@ -64,13 +67,13 @@ def extension_of(tensor: Any) -> Extension | None:
 
 
 def inner_of(tensor: Any) -> Any:
-    """A wrapper's inner tensor, or any other value itself."""
+    """Return a wrapper's inner tensor, or any other value itself."""
     for kind in _kinds:
         tensor = kind.unwrap(tensor)
     return tensor
 
 
 def wrap_like(wrapper: Tensor, inner: Tensor) -> Tensor:
-    """`inner`, wrapped as `wrapper` is, if that is one."""
+    """Wrap `inner` as `wrapper` is wrapped, if that is a wrapper."""
     extension = extension_of(wrapper)
     return extension.like(wrapper, inner) if extension else inner

@@ -1,4 +1,4 @@
-"""A sharded parameter's `.grad`: how autograd's result is taken, and what the user reads and assigns."""
+"""This module takes a sharded parameter's gradient from autograd, and implements reading and assigning its `.grad`."""
 
 from __future__ import annotations
 
@@ -21,12 +21,15 @@ from zcompile.tensor.subclass import ShardedTensor
 
 
 def take_gradients(param: Tensor) -> None:
-    """Autograd accumulates the whole local gradient and runs the user's hooks, as under DDP. Then we take it."""
+    """Add the hook that takes each gradient, after autograd has accumulated it and has run the user's hooks, as in DDP."""
     compat.tensors.run_last_after_accumulation(param, take_gradient_now)
 
 
 def take_gradient_now(param: Any) -> None:
-    """Autograd calls it also for the parameters of a compiled graph, which has sent their gradients itself."""
+    """Hand autograd's gradient to the runtime.
+
+    A compiled graph's parameters have none here, as the graph has sent them.
+    """
     if (weight := getattr(param, "_weight", None)) is None:
         raise ShardingError(
             "A gradient came for a parameter that is not in a sharded model, so nothing would average it. Give a model "
@@ -70,7 +73,7 @@ def _collect(param: Any) -> None:
 
 
 def _own(weight: ShardedParam, grad: NarrowGradient) -> Tensor:
-    """Autograd may have given the same memory to another node, as an addition does, and that node may write to it."""
+    """Return the gradient in memory of its own. Autograd may share it with another node, which may write to it."""
     if compat.tensors.version(grad.value) != grad.version:
         raise ShardingError(
             f"A backward function has overwritten the gradient that it was given, which was also the gradient of "
@@ -80,7 +83,7 @@ def _own(weight: ShardedParam, grad: NarrowGradient) -> Tensor:
 
 
 def divert_narrow_gradient(grad: Tensor | None) -> Tensor | None:
-    """Called in the backward pass of a parameter's cast. It returns what autograd should go on with.
+    """Take the gradient in the backward pass of a parameter's cast, and return what autograd should go on with.
 
     Autograd would widen the gradient to the parameter's dtype. Unless some code may look at that, the gradient waits
     as it is in `narrow_grads` for the parameter's last hook, and so can travel in 16 bits.
@@ -104,7 +107,10 @@ def divert_narrow_gradient(grad: Tensor | None) -> Tensor | None:
 
 
 def leave_gradient_narrow(view: Tensor) -> bool:
-    """Do that for the cast that autocast has made, of which this is a `view`. Returns whether its node was found."""
+    """Hook `divert_narrow_gradient` into the cast that autocast made, of which this is a `view`.
+
+    Say if its node was found.
+    """
     node: Any = compat.tensors.view_base(view).grad_fn
     if node is None or node.name() != "ToCopyBackward0":
         return False

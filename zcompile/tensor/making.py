@@ -1,4 +1,4 @@
-"""Makes a shard from a value, inside a write phase."""
+"""This module makes a shard from a value, inside a write phase."""
 
 from __future__ import annotations
 
@@ -22,7 +22,10 @@ def shard_from(
     home: Region | None = None,
     on_host: bool = False,
 ) -> Shard:
-    """In a write phase: a new shard with this rank's rows of `value`, and the strides of `like` or else its own."""
+    """Make a shard from this rank's part of `value`, with the strides of `like` or of `value`.
+
+    Call this in a write phase.
+    """
     with compat.tensors.plain_ops():
         if covers_shard(value) and shard_of(value).comm is runtime.comm and not shard_of(value).layout.run:
             rows = shard_of(value).local

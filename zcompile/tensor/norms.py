@@ -1,4 +1,4 @@
-"""Norms of whole sharded tensors, from the norms of their local shards: one small collective for a whole list."""
+"""This module takes norms of sharded tensors from those of their local shards, with one small collective for a list."""
 
 from __future__ import annotations
 
@@ -18,10 +18,12 @@ from zcompile.tensor.subclass import covers_shard
 
 @uninterrupted
 def on_shards(call: Call) -> Any:
-    """NotImplemented if it is not of whole tensors, or if the other ranks are not asking for it."""
-    operator = call.operator
+    """Take the norms in lockstep.
+
+    Pass the call on if it is of part of a tensor, or if the other ranks are not making it.
+    """
     bound = call.bound
-    tensors = bound["self"] if operator.listwise else [bound["self"]]
+    tensors = bound["self"] if call.operator.listwise else [bound["self"]]
     shards = call.shards
     if len(shards) < len(tensors) or not all([tensor._covers or covers_shard(tensor) for tensor in tensors]):
         return NotImplemented
@@ -48,19 +50,19 @@ def on_shards(call: Call) -> Any:
     real = {kind: kind.to_real() if kind.is_complex else kind for kind in set(dtypes)}
     wide = torch.float64 if torch.float64 in real.values() else torch.float32
     if dtype is None and all(kind.is_floating_point for kind in real):
-        dtype = wide  # so that a low-precision norm is rounded once, as it is unsharded
+        dtype = wide  # A low-precision norm is then rounded once, as it is without sharding.
     with compat.tensors.plain_ops():
         mine = _local_norms(shards, order, dtype, wide)
         parts = runtime.comm.exchange(mine.to(runtime.comm.device), what)
         totals = combine(parts, order)
-    if not operator.listwise:
+    if not call.operator.listwise:
         return totals[0].to(real[dtypes[0]], copy=True)
     by_dtype = {kind: totals.to(result).unbind() for kind, result in real.items()}
     return [by_dtype[kind][index] for index, kind in enumerate(dtypes)]
 
 
 def combine(parts: Tensor, order: float) -> Tensor:
-    """The norms of wholes, from a row of norms for each part."""
+    """Combine a row of norms for each shard into the norms of the unsharded tensors."""
     return parts.sum(0) if order == 0 else torch.linalg.vector_norm(parts, order, dim=0)
 
 

@@ -1,4 +1,4 @@
-"""Frozen weights that a library has quantized. They are sharded and gathered as they are packed.
+"""This module holds frozen weights that a library has quantized. They are sharded and gathered as they are packed.
 
 Such a weight has *parts*: further tensors that its library reads to decode it. Each part is a frozen sharded parameter
 of its own, which no module lists, in the weight's group. There are two forms, both known by their attributes:
@@ -29,7 +29,7 @@ def is_packed(param: Tensor) -> bool:
 
 
 def places(param: Any) -> dict[str, tuple[Any, str]]:
-    """For each part, by the end of its key in a state dict: the object that holds it, and the attribute."""
+    """Return the object and the attribute that hold each part, by the end of the part's key in a state dict."""
     if not is_packed(param):
         return {}
     if not is_4bit(param):
@@ -43,7 +43,7 @@ def parts(param: Tensor) -> dict[str, Tensor]:
 
 
 def with_parts(param: Any, values: dict[str, Tensor], data: Tensor | None = None) -> Tensor:
-    """A plain weight of the library's, like `param`. A 4-bit one also needs its `data`."""
+    """Build a plain weight of the library's that is like `param`, from its parts. A 4-bit one also needs its `data`."""
     if not is_4bit(param):
         return type(param).__tensor_unflatten__(values, param.__tensor_flatten__()[1], param.shape, param.stride())
     memo = {id(part): values[name] for name, part in parts(param).items()}
@@ -53,7 +53,7 @@ def with_parts(param: Any, values: dict[str, Tensor], data: Tensor | None = None
 
 
 class _Sharded4bit(ShardedTensor):
-    """With the library's class beside it, so that code which asks does not take packed bytes for weights."""
+    """A 4-bit weight has this class and the library's, so that code which asks does not take packed bytes for weights."""
 
     _plain_class: type
 
@@ -78,7 +78,10 @@ class _Sharded4bit(ShardedTensor):
 
 @functools.cache
 def sharded_class(kind: Any) -> type:
-    """It has the library's name for the class too, which is all that some code looks at."""
+    """Return the class for a sharded weight of `kind`.
+
+    It has the library's name too, which is all that some code looks at.
+    """
     if issubclass(kind, _Sharded4bit):
         return kind
     return type(kind)(kind.__name__, (_Sharded4bit, kind), {"__module__": __name__, "_plain_class": kind})

@@ -1,4 +1,4 @@
-"""What a sharded parameter does beyond its operators and its gradient: `.data`, conversion and copying."""
+"""This module implements a sharded parameter's `.data`, its conversion and its copying."""
 
 from __future__ import annotations
 
@@ -111,21 +111,20 @@ def _point_at_shard(tensor: ShardedTensor, shard: Shard, value: Tensor) -> None:
 
 
 def _set_unclaimed(tensor: ShardedTensor, value: Tensor) -> None:
-    """The first rank's value, from any device: a constructor makes its tensors on the host."""
+    """Assign the first rank's value, from any device, since a constructor makes its tensors on the host."""
     old = shard_of(tensor)
     what = f"assigning {value.dtype}{list(value.shape)}"
     runtime = runtime_of(old)
-    comm = old.comm
     with runtime.writing((old.id, what), f"{what} to {old.name}", new=True), compat.tensors.plain_ops():
-        unsharded = broadcast_copy(value.detach(), comm.device, 0, comm.group)
+        unsharded = broadcast_copy(value.detach(), old.comm.device, 0, old.comm.group)
         shard = shard_from(runtime, old.name, unsharded, value, on_host=old.on_host)
         shard.unclaimed = True
         compat.tensors.become(tensor, wrap(shard))
 
 
 def convert(outer: Tensor, change: Callable[[Tensor], Tensor]) -> None:
-    """Apply one of `Module.to`'s conversions to the rows. One that changes nothing needs no other rank."""
-    if packed.is_packed(outer):  # its bytes are no numbers to convert
+    """Apply one of `Module.to`'s conversions to the local shard. One that changes nothing needs no other rank."""
+    if packed.is_packed(outer):  # Packed bytes are no numbers to convert.
         return
     param: ShardedTensor = inner_of(outer)
     weight = param._weight
@@ -144,7 +143,7 @@ def convert(outer: Tensor, change: Callable[[Tensor], Tensor]) -> None:
         stride = old.stride
         if changed.stride() != probe.stride():
             stride = torch.empty_permuted(param.shape, changed.dim_order(), device="meta").stride()
-        if (changed.dtype, stride) == (old.local.dtype, old.stride):  # as for `to_empty`
+        if (changed.dtype, stride) == (old.local.dtype, old.stride):  # This is so for `to_empty`.
             return
         if param is not outer:
             raise ShardingError(f"{weight.name} is split by tensor parallelism. Convert the model before splitting it.")

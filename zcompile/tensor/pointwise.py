@@ -1,4 +1,4 @@
-"""Computes on local shards, inside a write phase. That covers every write, and an optimizer's arithmetic.
+"""This module computes on local shards, inside a write phase. That covers every write, and an optimizer's arithmetic.
 
 An operator is *pointwise* if each element of its result follows from the same element of each argument. It then runs on
 the local shards with no communication, and that is what shards optimizer state. Any other write runs on unsharded

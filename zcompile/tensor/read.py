@@ -1,4 +1,4 @@
-"""Turns a sharded tensor, or a view of one, into a plain tensor."""
+"""This module turns a sharded tensor, or a view of one, into a plain tensor."""
 
 from __future__ import annotations
 
@@ -14,7 +14,10 @@ from zcompile.tensor.subclass import Narrowed, ShardedTensor, shard_of, stored_d
 
 
 def read(tensor: ShardedTensor, private: bool = False, for_compute: bool = False) -> Tensor:
-    """The value of `tensor`. Unless `private`, others may share its memory. A `for_compute` read may be quantized."""
+    """Return the value of `tensor`.
+
+    Unless `private`, others may share its memory. A `for_compute` read may be quantized.
+    """
     source = tensor._source
     shard = shard_of(tensor)
     runtime = runtime_of(shard)
@@ -47,14 +50,14 @@ def cast_value(cast: Cast) -> Tensor:
 
 
 def read_alone(tensor: ShardedTensor) -> Tensor:
-    """A copy fetched from its owners, which are known not to want one."""
+    """Return a copy that is fetched from the owners, which are known not to want one themselves."""
     shard = shard_of(tensor)
     with compat.tensors.plain_ops():
         return view_onto(runtime_of(shard).gather(shard, lockstep=False), tensor)
 
 
 def view_onto(unsharded: Tensor, tensor: ShardedTensor) -> Tensor:
-    """The view of `unsharded` that `tensor` is of its shard."""
+    """Return the view of `unsharded` that `tensor` is of its shard."""
     if tensor._geometry:
         return compat.tensors.reinterpret(unsharded, *tensor._geometry)
     if unsharded.dtype != tensor.dtype:
@@ -65,5 +68,5 @@ def view_onto(unsharded: Tensor, tensor: ShardedTensor) -> Tensor:
 
 
 def geometry(tensor: ShardedTensor) -> Tensor:
-    """A plain tensor laid out as `tensor` is, with no values."""
+    """Return a plain tensor laid out as `tensor` is, with no values."""
     return view_onto(torch.empty(shard_of(tensor).layout.numel, dtype=stored_dtype(tensor), device="meta"), tensor)

@@ -1,4 +1,4 @@
-"""Plain tensors that were assigned to a parameter's `.data` or `.grad`, each called the *source* of that value.
+"""This module watches the plain tensors that were assigned to a `.data` or a `.grad`. Each is that value's *source*.
 
 In plain torch the two then share their memory. Sharding makes a copy, so this module watches the source for as long as
 the user keeps it. A write to a source is refused. A weight that is assigned again first gives its value to its source.
@@ -20,7 +20,7 @@ _watched: weakref.WeakSet[Source] = weakref.WeakSet()  # Each lives for as long 
 
 
 class Source:
-    """It holds the user's memory weakly."""
+    """This watches one source. It holds the user's memory weakly."""
 
     def __init__(self, value: Tensor, weight: ShardedParam, attribute: str) -> None:
         self._weight = weakref.ref(weight)
@@ -51,7 +51,10 @@ class Source:
             )
 
     def catch_up(self, param: Tensor) -> None:
-        """Before `param` gets other data. The user may assign this source again, and it must then be up to date."""
+        """Copy the value of `param` into the source, before `param` gets other data.
+
+        The user may assign the source again.
+        """
         weight = self._weight()
         tensor = self._tensor()
         base = self._base()
@@ -65,7 +68,7 @@ class Source:
 
 
 def _sample_of(tensor: Tensor) -> Tensor:
-    """As bytes, so that a NaN equals itself."""
+    """Sample the tensor as bytes, so that a NaN equals itself."""
     return sample(tensor).clone(memory_format=torch.contiguous_format).view(torch.uint8)
 
 
@@ -81,7 +84,9 @@ def watch(value: Tensor, weight: ShardedParam, attribute: str) -> Source | None:
 
 
 def check() -> None:
-    """Before a model's call, any optimizer's step, and a save. It waits for the device only if a source is alive.
+    """Raise if a source has been written.
+
+    This runs before each call, step and save, and blocks only if a source is alive.
 
     It compares values, since a write through `.data` leaves no new version.
     """

@@ -1,4 +1,6 @@
-"""The sharded tensor: an ordinary tensor's shape, dtype and strides, over this rank's local shard."""
+"""This module implements the sharded tensor: an ordinary tensor's shape, dtype and strides, over this rank's local
+shard.
+"""
 
 from __future__ import annotations
 
@@ -20,12 +22,15 @@ from zcompile.tensor import address
 from zcompile.tensor.address import LentCopy
 from zcompile.tensor.extension import extension_of, inner_of
 
-Geometry = tuple[Sequence[int], Sequence[int], int]  # size, stride and storage offset
+Geometry = tuple[Sequence[int], Sequence[int], int]  # It is a size, a stride and a storage offset.
 _VALID = Average.VALID  # Looking up an enum's member takes as long as the rest of a read of `.grad`.
 
 
 class OtherBackendError(ShardingError):
-    """AOTAutograd would compute on a local shard as if it were the whole tensor."""
+    """Another backend is tracing a sharded tensor.
+
+    AOTAutograd would compute on a local shard as if it were unsharded.
+    """
 
 
 @dataclasses.dataclass(eq=False)
@@ -49,7 +54,7 @@ class Traced:
 
 
 class ParamMeta(NamedTuple):
-    """All that a compiled graph assumes of a parameter, beside its geometry. Equal blocks share one graph."""
+    """This is all that a compiled graph assumes of a parameter, beside its geometry. Equal blocks share one graph."""
 
     exact: bool
     sum_dtype: torch.dtype
@@ -72,20 +77,20 @@ class Behavior:
 
 
 class ShardedTensor(Tensor):
-    """A parameter, a gradient or optimizer state, or a view of one. Only a parameter has a `_weight`.
+    """This is a sharded parameter, gradient or optimizer state, or a view of one. Only a parameter has a `_weight`.
 
     What it does is in the modules that import this one. `tensor/__init__.py` hands it their functions, as `_behavior`.
     """
 
     _behavior: ClassVar[Behavior]
-    _on_traced: ClassVar[Callable[[], None]]  # `backend/other_backends.py` gives it
+    _on_traced: ClassVar[Callable[[], None]]  # `backend/other_backends.py` sets it.
     _source: Shard | Cast | Narrowed | Traced
-    _local: Tensor  # for Dynamo, which takes the device from it
+    _local: Tensor  # Dynamo takes the device from this.
     _weight: ShardedParam | None = None
-    _master: Tensor | None = None  # the parameter that it stands for under `param_dtype`, if it is a narrowed one
-    _covers: Shard | None = None  # its shard, if it is known to cover all of it
-    _geometry: Geometry | None = None  # if it is known, and the tensor has its source's dtype and no sign bit
-    _versioned = True  # False for `.data` and its views, whose writes autograd does not count
+    _master: Tensor | None = None  # If this is a narrowed parameter under `param_dtype`, it stands for that master.
+    _covers: Shard | None = None  # This is its shard, if the tensor is known to cover all of it.
+    _geometry: Geometry | None = None  # It is set only if the tensor has its source's dtype and no sign bit.
+    _versioned = True  # It is False for `.data` and its views, whose writes autograd does not count.
 
     __torch_function__ = compat.tensors.no_torch_function  # type: ignore[assignment]
 
@@ -96,12 +101,15 @@ class ShardedTensor(Tensor):
 
     @compiler.disable
     def full_tensor(self) -> Tensor:
-        """The whole value, as a plain tensor of its own. Any rank may call this alone, and gradients flow through."""
+        """Return the whole value, as a plain tensor of its own.
+
+        Any rank may call this alone, and gradients flow through.
+        """
         return _FullTensor.apply(self)
 
     @compiler.disable
     def to_local(self) -> Tensor:
-        """This rank's local shard, which is a run of rows, and not a copy. A scalar counts as one row.
+        """Return this rank's local shard, which is a run of rows, and not a copy. A scalar counts as one row.
 
         If the first dimension is too short to share out evenly, they are the rows of `flatten(0, dim)`.
         """
@@ -191,7 +199,10 @@ class ShardedTensor(Tensor):
 
     @compiler.disable
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """Pickle the whole value, so the file loads without zcompile. On the host, where a whole model can fit."""
+        """Pickle the unsharded value, so that the file loads without zcompile.
+
+        It goes to the host, where a model can fit.
+        """
         if weight := shard_of(self).weight:
             weight.model.require_initialized()
         return self._plain("cpu").__reduce_ex__(protocol)
@@ -212,7 +223,7 @@ class ShardedTensor(Tensor):
     @compiler.disable
     def numpy(self, *, force: bool = False) -> Any:
         array = self.full_tensor().numpy(force=force)
-        array.flags.writeable = False  # it is a copy, so a write would be lost
+        array.flags.writeable = False  # The array is a copy, so a write would be lost.
         return array
 
     @compiler.disable
@@ -239,7 +250,10 @@ class ShardedTensor(Tensor):
 
     @compiler.disable
     def _memory(self) -> Tensor:
-        """A whole copy of all that it is a view of, for a kernel. Asked again in the same scope, it is the same."""
+        """Return an unsharded copy of the tensor's storage for a kernel.
+
+        Within one scope it is the same copy each time.
+        """
         shard = shard_of(self)
         scope = compat.frames.kernel_scope()
         if runtime_of(shard).write_phase or shard.weight is None:
@@ -299,7 +313,7 @@ class _FullTensor(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        """The gradient needs nothing saved."""
+        """Save nothing, since the gradient needs nothing."""
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:  # type: ignore[override]
@@ -320,7 +334,7 @@ def wrap(shard: Shard) -> ShardedTensor:
 
 
 def view_of(base: ShardedTensor, like: Tensor, source: Shard | Cast | None = None) -> ShardedTensor:
-    """A lazy view with the geometry of `like`. It costs nothing until it is read."""
+    """Return a lazy view with the geometry of `like`. It costs nothing until it is read."""
     view = view_with(base, like.shape, like.stride(), like.storage_offset(), like.dtype)
     if source:
         view._source = source
@@ -348,7 +362,7 @@ def view_with(
 
 
 def covers_shard(tensor: Any) -> bool:
-    """Whether `tensor` is sharded, and covers its shard just as the shard is laid out."""
+    """Say whether `tensor` is sharded, and covers its shard just as the shard is laid out."""
     if not isinstance(tensor, ShardedTensor) or not isinstance(shard := tensor._source, Shard):
         return False
     return tensor._covers is shard or (
@@ -360,7 +374,7 @@ def covers_shard(tensor: Any) -> bool:
 
 
 def has_local_shard(tensor: Any) -> bool:
-    """Whether `tensor`, or the tensor that it wraps, covers a shard."""
+    """Say whether `tensor`, or the tensor that it wraps, covers a shard."""
     return covers_shard(inner_of(tensor))
 
 
@@ -370,7 +384,7 @@ def shard_of(tensor: Any) -> Shard:
 
 
 def stored_dtype(tensor: ShardedTensor) -> torch.dtype:
-    """Of the elements that `tensor` is a view of."""
+    """Return the dtype of the elements that `tensor` is a view of."""
     source: Any = tensor._source
     return source.local.dtype if type(source) is Shard else source.dtype
 
@@ -383,7 +397,10 @@ def weight_of(tensor: Any) -> ShardedParam | None:
 
 
 def is_wrapper_weight(tensor: Any) -> bool:
-    """Whether it is a frozen parameter made of other tensors. Once sharded, the first of those stands for it."""
+    """Say whether `tensor` is a frozen parameter made of other tensors.
+
+    Once sharded, the first of those stands for it.
+    """
     if not hasattr(tensor, "__tensor_flatten__") or isinstance(tensor, ShardedTensor) or extension_of(tensor):
         return False
     return isinstance(tensor, nn.Parameter) and not tensor.requires_grad

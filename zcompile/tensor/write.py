@@ -1,4 +1,4 @@
-"""Runs the operators that write to a sharded tensor.
+"""This module runs the operators that write to a sharded tensor.
 
 Inside a write phase, such as an optimizer's step, each rank just writes its local shards. Any other write is an *edit*,
 or one of the user's collectives. Both start at a barrier, where each rank votes on what it is about to do, and

@@ -1,4 +1,5 @@
-"""The `activations` option: at each call, a block keeps its activations or drops them, as the plan says.
+"""This module implements the `activations` option: at each call, a block keeps its activations or drops them, as the
+plan says.
 
 The choice is made around a block's compiled graphs and never inside them, so a new plan needs no recompile.
 """
@@ -58,7 +59,7 @@ def is_managed(module: nn.Module) -> bool:
 
 
 def unmanaged(module: Any) -> contextlib.AbstractContextManager[None]:
-    """Inside this, a block runs as it would without the option."""
+    """Return a context in which a block runs as it would without the option."""
     return module._activations.entered(None) if is_managed(module) else contextlib.nullcontext()
 
 
@@ -85,7 +86,7 @@ for _function in (_forward, _without_cache, kv_cache.without_default):
 
 
 def call(module: Any, inner: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-    """`inner(*args, **kwargs)`, which runs the block `module`."""
+    """Run the block `module` as `inner(*args, **kwargs)`, and keep or drop its activations as the plan says."""
     if not torch.is_grad_enabled():
         return inner(*args, **kwargs)
     block = module._activations
@@ -131,7 +132,7 @@ def call(module: Any, inner: Callable[..., Any], args: Any, kwargs: dict[str, An
     return output
 
 
-_call_eagerly = compiler.disable(call)  # the second run comes from the backward pass, where Dynamo is not watching
+_call_eagerly = compiler.disable(call)  # The second run comes from the backward pass, where Dynamo is not watching.
 
 
 def _range(model: ModelState) -> tuple[Activations, Activations]:
@@ -143,7 +144,8 @@ def _range(model: ModelState) -> tuple[Activations, Activations]:
 
 def _keep(record: BlockCall, block: Block, reason: str) -> None:
     record.mode = record.least = record.most = Activations.KEEP
-    stack = block.name.rpartition(".")[0] or block.name  # so that the warning shows once for all its blocks
+    # With the stack's name, the warning shows once for all its blocks.
+    stack = block.name.rpartition(".")[0] or block.name
     warnings.warn(f"A block of {stack} keeps its activations, because {reason}.", stacklevel=1)
 
 
@@ -156,7 +158,7 @@ def _measure(runtime: Runtime, record: BlockCall, output: Any, before: int) -> l
 
 
 def _resume(runtime: weakref.ref[Runtime], record: BlockCall, due: list[weakref.ref[Parked] | None], _: Tensor) -> None:
-    """The block's backward pass begins. Its input is needed now, and that of the block before it next."""
+    """Prefetch parked inputs as a block's backward pass begins: its own, and that of the block before it."""
     for ref in due:
         if parked := ref and ref():
             parked.prefetch()

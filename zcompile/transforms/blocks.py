@@ -1,4 +1,6 @@
-"""Finds a model's blocks, and its regions: modules that are compiled by themselves, so that equals share a graph."""
+"""This module finds a model's blocks, and its regions: modules that are compiled by themselves, so that equals share a
+graph.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +17,9 @@ _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
 
 def find_regions(root: nn.Module) -> dict[nn.Module, Hashable]:
-    """Each with its kind. They are the outermost repeated blocks, and the largest modules beside those.
+    """Return each region with its kind.
+
+    Regions are the outermost repeated blocks, and the largest modules beside those.
 
     Single layers are left out, as is the code that calls the blocks. With no repeated block there are no regions.
     """
@@ -25,7 +29,7 @@ def find_regions(root: nn.Module) -> dict[nn.Module, Hashable]:
 
 
 def find_blocks(root: nn.Module, prefix: str = "") -> dict[nn.Module, str]:
-    """Each with its name. They are the repeated blocks, and the other members of containers that hold no such."""
+    """Return each block with its name. Blocks are the repeated members of containers, or else their other members."""
     if holds_experts(prefix, root):
         return {}
     blocks: dict[nn.Module, str] = {}
@@ -39,7 +43,7 @@ def find_blocks(root: nn.Module, prefix: str = "") -> dict[nn.Module, str]:
 
 
 def _collect(name: str, module: nn.Module, regions: dict[nn.Module, Hashable]) -> bool:
-    """Whether `module` holds repeated blocks. If it does, this adds its regions."""
+    """Say whether `module` holds repeated blocks. If it does, this adds its regions."""
     if holds_experts(name, module) or _is_left_alone(module):
         return False
     children = dict(module.named_children())
@@ -65,7 +69,10 @@ def _is_called(module: nn.Module) -> bool:
 
 
 def _is_block(module: nn.Module) -> bool:
-    """One of torch's own layers is a single operator, which gains nothing."""
+    """Say whether `module` can be a block.
+
+    One of torch's own layers is a single operator, and so would gain nothing.
+    """
     own = next(module.children(), None) is not None or not type(module).__module__.startswith("torch.")
     return own and _is_called(module) and next(module.parameters(), None) is not None
 

@@ -1,4 +1,4 @@
-"""Lets Dynamo trace the hook by which Hugging Face makes a frozen embedding's output require a gradient.
+"""This module lets Dynamo trace the hook by which Hugging Face makes a frozen embedding's output require a gradient.
 
 Gradient checkpointing adds that hook, each time that it is switched on. Under LoRA it would break the graph and leave
 the layers to run eagerly, and each further copy of it would recompile the model.
@@ -31,7 +31,7 @@ def _enable(model: nn.Module, inner: Callable[..., Any], args: Any, kwargs: dict
 
 
 def _replace_hooks(model: nn.Module) -> None:
-    """Under their own keys, so that their handles still remove them."""
+    """Replace the library's hooks with ours, under their own keys, so that their handles still remove them."""
     for module in model.modules():
         hooks = compat.modules.forward_hooks(module)
         keys = [key for key, hook in hooks.items() if hook is _require or getattr(hook, "__name__", "") == _HOOK]

@@ -1,4 +1,4 @@
-"""Hugging Face's KV cache, which is known by its name. A model makes one by default, in training too.
+"""This module handles Hugging Face's KV cache, which it knows by name. A model makes one by default, in training too.
 
 A block that is given one cannot share a graph with other blocks, be recomputed, or run on a slice of the tokens. So
 where those matter, a call makes no cache unless the caller asks for one.
@@ -22,11 +22,14 @@ _BUILTINS = (tuple, list, dict, set, str, int, float, slice, type(None))
 
 
 class NoCacheError(ShardingError, AttributeError):
-    """An AttributeError too, so that code which only probes the outputs passes over it."""
+    """This is an AttributeError too, so that code which only probes the outputs passes over it."""
 
 
 class NoCache:
-    """Takes the cache's place among the outputs. None would be accepted as an empty cache, and change the result."""
+    """This class takes the cache's place among the outputs.
+
+    None would be accepted as an empty cache, and change the result.
+    """
 
     def __getattr__(self, name: str) -> Any:
         raise NoCacheError(
@@ -36,7 +39,7 @@ class NoCache:
 
 
 def has_cache(values: Iterable[Any]) -> bool:
-    if compiler.is_compiling():  # Dynamo cannot walk the bases of a builtin, nor in torch 2.11 read its name
+    if compiler.is_compiling():  # Dynamo cannot walk the bases of a builtin, nor in torch 2.11 read its name.
         return any(type(value).__name__.endswith("Cache") for value in values if not isinstance(value, _BUILTINS))
     return any(map(_is_cache, map(type, values)))
 
@@ -55,7 +58,10 @@ def argument_names(module: nn.Module) -> list[str]:
 
 
 def makes_cache(model: nn.Module, blocks: Collection[nn.Module]) -> bool:
-    """Another's model might use the cache of the one inside it, and must then find a `NoCache` there."""
+    """Say whether to turn this model's default cache off.
+
+    A user's model may use its inner model's, and must find a `NoCache`.
+    """
     loops = any(block in blocks for part in model.children() for block in part.children())
     ours = type(model).forward.__module__.startswith("transformers.")
     return is_library_model(model) and "use_cache" in argument_names(model) and (loops or ours)
@@ -68,7 +74,7 @@ def is_asked_for(given: Mapping[str, Any]) -> bool:
 def without_default(
     names: list[str], model: Any, call: Callable[..., Any], args: Any, kwargs: dict[str, Any], insist: bool = True
 ) -> Any:
-    """`call(*args, **kwargs)`, where `names` are those of the model's arguments.
+    """Run `call(*args, **kwargs)` with no KV cache unless one is asked for. `names` are those of the model's arguments.
 
     Unless told to `insist`, it leaves the cache on where turning it off takes more than saying so.
     """
@@ -78,7 +84,8 @@ def without_default(
     changes: dict[str, Any] = {"use_cache": False} | ({"return_dict": True} if as_tuple else {})
     # With neither a cache nor a mask the library would take these for packed sequences, and mask them apart.
     may_be_packed = given.get("position_ids") is not None and given.get("attention_mask") is None
-    checkpoints = model.training and getattr(model.base_model, "gradient_checkpointing", False)  # it makes none then
+    # With gradient checkpointing the model makes no cache anyway.
+    checkpoints = model.training and getattr(model.base_model, "gradient_checkpointing", False)
     if not default or is_asked_for(given) or ((as_tuple or may_be_packed) and not insist):
         return call(*args, **kwargs)
     if may_be_packed and not (checkpoints and torch.is_grad_enabled()):

@@ -1,4 +1,4 @@
-"""A parameter as the model sees it under `param_dtype`.
+"""This module holds a parameter as the model sees it under `param_dtype`.
 
 A *narrowed* parameter is a lazy view of a sharded one, its *master*, in another dtype. It takes the master's place in
 its module while the model runs. Reading it gathers the weight in that dtype. Everything else goes to the master:
@@ -21,7 +21,7 @@ from zcompile.tensor.subclass import Narrowed, ShardedTensor, Traced
 
 @torch.compiler.allow_in_graph
 def narrow(master: Tensor, dtype: torch.dtype) -> Tensor:
-    """The result serves any number of passes, until the master gets new contents or is frozen or unfrozen."""
+    """Return the narrowed parameter. It serves until the master gets new contents, or is frozen or unfrozen."""
     if not isinstance(inner_of(master), ShardedTensor):  # AOTAutograd traces with plain tensors.
         return master.to(dtype)
     with compat.tensors.plain_ops(), torch.enable_grad():
@@ -61,7 +61,7 @@ class _Narrow(torch.autograd.Function):
         if (narrowed := ctx.narrowed()) is not None and narrowed.retains_grad:
             compat.tensors.set_engine_grad(
                 narrowed, None
-            )  # Nothing reads that whole copy, since `.grad` is the master's.
+            )  # Nothing reads that unsharded copy, since `.grad` is the master's.
         accumulator = ctx.next_functions[0][0]
         if (
             compat.autograd.will_accumulate(accumulator) is False

@@ -1,4 +1,4 @@
-"""Takes the randomness out of a trial run, so that code in training mode treats equal tokens equally."""
+"""This module takes the randomness out of a trial run, so that code in training mode treats equal tokens equally."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from zcompile import compat
 
 
 class ConstantNoise(compat.tensors.TorchDispatchMode):
-    """Inside it, all elements of a random tensor are equal, and dropout drops nothing.
+    """In this mode, all elements of a random tensor are equal, and dropout drops nothing.
 
     Random integers are left alone, since they may be a permutation.
     """

@@ -1,4 +1,5 @@
-"""The `param_dtype` option: while the model runs, its modules hold their parameters in that dtype, as under FSDP2.
+"""This module implements the `param_dtype` option: while the model runs, its modules hold their parameters in that
+dtype, as under FSDP2.
 
 The root's `forward` puts the narrowed parameters of `narrowed.py` into the modules, and takes them out at its
 end. They are put back for the backward pass, in which a checkpoint may run any of the model's code again.
@@ -30,14 +31,14 @@ _CASTABLE = (*precision.FLOATS, torch.float64)
 
 
 class _Place(NamedTuple):
-    table: dict[str, Any]  # a module's parameters
+    table: dict[str, Any]  # It holds a module's parameters.
     name: str
     master: Tensor
     narrowed: Tensor
 
 
 class Narrowing:
-    """The root's attribute. It keeps the narrowed parameters between calls, since making them takes time."""
+    """This is the root's attribute. It keeps the narrowed parameters between calls, since making them takes time."""
 
     def __init__(self) -> None:
         self._known: dict[tuple[int, int, bool], Tensor] = {}
@@ -49,14 +50,17 @@ class Narrowing:
         self.spans: deque[range] = deque(maxlen=4096)  # For each recent forward pass, its autograd nodes' numbers.
 
     def __reduce__(self) -> Any:
-        """A pickled model is plain."""
+        """Leave this out of a pickle, so that a pickled model is plain."""
         return tuple, ()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Narrowing:
         return Narrowing()
 
     def begin(self, root: nn.Module, dtype: torch.dtype, places: list[_Place] | None = None) -> list[_Place]:
-        """A backward pass gives the `places` that its forward pass got."""
+        """Put the narrowed parameters into the modules.
+
+        A backward pass gives the `places` that its forward pass got.
+        """
         with self._lock:
             if not self._passes:
                 self._root = weakref.ref(root)
@@ -80,7 +84,7 @@ class Narrowing:
                 self._places = []
 
     def renew(self, master: Tensor) -> None:
-        """The model has frozen or unfrozen a parameter as it runs, so its modules need another narrowed one."""
+        """Give the modules another narrowed parameter, because the model has frozen or unfrozen `master` as it runs."""
         with self._lock:
             for number, (table, name, held, narrowed) in enumerate(self._places):
                 if held is master and narrowed.requires_grad != master.requires_grad and table.get(name) is narrowed:
@@ -88,7 +92,7 @@ class Narrowing:
                     self._places[number] = _Place(table, name, master, table[name])
 
     def resume(self) -> None:
-        """Until this backward pass ends, if the node that it is running was made by the root's `forward`."""
+        """Narrow again until this backward pass ends, if the running node was made by the root's `forward`."""
         node = compat.autograd.running_node_number()
         root = self._root() if self._root else None
         if root is not None and any(node in span for span in reversed(self.spans)):
@@ -123,7 +127,7 @@ class Narrowing:
 
 
 def _narrowable(root: nn.Module, dtype: torch.dtype) -> list[tuple[dict[str, Any], str, Tensor, Any]]:
-    """Each place that holds a master of another dtype: its module's table, its name, the master and its state."""
+    """Return each place that holds a master of another dtype: its module's table, its name, the master and its state."""
     found = []
     pending = [root]
     while pending:
@@ -142,7 +146,7 @@ def _narrowable(root: nn.Module, dtype: torch.dtype) -> list[tuple[dict[str, Any
 
 
 def _is_partly_narrow(module: nn.Module) -> bool:
-    """Whether it is a layer whose one operator needs its weight and its bias in the same dtype."""
+    """Say whether `module` has a narrowed parameter, and runs one operator that needs all of them in the same dtype."""
     if not precision.needs_one_dtype(module):
         return False
     weights = [getattr(inner_of(param), "_weight", None) for param in compat.modules.own_parameters(module).values()]
@@ -150,7 +154,7 @@ def _is_partly_narrow(module: nn.Module) -> bool:
 
 
 def prepare_layers(model: ModelState, root: nn.Module) -> None:
-    """Lets torch's layers take what FSDP2 would leave them to refuse: a float32 input, or float32 statistics."""
+    """Let torch's layers take what FSDP2 would leave them to refuse: a float32 input, or float32 statistics."""
     if model.options.param_dtype is None:
         return
     for module in root.modules():
@@ -163,7 +167,7 @@ def prepare_layers(model: ModelState, root: nn.Module) -> None:
 
 
 def cast_input(module: Any, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
-    """A forward pre-hook that gives a layer its input in the dtype of its weight. Pickled models name it."""
+    """Give a layer its input in the dtype of its weight, as a forward pre-hook. Pickled models name this function."""
     weight = compat.modules.own_parameters(module).get("weight")
     if weight is None or not args or not isinstance(args[0], Tensor) or args[0].dtype == weight.dtype:
         return None
@@ -192,7 +196,10 @@ def _forward(dtype: torch.dtype, root: Any, inner: Callable[..., Any], args: Any
 
 
 def _traced_forward(dtype: torch.dtype, root: Any, inner: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """Inside one graph, which also holds any recomputation. After a graph break Python runs `_forward` instead."""
+    """Narrow inside one graph, which also holds any recomputation.
+
+    After a graph break, Python runs `_forward` instead.
+    """
     args, kwargs = _cast_floats(dtype, (args, kwargs))
     wanted = _narrowable_numbers(id(root), dtype)
     params = [narrow(param, dtype) if number in wanted else param for number, param in enumerate(root.parameters())]
@@ -206,14 +213,14 @@ compat.dynamo.only_inlined(_traced_forward.__code__)
 
 @torch.compiler.assume_constant_result
 def _narrowable_numbers(root_id: int, dtype: torch.dtype) -> tuple[int, ...]:
-    """The graph's guards cover the result, since they compare each parameter's dtype and `ParamMeta`."""
+    """Return the places of the parameters to narrow. The graph's guards on dtypes and `ParamMeta` cover the result."""
     root = compat.dynamo.traced_object(root_id)
     masters = {id(master) for _, _, master, _ in _narrowable(root, dtype)}
     return tuple(number for number, param in enumerate(root.parameters()) if id(param) in masters)
 
 
 def _cast_floats(dtype: torch.dtype, inputs: Any) -> Any:
-    """Containers are rebuilt only if a tensor in them has to change."""
+    """Cast the floating-point tensors among `inputs`. Containers are rebuilt only if a tensor in them has to change."""
     leaves, structure = compat.tensors.flatten(inputs)
     differs = [isinstance(leaf, Tensor) and leaf.is_floating_point() and leaf.dtype != dtype for leaf in leaves]
     if not any(differs):
@@ -237,7 +244,10 @@ def _end(root: Any, first_node: int) -> None:
 
 
 def narrow_for_recomputation(model: ModelState) -> None:
-    """Called as a module starts. A backward pass may reach a checkpoint before any of the root's results, or never."""
+    """Narrow the model if a backward pass is recomputing it.
+
+    That pass may reach a checkpoint before any of its results.
+    """
     if model.narrowed or not model.narrowing or not compat.autograd.in_backward():
         return
     if narrowing := model.narrowing():

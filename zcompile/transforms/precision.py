@@ -1,4 +1,4 @@
-"""What mixed precision needs to know of modules, and the option `fp32_modules`."""
+"""This module holds what mixed precision needs to know of modules, and the option `fp32_modules`."""
 
 from __future__ import annotations
 
@@ -23,12 +23,12 @@ def _is_transformers_linear(module: nn.Module) -> bool:
 
 
 def needs_one_dtype(module: nn.Module) -> bool:
-    """Whether it is a layer that raises if its input and its parameters differ in dtype."""
+    """Say whether `module` is a layer that raises if its input and its parameters differ in dtype."""
     return isinstance(module, (*_PRODUCTS, nn.LayerNorm, nn.GroupNorm)) or _is_transformers_linear(module)
 
 
 def mark_cast_by_autocast(root: nn.Module) -> None:
-    """Outside a graph, only a module's class can tell before its call that autocast will narrow its weights.
+    """Mark the weights that autocast will narrow. Outside a graph, only a module's class can tell that before its call.
 
     All ranks come to the same answer. A wrong one would cost a second gather, and change no result.
     """
@@ -52,13 +52,13 @@ def run_under_autocast(root: nn.Module, device_type: str, dtype: torch.dtype) ->
 
 
 def listed_as_fp32(root: nn.Module, dtype: torch.dtype | None) -> set[str]:
-    """The name patterns that a Hugging Face model wants kept in float32 when the rest is in `dtype`."""
+    """Return the name patterns that a Hugging Face model wants kept in float32 when the rest is in `dtype`."""
     lists = ["_keep_in_fp32_modules_strict", *["_keep_in_fp32_modules"] * (dtype == torch.float16)]
     return {item for module in root.modules() for key in lists for item in getattr(module, key, None) or ()}
 
 
 def keep_in_fp32(root: nn.Module, prefix: str, options: Options, device_type: str) -> None:
-    """The weights of `fp32_modules` are not rounded, and their inputs are widened."""
+    """Keep the weights of `fp32_modules` from being rounded, and widen those modules' inputs."""
 
     def forward(module: nn.Module, inner: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         args, kwargs = compat.tensors.map_tensors(_widened, (args, kwargs))
@@ -75,7 +75,7 @@ def keep_in_fp32(root: nn.Module, prefix: str, options: Options, device_type: st
 
 
 def _callable_parts(module: nn.Module) -> list[nn.Module]:
-    """A container is never called, so its members stand for it."""
+    """Return `module`, or the members that stand for it if it is a container that is never called."""
     if isinstance(module, nn.ModuleList | nn.ModuleDict):
         return [part for child in module.children() for part in _callable_parts(child)]
     return [module]

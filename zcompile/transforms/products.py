@@ -1,4 +1,4 @@
-"""Keeps a compiled block's products with weights for its backward pass, or multiplies again there.
+"""This module keeps a compiled block's products with weights for its backward pass, or multiplies again there.
 
 `passes/selective.py` puts the nodes that call `product` into both of a block's graphs.
 """
@@ -21,7 +21,10 @@ from zcompile.runtime.recorder import Recorder
 
 @dataclass
 class _Products:
-    """Those of one call of a graph. They hang on its handle's storage, which a checkpoint's `detach` keeps."""
+    """These are the products of one call of a graph.
+
+    They hang on its handle's storage, which a checkpoint's `detach` keeps.
+    """
 
     recorder: Recorder | None  # It is None once the forward pass has ended.
     kept: dict[int, Tensor] = field(default_factory=dict)
@@ -47,7 +50,10 @@ def kept_products(handle: Tensor) -> list[Tensor]:
 
 
 def product(handle: Tensor, number: int, left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
-    """A second backward pass finds nothing kept, and nor does one whose handle a hook has copied. Both multiply."""
+    """Multiply, or take the kept result.
+
+    Nothing is kept for a second backward pass, or for a handle that a hook has copied.
+    """
     products: _Products | None = getattr(handle.untyped_storage(), "products", None)
     if products and not products.recorder and number in products.kept:
         return products.kept.pop(number)

@@ -1,4 +1,4 @@
-"""Finds the mutable Python objects that a module's attributes and a call's arguments lead to.
+"""This module finds the mutable Python objects that a module's attributes and a call's arguments lead to.
 
 It looks a few steps deep, and passes over large containers, so that it costs little at each call of a block. What it
 misses is not restored for a second run, and `witness.py` then notices if that changes a result.
@@ -24,7 +24,7 @@ _TORCHS_ATTRIBUTES = frozenset(vars(nn.Module()))
 
 
 class Generator(NamedTuple):
-    """A random generator of any library."""
+    """This is a random generator of any library."""
 
     get_state: Callable[[], Any]
     set_state: Callable[[Any], Any]
@@ -56,7 +56,7 @@ class Reachable:
             self.tensors += [value for value in values if type(value) is torch.Tensor and not value.requires_grad]
 
     def _add(self, value: Any) -> Iterable[Any]:
-        """Returns the values inside it."""
+        """Note one object, and return the values inside it."""
         kind = _kind_of(type(value))  # type: ignore[arg-type]
         if kind is _Kind.GENERATOR:
             self.generators.append(_as_generator(value))
@@ -76,7 +76,10 @@ class Reachable:
 
 @functools.lru_cache(maxsize=1024)
 def _kind_of(cls: type) -> _Kind | None:
-    """None for what is immutable, and for the machinery of Python and torch, such as a queue that threads share."""
+    """Classify a type.
+
+    Return None for immutable ones, and for Python's and torch's machinery, such as a shared queue.
+    """
     library = str(cls.__module__).partition(".")[0]
     if cls in (dict, collections.OrderedDict, collections.defaultdict, collections.Counter):
         return _Kind.DICT

@@ -1,4 +1,4 @@
-"""Drops what autograd saved in one call of a block, and gets it back by running the block again.
+"""This module drops what autograd saved in one call of a block, and gets it back by running the block again.
 
 torch's `checkpoint` would update buffers and run the user's hooks a second time, and cannot say what it has dropped.
 Here the first run saves all as usual, so whether to drop it is decided once the block has been seen to allow that.
@@ -34,7 +34,7 @@ _OTHER_VALUES = (
 
 
 class Block:
-    """A block's attribute. While it is `running`, its `forward` has nothing to add."""
+    """This is a block's attribute. While it is `running`, its `forward` has nothing to add."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -43,7 +43,7 @@ class Block:
         self.has_run_again = False
 
     def __reduce__(self) -> Any:
-        """A pickled model is plain."""
+        """Leave this out of a pickle, so that a pickled model is plain."""
         return tuple, ()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Block:
@@ -63,7 +63,10 @@ class Block:
 
 
 class Hook:
-    """Stands in for a hook of the user's. No graph contains it, so keeping and recomputing share their graphs."""
+    """This class stands in for a hook of the user's.
+
+    No graph contains it, so keeping and recomputing share their graphs.
+    """
 
     def __init__(self, block: Block, hook: Callable[..., Any]) -> None:
         self._block = block
@@ -76,21 +79,21 @@ class Hook:
 
 
 class _Effects(NamedTuple):
-    """Of one call of a hook. The second run has them again, and not the call."""
+    """These are the effects of one call of a hook. The second run repeats the effects, and not the call."""
 
     result: Any
-    written: dict[int, Tensor]  # by their place among its tensors
-    kwargs: dict[str, Any] | None  # if it changed those in place
+    written: dict[int, Tensor]  # The key is the tensor's place among the hook's tensors.
+    kwargs: dict[str, Any] | None  # The hook changed these in place.
     after: Snapshot
 
 
 class _Saved:
-    """What autograd holds in place of a tensor."""
+    """This is what autograd holds in place of a tensor."""
 
     def __init__(self, tensor: Tensor) -> None:
         self.kind = (tensor.shape, tensor.dtype)
         self.dropped = False
-        self.fetch: Callable[[], Tensor] | None = None  # if it is kept somewhere else
+        self.fetch: Callable[[], Tensor] | None = None  # It fetches the tensor, if that is kept somewhere else.
         self.hold(tensor)
 
     def hold(self, tensor: Tensor) -> None:
@@ -100,11 +103,11 @@ class _Saved:
 
 
 class _Enough(BaseException):
-    """Ends the second run once it has saved all that is needed. No handler of errors should see it."""
+    """This class ends the second run once it has saved all that is needed. No handler of errors should see it."""
 
 
 class Recomputation:
-    """It lives for as long as autograd holds any tensor that the call saved."""
+    """This repeats one call of a block. It lives for as long as autograd holds any tensor that the call saved."""
 
     def __init__(self, block: Block, runtime: Runtime, tables: compat.modules.ModuleTables, inputs: Any) -> None:
         self._block = block
@@ -122,7 +125,7 @@ class Recomputation:
         self._caches_casts = torch.is_autocast_cache_enabled()
         self._before = Snapshot(tables, runtime.comm.device, self._leaves)
         self._witness: Witness | None = None
-        self._witnessed: list[int] = []  # the places in `_saved` of the tensors that the witness has seen
+        self._witnessed: list[int] = []  # The witness has seen the tensors at these places in `_saved`.
 
     # The forward pass
 
@@ -139,13 +142,16 @@ class Recomputation:
         return saved
 
     def obstacle(self) -> str:
-        """Why the call that has just run cannot be repeated, if it cannot."""
+        """Return why the call that has just run cannot be repeated, or an empty text if it can."""
         if any(_version(saved.value) != saved.version for saved in self._inputs.values()):  # type: ignore[arg-type]
             return "it changes its input in place"
         return "it writes its own parameters" if self._count_writes() != self._writes else ""
 
     def drop(self, parked: Parked | None, outer: tuple[Any, Any] | None) -> None:
-        """Inputs go to the host if they are `parked`, or else to the user's `outer` hooks for saved tensors."""
+        """Drop the saved activations.
+
+        Inputs go to the host if `parked`, or else to the user's `outer` hooks for saved tensors.
+        """
         inputs = {id(compat.tensors.storage_of(leaf)) for leaf in self._leaves if isinstance(leaf, Tensor)} - {id(None)}
         kept = list(self._inputs.values())
         dropped: list[Tensor] = []
@@ -175,7 +181,10 @@ class Recomputation:
         self._leaves = [_Input(id(x), x.requires_grad) if isinstance(x, Tensor) else x for x in self._leaves]
 
     def _parts_to_check(self, tensor: Any) -> list[Tensor]:
-        """The plain tensors that hold its values. A tensor with none cannot be checked, and so is never dropped."""
+        """Return the plain tensors that hold its values.
+
+        A tensor with none cannot be checked, and so is never dropped.
+        """
         if hasattr(tensor, "__tensor_flatten__"):
             parts = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
             return [plain for part in parts if isinstance(part, Tensor) for plain in self._parts_to_check(part)]
@@ -251,7 +260,7 @@ class Recomputation:
         self._runtime.checks.add(contradicted, functools.partial(_refuse, self._block.name, _OTHER_VALUES), is_first)
 
     def _second_run(self) -> list[Tensor]:
-        """Returns what the block saves, up to the last tensor that was dropped."""
+        """Run the block again, and return what it saves, up to the last tensor that was dropped."""
         again: list[Tensor] = []
         wanted = self._witnessed[-1] + 1
         is_running = True
@@ -315,7 +324,10 @@ def _is_weight(tensor: Tensor) -> bool:
 
 
 def _is_activation(tensor: Tensor) -> bool:
-    """Whole numbers are small and are kept, such as indices. A graph's handle is not, if it carries products."""
+    """Say whether to drop `tensor`.
+
+    Integer tensors are small and are kept, but for a graph's handle that carries products.
+    """
     return tensor.is_floating_point() or tensor.is_complex() or tensor.dtype is torch.bool or carries_products(tensor)
 
 

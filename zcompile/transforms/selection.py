@@ -1,4 +1,4 @@
-"""Which modules an option stands for, by its patterns or by default."""
+"""This module finds the modules that an option stands for, by its patterns or by default."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ def _why_not_tiled(module: Any) -> str:
 
 
 def tiled(root: nn.Module, options: Options, prefix: str = "") -> list[nn.Module]:
-    """The modules to run in tiles; a language model stands for its loss. An expert's tokens are few already."""
+    """Return the modules to run in tiles; a language model stands for its loss. An expert's tokens are few already."""
     found: dict[str, nn.Module] = {}
     skipped: tuple[str, ...] = ()
     for name, module in root.named_modules(prefix=prefix) if options.tile_tokens else ():
@@ -68,7 +68,7 @@ def matches_any(leaf: type | str, root: nn.Module) -> bool:
 
 
 def holds_experts(name: str, module: nn.Module) -> bool:
-    """Whether `module` is a set of experts: stacked in its own parameters, or as several children of one kind."""
+    """Say whether `module` is a set of experts: stacked in its own parameters, or as several children of one kind."""
     children = [child for child in module.children() if any(True for _ in child.parameters())]
     alike = len(children) > 1 and len({type(child) for child in children}) == 1
     labels = [name.rpartition(".")[2], type(module).__name__, *([type(children[0]).__name__] if alike else [])]

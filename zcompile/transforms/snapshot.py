@@ -1,4 +1,4 @@
-"""Lets a module run a second time as it ran the first, and leave no trace of the second run."""
+"""This module lets a module run a second time as it ran the first, and leave no trace of the second run."""
 
 from __future__ import annotations
 
@@ -18,12 +18,12 @@ Table = dict[Any, Any]
 
 
 class Snapshot:
-    """What a module's code reads beside its input tensors: attributes, buffers, hooks, and random generators."""
+    """A snapshot holds what a module's code reads beside its inputs: attributes, buffers, hooks and random generators."""
 
     def __init__(
         self, tables: compat.modules.ModuleTables, device: torch.device, arguments: Iterable[Any] = ()
     ) -> None:
-        """It also covers the objects that the attributes and the call's other `arguments` lead to."""
+        """Take a snapshot, which also covers the objects that the attributes and the call's other `arguments` lead to."""
         self._state_count = len(tables.state)
         self._reachable = Reachable(tables.state, [*arguments, *generators(device)])
         self._tables = [*tables.all, *self._reachable.dicts]
@@ -31,13 +31,16 @@ class Snapshot:
         self._capture(values=True)
 
     def present(self, values: bool = True) -> Snapshot:
-        """A snapshot of the same objects, as they are now."""
+        """Return a snapshot of the same objects, as they are now."""
         later = copy.copy(self)
         later._capture(values)
         return later
 
     def _capture(self, values: bool) -> None:
-        """With `values` it copies the tensors among buffers and attributes, which the module may write."""
+        """Record the present state.
+
+        With `values`, also copy the tensors among buffers and attributes, which may be written.
+        """
         self._values = values
         self._contents = [table.copy() for table in self._tables]
         self._items = [items.copy() for items in self._reachable.lists]
@@ -77,7 +80,7 @@ class Snapshot:
                     items.pop()
 
     def _fresh(self) -> list[Table]:
-        """The contents, with their own copy of each tensor that may be written."""
+        """Return the contents, with their own copy of each tensor that may be written."""
         contents = list(self._contents)
         copies = dict[int, Tensor]()
         for index in range(self._state_count if self._values else 0):
@@ -89,17 +92,17 @@ class Snapshot:
 
 
 def generators(device: torch.device) -> list[torch.Generator]:
-    """The last is the device's."""
+    """Return the default generators of the CPU and of `device`. The device's comes last."""
     return [torch.default_generator, *([torch.cuda.default_generators[device.index]] if device.type == "cuda" else [])]
 
 
 def copy_of(tensor: Tensor) -> Tensor:
-    """It has no history, and so keeps no graph alive."""
+    """Copy `tensor` with no history, so that the copy keeps no graph alive."""
     return tensor.detach().clone().requires_grad_(tensor.requires_grad)
 
 
 def users_hooks(tables: compat.modules.ModuleTables) -> list[tuple[Table, int, Callable[..., Any]]]:
-    """Forward hooks, but for torch's and ours. Those are a part of what a module computes."""
+    """Return the user's forward hooks. torch's and ours are left out, as they are a part of what a module computes."""
     hooks = [(table, key, hook) for table in tables.hooks if table for key, hook in table.items()]
     return [
         found for found in hooks if not str(getattr(found[2], "__module__", "")).startswith(("torch.", "zcompile."))
@@ -108,7 +111,7 @@ def users_hooks(tables: compat.modules.ModuleTables) -> list[tuple[Table, int, C
 
 @contextlib.contextmanager
 def replacing_hooks(tables: compat.modules.ModuleTables, stand_in: Callable[[Any], Any]) -> Iterator[None]:
-    """Under their own keys, so that their handles still remove them."""
+    """Replace the user's hooks inside the block, under their own keys, so that their handles still remove them."""
     hooks = users_hooks(tables)
     for table, key, hook in hooks:
         table[key] = stand_in(hook)

@@ -1,4 +1,6 @@
-"""The loss of a Hugging Face causal language model, known by its attributes, without its logits ever existing."""
+"""This module implements the loss of a Hugging Face causal language model, known by its attributes, without its logits
+ever existing.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +26,7 @@ def is_language_model(module: nn.Module) -> bool:
 
 
 def is_causal(loss: Any) -> bool:
-    """Whether it is the library's own next-token loss, tiled or not."""
+    """Say whether `loss` is the library's own next-token loss, tiled or not."""
     tiled = isinstance(loss, functools.partial) and loss.func is _loss
     return getattr(loss.args[0] if tiled else loss, "__name__", None) == "ForCausalLMLoss"
 
@@ -37,13 +39,13 @@ _evaluation = _Evaluation()
 
 
 def wants_logits() -> bool:
-    """Of a call with labels."""
+    """Say whether a call with labels must also return its logits."""
     return not (torch.is_grad_enabled() or _evaluation.loss_only)
 
 
 @contextlib.contextmanager
 def loss_only() -> Iterator[None]:
-    """For an evaluation that is known to drop the logits."""
+    """Skip the logits inside this block, for an evaluation that is known to drop them."""
     before = _evaluation.loss_only
     _evaluation.loss_only = True
     try:
@@ -61,7 +63,7 @@ def install(model: Any, tokens: int) -> None:
 
 
 class _Logits:
-    """What the head returns in their place. A model that computes with them gets an error, not another loss."""
+    """This is what the head returns in their place. A model that computes with them gets an error, not another loss."""
 
     def __init__(self, head: nn.Module, hidden: Tensor) -> None:
         self.head = head
@@ -92,7 +94,10 @@ class _Logits:
 
 
 def _without_logits(place: int, model: Any, inner: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-    """Evaluation and generation need the logits, and get them."""
+    """Call the model so that its loss is tiled and no logits exist.
+
+    Evaluation and generation need logits, and get them.
+    """
     labels = args[place] if len(args) > place else kwargs.get("labels")
     if labels is None or wants_logits():
         return inner(*args, **kwargs)
@@ -130,7 +135,9 @@ def _loss(plain: Callable[..., Tensor], logits: Any, labels: Tensor, *args: Any,
 
 
 def _note_scratch(head: Any, tokens: int) -> None:
-    """A tile has its log-probabilities and two gradients in float32. The weight's gradient has a sum and a term."""
+    """Tell the recorder of a tile's scratch memory: its log-probabilities, their two gradients, and the weight's
+    gradient.
+    """
     param = next(head.parameters())
     if weight := weight_of(param):
         gradients = param.requires_grad * (4 * param.numel() + weight.nbytes)

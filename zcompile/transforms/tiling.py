@@ -1,4 +1,5 @@
-"""Runs a module on a few tokens at a time, and again in the backward pass, so its activations never exist at once.
+"""This module runs a module on a few tokens at a time, and again in the backward pass, so its activations never exist
+at once.
 
 The loop is one operator that takes the weights. So each is gathered once and has one gradient, and a compiled graph
 does not depend on the number of tiles.
@@ -28,7 +29,10 @@ _serials = itertools.count()
 
 
 class Tiling:
-    """A module's attribute. Its `key` names the module to the operator, as a tensor, so equal blocks share a graph."""
+    """This is a module's attribute.
+
+    Its `key` names the module to the operator, as a tensor, so equal blocks share a graph.
+    """
 
     def __init__(self, module: nn.Module, tokens: int) -> None:
         self.tokens = tokens
@@ -41,13 +45,13 @@ class Tiling:
         return Tiling(copy.deepcopy(_modules[int(self.key)], memo), self.tokens)
 
     def __reduce__(self) -> Any:
-        """A pickled model is plain."""
+        """Leave this out of a pickle, so that a pickled model is plain."""
         return tuple, ()
 
 
 def install(module: nn.Module, tokens: int, around: Callable[..., Any] | None = None) -> None:
-    if not isinstance(vars(module).get("_tiling"), Tiling):  # the operator calls what is in SLOT, so tiles cannot nest
-        vars(module).pop(SLOT, None)  # it outlives pickling
+    if not isinstance(vars(module).get("_tiling"), Tiling):  # The operator calls what is in SLOT, so tiles cannot nest.
+        vars(module).pop(SLOT, None)  # That attribute outlives pickling.
         wrap.wrap(module, SLOT, around or _token_by_token)
     vars(module)["_tiling"] = Tiling(module, tokens)
 
@@ -67,7 +71,10 @@ def autocast_dtype(rows: Tensor) -> torch.dtype | None:
 def run(
     module: Any, rows: Tensor, dtype: torch.dtype | None, labels: Tensor | None = None, ignored: int = -100
 ) -> Tensor:
-    """The module's result for each row; or, with `labels`, that result's cross entropy. `dtype` is autocast's."""
+    """Return the module's result for each row; or, with `labels`, that result's cross entropy.
+
+    `dtype` is autocast's.
+    """
     tiling = module._tiling
     weights = list(module.parameters())
     return _tiled(rows, weights, labels, tiling.key, tiling.tokens, ignored, dtype)[0]
@@ -103,7 +110,7 @@ def _results(
     rows: Tensor, weights: list[Tensor], labels: Tensor | None, key: Tensor, tokens: int, ignored: int,
     dtype: torch.dtype | None,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    """The result, and two things for the backward pass, which runs the module again.
+    """Return the result, and two things for the backward pass, which runs the module again.
 
     Those are the random generator's state, so that it draws the same dropout, and a sample of the result to check it.
     """
@@ -113,11 +120,11 @@ def _results(
 
 
 def _sampled(result: Tensor) -> Tensor:
-    """A view of a few elements of each row."""
+    """Return a view of a few elements of each row."""
     return result if result.ndim == 1 else result[:, :: max(1, result.shape[1] // _SAMPLED_COLUMNS)]
 
 
-_STATE_BYTES = 8192  # more than any generator's, and a digest after it
+_STATE_BYTES = 8192  # This is more than any generator's state takes, with a digest after it.
 _SAMPLED_COLUMNS = 16
 
 
@@ -186,7 +193,7 @@ def _backward(
     finally:
         generator.set_state(present)
     tiling_checks.require_same_results(module, sample, again, dtype)
-    if unused and len(rows):  # an optimizer passes over None, but decays a weight whose gradient is zero
+    if unused and len(rows):  # An optimizer passes over None, but decays a weight whose gradient is zero.
         tiling_checks.refuse(
             module, f"does not use {some(unused.values())}, whose gradient would be zero in place of None"
         )

@@ -1,4 +1,6 @@
-"""Refuses a tiled module that would give another result in tiles, or in its second run, than it does whole."""
+"""This module refuses a tiled module that would give another result in tiles, or in its second run, than it does
+untiled.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +25,7 @@ _TRIED_TOKENS = 32
 
 
 def switches(module: nn.Module) -> Tensor:
-    """A digest of what steers a module beside its parameters: `training`, the active adapter, buffers and so on."""
+    """Return a digest of what steers a module beside its parameters: `training`, the active adapter, buffers and so on."""
 
     def mark(value: Any) -> Any:
         if isinstance(value, Tensor):
@@ -49,7 +51,10 @@ def require_repeatable(module: nn.Module, state: Tensor) -> None:
 
 
 def require_token_by_token(module: Any, compute: Callable[..., Tensor], rows: Tensor) -> None:
-    """At the first call: among copies of one token, all must give one result, and a NaN must not spread."""
+    """Check at the first call that the module treats each token by itself.
+
+    Equal tokens must match, and no NaN may spread.
+    """
     token = rows.detach()[:1]
     if module._tiling.has_run or not token.isfinite().all():
         return

@@ -1,4 +1,4 @@
-"""Checks that code which runs a second time, in the backward pass, computes what it did the first time.
+"""This module checks that code which runs a second time, in the backward pass, computes what it did the first time.
 
 No list of state to restore is complete. So the first run leaves a *witness*, which is a sample of each tensor that the
 second run must make again, and the second run's tensors are compared with it.
@@ -23,7 +23,7 @@ _offsets = itertools.count()
 
 class Witness:
     def __init__(self, tensors: Sequence[Tensor]) -> None:
-        """There must be at least one tensor, and all must be plain, dense and on one device."""
+        """Sample `tensors`. There must be at least one, and all must be plain, dense and on one device."""
         self._offset = next(_offsets)  # Each call looks at other elements.
         self._tolerance = tolerance_for({tensor.dtype for tensor in tensors})
         samples = self._samples(tensors)
@@ -31,7 +31,10 @@ class Witness:
         self.values = torch.cat(samples)
 
     def contradicts(self, tensors: Sequence[Tensor]) -> Tensor:
-        """Whether any of the second run's `tensors` differs by more than rounding. It does not wait for the device."""
+        """Say whether any of the second run's `tensors` differs by more than rounding.
+
+        It does not wait for the device.
+        """
         samples = self._samples(tensors)
         if [len(values) for values in samples] != self._sizes:
             return torch.tensor(True, device="cpu")
@@ -44,13 +47,16 @@ class Witness:
 
 
 def tolerance_for(dtypes: Iterable[torch.dtype]) -> float:
-    """A float32 tensor may be computed from a 16-bit one, so the coarsest dtype decides for all."""
+    """Return the relative error to allow.
+
+    A float32 tensor may be computed from a 16-bit one, so the coarsest dtype decides.
+    """
     steps = [torch.finfo(dtype).eps for dtype in dtypes if dtype.is_floating_point and dtype.itemsize > 1]
     return max(_LEAST_TOLERANCE, _ROUNDINGS * max(steps, default=0))
 
 
 def differs(first: Tensor, second: Tensor, sizes: list[int], tolerance: float) -> Tensor:
-    """Whether the relative error of any piece is over `tolerance`. The pieces have these `sizes`."""
+    """Say whether the relative error of any piece is over `tolerance`. The pieces have these `sizes`."""
     wide = torch.promote_types(first.dtype, torch.float32)
     expected = first.to(wide)
     rows = torch.stack([second - expected, expected]).nan_to_num_(0, 0, 0)

@@ -1,4 +1,4 @@
-"""Wraps the `forward` of one module, or another of its methods, leaving its class alone."""
+"""This module wraps the `forward` of one module, or another of its methods, leaving its class alone."""
 
 from __future__ import annotations
 
@@ -14,11 +14,12 @@ from torch import nn
 from zcompile import compat
 
 Around = Callable[[Any, Callable[..., Any], Any, Any], Any]
-_slots: weakref.WeakKeyDictionary[Callable[..., Any], str] = weakref.WeakKeyDictionary()  # of each wrapper
+# It has the slot of each wrapper.
+_slots: weakref.WeakKeyDictionary[Callable[..., Any], str] = weakref.WeakKeyDictionary()
 
 
 def wrap(module: nn.Module, slot: str, around: Around, name: str = "forward") -> None:
-    """`around` takes the module, the inner method, and the arguments.
+    """Wrap a method of `module`. `around` takes the module, the inner method, and the arguments.
 
     The inner method lies in the attribute `slot`, not in a closure, so that a deep copy calls its own.
     Asked again, it wraps again only if other code has replaced the method since, which may or may not call ours.
@@ -44,7 +45,10 @@ def wrap(module: nn.Module, slot: str, around: Around, name: str = "forward") ->
 
 @functools.cache
 def _only_inlined(code: types.CodeType) -> types.CodeType:
-    """The wrapper then runs as Python, and the graph starts in the inner method."""
+    """Return a copy of `code` that starts no graph.
+
+    The wrapper then runs as Python, and the graph starts in the inner method.
+    """
     return compat.dynamo.only_inlined(code.replace())
 
 

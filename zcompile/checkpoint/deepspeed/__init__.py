@@ -1,1 +1,4 @@
-"""Reads the checkpoints that DeepSpeed writes. DeepSpeed is not imported, and its files are never changed."""
+"""This package reads the checkpoints that DeepSpeed writes.
+
+DeepSpeed is not imported, and its files are never changed.
+"""

@@ -1,4 +1,4 @@
-"""A DeepSpeed checkpoint, under the keys that one of ours has."""
+"""This module presents a DeepSpeed checkpoint under the keys that a zcompile checkpoint has."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from zcompile.errors import CheckpointError
 from zcompile.tensor.dcp import local_part
 
 _COUNTERS = ("global_steps", "global_samples", "skipped_steps")
-# What else is in the model's file is the script's `client_state`.
+# Any other key in the model's file belongs to the script's `client_state`.
 _DEEPSPEEDS = """module buffer_names optimizer param_shapes frozen_param_shapes frozen_param_fragments shared_params
 lr_scheduler data_sampler random_ltd sparse_tensor_module_names csr_tensor_module_names dp_world_size mp_world_size
 checkpoint_parallel_dimensions ds_config ds_version universal_checkpoint_info"""
@@ -31,7 +31,10 @@ _NOT_SETTINGS = {"fused", "foreach", "capturable", "differentiable", "decoupled_
 
 
 def open_checkpoint(group: CheckpointGroup, path: Path, ties: Mapping[str, str]) -> Checkpoint:
-    """The ranks share out the files, to see that each is whole. `ties` are the model's, which stage 3 may omit."""
+    """Open a DeepSpeed checkpoint. The ranks share out the work of checking that its files are complete.
+
+    `ties` names the model's tied weights, which a stage 3 checkpoint may omit.
+    """
     opened: list[Checkpoint] = []
 
     def inspect() -> None:
@@ -87,7 +90,8 @@ class _Converted(Checkpoint):
         value = self._values[key]
         if isinstance(value, Spread):
             return super().read(key)
-        if key.startswith("optimizer.") and key.endswith(".step"):  # torch counts in a tensor, one for each parameter
+        # torch keeps the step count in a tensor, one for each parameter.
+        if key.startswith("optimizer.") and key.endswith(".step"):
             return torch.tensor(float(value), dtype=torch.float32, device="cpu")
         if inert := _inert_in(value):
             raise CheckpointError(f"{key} in {self.path} holds {inert}, and reading that could run code.")
@@ -104,7 +108,10 @@ class _Converted(Checkpoint):
                     block.copy_(spread.read(start, start + span).as_strided(block.shape, strides))
 
     def outline(self, key: str, optimizer: Optimizer, groups: list[dict[str, Tensor]]) -> dict[str, Any]:
-        """DeepSpeed leaves out frozen parameters and empty groups. The optimizer keeps its own choice of kernel."""
+        """Return the saved parameter groups, adapted to `optimizer`.
+
+        DeepSpeed leaves out frozen parameters and empty groups. The optimizer keeps its own choice of kernel.
+        """
         if not self._contents.groups:
             raise CheckpointError(f"{self.path} was written at stage 0, of which only the weights can be loaded.")
         saved = [
@@ -140,7 +147,7 @@ class _Converted(Checkpoint):
         return {"class": kind, "param_groups": merged, "sharded": sharded, "other_state": {}, "other": {}}
 
     def _extra(self) -> dict[str, Any]:
-        """As the engine saves it."""
+        """Return the engine's counters and the script's `client_state`, in the form that our engine saves them."""
         saved = self._contents.model
         scaler = self._contents.scaler
         scale = {}
@@ -156,7 +163,7 @@ class _Converted(Checkpoint):
         for key in (key for key in saved if key not in (*_DEEPSPEEDS.split(), *_COUNTERS)):
             if inert := _inert_in(saved[key]):
                 warnings.warn(f"client_state[{key!r}] is left out, because it holds {inert}. {_ALLOW}", stacklevel=2)
-            else:  # not a view of the file
+            else:  # The result must not be a view of the file.
                 client[key] = compat.tensors.map_tensors(Tensor.clone, saved[key])
         counters = {name: saved[name] for name in _COUNTERS if name in saved}
         return {"counters": counters, "scale": scale, "scheduler": saved.get("lr_scheduler"), "client": client}
@@ -170,7 +177,7 @@ def _plain_keys(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _inert_in(value: Any) -> str | None:
-    """The name of the first class or function in `value` that was not read."""
+    """Return the name of the first class or function in `value` that was not unpickled."""
     kind = value if isinstance(value, type) else type(value)
     if issubclass(kind, Inert):
         return kind.__name__

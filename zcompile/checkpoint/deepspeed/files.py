@@ -1,4 +1,6 @@
-"""Finds the files of a DeepSpeed checkpoint, and maps them into memory without running any code that they name."""
+"""This module finds the files of a DeepSpeed checkpoint, and maps them into memory without running any code that they
+name.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +26,9 @@ _OTHER_KINDS = {
 
 
 def latest_tag(place: Path, universal: bool = False) -> str | None:
-    """A converted checkpoint has a pointer of its own, which counts if it is asked for or is the only one.
+    """Return the tag of the newest checkpoint in `place`.
+
+    A converted checkpoint has a separate pointer file, which is used if `universal` is set or it is the only one.
 
     Once the job has saved a checkpoint of ours, that is the newer.
     """
@@ -49,13 +53,13 @@ def _pointed_to(pointer: Path) -> str | None:
 
 
 def find(place: Path) -> Path | None:
-    """`place` itself if DeepSpeed's files are in it, or else the folder that it points to, if they are in that."""
+    """Return the folder with DeepSpeed's files: `place` itself, or the folder that its `latest` file names."""
     tag = latest_tag(place)
     return next((path for path in (place, place / (tag or "")) if any(path.glob("*_states.pt"))), None)
 
 
 class Inert:
-    """Stands for a class or function that a pickle names. Calling it does nothing, and it keeps any attributes."""
+    """An `Inert` replaces a class or function that a pickle names. It keeps attributes, and calling it does nothing."""
 
     def __init__(self, *args: Any) -> None:
         pass
@@ -83,7 +87,7 @@ class Files:
         return self.folder / name
 
     def __getitem__(self, name: str) -> Any:
-        """Its tensors stay on the disk until their elements are used."""
+        """Return a file's contents. Its tensors stay on the disk until their elements are used."""
         if name not in self._mapped:
             self._mapped[name] = self.map(name)
         return self._mapped[name]

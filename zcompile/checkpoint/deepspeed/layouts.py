@@ -1,4 +1,4 @@
-"""Where in DeepSpeed's files each element of each tensor lies.
+"""This module works out where each element of each tensor lies in DeepSpeed's files.
 
 At stages 1 and 2, a group's parameters lie end to end, and that run is cut into one equal partition for each rank. At
 stage 3 each parameter is cut so, and a rank's pieces lie end to end. A universal checkpoint has a file for each tensor.
@@ -23,7 +23,12 @@ _UNIVERSAL = "zero/optimizer_state.pt"
 
 
 class Spread(NamedTuple):
-    """Element `i` is in partition `(first + i) // size`, at `skip + (first + i) % size`."""
+    """A `Spread` locates one tensor in DeepSpeed's partitions.
+
+    Element `i` is in partition `(first + i)
+
+    size`, at `skip + (first + i) % size`.
+    """
 
     shape: Sequence[int]
     dtype: torch.dtype
@@ -48,12 +53,16 @@ def whole(tensor: Tensor) -> Spread:
 
 
 class Contents:
-    """It opens the first rank's files, and any other only when its elements are read."""
+    """`Contents` lists a checkpoint's tensors.
+
+    It opens the first rank's files, and others only to read their elements.
+    """
 
     def __init__(self, files: Files, rank: int, world: int) -> None:
         self._files = files
         self._world = 0
-        self.checks: dict[str, Callable[[], object]] = {}  # by each file that is needed: what raises if it is wrong
+        # Each needed file has a function here that raises if the file is wrong.
+        self.checks: dict[str, Callable[[], object]] = {}
         self.partitioned = _WHOLE_MODEL not in files.names and any(map(_is_ranks_model, files.names))
         self.model: dict[str, Any] = files[self._model_file(0)]
         # By parameter: its master weight, and its optimizer state.
@@ -63,11 +72,14 @@ class Contents:
         if self.model.get("param_shapes") is not None:
             self._index(self.model["param_shapes"])
         self.frozen = dict(self._frozen())
-        if self.partitioned and self._world == world:  # each rank saved its own buffers and `client_state`
+        if self.partitioned and self._world == world:  # Each rank saved its own buffers and `client_state`.
             self.model = self._of_same_save(self._model_file, _model_marks, rank)
 
     def _of_same_save(self, name: Callable[[int], str], marks: Callable[[Any], object], rank: int) -> Any:
-        """Saving under a tag again overwrites its files, so a job that died then has left some of each save."""
+        """Return the file of `rank`, or raise if it is not from the same save as the first rank's.
+
+        Saving under a tag again overwrites its files, so a job that died during that has left files of both saves.
+        """
         saved = self._files[name(rank)]
         if marks(saved) != marks(self._files[name(0)]):
             raise CheckpointError(f"{self._files.folder / name(rank)} and {name(0)} are not of the same save.")
@@ -114,7 +126,7 @@ class Contents:
         return _run_state(self._outer(rank), run)[key].detach()
 
     def _flat(self, run: int, shapes: dict[str, torch.Size]) -> Iterator[tuple[str, dict[str, Any]]]:
-        """A `run` is a parameter group, or at stage 3 a sub-group."""
+        """Yield the state of each parameter in a `run`, which is a parameter group, or at stage 3 a sub-group."""
         state = _run_state(self._outer(0), run)
         offset = 0
         flats = {key: value for key, value in state.items() if isinstance(value, Tensor) and value.ndim}
@@ -124,7 +136,7 @@ class Contents:
                 size = math.ceil(math.prod(shape) / self._world)
                 place = (size, 0, offset)
                 taken = size
-            else:  # the master weights may lack the padding that the moments have
+            else:  # The master weights may lack the padding that the moments have.
                 place = (max(flat.numel() for flat in flats.values()), offset, 0)
                 taken = math.prod(shape) + (paddings[run][number] if paddings else 0)
             partition = functools.partial(self._partition, run)
@@ -136,7 +148,7 @@ class Contents:
     def _universal(
         self, outer: dict[str, Any], run: int, shapes: dict[str, torch.Size]
     ) -> Iterator[tuple[str, dict[str, Any]]]:
-        """DeepSpeed converts only Adam's state."""
+        """Yield the state of each parameter in a universal checkpoint. DeepSpeed converts only Adam's state."""
         for name, shape in shapes.items():
             paths = {key: f"zero/{name}/{key}.pt" for key in (MASTER, "exp_avg", "exp_avg_sq")}
             self.checks |= {path: functools.partial(self._converted, path, shape, 0) for path in paths.values()}
@@ -158,7 +170,7 @@ class Contents:
         return value.detach()
 
     def _frozen(self) -> Iterator[tuple[str, Spread]]:
-        """Below stage 3 they are whole in the model's state dict."""
+        """Yield the frozen parameters of stage 3. At lower stages, the model's state dict has them unsharded."""
         shapes = self.partitioned and self.model.get("frozen_param_shapes")
         if shapes:
             self._need_each(self._model_file, _model_marks)
@@ -175,7 +187,7 @@ def _is_ranks_model(name: str) -> bool:
 
 
 def _inner(outer: dict[str, Any]) -> dict[str, Any]:
-    """The state dict of the optimizer that DeepSpeed's own wraps."""
+    """Return the state dict of the torch optimizer inside DeepSpeed's wrapper."""
     return outer["optimizer_state_dict" if "fp32_flat_groups" in outer else "base_optimizer_state"]
 
 
@@ -193,7 +205,7 @@ def _model_marks(saved: dict[str, Any]) -> object:
 
 
 def _optimizer_marks(saved: dict[str, Any]) -> object:
-    """The step counts, and the sizes of the moments."""
+    """Return what all files of one save have in common: the step counts and the sizes of the moments."""
     outer = saved["optimizer_state_dict"]
     inner = _inner(outer)
     steps = [float(part["step"]) for part in (*inner["param_groups"], *inner["state"].values()) if "step" in part]

@@ -1,4 +1,4 @@
-"""`deepspeed.ops`: DeepSpeed's optimizers, on torch's kernels."""
+"""This package is `deepspeed.ops`: DeepSpeed's optimizers, on torch's kernels."""
 
 from zcompile.deepspeed.ops import adam
 

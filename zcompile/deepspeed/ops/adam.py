@@ -1,4 +1,4 @@
-"""`deepspeed.ops.adam`: torch's fused Adam, with DeepSpeed's arguments and defaults."""
+"""This module is `deepspeed.ops.adam`: torch's fused Adam, with DeepSpeed's arguments and defaults."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class FusedAdam(torch.optim.Adam):
 
 
 class DeepSpeedCPUAdam(torch.optim.Adam):
-    """It steps where the state is. The config's `offload_optimizer` puts that on the host."""
+    """This optimizer steps wherever its state is. The config's `offload_optimizer` puts the state on the host."""
 
     def __init__(
         self, model_params: Any, lr: float = 1e-3, bias_correction: bool = True, betas: Sequence[float] = (0.9, 0.999),

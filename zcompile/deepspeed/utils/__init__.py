@@ -1,4 +1,4 @@
-"""`deepspeed.utils`: the `safe_*` helpers, leaf modules and logging."""
+"""This package is `deepspeed.utils`: the `safe_*` helpers, leaf modules and logging."""
 
 from zcompile.deepspeed.utils import zero_to_fp32
 from zcompile.deepspeed.utils.fragments import (

@@ -1,4 +1,4 @@
-"""Reads and writes a parameter's master weight, gradient and optimizer state, whole or this rank's shard.
+"""This module reads and writes a parameter's master weight, gradient and optimizer state, unsharded or as local shards.
 
 What is read is a float32 copy, or None if there is no such tensor. Any rank may read alone, and all write together.
 A local shard is flat, as DeepSpeed's, but it is a run of whole rows, with no padding.
@@ -16,7 +16,7 @@ from zcompile.tensor.dcp import write_rows
 from zcompile.tensor.extension import inner_of
 from zcompile.tensor.subclass import has_local_shard
 
-optimizers = weakref.WeakSet[Optimizer]()  # those of the engines
+optimizers = weakref.WeakSet[Optimizer]()  # These are the engines' optimizers.
 
 
 def safe_get_full_fp32_param(param: Tensor) -> Tensor | None:
@@ -24,7 +24,7 @@ def safe_get_full_fp32_param(param: Tensor) -> Tensor | None:
 
 
 def safe_get_full_grad(param: Tensor) -> Tensor | None:
-    """Between `backward` and `step`. It is not yet clipped, and under fp16 it is still scaled."""
+    """Return the gradient, between `backward` and `step`. It is not yet clipped, and under fp16 it is still scaled."""
     return _full(param.grad)
 
 

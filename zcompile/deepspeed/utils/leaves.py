@@ -1,4 +1,4 @@
-"""Marks modules whose weights are gathered together. `initialize` passes them on as `leaf_modules`."""
+"""This module marks modules whose weights are gathered together. `initialize` passes them on as `leaf_modules`."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _Classes = Sequence[type | str]
 def set_z3_leaf_modules(
     model: nn.Module, leaf_module_classes: _Classes, raise_if_not_found: bool = True
 ) -> list[nn.Module]:
-    """Before `initialize`. Each class is given as itself or by name. It returns the modules that it marked."""
+    """Mark and return the modules of some classes, each given as itself or by name. Call this before `initialize`."""
     return _mark(model, leaf_module_classes, raise_if_not_found, True)
 
 

@@ -1,4 +1,4 @@
-"""`deepspeed.utils.logging`."""
+"""This module is `deepspeed.utils.logging`."""
 
 from __future__ import annotations
 

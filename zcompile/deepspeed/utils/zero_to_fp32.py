@@ -1,4 +1,4 @@
-"""Whole master weights from a checkpoint, DeepSpeed's or ours, in one process."""
+"""This module reads unsharded master weights from a checkpoint of DeepSpeed's or of ours, in one process."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def _place(folder: _Folder, tag: object) -> Path:
 def get_fp32_state_dict_from_zero_checkpoint(
     checkpoint_dir: _Folder, tag: object = None, exclude_frozen_parameters: bool = False, lazy_mode: bool = False
 ) -> dict[str, Any]:
-    """In `lazy_mode` each value is read when its `contiguous()` is called."""
+    """Return the float32 weights. In `lazy_mode`, each value is read when its `contiguous()` is called."""
     checkpoint = open_any(CheckpointGroup(None, "reading a checkpoint"), _place(checkpoint_dir, tag))
     keys = checkpoint.facts["trainable"] if exclude_frozen_parameters else checkpoint.keys("model.")
     weights = {key: _Lazy(checkpoint, f"model.{key}") for key in keys}
@@ -51,7 +51,7 @@ def convert_zero_checkpoint_to_fp32_state_dict(
     checkpoint_dir: _Folder, output_dir: _Folder, max_shard_size: int | str | None = "5GB",
     safe_serialization: bool = False, tag: object = None, exclude_frozen_parameters: bool = False,
 ) -> None:  # fmt: skip
-    """As safetensors, a tensor at a time and in files of `max_shard_size`; or else as one `pytorch_model.bin`."""
+    """Write the float32 weights: as safetensors in files of `max_shard_size`, or else as one `pytorch_model.bin`."""
     if not safe_serialization:
         state = get_fp32_state_dict_from_zero_checkpoint(checkpoint_dir, tag, exclude_frozen_parameters)
         Path(output_dir).mkdir(parents=True, exist_ok=True)

@@ -1,1 +1,1 @@
-"""What the Trainer and Accelerate integrations share, and Hugging Face's file formats."""
+"""This package holds what the Trainer and Accelerate integrations share, and Hugging Face's file formats."""

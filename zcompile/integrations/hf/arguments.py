@@ -1,4 +1,4 @@
-"""A DeepSpeed config beside Hugging Face's training arguments, which supply its "auto" values."""
+"""This module applies a DeepSpeed config beside Hugging Face's training arguments, which supply its "auto" values."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class ConfigRecipe(Recipe):
     def __init__(
         self, config: Mapping[str, Any] | str | os.PathLike[str], args: Any, model: nn.Module, replaced: tuple[str, ...]
     ) -> None:
-        """The `replaced` sections give way to the trainer's own objects."""
+        """Read and resolve `config`. The trainer's own objects stand in for its `replaced` sections."""
         self._config = read_config(config)
         self._args = args
         self._model = model
@@ -55,12 +55,14 @@ class ConfigRecipe(Recipe):
         return name and schedules.build(name, self._resolve(steps).under("scheduler.params."), optimizer)
 
     def _resolve(self, steps: int | None) -> Settings:
-        """Until the trainer has counted its `steps`, any number stands in for them."""
-        args = self._args
+        """Resolve the config against the arguments.
+
+        Until the trainer has counted its `steps`, any number stands in for them.
+        """
         supplied = _from_arguments(self._args, group_size(Review(self._config).values))
         counted = {
             _STEPS: (steps or 1, "the number of steps"),
-            _WARM_UP: (max(1, args.get_warmup_steps(steps or 1)), "warmup_steps"),
+            _WARM_UP: (max(1, self._args.get_warmup_steps(steps or 1)), "warmup_steps"),
         }
         values = {key: value for key, (value, _) in (supplied | counted).items()}
         settings = Settings(self._config, self._model, values | {"scheduler.params.warmup_min_lr": 0}, self._replaced)
@@ -75,7 +77,7 @@ class ConfigRecipe(Recipe):
 
 
 def _from_arguments(args: Any, group: int) -> dict[str, tuple[Any, str]]:
-    """For each key, its value and the arguments that give it."""
+    """Return the value of each config key that the training arguments decide, with the name of its source."""
     micro = args.per_device_train_batch_size
     accumulation = args.gradient_accumulation_steps
     return {

@@ -1,4 +1,4 @@
-"""Records a training step of a Hugging Face model as one rank of many, with no values and no cluster."""
+"""This module records a training step of a Hugging Face model as one rank of many, with no values and no cluster."""
 
 from __future__ import annotations
 
@@ -28,28 +28,31 @@ from zcompile.transforms.blocks import find_blocks
 
 
 def load_config(name: str) -> Any:
-    """From a config file, a folder with one, or a model's name on the Hub."""
+    """Load a model's config from a file, from a folder, or by the model's name on the Hub."""
     if name.endswith(".json") and not Path(name).is_file():
         raise FileNotFoundError("there is no such file")
     return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
 
 
 def most_tokens(config: Any) -> int:
-    """Learned positions end at their table's length, and rotary ones do not."""
+    """Return the longest sequence that the model takes.
+
+    Learned positions end with their table, and rotary ones do not.
+    """
     text = config.get_text_config()
     learned = getattr(text, "rope_parameters", None) is None
     return (learned and getattr(text, "max_position_embeddings", None)) or 2**31
 
 
 class DryRuns:
-    """A job's model is built and compiled once, and then serves for any length."""
+    """This records dry runs. It builds and compiles a job's model once, and then uses it for any length."""
 
     def __init__(self, config: Any) -> None:
         self._config = config
         self._models = dict[Job, list[Any]]()
 
     def record(self, job: Job) -> Recording:
-        """Inside `fake_world`. What `Job.as_recorded` leaves out is applied to the recording afterwards."""
+        """Record one step, inside `fake_world`. The caller applies what `Job.as_recorded` leaves out to the result."""
         key = dataclasses.replace(job.as_recorded(), length=0)
         if key not in self._models:
             trained = self._compiled(_trainable(self._build(job), job), job)
@@ -79,7 +82,7 @@ class DryRuns:
     def _build(self, job: Job) -> Any:
         config = copy.deepcopy(self._config)
         config.use_cache = config.get_text_config().use_cache = False
-        config.get_text_config().pad_token_id = None  # some models would look for it among the tokens
+        config.get_text_config().pad_token_id = None  # Some models would look for that token among the inputs.
         sees = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
         kind = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
         with torch.device("meta"):
@@ -93,7 +96,9 @@ class DryRuns:
         return model
 
     def _compiled(self, model: Any, job: Job) -> Any:
-        """Its blocks are recomputed, since that step also shows what keeping their activations would take."""
+        """Compile the model with its blocks recomputed, since such a step also shows what keeping their activations
+        takes.
+        """
         options: dict[str, Any] = {"compiler": "aot_eager", "stage": job.stage, "tile_tokens": job.tile_tokens}
         options |= {"sequence_parallel": job.sequence_parallel}
         options |= {"activations": "recompute"} if find_blocks(model) else {}
@@ -117,7 +122,7 @@ def fake_world(ranks: int) -> Iterator[None]:
 
 def _trainable(model: Any, job: Job) -> Any:
     if job.lora:
-        import peft  # only this flag needs it
+        import peft  # Only `--lora` needs it.
 
         config = peft.LoraConfig(r=job.lora, target_modules=list(job.lora_targets) or "all-linear")
         with torch.device("meta"):
@@ -134,7 +139,7 @@ def _trainable(model: Any, job: Job) -> Any:
 
 
 def _as_under_autocast(model: Any) -> None:
-    """The meta device has no autocast, so the model is built in the narrow dtype.
+    """Imitate autocast, which the meta device lacks, on a model that was built in the narrow dtype.
 
     Float32 master weights would make the embeddings, and so all hidden states, float32 until a product casts them.
     """

@@ -1,4 +1,4 @@
-"""Loads a model's linear layers as bitsandbytes' 4-bit ones, a tensor at a time.
+"""This module loads a model's linear layers as bitsandbytes' 4-bit ones, a tensor at a time.
 
 Each has a placeholder of the packed size while the model is sharded. Assigning the real weight then shards that, from
 the first rank's bytes. So only that rank reads the unquantized values.
@@ -19,7 +19,7 @@ from zcompile.errors import CheckpointError
 
 class FourBit:
     def __init__(self, name: str, config: Any, asked: Any) -> None:
-        """The config's own `quantization_config` says that the files are quantized already."""
+        """Choose the quantizer. If the model's config has a `quantization_config`, the files are quantized already."""
         stored = getattr(config, "quantization_config", None)
         self._packed = stored is not None
         settings = stored or asked
@@ -33,8 +33,9 @@ class FourBit:
             raise ValueError(f"{name} is quantized already, so leave out quantization_config.")
         self._quantizer = AutoHfQuantizer.from_config(settings, pre_quantized=self._packed)
         self._quantizer.validate_environment(device_map=None)
-        self._kind: Any = None  # the library's class of such weights
-        self._layers: dict[str, tuple[Any, dict[str, Any]]] = {}  # by its weight's key: the layer, and that's settings
+        self._kind: Any = None  # It is the library's class of 4-bit weights.
+        # For each weight's key, it has the layer and the weight's settings.
+        self._layers: dict[str, tuple[Any, dict[str, Any]]] = {}
 
     def replace_layers(self, model: Any, dtype: torch.dtype) -> None:
         self._quantizer.preprocess_model(model, dtype=dtype, device_map=None)
@@ -51,14 +52,14 @@ class FourBit:
                     layer.bias.data = layer.bias.data.to(layer.compute_dtype or dtype)
 
     def take_scales(self, slices: dict[str, Any]) -> None:
-        """Out of `slices`, where no key of the model would match them."""
+        """Take the stored scales out of `slices`, where no key of the model would match them."""
         self._scales = {key: slices.pop(key) for key in list(slices) if self._packed and ".weight." in key}
 
     def take_sources(self, sources: dict[str, Any]) -> None:
         self._sources = {key: sources.pop(key) for key in self._layers if key in sources}
 
     def fill(self, model: Any, group: CheckpointGroup, read: Callable[[str, Any], dict[str, Any]]) -> set[int]:
-        """`read` gives the tensors of one source by their keys. Returns the ids of the tensors that it has filled."""
+        """Load the 4-bit weights, and return their ids. `read` gives the tensors of one source by their keys."""
         device = model.device
         pending = dict[str, Any]()
         made = list[Any]()
@@ -79,7 +80,7 @@ class FourBit:
         return {id(layer.weight) for layer, _ in self._layers.values()}
 
     def _weight(self, key: str, layer: Any, settings: dict[str, Any], value: Tensor | None, device: Any) -> Tensor:
-        """With no `value`, one of the same form."""
+        """Make the 4-bit weight from `value`. With no `value`, make a placeholder of the same form."""
         shape = (layer.out_features, layer.in_features)
         if self._packed:
             scales = {name: part[...] for name, part in self._scales.items() if name.startswith(f"{key}.")}

@@ -1,4 +1,4 @@
-"""Accelerate under sequence parallelism, where a group of ranks takes the place of one process."""
+"""This module adapts Accelerate to sequence parallelism, where a group of ranks takes the place of one process."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from accelerate.utils import recursively_apply
 
 
 class GroupAccelerator(accelerate.Accelerator):
-    """It deals one batch to each group, and gathers one result from each. So samples and tokens count once."""
+    """This accelerator deals one batch to each group, and gathers one result from each. So each sample counts once."""
 
     _group_size = 1
 
@@ -26,7 +26,8 @@ class GroupAccelerator(accelerate.Accelerator):
             return super().prepare_data_loader(data_loader, *args, **kwargs)
         index = self.state.process_index // self._group_size
         seed = getattr(data_loader, "worker_init_fn", None)
-        if isinstance(seed, functools.partial) and "rank" in seed.keywords:  # Trainer's, for a collator that draws
+        # Trainer seeds its workers by rank, and a group's collators must draw the same numbers.
+        if isinstance(seed, functools.partial) and "rank" in seed.keywords:
             data_loader.worker_init_fn = functools.partial(seed, rank=index)
         if self.dataloader_config.dispatch_batches:
             raise ValueError("dispatch_batches gives each rank its own batch, so sequence_parallel needs it off.")
@@ -37,7 +38,7 @@ class GroupAccelerator(accelerate.Accelerator):
             return super().prepare_data_loader(data_loader, *args, **kwargs)
 
     def prepare_scheduler(self, scheduler: Any) -> Any:
-        """Accelerate steps it once for each batch that the job has used."""
+        """Prepare a scheduler so that it steps once for each group's batch, and not once for each rank."""
         prepared = super().prepare_scheduler(scheduler)
         if (
             self._group_size > 1

@@ -1,4 +1,7 @@
-"""Attention and a loss for a dry run. They have no values, and take the memory that fused kernels would."""
+"""This module holds attention and a loss for a dry run.
+
+They have no values, and take the memory that fused kernels would.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +18,7 @@ ATTENTION = "zcompile_rehearsal"
 
 
 def _attention(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """Fused attention, as on an accelerator. On the meta device torch's own would keep every score."""
+    """Imitate fused attention, as an accelerator runs it. On the meta device, torch's own would keep every score."""
     return _fused(query.to(value.dtype), key.to(value.dtype), value), None
 
 
@@ -33,13 +36,16 @@ def _fused_backward(query: Tensor, key: Tensor, value: Tensor, result: Tensor, g
 
 
 def _result(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    """With tokens before heads, as a fused kernel lays it out. So the next layer saves it, and no copy of it."""
+    """Allocate the result with tokens before heads, as a fused kernel does, so that the next layer saves no copy of it."""
     batch, heads, tokens, _ = query.shape
     return query.new_empty((batch, tokens, heads, value.shape[-1]))
 
 
 def _flops(query: Any, key: Any, *others: Any, out_shape: Any) -> int:
-    """Causal, so half of each product is skipped. The backward pass has five of them, where forward has two."""
+    """Count causal attention's operations, which skip half of each product.
+
+    Forward has two products, and backward five.
+    """
     return math.prod(query) * key[-2] * (2 if len(others) == 1 else 5)
 
 
@@ -54,7 +60,7 @@ transformers.AttentionInterface.register(ATTENTION, _attention)
 
 
 class _Loss(torch.autograd.Function):
-    """Compiled, a cross entropy holds the logits until it has made their gradient."""
+    """This imitates a compiled cross entropy, which holds the logits until it has made their gradient."""
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, track: Callable[[Tensor], None]) -> Tensor:
@@ -69,7 +75,8 @@ class _Loss(torch.autograd.Function):
 
 
 def loss_for(track: Callable[[Tensor], None]) -> Callable[..., Tensor]:
-    def ForCausalLMLoss(logits: Tensor, *args: Any, **kwargs: Any) -> Tensor:  # the name by which that loss is known
+    # Tiling recognizes the loss by this name.
+    def ForCausalLMLoss(logits: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         return _Loss.apply(logits, track)
 
     return ForCausalLMLoss

@@ -1,4 +1,4 @@
-"""What `zcompile plan` prints."""
+"""This module writes what `zcompile plan` prints."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ class Planner:
 def report(
     config: Any, job: Job, memory: int, hardware: HardwareProfile, buckets: bool, picture: Path | None
 ) -> tuple[str, bool]:
-    """The text, and whether the job fits."""
+    """Return the text, and whether the job fits."""
     with fake_world(job.ranks):
         planner = Planner(config, hardware)
         prediction = planner.predict(job)

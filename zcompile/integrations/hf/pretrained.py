@@ -1,4 +1,6 @@
-"""Builds a Hugging Face model with no weights, shards it, and reads each rank's rows from its safetensors files."""
+"""This module builds a Hugging Face model with no weights, shards it, and reads each rank's shards from its safetensors
+files.
+"""
 
 from __future__ import annotations
 
@@ -85,16 +87,16 @@ def load(
 
 
 def _initialize_the_rest(model: Any, filled: set[int]) -> list[str]:
-    """transformers' initializers pass over the tensors and modules that carry its flag."""
+    """Initialize what the files did not fill, and return its keys. transformers passes over whatever carries its flag."""
     missing = []
     for key, value in model.state_dict(keep_vars=True).items():
         if id(value) in filled:
             value._is_hf_initialized = True
-        elif isinstance(value, Tensor) and ".weight." not in key:  # those are a 4-bit weight's scales
+        elif isinstance(value, Tensor) and ".weight." not in key:  # Keys below a weight are a 4-bit weight's scales.
             value._is_hf_initialized = False  # type: ignore[attr-defined]
             missing.append(key)
             owner = key
-            while owner:  # a parent may be the one that initializes it
+            while owner:  # A parent module may be the one that initializes it.
                 owner = owner.rpartition(".")[0]
                 model.get_submodule(owner)._is_hf_initialized = False
     if missing:
@@ -133,7 +135,10 @@ def _builder(name: str, model_class: Any, config: Any) -> Callable[..., Any]:
 
 @contextlib.contextmanager
 def _parameters_on_meta() -> Iterator[None]:
-    """Buffers are built for real, so those that no file holds have their values."""
+    """Put new parameters on the meta device.
+
+    Buffers are built for real, so those that no file holds have their values.
+    """
     thread = threading.get_ident()
 
     def to_meta(module: nn.Module, name: str, param: nn.Parameter) -> nn.Parameter | None:
@@ -146,7 +151,7 @@ def _parameters_on_meta() -> Iterator[None]:
 
 
 def _widen(model: Any, dtype: torch.dtype) -> None:
-    """Some architectures keep parts in float32."""
+    """Convert to float32 the parts that the architecture wants kept in float32."""
     patterns = [as_pattern(text) for text in listed_as_fp32(model, dtype)]
     for key, value in model.state_dict(keep_vars=True).items():
         if value.is_floating_point() and any(pattern.search(key) for pattern in patterns):
@@ -165,7 +170,10 @@ def _open_slices(paths: list[str], stack: contextlib.ExitStack) -> dict[str, Any
 
 
 def _match(model: Any, slices: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
-    """For each of the model's keys a slice, or a converter of several, by transformers' own rules. And the rest."""
+    """Match the model's keys to slices, or to converters of several, by transformers' rules.
+
+    Return the unused keys too.
+    """
     state = model.state_dict()
     rules = get_model_conversion_mapping(model)
     renamings = [rule for rule in rules if isinstance(rule, core_model_loading.WeightRenaming)]
@@ -194,7 +202,7 @@ def _match(model: Any, slices: dict[str, Any]) -> tuple[dict[str, Any], list[str
 
 
 def _untie_what_differs(model: Any, sources: dict[str, Any]) -> None:
-    """As transformers does, if the files hold two values for weights that the config ties."""
+    """Untie weights that the config ties if the files hold two values for them, as transformers does."""
     for key, first in names.ties(model.state_dict(keep_vars=True)).items():
         both = [sources.get(key), sources.get(first)]
         if all(hasattr(source, "get_shape") for source in both) and not torch.equal(*(s[...] for s in both)):  # type: ignore[index]
@@ -215,7 +223,7 @@ def _fill(model: Any, sources: dict[str, Any], filled: set[int]) -> None:
 
 
 def _read(model: Any, key: str, source: Any) -> dict[str, Any]:
-    """A slice as it is, or all the tensors that a converter makes."""
+    """Return a slice as it is, or all the tensors that a converter makes."""
     if hasattr(source, "get_shape"):
         return {key: source}
     values = source.convert(key, model=model, config=model.config)

@@ -1,4 +1,4 @@
-"""What the `zcompile=` argument of a trainer or an accelerator asks for."""
+"""This module interprets the `zcompile=` argument of a trainer or an accelerator."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ Given = Mapping[str, Any] | str | os.PathLike[str] | None
 
 
 def is_config(given: Given) -> bool:
-    """Whether it is a DeepSpeed config, and not our own options."""
+    """Say whether `given` is a DeepSpeed config, and not zcompile's options."""
     if given is not None and not isinstance(given, Mapping | str | os.PathLike):
         raise TypeError(f"zcompile= takes a dict of options or a DeepSpeed config, not {type(given).__name__}.")
     if isinstance(given, Mapping):
@@ -38,7 +38,7 @@ class Recipe:
         self.options = checked(options)
 
     def shard(self, model: nn.Module, trains: bool, mixed_precision: bool) -> None:
-        """Under the library's `mixed_precision`, the library itself runs the model under autocast."""
+        """Shard one model. Under the library's `mixed_precision`, the library itself runs the model under autocast."""
         if trains:
             self._shard_trained(model, mixed_precision)
         else:
@@ -50,7 +50,9 @@ class Recipe:
             keep_master_weights(model)
 
     def _for_helper(self, model: nn.Module) -> dict[str, Any]:
-        """A reference or reward model may be of another architecture, and has no backward pass."""
+        """Return the options for a reference or reward model, which may have another architecture and has no backward
+        pass.
+        """
         options = {key: value for key, value in self.options.items() if not key.startswith(("tile_", "activations"))}
         if options.get("sequence_parallel", 1) > 1:
             try:

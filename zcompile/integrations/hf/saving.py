@@ -1,4 +1,4 @@
-"""Lets a library's own saving run on one rank, with the weights passing through a tensor at a time."""
+"""This module lets a library's own saving run on one rank, with the weights passing through a tensor at a time."""
 
 from __future__ import annotations
 
@@ -56,7 +56,7 @@ def _save_pretrained(model: Any, folder: Path, dtype: torch.dtype | None) -> Non
     taken = inspect.signature(model.save_pretrained).parameters
     arguments: dict[str, Any] = {"max_shard_size": safetensors.FILE_BYTES} if "max_shard_size" in taken else {}
     with safetensors.replacing(folder) as staging:
-        if (folder / "README.md").is_file():  # PEFT adds to the one that it finds
+        if (folder / "README.md").is_file():  # PEFT adds to the README that it finds.
             shutil.copy(folder / "README.md", staging)
         with streaming(model, dtype):
             model.save_pretrained(str(staging), **arguments)
@@ -66,7 +66,7 @@ def _save_pretrained(model: Any, folder: Path, dtype: torch.dtype | None) -> Non
 
 @contextlib.contextmanager
 def streaming(model: nn.Module, dtype: torch.dtype | None = None) -> Iterator[None]:
-    """safetensors' writer needs all of a file's tensors at once, so on this thread ours stands in for it."""
+    """Stand in for safetensors' writer on this thread, since that writer needs all of a file's tensors at once."""
     from safetensors.torch import save_file
 
     mode = Deferring()
@@ -93,7 +93,8 @@ def streaming(model: nn.Module, dtype: torch.dtype | None = None) -> Iterator[No
             module for module in model.modules() if module is model or hasattr(type(module), "save_pretrained")
         ]:
             stack.enter_context(module.register_state_dict_post_hook(_drop_wrappers_from_keys))  # type: ignore[arg-type]
-            if hasattr(type(module), "should_save_on_this_rank"):  # transformers would allow only the job's first
+            # transformers would let only the job's first rank save.
+            if hasattr(type(module), "should_save_on_this_rank"):
                 vars(module)["should_save_on_this_rank"] = bool
                 stack.callback(vars(module).pop, "should_save_on_this_rank")
         stack.enter_context(mode)
@@ -112,7 +113,7 @@ def _drop_wrappers_from_keys(module: nn.Module, state: dict[str, Any], *args: An
 
 
 def _note_cast(path: Path, dtype: str) -> None:
-    """The library has described the weights as they are in memory."""
+    """Correct the dtype and the size in a JSON file, where the library has described the weights as they are in memory."""
     if path.name == "config.json" and "dtype" in (config := json.loads(path.read_bytes())):
         folders.write(path, json.dumps(config | {"dtype": dtype}, indent=2).encode())
     elif path.name.endswith(".safetensors.index.json"):

@@ -1,4 +1,4 @@
-"""The strategy for Lightning's Fabric."""
+"""This module holds the strategy for Lightning's Fabric."""
 
 from __future__ import annotations
 
@@ -25,7 +25,9 @@ class _SyncControl:
 
 
 class ZCompileFabricStrategy(DDPStrategy):
-    """Shards and compiles in `fabric.setup`: `Fabric(strategy=ZCompileFabricStrategy())`. All ranks make one.
+    """This strategy shards and compiles in `fabric.setup`: `Fabric(strategy=ZCompileFabricStrategy())`.
+
+    All ranks make one.
 
     Args:
         **options: As for `ZCompileStrategy`.
@@ -45,7 +47,7 @@ class ZCompileFabricStrategy(DDPStrategy):
             yield
 
     def module_to_device(self, module: nn.Module) -> None:
-        """Sharding moves it, a tensor at a time."""
+        """Do nothing, since sharding moves the module, a tensor at a time."""
 
     def setup_module(self, module: nn.Module) -> nn.Module:
         if next(module.parameters(), None) is None:
@@ -56,7 +58,10 @@ class ZCompileFabricStrategy(DDPStrategy):
     def save_checkpoint(
         self, path: str | Path, state: dict[str, Any], storage_options: Any = None, filter: Any = None
     ) -> None:
-        """With a `filter`, the first rank writes one file of whole tensors, as under DDP."""
+        """Save a sharded checkpoint.
+
+        With a `filter`, the first rank writes one file of unsharded tensors, as under DDP.
+        """
         model, optimizers, rest = _sorted(state)
         if model is None or filter:
             return super().save_checkpoint(path, state, storage_options, filter)
@@ -66,7 +71,10 @@ class ZCompileFabricStrategy(DDPStrategy):
     def load_checkpoint(
         self, path: str | Path, state: Any = None, strict: bool = True, **kwargs: Any
     ) -> dict[str, Any]:
-        """A single file, as other strategies write it, is read whole by each rank."""
+        """Load a sharded checkpoint.
+
+        If `path` is a single file, as other strategies write, each rank reads all of it.
+        """
         if not (folder := Path(self.broadcast(path))).is_dir():
             return super().load_checkpoint(path, state, strict, **kwargs)
         model, optimizers, rest = _sorted(state if isinstance(state, Mapping) else {"model": state})
@@ -84,7 +92,7 @@ class ZCompileFabricStrategy(DDPStrategy):
 
 
 def _sorted(state: Mapping[str, Any]) -> tuple[nn.Module | None, list[Optimizer], dict[str, Any]]:
-    """The sharded modules as one, their optimizers by key, and all else."""
+    """Split `state` into its sharded modules joined as one, their optimizers in the order of their keys, and the rest."""
     modules = {
         key: compat.dynamo.unwrap_compiled(value)
         for key, value in state.items()

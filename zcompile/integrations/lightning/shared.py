@@ -1,4 +1,4 @@
-"""What the two strategies do alike."""
+"""This module holds what the two Lightning strategies have in common."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _LIGHTNINGS = ("accelerator", "parallel_devices", "cluster_environment", "proces
 
 
 class Sharder:
-    """A strategy's arguments: some are Lightning's, and the rest are options."""
+    """A sharder splits a strategy's arguments into Lightning's and our options, and then applies the options."""
 
     def __init__(self, arguments: Mapping[str, Any]) -> None:
         self.lightnings = {key: value for key, value in arguments.items() if key in _LIGHTNINGS}
@@ -42,13 +42,13 @@ class Sharder:
             raise ValueError("Lightning gives each rank its own batch, which sequence and tensor parallelism forbid.")
 
     def building(self, device: torch.device) -> contextlib.AbstractContextManager[None]:
-        """Before the ranks have started, a model can only be built whole."""
+        """Return a block that shards modules as they are built. Before the ranks have started, it does nothing."""
         if not dist.is_initialized():
             return contextlib.nullcontext()
         return Builder(self._parsed, on_host=bool(self._parsed.offload), device=device).watching()
 
     def shard(self, module: nn.Module, device: torch.device, precision: str) -> None:
-        """Under a mixed `precision`, Lightning itself runs the model under autocast."""
+        """Shard the module. Under a mixed `precision`, Lightning itself runs it under autocast."""
         shard_on(device, module, self._options)
         if precision.endswith("-mixed"):
             keep_master_weights(module)
@@ -58,7 +58,10 @@ class Sharder:
 
 
 def empty(enabled: bool | None) -> contextlib.AbstractContextManager[Any]:
-    """As under DDP, `torch.nn.init` does nothing. On the meta device, a constructor's buffers would be lost too."""
+    """Return a block in which `torch.nn.init` does nothing, as under DDP.
+
+    The meta device would lose buffers' values too.
+    """
     return _EmptyInit() if enabled else contextlib.nullcontext()
 
 
@@ -72,7 +75,10 @@ def save(
     path: Path, model: nn.Module, optimizers: Sequence[Optimizer], extra: Any, storage_options: Any,
     edited: StateDicts | None = None,
 ) -> None:  # fmt: skip
-    """As a folder. A file at `path`, as another strategy leaves it, goes only once the folder is whole."""
+    """Save a checkpoint as a folder.
+
+    A file that another strategy left at `path` goes only once the folder is complete.
+    """
     if storage_options is not None:
         raise TypeError("A sharded checkpoint takes no storage_options.")
     group = CheckpointGroup(checkpoint_runtime(model), "saving a checkpoint")

@@ -1,4 +1,4 @@
-"""The strategy for Lightning's Trainer."""
+"""This module holds the strategy for Lightning's Trainer."""
 
 from __future__ import annotations
 
@@ -26,7 +26,10 @@ from zcompile.sharding.shard import shard
 
 
 class _Steps(nn.Module):
-    """A step need not call the module's `forward`. So a step is what is compiled, and what syncs the buffers."""
+    """This module's `forward` runs one of Lightning's steps, which need not call the user's `forward`.
+
+    It is what gets compiled.
+    """
 
     def __init__(self, module: LightningModule) -> None:
         super().__init__()
@@ -37,7 +40,7 @@ class _Steps(nn.Module):
 
 
 class ZCompileStrategy(DDPStrategy):
-    """Shards and compiles the module: `Trainer(strategy=ZCompileStrategy())`. All ranks make one.
+    """This strategy shards and compiles the module: `Trainer(strategy=ZCompileStrategy())`. All ranks make one.
 
     Args:
         **options: Those of `zcompile.shard`; with `compiler=None`, nothing is compiled. Also Lightning's `accelerator`,
@@ -59,12 +62,12 @@ class ZCompileStrategy(DDPStrategy):
 
     @contextlib.contextmanager
     def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
-        """Not on the GPU, where a whole model need not fit."""
+        """Build tensors off the GPU, where the unsharded model need not fit."""
         with empty(empty_init), self.precision_plugin.tensor_init_context():
             yield
 
     def model_sharded_context(self) -> contextlib.AbstractContextManager[None]:
-        """Around `configure_model`."""
+        """Return the block in which Lightning calls `configure_model`."""
         return self._sharder.building(self.root_device)
 
     def _shard(self) -> None:
@@ -73,7 +76,7 @@ class ZCompileStrategy(DDPStrategy):
             self._layer_sync.apply(module)
         self.precision_plugin.convert_module(module)
         self._sharder.shard(module, self.root_device, self.precision_plugin.precision)
-        module.to(self.root_device)  # it tells the module and its metrics where they are
+        module.to(self.root_device)  # This tells the module and its metrics where they are.
 
     def setup(self, trainer: Trainer) -> None:
         module = self.lightning_module
@@ -87,7 +90,7 @@ class ZCompileStrategy(DDPStrategy):
         self.setup_precision_plugin()
 
     def teardown(self) -> None:
-        """Lightning's own would move the model to the CPU."""
+        """Tear down as Lightning does, but without moving the model to the CPU."""
         for part in (self.cluster_environment, self.precision_plugin, self.accelerator, self.checkpoint_io):
             part.teardown()
 
@@ -113,14 +116,14 @@ class ZCompileStrategy(DDPStrategy):
     def block_backward_sync(self) -> contextlib.AbstractContextManager[None]:
         return no_sync(self.lightning_module)
 
-    # Checkpoints. Lightning's hooks get whole state dicts in DDP's order, and the tensors in those are sharded.
+    # Checkpoints. Lightning's hooks get complete state dicts in DDP's order, and the tensors in those are sharded.
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
         self._lent = StateDicts(self.lightning_module)
         return self._lent.lend(self.lightning_module.state_dict(), self.lightning_module)
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
-        """Every rank needs it, to save its own share."""
+        """Return the state dict on every rank, since each saves its own shards of it."""
         return optimizer.state_dict()
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None) -> None:
@@ -135,7 +138,10 @@ class ZCompileStrategy(DDPStrategy):
         save(path, self.lightning_module, optimizers, extra, storage_options, edited)
 
     def load_checkpoint(self, checkpoint_path: str | Path, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        """A single file, as other strategies write it, is read whole by each rank."""
+        """Load a sharded checkpoint.
+
+        If the path is a single file, as other strategies write, each rank reads all of it.
+        """
         path = Path(self.broadcast(checkpoint_path))
         self._resume = None
         self._shard()

@@ -1,10 +1,10 @@
-"""Sequence parallelism, by the method of DeepSpeed Ulysses, for Hugging Face models, which are known by attributes.
+"""This package adds sequence parallelism to Hugging Face models, by the method of DeepSpeed Ulysses.
 
 - A *group* is neighbouring ranks that get the same batch. Each runs the blocks on its *slice* of the tokens.
 - The *stack* is the list of the text model's blocks, and the *backbone* is the model that loops over it.
 - Around attention, an *exchange* trades a slice of all heads for all tokens of some heads, and back.
 
-Only the blocks, the norm after them and a language model's head see slices. All else is whole and alike on a group's
-ranks, so masks, positions and pooling are the model's own. Each collective's backward is its true adjoint. So the
-gradients of a group's ranks add up to the group's size times the unsplit ones, and the mean over all ranks is right.
+Only the blocks, the norm after them and a language model's head see slices. All else sees the full sequence on each
+rank, so masks, positions and pooling are unchanged. Each collective's backward is its true adjoint. So the gradients of
+a group's ranks add up to the group's size times the unsplit ones, and the mean over all ranks is right.
 """

@@ -1,4 +1,4 @@
-"""Attention on a slice: the model's own attention function, between two exchanges.
+"""This module runs attention on a slice: it calls the model's attention function between two exchanges.
 
 An attention module looks its function up by a name in its config. So each gets a view of that config, with a name
 that leads here. The model's config is not changed, and nor is any other model's attention.
@@ -18,19 +18,22 @@ from torch import Tensor, nn
 from zcompile.ops import library
 from zcompile.transforms.tiling import autocast_dtype
 
-KEYWORD = "zcompile_split"  # blocks hand it down to the attention function, with their other keywords
+KEYWORD = "zcompile_split"  # Blocks pass this keyword down to the attention function with their other keywords.
 _PREFIX = "split "
 _REGISTRY = "ALL_ATTENTION_FUNCTIONS"
 
 
 class Split(NamedTuple):
-    """What differs by rank or by batch is in tensors, so that it does not change the graph."""
+    """A `Split` tells attention how the call is split.
+
+    What varies by rank or batch is in tensors, to keep one graph.
+    """
 
     ranks: int
     rank: Tensor
-    key: Tensor | None  # of the call's `Slices`. With None, no token attends to another
-    tokens: Tensor  # as long as the whole sequence
-    position_ids: Tensor | None  # whole
+    key: Tensor | None  # This identifies the call's `Slices`. With None, no token attends to another.
+    tokens: Tensor  # This tensor is as long as the full sequence.
+    position_ids: Tensor | None  # These are the positions of the full sequence.
 
 
 def is_attention(module: nn.Module) -> bool:
@@ -54,11 +57,17 @@ class ConfigView:
 
     @property
     def _attn_implementation(self) -> str:
-        """It ends with the true name, in which some models look for "flash"."""
+        """Return our name for the attention function.
+
+        It ends with the true name, in which some models look for "flash".
+        """
         return f"{_PREFIX}{self._config._attn_implementation}"
 
     def register(self) -> None:
-        """Before each call of the model, since the true name may have changed."""
+        """Register our attention function.
+
+        This runs before each call of the model, since the true name may have changed.
+        """
         self._registry.register(self._attn_implementation, _attend)
 
     def __getattr__(self, name: str) -> Any:
@@ -71,12 +80,12 @@ class ConfigView:
         return ConfigView(copy.deepcopy(self._config, memo), self._registry, self._eager)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """A pickled model is plain."""
+        """Pickle the original config, because a pickled model does not split sequences."""
         return operator.getitem, ((self._config,), 0)
 
 
 class _ModuleView:
-    """The module as the attention function should see it: with its true config, and this rank's heads."""
+    """This view shows a module to the attention function with its true config and this rank's heads."""
 
     def __init__(self, module: Any, changes: dict[str, Any]) -> None:
         self._module = module
@@ -88,7 +97,7 @@ class _ModuleView:
 
 
 def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """It takes [batch, heads, tokens, width], and returns [batch, tokens, heads, width]."""
+    """Run attention on tensors of shape [batch, heads, tokens, width], and return [batch, tokens, heads, width]."""
     view = module.config
     split = kwargs.pop(KEYWORD, None)
     attend = view._registry.get_interface(view._config._attn_implementation, view._eager)
@@ -100,8 +109,9 @@ def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, 
     ranks = split.ranks
     tokens = split.tokens.shape[0]
     per_key = heads // key.shape[1]
-    # Each rank gets `own` heads, the last of them repeated if they do not divide, and the keys and values that go with
-    # them. Those are repeated only as far as it takes for each to serve the same number of the rank's heads.
+    # Each rank gets the same number of heads, the last of them repeated if they do not divide, and the keys and values
+    # that go with them. Those are repeated only as far as it takes for each to serve the same number of the rank's
+    # heads.
     own = -(-heads // ranks)
     served = math.gcd(own, per_key)
     dealt = torch.arange(own * ranks, device=query.device).clamp(max=heads - 1)
@@ -114,13 +124,13 @@ def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, 
     query, key, value = _trade_tokens_for_heads([query, key, value], split)
     mine = dealt[split.rank * own + torch.arange(own, device=query.device)]
     changes: dict[str, Any] = {"num_key_value_groups": served}
-    if kwargs.get("s_aux") is not None:  # attention sinks, one for each head
+    if kwargs.get("s_aux") is not None:  # These are attention sinks, one for each head.
         kwargs["s_aux"] = changes["sinks"] = kwargs["s_aux"][mine]
     if "position_ids" in kwargs:
         kwargs["position_ids"] = split.position_ids
 
     def for_my_heads(extra: Any) -> Any:
-        """A mask or a bias."""
+        """Return the part of a mask or a bias that belongs to this rank's heads."""
         return extra[:, mine] if isinstance(extra, Tensor) and extra.ndim == 4 and extra.shape[1] > 1 else extra
 
     extras = {name: for_my_heads(extra) for name, extra in kwargs.items()}
@@ -132,9 +142,9 @@ def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, 
 
 
 def _trade_tokens_for_heads(tensors: list[Tensor], split: Split) -> list[Tensor]:
-    """In one collective, and in the dtype that attention computes in."""
+    """Exchange a slice of all heads for all tokens of this rank's heads, in one collective and in attention's dtype."""
     dtype = autocast_dtype(tensors[0]) or tensors[0].dtype
-    # [ranks, tokens, batch, a rank's heads x width]. What arrives is then the whole sequence in order, with no copy.
+    # The shape is [ranks, tokens, batch, a rank's heads x width], so the full sequence arrives in order with no copy.
     parts = [t.to(dtype).unflatten(1, (split.ranks, -1)).permute(1, 3, 0, 2, 4).flatten(3) for t in tensors]
     arrived = library.exchange(torch.cat(parts, dim=3), split.key, None, 0).flatten(0, 1)[: split.tokens.shape[0]]
     pieces = arrived.split([part.shape[3] for part in parts], dim=2)
@@ -142,7 +152,7 @@ def _trade_tokens_for_heads(tensors: list[Tensor], split: Split) -> list[Tensor]
 
 
 def _within_tokens(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    """A result in which each token depends on its own query, key and value alone."""
+    """Return a stand-in for attention, in which each token depends only on its own query, key and value."""
     marks = sum(tensor.mean((1, 3)) for tensor in (query, key, value) if tensor.shape[2] == query.shape[2])
     shape = (query.shape[0], query.shape[2], query.shape[1], value.shape[3])
     return torch.as_tensor(marks)[:, :, None, None].expand(shape).to(value.dtype).contiguous()

@@ -1,4 +1,4 @@
-"""One call of a backbone: slices the tokens at its first block, and joins them after its last."""
+"""This module handles one call of a backbone: it slices the tokens at the first block and joins them after the last."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _FINAL_NORMS = ("norm", "ln_f", "final_norm", "final_layernorm", "final_layer_no
 
 
 class Backbone:
-    """The backbone's attribute."""
+    """This object is stored on a backbone, and holds what is known about its blocks."""
 
     def __init__(self, stack: str) -> None:
         self.stack = stack
@@ -36,7 +36,7 @@ class Backbone:
         self._seen: object = None
 
     def __reduce__(self) -> Any:
-        """A pickled model is plain."""
+        """Pickle nothing, because a pickled model does not split sequences."""
         return tuple, ()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Backbone:
@@ -53,7 +53,7 @@ class Backbone:
         return watched
 
     def prepare(self, model: nn.Module, group: Group) -> None:
-        """Before each call. The blocks are looked at again once they have changed, as when adapters are added."""
+        """Check the blocks before a call, if they have changed since the last one, as when adapters are added."""
         blocks = list(model.get_submodule(self.stack).children())
         if (seen := (runtime_of(group.model).registry.param_count, list(map(id, blocks)))) != self._seen:
             checks.check(checks.Stack(model, self.stack))
@@ -67,7 +67,7 @@ class Backbone:
 
 
 class Pass:
-    """One call of the outermost model, which may call the backbone more than once.
+    """A `Pass` is one call of the outermost model, which may call the backbone more than once.
 
     `trial.py` overrides the methods that mark where slices begin and end, and where they pass between modules.
     """
@@ -77,34 +77,37 @@ class Pass:
         self.splits_head = False
         self.watched_hooks: list[hooks.WatchedHook] = []
         self._tokens = 0
-        self._visited: list[str] = []  # the blocks that have run on the present slices. It is empty outside them.
-        self._slices: dict[int, tuple[Tensor, Tensor]] = {}  # of what all blocks are given, by the id of the whole
+        # These blocks have run on the current slices. The list is empty while the sequence is not sliced.
+        self._visited: list[str] = []
+        # These are the slices of arguments that all blocks get, keyed by the id of the full tensor.
+        self._slices: dict[int, tuple[Tensor, Tensor]] = {}
         self._while_sliced = contextlib.ExitStack()
-        self._joined: tuple[Tensor, int, Tensor] | None = None  # the last result, its version, and its slice
+        # This has the backbone's last result, its version, and its slice.
+        self._joined: tuple[Tensor, int, Tensor] | None = None
 
     def begin_slices(self, batch: int, tokens: int, backbone: nn.Module) -> None:
         self.record_nodes()
 
     def record_nodes(self) -> None:
-        """Until `end_slices`."""
+        """Record the autograd nodes that are created from now until `end_slices`."""
         self._while_sliced.enter_context(self.slices.group.sliced_nodes.recording())
 
     def end_slices(self, at_loss: bool) -> None:
         self._while_sliced.close()
 
     def enter(self, hidden: Tensor) -> Tensor:
-        """Returns the slice that a module is to get."""
+        """Return the slice that a module is to get."""
         return hidden
 
     def inspect(self, name: str, module: nn.Module, value: Any) -> None:
-        """The code of `module` has computed this slice."""
+        """Look at a slice that the code of `module` has computed. Only a trial does anything here."""
 
     def close(self) -> None:
         self._slices.clear()
         self._while_sliced.close()
 
     def run(self, model: Any, inner: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        """`inner` must return a `ModelOutput`."""
+        """Run the backbone on slices. `inner` must return a `ModelOutput`."""
         if kwargs.get("output_attentions", getattr(model.config, "output_attentions", False)):
             raise ShardingError("With sequence_parallel no rank has all heads, so output_attentions cannot be given.")
         state = model._sequence_backbone
@@ -130,7 +133,7 @@ class Pass:
         return output
 
     def _with_sliced_images(self, kwargs: dict[str, Any]) -> dict[str, Any]:
-        """Qwen3-VL and its kin add image features between blocks, at the places of a mask."""
+        """Slice the image features that models such as Qwen3-VL add between blocks, at the places that a mask marks."""
         mask = kwargs.get("visual_pos_masks")
         features = kwargs.get("deepstack_visual_embeds")
         if mask is None or features is None:
@@ -169,7 +172,7 @@ class Pass:
     def _by_token(
         self, take: Callable[[Tensor, int], Tensor], names: tuple[str, ...], args: Any, kwargs: dict[str, Any]
     ) -> tuple[list[Any], dict[str, Any]]:
-        """The arguments, with `take` applied to those that have a value for each token. Attention gets masks whole."""
+        """Apply `take` to the arguments that have a value for each token. Attention masks are not sliced."""
 
         def change(name: str, value: Any) -> Any:
             if type(value) is tuple or (name == "position_embeddings" and type(value) is dict):
@@ -207,7 +210,10 @@ class Pass:
         return (whole, *output[1:]) if isinstance(output, tuple) else whole
 
     def slice_again(self, hidden: Tensor) -> Tensor:
-        """If it is still the backbone's result, its backward pass then needs no collective and no whole gradient."""
+        """Slice `hidden` again.
+
+        If it is still the backbone's result, reuse its slice, which saves a collective in backward.
+        """
         joined = self._joined
         self._joined = None
         if joined and hidden.grad_fn is not None and _is_same(hidden, *joined[:2]):
@@ -215,7 +221,7 @@ class Pass:
         return self.slices.slice(hidden)
 
     def _join_collected(self, output: Any) -> None:
-        """What the library has collected from inside the blocks. A router's balancing loss needs all tokens."""
+        """Join what transformers has collected from inside the blocks. A router's balancing loss needs all tokens."""
         share = len(self.slices.places(self._tokens))
 
         def join(part: Any) -> Any:
@@ -231,7 +237,7 @@ class Pass:
 
 @contextlib.contextmanager
 def _drawing_apart(rank: int, device: torch.device) -> Iterator[None]:
-    """Ranks with one seed would drop out the same places of each slice. Afterwards their generators are alike again."""
+    """Give each rank different random numbers for a while, or all slices would have the same dropout mask."""
     generator = generators(device)[-1]
     shared = generator.get_state()
     own = generator.manual_seed(int(digest((rank, zlib.crc32(raw_bytes(shared)))), 16) % 2**63).get_state()
@@ -255,6 +261,6 @@ def _is_same(hidden: Tensor, whole: Tensor, version: int) -> bool:
 
 @functools.cache
 def _later_arguments(forward: Callable[..., Any]) -> tuple[str, ...]:
-    """The names of those after the hidden states."""
+    """Return the names of the arguments that follow the hidden states."""
     parameters = list(inspect.signature(forward).parameters.values())[2:]
     return tuple(parameter.name for parameter in parameters if parameter.kind is parameter.POSITIONAL_OR_KEYWORD)

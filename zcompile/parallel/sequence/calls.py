@@ -1,4 +1,4 @@
-"""Changes how some modules are called, for the length of one call of the model around them."""
+"""This module changes how some modules are called, for the length of one call of the model around them."""
 
 from __future__ import annotations
 
@@ -17,7 +17,10 @@ Around = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 
 @contextlib.contextmanager
 def intercepted(arounds: Mapping[nn.Module, Around]) -> Iterator[None]:
-    """On this thread. It lies outside a module's hooks, graphs and recomputation, which so see only what it passes."""
+    """Intercept this thread's calls of some modules.
+
+    Their hooks, graphs and recomputation see only what is passed on.
+    """
     thread = threading.get_ident()
     before = {module: compat.modules.replaced_call(module) for module in arounds}
 

@@ -1,4 +1,4 @@
-"""Finds the stack of a model, and refuses one that would be wrong on slices."""
+"""This module finds the stack of a model, and refuses one that would be wrong on slices."""
 
 from __future__ import annotations
 
@@ -26,11 +26,11 @@ _MIXING = {
 
 class Stack(NamedTuple):
     backbone: nn.Module
-    name: str  # of the list of blocks, within the backbone
+    name: str  # This is the name of the list of blocks within the backbone.
 
 
 def find_stack(root: nn.Module) -> Stack:
-    """The longest list of blocks in a model that takes tokens, and so not a vision tower's."""
+    """Return the longest list of blocks in a model that takes tokens, which rules out a vision tower."""
     stacks: dict[Stack, int] = {}
     for block, name in find_blocks(root).items():
         path = name.split(".")[:-1]
@@ -45,7 +45,7 @@ def find_stack(root: nn.Module) -> Stack:
 
 
 def check(stack: Stack) -> None:
-    """What can be told without running the model. `trial.py` finds the rest."""
+    """Refuse a stack with a fault that shows without running the model. `trial.py` finds the other faults."""
     backbone: Any = stack.backbone
     modules = dict(backbone.get_submodule(stack.name).named_modules(prefix=stack.name))
     for name, module in modules.items():
@@ -68,7 +68,7 @@ def check(stack: Stack) -> None:
 
 @contextlib.contextmanager
 def naming_shape_errors(name: str, module: nn.Module) -> Iterator[None]:
-    """Such an error means that the code has paired a slice with something whole."""
+    """Explain a shape error, which means that the code has combined a slice with the full sequence."""
     try:
         yield
     except (IndexError, RuntimeError) as error:

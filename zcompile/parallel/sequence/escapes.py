@@ -1,4 +1,5 @@
-"""Refuses a loss that is computed from one rank's slice, as a router's that is kept in an attribute would be.
+"""This module refuses a loss that is computed from one rank's slice, as a router's that is kept in an attribute would
+be.
 
 A gradient may reach the slices only through a collective that joins them. However a tensor has escaped, the backward
 pass shows it: the nodes that lie before those collectives are few, and none of them may have been made on slices.
@@ -19,7 +20,7 @@ _MOST_SPANS = 256
 
 
 class SlicedNodes:
-    """The numbers of the autograd nodes that recent calls made on slices. Each thread numbers its own nodes."""
+    """This class records the autograd nodes that recent calls created on slices, by thread and sequence number."""
 
     def __init__(self) -> None:
         self._spans: dict[int, deque[range]] = {}
@@ -34,7 +35,7 @@ class SlicedNodes:
                 self._spans.setdefault(threading.get_ident(), deque(maxlen=_MOST_SPANS)).append(span)
 
     def refuse_other_gradients(self) -> None:
-        """Inside a backward pass."""
+        """Raise if the running backward pass started from a node that was created on a slice."""
         for thread, spans in list(self._spans.items()):
             if node := _first_within(compat.frames.backward_roots(thread), spans):
                 raise ShardingError(

@@ -1,4 +1,7 @@
-"""The ranks that split one batch. Before each of their collectives they meet, to check that all are at the same one.
+"""This module defines the group of ranks that split one batch.
+
+Before each of their collectives, they meet to check that all are at the same one. The runtime treats those collectives
+like the user's: only the group takes part, so a replayed schedule ends at each.
 
 To the runtime those collectives are like the user's own: only the group takes part, so no lease spans one.
 """
@@ -30,11 +33,13 @@ _IN_BACKWARD = "an exception in its backward pass"
 
 
 class PeerOutOfMemoryError(RankMismatchError, torch.OutOfMemoryError):
-    """A rank of the group has given up a pass. A loop that skips such steps on one rank then skips them on all."""
+    """This error says that a rank of the group has abandoned a pass, so a loop that skips such steps skips on all
+    ranks.
+    """
 
 
 class Group:
-    """All ranks make theirs together."""
+    """A `Group` is the ranks that split one batch. All ranks create theirs together."""
 
     def __init__(self, model: ModelState) -> None:
         self.model = model
@@ -51,12 +56,12 @@ class Group:
         return self
 
     def __reduce__(self) -> Any:
-        """A pickled model is plain."""
+        """Pickle nothing, because a pickled model does not split sequences."""
         return tuple, ()
 
     @uninterrupted
     def run(self, collective: str, number: int, step: str, whole: Tensor, *buffers: Any) -> None:
-        """One collective of the pass `number`, on the compute stream, which needs the result next."""
+        """Run one collective of the pass `number`. It runs on the compute stream, which needs the result next."""
         self.watch_backward()
         what = f"{step} of call {number}"
         outcome = self._meet([what, collective, str(whole.dtype), *whole.shape], what)
@@ -67,7 +72,7 @@ class Group:
             self.model.comm.complete(finish, "splitting a sequence, which a group's ranks must do together")
 
     def watch_backward(self) -> None:
-        """Once in each backward pass that reaches the slices."""
+        """Arrange to tell the group if this backward pass fails. This takes effect once in each pass."""
         backward = compat.autograd.backward_id()
         if backward in (None, self._watched_backward):
             return
@@ -102,7 +107,10 @@ class Group:
     # The start of a pass
 
     def shares(self, marks: list[int]) -> bool | None:
-        """Whether this group's ranks have the same batch, or None unless all ranks have come. Any may ask alone."""
+        """Say whether the group's ranks have the same batch, or return None unless all ranks came.
+
+        A rank may ask alone.
+        """
         name = f"batch of group {self.index}"
         agreement = runtime_of(self.model).agreement
         training = torch.is_grad_enabled()
@@ -133,7 +141,7 @@ class Group:
 
 
 def marks_of(batch: Mapping[str, Any]) -> list[int]:
-    """One number for each of `_NAMED`, and one for all other tensors. This waits for the device."""
+    """Return a fingerprint for each of `_NAMED`, and one for all other tensors. This waits for the device."""
     with compat.tensors.plain_ops():
         found = {name: (v.shape, fingerprint(v)) for name, v in batch.items() if isinstance(v, Tensor)}
     numbers = {name: as_numbers(mark) for name, mark in found.items()}

@@ -1,4 +1,4 @@
-"""A causal language model's head and loss on slices, so that no rank has the logits of all tokens."""
+"""This module runs a causal language model's head and loss on slices, so that no rank has the logits of all tokens."""
 
 from __future__ import annotations
 
@@ -18,16 +18,20 @@ _LOSS = "_loss_function"
 
 
 def can_split(model: Any, given: Mapping[str, Any]) -> bool:
-    """Any other head or loss runs on all tokens, on each rank."""
+    """Say whether the head and loss can run on slices. Otherwise each rank runs them on all tokens."""
     keeps_all = not isinstance(kept := given.get("logits_to_keep", 0), Tensor) and not kept
     head = getattr(model, "lm_head", None)
-    inner = getattr(head, "base_layer", None) or getattr(head, "original_module", head)  # as PEFT wraps it
+    # PEFT wraps the head in these attributes.
+    inner = getattr(head, "base_layer", None) or getattr(head, "original_module", head)
     has_head = isinstance(inner, nn.Linear) and "loss_function" in names_used_by(model)
     return given.get("labels") is not None and keeps_all and has_head and tiled_loss.is_causal(model.loss_function)
 
 
 def run(current: Pass, model: Any, inner: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-    """`inner` must return a `ModelOutput`. As under tiling, it has logits only in evaluation."""
+    """Run the model with its head on slices.
+
+    `inner` must return a `ModelOutput`, which has logits only in evaluation.
+    """
     tokens = 0
 
     def project(head: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
@@ -57,7 +61,10 @@ def _loss(
     current: Pass, model: nn.Module, plain: Callable[..., Tensor], logits: Any, labels: Tensor, vocab_size: int,
     num_items_in_batch: Any = None, ignore_index: int = -100, shift_labels: Tensor | None = None, **kwargs: Any,
 ) -> Tensor:  # fmt: skip
-    """Labels are shifted before they are sliced, and each rank takes a sum: a slice may have no valid label."""
+    """Compute the loss.
+
+    Labels are shifted before slicing, and each rank takes a sum, since a slice may have no label.
+    """
     current.inspect("the code from lm_head to the loss", model, logits)
     current.end_slices(at_loss=True)
     slices = current.slices

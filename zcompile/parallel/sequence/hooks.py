@@ -1,4 +1,7 @@
-"""The user's forward hooks on modules that see slices. One that changes a tensor is a part of the model."""
+"""This module watches the user's forward hooks on modules that see slices.
+
+A hook that changes a tensor is model code.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +18,7 @@ _LIBRARIES = ("accelerate.", "peft.", "transformers.")
 
 
 class WatchedHook:
-    """It stays in the hook's place, under the hook's key, so that a second run of a block finds what the first did."""
+    """This wrapper replaces a hook under the hook's key, so that a recomputed block finds the same hooks as before."""
 
     def __init__(self, hook: Callable[..., Any]) -> None:
         self._hook = hook
@@ -24,7 +27,7 @@ class WatchedHook:
         self.__module__ = "user"  # Recomputation must still take it for a hook of the user's.
 
     def __reduce__(self) -> Any:
-        """A pickled or copied model has the hook itself."""
+        """Pickle or copy the original hook."""
         return operator.getitem, ((self._hook,), 0)
 
     @compiler.disable
@@ -37,7 +40,7 @@ class WatchedHook:
 
 
 def watch(module: nn.Module) -> list[WatchedHook]:
-    """Those on `module` and inside it. Global hooks are not the model's, and are left alone."""
+    """Wrap the hooks of `module` and its submodules. Global hooks are not the model's, and are left alone."""
     tables = compat.modules.module_tables(module)
     own = tables._replace(hooks=tables.hooks[: -compat.modules.GLOBAL_HOOK_TABLES])
     watched = []

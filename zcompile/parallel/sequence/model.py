@@ -1,4 +1,7 @@
-"""Wraps the backbone and the library's models around it. The outermost of those decides whether a call is split."""
+"""This module wraps the backbone and the library's models around it.
+
+The outermost of those decides whether a call is split.
+"""
 
 from __future__ import annotations
 
@@ -26,7 +29,8 @@ from zcompile.transforms import kv_cache, wrap
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.passes: dict[Group, Pass | None] = {}  # of the calls now running. None if one is not split
+        # These are the passes of the running calls. A call that is not split has None.
+        self.passes: dict[Group, Pass | None] = {}
 
 
 _thread = _Thread()
@@ -124,7 +128,10 @@ def _call_in_pass(names: list[str], model: Any, inner: Callable[..., Any], args:
 
 
 def _marks_if_split(group: Group, given: dict[str, Any], training: bool) -> list[int] | None:
-    """A call that is not split gives the same result, in more memory, and involves no other rank."""
+    """Return the batch's fingerprints if this call is to be split.
+
+    A call that is not split gives the same result in more memory, and involves no other rank.
+    """
     if kv_cache.is_asked_for(given):
         if torch.is_grad_enabled():
             warnings.warn("sequence_parallel does not split a call that uses a KV cache.", stacklevel=1)

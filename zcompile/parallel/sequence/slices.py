@@ -1,4 +1,4 @@
-"""One call's slices, and the collectives between them. Each collective is tagged with the call that it belongs to."""
+"""This module slices one call's tensors and joins them again. Each collective is tagged with its call."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _next_serial = itertools.count()
 
 
 class Slices:
-    """All slices are of one length, so that the ranks run the same graphs, and decide alike on activations.
+    """This class slices one call. All slices have one length, so that ranks run the same graphs and the same plan.
 
     `key` names the group and the call to a graph. It is a tensor, so that calls and models share their graphs.
     """
@@ -33,26 +33,26 @@ class Slices:
         self.key: Tensor | None = torch.tensor([_serials[group], number], device="cpu")
 
     def places(self, tokens: int) -> Tensor:
-        """Of this rank's tokens in a sequence. The last may lie past its end."""
+        """Return the positions of this rank's tokens in a sequence. The last ones may lie past its end."""
         share = -(-tokens // self.group.size)
         rank = self.group.rank
         return torch.arange(rank * share, (rank + 1) * share, device=self.group.model.comm.device)
 
     def slice(self, whole: Tensor, dim: int = 1) -> Tensor:
-        """Places past the end repeat the last token, since zeros could give NaN. Their results are never used."""
+        """Return this rank's slice. Positions past the end repeat the last token, since zeros could give NaN."""
         tokens = whole.shape[dim]
         return whole.index_select(dim, self.places(tokens).clamp(max=tokens - 1).to(whole.device))
 
     def join(self, part: Tensor, tokens: int, what: str) -> Tensor:
-        """The whole of which each rank has its slice, along dimension 1."""
+        """Join the ranks' slices along dimension 1."""
         return self.stack(part, what).movedim(0, 1).flatten(1, 2)[:, :tokens].contiguous()
 
     def stack(self, value: Tensor, what: str) -> Tensor:
-        """Each rank's `value`."""
+        """Stack the `value` of each rank."""
         return _Stack.apply(value, self, what)
 
     def alike(self, value: Any) -> Any:
-        """For an argument that all ranks were given. Its gradient is then the unsplit one, on each of them."""
+        """Mark an argument that all ranks were given, so that each of them gets its unsplit gradient."""
         return _Alike.apply(value, self) if isinstance(value, Tensor) and value.requires_grad else value
 
     def all_gather(self, value: Tensor, what: str) -> Tensor:
@@ -110,7 +110,7 @@ class _Alike(torch.autograd.Function):
 
 @compiler.disable
 def _exchange(parts: Tensor, key: Tensor, token: Tensor | None, derivative: int) -> Tensor:
-    """Each rank gets its row of every rank's `parts`."""
+    """Give each rank its row of every rank's `parts`."""
     serial, number = key.tolist()
     group = _groups[serial]
     step = f"attention in the {'backward ' * derivative or 'forward '}pass"

@@ -1,4 +1,4 @@
-"""Tries the whole model, as it really runs, for code outside attention that would be wrong on a slice.
+"""This module test-runs the model to find code outside attention that would be wrong on a slice.
 
 A *trial* is the real call with three changes: attention is cut, random tensors are constant, and in place of its slice
 each block gets copies of one token. Code that treats each token by itself then gives the same result for every copy,
@@ -38,14 +38,14 @@ from zcompile.transforms.snapshot import Snapshot, replacing_hooks
 _FEW_TOKENS = 33
 _MANY_TOKENS = 1024
 _ROUNDING_16 = 0.03
-_ROUNDING_32 = 0.002  # as shares of a tensor's largest value
+_ROUNDING_32 = 0.002  # The tolerances are fractions of a tensor's largest value.
 _MOST_TRIALS = 16  # A model that sets its flags at random must not be tried in every step.
 _MIXES = "mixes tokens outside attention"
 _DEPENDS_ON_PLACE = "depends on a token's place among the others"
 
 
 class _Between(enum.Enum):
-    """What lies between the copies."""
+    """This enum says what a trial puts between the copies of its token."""
 
     NOTHING = enum.auto()
     NAN = enum.auto()
@@ -53,24 +53,30 @@ class _Between(enum.Enum):
 
 
 class _Ended(BaseException):
-    """Ends a run where the slices end. No handler of errors should see it."""
+    """This exception ends a trial where the slices end.
+
+    It is not an `Exception`, so that no error handler catches it.
+    """
 
 
 class Trials:
-    """The outermost model's record of the states that it has been tried in."""
+    """This class records the states in which the outermost model has passed its trials."""
 
     def __init__(self) -> None:
         self._passed: set[int] = set()
 
     def __reduce__(self) -> Any:
-        """A pickled model is plain."""
+        """Pickle nothing, because a pickled model does not split sequences."""
         return tuple, ()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Trials:
         return Trials()
 
     def require_passed(self, model: nn.Module, group: Group, splits_head: bool, run: Callable[[Pass], Any]) -> None:
-        """`run` makes the call with the pass that it is given."""
+        """Try the model, unless it has passed in its current state.
+
+        `run` calls the model with the pass that it is given.
+        """
         if group.model.comm.device.type == "meta" or len(self._passed) == _MOST_TRIALS:
             return
         tables = compat.modules.module_tables(model)
@@ -91,7 +97,7 @@ class Trials:
 
 
 def _steering(model: nn.Module, tables: compat.modules.ModuleTables) -> tuple[Any, ...]:
-    """What decides which code runs: the modules, their public flags and names, and the hooks that change tensors."""
+    """Return what decides which code runs: the modules, their public flags and names, and hooks that change tensors."""
     modules = [(id(module), type(module)) for module in model.modules()]
     flags = [
         value
@@ -127,7 +133,7 @@ def _leaving_no_trace(model: nn.Module, group: Group, tables: compat.modules.Mod
 
 
 def _require_same_buffers(model: nn.Module, first: dict[str, Tensor]) -> None:
-    """`first` has them as the first run left them. Each run works on its own copies."""
+    """Raise if the buffers differ from `first`, which has them as the first run left them. Each run works on copies."""
     for name, value in model.named_buffers():
         known = first.setdefault(name, value)
         if known.shape != value.shape or not ((known == value) | ((known != known) & (value != value))).all():
@@ -136,7 +142,7 @@ def _require_same_buffers(model: nn.Module, first: dict[str, Tensor]) -> None:
 
 
 class _Copies(Slices):
-    """A slice that is all copies of the first token. No collective joins it to anything."""
+    """These slices are all copies of the first token, and need no collective."""
 
     def __init__(self, group: Group) -> None:
         super().__init__(group, 0)
@@ -151,14 +157,17 @@ class _Copies(Slices):
 
 
 class _Trial(Pass):
-    """One run. `first` has the values of the token in the first run, which fills it."""
+    """A `_Trial` is one test run.
+
+    The first run records its token's values in `first`, and later runs compare with them.
+    """
 
     def __init__(self, group: Group, between: _Between, first: dict[str, Tensor]) -> None:
         self._copies = _Copies(group)
         super().__init__(self._copies)
         self._between = between
         self._first = first
-        self._input: Tensor | None = None  # what the code that is now running was given
+        self._input: Tensor | None = None  # This is the input of the code that is now running.
         self._culprits: list[tuple[str, nn.Module, Tensor]] = []
         self._stages = 0
         self.overflowed = False
@@ -184,7 +193,7 @@ class _Trial(Pass):
             self._copies.length = max(share, _MANY_TOKENS // batch, 2 * _FEW_TOKENS)
 
     def _with_sliced_images(self, kwargs: dict[str, Any]) -> dict[str, Any]:
-        """No copy is an image's."""
+        """Mark no copy of the token as part of an image."""
         mask = kwargs.get("visual_pos_masks")
         if mask is None:
             return kwargs
@@ -197,7 +206,7 @@ class _Trial(Pass):
             raise _Ended
 
     def enter(self, hidden: Tensor) -> Tensor:
-        """Fresh copies, so that rounding does not add up from one block to the next."""
+        """Return fresh copies of the token, so that rounding does not add up from one block to the next."""
         self._stages += 1
         token = self._first.setdefault(f"{self._stages} input", hidden.detach()[:, :1].clone())
         if not token.isfinite().all():  # Float16 has overflowed, so this call can show nothing.
@@ -251,7 +260,7 @@ class _Trial(Pass):
 
 
 def _has_scalar_between(output: Tensor, source: Tensor | None) -> bool:
-    """Whether a gradient would flow from `output` to `source` through a scalar, as a balancing loss's can."""
+    """Say whether a gradient would flow from `output` to `source` through a scalar, as a balancing loss's can."""
     pending: list[tuple[Any, bool]] = [(output.grad_fn, False)]
     seen = set()
     while pending:
@@ -266,7 +275,7 @@ def _has_scalar_between(output: Tensor, source: Tensor | None) -> bool:
 
 
 def _nothing(*args: Any) -> None:
-    """Stands in for a hook, and for what autograd would save."""
+    """Do nothing. This replaces a hook, and what autograd would save."""
 
 
 def _refuse_backward(_: None) -> Tensor:

@@ -1,4 +1,5 @@
-"""Decides what reading or assigning a `.grad` sets off: nothing, the gradient sync, or exposing a rank-local gradient.
+"""This module decides what reading or assigning a `.grad` sets off: nothing, the gradient sync, or exposing a
+rank-local gradient.
 
 Under DDP, `.grad` is rank-local during a backward pass and after a pass under `no_sync`. Otherwise it is the average.
 """
@@ -57,13 +58,12 @@ class GradAccess:
 
     def set(self, weight: ShardedParam, trainable: bool, value: Tensor | None, latest: Tensor | None) -> bool:
         """Assign the weight's `.grad`. Return False if `value` must become the average, which is left to the caller."""
-        state = weight.grad_state
         if latest is not None:
             self._add_earlier_passes(weight, latest)  # The new value replaces those too.
             if value is not latest:
                 aliases.release(weight)
             return True
-        has_current_average = state.average is not Average.NONE and not self._table.dirty
+        has_current_average = weight.grad_state.average is not Average.NONE and not self._table.dirty
         if value is None and has_current_average and not compat.autograd.in_backward():  # This is `zero_grad`'s case.
             self._table.loop.last = weight.id
         elif trainable and (value is not None or self._can_clear_alone(weight)) and self._expose(weight):

@@ -1,4 +1,4 @@
-"""Keeps a rank-local `.grad` that the user has stored, an *alias*, in step with the gradient.
+"""This module keeps a rank-local `.grad` that the user has stored, an *alias*, in step with the gradient.
 
 DDP averages into the very tensor that `.grad` was. So an alias goes through three states:
 

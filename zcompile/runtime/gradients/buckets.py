@@ -1,4 +1,6 @@
-"""Sends rank-local gradients to their owners: by a reduce-scatter if the ranks agree, and by a push if they do not."""
+"""This module sends rank-local gradients to their owners: by a reduce-scatter if the ranks agree, and by a push if they
+do not.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The `.grad` of a weight inside a backward pass, when this rank has already sent a part of that gradient away."""
+"""This module holds the `.grad` that code sees inside a backward pass, once part of that gradient has been sent away."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _DESCRIBING = {"size", "dim", "numel", "stride", "is_contiguous", "is_floating_p
 
 
 class PartialGradient(Tensor):
-    """Code may add to it, as fused backward kernels do. Any use that depends on its values is refused."""
+    """Code may add to this gradient, as fused backward kernels do. Any use that depends on its values is refused."""
 
     plain: Tensor
     _weight_name: str

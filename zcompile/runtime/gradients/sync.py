@@ -80,7 +80,7 @@ class GradSync:
 
     @property
     def in_flight(self) -> bool:
-        """Whether this rank has computed gradients since the last sync, or has joined its peers' reductions."""
+        """Say whether this rank has computed gradients since the last sync, or has joined its peers' reductions."""
         return bool(self._registry.grads.pending or self._arrivals.sums or self._buckets.in_flight)
 
     def note_backward(self, model: ModelState) -> None:
