@@ -1,4 +1,4 @@
-"""Measures a rank's tensor memory, from every allocation and free that torch's profiler reports. The tests use it too."""
+"""This module measures a rank's tensor memory, from the allocations and frees that torch's profiler reports."""
 
 import gc
 import itertools
@@ -15,7 +15,7 @@ _DROPPING_SECONDS = 3
 
 
 def peak_bytes(step: Callable[[], object], device: str) -> int:
-    """Return the allocator's peak on a GPU. On the CPU, add what `step` allocates to the tensors that live before it."""
+    """Return the allocator's peak on a GPU. On CPU, add what `step` allocates to the tensors alive before it."""
     gc.collect()
     if device == "cuda":
         torch.cuda.reset_peak_memory_stats()

@@ -56,7 +56,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     plan.add_argument("--buckets", action="store_true", help="list each bucket too")
     plan.add_argument("--picture", type=_svg, help="an SVG file to draw the step in")
     plan.set_defaults(run=_plan, refuse=plan.error)
-    export = commands.add_parser("export", help="write a checkpoint's whole weights as safetensors")
+    export = commands.add_parser("export", help="write a checkpoint's unsharded weights as safetensors")
     export.add_argument("checkpoint", type=Path, help="a checkpoint, or a folder of them for the newest")
     export.add_argument("out", type=Path, help="the folder to write")
     export.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], help="to cast to")

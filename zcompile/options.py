@@ -47,15 +47,15 @@ class Options:
     def parse(cls, given: Mapping[str, Any]) -> Options:
         return cls(**checked(given))
 
-    def wire_dtype(self, own: torch.dtype) -> torch.dtype:
-        """Return the dtype that a weight of dtype `own` travels in, unless it is read under autocast."""
-        return narrower(own, self.param_dtype or own)
+    def wire_dtype(self, stored: torch.dtype) -> torch.dtype:
+        """Return the dtype that a weight of dtype `stored` travels in, unless it is read under autocast."""
+        return narrower(stored, self.param_dtype or stored)
 
-    def sum_dtype(self, own: torch.dtype) -> torch.dtype:
-        """Return the dtype in which the ranks' gradients of a weight of dtype `own` are added up."""
-        if not own.is_floating_point or own.itemsize < 2:
-            return own
-        return self.reduce_dtype or torch.promote_types(own, torch.float32)
+    def sum_dtype(self, stored: torch.dtype) -> torch.dtype:
+        """Return the dtype in which the ranks' gradients of a weight of dtype `stored` are added up."""
+        if not stored.is_floating_point or stored.itemsize < 2:
+            return stored
+        return self.reduce_dtype or torch.promote_types(stored, torch.float32)
 
     def describe(self) -> list[str]:
         """Return the options that ranks must share, as text that is equal where they are."""
@@ -66,20 +66,19 @@ class Options:
         """Refuse options that come too late to do what they say."""
         wanted = {name: value for name, value in checked(given).items() if name not in ("compiler", *CHANGEABLE)}
         if wanted.get("mesh") not in (None, self.mesh) and TP in (getattr(self.mesh, "mesh_dim_names", None) or ()):
-            wanted["mesh"] = compat.distributed.root_mesh(
-                wanted["mesh"]
-            )  # A tensor-parallel model is sharded over its root mesh.
+            # A tensor-parallel model is sharded over its root mesh.
+            wanted["mesh"] = compat.distributed.root_mesh(wanted["mesh"])
         if differing := [name for name, value in wanted.items() if value != getattr(self, name)]:
-            held, asked = (", ".join(f"{name}={of[name]!r}" for name in differing) for of in (vars(self), wanted))
+            current, asked = (", ".join(f"{name}={of[name]!r}" for name in differing) for of in (vars(self), wanted))
             raise ValueError(
-                f"The model is already sharded with {held}, so {asked} cannot apply. Pass that where the model is "
+                f"The model is already sharded with {current}, so {asked} cannot apply. Pass that where the model is "
                 "first sharded."
             )
 
 
-def narrower(own: torch.dtype, read: torch.dtype) -> torch.dtype:
-    """Return `read` if it is narrower than `own`. A weight is cast before it travels only if that saves bytes."""
-    return read if own.is_floating_point and read.itemsize < own.itemsize else own
+def narrower(stored: torch.dtype, read: torch.dtype) -> torch.dtype:
+    """Return `read` if it is narrower than `stored`. A weight is cast before it travels only if that saves bytes."""
+    return read if stored.is_floating_point and read.itemsize < stored.itemsize else stored
 
 
 def checked(given: Mapping[str, Any]) -> dict[str, Any]:

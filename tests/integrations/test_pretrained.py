@@ -81,7 +81,7 @@ def test_dtypes_old_names_and_a_new_head(tmp_path):
     assert model(TOKENS).logits.isfinite().all()
     model.apply(model._init_weights)
     assert_same(model.transformer.wte.weight.full_tensor(), plain.wte.weight)
-    with pytest.raises(CheckpointError, match="holds a whole model"):
+    with pytest.raises(CheckpointError, match="holds a complete model"):
         zcompile.export(model, tmp_path, trainable_only=True)
     wrapper = torch.nn.Sequential(model)
     wrapper.config = model.config

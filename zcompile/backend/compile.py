@@ -140,14 +140,14 @@ def compile_with(model: nn.Module, options: Mapping[str, Any], arguments: dict[s
     With `compiler=None` the result is the model itself.
     """
     sharded = model_of(model)
-    own = sharded.options.compiler if sharded else "inductor"
-    name = options.get("compiler", own)
+    default = sharded.options.compiler if sharded else "inductor"
+    name = options.get("compiler", default)
     mode = arguments.get("mode") or "default"
     if name is None:
         return model
     if mode == "default":  # torch takes a mode or options, and never both.
         arguments = arguments | {"mode": None, "options": {"compiler": name}}
-    elif (name, own) != ("inductor", "inductor"):
+    elif (name, default) != ("inductor", "inductor"):
         raise ValueError(f"mode={mode!r} is Inductor's, and this model has another compiler.")
     return torch.compile(model, backend="zero3", **arguments)
 
@@ -236,8 +236,8 @@ def _refuse_unsharded(placeholders: list[fx.Node], inputs: Sequence[Any]) -> Non
         is_unsharded = isinstance(value, nn.Parameter) and value.requires_grad and not weight_of(value)
         if is_unsharded and compat.dynamo.is_module_parameter(node):
             raise ShardingError(
-                f"The zero3 backend met {compat.dynamo.source_name(node)}, a parameter that is not sharded, so it would "
-                "train unsynchronized. Call zcompile.shard(model) before model.compile() or compiling a function, "
+                f"The zero3 backend met {compat.dynamo.source_name(node)}, a parameter that is not sharded, so it "
+                "would train unsynchronized. Call zcompile.shard(model) before model.compile() or compiling a function, "
                 'or use torch.compile(model, backend="zero3") and no other torch.compile of the model.'
             )
 

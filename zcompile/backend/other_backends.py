@@ -34,7 +34,7 @@ class _Adapter(functools.partial[Any]):
 
 
 def _compile(theirs: Callable[..., Any], name: str, graph_module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
-    """Compile the graph with our passes, unless the other backend runs its operators as they are and so needs no help."""
+    """Compile the graph with our passes, unless the other backend runs operators unchanged and needs no help."""
     if name == "inductor":
         return compile_graph(graph_module, inputs, "inductor", None)
     try:

@@ -79,11 +79,11 @@ class _Entry:
         return any(node in nodes and self not in kept_eager for nodes, kept_eager in _spans)
 
 
-def split(root: nn.Module, compile: Compile, whole: Callable[..., Any]) -> Callable[..., Any]:
-    """Return the wrapper's `forward`. `compile` has the user's arguments, and `whole` captures `root` as one graph."""
+def split(root: nn.Module, compile: Compile, one_graph: Callable[..., Any]) -> Callable[..., Any]:
+    """Return the wrapper's `forward`. `compile` has the user's arguments, and `one_graph` compiles all of `root`."""
     regions = find_regions(root)
     if not regions:
-        return whole
+        return one_graph
     counts = Counter(regions.values())
     compiled = {kind: hugging_face.unless_cached(compile(_frame(kind), count)) for kind, count in counts.items()}
     calls = {module: compiled[kind] for module, kind in regions.items()} | hugging_face.calls(root, regions, compile)
@@ -97,7 +97,7 @@ def split(root: nn.Module, compile: Compile, whole: Callable[..., Any]) -> Calla
         if compiler.is_compiling():
             return module(*args, **kwargs)
         if forks:
-            return whole(*args, **kwargs)
+            return one_graph(*args, **kwargs)
         outer = _thread.call
         first = compat.autograd.next_node_number()
         call = _thread.call = _Call(outer.entries | entries if outer else entries)

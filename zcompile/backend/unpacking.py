@@ -1,4 +1,4 @@
-"""This module makes the parts of a wrapper weight the inputs of a graph, which then puts the wrapper together itself."""
+"""This module makes the parts of a wrapper weight the inputs of a graph, which then rebuilds the wrapper."""
 
 from __future__ import annotations
 

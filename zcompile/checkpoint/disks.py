@@ -3,9 +3,6 @@
 A *disk* is a set of ranks that see each other's files. Each disk gets the files of its ranks, the complete index, and a
 copy of the *common* file, which has what all ranks read. So the same ranks can resume from it, and copying the folders
 of all disks into one gives an ordinary checkpoint.
-
-Each disk gets its own ranks' files, the whole index, and a copy of the *common* file, which has what all ranks read.
-So the same ranks can resume from it, and copying all disks' folders into one gives an ordinary checkpoint.
 """
 
 from __future__ import annotations

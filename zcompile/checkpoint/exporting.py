@@ -61,10 +61,10 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
     Raises:
         ShardingError: A tensor was built on the meta device and never filled.
     """
-    return whole_state(model)
+    return unsharded_state(model)
 
 
-def whole_state(model: nn.Module, dtype: torch.dtype | None = None, left_out: Iterable[str] = ()) -> dict[str, Any]:
+def unsharded_state(model: nn.Module, dtype: torch.dtype | None = None, left_out: Iterable[str] = ()) -> dict[str, Any]:
     """Return the unsharded state dict.
 
     Each tensor is cast as it arrives, so the host never holds the model in float32.
@@ -75,17 +75,21 @@ def whole_state(model: nn.Module, dtype: torch.dtype | None = None, left_out: It
     for key in left_out:
         state.pop(key, None)
     ties = names.ties(state)
-    kept = kept_wide(model) if dtype else set()
+    uncast_names = uncast_keys(model) if dtype else set()
     for key, value in state.items():
         if key in ties:
             state[key] = state[ties[key]]
         elif isinstance(value, Tensor):
-            whole = _on_host(value)
-            state[key] = whole if key in kept or not dtype else whole.to(safetensors.cast(whole.dtype, dtype))
+            unsharded = _on_host(value)
+            state[key] = (
+                unsharded
+                if key in uncast_names or not dtype
+                else unsharded.to(safetensors.cast(unsharded.dtype, dtype))
+            )
     return state
 
 
-def kept_wide(model: nn.Module) -> set[str]:
+def uncast_keys(model: nn.Module) -> set[str]:
     """Return the keys that mixed precision does not cast: buffers, and weights that compute in their stored dtype."""
     return {key for key, value in names.model_state(model).items() if not (weight := weight_of(value)) or weight.exact}
 
@@ -153,7 +157,7 @@ def _write_export(
     if source.facts.get("quantized") and not (trainable_only or adapters):
         refuse_cast(dtype)
     if trainable_only and not adapters and group.first((folder / "config.json").exists):
-        raise CheckpointError(f"{folder} holds a whole model, which a part must not replace. Use another folder.")
+        raise CheckpointError(f"{folder} holds a complete model, which a part must not replace. Use another folder.")
     cast = {
         key: (safetensors.cast(spec[0], None if key in uncast else dtype), spec[1])
         for key, spec in source.specs.items()
@@ -213,10 +217,10 @@ def _adapter_layout(source: _Source, specs: dict[str, Spec]) -> _Layout:
         if not stays_inside(name):
             raise CheckpointError(f"The adapter {name} would be written outside the folder.")
         place = "" if name == "default" else f"./{name}/"
-        own = safetensors.widest_first({key: specs[in_model] for key, in_model in adapter["keys"].items()})
-        files[f"{place}adapter_model.safetensors"] = own
+        file_specs = safetensors.widest_first({key: specs[in_model] for key, in_model in adapter["keys"].items()})
+        files[f"{place}adapter_model.safetensors"] = file_specs
         documents[f"{place}adapter_config.json"] = adapter["config"]
-        order += [adapter["keys"][key] for key in own]
+        order += [adapter["keys"][key] for key in file_specs]
     return _Layout(files, map(source.read, order), documents)
 
 

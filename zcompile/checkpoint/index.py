@@ -106,7 +106,7 @@ def open_newest(group: CheckpointGroup, place: Path, by_shard: Communicator | No
         if faults:
             warnings.warn(f"Using the older {opened[0].path}, because {'; '.join(faults)}.", stacklevel=6)
         return opened[0]
-    raise CheckpointError(f"No whole checkpoint was found, and nothing was changed: {'; '.join(faults)}.")
+    raise CheckpointError(f"No intact checkpoint was found, and nothing was changed: {'; '.join(faults)}.")
 
 
 def _files_to_check(

@@ -32,7 +32,7 @@ def load_checkpoint(folder: str | os.PathLike[str], model: nn.Module, optimizer:
     """Load a checkpoint into `model`. All ranks call this together. Their number may differ from that of the save.
 
     Args:
-        folder: One checkpoint, or a folder of them, of which the newest whole one is taken. It may be DeepSpeed's.
+        folder: One checkpoint, or a folder of them, of which the newest intact one is taken. It may be DeepSpeed's.
         model: A sharded model, or in a single process a plain one.
         optimizer: One optimizer or a list, as it was saved. Without it, only the model is loaded.
 
@@ -62,7 +62,7 @@ class _Opened:
         self.extra: Any = None
         self._random: Any = None
 
-    def own(self, key: str, anyway: bool = False) -> str:
+    def entry_for(self, key: str, anyway: bool = False) -> str:
         """Return the entry that this rank reads for `key`: its rank-local entry if there is one, or else the shared
         one.
         """
@@ -71,8 +71,8 @@ class _Opened:
         return mine if (self._same_ranks or anyway) and mine in self.checkpoint.entries else key
 
     def read_small(self, own_extra: bool = True) -> None:
-        self.extra = self.checkpoint.read(self.own("extra") if own_extra else "extra")
-        self._random = self.checkpoint.read(self.own("random", anyway=True))
+        self.extra = self.checkpoint.read(self.entry_for("extra") if own_extra else "extra")
+        self._random = self.checkpoint.read(self.entry_for("random", anyway=True))
 
     def writing(self, tensors: Iterable[Tensor]) -> contextlib.AbstractContextManager[Any]:
         if self.runtime is None:
@@ -116,9 +116,6 @@ def read_state_dicts(folder: Path, model: nn.Module, with_optimizers: bool) -> L
 
     A weight that `model` also has is read into a new sharded tensor, and any other is read unsharded. Only quantized
     weights go straight into the model.
-
-    A weight that `model` has too is read into a new sharded tensor, and any other is read whole. Only quantized
-    weights go straight into the model.
     """
     opened = _Opened(folder, model)
     checkpoint = opened.checkpoint
@@ -137,7 +134,7 @@ def read_state_dicts(folder: Path, model: nn.Module, with_optimizers: bool) -> L
         keys = checkpoint.keys("model.")
         ties = checkpoint.facts["ties"]
         for key in (key for key in keys if key not in ties):
-            entry = opened.own(f"model.{key}")
+            entry = opened.entry_for(f"model.{key}")
             like = opened.state.get(key)
             stored = checkpoint.entries[entry]
             if like is None or not (has_local_shard(like) and stored.dtype and like.shape == tuple(stored.shape)):
@@ -147,7 +144,7 @@ def read_state_dicts(folder: Path, model: nn.Module, with_optimizers: bool) -> L
                 values[key] = targets[entry] = new
         values.update({key: values[first] for key, first in ties.items()})
         for prefix in optimizers.saved_prefixes(checkpoint) if with_optimizers else ():
-            optimizer_state, listed = optimizers.read_state_dict(prefix, model, checkpoint, opened.own, targets)
+            optimizer_state, listed = optimizers.read_state_dict(prefix, model, checkpoint, opened.entry_for, targets)
             optimizer_states.append(optimizer_state)
             optimizer_names.append(listed)
         opened.fill(targets)
@@ -175,25 +172,27 @@ def load(
 ) -> Any:
     """Load a checkpoint. Unless `strict` is set, keys that only the model or only the checkpoint has are skipped.
 
-    So are, in any case, the keys that start with one of the `skipped` prefixes.
+    Keys that start with one of the `skipped` prefixes are always skipped.
     """
     given = list(optimizers.named(optimizer))
     opened = _Opened(folder, model)
     checkpoint = opened.checkpoint
-    own = opened.own
+    entry_for = opened.entry_for
     state = opened.state
     ties = opened.ties
     saved = [key for key in checkpoint.keys("model.") if not key.startswith(skipped)]
-    held = {key: value for key, value in state.items() if strict or f"model.{key}" in checkpoint.entries}
-    held = {key: value for key, value in held.items() if not key.startswith(skipped)}
-    ties = {key: first for key, first in ties.items() if key in held and not first.startswith(skipped)}
-    direct = {f"model.{key}": value for key, value in held.items() if key not in ties and has_local_shard(value)}
+    expected = {key: value for key, value in state.items() if strict or f"model.{key}" in checkpoint.entries}
+    expected = {key: value for key, value in expected.items() if not key.startswith(skipped)}
+    ties = {key: first for key, first in ties.items() if key in expected and not first.startswith(skipped)}
+    direct = {f"model.{key}": value for key, value in expected.items() if key not in ties and has_local_shard(value)}
     restorations: list[optimizers.Restoration] = []
 
     def prepare() -> None:
-        _check_model(checkpoint, saved, held, ties, own, strict)
-        restorations.extend(optimizers.Restoration(prefix, model, opt, checkpoint, own) for prefix, opt in given)
-        state.update({key: checkpoint.read(own(f"model.{key}")) for key in held if not has_local_shard(held[key])})
+        _check_model(checkpoint, saved, expected, ties, entry_for, strict)
+        restorations.extend(optimizers.Restoration(prefix, model, opt, checkpoint, entry_for) for prefix, opt in given)
+        state.update(
+            {key: checkpoint.read(entry_for(f"model.{key}")) for key in expected if not has_local_shard(expected[key])}
+        )
         opened.read_small()
 
     def overwrite() -> None:
@@ -226,14 +225,15 @@ def load(
 
 
 def _check_model(
-    checkpoint: Checkpoint, saved: list[str], state: dict[str, Any], ties: dict[str, str], own: Callable[[str], str],
+    checkpoint: Checkpoint, saved: list[str], state: dict[str, Any], ties: dict[str, str],
+    entry_for: Callable[[str], str],
     strict: bool,
 ) -> None:  # fmt: skip
     tied = checkpoint.facts["ties"]
     faults = [f"it lacks {key}" for key in state if f"model.{key}" not in checkpoint.entries]
     faults += [f"the model has no {key}" for key in saved if strict and key not in state]
     for key in (key for key in saved if isinstance(state.get(key), Tensor)):
-        stored = checkpoint.entries[own(f"model.{key}")]
+        stored = checkpoint.entries[entry_for(f"model.{key}")]
         if stored.dtype is None and has_local_shard(state[key]):
             faults.append(f"its {key} is not a dense tensor")
         elif state[key].is_meta:

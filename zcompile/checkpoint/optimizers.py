@@ -55,11 +55,11 @@ def _group_names(model: nn.Module, optimizer: Optimizer) -> list[dict[str, Tenso
 def entries(prefix: str, model: nn.Module, optimizer: Optimizer, packed: dict[str, Any]) -> dict[str, Any]:
     """Return the entries to save for `packed`, which is the optimizer's state dict."""
     groups = _group_names(model, optimizer)
-    names = {n: name for group, own in zip(packed["param_groups"], groups) for n, name in zip(group["params"], own)}
+    names = {n: name for group, keys in zip(packed["param_groups"], groups) for n, name in zip(group["params"], keys)}
     states = {names[number]: _flat(state) for number, state in packed["state"].items() if number in names}
     outline = {
         "class": type(optimizer).__name__,
-        "param_groups": [group | {"params": list(own)} for group, own in zip(packed["param_groups"], groups)],
+        "param_groups": [group | {"params": list(keys)} for group, keys in zip(packed["param_groups"], groups)],
         "sharded": {
             name: {key: has_local_shard(value) for key, value in state.items()} for name, state in states.items()
         },
@@ -101,25 +101,20 @@ def _layout_for(param: Tensor, stored: Stored, was_sharded: bool) -> Layout | No
 def empty_like(param: Tensor, layout: Layout, dtype: torch.dtype | None) -> Tensor:
     """Return a new sharded tensor on the device of `param`. The caller is in a write phase."""
     like = shard_of(param)
-    rows = like.local.new_empty(layout.local_shape(like.comm.shard_rank), dtype=dtype)
-    own = None if layout is like.layout else layout
-    return wrap_like(param, wrap(runtime_of(like).registry.state_like(like, rows, own)))
+    local = like.local.new_empty(layout.local_shape(like.comm.shard_rank), dtype=dtype)
+    custom = None if layout is like.layout else layout
+    return wrap_like(param, wrap(runtime_of(like).registry.state_like(like, local, custom)))
 
 
 def read_state_dict(
-    prefix: str, model: nn.Module, checkpoint: Checkpoint, own: Callable[[str], str], targets: dict[str, Tensor]
+    prefix: str, model: nn.Module, checkpoint: Checkpoint, entry_for: Callable[[str], str], targets: dict[str, Tensor]
 ) -> tuple[dict[str, Any], list[str]]:
     """Return an optimizer's state dict in torch's form, and the name of each numbered parameter.
 
     The caller is in a write phase, and the optimizer need not exist yet. The sharded tensors are added to `targets` for
     the caller to fill. The state of a parameter that `model` lacks is read unsharded.
-
-    The optimizer need not exist yet.
-
-    Its sharded tensors are added to `targets`, for the caller to fill. The state of a parameter that `model` lacks is
-    read whole.
     """
-    outline = checkpoint.read(own(f"{prefix}.outline"))
+    outline = checkpoint.read(entry_for(f"{prefix}.outline"))
     params = {compat.dynamo.plain_key(name): param for name, param in model.named_parameters()}
     listed = [name for group in outline["param_groups"] for name in group["params"]]
     numbers = {name: number for number, name in enumerate(listed)}
@@ -127,7 +122,7 @@ def read_state_dict(
     for name, keys in outline["sharded"].items():
         values = state[numbers[name]] = {}
         for key, was_sharded in keys.items():
-            entry = own(_entry(prefix, name, key))
+            entry = entry_for(_entry(prefix, name, key))
             stored = checkpoint.entries[entry]
             if name in params and (layout := _layout_for(params[name], stored, was_sharded)):
                 values[key] = targets[entry] = empty_like(params[name], layout, stored.dtype)
@@ -147,8 +142,8 @@ def in_own_order(
     numbers = {name: number for number, name in enumerate(names)}
     by_param = {param: numbers.get(compat.dynamo.plain_key(name)) for name, param in model.named_parameters()}
     groups = list(state_dict["param_groups"])
-    for place, (saved, own) in enumerate(zip(groups, optimizer.param_groups)):
-        order = [by_param.get(param) for param in own["params"]]
+    for place, (saved, current) in enumerate(zip(groups, optimizer.param_groups)):
+        order = [by_param.get(param) for param in current["params"]]
         if set(order) == set(saved["params"]) and saved["params"] == sorted(saved["params"]):
             groups[place] = saved | {"params": order}
     return state_dict | {"param_groups": groups}
@@ -190,14 +185,19 @@ class Restoration:
     """This class checks that an optimizer suits the checkpoint, before anything changes."""
 
     def __init__(
-        self, prefix: str, model: nn.Module, optimizer: Optimizer, checkpoint: Checkpoint, own: Callable[[str], str]
+        self,
+        prefix: str,
+        model: nn.Module,
+        optimizer: Optimizer,
+        checkpoint: Checkpoint,
+        entry_for: Callable[[str], str],
     ) -> None:
         if f"{prefix}.outline" not in checkpoint.entries:
             raise CheckpointError(f"{checkpoint.path} holds no {prefix}. Pass optimizer=None to load the model alone.")
         self._optimizer = optimizer
         self._checkpoint = checkpoint
         self._groups = _group_names(model, optimizer)
-        self._outline = outline = checkpoint.outline(own(f"{prefix}.outline"), optimizer, self._groups)
+        self._outline = outline = checkpoint.outline(entry_for(f"{prefix}.outline"), optimizer, self._groups)
         if outline["class"] != type(optimizer).__name__:
             raise CheckpointError(
                 f"{checkpoint.path} holds the state of {outline['class']}, not {type(optimizer).__name__}."
@@ -216,7 +216,7 @@ class Restoration:
         self._sharded: dict[str, tuple[str, Any, Tensor, Layout]] = {}
         for name, keys in outline["sharded"].items():
             for key, was_sharded in keys.items():
-                entry = own(_entry(prefix, name, key))
+                entry = entry_for(_entry(prefix, name, key))
                 param = params[name]
                 if layout := _layout_for(param, checkpoint.entries[entry], was_sharded):
                     self._sharded[entry] = (name, key, param, layout)

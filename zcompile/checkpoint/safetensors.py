@@ -129,8 +129,8 @@ def data_bytes(path: Path) -> int:
         return path.stat().st_size - 8 - int.from_bytes(file.read(8), "little")
 
 
-def cast(own: torch.dtype, asked: torch.dtype | None) -> torch.dtype:
-    return asked if asked and own.is_floating_point else own
+def cast(stored: torch.dtype, asked: torch.dtype | None) -> torch.dtype:
+    return asked if asked and stored.is_floating_point else stored
 
 
 def _code(key: str, dtype: torch.dtype) -> str:

@@ -111,8 +111,6 @@ def save(
 
     With `node_local`, hosts need not share `folder`. That takes a collective, so it cannot run in the `background`. If
     a framework's hooks have `edited` the state dicts, those are saved instead of the model's and the optimizers'.
-
-    If a framework's hooks have `edited` the state dicts, those are saved in place of the model's and optimizers' own.
     """
     place = Path(folder).absolute()
     runtime = runtime_of_model(model)
@@ -130,14 +128,14 @@ def save(
         facts.update(library_keys.export_facts(model, state), ties=names.ties(state), plan=runtime.budget.snapshot())
         facts["keeps_local"] = any(weight.model.grads.defers_all is not False for weight in sharded_weights(model))
         values.update({f"model.{key}": value for key, value in state.items() if key not in facts["ties"]})
-        for prefix, own in optimizers.named(optimizer):
-            values.update(optimizers.entries(prefix, model, own, own.state_dict()))
+        for prefix, each in optimizers.named(optimizer):
+            values.update(optimizers.entries(prefix, model, each, each.state_dict()))
 
     group.each(collect)
     if edited is not None:
         values = edited.entries(group, values, facts)
     values.update(random=randomness.capture(runtime.comm.device), extra=extra)
-    entries = _own_entries(group, everyone, values, background)
+    entries = _local_entries(group, everyone, values, background)
 
     def write(keeps_alive: object = model) -> Path:
         return _write(group, place, entries, facts, keep, node_local)
@@ -156,7 +154,7 @@ def join(runtime: Runtime | None, what: str) -> CheckpointGroup:
     return group
 
 
-def _own_entries(group: CheckpointGroup, runtime: Runtime, values: dict[str, Any], copy: bool) -> _Entries:
+def _local_entries(group: CheckpointGroup, runtime: Runtime, values: dict[str, Any], copy: bool) -> _Entries:
     """Return the entries that this rank writes.
 
     Those are its local shards. Of all other values, the first rank writes all, and each other rank those that differ.
@@ -196,8 +194,8 @@ def _own_entries(group: CheckpointGroup, runtime: Runtime, values: dict[str, Any
 def _digest(entry: LocalPart | bytes) -> int:
     data: Any = entry
     if isinstance(entry, LocalPart):
-        (whole,) = entry.blocks.values()
-        host = whole.to("cpu").contiguous()
+        (block,) = entry.blocks.values()
+        host = block.to("cpu").contiguous()
         data = raw_bytes(host)
     return int.from_bytes(hashlib.sha256(data).digest()[:7], "big")
 

@@ -69,10 +69,10 @@ def _stream(runtime: Runtime, buckets: list[list[_Item]], dtype: torch.dtype | N
     following = _Gather(runtime, buckets[0])
     try:
         for bucket, later in zip(buckets, [*buckets[1:], []]):
-            wholes = following.wait() if following.is_current else _Gather(runtime, bucket).wait()
+            gathered = following.wait() if following.is_current else _Gather(runtime, bucket).wait()
             following = _Gather(runtime, later)
             for item in bucket:
-                yield item.name, _value(item, wholes, dtype)
+                yield item.name, _value(item, gathered, dtype)
     finally:
         following.wait()
 
@@ -104,31 +104,31 @@ class _Gather:
 
 
 @torch.no_grad()
-def _value(item: _Item, wholes: dict[int, Tensor], dtype: torch.dtype | None) -> Tensor:
-    def whole(tensor: Tensor, last_use: bool = True) -> Tensor:
+def _value(item: _Item, gathered: dict[int, Tensor], dtype: torch.dtype | None) -> Tensor:
+    def unsharded(tensor: Tensor, last_use: bool = True) -> Tensor:
         key = id(inner_of(tensor))
         extension = extension_of(tensor)
-        if key not in wholes:
+        if key not in gathered:
             return tensor.detach().clone()
-        value = wholes.pop(key) if last_use else wholes[key]
+        value = gathered.pop(key) if last_use else gathered[key]
         return extension.full_tensor(tensor, value) if extension else value
 
     value: Any
-    parts = {name: whole(part) for name, part in packed.parts(item.param).items()}
+    parts = {name: unsharded(part) for name, part in packed.parts(item.param).items()}
     if packed.is_4bit(item.param):
-        value = _dequantized(packed.with_parts(item.param, parts, whole(item.param)))
+        value = _dequantized(packed.with_parts(item.param, parts, unsharded(item.param)))
     elif parts:
         value = packed.with_parts(item.param, parts)
         value = value.get_original_weight() if hasattr(value, "get_original_weight") else value.dequantize()
     else:
-        value = whole(item.param)
-    own = value.dtype
+        value = unsharded(item.param)
+    stored = value.dtype
     for layer in item.layers:
-        adapters = {id(param): whole(param, last_use=False) for param in _adapter_parameters(layer)}
+        adapters = {id(param): unsharded(param, last_use=False) for param in _adapter_parameters(layer)}
         with compat.modules.with_parameters(layer, [adapters.get(id(param), param) for param in layer.parameters()]):
             value = _merged(layer, value)
     value = value.t().contiguous() if item.transposed else value
-    value = value.to(dtype if dtype and value.is_floating_point() else own)
+    value = value.to(dtype if dtype and value.is_floating_point() else stored)
     return value if value.untyped_storage().nbytes() == value.nbytes else value.clone()
 
 

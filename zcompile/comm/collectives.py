@@ -56,7 +56,7 @@ class Collectives:
             else:
                 for target, source in zip(targets, sources):
                     target.copy_(source)
-            return _all([via.all_gather([buffers[n] for n in own]) for via, own in packing.routes.items()])
+            return _all([via.all_gather([buffers[n] for n in numbers]) for via, numbers in packing.routes.items()])
 
         def unpack() -> list[Tensor]:
             for message, buffer, places in zip(packing.messages, buffers, landings):
@@ -87,20 +87,25 @@ class Collectives:
                 buffers[number] = buffers[number] * scale
             else:
                 unscaled.setdefault(scale, []).append(sums[number])
-        rows: list[Any] = [None] * len(items)
+        shards: list[Any] = [None] * len(items)
         for index in packing.empty:
             _, layout, dtype, _ = items[index]
-            rows[index] = torch.empty(layout.local_shape(rank), dtype=dtype, device=self._device)
+            shards[index] = torch.empty(layout.local_shape(rank), dtype=dtype, device=self._device)
 
         def send() -> Finish:
             routes = packing.routes.items()
-            return _all([via.reduce_scatter([buffers[n] for n in own], [sums[n] for n in own]) for via, own in routes])
+            return _all(
+                [
+                    via.reduce_scatter([buffers[n] for n in numbers], [sums[n] for n in numbers])
+                    for via, numbers in routes
+                ]
+            )
 
         def split() -> list[Tensor]:
             for message, total in zip(packing.messages, sums):
                 for index, part in zip(message.indices, message.split(total, rank)):
-                    rows[index] = part
-            return rows
+                    shards[index] = part
+            return shards
 
         transfer = self._start("reduce", "reduce_scatter", packing.nbytes, what, send, split)
 
@@ -130,7 +135,7 @@ class Collectives:
             with logged(kind, nbytes):
                 arrived = send()
 
-            def finish(held: object = send) -> list[Tensor]:
+            def finish(keep_alive: object = send) -> list[Tensor]:
                 with logged(kind, count=0):
                     self._complete(arrived, what)
                     return collect()
@@ -142,7 +147,7 @@ class Collectives:
             self._complete(send(), what)
             result = collect()
 
-        def join(held: object = (send, collect)) -> list[Tensor]:
+        def join(keep_alive: object = (send, collect)) -> list[Tensor]:
             for event in queued.events:
                 streams.wait(event)
             return result

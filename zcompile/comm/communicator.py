@@ -35,13 +35,13 @@ class Communicator:
         self._timeout = timeout
         self._blame = blame
         self.shard_rank = topology.shard_rank
-        self.world = len(topology.own)  # It counts the ranks of this replica.
+        self.world = len(topology.shard_group)  # It counts the ranks of this replica.
         self.tp_rank = 0
         # These three are transports. Only `group` is torch's process group.
         self.dp_group = transport  # It joins all the ranks that average gradients.
         # It joins the ranks that hold the same shards.
         self.replicate_group = transport.among(topology.replicate_group)
-        shard_group = transport if len(topology.groups) == 1 else transport.among(topology.own)
+        shard_group = transport if len(topology.groups) == 1 else transport.among(topology.shard_group)
         self.solo = isinstance(shard_group, SoloTransport)  # Each local shard is then the unsharded tensor.
         self.compute = ComputeStream(streams)
         self.side = SideStreams(streams, device, timeout)

@@ -1,8 +1,8 @@
 """The runtime allocates, waits and frees on one stream, the *compute stream*. This module handles calls from others.
 
 The allocator reuses freed memory at once on the stream that allocated it. So the runtime's buffers are safe only
-because one stream owns them all. A model that runs a layer on a stream of its own is a *guest* there. Each call from
-a guest runs on the compute stream, between two joins, and the tensors that cross in either direction are copied.
+because one stream owns them all. A model may run a layer on another stream. Each call from that
+stream runs on the compute stream, between two joins, and the tensors that cross in either direction are copied.
 That gives up the overlap of the two streams wherever a weight is used, and costs a model with one stream nothing.
 """
 
@@ -24,7 +24,7 @@ class ComputeStream:
         self._streams = streams
         self._stream = streams.current()
 
-    def has_guest(self) -> bool:
+    def is_on_other_stream(self) -> bool:
         """Say whether the calling thread is on some other stream."""
         return self._streams.has_queues and not self._streams.is_current(self._stream)
 
@@ -33,7 +33,7 @@ class ComputeStream:
 
         It may keep the tensors in `args`, or return some that the runtime frees.
         """
-        if not self.has_guest():
+        if not self.is_on_other_stream():
             return function(*args)
         result = self.run(lambda: function(*compat.tensors.map_tensors(_copy, args)))
         copy = compat.tensors.map_tensors(_copy, result)
@@ -45,7 +45,7 @@ class ComputeStream:
 
         It must keep no argument, and return no tensor that the runtime frees.
         """
-        if not self.has_guest():
+        if not self.is_on_other_stream():
             return function(*args)
         self.join()
         try:
@@ -57,8 +57,8 @@ class ComputeStream:
             self._streams.wait(done)
 
     def join(self) -> None:
-        """Make the compute stream wait for all that a guest has queued."""
-        if self.has_guest():
+        """Make the compute stream wait for all that the caller's stream has queued."""
+        if self.is_on_other_stream():
             queued = self._streams.record()
             with self._streams.on(self._stream):
                 self._streams.wait(queued)

@@ -112,7 +112,7 @@ class Layout:
         rows = self.rows(rank)
         return _boxes(self.shape[: self.row_dims], rows.start, rows.stop)
 
-    def take(self, whole: Tensor, rank: int) -> Tensor:
+    def take(self, unsharded: Tensor, rank: int) -> Tensor:
         """Return the rank's local shard of a tensor, possibly as a view.
 
         Only the dimensions that count rows must match.
@@ -120,11 +120,11 @@ class Layout:
         dims = self.row_dims
         rows = self.rows(rank)
         if dims == 1:
-            return (whole if self.shape else whole.unsqueeze(0))[rows]
-        if whole.is_contiguous():
-            return whole.flatten(0, dims - 1)[rows]
-        parts = [whole[box].flatten(0, dims - 1) for box in self.boxes(rank)]
-        return torch.cat(parts) if parts else whole.new_empty(0, *whole.shape[dims:])
+            return (unsharded if self.shape else unsharded.unsqueeze(0))[rows]
+        if unsharded.is_contiguous():
+            return unsharded.flatten(0, dims - 1)[rows]
+        parts = [unsharded[box].flatten(0, dims - 1) for box in self.boxes(rank)]
+        return torch.cat(parts) if parts else unsharded.new_empty(0, *unsharded.shape[dims:])
 
     def take_operand(self, operand: Tensor, rank: int) -> Tensor:
         """Return the part of `operand` that lines up with the rank's local shard.
@@ -142,7 +142,7 @@ class Layout:
 
 
 def _boxes(sizes: tuple[int, ...], start: int, stop: int) -> list[Box]:
-    """Return a run of flat positions as boxes: the end of one slab of the first dimension, full slabs, and a beginning."""
+    """Return a run of flat positions as boxes: the end of one slab, some full slabs, and the start of another."""
     if start >= stop:
         return []
     if len(sizes) <= 1:
@@ -156,8 +156,8 @@ def _boxes(sizes: tuple[int, ...], start: int, stop: int) -> list[Box]:
 
     if first > end:
         return within(end, start, stop)
-    whole = [(slice(first, end), *(slice(0, size) for size in sizes[1:]))] * (first < end)
-    return [*within(first - 1, start, first * slab), *whole, *within(end, end * slab, stop)]
+    unsharded = [(slice(first, end), *(slice(0, size) for size in sizes[1:]))] * (first < end)
+    return [*within(first - 1, start, first * slab), *unsharded, *within(end, end * slab, stop)]
 
 
 def dense_stride(tensor: Tensor) -> tuple[int, ...]:

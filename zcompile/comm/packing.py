@@ -149,7 +149,9 @@ class Packing:
             if item.nbytes:
                 packed = item.nbytes < PACK_BELOW_BYTES and (item.via is None or item.via.packs)
                 together.setdefault((item.dtype, item.via) if packed else index, []).append(index)
-        self.messages = [Message(items, own, items[own[0]].via or transport, device) for own in together.values()]
+        self.messages = [
+            Message(items, indices, items[indices[0]].via or transport, device) for indices in together.values()
+        ]
         self.routes: dict[Any, list[int]] = {}  # This maps each transport to the messages that it carries.
         for number, message in enumerate(self.messages):
             self.routes.setdefault(message.via, []).append(number)

@@ -75,7 +75,7 @@ def abort() -> None:
 
 
 def extend_timeouts(seconds: float) -> None:
-    """Lengthen the timeouts of our own groups, so that NCCL's watchdog ends no wait that the `timeout` option allows."""
+    """Lengthen our groups' timeouts, so that NCCL's watchdog ends no wait that the `timeout` option allows."""
     for group in list(_own):
         compat.distributed.extend_timeout(group, timedelta(seconds=seconds))
 

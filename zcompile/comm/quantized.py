@@ -135,12 +135,12 @@ class Coder:
     def _fields(self, part: Tensor, rows: Tensor) -> list[tuple[Tensor, Tensor]]:
         """Return the scales and the codes, each as a pair of its place in `part` and its place in scratch memory."""
         count = rows.numel() // self._codec.block
-        scratch = [whole[:count].view(len(rows), -1).view(torch.uint8) for whole in (self._scales, self._codes)]
+        scratch = [buffer[:count].view(len(rows), -1).view(torch.uint8) for buffer in (self._scales, self._codes)]
         return list(zip(part.split([field.shape[1] for field in scratch], 1), scratch))
 
     def _run(self, kernel: Callable[..., None], rows: Tensor) -> None:
         blocks = rows.view(-1, self._codec.block)
-        for slab in zip(*(whole[: len(blocks)].split(self._slab) for whole in (blocks, self._codes, self._scales))):
+        for slab in zip(*(buffer[: len(blocks)].split(self._slab) for buffer in (blocks, self._codes, self._scales))):
             kernel(*slab, *(work[: len(slab[0])] for work in self._work))
 
 
@@ -188,7 +188,7 @@ class QuantizedReduceScatter(ReduceScatter):
             coder.encode(rows, part)
         arrived = self._inner.all_to_all([sent], [received])
 
-        def finish(timeout: float, held: Tensor = sent) -> None:
+        def finish(timeout: float, keep_alive: Tensor = sent) -> None:
             arrived(timeout)
             for rows, part, total in zip(buffers, incoming, sums):
                 terms = coder.decoded(part, rows)

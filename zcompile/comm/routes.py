@@ -95,4 +95,4 @@ class Routes:
         return Reductions(usual, within.widening and Replicated(comm.side, within.widening, across, replicas))
 
     def _among(self, shard_ranks: Sequence[int]) -> Transport:
-        return self._comm.dp_group.among([self._comm.topology.own[rank] for rank in shard_ranks])
+        return self._comm.dp_group.among([self._comm.topology.shard_group[rank] for rank in shard_ranks])

@@ -42,12 +42,12 @@ class Topology:
     one_host: bool
 
     @cached_property
-    def own(self) -> tuple[int, ...]:
+    def shard_group(self) -> tuple[int, ...]:
         return next(group for group in self.groups if self.rank in group)
 
     @cached_property
     def shard_rank(self) -> int:
-        return self.own.index(self.rank)
+        return self.shard_group.index(self.rank)
 
     @property
     def replicate_group(self) -> tuple[int, ...]:
@@ -56,7 +56,7 @@ class Topology:
 
     @cached_property
     def size(self) -> int:
-        return len(self.groups) * len(self.own)
+        return len(self.groups) * len(self.shard_group)
 
 
 def per_host(groups: Groups, hosts: Sequence[Hashable]) -> int:

@@ -56,7 +56,7 @@ def next_autograd_nodes() -> list[Any]:
 
 
 def running_node_number() -> int:
-    """Return the sequence number of the outermost running backward node on this thread, which a forward pass created."""
+    """Return the sequence number of this thread's outermost running backward node, which a forward pass made."""
     node = outermost_backward_node() or torch._C._current_autograd_node()  # type: ignore[attr-defined]
     return -1 if node is None else node._sequence_nr()
 
@@ -76,7 +76,7 @@ def next_node_number() -> int:
 
 
 def will_accumulate(node: Any) -> bool | None:
-    """Say whether this backward pass runs the AccumulateGrad `node`; None if `autograd.grad` returns its input instead."""
+    """Say whether this backward pass runs the AccumulateGrad `node`; None if `autograd.grad` takes its input."""
     try:
         return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
     except RuntimeError as error:
@@ -96,7 +96,7 @@ def autograd_inside_operator() -> Iterator[None]:
 
 
 def saved_since(tensors: Iterable[Any], newest: int) -> tuple[list[Any], int]:
-    """Return what the autograd nodes behind `tensors` saved, if created after node `newest`, and the newest node now."""
+    """Return what the nodes behind `tensors` saved, if created after node `newest`, and the newest node now."""
     saved: list[Any] = []
     pending: list[Any] = [tensor.grad_fn for tensor in tensors if isinstance(tensor, Tensor)]
     seen: set[int] = set()

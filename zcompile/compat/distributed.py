@@ -48,7 +48,7 @@ def start_reduce_scatters(group: dist.ProcessGroup, results: list[Tensor], sourc
 
 
 def start_all_to_alls(group: Any, results: Sequence[Tensor], sources: Sequence[Tensor]) -> list[Any]:
-    """Start several all-to-alls. torch has no coalesced all-to-all, but NCCL launches a coalescing block as one kernel."""
+    """Start several all-to-alls in a coalescing block, which NCCL launches as one kernel."""
     options = _on_callers_stream(AllToAllOptions())
     device = results[0].device
     several = len(results) > 1 and device.type == "cuda"

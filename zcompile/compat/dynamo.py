@@ -159,7 +159,7 @@ def take_root_in_trace() -> bool:
 
 
 def has_flex_attention_on_cpu(graph_module: fx.GraphModule) -> bool:
-    """Say whether the graph runs FlexAttention on the CPU, where Inductor's kernel is wrong for some short sequences."""
+    """Say whether the graph runs FlexAttention on CPU, where Inductor's kernel is wrong for short sequences."""
     graphs = [part.graph for part in graph_module.modules() if isinstance(part, fx.GraphModule)]
     calls = [node for graph in graphs for node in graph.nodes if node.target is torch.ops.higher_order.flex_attention]
     return any(getattr(traced_value(node.all_input_nodes[0]), "is_cpu", False) for node in calls)

@@ -83,9 +83,9 @@ def compile_aot_eager(
         split_pass(part.graph)
         return _boxed(part)
 
-    def compile_inference(whole: fx.GraphModule, example: list[Tensor]) -> Any:
-        joint_pass(whole.graph)
-        return compile_one(whole, example)
+    def compile_inference(inference: fx.GraphModule, example: list[Tensor]) -> Any:
+        joint_pass(inference.graph)
+        return compile_one(inference, example)
 
     backend = aot_autograd(
         fw_compiler=compile_one,
@@ -177,7 +177,7 @@ def compile_inductor(
         **list_mode_options(mode or "default"),
         "joint_custom_post_pass": Appended(config.joint_custom_post_pass, joint_pass),
         "post_grad_custom_post_pass": Appended(config.post_grad_custom_post_pass, split_pass),
-        # A gradient is sent from where it was computed, and a kept weight is lent to the graph:
+        # A gradient is sent from where it was computed, and a retained weight is lent to the graph:
         # Inductor must not write into either after its last use in the graph.
         "allow_buffer_reuse": False,
         "memory_planning": False,

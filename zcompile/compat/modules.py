@@ -82,13 +82,13 @@ def hidden_from_apply(module: nn.Module, hide: Callable[[Any], bool]) -> Iterato
         def items(self) -> Any:
             return [(name, param) for name, param in super().items() if not hide(param)]
 
-    own = module._parameters
-    vars(module)["_parameters"] = stand_in = Hiding(own)
+    original = module._parameters
+    vars(module)["_parameters"] = stand_in = Hiding(original)
     try:
         yield
     finally:
-        own.update(stand_in)
-        vars(module)["_parameters"] = own
+        original.update(stand_in)
+        vars(module)["_parameters"] = original
 
 
 def call_module(module: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -26,17 +26,19 @@ _TRITON = "triton_kernel_wrapper"
 def add_higher_order_rule(cls: type[Tensor], rule: Callable[..., Any]) -> None:
     """Have control flow, FlexAttention and Triton launches call `rule(op, ...)` when an operand is of `cls`."""
 
-    def on_fakes(op: Any, own: Callable[..., Any], mode: Any, *args: Any, **kwargs: Any) -> Any:
-        """Apply the rule also if a fake operand comes first. torch gives that one the call, and it does not pass it on."""
+    def on_fakes(op: Any, original: Callable[..., Any], mode: Any, *args: Any, **kwargs: Any) -> Any:
+        """Apply the rule even if a fake operand comes first, which gets the call and does not pass it on."""
         return (
-            rule(op, *args, **kwargs) if cls in map(type, tree_leaves((args, kwargs))) else own(mode, *args, **kwargs)
+            rule(op, *args, **kwargs)
+            if cls in map(type, tree_leaves((args, kwargs)))
+            else original(mode, *args, **kwargs)
         )
 
     for name, op in torch._ops._higher_order_ops.items():
         if name.startswith((*_HIGHER_ORDER, _TRITON)):
             op.py_impl(cls)(functools.partial(rule, op))
-            if own := op.python_key_table.get(FakeTensorMode):
-                op.python_key_table[FakeTensorMode] = functools.partial(on_fakes, op, own)
+            if original := op.python_key_table.get(FakeTensorMode):
+                op.python_key_table[FakeTensorMode] = functools.partial(on_fakes, op, original)
 
 
 @functools.cache
@@ -44,20 +46,20 @@ def wrap_torch_functions(cls: type[Tensor]) -> None:
     """Wrap the private functions of torch that fail on `cls`."""
 
     # `parametrize` sets a wrapper's value with `swap_tensors`, which fails on any that Dynamo has seen.
-    def assign(own: Callable[..., Any], dest: Tensor, src: Tensor) -> None:
+    def assign(original: Callable[..., Any], dest: Tensor, src: Tensor) -> None:
         if not isinstance(dest, cls):
-            own(dest, src)
+            original(dest, src)
         elif dest is not src:
             dest.data = src
 
     # Dynamo looks for aliases among the operands with these two, which refuse wrappers.
-    def storages_of(own: Callable[..., Any], tensor: Any) -> Any:
+    def storages_of(original: Callable[..., Any], tensor: Any) -> Any:
         inner = tensor.__tensor_flatten__()[0] if cls in type(tensor).__mro__ else None
-        return own(getattr(tensor, inner[0]) if inner else tensor)
+        return original(getattr(tensor, inner[0]) if inner else tensor)
 
-    def examples_of(own: Callable[..., Any], nodes: Any) -> Any:
+    def examples_of(original: Callable[..., Any], nodes: Any) -> Any:
         values = [getattr(node, "meta", {}).get("example_value") for node in nodes]
-        return [value if type(value) is cls else own([node])[0] for node, value in zip(nodes, values)]
+        return [value if type(value) is cls else original([node])[0] for node, value in zip(nodes, values)]
 
     _wrap(parametrize, "_maybe_set", assign)
     _wrap(higher_order_ops, "get_tensor_storages", storages_of)
@@ -92,5 +94,5 @@ def _wrap(module: ModuleType, name: str, around: Callable[..., Any]) -> None:
 
     A torch that lacks it needs no wrapper.
     """
-    if own := getattr(module, name, None):
-        setattr(module, name, functools.partial(around, own))
+    if original := getattr(module, name, None):
+        setattr(module, name, functools.partial(around, original))

@@ -194,7 +194,7 @@ def is_functionalized(tensor: Tensor) -> bool:
 
 
 class plain_ops:
-    """This context runs zcompile's tensor code free of the caller's autograd, autocast, inference and functorch modes."""
+    """This context frees our tensor code of the caller's autograd, autocast, inference and functorch modes."""
 
     _autocast: Any = None
     _functorch: Any = None

@@ -71,7 +71,7 @@ def compile_shared(context: Any, function: Callable[..., Any], modules: int) -> 
 
 
 def when_wrapped(wrapper: nn.Module, name: str, finish: Callable[[Any], None]) -> None:
-    """Call this from a module registration hook. If `torch.compile` is making `wrapper`, `finish` gets it once it is built.
+    """From a module registration hook: if `torch.compile` is building `wrapper`, pass it to `finish` once built.
 
     The hook runs before the wrapper has its context. So this shadows `_initialize`, which torch calls next.
     """

@@ -33,7 +33,7 @@ def own_address(one_host: bool, on_gpu: bool) -> str:
 
 
 def _outward_addresses() -> list[str]:
-    """Return this host's addresses in NCCL's order: InfiniBand first, and no bridges to containers or virtual machines."""
+    """Return this host's addresses in NCCL's order: InfiniBand first, and no container or VM bridges."""
     down = {name for name, stats in psutil.net_if_stats().items() if not stats.isup}
     found = _addresses(lambda name: name not in down and name.startswith("ib"))
     found += _addresses(lambda name: name not in down and not name.startswith(("docker", "virbr", "br-", "lo")))

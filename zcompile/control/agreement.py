@@ -68,7 +68,7 @@ class Agreement:
             interrupts.watch(self)
 
     def note_call(self) -> None:
-        """Note that the user's code calls a module or a graph. Our own code turns gradients off, so cannot tell later."""
+        """Note that the user calls a module or a graph. Our code turns gradients off, so it cannot tell later."""
         self._client.active = True
         if not self._phases.off_training_thread:
             self._grad_enabled = torch.is_grad_enabled()
@@ -128,7 +128,7 @@ class Agreement:
     def barrier(
         self, key: object, what: str, need: Need = "must", votes: Votes = NO_VOTES, same_cleared: bool = True
     ) -> Verdict:
-        """Wait for all ranks to arrive at `key`. With `same_cleared`, they must also have cleared the same gradients."""
+        """Wait for all ranks to reach `key`. With `same_cleared`, they must have cleared the same gradients."""
         self._phases.claim_thread()
         self.end_pass(barrier=True)
         if self.cleared:

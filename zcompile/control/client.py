@@ -138,18 +138,18 @@ class ControlClient:
         A connection is kept only in a job so small that every rank can serve all the others at once.
         """
         connection = self._idle.pop(peer, None) or self._connect(peer)
-        kept = False
+        is_cached = False
         try:
             if self.failure:
                 raise ConnectionError(self.failure)
             connection.send(header, send)
             reply = connection.receive()
             if reply.get("missing") or reply.get("sizes", []) != [tensor.nbytes for tensor in receive]:
-                raise ShardingError(f"Rank {self.names[peer]} does not hold its rows of a tensor that was read here.")
+                raise ShardingError(f"Rank {self.names[peer]} does not hold its shard of a tensor that was read here.")
             connection.receive_into(receive)
-            kept = len(self.names) <= MOST_SERVED // 2 and self._idle.setdefault(peer, connection) is connection
+            is_cached = len(self.names) <= MOST_SERVED // 2 and self._idle.setdefault(peer, connection) is connection
         finally:
-            if not kept:
+            if not is_cached:
                 self._connections.discard(connection)
                 connection.close()
         return reply

@@ -31,7 +31,7 @@ class KernelLoads:
         self._last_step: set[Hashable] = set()
 
     def after_collective(self, name: str, tensor: Tensor) -> None:
-        """Wait for a blocking NCCL collective that the user has just started, unless the same one ran in a recent step."""
+        """Wait for a blocking NCCL collective that the user has just started, unless a recent step also ran it."""
         place = (name, tensor.dtype, tensor.ndim, compat.frames.first_place_outside(LIBRARY_FOLDERS))
         is_steady = place in self._this_step or place in self._last_step
         if len(self._this_step) < _MOST_REMEMBERED:

@@ -30,7 +30,7 @@ class PeerTransfers:
         self._device = comm.device
         self._streams = comm.streams
         # These are the ranks of this replica that really exist.
-        group = comm.topology.own if len(client.names) > 1 else (0,)
+        group = comm.topology.shard_group if len(client.names) > 1 else (0,)
         self._client = client
         self._server = server
         self._group = group
@@ -49,9 +49,9 @@ class PeerTransfers:
             "items": [(shard, str(part.dtype)) for shard, part in zip(ids, parts)],
         }
         with logged("fetch", sum(part.nbytes for part in parts)):
-            arrived = self._ask_all(lambda peer: (header, [], _rows(parts, flats, peer)), f"the rows of {what}")
+            arrived = self._ask_all(lambda peer: (header, [], _shards(parts, flats, peer)), f"the shards of {what}")
             self._await_device()
-            for mine, local in zip(_rows(parts, flats, self._rank), locals_):
+            for mine, local in zip(_shards(parts, flats, self._rank), locals_):
                 mine.copy_(local.view(-1))
 
         def finish() -> list[Tensor]:
@@ -72,20 +72,20 @@ class PeerTransfers:
     def push(self, ids: Sequence[int], parts: Sequence[BucketItem], sync_id: int, what: str) -> None:
         """Send each owner its part of some gradients.
 
-        An owner of no rows gets a message too, to learn that they exist.
+        An owner with an empty shard gets a message too, to learn that the gradient exists.
         """
         flats = [part.tensor.to(part.dtype).contiguous().view(-1) for part in parts if part.tensor is not None]
         self._await_device()
         flats = [flat.cpu() for flat in flats]
 
         def request(peer: int) -> tuple[Message, list[Tensor], list[Tensor]]:
-            rows = _rows(parts, flats, peer)
-            items = [(weight, row.numel(), str(row.dtype)) for weight, row in zip(ids, rows)]
-            return {"kind": "push", "fence": sync_id, "items": items}, rows, []
+            shards = _shards(parts, flats, peer)
+            items = [(weight, row.numel(), str(row.dtype)) for weight, row in zip(ids, shards)]
+            return {"kind": "push", "sync": sync_id, "items": items}, shards, []
 
         with logged("push", sum(part.nbytes for part in parts)):
             taken = self._ask_all(request, f"the owners to take the gradients of {what}")
-            self._server.add_pushed(sync_id, zip(ids, [row.clone() for row in _rows(parts, flats, self._rank)]))
+            self._server.add_pushed(sync_id, zip(ids, [row.clone() for row in _shards(parts, flats, self._rank)]))
 
         def finish() -> None:
             with logged("push", count=0):
@@ -116,5 +116,5 @@ class PeerTransfers:
         return finish
 
 
-def _rows(parts: Sequence[BucketItem], flats: Sequence[Tensor], rank: int) -> list[Tensor]:
+def _shards(parts: Sequence[BucketItem], flats: Sequence[Tensor], rank: int) -> list[Tensor]:
     return [flat[part.layout.elements(rank)] for part, flat in zip(parts, flats)]

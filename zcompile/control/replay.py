@@ -247,7 +247,7 @@ class Replay:
         """
         if not (self.owes or self._gathers):
             return
-        if self._comm.compute.has_guest():
+        if self._comm.compute.is_on_other_stream():
             return self._comm.compute.run(self._drain, to_the_end)
         gathers = list(self._gathers.values())
         self._gathers = {}

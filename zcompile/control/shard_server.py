@@ -48,10 +48,10 @@ class ShardServer:
         for shard in shards:
             self.shards.pop(shard, None)
 
-    def add_pushed(self, sync_id: int, rows: Iterable[tuple[int, Tensor]]) -> None:
+    def add_pushed(self, sync_id: int, shards: Iterable[tuple[int, Tensor]]) -> None:
         with self._changed:
             sums = self._pushed.setdefault(sync_id, {})
-            for weight, part in rows:
+            for weight, part in shards:
                 wide = torch.promote_types(part.dtype, torch.float32)
                 sums[weight] = sums[weight].add_(part) if weight in sums else part.to(wide)
 
@@ -71,11 +71,11 @@ class ShardServer:
 
     def serve_fetch(self, connection: Connection, request: Message) -> None:
         self.await_version(request["version"])
-        held = [self.shards.get(shard) for shard, _ in request["items"]]
-        rows = [local for local in held if local is not None]
-        if len(rows) < len(held) or not self._open:
+        found = [self.shards.get(shard) for shard, _ in request["items"]]
+        shards = [local for local in found if local is not None]
+        if len(shards) < len(found) or not self._open:
             return connection.send({"missing": True})
-        staged = [self.on_host(local).to(dtype_named(name)) for local, (_, name) in zip(rows, request["items"])]
+        staged = [self.on_host(local).to(dtype_named(name)) for local, (_, name) in zip(shards, request["items"])]
         connection.send({"sizes": [tensor.nbytes for tensor in staged]}, staged)
 
     def on_host(self, local: Tensor) -> Tensor:
@@ -99,9 +99,9 @@ class ShardServer:
         return copy
 
     def serve_push(self, connection: Connection, request: Message) -> None:
-        rows = [torch.empty(count, dtype=dtype_named(name), device="cpu") for _, count, name in request["items"]]
-        connection.receive_into(rows)
-        self.add_pushed(request["fence"], zip((item[0] for item in request["items"]), rows))
+        shards = [torch.empty(count, dtype=dtype_named(name), device="cpu") for _, count, name in request["items"]]
+        connection.receive_into(shards)
+        self.add_pushed(request["sync"], zip((item[0] for item in request["items"]), shards))
         connection.send({})
 
 

@@ -50,7 +50,7 @@ class WritePhases:
 
     @property
     def is_non_training_thread(self) -> bool:
-        """Say whether this is such a thread, and has also never run a model with gradients on, as a logger's has not."""
+        """Say whether this is a non-training thread that has never run a model with gradients on, like a logger."""
         return self.off_training_thread and not hasattr(self.runs_models, "trains")
 
     def claim_thread(self) -> None:

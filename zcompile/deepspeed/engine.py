@@ -21,7 +21,7 @@ from torch.optim import Optimizer
 from zcompile import compat, files
 from zcompile.backend.compile import compile_with
 from zcompile.checkpoint.deepspeed.files import latest_tag
-from zcompile.checkpoint.exporting import export_model, kept_wide, whole_state
+from zcompile.checkpoint.exporting import export_model, uncast_keys, unsharded_state
 from zcompile.checkpoint.group import CheckpointGroup, checkpoint_runtime
 from zcompile.checkpoint.library_keys import conversion_of_model
 from zcompile.checkpoint.loading import load
@@ -334,7 +334,7 @@ class Engine(nn.Module):
         if self.global_rank and not (split and self._runtime.client.rank == 0):
             return None
         left_out = self._frozen() if exclude_frozen_parameters else set()
-        state = whole_state(self.module, self._precision, left_out)
+        state = unsharded_state(self.module, self._precision, left_out)
         return None if self.global_rank else state
 
     _zero3_consolidated_16bit_state_dict = _consolidated_16bit_state_dict
@@ -411,7 +411,7 @@ class Engine(nn.Module):
             return True
         group = CheckpointGroup(checkpoint_runtime(self.module), "exporting a model")
         dtype = self._precision
-        export_model(group, self.module, Path(save_dir), dtype, exclude_frozen_parameters, kept_wide(self.module))
+        export_model(group, self.module, Path(save_dir), dtype, exclude_frozen_parameters, uncast_keys(self.module))
         return True
 
     def _save_named(self, path: Path, trainable_only: bool) -> None:
@@ -423,7 +423,7 @@ class Engine(nn.Module):
         def write() -> None:
             path.parent.mkdir(parents=True, exist_ok=True)
             left_out = self._frozen() if trainable_only else set()
-            state = whole_state(self.module, self._precision, left_out)
+            state = unsharded_state(self.module, self._precision, left_out)
             if conversion := conversion_of_model(self.module):
                 state = conversion(state)
             with files.replacing(path) as unfinished:

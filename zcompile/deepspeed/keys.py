@@ -95,7 +95,7 @@ _STAGE_3 = {
     **_each("module_granularity_threshold use_all_reduce_for_fetch_params allgather_sequential", _PLANNED),
     **_each(
         "gather_16bit_weights_on_model_save gather_fp16_weights_on_model_save",
-        ignored("save_16bit_model always writes whole weights"),
+        ignored("save_16bit_model always writes unsharded weights"),
     ),
 }
 SPELLINGS = {"bfloat16": "bf16", **{f"stage3_{name}": name for name in _STAGE_3}}

@@ -44,7 +44,7 @@ class Init(contextlib.ContextDecorator):
     Args:
         module: A model that has been built already, to shard at once.
         data_parallel_group: None, or the group of all ranks.
-        mem_efficient_linear: It changes nothing: no layer keeps a whole weight for the backward pass.
+        mem_efficient_linear: It changes nothing: no layer keeps an unsharded weight for the backward pass.
         remote_device: "cpu" keeps the shards in pinned host memory. By default the config's `offload_param` decides.
         pin_memory: It changes nothing: shards on the host are always pinned.
         config_dict_or_path: A DeepSpeed config.

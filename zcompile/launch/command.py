@@ -94,7 +94,7 @@ def _launch(args: argparse.Namespace) -> int:
         args.master_addr = ssh.address_of(first) if ssh else first
     nodes = {host: _node(args, chosen, host, from_files) for host in chosen}
     if args.log_level in ("debug", "info") and args.node_rank <= 0:
-        counts = ", ".join(f"{len(own)} on {host}" for host, own in chosen.items())
+        counts = ", ".join(f"{len(host_slots)} on {host}" for host, host_slots in chosen.items())
         print(f"zcompile launch: starting ranks, {counts}.", file=sys.stderr)
     return ssh.run(nodes) if ssh else node.run(list(nodes.values())[max(args.node_rank, 0)])
 
@@ -109,9 +109,9 @@ def _hosts(args: argparse.Namespace) -> dict[str, int]:
 
 def _node(args: argparse.Namespace, chosen: dict[str, list[int]], host: str, from_files: dict[str, str]) -> node.Node:
     index = list(chosen).index(host)
-    own = chosen[host]
+    host_slots = chosen[host]
     address = args.master_addr or "127.0.0.1"
-    flags = [f"--nnodes={len(chosen)}", f"--nproc-per-node={len(own)}"]
+    flags = [f"--nnodes={len(chosen)}", f"--nproc-per-node={len(host_slots)}"]
     if len(chosen) > 1 or args.master_port or args.master_addr:
         flags += [f"--node-rank={index}", f"--master-addr={address}", f"--master-port={args.master_port or _PORT}"]
     else:
@@ -120,9 +120,9 @@ def _node(args: argparse.Namespace, chosen: dict[str, list[int]], host: str, fro
         flags += [f"--log-dir={Path(args.enable_each_rank_log).absolute()}", "--redirects=3"]
     variables = {name: value for name, value in os.environ.items() if name.startswith(_FORWARDED)}
     variables["PYTHONPATH"] = os.pathsep.join(filter(None, [os.getcwd(), os.environ.get("PYTHONPATH")]))
-    variables |= {"CROSS_RANK": str(index), "CROSS_SIZE": str(len(chosen)), "LOCAL_SIZE": str(len(own))}
+    variables |= {"CROSS_RANK": str(index), "CROSS_SIZE": str(len(chosen)), "LOCAL_SIZE": str(len(host_slots))}
     if args.include or args.exclude:
-        variables[_VISIBLE] = ",".join(map(str, own))
+        variables[_VISIBLE] = ",".join(map(str, host_slots))
     script, *arguments = args.script
     command = [script] if args.no_python else [sys.executable, "-u", *["-m"] * args.module, script]
     return node.Node(flags, command, arguments, not args.no_local_rank, os.getcwd(), variables, from_files)

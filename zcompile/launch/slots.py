@@ -18,16 +18,18 @@ def choose(
         slots = {host: named.get(host, []) for host in slots}
     elif exclude:
         named = _named("--exclude", exclude, slots)
-        slots = {host: [slot for slot in own if slot not in named.get(host, [])] for host, own in slots.items()}
-    left = [(host, own) for host, own in slots.items() if own]
+        slots = {
+            host: [slot for slot in host_slots if slot not in named.get(host, [])] for host, host_slots in slots.items()
+        }
+    left = [(host, host_slots) for host, host_slots in slots.items() if host_slots]
     if not left:
         raise ConfigError("No slot is left to run on.")
     if num_nodes and num_nodes > len(left):
         raise ConfigError(f"--num_nodes is {num_nodes}, but the hosts number {len(left)}. List them in a --hostfile.")
-    for host, own in left[:num_nodes]:
-        if num_gpus and num_gpus > len(own):
-            raise ConfigError(f"--num_gpus is {num_gpus}, but {host} has only {len(own)}.")
-    return {host: own[:num_gpus] for host, own in left[:num_nodes]}
+    for host, host_slots in left[:num_nodes]:
+        if num_gpus and num_gpus > len(host_slots):
+            raise ConfigError(f"--num_gpus is {num_gpus}, but {host} has only {len(host_slots)}.")
+    return {host: host_slots[:num_gpus] for host, host_slots in left[:num_nodes]}
 
 
 def _named(flag: str, text: str, slots: dict[str, list[int]]) -> dict[str, list[int]]:
@@ -37,8 +39,8 @@ def _named(flag: str, text: str, slots: dict[str, list[int]]) -> dict[str, list[
             raise ConfigError(f"{flag} has {part!r}, which is not of the form HOST or HOST:0,1.")
         if (host := found[1]) not in slots:
             raise ConfigError(f"{flag} names {host}, which is not among the hosts.")
-        own = [int(slot) for slot in found[2].split(",")] if found[2] else slots[host]
-        if missing := [slot for slot in own if slot not in slots[host]]:
+        host_slots = [int(slot) for slot in found[2].split(",")] if found[2] else slots[host]
+        if missing := [slot for slot in host_slots if slot not in slots[host]]:
             raise ConfigError(f"{flag} names slot {missing[0]} of {host}, which has only {len(slots[host])}.")
-        named[host] = list(dict.fromkeys([*named.get(host, []), *own]))
+        named[host] = list(dict.fromkeys([*named.get(host, []), *host_slots]))
     return named

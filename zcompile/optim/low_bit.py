@@ -55,12 +55,16 @@ def unpage(optimizer: Any) -> None:
 def shard_scales(optimizer: Optimizer) -> None:
     """Shard the scales that the optimizer has created. This runs at the end of a step, in its write phase."""
     for param, state in optimizer.state.items():
-        wholes = [name for name in blockwise.SCALES if type(state.get(name)) is Tensor]
-        if wholes and covers_shard(state["state1"]) and (blocks := shard_of(param).layout.in_blocks(blockwise.BLOCK)):
+        unsharded_names = [name for name in blockwise.SCALES if type(state.get(name)) is Tensor]
+        if (
+            unsharded_names
+            and covers_shard(state["state1"])
+            and (blocks := shard_of(param).layout.in_blocks(blockwise.BLOCK))
+        ):
             like = shard_of(param)
-            for name in wholes:
-                rows = blocks.take(state[name], like.comm.shard_rank).to(like.local.device, copy=True)
-                state[name] = wrap(runtime_of(like).registry.state_like(like, rows, blocks))
+            for name in unsharded_names:
+                local = blocks.take(state[name], like.comm.shard_rank).to(like.local.device, copy=True)
+                state[name] = wrap(runtime_of(like).registry.state_like(like, local, blocks))
 
 
 # torchao. Its step compiles each update for plain tensors, so it is given a stand-in optimizer over the local shards.
@@ -72,7 +76,7 @@ def is_torchao(optimizer: Optimizer) -> bool:
 
 def stand_in_for(optimizer: Any) -> Optimizer:
     stand_in: Any = object.__new__(_stand_in_class(optimizer.__class__))
-    vars(stand_in).update(vars(optimizer), state=defaultdict(dict), _whole=optimizer)
+    vars(stand_in).update(vars(optimizer), state=defaultdict(dict), _original=optimizer)
     del stand_in.param_groups
     return stand_in
 
@@ -89,10 +93,10 @@ def _local_groups(stand_in: Any) -> list[dict[str, Any]]:
 
     A moment is a wrapper with the unsharded shape, whose inner tensors are sharded.
     """
-    optimizer = stand_in._whole
+    optimizer = stand_in._original
     groups = []
     for group in optimizer.param_groups:
-        groups.append(own := group | {"params": []})
+        groups.append(local_group := group | {"params": []})
         for param in (param for param in group["params"] if param.grad is not None):
             state = optimizer.state[param]
             local = param
@@ -107,7 +111,7 @@ def _local_groups(stand_in: Any) -> list[dict[str, Any]]:
                 local = like.local.detach()
                 local.grad = param.grad.to_local()
                 state = state | {key: _local(optimizer, like, key, state[key]) for key in keys}
-            own["params"].append(local)
+            local_group["params"].append(local)
             stand_in.state[local] = state
     return groups
 
@@ -125,31 +129,31 @@ def _as_moment(optimizer: Any, param: Tensor, key: str, value: Any) -> Tensor:
         moment = _sharded(optimizer, param, key) if quantized else torch.zeros_like(param)
         if value is not None:
             dense = value.dequantize() if hasattr(value, "codes") else value
-            rows = dense.to_local() if covers_shard(dense) else like.layout.take(dense, like.comm.shard_rank)
-            if rows.numel():
-                _local(optimizer, like, key, moment).copy_(rows.to(like.local.device))
+            local = dense.to_local() if covers_shard(dense) else like.layout.take(dense, like.comm.shard_rank)
+            if local.numel():
+                _local(optimizer, like, key, moment).copy_(local.to(like.local.device))
     return moment
 
 
 def _sharded(optimizer: Any, param: Tensor, key: str, value: Any = None) -> Tensor:
     """Return a sharded moment with this rank's part of the unsharded, quantized `value`, or with zeros."""
     like = shard_of(param)
-    whole = _template(optimizer, param, key)
+    template = _template(optimizer, param, key)
     block = optimizer._subclass_zeros(
         like.local.new_empty(optimizer.block_size), key == "exp_avg", optimizer.block_size
     )
     inner = {}
-    for name in whole.__tensor_flatten__()[0]:
-        part = getattr(whole, name)
+    for name in template.__tensor_flatten__()[0]:
+        part = getattr(template, name)
         if part.shape == getattr(block, name).shape:  # This part is a table, which has the same size for any tensor.
             inner[name] = getattr(block, name)
         else:
             layout = like.layout if part.shape == param.shape else like.layout.in_blocks(param.numel() // part.numel())
             assert layout is not None
-            rows = like.local.new_zeros(layout.local_shape(like.comm.shard_rank), dtype=part.dtype)
+            local = like.local.new_zeros(layout.local_shape(like.comm.shard_rank), dtype=part.dtype)
             if value is not None:
-                rows.copy_(layout.take(getattr(value, name), like.comm.shard_rank))
-            inner[name] = wrap(runtime_of(like).registry.state_like(like, rows, layout))
+                local.copy_(layout.take(getattr(value, name), like.comm.shard_rank))
+            inner[name] = wrap(runtime_of(like).registry.state_like(like, local, layout))
     return _wrapper(optimizer, param, key, inner)
 
 
@@ -157,8 +161,10 @@ def _local(optimizer: Any, like: Shard, key: str, moment: Any) -> Tensor:
     if covers_shard(moment):
         return moment.to_local()
     inner = {name: getattr(moment, name) for name in moment.__tensor_flatten__()[0]}
-    rows = {name: part.to_local() if covers_shard(part) else part.to(like.local.device) for name, part in inner.items()}
-    return _wrapper(optimizer, like.local, key, rows)
+    local = {
+        name: part.to_local() if covers_shard(part) else part.to(like.local.device) for name, part in inner.items()
+    }
+    return _wrapper(optimizer, like.local, key, local)
 
 
 def _wrapper(optimizer: Any, like: Tensor, key: str, inner: dict[str, Tensor]) -> Tensor:

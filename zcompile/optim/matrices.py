@@ -74,12 +74,12 @@ def matrix_shape(shape: Sequence[int]) -> torch.Size:
 def transform(shards: Sequence[Shard], function: Function) -> None:
     """Apply `function` to each matrix in place, in a write phase. All of `shards` have one dtype."""
     for comm in dict.fromkeys(shard.comm for shard in shards):
-        own = [shard for shard in shards if shard.comm is comm and shard.layout.numel]
-        runtime_of(shards[0] if not own else own[0]).agreement.barrier(
-            ("matrices", [shard.id for shard in own]), f"orthogonalizing {names(own)}"
+        on_comm = [shard for shard in shards if shard.comm is comm and shard.layout.numel]
+        runtime_of(shards[0] if not on_comm else on_comm[0]).agreement.barrier(
+            ("matrices", [shard.id for shard in on_comm]), f"orthogonalizing {names(on_comm)}"
         )
         with compat.tensors.plain_ops():
-            _transform(comm, own, function)
+            _transform(comm, on_comm, function)
 
 
 def _transform(comm: Communicator, shards: list[Shard], function: Function) -> None:
@@ -136,5 +136,5 @@ def _run_round(comm: Communicator, matrices: list[_Matrix], function: Function) 
 
 def _exchange(comm: Communicator, sent: Tensor, received: Tensor) -> Tensor:
     with logged("all_to_all", sent.nbytes):
-        comm.complete(comm.collectives.transport.all_to_all([sent], [received]), "the rows of matrices")
+        comm.complete(comm.collectives.transport.all_to_all([sent], [received]), "the shards of matrices")
     return received

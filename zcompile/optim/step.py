@@ -126,10 +126,10 @@ def _begin(runtime: Runtime, pairs: _Pairs, optimizer: Optimizer, frame: FrameTy
         runtime.detach_casts([weight.shard for weight in weights])
     # State that was loaded or made before the step is unsharded. It is sharded below, in the write phase.
     states = [state.values() for state in optimizer.state.values() if isinstance(state, dict)]
-    any_whole = any([value.ndim for state in states for value in state if type(value) is Tensor])
+    any_unsharded = any([value.ndim for state in states for value in state if type(value) is Tensor])
     whole = {
         value: weight
-        for param, weight in (pairs if any_whole else ())
+        for param, weight in (pairs if any_unsharded else ())
         for value in optimizer.state.get(param, {}).values()
         if type(value) is Tensor and value.ndim and value.shape == param.shape and not compat.tensors.is_view(value)
         if type(param) is ShardedTensor

@@ -88,8 +88,9 @@ class ShardedDTensor(DTensor):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         raise ShardingError(
-            f"{shard_of(compat.distributed.local_of(self)).name} is split by tensor parallelism, so it cannot be copied or "
-            "pickled. On all ranks, call zcompile.full_state_dict, zcompile.export or zcompile.save_checkpoint."
+            f"{shard_of(compat.distributed.local_of(self)).name} is split by tensor parallelism, so it cannot be "
+            "copied or pickled. On all ranks, call zcompile.full_state_dict, zcompile.export or "
+            "zcompile.save_checkpoint."
         )
 
     __reduce_ex__ = __deepcopy__  # type: ignore[assignment]

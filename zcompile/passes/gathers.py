@@ -35,15 +35,15 @@ def _buckets(graph: fx.Graph, found: list[fx.Node], plan: Plan) -> list[_Bucket]
     uses = [(marker, reader) for marker in found for reader in dict.fromkeys(readers(marker))]
     buckets: list[_Bucket] = []
     # This maps each gathered weight to its bucket, and to the bytes gathered up to its last use.
-    held: dict[int, tuple[_Bucket, int]] = {}
+    gathered_in: dict[int, tuple[_Bucket, int]] = {}
     cutter = Cutter(plan.buckets.nbytes, capped=True, riders=True)
     total = 0
     for marker, reader in sorted(uses, key=lambda use: (position[use[1]], use[0].args[1])):
         index = marker.args[1]
         size = nbytes(marker)
         assert isinstance(index, int)
-        if index in held and total - held[index][1] <= plan.buckets.reuse_distance:
-            bucket = held[index][0]
+        if index in gathered_in and total - gathered_in[index][1] <= plan.buckets.reuse_distance:
+            bucket = gathered_in[index][0]
         else:
             if cutter.add(size, apart=bool(buckets) and index in buckets[-1].uses):
                 buckets.append(_Bucket(reader))
@@ -51,7 +51,7 @@ def _buckets(graph: fx.Graph, found: list[fx.Node], plan: Plan) -> list[_Bucket]
             bucket.nbytes += size
             total += size
         bucket.uses.setdefault(index, []).append((marker, reader))
-        held[index] = (bucket, total)
+        gathered_in[index] = (bucket, total)
     return buckets
 
 

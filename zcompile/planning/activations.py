@@ -38,7 +38,7 @@ def with_activations(trace: Trace, modes: Mapping[int, Activations] | None) -> T
     for span in spans:
         call = span.call
         mode = call.mode if modes is None else call.under(modes)
-        saved = call.held(mode) - call.held(call.mode)
+        saved = call.saved_under(mode) - call.saved_under(call.mode)
         inputs = call.input * ((call.mode is Activations.OFFLOAD) - (mode is Activations.OFFLOAD))
         if span.resumed is None:  # Nothing says when its result was dropped.
             changes[span.stop] += max(saved + inputs, 0)
@@ -71,9 +71,6 @@ def upgrades(trace: Trace, hardware: HardwareProfile) -> list[Upgrade]:
     No block keeps its activations while another is offloaded, since an input is much smaller. No block keeps its matrix
     products while another is fully recomputed, since they take most of its memory and less of its time. Upgrades are
     ranked by time saved for each byte. Among equals, later blocks come first, since their activations are freed sooner.
-
-    Nor does one keep its products while another runs again whole: they are most of its memory, and less of its time.
-    Keeping is ranked by the time that it saves for each byte. Of equals the last come first: theirs stay shortest.
     """
     seconds = defaultdict[int, float](float)
     nbytes = defaultdict[int, int](int)

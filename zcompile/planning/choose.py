@@ -78,8 +78,8 @@ def _choose_for_weights(simulation: Simulation, room: int) -> tuple[Decisions, T
     offers = _offers(simulation)
     best, fastest = _choose_depth(simulation, offers, room)
     gradients = [offer for offer in offers if offer.keep is None and offer.weight in best.defer_reduce]
-    for held in (gradients[: len(gradients) // 2], []) if gradients else ():
-        fewer = [offer for offer in offers if offer.keep is not None] + held
+    for deferred in (gradients[: len(gradients) // 2], []) if gradients else ():
+        fewer = [offer for offer in offers if offer.keep is not None] + deferred
         decisions, timeline = _choose_depth(simulation, fewer, room)
         if timeline and fastest and timeline.seconds < _WORTH_MORE_TRAFFIC * fastest.seconds:
             best = decisions
@@ -105,16 +105,16 @@ def _offers(simulation: Simulation) -> list[_Offer]:
 
     def for_weights() -> Iterator[_Offer]:
         for weight in simulation.uses:
-            covered = set(simulation.kept(weight, least(sizes[weight].stage)[0]))
+            covered = set(simulation.retained(weight, least(sizes[weight].stage)[0]))
             for keep in (ReshardPolicy.AFTER_BACKWARD, ReshardPolicy.ON_WRITE):
-                stretches = sorted(set(simulation.kept(weight, keep)) - covered)
+                stretches = sorted(set(simulation.retained(weight, keep)) - covered)
                 if any(stop in simulation.uses[weight] for _, stop in stretches):
                     covered.update(stretches)
                     yield _Offer(weight, keep, sizes[weight].gathered, stretches)
 
     def for_gradients() -> Iterator[_Offer]:
         for weight in simulation.gradients:
-            if not least(sizes[weight].stage)[1] and (stretches := list(simulation.held(weight))):
+            if not least(sizes[weight].stage)[1] and (stretches := list(simulation.deferred(weight))):
                 yield _Offer(weight, None, sizes[weight].accumulated, stretches)
 
     ranked = []

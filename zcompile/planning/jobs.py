@@ -102,10 +102,10 @@ class Prediction:
             weight: dataclasses.replace(
                 old,
                 gathered=old.gathered
-                + (old.rows if job.offload == "parameters" or (job.offload and world == 1) else 0),
-                rows=old.rows * widening,
+                + (old.local_grad if job.offload == "parameters" or (job.offload and world == 1) else 0),
+                local_grad=old.local_grad * widening,
                 accumulated=old.accumulated * widening,
-                reduced_after_holding=old.reduced * widening,
+                reduced_after_deferring=old.reduced * widening,
                 frugal=False,
                 offloaded=bool(job.offload),
             )

@@ -51,7 +51,7 @@ def _summary(
         sizes = [getattr(trace.sizes[weight], field) for weight in weights if weight in trace.sizes]
         return f"{sum(map(bool, sizes))} ({format_bytes(sum(sizes))})"
 
-    def kept(keep: ReshardPolicy) -> str:
+    def retained(keep: ReshardPolicy) -> str:
         return total((weight for weight, chosen in decisions.reshard.items() if chosen is keep), "gathered")
 
     moved = {kind: sum(m.nbytes for m in timeline.moves if m.kind == kind) for kind in ("gather", "reduce")}
@@ -62,9 +62,9 @@ def _summary(
         "Predicted exposed communication": _ms(timeline.exposed),
         "Gathered, and reduced, in a step": f"{format_bytes(moved['gather'])}, {format_bytes(moved['reduce'])}",
         "Buckets": f"{format_bytes(trace.bucket_bytes)}, up to {decisions.prefetch_depth} in flight each way",
-        "Weights kept until backward": kept(ReshardPolicy.AFTER_BACKWARD),
-        "Weights kept until written": kept(ReshardPolicy.ON_WRITE),
-        "Gradients held under no_sync": total(decisions.defer_reduce, "accumulated"),
+        "Weights retained until backward": retained(ReshardPolicy.AFTER_BACKWARD),
+        "Weights retained until written": retained(ReshardPolicy.ON_WRITE),
+        "Gradients deferred under no_sync": total(decisions.defer_reduce, "accumulated"),
         **_blocks(trace, decisions),
         "Link": f"{format_bytes(hardware.bandwidth)}/s, latency {_ms(hardware.latency)}",
         "Device": f"{hardware.flops / 1e9:,.0f} GFLOP/s"
@@ -79,7 +79,7 @@ def _blocks(trace: Trace, decisions: Decisions) -> dict[str, str]:
     words = {Activations.KEEP: "kept", Activations.RECOMPUTE: "recomputed", Activations.OFFLOAD: "offloaded"}
     counts = [f"{modes[mode]} {word}" for mode, word in words.items()]
     if modes[Activations.SELECTIVE]:
-        counts.insert(1, f"{modes[Activations.SELECTIVE]} kept but for their products")
+        counts.insert(1, f"{modes[Activations.SELECTIVE]} kept without matrix products")
     return {"Blocks' activations": ", ".join(counts)} if calls else {}
 
 

@@ -69,7 +69,7 @@ class Simulation:
         used = (sum(trace.sizes[w].gathered for w in event.weights) * (event.kind == "use") for event in events)
         self._distance = [0, *itertools.accumulate(window_cost(nbytes, trace.bucket_bytes) for nbytes in used)]
 
-    def kept(self, weight: int, keep: ReshardPolicy) -> Iterator[Stretch]:
+    def retained(self, weight: int, keep: ReshardPolicy) -> Iterator[Stretch]:
         """Yield the stretches between uses in which the policy retains an unsharded weight.
 
         A frozen one is never written.
@@ -83,7 +83,7 @@ class Simulation:
             if keep.keeps(events[use].backward):
                 yield min(use + events[use].span + 1, following), following
 
-    def held(self, weight: int) -> Iterator[Stretch]:
+    def deferred(self, weight: int) -> Iterator[Stretch]:
         """Yield the stretches in which a weight's gradient would be deferred."""
         for made, following in itertools.pairwise([*self.gradients[weight], self._update - 1]):
             if self.trace.events[made].deferrable:
@@ -108,14 +108,14 @@ class Simulation:
         stays: dict[int, dict[int, int]] = defaultdict(dict)
         for weight, uses in self.uses.items():
             policy = decisions.reshard.get(weight, ReshardPolicy.AFTER_USE)
-            kept = {stop: start for start, stop in self.kept(weight, policy)}
+            retained = {stop: start for start, stop in self.retained(weight, policy)}
             runs: list[list[int]] = []
             for before, use in itertools.pairwise([-1, *uses]):
-                if not runs or not (use in kept or self._near(before, use, decisions)):
+                if not runs or not (use in retained or self._near(before, use, decisions)):
                     runs.append([use, 0])
                 runs[-1][1] = use + events[use].span + 1
-            runs[-1][1] = max([runs[-1][1], *kept])
-            if uses[0] in kept:  # The weight is retained from the previous step.
+            runs[-1][1] = max([runs[-1][1], *retained])
+            if uses[0] in retained:  # The weight is retained from the previous step.
                 _add(changes, 0, runs.pop(0)[1], trace.sizes[weight].gathered)
             for use, stop in runs:
                 stays[use][weight] = stop
@@ -126,8 +126,8 @@ class Simulation:
             use = uses[number]
             stops = stays[uses[number]]
             if not events[use].graph:  # An eager module's weights stay gathered until the next module is done too.
-                held = min(self._second_use_after.get(use, self._update), self._update)
-                stops = {weight: max(stop, held) for weight, stop in stops.items()}
+                deferred = min(self._second_use_after.get(use, self._update), self._update)
+                stops = {weight: max(stop, deferred) for weight, stop in stops.items()}
             if opens:
                 moves.append(Move("gather", (), 0, issued, use))
             move = moves[-1]
@@ -169,13 +169,13 @@ class Simulation:
     def _reductions(
         self, decisions: Decisions, changes: list[int], gradients: list[int], additions: list[int]
     ) -> list[Move]:
-        """Return the reductions, and add to `additions` the bytes that the device moves at each event to sum gradients."""
+        """Return the reductions, and put in `additions` the bytes that each event moves to sum gradients."""
         trace = self.trace
         moves = []
         for weight in decisions.defer_reduce.intersection(self.gradients):
-            for start, stop in self.held(weight):
+            for start, stop in self.deferred(weight):
                 _add(gradients, start, stop, trace.sizes[weight].accumulated)
-        holding: set[int] = set()
+        deferring: set[int] = set()
         for index, event in enumerate(trace.events):
             if event.kind != "gradient":
                 continue
@@ -183,14 +183,14 @@ class Simulation:
             nbytes = 0
             for weight in event.weights:
                 size = trace.sizes[weight]
-                if weight in holding:  # The new gradient is read, and the deferred one is read and written.
+                if weight in deferring:  # The new gradient is read, and the deferred one is read and written.
                     additions[index] += size.reduced + 2 * size.accumulated
                 elif weight in deferred and size.reduced < size.accumulated:  # It is widened.
                     additions[index] += size.reduced + size.accumulated
                 if weight not in deferred:
-                    nbytes += max(size.reduced, size.reduced_after_holding * (weight in holding))
-            holding.difference_update(event.weights)
-            holding.update(deferred)
+                    nbytes += max(size.reduced, size.reduced_after_deferring * (weight in deferring))
+            deferring.difference_update(event.weights)
+            deferring.update(deferred)
             if sent := tuple(weight for weight in event.weights if weight not in deferred):
                 moves.append(Move("reduce", sent, nbytes, index, self._update))
         summed: set[int] = set()
@@ -202,8 +202,10 @@ class Simulation:
             for weight in move.weights:  # A weight's first sum becomes its gradient, which the update counts.
                 passing = weight in summed or trace.sizes[weight].offloaded
                 total, stop = (changes, move.needed + 1) if passing else (gradients, self._update)
-                _add(total, move.issued, stop, trace.sizes[weight].rows)
-            additions[move.issued] += sum(3 * trace.sizes[weight].rows for weight in summed.intersection(move.weights))
+                _add(total, move.issued, stop, trace.sizes[weight].local_grad)
+            additions[move.issued] += sum(
+                3 * trace.sizes[weight].local_grad for weight in summed.intersection(move.weights)
+            )
             summed.update(move.weights)
         return moves
 

@@ -72,7 +72,7 @@ class BlockCall:
         else:
             self.product_flops += flops
 
-    def held(self, mode: Activations) -> int:
+    def saved_under(self, mode: Activations) -> int:
         """Return how many bytes of `saved` stay in memory until the backward pass under `mode`."""
         return {Activations.KEEP: self.saved, Activations.SELECTIVE: self.saved - self.products}.get(mode, 0)
 
@@ -81,7 +81,7 @@ class BlockCall:
 
 
 def least(stage: int) -> tuple[ReshardPolicy, bool]:
-    """Return the least that a ZeRO stage requires: how long a weight is retained, and whether its gradient is deferred."""
+    """Return the least that a ZeRO stage requires: a reshard policy, and whether gradients are deferred."""
     return ReshardPolicy.ON_WRITE if stage < 3 else ReshardPolicy.AFTER_USE, stage < 2
 
 
@@ -93,13 +93,13 @@ class Sizes:
     gathered: int  # This is the unsharded weight, or 0 if it is read in place.
     reduced: int
     accumulated: int  # This is the unsharded gradient while it is deferred.
-    rows: int  # This is the local shard of the gradient.
+    local_grad: int  # This is the local shard of the gradient.
     stage: int = 3
     frugal: bool = False  # This is set if the weight's model asks for no more memory than its stage needs.
     offloaded: bool = False  # This is set if the gradient's shard leaves the device once it is summed.
     copied: int = 0  # This is the buffer that the gradient is packed into, if it cannot be sent in place.
     landing: int = 0  # This is the receive buffer that the transport needs besides the sum.
-    reduced_after_holding: int = 0  # A deferred gradient has the weight's dtype, so it may be larger than `reduced`.
+    reduced_after_deferring: int = 0  # A deferred gradient has the weight's dtype, so it may be larger than `reduced`.
 
 
 class GraphInfo(NamedTuple):

@@ -98,7 +98,7 @@ class Budget:
         return min([*limits, *([int(memory.capacity * _DEVICE_SHARE)] if memory else [])], default=None)
 
     def has_spare(self, model: ModelState, nbytes: int) -> bool:
-        """Say whether the rank may hold `nbytes` beside its plan, so that code which needs unsharded tensors can run."""
+        """Say whether the rank may hold `nbytes` beyond its plan, for code that needs unsharded tensors."""
         limit = self.limit_for([model])
         if limit is None and model.options.memory_budget == "auto":
             limit = psutil.virtual_memory().total // self._comm.topology.per_host
@@ -278,9 +278,11 @@ class Budget:
         # between steps always shows.
         untracked = memory.allocated - max(self._recorder.live, self._recorder.last_live)
         if untracked > self._unseen:
-            kept = sum([c.tensor.nbytes for w in self._params.values() if (c := w.shard.copies.get("retained"))])
-            held = sum([s.local_grad.nbytes for s in self._registry.grads.local.values() if s.local_grad is not None])
-            self._unseen = max(self._unseen, untracked - kept - held)
+            retained = sum([c.tensor.nbytes for w in self._params.values() if (c := w.shard.copies.get("retained"))])
+            deferred = sum(
+                [s.local_grad.nbytes for s in self._registry.grads.local.values() if s.local_grad is not None]
+            )
+            self._unseen = max(self._unseen, untracked - retained - deferred)
 
     def _has_new_sizes(self) -> bool:
         """Say whether a weight has outgrown the plan, as when training leaves autocast."""
@@ -339,7 +341,9 @@ class Budget:
         }
         first = next((index for index, event in enumerate(passes) if event.kind == "gradient"), len(passes))
         accumulates = any(not event.backward for event in passes[first:])
-        self._accumulation = 0 if accumulates else sum(trace.sizes[weight].rows for weight in simulation.gradients)
+        self._accumulation = (
+            0 if accumulates else sum(trace.sizes[weight].local_grad for weight in simulation.gradients)
+        )
         self._planned = signature(trace.events)
         return slack
 

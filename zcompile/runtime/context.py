@@ -228,8 +228,8 @@ class Runtime:
         """Plan the next step, after an optimizer has updated `weights`."""
         self._access.after_step(weights)
         self.agreement.next_step()
-        # A job that trains on a stream of its own should not stay a guest of the first stream for ever.
-        if self.comm.compute.has_guest() and not self._sync.in_flight and not compat.autograd.in_backward():
+        # If a job trains on another stream, that one becomes the compute stream.
+        if self.comm.compute.is_on_other_stream() and not self._sync.in_flight and not compat.autograd.in_backward():
             for weight in self.registry.params.values():
                 weight.shard.drop_copies()
             self.comm.compute.move_here()

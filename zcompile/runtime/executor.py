@@ -147,7 +147,7 @@ class GraphExecutor:
         return reduced
 
     def _find_plan(self, serials: Ids) -> GraphPlan:
-        """Find out which weights are here already, and look up the plan for that. Only the training thread prefetches."""
+        """Find the resident weights, and look up the plan for them. Only the training thread prefetches."""
         prefetcher = self._parts.prefetcher
         uses = [tuple([self._weights[index].id for index in indices]) for indices in self._schedule.uses]
         outlook = prefetcher.announce(uses, self._backward) if self._trains else b""

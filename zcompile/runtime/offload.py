@@ -33,13 +33,13 @@ class Offload:
     def on_device(self, shards: Sequence[Shard], dtypes: Sequence[torch.dtype]) -> list[Tensor]:
         """Return each local shard on the device. They are safe to read after the event `uploaded`."""
         streams = self._comm.streams
-        rows = [
+        local = [
             shard.cached("on_device", dtype) if shard.on_host else shard.local for shard, dtype in zip(shards, dtypes)
         ]
         fresh = {
             index: torch.empty_like(shard.local, dtype=dtype, device=self._comm.device)
             for index, (shard, dtype) in enumerate(zip(shards, dtypes))
-            if rows[index] is None
+            if local[index] is None
         }
         if fresh:
             sources = {index: self._on_host(shards[index], copy.dtype) for index, copy in fresh.items()}
@@ -56,7 +56,7 @@ class Offload:
             if weight.model.options.offload == "optimizer" and copy.dtype == weight.wire_dtype:
                 shards[index].cache("on_device", copy)
                 self._track(copy)
-        return [fresh[index] if known is None else known for index, known in enumerate(rows)]
+        return [fresh[index] if known is None else known for index, known in enumerate(local)]
 
     def _on_host(self, shard: Shard, dtype: torch.dtype) -> Tensor:
         """Return the local shard in `dtype`, pinned.
@@ -65,12 +65,12 @@ class Offload:
         """
         if dtype == shard.local.dtype:
             return shard.local
-        if (rows := shard.cached("narrowed", dtype)) is None:
-            rows = self._comm.streams.pinned(shard.local.shape, dtype).copy_(shard.local)
+        if (local := shard.cached("narrowed", dtype)) is None:
+            local = self._comm.streams.pinned(shard.local.shape, dtype).copy_(shard.local)
             # Such shards are uploaded for every gather.
             if shard.weight and shard.weight.model.options.offload == "parameters":
-                shard.cache("narrowed", rows)
-        return rows
+                shard.cache("narrowed", local)
+        return local
 
     def before_writes(self) -> None:
         """Wait for the uploads, since the host must not change shards that are still on their way up."""
@@ -78,21 +78,21 @@ class Offload:
             self._comm.streams.hold_host(self.uploaded)
             self.uploaded = None
 
-    def download(self, rows: list[Tensor], deliver: Deliver) -> None:
-        """Start copying `rows` to the host, and later pass the copies to `deliver`.
+    def download(self, local: list[Tensor], deliver: Deliver) -> None:
+        """Start copying `local` to the host, and later pass the copies to `deliver`.
 
         The host waits only for the previous bucket.
         """
         streams = self._comm.streams
-        copies = [streams.pinned(part.shape, part.dtype) for part in rows]
+        copies = [streams.pinned(part.shape, part.dtype) for part in local]
         ready = streams.record()
-        with logged("download", sum(part.nbytes for part in rows)), streams.on("download"):
+        with logged("download", sum(part.nbytes for part in local)), streams.on("download"):
             streams.wait(ready)
-            for copy, part in zip(copies, rows):
+            for copy, part in zip(copies, local):
                 copy.copy_(part, non_blocking=True)
             done = streams.record()
 
-        def finish(held: object = rows) -> None:
+        def finish(keep_alive: object = local) -> None:
             with logged("download", count=0):
                 streams.hold_host(done)
             deliver(copies)
@@ -157,7 +157,7 @@ class Parked:
     __del__ = leave
 
     def prefetch(self) -> Tensor:
-        if self._compute.has_guest():
+        if self._compute.is_on_other_stream():
             return self._compute.run(self.prefetch)
         if self._on_device is None:
             self._track(flat := torch.empty(self._on_host.shape, dtype=self._on_host.dtype, device=self._device))

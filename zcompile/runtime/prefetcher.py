@@ -53,7 +53,7 @@ class Prefetcher:
 
     def read(self, shard: Shard, dtype: torch.dtype, for_compute: bool = True) -> Tensor:
         """Return the unsharded value, contiguous. Others may share it, so the caller must not write to it."""
-        if self._compute.has_guest():
+        if self._compute.is_on_other_stream():
             return self._compute.call(self.read, shard, dtype, for_compute)
         weight = shard.weight
         if weight and weight.quantizer and not (for_compute or weight.pin_count):
@@ -88,7 +88,7 @@ class Prefetcher:
         return shard.retained(dtype)
 
     def expect_dtype(self, weight: ShardedParam, read: torch.dtype) -> None:
-        """Note that a module or a graph is about to read `weight` in the dtype `read`. Later prefetches assume so too."""
+        """Note that a module or graph is about to read `weight` in the dtype `read`. Later prefetches use it too."""
         dtype = weight.wire_dtype_for(read)
         if dtype == weight.wire_dtype or self._phases.off_training_thread:
             return
@@ -193,7 +193,7 @@ class Prefetcher:
             self.prefetched[weight.id] = Prefetched(unsharded)
 
     def drop(self, ids: Sequence[int]) -> None:
-        if ids and self._compute.has_guest():
+        if ids and self._compute.is_on_other_stream():
             return self._compute.run(self.drop, ids)
         for number in ids:
             self.prefetched[number].wait()  # A transfer's buffers must outlive it.

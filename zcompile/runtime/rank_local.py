@@ -86,7 +86,7 @@ class RankLocalValues:
         self._agreement.needs_reconciling = True
 
     def reconcile(self) -> None:
-        """All ranks call this straight after a barrier, if any of them has called `replace_alone` since the last one."""
+        """Publish replaced values. All ranks call this after a barrier, if any has called `replace_alone`."""
         weights = [weight.id for shard in self._unreconciled if (weight := shard.weight)]
         grads = [weight.id for shard in self._unreconciled if (weight := shard.parameter) and shard is weight.grad]
         self._unreconciled.clear()
@@ -100,7 +100,7 @@ class RankLocalValues:
                 self.replace({shard: common if shard.rank_local is None else shard.rank_local})
 
     def before_step(self, weights: Iterable[ShardedParam]) -> None:
-        """Merge the values in a step's write phase. The optimizer updates only local shards, so the owners' values win."""
+        """Merge the values in a step's write phase. The optimizer updates local shards, so owners' values win."""
         self.step_operands = []
         if not self._unsharder.has_rank_local_values:
             return

@@ -85,9 +85,9 @@ class Recorder:
             for tensor in saved:
                 self.track(tensor)
 
-    def track_gradient(self, rows: Tensor) -> None:
+    def track_gradient(self, local: Tensor) -> None:
         if self._followed is None:
-            self.track(rows)
+            self.track(local)
 
     def before_graph(self, inputs: Sequence[Any]) -> None:
         self.track_saved(inputs)
@@ -282,7 +282,7 @@ class Recorder:
     # The end of a step
 
     def begin_update(self, weights: Iterable[ShardedParam]) -> None:
-        traffic = 8 * sum([(weight.sizes or _sizes(weight)).rows for weight in weights if weight.grad])
+        traffic = 8 * sum([(weight.sizes or _sizes(weight)).local_grad for weight in weights if weight.grad])
         if self._before_update is None:  # Several optimizers make one update.
             self.events.append(Event("update", memory=self.live))
             self._before_update = self.live
@@ -338,12 +338,12 @@ def _sizes(weight: ShardedParam) -> Sizes:
         gathered=0 if weight.in_place else (padded + uploaded) * weight.wire_dtype.itemsize,
         reduced=reduced,
         accumulated=layout.numel * weight.grad_dtype.itemsize,
-        rows=layout.chunk * local.itemsize,
+        local_grad=layout.chunk * local.itemsize,
         stage=weight.model.options.stage,
         frugal=weight.model.budget == "min",
         offloaded=weight.shard.on_host,
         copied=reduced * (padded > layout.numel or reduced < PACK_BELOW_BYTES),
         landing=round(reduced * route.copies),
-        reduced_after_holding=padded * weight.gradient_route(weight.grad_dtype)[0].itemsize,
+        reduced_after_deferring=padded * weight.gradient_route(weight.grad_dtype)[0].itemsize,
     )
     return weight.sizes

@@ -90,7 +90,7 @@ class Unsharder:
         return shard.shared.unsharded(counted=not weight.pin_count)
 
     def await_writes(self, what: str) -> None:
-        """Wait before a read in shared memory, because peers may still be in the write phase that this rank has left."""
+        """Wait before a read in shared memory, since peers may still be in a write phase that this rank left."""
         version = self._phases.version
         if self._agreement.met_at < version:
             if not self._agreement.try_agree("read in place", f"reading {what}").lockstep:

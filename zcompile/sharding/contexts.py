@@ -123,6 +123,6 @@ def _retain_unsharded(weights: list[ShardedParam]) -> None:
             if any(shard.shared for shard in shards):
                 runtime.await_writes(names(shards))
             lacking = [s for s in shards if not s.in_place and s.retained(s.local.dtype) is None]
-            wholes = runtime.start_gather(lacking).wait() if lacking else []
-        for shard, whole in zip(lacking, wholes):
+            gathered = runtime.start_gather(lacking).wait() if lacking else []
+        for shard, whole in zip(lacking, gathered):
             shard.retain(whole)

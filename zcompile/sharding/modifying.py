@@ -1,4 +1,4 @@
-"""This module provides a block in which parameters are plain, rank-local tensors, and one rank's values win at its end."""
+"""This module provides a block in which parameters are plain, rank-local tensors, until one rank's values win."""
 
 from __future__ import annotations
 

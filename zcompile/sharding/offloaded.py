@@ -37,7 +37,7 @@ def offloaded(model: nn.Module, optimizer: Optimizer | Sequence[Optimizer] | Non
         RankMismatchError: Other ranks are doing something else.
     """
     optimizers = [] if optimizer is None else list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
-    if wrong := [own for own in optimizers if not isinstance(own, Optimizer)]:
+    if wrong := [each for each in optimizers if not isinstance(each, Optimizer)]:
         raise TypeError(f"optimizer takes a torch.optim.Optimizer or a list of them, not {type(wrong[0]).__name__}.")
     with on_host(model, optimizers):
         yield
@@ -82,7 +82,7 @@ def _weights(runtime: Runtime, model: nn.Module) -> list[ShardedParam]:
 def _shards(
     runtime: Runtime, model: nn.Module, optimizers: list[Optimizer], weights: bool, gradients: bool
 ) -> list[Shard]:
-    values: list[Any] = compat.tensors.flatten([list(own.state.values()) for own in optimizers])[0]
+    values: list[Any] = compat.tensors.flatten([list(each.state.values()) for each in optimizers])[0]
     values += [getattr(v, name) for v in values if hasattr(v, "codes") for name in v.__tensor_flatten__()[0]]
     shards = [weight.shard for weight in _weights(runtime, model) if weights]
     shards += [weight.grad for weight in _weights(runtime, model) if gradients and weight.grad]
@@ -95,7 +95,7 @@ class _Mirror:
 
     def __init__(self, runtime: Runtime, storage: torch.UntypedStorage) -> None:
         self.storage = storage
-        self.rows = dict[Shard, Tensor]()
+        self.device_shards = dict[Shard, Tensor]()
         self.host = runtime.comm.streams.pinned([storage.nbytes()], torch.uint8)
         self.host.copy_(self.on_device(), non_blocking=True)
 
@@ -111,8 +111,10 @@ def _to_host(runtime: Runtime, shards: list[Shard]) -> list[_Mirror]:
     others = [weight.grad for weight in runtime.registry.params.values() if weight.grad]
     for shard in dict.fromkeys([*shards, *others]):
         if mirror := mirrors.get(id(shard.local.untyped_storage())):
-            rows = mirror.rows[shard] = shard.local
-            on_host = mirror.host.view(rows.dtype).as_strided(rows.shape, rows.stride(), rows.storage_offset())
+            device_shards = mirror.device_shards[shard] = shard.local
+            on_host = mirror.host.view(device_shards.dtype).as_strided(
+                device_shards.shape, device_shards.stride(), device_shards.storage_offset()
+            )
             _move(runtime, shard, on_host, True)
         elif not shard.local.numel() and shard in shards:
             _move(runtime, shard, shard.local.cpu(), True)
@@ -122,17 +124,17 @@ def _to_host(runtime: Runtime, shards: list[Shard]) -> list[_Mirror]:
 
 
 def _to_device(runtime: Runtime, mirrors: list[_Mirror], others: list[Shard]) -> None:
-    """Move the mirrored shards back, and also `others`, which have no mirror because they were made inside the block."""
+    """Move the mirrored shards back, and also `others`, which were made inside the block and have no mirror."""
     with compat.tensors.plain_ops():
         runtime.offload.before_writes()
         for mirror in mirrors:
             mirror.storage.resize_(mirror.host.nbytes)
             mirror.on_device().copy_(mirror.host, non_blocking=True)
-        moves = {shard: rows for mirror in mirrors for shard, rows in mirror.rows.items()}
+        moves = {shard: device_shards for mirror in mirrors for shard, device_shards in mirror.device_shards.items()}
         moves |= {shard: shard.local.to(runtime.comm.device) for shard in others if shard not in moves}
         runtime.comm.streams.synchronize()  # The thread that serves peers reads on a stream of its own.
-        for shard, rows in moves.items():
-            _move(runtime, shard, rows, False)
+        for shard, device_shards in moves.items():
+            _move(runtime, shard, device_shards, False)
 
 
 def _move(runtime: Runtime, shard: Shard, local: Tensor, on_host: bool) -> None:

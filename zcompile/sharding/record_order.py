@@ -1,4 +1,4 @@
-"""This module implements records the order in which modules use their parameters, so that the eager path can prefetch."""
+"""This module records the order in which modules use their parameters, so that the eager path can prefetch."""
 
 from __future__ import annotations
 

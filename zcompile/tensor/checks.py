@@ -32,9 +32,9 @@ def check_collective(runtime: Runtime, name: str, shards: list[Shard]) -> None:
     marks = [[(shard.writes, shard.edits) for shard in shards], runtime.rank_local.step_operands]
     if not runtime.agreement.all_equal(as_numbers(marks), f"applying {name} to {names(shards)}"):
         raise ShardingError(
-            f"The ranks wrote different values to {names(shards)}, and each kept only its own rows, so {name} cannot "
-            "combine them. Combine the values first, and then write the result. In an optimizer's step, let every "
-            "rank update every parameter."
+            f"The ranks wrote different values to {names(shards)}, and each kept only its local shard, so {name} "
+            "cannot combine them. Combine the values first, and then write the result. In an optimizer's step, let "
+            "every rank update every parameter."
         )
 
 

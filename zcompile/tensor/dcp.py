@@ -26,19 +26,19 @@ def local_part(tensor: Tensor) -> LocalPart:
         return LocalPart({(0,) * tensor.ndim: tensor.detach()}, tensor.shape)
     if not covers_shard(tensor):
         return local_part(tensor.detach().full_tensor())  # type: ignore[attr-defined]
-    rows = tensor.to_local()
+    local = tensor.to_local()
     shard = shard_of(tensor)
     if shard.reads_rank_local:
         warnings.warn(f"{shard.name} differs by rank. Each row is saved as its owner has it.", stacklevel=2)
     if not tensor.numel():  # Only the first rank says that an empty tensor exists.
         return LocalPart(
-            {} if shard.comm.shard_rank else {(0,) * tensor.ndim: rows.new_empty(tensor.shape)}, tensor.shape
+            {} if shard.comm.shard_rank else {(0,) * tensor.ndim: local.new_empty(tensor.shape)}, tensor.shape
         )
     blocks = {}
-    row = rows.shape[1:]
+    row = local.shape[1:]
     for box in shard.layout.boxes(shard.comm.shard_rank):
         sizes = [span.stop - span.start for span in box]
-        block, rows = rows.tensor_split([math.prod(sizes)])
+        block, local = local.tensor_split([math.prod(sizes)])
         blocks[(*(span.start for span in box), *[0] * len(row))] = block.view((*sizes, *row))
     return LocalPart(blocks, tensor.shape)
 
@@ -60,16 +60,16 @@ def note_loaded(shard: Shard) -> None:
     shard.set_consistency(Consistency.SAME)
 
 
-def write_rows(tensor: Tensor, rows: Tensor) -> None:
-    """Replace the local shard of `tensor` with `rows`. All ranks call this together."""
+def write_local_shard(tensor: Tensor, values: Tensor) -> None:
+    """Replace the local shard of `tensor` with `values`. All ranks call this together."""
     shard = shard_of(tensor)
     local = inner_of(tensor).to_local()
     with (
-        runtime_of(shard).writing(("set", shard.id), f"setting the rows of {shard.name}", [shard]),
+        runtime_of(shard).writing(("set", shard.id), f"setting the local shard of {shard.name}", [shard]),
         compat.tensors.plain_ops(),
     ):
         note_loaded(shard)
-        local.copy_(rows)
+        local.copy_(values)
 
 
 def write_items(tensor: Tensor, key: str) -> list[Any]:

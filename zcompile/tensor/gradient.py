@@ -21,7 +21,7 @@ from zcompile.tensor.subclass import ShardedTensor
 
 
 def take_gradients(param: Tensor) -> None:
-    """Add the hook that takes each gradient, after autograd has accumulated it and has run the user's hooks, as in DDP."""
+    """Add the hook that takes each gradient. As in DDP, it runs after accumulation and after the user's hooks."""
     compat.tensors.run_last_after_accumulation(param, take_gradient_now)
 
 

@@ -28,12 +28,12 @@ def shard_from(
     """
     with compat.tensors.plain_ops():
         if covers_shard(value) and shard_of(value).comm is runtime.comm and not shard_of(value).layout.run:
-            rows = shard_of(value).local
+            source = shard_of(value).local
         else:
             unsharded = value.full_tensor() if isinstance(value, ShardedTensor) else value.detach()
-            rows = Layout(tuple(value.shape), runtime.comm.world).take(unsharded, runtime.comm.shard_rank)
-        local = home.rows(runtime.comm.shard_rank) if home else empty_rows(runtime, rows, rows.dtype, on_host)
-        filled = meta_init.mark(local) if rows.is_meta and not local.is_meta else local.copy_(rows)
+            source = Layout(tuple(value.shape), runtime.comm.world).take(unsharded, runtime.comm.shard_rank)
+        local = home.rows(runtime.comm.shard_rank) if home else empty_shard(runtime, source, source.dtype, on_host)
+        filled = meta_init.mark(local) if source.is_meta and not local.is_meta else local.copy_(source)
         shard = runtime.registry.new_shard(
             name, filled, value.shape, dense_stride(value if like is None else like), on_host
         )
@@ -41,7 +41,7 @@ def shard_from(
         return shard
 
 
-def empty_rows(runtime: Runtime, like: Tensor, dtype: torch.dtype, on_host: bool) -> Tensor:
+def empty_shard(runtime: Runtime, like: Tensor, dtype: torch.dtype, on_host: bool) -> Tensor:
     return (
         runtime.comm.streams.pinned(like.shape, dtype)
         if on_host

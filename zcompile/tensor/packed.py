@@ -53,7 +53,7 @@ def with_parts(param: Any, values: dict[str, Tensor], data: Tensor | None = None
 
 
 class _Sharded4bit(ShardedTensor):
-    """A 4-bit weight has this class and the library's, so that code which asks does not take packed bytes for weights."""
+    """A 4-bit weight has this class and the library's, so that other code does not take its bytes for values."""
 
     _plain_class: type
 

@@ -20,7 +20,7 @@ from zcompile.runtime.state import Consistency, ModelState, ParamGroup, Shard, S
 from zcompile.tensor import checks, packed, sources, write
 from zcompile.tensor.extension import inner_of
 from zcompile.tensor.gradient import take_gradients
-from zcompile.tensor.making import empty_rows, same_or_new_shard, shard_from
+from zcompile.tensor.making import empty_shard, same_or_new_shard, shard_from
 from zcompile.tensor.subclass import ShardedTensor, covers_shard, shard_of, wrap
 
 
@@ -46,7 +46,7 @@ def point_at(param: Tensor, weight: ShardedParam) -> None:
 
 @uninterrupted
 def set_data(tensor: ShardedTensor, value: Tensor) -> None:
-    """Assign `.data`. As with a plain tensor, `tensor` gets new storage, and its earlier aliases keep the old values."""
+    """Assign `.data`. As with a plain tensor, `tensor` gets new storage, and earlier aliases keep the old values."""
     old = shard_of(tensor)
     runtime = runtime_of(old)
     if covers_shard(value) and covers_shard(tensor) and shard_of(value) is old:
@@ -162,8 +162,8 @@ def convert(outer: Tensor, change: Callable[[Tensor], Tensor]) -> None:
 
 
 def _converted(old: Shard, dtype: torch.dtype, stride: tuple[int, ...]) -> Shard:
-    rows = empty_rows(runtime_of(old), old.local, dtype, old.on_host).copy_(old.local)
-    return runtime_of(old).registry.new_shard(old.name, rows, old.layout.shape, stride, old.on_host)
+    local = empty_shard(runtime_of(old), old.local, dtype, old.on_host).copy_(old.local)
+    return runtime_of(old).registry.new_shard(old.name, local, old.layout.shape, stride, old.on_host)
 
 
 def _copy_rank_local_value(old: Shard, new: Shard | None) -> None:
@@ -175,7 +175,7 @@ def _copy_rank_local_value(old: Shard, new: Shard | None) -> None:
 def _cannot_move(name: str, runtime: Runtime, device: torch.device) -> ShardingError:
     return ShardingError(
         f"{name} is sharded on {runtime.comm.device} and cannot move to {device}. "
-        "For a whole copy elsewhere, use param.full_tensor().to(device)."
+        "For an unsharded copy elsewhere, use param.full_tensor().to(device)."
     )
 
 

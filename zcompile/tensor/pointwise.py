@@ -28,7 +28,7 @@ from zcompile.tensor.subclass import ShardedTensor, covers_shard, shard_of, wrap
 
 
 def in_phase(call: Call) -> Any:
-    """Run a pointwise operator that writes nothing. Its result stays sharded only in a write phase, outside autograd."""
+    """Run a pointwise operator that writes nothing. Its result is sharded only in a write phase, without grad."""
     if not runtime_of(call.shards[0]).write_phase or call.kwargs.get("device") not in (None, call.sharded[0].device):
         return NotImplemented
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in call.sharded):

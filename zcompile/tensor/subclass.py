@@ -101,7 +101,7 @@ class ShardedTensor(Tensor):
 
     @compiler.disable
     def full_tensor(self) -> Tensor:
-        """Return the whole value, as a plain tensor of its own.
+        """Return the unsharded value, as a new plain tensor.
 
         Any rank may call this alone, and gradients flow through.
         """
@@ -119,7 +119,7 @@ class ShardedTensor(Tensor):
         return shard_of(self).local.detach()
 
     def _get_grad(self) -> Tensor | None:
-        """Return `.grad`. Clipping and the optimizer read each one many times, so a current average is returned here."""
+        """Return `.grad`. Clipping and optimizers read it many times, so a current average is returned directly."""
         weight = self._weight
         if weight is not None and (state := weight.grad_state).average is _VALID and not state.table.dirty:  # noqa: SIM102
             if state.model.averages > 1 and compat.dynamo.outside_dynamo_and_backward():

@@ -127,7 +127,7 @@ class Narrowing:
 
 
 def _narrowable(root: nn.Module, dtype: torch.dtype) -> list[tuple[dict[str, Any], str, Tensor, Any]]:
-    """Return each place that holds a master of another dtype: its module's table, its name, the master and its state."""
+    """Return each place that holds a master of another dtype: the module's table, name, master and state."""
     found = []
     pending = [root]
     while pending:

@@ -18,12 +18,12 @@ Table = dict[Any, Any]
 
 
 class Snapshot:
-    """A snapshot holds what a module's code reads beside its inputs: attributes, buffers, hooks and random generators."""
+    """A snapshot holds what a module reads besides its inputs: attributes, buffers, hooks and generators."""
 
     def __init__(
         self, tables: compat.modules.ModuleTables, device: torch.device, arguments: Iterable[Any] = ()
     ) -> None:
-        """Take a snapshot, which also covers the objects that the attributes and the call's other `arguments` lead to."""
+        """Take a snapshot, which also covers the objects that attributes and the call's `arguments` refer to."""
         self._state_count = len(tables.state)
         self._reachable = Reachable(tables.state, [*arguments, *generators(device)])
         self._tables = [*tables.all, *self._reachable.dicts]

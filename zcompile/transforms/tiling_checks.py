@@ -25,7 +25,7 @@ _TRIED_TOKENS = 32
 
 
 def switches(module: nn.Module) -> Tensor:
-    """Return a digest of what steers a module beside its parameters: `training`, the active adapter, buffers and so on."""
+    """Return a digest of what steers a module besides its parameters, such as `training`, adapters and buffers."""
 
     def mark(value: Any) -> Any:
         if isinstance(value, Tensor):

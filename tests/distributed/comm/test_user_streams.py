@@ -75,7 +75,7 @@ def test_a_job_that_trains_on_another_stream_moves_the_runtime_there():
         simulator.wait(sharded)
         optimizer, guests = torch.optim.SGD(model.parameters()), []
         for _ in range(3):
-            guests.append(weight_of(model.linear.weight).comm.compute.has_guest())
+            guests.append(weight_of(model.linear.weight).comm.compute.is_on_other_stream())
             model(torch.ones(WIDTH)).sum().backward()
             optimizer.step()
             optimizer.zero_grad(set_to_none=False)

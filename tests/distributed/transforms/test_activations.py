@@ -385,7 +385,7 @@ def test_between_the_budgets_of_keeping_and_recomputing_the_plan_drops_only_prod
     budget = train("1GiB")[0] // 2**20 * 2**20 * 9 // 10  # The same on all ranks.
     forget_models()
     peak, runs, report = train(budget)
-    assert peak <= budget and not runs and "kept but for their products" in report
+    assert peak <= budget and not runs and "kept without matrix products" in report
 
 
 class Centered(Gated):

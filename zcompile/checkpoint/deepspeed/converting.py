@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from zcompile import compat
 from zcompile.checkpoint.deepspeed.files import Files, Inert
-from zcompile.checkpoint.deepspeed.layouts import MASTER, Contents, Spread, whole
+from zcompile.checkpoint.deepspeed.layouts import MASTER, Contents, Spread, unpartitioned
 from zcompile.checkpoint.group import CheckpointGroup
 from zcompile.checkpoint.index import Checkpoint
 from zcompile.compat.storage import Stored
@@ -60,7 +60,9 @@ class _Converted(Checkpoint):
         masters = {k: v[MASTER] for k, v in contents.trained.items()}
         tensors = {key: value for key, value in state.items() if isinstance(value, Tensor)}
         hollow = {key for key, value in tensors.items() if contents.partitioned and not value.numel()} - buffers
-        model = {key: whole(value) if key in tensors else value for key, value in state.items() if key not in hollow}
+        model = {
+            key: unpartitioned(value) if key in tensors else value for key, value in state.items() if key not in hollow
+        }
         model = _plain_keys(model | contents.frozen | masters)
         shared = (set(map(compat.dynamo.plain_key, hollow)) & ties.keys()) - model.keys()
         tied = {key: ties[key] for key in shared} | {
@@ -118,16 +120,16 @@ class _Converted(Checkpoint):
             group | {"params": set(map(compat.dynamo.plain_key, group["params"]))} for group in self._contents.groups
         ]
         merged = []
-        for own, params in zip(optimizer.param_groups, groups):
+        for ours, params in zip(optimizer.param_groups, groups):
             trained = {name for name, param in params.items() if param.requires_grad or name in self._states}
             theirs: dict[str, Any] = next(
-                (group for group in saved if group["params"] & trained), own | {"params": set()}
+                (group for group in saved if group["params"] & trained), ours | {"params": set()}
             )
             if odd := sorted(theirs["params"] ^ trained):
                 raise CheckpointError(
                     f"The optimizer's parameter groups are not those of {self.path}: they differ in {odd[0]}."
                 )
-            if _TELLING & (theirs.keys() ^ own.keys()) or "use_muon" in theirs:
+            if _TELLING & (theirs.keys() ^ ours.keys()) or "use_muon" in theirs:
                 raise CheckpointError(
                     f"{self.path} does not hold a state that {type(optimizer).__name__} can take: its groups have "
                     f"{', '.join(sorted(theirs.keys() - {'params'}))}."
@@ -135,7 +137,7 @@ class _Converted(Checkpoint):
             if not theirs.get("bias_correction", True):
                 raise CheckpointError(f"{self.path} was trained without bias_correction, which cannot be turned off.")
             settings = {key: value for key, value in theirs.items() if key not in _NOT_SETTINGS}
-            merged.append(own | settings | {"params": list(params)})
+            merged.append(ours | settings | {"params": list(params)})
         if lost := sorted(self._states.keys() - {name for params in groups for name in params}):
             raise CheckpointError(f"The optimizer lacks {lost[0]}, which has state in {self.path}.")
         sharded = {

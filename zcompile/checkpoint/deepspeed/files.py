@@ -30,7 +30,7 @@ def latest_tag(place: Path, universal: bool = False) -> str | None:
 
     A converted checkpoint has a separate pointer file, which is used if `universal` is set or it is the only one.
 
-    Once the job has saved a checkpoint of ours, that is the newer.
+    If the job has since saved a zcompile checkpoint, that one is the newest.
     """
     latest = _pointed_to(place / "latest")
     if latest is None or (universal and not candidates(place / latest)):
@@ -76,7 +76,7 @@ class Files:
 
     def unreadable(self, cause: str) -> CheckpointError:
         return CheckpointError(
-            f"{self.folder} cannot be read, because {cause}. Save the whole weights with DeepSpeed, and load those."
+            f"{self.folder} cannot be read, because {cause}. Save unsharded weights with DeepSpeed, and load those."
         )
 
     def require(self, name: str) -> Path:

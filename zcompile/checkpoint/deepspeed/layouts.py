@@ -48,7 +48,7 @@ class Spread(NamedTuple):
         return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
 
 
-def whole(tensor: Tensor) -> Spread:
+def unpartitioned(tensor: Tensor) -> Spread:
     return Spread(tensor.shape, tensor.dtype, lambda _: tensor.detach(), tensor.numel())
 
 

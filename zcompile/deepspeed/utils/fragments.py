@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from zcompile.tensor.dcp import write_rows
+from zcompile.tensor.dcp import write_local_shard
 from zcompile.tensor.extension import inner_of
 from zcompile.tensor.subclass import has_local_shard
 
@@ -82,12 +82,12 @@ def _full(tensor: Tensor | None) -> Tensor | None:
     return tensor.full_tensor().float() if hasattr(tensor, "full_tensor") else tensor.to(torch.float32, copy=True)
 
 
-def _rows(tensor: Tensor) -> Tensor:
+def _local_shard(tensor: Tensor) -> Tensor:
     return inner_of(tensor).to_local() if has_local_shard(tensor) else tensor.detach()
 
 
 def _local(tensor: Tensor | None) -> Tensor | None:
-    return None if tensor is None else _rows(tensor).to(torch.float32, copy=True).flatten()
+    return None if tensor is None else _local_shard(tensor).to(torch.float32, copy=True).flatten()
 
 
 def _existing(tensor: Tensor | None) -> Tensor:
@@ -111,4 +111,4 @@ def _set_local(tensor: Tensor | None, value: Tensor) -> None:
     target = _existing(tensor)
     if not has_local_shard(target):
         return _set_full(target, value)
-    write_rows(target, _shaped(value, _rows(target)))
+    write_local_shard(target, _shaped(value, _local_shard(target)))

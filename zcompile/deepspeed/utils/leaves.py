@@ -39,7 +39,7 @@ def _mark(model: nn.Module, classes: _Classes, required: bool, leaf: bool) -> li
     if required and not found:
         raise ValueError(f"{type(model).__name__} has no module of {list(classes)}.")
     if any(map(module_state_of, found)):
-        raise ShardingError("Leaf modules are settled when the model is sharded. Mark them before initialize.")
+        raise ShardingError("Leaf modules are fixed when the model is sharded. Mark them before initialize.")
     for module in found:
         vars(module)["_z3_leaf"] = leaf
     return found

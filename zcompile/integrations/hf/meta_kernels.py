@@ -36,7 +36,7 @@ def _fused_backward(query: Tensor, key: Tensor, value: Tensor, result: Tensor, g
 
 
 def _result(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    """Allocate the result with tokens before heads, as a fused kernel does, so that the next layer saves no copy of it."""
+    """Allocate the result with tokens before heads, as a fused kernel does, so the next layer saves no copy."""
     batch, heads, tokens, _ = query.shape
     return query.new_empty((batch, tokens, heads, value.shape[-1]))
 

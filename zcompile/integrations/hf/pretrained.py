@@ -87,7 +87,7 @@ def load(
 
 
 def _initialize_the_rest(model: Any, filled: set[int]) -> list[str]:
-    """Initialize what the files did not fill, and return its keys. transformers passes over whatever carries its flag."""
+    """Initialize what the files did not fill, and return its keys. transformers skips what carries its flag."""
     missing = []
     for key, value in model.state_dict(keep_vars=True).items():
         if id(value) in filled:
@@ -112,7 +112,7 @@ def _weight_files(name: str, revision: str | None) -> list[str]:
     if single := _find(name, SINGLE, revision):
         return [single]
     if not (index := _find(name, INDEX, revision)):
-        raise FileNotFoundError(f"{name} has no {SINGLE} or {INDEX}. Only safetensors can be read by rows.")
+        raise FileNotFoundError(f"{name} has no {SINGLE} or {INDEX}. Only safetensors can be read in shards.")
     try:
         files = sorted(set(read_json(index, _MAX_INDEX_BYTES)["weight_map"].values()))
     except (ValueError, KeyError, TypeError, AttributeError) as error:

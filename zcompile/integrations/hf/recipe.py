@@ -59,7 +59,7 @@ class Recipe:
                 sequence_checks.check(sequence_checks.find_stack(model))
             except ShardingError as error:
                 del options["sequence_parallel"]
-                _log.warning("%s runs on whole sequences. %s", type(model).__name__, error)
+                _log.warning("%s runs on unsplit sequences. %s", type(model).__name__, error)
         for key in ("leaf_modules", "fp32_modules"):
             if options.get(key):
                 options[key] = [pattern for pattern in options[key] if selection.matches_any(pattern, model)] or None

@@ -113,7 +113,7 @@ def _drop_wrappers_from_keys(module: nn.Module, state: dict[str, Any], *args: An
 
 
 def _note_cast(path: Path, dtype: str) -> None:
-    """Correct the dtype and the size in a JSON file, where the library has described the weights as they are in memory."""
+    """Correct the dtype and size in a JSON file, where the library described the weights as they are in memory."""
     if path.name == "config.json" and "dtype" in (config := json.loads(path.read_bytes())):
         folders.write(path, json.dumps(config | {"dtype": dtype}, indent=2).encode())
     elif path.name.endswith(".safetensors.index.json"):

@@ -92,7 +92,7 @@ class ZCompileFabricStrategy(DDPStrategy):
 
 
 def _sorted(state: Mapping[str, Any]) -> tuple[nn.Module | None, list[Optimizer], dict[str, Any]]:
-    """Split `state` into its sharded modules joined as one, their optimizers in the order of their keys, and the rest."""
+    """Split `state` into its sharded modules joined as one, their optimizers in key order, and the rest."""
     modules = {
         key: compat.dynamo.unwrap_compiled(value)
         for key, value in state.items()

@@ -112,17 +112,17 @@ def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, 
     # Each rank gets the same number of heads, the last of them repeated if they do not divide, and the keys and values
     # that go with them. Those are repeated only as far as it takes for each to serve the same number of the rank's
     # heads.
-    own = -(-heads // ranks)
-    served = math.gcd(own, per_key)
-    dealt = torch.arange(own * ranks, device=query.device).clamp(max=heads - 1)
-    if own * ranks > heads:
+    local_heads = -(-heads // ranks)
+    served = math.gcd(local_heads, per_key)
+    dealt = torch.arange(local_heads * ranks, device=query.device).clamp(max=heads - 1)
+    if local_heads * ranks > heads:
         query = query[:, dealt]
-    if own * ranks > heads or served < per_key:
+    if local_heads * ranks > heads or served < per_key:
         key = key[:, dealt[::served] // per_key]
         value = value[:, dealt[::served] // per_key]
 
     query, key, value = _trade_tokens_for_heads([query, key, value], split)
-    mine = dealt[split.rank * own + torch.arange(own, device=query.device)]
+    mine = dealt[split.rank * local_heads + torch.arange(local_heads, device=query.device)]
     changes: dict[str, Any] = {"num_key_value_groups": served}
     if kwargs.get("s_aux") is not None:  # These are attention sinks, one for each head.
         kwargs["s_aux"] = changes["sinks"] = kwargs["s_aux"][mine]
@@ -137,7 +137,7 @@ def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, 
     result = attend(_ModuleView(module, changes), query, key, value, *map(for_my_heads, args), **extras)[0]
 
     padded = nn.functional.pad(result, (0, 0, 0, 0, 0, share * ranks - tokens))
-    back = library.exchange(padded.reshape(batch, ranks, share, own, -1).transpose(0, 1), split.key, None, 0)
+    back = library.exchange(padded.reshape(batch, ranks, share, local_heads, -1).transpose(0, 1), split.key, None, 0)
     return back.permute(1, 2, 0, 3, 4).flatten(2, 3)[:, :, :heads].contiguous(), None
 
 

@@ -160,8 +160,8 @@ class Pass:
     def _first_slice(self, hidden: Tensor, positions: Tensor | None) -> Tensor:
         group = self.slices.group
         self._batch, self._tokens = hidden.shape[:2]
-        whole = torch.empty(self._tokens, dtype=torch.bool, device=hidden.device)
-        self._split = attention.Split(group.size, group.rank_tensor, self.slices.key, whole, positions)
+        full = torch.empty(self._tokens, dtype=torch.bool, device=hidden.device)
+        self._split = attention.Split(group.size, group.rank_tensor, self.slices.key, full, positions)
         self._while_sliced.enter_context(_drawing_apart(group.rank, hidden.device))
         self.begin_slices(self._batch, self._tokens, self._backbone)
         part = self.slices.slice(hidden)
@@ -185,10 +185,10 @@ class Pass:
         changed = [change(names[place] if place < len(names) else "", value) for place, value in enumerate(args)]
         return changed, {name: change(name, value) for name, value in kwargs.items()}
 
-    def _slice(self, whole: Tensor, dim: int) -> Tensor:
-        if id(whole) not in self._slices:
-            self._slices[id(whole)] = whole, self.slices.slice(whole, dim)
-        return self._slices[id(whole)][1]
+    def _slice(self, full: Tensor, dim: int) -> Tensor:
+        if id(full) not in self._slices:
+            self._slices[id(full)] = full, self.slices.slice(full, dim)
+        return self._slices[id(full)][1]
 
     def _end(
         self, end: nn.Module, around: Around | None, inner: Callable[..., Any], args: Any, kwargs: dict[str, Any]
@@ -202,12 +202,12 @@ class Pass:
         self.inspect("the last layer", end, part)
         self.end_slices(at_loss=False)
         # Ranks that ran different blocks would have paired one block's exchanges with another's.
-        whole = self.slices.join(
+        full = self.slices.join(
             part, self._tokens, f"the results of {some(self._visited, 3)} ({digest(self._visited)[:6]})"
         )
         self._visited = []
-        self._joined = (whole, 0 if whole.is_inference() else compat.tensors.version(whole), part)
-        return (whole, *output[1:]) if isinstance(output, tuple) else whole
+        self._joined = (full, 0 if full.is_inference() else compat.tensors.version(full), part)
+        return (full, *output[1:]) if isinstance(output, tuple) else full
 
     def slice_again(self, hidden: Tensor) -> Tensor:
         """Slice `hidden` again.
@@ -227,8 +227,8 @@ class Pass:
         def join(part: Any) -> Any:
             if not isinstance(part, Tensor) or part.shape[:-1].numel() != self._batch * share:
                 return part
-            whole = self.slices.join(part.reshape(self._batch, share, -1), self._tokens, "an output")
-            return whole if part.ndim == 3 else whole.flatten(0, 1)
+            full = self.slices.join(part.reshape(self._batch, share, -1), self._tokens, "an output")
+            return full if part.ndim == 3 else full.flatten(0, 1)
 
         for name in ("hidden_states", "router_logits"):
             if output.get(name):
@@ -250,13 +250,13 @@ def _drawing_apart(rank: int, device: torch.device) -> Iterator[None]:
             torch.rand(1, generator=generator, device=generator.device)
 
 
-def _is_same(hidden: Tensor, whole: Tensor, version: int) -> bool:
+def _is_same(hidden: Tensor, full: Tensor, version: int) -> bool:
     node: Any = hidden.grad_fn
-    while node not in (None, whole.grad_fn) and node.name() in ("AliasBackward0", "SliceBackward0", "ViewBackward0"):
+    while node not in (None, full.grad_fn) and node.name() in ("AliasBackward0", "SliceBackward0", "ViewBackward0"):
         node = node.next_functions[0][0]
-    watched = any(tensor.retains_grad or compat.tensors.has_user_hooks(tensor) for tensor in (hidden, whole))
-    alike = (hidden.shape, hidden.stride(), compat.tensors.version(whole)) == (whole.shape, whole.stride(), version)
-    return node is whole.grad_fn and alike and not watched
+    watched = any(tensor.retains_grad or compat.tensors.has_user_hooks(tensor) for tensor in (hidden, full))
+    alike = (hidden.shape, hidden.stride(), compat.tensors.version(full)) == (full.shape, full.stride(), version)
+    return node is full.grad_fn and alike and not watched
 
 
 @functools.cache

@@ -2,8 +2,6 @@
 
 Before each of their collectives, they meet to check that all are at the same one. The runtime treats those collectives
 like the user's: only the group takes part, so a replayed schedule ends at each.
-
-To the runtime those collectives are like the user's own: only the group takes part, so no lease spans one.
 """
 
 from __future__ import annotations
@@ -60,14 +58,14 @@ class Group:
         return tuple, ()
 
     @uninterrupted
-    def run(self, collective: str, number: int, step: str, whole: Tensor, *buffers: Any) -> None:
+    def run(self, collective: str, number: int, step: str, full: Tensor, *buffers: Any) -> None:
         """Run one collective of the pass `number`. It runs on the compute stream, which needs the result next."""
         self.watch_backward()
         what = f"{step} of call {number}"
-        outcome = self._meet([what, collective, str(whole.dtype), *whole.shape], what)
+        outcome = self._meet([what, collective, str(full.dtype), *full.shape], what)
         if outcome.differing or outcome.stuck:
             raise self._mismatch(outcome, what)
-        with logged("sequence", whole.nbytes):
+        with logged("sequence", full.nbytes):
             finish = getattr(self._transport, collective)(*buffers)
             self.model.comm.complete(finish, "splitting a sequence, which a group's ranks must do together")
 

@@ -38,10 +38,10 @@ class Slices:
         rank = self.group.rank
         return torch.arange(rank * share, (rank + 1) * share, device=self.group.model.comm.device)
 
-    def slice(self, whole: Tensor, dim: int = 1) -> Tensor:
+    def slice(self, full: Tensor, dim: int = 1) -> Tensor:
         """Return this rank's slice. Positions past the end repeat the last token, since zeros could give NaN."""
-        tokens = whole.shape[dim]
-        return whole.index_select(dim, self.places(tokens).clamp(max=tokens - 1).to(whole.device))
+        tokens = full.shape[dim]
+        return full.index_select(dim, self.places(tokens).clamp(max=tokens - 1).to(full.device))
 
     def join(self, part: Tensor, tokens: int, what: str) -> Tensor:
         """Join the ranks' slices along dimension 1."""

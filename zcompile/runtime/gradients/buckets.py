@@ -54,7 +54,7 @@ class GradBuckets:
 
     def collect(self, weight: ShardedParam, grad: Tensor) -> None:
         """Put a gradient from the eager path into the open bucket, and send the bucket once it is full."""
-        if self._comm.compute.has_guest():
+        if self._comm.compute.is_on_other_stream():
             return self._comm.compute.call(self.collect, weight, grad)
         weight.grad_state.note_computed()
         if (backward := compat.autograd.backward_id()) not in (None, self._backward):
@@ -80,7 +80,7 @@ class GradBuckets:
         """Move the weight's gradient from the open bucket to its deferred one. It still leaves with that bucket."""
         if self._bucket and weight in self._bucket.grads:
             grad = self._take_out(self._bucket, weight)
-            # A hook may have kept `grad`, so later gradients must not be added into it.
+            # A hook may still reference `grad`, so later gradients must not be added into it.
             is_first = weight.grad_state.local_grad is None
             weight.grad_state.defer(grad.to(weight.grad_dtype, copy=True) if is_first else grad, weight.grad_dtype)
 
@@ -95,7 +95,7 @@ class GradBuckets:
     @uninterrupted
     def flush(self) -> None:
         """Send the open bucket, but for the gradients that `no_sync` defers."""
-        if self._comm.compute.has_guest():
+        if self._comm.compute.is_on_other_stream():
             return self._comm.compute.run(self.flush)
         if (bucket := self._bucket) is None:
             return
@@ -179,7 +179,7 @@ class GradBuckets:
             if state.local is not Local.NONE and (agreed is None or agreed[n] == weight.grad_dtype):
                 grad = state.take(grad)
             state.note_sent(Sent.NOTHING if grad is None else how, backward)
-            # A tensor that the user has kept will change its class, so the reduction needs its own object.
+            # A tensor that the user references will change its class, so the reduction needs its own object.
             totals.append(grad.detach() if grad is not None and weight.grad_aliases else grad)
         if agreed is not None:
             return self.reduce_scatter(agreed, weights, totals)

@@ -1,4 +1,4 @@
-"""This module holds the `.grad` that code sees inside a backward pass, once part of that gradient has been sent away."""
+"""This module defines the `.grad` that code sees inside a backward pass, once a part of it has been sent."""
 
 from __future__ import annotations
 

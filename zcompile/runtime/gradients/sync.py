@@ -75,7 +75,7 @@ class GradSync:
     _recorder: Recorder
     _buckets: GradBuckets
     _arrivals: Arrivals
-    aliased: dict[ShardedParam, None] = field(default_factory=dict)  # The user may have kept a plain `.grad` of these.
+    aliased: dict[ShardedParam, None] = field(default_factory=dict)  # The user may reference a plain `.grad` of these.
     _redirected: object = None  # The aliases are redirected at the end of this backward pass, for this model.
 
     @property
@@ -96,7 +96,7 @@ class GradSync:
     @uninterrupted
     def sync(self, what: str, flush: bool = True) -> None:
         """Wait for all ranks, and deliver the averages. Without `flush`, unsent gradients stay where they are."""
-        if self._comm.compute.has_guest():
+        if self._comm.compute.is_on_other_stream():
             return self._comm.compute.run(self.sync, what, flush)
         table = self._registry.grads
         peeked = table.loop.peeked
