@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from zcompile import compat, compiler
-from zcompile.backend import ddp, regions
+from zcompile.backend import ddp, eager, regions
 from zcompile.backend.compile import compiler_name, zero3
 from zcompile.optim.step import watch_optimizers
 from zcompile.sharding.module_state import model_of
@@ -60,6 +60,7 @@ def _shard_wrapped(module: nn.Module, wrapper: Any) -> None:
     arguments["options"] = {"compiler": model.options.compiler} | options
     if arguments["options"]["compiler"] is None:
         wrapper.forward = module.__call__
-    elif model.options.regions and not compat.wrapper.asks_for_one_graph(context):
+    elif not compat.wrapper.asks_for_one_graph(context):
+        one_graph = eager.watched(type(module).__name__, wrapper.forward)
         compile_region = functools.partial(compat.wrapper.compile_shared, context)
-        wrapper.forward = regions.split(module, compile_region, wrapper.forward)
+        wrapper.forward = regions.split(module, compile_region, one_graph) if model.options.regions else one_graph

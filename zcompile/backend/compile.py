@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
-import logging
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,9 +13,10 @@ import torch
 from torch import Tensor, fx, nn
 
 from zcompile import compat, passes
-from zcompile.backend import regions, unpacking
+from zcompile.backend import eager, regions, unpacking
 from zcompile.backend.anchor import Anchor
 from zcompile.errors import ShardingError
+from zcompile.logs import announce
 from zcompile.optim.step import watch_optimizers
 from zcompile.options import checked
 from zcompile.passes.casts import narrow_transfers
@@ -36,7 +36,12 @@ from zcompile.tensor.extension import extension_of, inner_of
 from zcompile.tensor.subclass import ShardedTensor, weight_of
 from zcompile.transforms import products
 
-_log = logging.getLogger("zcompile")
+# torch's cache key covers Dynamo's graph. These files decide what becomes of it: they hold the passes and all that
+# those import, the operators with their fake kernels and derivatives, and the rules by which sharded tensors are traced.
+_SHAPES_GRAPHS = (
+    "backend/*.py", "passes/*.py", "ops/*.py", "compat/*.py", "planning/*.py", "tensor/*.py", "transforms/*.py",
+    "parallel/**/*.py", "runtime/executor.py", "options.py",
+)  # fmt: skip
 
 
 def zero3(
@@ -77,18 +82,20 @@ def compile_graph(
     weights = [weight for place in places if (weight := weight_of(inputs[place]))]
     if name is None:
         return _with_data_assignments(compat.dynamo.for_eager(graph_module)).forward
+    where = GraphInfo(*compat.dynamo.describe_graph(graph_module))
     if len(weights) < len(places) or _needs_real_parameters(graph_module):
-        _log.info("A graph writes a sharded tensor, or takes or returns a view of one, so it runs eagerly.")
-        return _with_data_assignments(compat.dynamo.for_eager(graph_module)).forward
+        forward = _with_data_assignments(compat.dynamo.for_eager(graph_module)).forward
+        return functools.partial(
+            eager.run, where.name, "it writes a weight, or takes or returns a view of one", forward
+        )
     if regions.is_forked(graph_module):
-        return functools.partial(regions.run_forked, compat.dynamo.for_eager(graph_module).forward)
+        return functools.partial(regions.run_forked, where.name, compat.dynamo.for_eager(graph_module).forward)
 
     name = "aot_eager" if compat.dynamo.has_flex_attention_on_cpu(graph_module) else name
     buckets = min((weight.model.buckets for weight in weights), default=Buckets(0, 0, 0, 0))
     plan = Plan(buckets, fuses=name == "inductor", selective=any(weight.model.is_selective for weight in weights))
-    where = GraphInfo(*compat.dynamo.describe_graph(graph_module))
-    if weights and weights[0].comm.topology.rank == 0:
-        _announce(where.name)
+    if weights:
+        announce(f"zcompile is compiling {where.name}. With an empty cache that can take a minute.")
     others = sorted(set(range(len(inputs))) - set(places))
     if not places:
         return _compile(graph_module, inputs, plan, name, mode)
@@ -121,11 +128,6 @@ def _after_buffers(compiled: Callable[..., Any], places: list[int], *args: Any) 
     return compiled(*args)
 
 
-@functools.cache
-def _announce(name: str) -> None:
-    _log.warning("zcompile is compiling %s. With an empty cache that can take a minute.", name)
-
-
 def _describe(position: int, param: Tensor) -> Param:
     inner = inner_of(param)
     extension = extension_of(param)
@@ -154,7 +156,7 @@ def compile_with(model: nn.Module, options: Mapping[str, Any], arguments: dict[s
 
 def _run(
     compiled: Callable[..., Any],
-    eager: Callable[..., Any],
+    uncompiled: Callable[..., Any],
     where: GraphInfo,
     selective: bool,
     places: list[int],
@@ -167,8 +169,13 @@ def _run(
     weights[0].model.require_initialized()
     runtime.agreement.note_call()
     weights[0].model.grads.note_forward()
-    if runtime.write_phase or any(weight.comm is not runtime.comm for weight in weights) or _is_inside_a_leaf(weights):
-        return eager(*args)
+    if runtime.write_phase:
+        return eager.run(where.name, "it is called while weights are being written", uncompiled, *args)
+    if any(weight.comm is not runtime.comm for weight in weights):
+        return eager.run(where.name, "its weights are sharded over different sets of ranks", uncompiled, *args)
+    if _is_inside_a_leaf(weights):
+        return eager.run(where.name, "it uses only a part of a leaf module, such as one expert", uncompiled, *args)
+    eager.thread.accounted_for = True
     inputs = [args[place] for place in others]
     runtime.recorder.before_graph(inputs)
     with torch.enable_grad():  # The graph may switch gradients on for itself.
@@ -237,8 +244,8 @@ def _refuse_unsharded(placeholders: list[fx.Node], inputs: Sequence[Any]) -> Non
         if is_unsharded and compat.dynamo.is_module_parameter(node):
             raise ShardingError(
                 f"The zero3 backend met {compat.dynamo.source_name(node)}, a parameter that is not sharded, so it "
-                "would train unsynchronized. Call zcompile.shard(model) before model.compile() or compiling a function, "
-                'or use torch.compile(model, backend="zero3") and no other torch.compile of the model.'
+                "would train unsynchronized. Call zcompile.shard(model) before model.compile() or compiling a "
+                'function, or use torch.compile(model, backend="zero3") and no other torch.compile of the model.'
             )
 
 
@@ -274,5 +281,6 @@ def _raise(error: Exception, *args: Any) -> Tensor:
 @functools.cache
 def _source_digest() -> str:
     """Return a digest of the source that shapes graphs. Code in torch's compile cache is valid only for that source."""
-    files = sorted(Path(__file__).parents[1].rglob("*.py"))
+    package = Path(__file__).parents[1]
+    files = sorted(file for pattern in _SHAPES_GRAPHS for file in package.glob(pattern))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

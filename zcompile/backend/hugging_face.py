@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 from zcompile import compat
+from zcompile.backend import eager
 from zcompile.runtime.context import runtime_of
 from zcompile.tensor.subclass import weight_of
 from zcompile.transforms import kv_cache
@@ -22,8 +23,10 @@ from zcompile.transforms import kv_cache
 
 def unless_cached(compiled: Callable[..., Any]) -> Callable[..., Any]:
     def call(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        cached = kv_cache.has_cache((*args, *kwargs.values()))
-        return (compat.modules.call_module if cached else compiled)(module, *args, **kwargs)
+        if not kv_cache.has_cache((*args, *kwargs.values())):
+            return compiled(module, *args, **kwargs)
+        reason = "it is given a KV cache, with which each layer would need a separate graph"
+        return eager.run(type(module).__name__, reason, compat.modules.call_module, module, *args, **kwargs)
 
     return call
 

@@ -1,6 +1,4 @@
-"""This module holds graphs with sharded tensors that a library, or the user, compiles with another backend than
-"zero3".
-"""
+"""This module takes over graphs with sharded tensors that are compiled with a backend other than "zero3"."""
 
 from __future__ import annotations
 
@@ -12,6 +10,7 @@ from torch import fx
 
 from zcompile import compat
 from zcompile.backend.compile import compile_graph, zero3
+from zcompile.logs import announce
 from zcompile.tensor.subclass import OtherBackendError, ShardedTensor
 
 
@@ -26,6 +25,7 @@ def _take_over() -> None:
         and found.function is not zero3
         and not isinstance(found.call, _Adapter)
     ):
+        announce(f'zcompile takes over graphs with sharded weights that are compiled with backend="{found.name}".')
         compat.dynamo.set_backend_of_trace(_Adapter(_compile, found.call, found.name))
 
 

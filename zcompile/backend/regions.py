@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from zcompile import compat, compiler
-from zcompile.backend import hugging_face
+from zcompile.backend import eager, hugging_face
 from zcompile.sharding.module_state import module_state_of
 from zcompile.transforms import activations, param_dtype
 from zcompile.transforms.blocks import find_regions
@@ -85,7 +85,7 @@ def split(root: nn.Module, compile: Compile, one_graph: Callable[..., Any]) -> C
     if not regions:
         return one_graph
     counts = Counter(regions.values())
-    compiled = {kind: hugging_face.unless_cached(compile(_frame(kind), count)) for kind, count in counts.items()}
+    compiled = {kind: _compile_region(compile, kind, count) for kind, count in counts.items()}
     calls = {module: compiled[kind] for module, kind in regions.items()} | hugging_face.calls(root, regions, compile)
     calls |= {module: _with_activations(calls[module]) for module in regions if activations.is_managed(module)}
     entries = {_entry_of(module): call for module, call in calls.items()}
@@ -112,6 +112,11 @@ def split(root: nn.Module, compile: Compile, one_graph: Callable[..., Any]) -> C
     return functools.partial(forward, root)
 
 
+def _compile_region(compile: Compile, kind: Any, count: int) -> Callable[..., Any]:
+    frame = _frame(kind)
+    return hugging_face.unless_cached(eager.watched(frame.__code__.co_name, compile(frame, count)))
+
+
 def _with_activations(compiled: Callable[..., Any]) -> Callable[..., Any]:
     return lambda module, /, *args, **kwargs: activations.call(
         module, functools.partial(compiled, module), args, kwargs
@@ -128,11 +133,12 @@ def is_forked(graph_module: fx.GraphModule) -> bool:
     return len(floats) > 1 and compat.dynamo.is_whole_module_call(graph_module)
 
 
-def run_forked(eager: Callable[..., Any], *args: Any) -> Any:
+def run_forked(name: str, uncompiled: Callable[..., Any], *args: Any) -> Any:
     """Run a forked graph eagerly, and have the wrapper capture the model as one graph from its next call on."""
     if _thread.call:
         _thread.call.forked = True
-    return eager(*args)
+    reason = "it returns several floating-point tensors. From its next call on, the model is compiled as one graph"
+    return eager.run(name, reason, uncompiled, *args)
 
 
 def _entry_of(module: nn.Module) -> _Entry:

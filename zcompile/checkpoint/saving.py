@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import hashlib
 import json
-import logging
 import multiprocessing.util
 import os
 import shutil
@@ -32,13 +31,13 @@ from zcompile.control.ballots import Votes
 from zcompile.control.wire import raw_bytes
 from zcompile.errors import CheckpointError, ShardingError
 from zcompile.interrupts import uninterrupted
+from zcompile.logs import log
 from zcompile.optim import unsharded
 from zcompile.runtime.context import Runtime
 from zcompile.sharding.contexts import sharded_weights
 from zcompile.tensor.dcp import is_first_copy, local_part
 from zcompile.tensor.subclass import has_local_shard
 
-_log = logging.getLogger("zcompile")
 _FILE_BYTES = 2**30  # torch's writer keeps host copies of a file's device tensors until the file is complete.
 _Entries = dict[str, LocalPart | bytes]
 _Folder = str | os.PathLike[str]
@@ -280,7 +279,7 @@ def _in_background(runtime: Runtime, write: Callable[[], Path]) -> _Saving:
             saving.set_result(write())
             in_child.cancel()
         except Exception as error:
-            _log.error("A checkpoint was not saved. %s", error)
+            log.error("A checkpoint was not saved. %s", error)
             saving.set_exception(error)
             exiting.at_exit(exiting.Stage.CHECK_SAVES, functools.partial(_fail_if_unseen, saving))
 

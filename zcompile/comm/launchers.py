@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import logging
 import os
 
 import torch
 
 from zcompile.errors import ShardingError
+from zcompile.logs import log
 
-_log = logging.getLogger("zcompile")
 # Slurm comes last, since the ranks that mpirun starts inside sbatch all inherit its variables as 0.
 _RANKS = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
 _LOCAL_RANKS = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID")
@@ -68,7 +67,7 @@ def warn_of_few_cores(on_gpu: bool) -> None:
     cores = len(os.sched_getaffinity(0))
     sharing = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     if cores < 2 * sharing and (on_gpu or cores < (os.cpu_count() or 0)):
-        _log.warning(
+        log.warning(
             "This rank may run on %d CPU core(s), which %d rank(s) share. Its training, autograd and communication "
             "threads need at least 2 of their own, or steps are slow. Under Slurm, raise --cpus-per-task.",
             cores,

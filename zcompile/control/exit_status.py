@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import ctypes
-import logging
 import os
 import sys
 
-_log = logging.getLogger("zcompile")
+from zcompile.logs import log
 
 
 def fail(reason: object) -> None:
@@ -15,13 +14,13 @@ def fail(reason: object) -> None:
 
     The C library runs this handler after Python's own, so those still flush files and end process groups.
     """
-    _log.error("This process exits with status 1. %s", reason)
+    log.error("This process exits with status 1. %s", reason)
     libc = ctypes.CDLL(None)
     libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(1), None)
 
 
 def fail_now(reason: object) -> None:
     """Do as `fail` does, in a child of multiprocessing. That ends by `os._exit`, and so never reaches the C handler."""
-    _log.error("This process exits with status 1. %s", reason)
+    log.error("This process exits with status 1. %s", reason)
     sys.stdout.flush()
     os._exit(1)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +9,7 @@ import torch.utils.checkpoint
 
 from zcompile.deepspeed.initializing import refuse_mpu
 from zcompile.deepspeed.reading import read_config
+from zcompile.logs import log
 
 __all__ = ["checkpoint", "configure", "is_configured", "non_reentrant_checkpoint", "reset"]
 
@@ -38,7 +38,7 @@ def configure(
     section = {} if deepspeed_config is None else read_config(deepspeed_config).get("activation_checkpointing") or {}
     asked = map(section.get, ("cpu_checkpointing", "synchronize_checkpoint_boundary", "profile"))
     if checkpoint_in_cpu or synchronize or profile or any(asked):
-        logging.getLogger("zcompile").warning(
+        log.warning(
             "checkpoint_in_cpu, synchronize and profile have no effect. To have activations fit the memory, "
             'set "activations": "auto" in the config\'s zcompile section.'
         )

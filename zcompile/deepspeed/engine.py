@@ -6,7 +6,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import logging
 import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -34,12 +33,12 @@ from zcompile.deepspeed.scaling import LossScale
 from zcompile.deepspeed.settings import Settings
 from zcompile.deepspeed.utils import fragments
 from zcompile.errors import ConfigError
+from zcompile.logs import announce, log
 from zcompile.profiling import comm_log, describe_totals
 from zcompile.runtime.context import runtime_of
 from zcompile.sharding.contexts import accumulating, sharded_weights
 from zcompile.sharding.offloaded import on_host
 
-_log = logging.getLogger("zcompile")
 _COUNTERS = ("global_steps", "global_samples", "micro_steps", "skipped_steps")
 _Folder = str | os.PathLike[str]
 
@@ -115,7 +114,7 @@ class Engine(nn.Module):
         The config decides whether to compile.
         """
         if not self._compiler:
-            return _log.warning("The config turns compiling off, so compile() does nothing.")
+            return announce("The config turns compiling off, so compile() does nothing.")
         name = "aot_eager" if backend == "eager" else backend or self._compiler
         self._run = (compile_with(self.module, {"compiler": name}, compile_kwargs or {}),)
 
@@ -349,7 +348,7 @@ class Engine(nn.Module):
     ) -> bool:
         """Save into `save_dir/tag`. The gradients of an unfinished accumulation are not saved, so that starts again."""
         if exclude_frozen_parameters:
-            _log.warning("A checkpoint always holds frozen weights too, whatever exclude_frozen_parameters says.")
+            log.warning("A checkpoint always holds frozen weights too, whatever exclude_frozen_parameters says.")
         tag = f"global_step{self.global_steps}" if tag is None else str(tag)
         if save_latest and not files.stays_inside(tag):
             raise ValueError(f"The tag {tag} leads outside {save_dir}. Pass its parent as the folder.")
@@ -385,7 +384,7 @@ class Engine(nn.Module):
         if tag is None:
             tag = latest_tag(Path(load_dir), self._settings.get("checkpoint.load_universal", False))
         if tag is None:
-            _log.warning("There is no %s, so nothing was loaded. Pass a tag to name one.", Path(load_dir, "latest"))
+            log.warning("There is no %s, so nothing was loaded. Pass a tag to name one.", Path(load_dir, "latest"))
             return None, None
         place = Path(load_dir, str(tag))
         optimizer = self.optimizer if load_optimizer_states and not load_module_only else None

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import functools
-import logging
 import os
 from collections.abc import Callable, Mapping
 from datetime import timedelta
@@ -24,6 +23,7 @@ from zcompile.deepspeed.reading import read_config
 from zcompile.deepspeed.settings import Settings
 from zcompile.deepspeed.zero import note_shape
 from zcompile.errors import ConfigError
+from zcompile.logs import log
 from zcompile.options import Options, parse_dtype
 from zcompile.runtime import startup
 from zcompile.sharding.contexts import sharded_weights
@@ -174,7 +174,7 @@ def init_distributed(
         dist_backend, timeout=timeout, init_method=init_method, rank=rank, world_size=world_size
     )
     if verbose:
-        logging.getLogger("zcompile").info("Started %s on %d ranks.", dist.get_backend(), dist.get_world_size())
+        log.info("Started %s on %d ranks.", dist.get_backend(), dist.get_world_size())
 
 
 def add_config_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import glob
-import logging
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -18,11 +17,11 @@ from zcompile.deepspeed.reading import AUTO, as_pattern
 from zcompile.deepspeed.review import BATCH_KEYS, UNKNOWN, Review
 from zcompile.deepspeed.utils.leaves import get_z3_leaf_modules, is_of_class
 from zcompile.errors import ConfigError
+from zcompile.logs import log
 from zcompile.options import REPLICATE, SHARD, parse_dtype
 from zcompile.transforms import selection
 from zcompile.transforms.precision import listed_as_fp32
 
-_log = logging.getLogger("zcompile")
 _LR = "optimizer.params.lr"
 _PEAK = "scheduler.params.warmup_max_lr"
 # DeepSpeed's defaults for these suit no particular job.
@@ -94,7 +93,7 @@ class Settings:
         if clips and "gradient_clipping" not in self.config:
             _announce_default_clipping()
         for note in self.notes:
-            _log.warning("zcompile config: %s.", note.rstrip("."))
+            log.warning("zcompile config: %s.", note.rstrip("."))
 
     def batch_sizes(self, world: int) -> tuple[int, int, int]:
         """Return the batch size, the micro-batch size and the accumulation steps, where `world` readers each get a
@@ -223,7 +222,7 @@ class Settings:
 
 @functools.cache
 def _announce_default_clipping() -> None:
-    _log.warning(
+    log.warning(
         "zcompile config: gradient_clipping is missing, so gradients are clipped to a norm of 1.0, as in DeepSpeed "
         "since June 2026. Earlier releases did not clip. Set the key, to 0 for no clipping."
     )

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import io
-import logging
 import os
 import secrets
 import shutil
@@ -29,12 +28,12 @@ from zcompile.integrations.accelerate import SUBFOLDER, Accelerator, unwrapped
 from zcompile.integrations.hf import saving
 from zcompile.integrations.hf.arguments import ConfigRecipe
 from zcompile.integrations.hf.recipe import Given, Recipe, is_config
+from zcompile.logs import log
 from zcompile.sharding.contexts import gathered
 from zcompile.transforms import tiled_loss, wrap
 
 __all__ = ["Seq2SeqTrainer", "Trainer", "TrainerMixin"]
 
-_log = logging.getLogger("zcompile")
 _Base: Any = transformers.Trainer if TYPE_CHECKING else object
 _MAX_STATE_BYTES = 4096 * files.MIB
 _ONLY_WITH_ZCOMPILE = (
@@ -308,7 +307,7 @@ def _last_finished(folder: Path) -> str:
         try:
             files.read_json(path / TRAINER_STATE_NAME, _MAX_STATE_BYTES)
         except (OSError, ValueError) as error:
-            _log.warning("%s was never finished, so it is passed over: %s", path, error)
+            log.warning("%s was never finished, so it is passed over: %s", path, error)
         else:
             return str(path)
     raise ValueError(f"There is no finished checkpoint in {folder} to resume from.")

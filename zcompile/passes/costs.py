@@ -5,7 +5,6 @@ The figures depend on this rank's shapes. They change no node's place, and are o
 
 from __future__ import annotations
 
-import logging
 import math
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -16,12 +15,11 @@ import torch
 from torch import Tensor, fx
 
 from zcompile import compat
+from zcompile.logs import log
 from zcompile.ops import library
 from zcompile.passes.nodes import base, calls, is_pointwise, name_of, viewed
 from zcompile.passes.plan import Plan
 from zcompile.planning.profile import Polynomial, format_profile
-
-_log = logging.getLogger("zcompile")
 
 _EDGES = (library.begin, library.wait, library.reduce_scatter)
 _REDUCTIONS = {"sum", "mean", "amax", "amin", "var_mean", "prepare_softmax_online"}
@@ -34,7 +32,7 @@ def write_costs(graph: fx.Graph, plan: Plan) -> fx.Graph:
             rows = _rows(graph, _storage(graph, plan.fuses), sizes)
             inputs = list(sizes.inputs.values())
         except Exception:  # A poor estimate only costs speed, but a failed compile would end the job.
-            _log.warning("A graph's memory and compute cannot be estimated, so the plan omits them.", exc_info=True)
+            log.warning("A graph's memory and compute cannot be estimated, so the plan omits them.", exc_info=True)
             rows = [_Row() for node in graph.nodes if node.target in _EDGES]
             inputs = []
         begin.update_arg(2, format_profile([(row.figures(), row.span) for row in rows]))
@@ -192,7 +190,7 @@ def _flops(node: fx.Node, sizes: _Sizes) -> Polynomial:
             return sizes.polynomial(formula(*_ungrouped(node, args), **kwargs, out_val=node.meta["val"]))
     # The formulas come from torch and from other libraries, and many refuse arguments that their operator takes.
     except Exception:
-        _log.info("The formula for the operations of %s failed, so the plan omits them.", node.target, exc_info=True)
+        log.info("The formula for the operations of %s failed, so the plan omits them.", node.target, exc_info=True)
         return {}
 
 

@@ -7,7 +7,6 @@ import functools
 import hashlib
 import itertools
 import json
-import logging
 import os
 import secrets
 import socket
@@ -33,11 +32,15 @@ from zcompile.control.client import ControlClient
 from zcompile.control.shard_server import ShardServer
 from zcompile.control.wire import join_threads
 from zcompile.errors import PeerError, RankMismatchError, ShardingError
+from zcompile.logs import announce
 from zcompile.options import Options
 from zcompile.runtime.context import Runtime
 from zcompile.runtime.state import Shard
 
 # One runtime for each set of ranks and device, so that all models' collectives fall into one order.
+_NO_COMPILED_AUTOGRAD = (
+    "Compiled autograd is off while a model is sharded. zcompile still compiles each backward graph."
+)
 _runtimes_by_ranks: dict[tuple[tuple[int, ...], Groups, torch.device], Runtime] = {}
 _joining = threading.Lock()
 Wrap = Callable[[Shard], torch.Tensor]
@@ -78,7 +81,7 @@ def join(
     leave_any_pass()
     compat.wrapper.pass_over_compiled_autograd(_excludes_compiled_autograd)
     if compat.wrapper.stop_compiled_autograd():
-        _announce_no_compiled_autograd()
+        announce(_NO_COMPILED_AUTOGRAD)
     fake = is_fake(group)  # On a fake group the other ranks do not exist, so there is nobody to wait for.
     members = (dist.get_rank(),) if fake else tuple(dist.get_process_group_ranks(group))
     rendezvous = Rendezvous(members, 0 if fake else group.rank(), options.timeout)
@@ -111,15 +114,8 @@ def join(
 def _excludes_compiled_autograd() -> bool:
     """Say whether compiled autograd must stay off. It would trace collectives that depend on what other ranks do."""
     if _runtimes_by_ranks:
-        _announce_no_compiled_autograd()
+        announce(_NO_COMPILED_AUTOGRAD)
     return bool(_runtimes_by_ranks)
-
-
-@functools.cache
-def _announce_no_compiled_autograd() -> None:
-    logging.getLogger("zcompile").warning(
-        "Compiled autograd is off while a model is sharded. The backend still compiles each graph's backward pass."
-    )
 
 
 def _build(

@@ -1,4 +1,4 @@
-"""This module is `zcompile.shard`. It joins the other ranks, makes the model's state, and calls `apply.py`."""
+"""This module implements `zcompile.shard`. It joins the other ranks, makes the model's state, and calls `apply.py`."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from zcompile.comm import calibrate
 from zcompile.comm.process_group import extend_timeouts, group_of
 from zcompile.comm.routes import Routes
 from zcompile.comm.topology import tp_ranks
+from zcompile.logs import log_on_first_rank
 from zcompile.optim.step import watch_optimizers
 from zcompile.options import CHANGEABLE, Options, checked
 from zcompile.parallel.sequence import model as sequence
@@ -23,6 +24,7 @@ from zcompile.runtime.context import Runtime
 from zcompile.runtime.state import ModelState, Shard
 from zcompile.sharding import apply, buffers, groups, hooks, shared, validate
 from zcompile.sharding.module_state import model_of, module_state_of
+from zcompile.sharding.summary import summary
 from zcompile.tensor.subclass import ShardedTensor, wrap
 from zcompile.transforms import activations, param_dtype, selection
 
@@ -95,6 +97,8 @@ def shard_on(device: torch.device | None, model: _Module, options: dict[str, Any
     runtime.budget.note_start()
     watch_optimizers()
     hooks.watch_registrations()
+    if device.type != "meta":  # A dry run for `zcompile plan` shards many models, and trains none.
+        log_on_first_rank(summary(root, state))
     return model
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import logging
 from collections.abc import Sequence
 
 from torch import Tensor
@@ -12,11 +11,10 @@ from zcompile import compat
 from zcompile.comm.layout import Layout
 from zcompile.comm.shared_memory import Region, SharedTransport, aligned, allocate
 from zcompile.errors import ShardingError
+from zcompile.logs import log
 from zcompile.options import Options
 from zcompile.runtime.context import Runtime, runtime_of
 from zcompile.runtime.state import ModelState
-
-_log = logging.getLogger("zcompile")
 
 
 def is_wanted(runtime: Runtime, options: Options) -> bool:
@@ -51,7 +49,7 @@ def regions(model: ModelState, params: Sequence[Tensor]) -> dict[Tensor, Region]
     except OSError as error:
         if model.options.transport == "shared_memory":
             raise ShardingError(f"transport='shared_memory' cannot be used: {error}. Use 'auto'.") from error
-        _log.info("Using the process group, because %s.", error)
+        log.info("Using the process group, because %s.", error)
         model.shares_memory = False
         return {}
     return {p: Region(memory, at, Layout(tuple(p.shape), comm.world), p.dtype) for p, at in zip(params, offsets)}

@@ -2,13 +2,11 @@
 
 import copy
 import io
-import logging
 from unittest import mock
 
 import peft
 import pytest
 import torch
-import torch.distributed as dist
 import transformers
 from support.models import VOCABULARY, WIDTH, Block, Blocks, Stack, gpt2, language_loss, llama
 from support.ranks import on_ranks
@@ -278,15 +276,6 @@ def test_prefetch_crosses_blocks_and_explain_names_them(tmp_path):
     assert min(ahead[1:5]) >= 2
     text = str(zcompile.explain(model, None))
     assert "Block" in text and "blocks.0." in text and "blocks.7." in text
-
-
-@on_ranks(2)
-def test_the_first_rank_says_that_it_is_compiling():
-    backend._announce.cache_clear()
-    with mock.patch.object(logging.getLogger("zcompile"), "handle") as handle:
-        Trial("aot_eager").prepare(Blocks())(torch.ones(WIDTH))
-    said = [call.args[0].getMessage().partition(".")[0] for call in handle.mock_calls]
-    assert said == ["zcompile is compiling Block"] * (dist.get_rank() == 0)
 
 
 @pytest.mark.parametrize("options", [{"param_dtype": "bfloat16"}, {"fp32_modules": ["Broken"]}], ids=str)

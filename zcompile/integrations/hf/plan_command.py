@@ -4,20 +4,18 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import logging
 from pathlib import Path
 from typing import Any
 
 from zcompile.errors import ShardingError
 from zcompile.integrations.hf.dry_run import DryRuns, fake_world, most_tokens
+from zcompile.logs import log
 from zcompile.planning.choose import MARGIN
 from zcompile.planning.jobs import Job, Prediction, cheapest_options, longest_sequence
 from zcompile.planning.picture import draw
 from zcompile.planning.report import describe
 from zcompile.planning.trace import HardwareProfile
 from zcompile.sizes import format_bytes
-
-_log = logging.getLogger("zcompile")
 
 
 class Planner:
@@ -35,7 +33,7 @@ class Planner:
         try:
             return self.predict(job)
         except (ShardingError, ValueError) as error:
-            _log.info("The search for options passes over %s: %s", job, error)
+            log.info("The search for options passes over %s: %s", job, error)
             return None
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -11,6 +10,7 @@ from torch import nn
 
 from zcompile.deepspeed.keys import BUILT, KEYS
 from zcompile.errors import ShardingError
+from zcompile.logs import log
 from zcompile.options import checked
 from zcompile.parallel.sequence import checks as sequence_checks
 from zcompile.sharding.masters import keep_master_weights
@@ -18,7 +18,6 @@ from zcompile.sharding.module_state import model_of
 from zcompile.sharding.shard import shard
 from zcompile.transforms import selection
 
-_log = logging.getLogger("zcompile")
 Given = Mapping[str, Any] | str | os.PathLike[str] | None
 
 
@@ -59,7 +58,7 @@ class Recipe:
                 sequence_checks.check(sequence_checks.find_stack(model))
             except ShardingError as error:
                 del options["sequence_parallel"]
-                _log.warning("%s runs on unsplit sequences. %s", type(model).__name__, error)
+                log.warning("%s runs on unsplit sequences. %s", type(model).__name__, error)
         for key in ("leaf_modules", "fp32_modules"):
             if options.get(key):
                 options[key] = [pattern for pattern in options[key] if selection.matches_any(pattern, model)] or None
