@@ -37,7 +37,7 @@ from zcompile.tensor.subclass import ShardedTensor, weight_of
 from zcompile.transforms import products
 
 # torch's cache key covers Dynamo's graph. These files decide what becomes of it: they hold the passes and all that
-# those import, the operators with their fake kernels and derivatives, and the rules by which sharded tensors are traced.
+# those import, the operators with their fake kernels and derivatives, and the rules for tracing sharded tensors.
 _SHAPES_GRAPHS = (
     "backend/*.py", "passes/*.py", "ops/*.py", "compat/*.py", "planning/*.py", "tensor/*.py", "transforms/*.py",
     "parallel/**/*.py", "runtime/executor.py", "options.py",

@@ -42,8 +42,12 @@ class Operator:
         return bool(self.written or self.pointwise or self.listwise or self.geometry_only or self.norm)
 
     @functools.cached_property
-    def written_places(self) -> list[tuple[int, str]]:
-        return [(place, name) for place, name in enumerate(self.arguments) if name in self.written]
+    def written_in_order(self) -> list[str]:
+        return [name for name in self.arguments if name in self.written]
+
+    @functools.cached_property
+    def writes_only_first(self) -> bool:
+        return self.written == set(self.arguments[:1])
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         return dict(zip(self.arguments, args)) | kwargs

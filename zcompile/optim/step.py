@@ -116,7 +116,7 @@ def _begin(runtime: Runtime, pairs: _Pairs, optimizer: Optimizer, frame: FrameTy
     for model in {weight.model for weight in weights}:
         model.require_initialized()
     for param, _ in pairs:
-        # There is one if the user assigned it, or steps inside a post-accumulate hook.
+        # Autograd still holds a gradient if the user assigned one, or steps inside a post-accumulate hook.
         if type(param) is not ShardedTensor and (extension := extension_of(param)):
             extension.take_gradient_now(param)
         else:
@@ -127,14 +127,14 @@ def _begin(runtime: Runtime, pairs: _Pairs, optimizer: Optimizer, frame: FrameTy
     # State that was loaded or made before the step is unsharded. It is sharded below, in the write phase.
     states = [state.values() for state in optimizer.state.values() if isinstance(state, dict)]
     any_unsharded = any([value.ndim for state in states for value in state if type(value) is Tensor])
-    whole = {
+    unsharded_state = {
         value: weight
         for param, weight in (pairs if any_unsharded else ())
         for value in optimizer.state.get(param, {}).values()
         if type(value) is Tensor and value.ndim and value.shape == param.shape and not compat.tensors.is_view(value)
         if type(param) is ShardedTensor
     }
-    key = ("step", [weight.id for weight in weights], len(whole))
+    key = ("step", [weight.id for weight in weights], len(unsharded_state))
     runtime.begin_step(weights, key, what, frame)
     interrupts.forget()
     for weight in weights:
@@ -143,7 +143,7 @@ def _begin(runtime: Runtime, pairs: _Pairs, optimizer: Optimizer, frame: FrameTy
         weight.grad_source = None
         if weight.grad and weight.may_be_resident:
             weight.shard.retain(None)  # The copy is about to be stale, and the step may need the memory.
-    for value, weight in whole.items():  # Each changes in place, since the optimizer may hold it elsewhere too.
+    for value, weight in unsharded_state.items():  # Each changes in place, since it may be held elsewhere too.
         compat.tensors.become(
             value, wrap(shard_from(runtime, f"optimizer state for {weight.name}", value, on_host=weight.shard.on_host))
         )

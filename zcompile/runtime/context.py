@@ -266,7 +266,8 @@ def live_runtimes() -> list[Runtime]:
 
 
 def runtimes_with_unfinished_grads() -> list[Runtime]:
-    return [runtime for runtime in live_runtimes() if runtime.registry.grads.dirty or runtime.registry.grads.early]
+    runtimes = list(_runtimes.values())  # Another thread may close one.
+    return [runtime for runtime in runtimes if runtime.registry.grads.dirty or runtime.registry.grads.early]
 
 
 def runtime_of(state: Shard | ShardedParam | ModelState) -> Runtime:

@@ -36,15 +36,14 @@ class WeightSets:
     def __init__(self) -> None:
         self._bitmaps: dict[Hashable, int] = {}
         self.generation = 0
+        self.key: tuple[int, ...] = (0,)  # It has the generation and all the bitmaps.
 
     def put(self, name: Hashable, weight_id: int, is_member: bool) -> None:
         bitmap = self._bitmaps.get(name, 0)
         self._bitmaps[name] = bitmap | 1 << weight_id if is_member else bitmap & ~(1 << weight_id)
+        self.key = (self.generation, *self._bitmaps.values())
 
     def invalidate(self) -> None:
         """Discard all prefetch decisions, because the plan or a weight has changed."""
         self.generation += 1
-
-    @property
-    def key(self) -> tuple[int, ...]:
-        return tuple(self._bitmaps.values())
+        self.key = (self.generation, *self._bitmaps.values())

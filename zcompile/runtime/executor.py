@@ -128,11 +128,12 @@ class GraphExecutor:
         following = self._anchor.next_functions
         reduced: dict[int, None] = {}
         for index in self._schedule.computed:
-            node = following[index][0]
-            is_narrowed = hasattr(node, "narrowed")  # The gradient would pass through that node, to the master weight.
-            if is_narrowed and not compat.autograd.will_accumulate(node):
+            # A variable that held the node would make `has_node_hooks` take its slow path.
+            is_narrowed = hasattr(following[index][0], "narrowed")  # The gradient would pass on to the master weight.
+            if is_narrowed and not compat.autograd.will_accumulate(following[index][0]):
                 continue
-            edges, edge = (node.next_functions, 0) if is_narrowed else (following, index)
+            edges = following[index][0].next_functions if is_narrowed else following
+            edge = 0 if is_narrowed else index
             param = edges[0][0].variable if is_narrowed else self._anchor.anchored[index]
             accumulates = compat.autograd.will_accumulate(edges[edge][0])
             is_hooked = accumulates and (
@@ -149,8 +150,8 @@ class GraphExecutor:
     def _find_plan(self, serials: Ids) -> GraphPlan:
         """Find the resident weights, and look up the plan for them. Only the training thread prefetches."""
         prefetcher = self._parts.prefetcher
-        uses = [tuple([self._weights[index].id for index in indices]) for indices in self._schedule.uses]
-        outlook = prefetcher.announce(uses, self._backward) if self._trains else b""
+        uses = prefetcher.plan.uses_of(self._schedule, self._weights, serials, self._backward) if self._trains else ()
+        outlook = prefetcher.announce(uses) if self._trains else b""
         prefetched = prefetcher.prefetched if self._trains else {}
         resident = []
         for index in self._schedule.last_use:

@@ -53,6 +53,11 @@ class Average(enum.Enum):
     EARLY = enum.auto()  # DDP would still show the rank-local gradient, so using this average is an error.
 
 
+# Looking up an enum's member is slow, and `set_average` runs twice for each parameter in each step.
+_NO_AVERAGE = Average.NONE
+_EARLY = Average.EARLY
+
+
 class GradientLoop(threading.local):
     """This records where a thread is in its loop over the parameters' gradients."""
 
@@ -176,11 +181,10 @@ class GradState:
         self.sent = Sent.NOTHING
 
     def set_average(self, average: Average, synced_in: int | None = None) -> None:
-        if average is not self.average:
-            self.model.averages += (self.average is Average.NONE) - (average is Average.NONE)
-            self.table.early += (average is Average.EARLY) - (self.average is Average.EARLY)
-            self.average = average
-        if average is Average.NONE:
+        self.model.averages += (self.average is _NO_AVERAGE) - (average is _NO_AVERAGE)
+        self.table.early += (average is _EARLY) - (self.average is _EARLY)
+        self.average = average
+        if average is _NO_AVERAGE:
             self.cleared_at = self.table.sync_id
             self.table.delivered = False
         else:

@@ -23,7 +23,7 @@ from zcompile.runtime.execution_order import WRITE, Use
 from zcompile.runtime.recorder import Recorder
 from zcompile.runtime.registry import ShardRegistry
 from zcompile.runtime.state import ParamGroup, Shard, ShardedParam
-from zcompile.runtime.step_plan import Ids, StepPlan
+from zcompile.runtime.step_plan import StepPlan
 from zcompile.runtime.unshard import Unsharder
 
 
@@ -154,16 +154,16 @@ class Prefetcher:
                 self.after_use(weight, unsharded, backward, soon=True)
         drop, start = self.plan.for_module(model, before, self._outlook(), tuple(self.prefetched))
         if drop:
-            self.drop(drop)
+            self._drop(drop)
         for bucket in start:
             self.start(self._registry.weights(bucket))
 
     # Compiled graphs
 
-    def announce(self, uses: Iterable[Ids], backward: bool) -> bytes:
+    def announce(self, uses: Iterable[int]) -> bytes:
         """Note all of a graph's uses at its start, and return the outlook on what should follow it."""
-        for ids in uses:
-            self._note(self.plan.order.number(Use(ids, backward)))
+        for use in uses:
+            self._note(use)
         return self._outlook()
 
     # Both
@@ -185,7 +185,7 @@ class Prefetcher:
             del self.prefetched[weight.id]
         if weight.in_place or weight.pin_count:
             return
-        if weight.is_retained_after(backward):
+        if weight.reshard > backward and weight.is_retained_after(backward):
             return weight.shard.retain(unsharded)
         if weight.shard.copies:
             weight.shard.retain(None)
@@ -193,8 +193,10 @@ class Prefetcher:
             self.prefetched[weight.id] = Prefetched(unsharded)
 
     def drop(self, ids: Sequence[int]) -> None:
-        if ids and self._compute.is_on_other_stream():
-            return self._compute.run(self.drop, ids)
+        if ids:
+            self._compute.run(self._drop, ids)
+
+    def _drop(self, ids: Sequence[int]) -> None:
         for number in ids:
             self.prefetched[number].wait()  # A transfer's buffers must outlive it.
             del self.prefetched[number]

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple, TypeVar
 from zcompile.control.ballots import Votes, digest
 from zcompile.planning.buckets import Cutter
 from zcompile.planning.schedule import gather_starts, gathers_due, parse_schedule, window_bytes, window_cost
-from zcompile.runtime.execution_order import ExecutionOrder
+from zcompile.runtime.execution_order import ExecutionOrder, Use
 from zcompile.runtime.registry import ShardRegistry
 from zcompile.runtime.state import ModelState, PrefetchDepth, ShardedParam
 
@@ -101,7 +101,14 @@ class StepPlan:
     def for_module(self, model: ModelState, before: int, outlook: bytes, prefetched: Ids) -> ModulePlan:
         """Decide for the latest use, which follows the use `before`."""
         position = (self.order.latest, before, outlook, prefetched, self._registry.sets.key)
-        return self._known(position) or self._remember(position, self._plan_module(model, before, prefetched))
+        return self._decisions.get(position) or self._remember(position, self._plan_module(model, before, prefetched))
+
+    def uses_of(self, schedule: Schedule, weights: Sequence[ShardedParam], serials: Ids, backward: bool) -> list[int]:
+        """Return the numbers of a graph's uses in the order of execution."""
+        if (known := self._decisions.get((schedule, serials, backward))) is not None:
+            return known
+        uses = [Use(tuple(weights[index].id for index in indices), backward) for indices in schedule.uses]
+        return self._remember((schedule, serials, backward), [self.order.number(use) for use in uses])
 
     def for_graph(
         self, schedule: Schedule, weights: Sequence[ShardedParam], serials: Ids, backward: bool, resident: Indices,
@@ -109,16 +116,13 @@ class StepPlan:
     ) -> GraphPlan:  # fmt: skip
         """Decide for a graph, whose `resident` weights need no gather, and whose `reduced` ones get gradients."""
         position = (schedule, serials, backward, resident, reduced, outlook, prefetched, self._registry.sets.key)
-        return self._known(position) or self._remember(
+        return self._decisions.get(position) or self._remember(
             position, self._plan_graph(schedule, weights, backward, resident, reduced, bool(outlook), prefetched)
         )
 
     def window(self, model: ModelState) -> int:
         """Return how many bytes of a graph's gathers may be in flight."""
         return window_bytes(self._depth.buckets, model.buckets.nbytes)
-
-    def _known(self, position: tuple[object, ...]) -> Any:
-        return self._decisions.get(position) if self._generation == self._registry.sets.generation else None
 
     def _remember(self, position: tuple[object, ...], decision: _Decision) -> _Decision:
         is_full = len(self._decisions) > 1024 + 16 * len(self.order.uses)

@@ -1,30 +1,39 @@
-"""One call of an operator that has sharded tensors among its arguments."""
+"""This module describes one call of an operator that has sharded tensors among its arguments."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from operator import attrgetter
 from typing import Any
 
 from zcompile.ops.traits import Operator, replace
 from zcompile.runtime.state import Shard
 from zcompile.tensor.subclass import ShardedTensor, shard_of
 
+_covered = attrgetter("_covers")
+_ONLY_SHARDED = frozenset([ShardedTensor])
+
 
 class Call:
-    """A step makes thousands of these, so each works out only what its operator's handlers need."""
+    """A step makes thousands of calls, so each works out only what its operator's handlers need."""
 
-    __slots__ = ("args", "kwargs", "operator", "sharded", "shards", "targets")
+    __slots__ = ("args", "covers_all", "kwargs", "operator", "sharded", "shards", "targets")
 
     def __init__(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.operator = operator
         self.args = args
         self.kwargs = kwargs
         self.sharded = sharded_in((*args, *kwargs.values()) if kwargs else args)
+        self.covers_all = False  # Each sharded tensor is known to be all of a shard, and so no view, cast or trace.
         if operator.may_run_on_shards:
-            self.shards: list[Shard] = [tensor._covers or shard_of(tensor) for tensor in self.sharded]
+            self.shards: list[Shard] = list(map(_covered, self.sharded))
+            self.covers_all = all(self.shards)
+            if not self.covers_all:
+                self.shards = list(map(shard_of, self.sharded))
         if operator.written:
-            written = [args[n] if n < len(args) else kwargs.get(name) for n, name in operator.written_places]
-            self.targets = sharded_in(written)
+            self.targets = sharded_in(
+                args[:1] if operator.writes_only_first else map(self.bound.get, operator.written_in_order)
+            )
 
     @property
     def bound(self) -> dict[str, Any]:
@@ -41,12 +50,12 @@ class Call:
 
 
 def sharded_in(values: Iterable[Any]) -> list[ShardedTensor]:
-    found = []
+    found: list[ShardedTensor] = []
     for value in values:
         if isinstance(value, ShardedTensor):
             found.append(value)
         elif type(value) is list or type(value) is tuple:
-            found += sharded_in(value)
+            found += value if _ONLY_SHARDED.issuperset(map(type, value)) else sharded_in(value)
     return found
 
 

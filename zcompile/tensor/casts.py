@@ -40,7 +40,7 @@ def lazily(call: Call) -> Any:
 
 def write(call: Call) -> Any:
     """Run a write whose target is a weight in another dtype."""
-    kinds = {type(target._source) for target in call.targets}
+    kinds = () if call.covers_all else {type(target._source) for target in call.targets}
     return _write_to_copy(call) if Cast in kinds else _write_to_master(call) if Narrowed in kinds else NotImplemented
 
 

@@ -23,31 +23,32 @@ from zcompile.tensor.read import geometry, read
 from zcompile.tensor.subclass import Geometry, ShardedTensor, Traced, covers_shard, shard_of, view_of, view_with
 
 Handler = Callable[[Call], Any]  # It returns the operator's result, or NotImplemented to pass the call on.
+# An operator has a list of handlers, and another that includes `_trace`, for calls that Dynamo is tracing.
+_Rules = tuple[Operator, list[Handler], list[Handler]]
 
 _MOST_VIEWS = 4096
-_rules: dict[int, tuple[Operator, list[Handler]]] = {}  # The key is an id, since an operator's hash is Python code.
+_rules: dict[int, _Rules] = {}  # The key is an id, since an operator's hash is Python code.
 _views: dict[object, Any] = {}
 
 
 def dispatch(op: compat.tensors.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    operator, handlers = _rules.get(id(op)) or _rules_for(op)
+    operator, handlers, while_tracing = _rules.get(id(op)) or _rules_for(op)
     call = Call(operator, args, kwargs)
-    for handler in handlers:
+    for handler in while_tracing if type(call.sharded[0]._source) is Traced else handlers:
         if (result := handler(call)) is not NotImplemented:
             return result
     return _read(call)
 
 
-def _rules_for(op: compat.tensors.OpOverload) -> tuple[Operator, list[Handler]]:
+def _rules_for(op: compat.tensors.OpOverload) -> _Rules:
     operator = describe(op)
     handlers = [handler for applies, handler in HANDLERS if applies(operator)]
-    return _rules.setdefault(id(operator.op), (operator, handlers))
+    real = [handler for handler in handlers if handler is not _trace]
+    return _rules.setdefault(id(operator.op), (operator, real, handlers))
 
 
 def _trace(call: Call) -> Any:
     """Run the call while Dynamo traces. Only the results' geometry matters, and whether a weight is written."""
-    if type(call.sharded[0]._source) is not Traced:
-        return NotImplemented
     for target in call.targets if call.operator.written else ():
         assert isinstance(target._source, Traced)
         target._source.written = True
@@ -129,7 +130,8 @@ def _view(call: Call) -> Any:
     if base is not call.sharded[0]:
         return NotImplemented
     known = base._geometry or (base.shape, base.stride(), base.storage_offset(), base.is_conj(), base.is_neg())
-    key = (call.operator, known, base.dtype, shard_of(base).layout.numel, _text(call) if others or call.kwargs else "")
+    numel = (base._covers or shard_of(base)).layout.numel
+    key = (call.operator, known, base.dtype, numel, _text(call) if others or call.kwargs else "")
     if (views := _views.get(key)) is None:
         if len(_views) == _MOST_VIEWS:
             _views.clear()
@@ -182,7 +184,9 @@ def _read(call: Call) -> Any:
     for_compute = operator.is_layer or (not operator.collective and compat.autograd.in_backward())
     args = list(call.args)
     for place, arg in enumerate(args):
-        if type(arg) is not Tensor and isinstance(arg, (ShardedTensor, list)):
+        if type(arg) is ShardedTensor:
+            args[place] = read(arg, operator.hides_a_view, for_compute)
+        elif type(arg) is not Tensor and isinstance(arg, (ShardedTensor, list)):
             args[place] = _read_argument(arg, operator.hides_a_view, for_compute)
     kwargs = call.kwargs and {name: _read_argument(value, False, False) for name, value in call.kwargs.items()}
     result = operator.op(*args, **kwargs)

@@ -25,7 +25,7 @@ def on_shards(call: Call) -> Any:
     bound = call.bound
     tensors = bound["self"] if call.operator.listwise else [bound["self"]]
     shards = call.shards
-    if len(shards) < len(tensors) or not all([tensor._covers or covers_shard(tensor) for tensor in tensors]):
+    if len(shards) < len(tensors) or not (call.covers_all or all(map(covers_shard, tensors))):
         return NotImplemented
     counts = [shard.layout.numel for shard in shards]
     if 0 in counts or bound.get("keepdim"):

@@ -52,6 +52,8 @@ def compute(call: Call) -> Any:
             return replace(result, lambda tensor: operands.originals.get(id(tensor), tensor), Tensor)
         likes = operands.likes
     order = call.kwargs.get("memory_format")
+    if type(result) is Tensor and likes[0]:
+        return _sharded_like(likes[0], result, order)
     if not operator.listwise:
         return replace(result, lambda item: _sharded_like(likes[0], item, order) if likes[0] else item, Tensor)
     sources = next(filter(is_tensor_list, call.args))
@@ -66,26 +68,34 @@ def _aligned_arguments(call: Call) -> list[Any] | None:
 
     That is so if each column has only scalars, and tensors that cover shards of one layout on the device.
     """
-    first = call.shards[0]
-    count = len(call.args[0]) if type(call.args[0]) is list else 1
-    layouts = [shard.layout for shard in call.shards if shard.comm is first.comm and not shard.on_host]
-    if not (call.operator.simple and count and len(layouts) == len(call.shards)) or torch.is_inference_mode_enabled():
+    if not (call.operator.simple and call.covers_all) or torch.is_inference_mode_enabled():
         return None
-    if layouts != layouts[:count] * (len(layouts) // count) or not all(map(_is_scalar, call.kwargs.values())):
-        return None
-    args = []
+    listwise = call.operator.listwise
+    count = len(call.args[0]) if listwise else 1
+    comm = call.shards[0].comm
+    layouts = []
+    local = []
+    for shard in call.shards:
+        if shard.comm is not comm or shard.on_host or not shard.layout.shape:
+            return None
+        layouts.append(shard.layout)
+        local.append(shard.local)
+    args: list[Any] = []
+    taken = 0
     for arg in call.args:
-        items = arg if type(arg) is list else [arg]
-        if isinstance(items and items[0], ShardedTensor) and (type(arg) is list) == call.operator.listwise:
-            local = [shard.local for item in items if (shard := getattr(item, "_covers", None)) and shard.layout.shape]
-            if len(local) != count:
-                return None
-            args.append(local if type(arg) is list else local[0])
-        elif args and all(map(_is_scalar, items)):
+        if not listwise and isinstance(arg, ShardedTensor):
+            args.append(local[taken])
+            taken += 1
+        elif listwise and type(arg) is list and len(arg) == count and isinstance(arg[0], ShardedTensor):
+            args.append(local[taken : taken + count])
+            taken += count
+        elif args and (type(arg) is float or all(map(_is_scalar, arg if type(arg) is list else [arg]))):
             args.append(arg)
         else:
             return None
-    return args
+    # A list with a plain tensor in it has left `local` short, and a sharded keyword has left it long.
+    is_aligned = taken == len(local) and layouts == layouts[:count] * (taken // count)
+    return args if is_aligned and all(map(_is_scalar, call.kwargs.values())) else None
 
 
 def _is_scalar(value: Any) -> bool:

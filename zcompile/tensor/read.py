@@ -8,7 +8,7 @@ from torch import Tensor
 from zcompile import compat
 from zcompile.errors import ShardingError
 from zcompile.runtime.context import runtime_of
-from zcompile.runtime.state import Cast, restride
+from zcompile.runtime.state import Cast, Shard, restride
 from zcompile.tensor.gradient import leave_gradient_narrow
 from zcompile.tensor.subclass import Narrowed, ShardedTensor, shard_of, stored_dtype
 
@@ -19,7 +19,7 @@ def read(tensor: ShardedTensor, private: bool = False, for_compute: bool = False
     Unless `private`, others may share its memory. A `for_compute` read may be quantized.
     """
     source = tensor._source
-    shard = shard_of(tensor)
+    shard = source if type(source) is Shard else shard_of(tensor)
     runtime = runtime_of(shard)
     if shard.lent is not None:
         for lent in shard.lent:

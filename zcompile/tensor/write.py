@@ -31,6 +31,8 @@ from zcompile.tensor.call import Call
 from zcompile.tensor.read import read, read_alone, view_onto
 from zcompile.tensor.subclass import ShardedTensor, covers_shard, shard_of
 
+_ZEROING = ("zero_", "_foreach_zero_")
+
 
 class EditMode(enum.Enum):
     ON_SHARDS = enum.auto()  # Each rank edits its local shard.
@@ -71,7 +73,10 @@ def meet(runtime: Runtime, key: object, what: str, can_differ: bool, operands: o
 def write(call: Call) -> Any:
     if not call.targets:
         return NotImplemented
-    shards = [target._covers or shard_of(target) for target in call.targets]
+    if call.operator.writes_only_first:
+        shards = call.shards[: len(call.targets)]
+    else:
+        shards = [target._covers or shard_of(target) for target in call.targets]
     runtime = runtime_of(shards[0])
     if len(shards) > 1 and len({shard.comm for shard in shards}) > 1:
         raise ShardingError(
@@ -156,7 +161,8 @@ def _on_shards(call: Call, shards: list[Shard], runtime: Runtime, in_step: bool)
             replicas.follow_first(runtime.comm, shards)
     for shard, target in zip(shards, call.targets):
         shard.note_write(target._versioned)
-    _note_zeroed(call, shards)
+    if call.operator.name in _ZEROING:
+        _note_zeroed(call, shards)
     if call.operator.name == UNSCALE:
         found = call.bound["found_inf"]
         runtime.agreement.barrier(UNSCALE, f"checking {names(shards)} for overflow")
@@ -180,7 +186,8 @@ def _on_full(call: Call, shards: list[Shard], runtime: Runtime, if_different: Co
         for shard in (shard for shard in values if shard.unclaimed):
             values[shard] = broadcast_copy(values[shard], runtime.comm.device, 0, runtime.comm.group)
         runtime.rank_local.replace(values, if_different)
-    _note_zeroed(call, shards)
+    if call.operator.name in _ZEROING:
+        _note_zeroed(call, shards)
     return result
 
 
@@ -201,6 +208,6 @@ def _run_on(call: Call, values: dict[Shard, Tensor], read_other: Callable[[Shard
 
 def _note_zeroed(call: Call, shards: list[Shard]) -> None:
     """Count a gradient as cleared if the call has zeroed all of it."""
-    for shard, target in zip(shards, call.targets) if call.operator.name in ("zero_", "_foreach_zero_") else ():
+    for shard, target in zip(shards, call.targets):
         if shard.gradient_of and covers_shard(target) and (weight := shard.gradient_of()) and weight.grad is shard:
             weight.grad_state.set_average(Average.NONE)

@@ -2,6 +2,7 @@
 
 import cProfile
 import pstats
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from support.ranks import on_ranks
 from support.reference import Trial, patient
 
 import zcompile
+from zcompile.compat import accumulators
 
 
 def calls(work):
@@ -31,7 +33,8 @@ def measure(depth, path, folder):
 
     for _ in range(4):
         step()
-    found = {"step": calls(step)}
+    with mock.patch.object(accumulators, "_hooks", side_effect=AssertionError("no user holds a node")):
+        found = {"step": calls(step)}
     if path == "eager":
         found["save"] = calls(lambda: zcompile.save_checkpoint(folder, model, optimizer))
         found["load"] = calls(lambda: zcompile.load_checkpoint(folder, model, optimizer))

@@ -103,10 +103,11 @@ class GradBuckets:
         try:
             if weights and compat.autograd.in_backward():
                 self._recorder.note("gradient", tuple(w.id for w in weights), True, all(w.deferring for w in weights))
+                deferred = {weight for weight in weights if weight.is_deferred}
                 with compat.tensors.plain_ops():
-                    for weight in [weight for weight in bucket.grads if weight.is_deferred]:
+                    for weight in [weight for weight in bucket.grads if weight in deferred]:
                         self.defer_bucketed(weight)
-                weights = [weight for weight in weights if not weight.is_deferred]
+                weights = [weight for weight in weights if weight not in deferred]
         finally:
             self._bucket = None
             self._registry.grads.bucketed_bytes = 0
