@@ -7,11 +7,13 @@ BIN = $(VENV)/bin
 PEERS = $(VENV)/peers
 # Few of the installed modules are ever imported, so Python compiles them on first use, and must keep the result.
 unexport PYTHONDONTWRITEBYTECODE
+export PIP_DISABLE_PIP_VERSION_CHECK = 1
 
-.PHONY: train test test-fast test-cuda gpu-check lint benchmark modelled
+.PHONY: train api test test-fast test-cuda gpu-check lint benchmark modelled
 
-train: $(VENV)/ready
-	$(BIN)/torchrun --standalone --local-addr=127.0.0.1 --nproc-per-node=$(RANKS) examples/train.py $(ARGS)
+# With OMP_NUM_THREADS unset, torchrun would open with a warning about it.
+train: $(VENV)/example
+	@OMP_NUM_THREADS=$${OMP_NUM_THREADS:-1} $(BIN)/torchrun --standalone --local-addr=127.0.0.1 --nproc-per-node=$(RANKS) examples/train.py $(ARGS)
 
 test: $(VENV)/ready
 	$(BIN)/pytest $(addprefix tests/,$(TIER)) $(ARGS)
@@ -39,9 +41,17 @@ benchmark: $(VENV)/ready
 modelled: $(VENV)/ready
 	PYTHONPATH=benchmarks $(BIN)/python -m modelled $(ARGS)
 
-$(VENV)/ready: pyproject.toml
-	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --no-compile torch==$(TORCH)
+api: $(VENV)/ready
+	$(BIN)/python docs/make_api.py
+
+# This is all that the example needs. The tests need more, which `ready` adds.
+$(VENV)/example: pyproject.toml
+	@echo "Installing torch $(TORCH), transformers and zcompile into $(VENV)."
+	@$(PYTHON) -m venv $(VENV)
+	@$(BIN)/pip install --quiet --no-compile torch==$(TORCH) "transformers>=5" --editable .
+	@touch $@
+
+$(VENV)/ready: $(VENV)/example
 	@# CUDA builds of torch bring their own Triton. The stand-in device runs Inductor's kernels in this one's interpreter.
 	[ "$$(uname)" != Linux ] || $(BIN)/python -c "import triton" 2>/dev/null || $(BIN)/pip install --quiet --no-compile triton==3.7.1
 	$(BIN)/pip install --quiet --no-compile torch==$(TORCH) --editable '.[dev]'

@@ -1,4 +1,4 @@
-"""zcompile's one exit handler, which runs its tasks in a fixed order whenever they were added."""
+"""This module is zcompile's one exit handler. It runs its tasks in a fixed order, whenever they were added."""
 
 from __future__ import annotations
 

@@ -58,7 +58,7 @@ def export(
     """Write unsharded weights as safetensors, one at a time. All ranks call this together, and the first one writes.
 
     Args:
-        model: One of Hugging Face's libraries is written by its own `save_pretrained`.
+        model: A sharded model. One from a Hugging Face library is written by its `save_pretrained`.
         folder: Where to write.
         dtype: What floating-point tensors are cast to.
         trainable_only: Leave out frozen parameters and buffers.

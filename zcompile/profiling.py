@@ -23,12 +23,15 @@ class CommLog:
         self._kinds: dict[str, dict[str, float]] = {}
 
     def summary(self) -> dict[str, dict[str, float]]:
-        """Return for each kind its `count`, the `bytes` of the unsharded tensors moved, and the `seconds` that the host
-        spent.
+        """Report this rank's communication since the last `reset`. Any rank may call this alone, and it raises nothing.
+
+        Returns:
+            For each kind of communication, its `count`, the `bytes` of the unsharded tensors, and the host's `seconds`.
         """
         return {kind: dict(totals) for kind, totals in self._kinds.items()}
 
     def reset(self) -> None:
+        """Clear this rank's log. Any rank may call this alone, and it raises nothing."""
         self._kinds = {}
 
 

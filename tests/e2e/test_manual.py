@@ -195,6 +195,12 @@ def test_the_qlora_example_resumes_on_other_ranks_and_generates(tmp_path):
     run_on(1, _run_qlora_example, folder=tmp_path, steps=4)
 
 
+def test_the_api_reference_is_what_the_docstrings_say():
+    page = (ROOT / "docs/api.md").read_text()
+    assert page == runpy.run_path(str(ROOT / "docs/make_api.py"))["render"](), "Run `make api`."
+    assert [name for name in zcompile.__all__ if f"zcompile.{name}" not in page] == []
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for name, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):

@@ -6,7 +6,7 @@ import re
 from support.ranks import TESTS, run_script
 
 JOB = """
-import atexit, json, sys, torch
+import atexit, json, signal, sys, torch
 from unittest import mock
 
 def is_ours(value):
@@ -38,20 +38,22 @@ for name, module in list(sys.modules.items()):
                 if holds_ours(value):
                     found.setdefault(id(value), key)
 exits = [call.args[0].__module__ for call in at_exit.mock_calls if call.args and is_ours(call.args[0])]
-print(json.dumps([sorted(found.values()), sorted(set(vars(model[0])) - plain), sorted(exits)]))
+found |= {number: number.name for number in signal.Signals if is_ours(signal.getsignal(number))}
+if torch.distributed.get_rank() == 0:
+    print(json.dumps([sorted(found.values()), sorted(set(vars(model[0])) - plain), sorted(exits)]))
 """
 
 
 def test_the_list_is_complete(tmp_path):
     (tmp_path / "job.py").write_text(JOB)
-    done = run_script(tmp_path / "job.py")
+    done = run_script(tmp_path / "job.py", ranks=2)
     assert done.returncode == 0, done.stderr
     in_torch, on_modules, exits = json.loads(done.stdout.splitlines()[-1])
     page = (TESTS.parent / "docs" / "architecture.md").read_text()
     section = page.partition("## What zcompile changes in the process")[2].partition("\n## ")[0]
     listed = set(re.findall(r"`([\w./]+)`", section))
     files = {f"{module.removeprefix('zcompile.').replace('.', '/')}.py" for module in exits}
-    assert len(in_torch) >= 6 and on_modules and files
+    assert len(in_torch) >= 6 and "SIGINT" in in_torch and on_modules and len(exits) == 1
     assert {*in_torch, *on_modules, *files} - listed == set()
     readers = re.findall(r"^def ([a-z]\w+)", (TESTS.parent / "zcompile/compat/frames.py").read_text(), re.MULTILINE)
     assert set(readers) - listed == set()

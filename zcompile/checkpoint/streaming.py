@@ -42,7 +42,7 @@ def stream_weights(model: nn.Module, dtype: torch.dtype | str | None = None) -> 
 
     Any rank may call this alone, unless the model is tensor-parallel.
 
-    They are gathered a bucket at a time, one bucket ahead. If all ranks loop over them, that takes collectives.
+    The parameters are gathered a bucket at a time, one bucket ahead. Ranks that loop together use collectives.
 
     Args:
         model: A sharded model. Active LoRA adapters are merged into the copies, and quantized weights are decoded.

@@ -10,7 +10,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-# Dimensions are folded if the padding would be more than this share of the tensor, and more than so many elements.
+# Dimensions are folded if the padding would be more than this share of the tensor, and more than this many elements.
 _MOST_PADDING = 0.1
 _TRIFLE = 64
 Box = tuple[slice, ...]  # A box has a slice for each leading dimension.

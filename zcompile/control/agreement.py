@@ -29,7 +29,7 @@ MIN_PATIENCE = 1.0
 # It waits this long for work that its peers are expected to join, since they are probably just waiting for data.
 STRAGGLER_PATIENCE = 30.0
 _PEER_FETCH_BYTES_PER_SECOND = 200e6
-_INTERRUPT_SKEW = 5.0  # One rank may get Ctrl-C so many seconds after another.
+_INTERRUPT_SKEW = 5.0  # One rank may get Ctrl-C this many seconds after another.
 
 
 class Agreement:

@@ -1,4 +1,4 @@
-"""The messages of an agreement: a rank sends a ballot, and the coordinator answers with a verdict."""
+"""This module defines the messages of an agreement: a rank sends a ballot, and the coordinator answers with a verdict."""
 
 from __future__ import annotations
 
@@ -152,7 +152,7 @@ class Report(NamedTuple):
     """A rank reports what it is doing only while other ranks have been waiting for a long time."""
 
     rank: int
-    idle: float  # The rank last used a model or compiled so many seconds ago.
+    idle: float  # The rank last used a model or compiled this many seconds ago.
     compiling: bool
     started: dict[str, int]  # It counts the collectives so far, by group and backend.
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 _BITS = {1: torch.uint8, 2: torch.int16}
-_PIECE = 2**22  # Hashing so many elements at a time bounds the scratch memory.
+_PIECE = 2**22  # Hashing this many elements at a time bounds the scratch memory.
 _LEAST_SAMPLED = 1024
 _SHORTEST_ROW = 64
 

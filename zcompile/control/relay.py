@@ -113,7 +113,7 @@ class Relay:
         self.inquiring = False  # While this is set, the coordinator wants reports.
         self._failed = False
         self._in_lockstep = True
-        self._unanswered = 0  # So many ranks of the subtree are waiting for a verdict.
+        self._unanswered = 0  # This many ranks of the subtree are waiting for a verdict.
         # For each shard, it counts how many of this rank and its child subtrees have dropped it.
         self._drops: Counter[int] = Counter()
         self._ballots: dict[object, Ballot] = {}

@@ -16,7 +16,7 @@ from torch import Tensor
 
 Message = dict[str, Any]
 
-MOST_SERVED = 64  # A rank serves so many connections at once. Further ones wait in the socket's backlog.
+MOST_SERVED = 64  # A rank serves this many connections at once. Further ones wait in the socket's backlog.
 _LENGTH = struct.Struct("!I")
 _GREETING_BYTES = 256
 _GREETING_SECONDS = 60

@@ -1,4 +1,4 @@
-"""Write phases: the stretches, entered by all ranks together, in which shards may change.
+"""This module tracks write phases: the periods, entered by all ranks together, in which shards may change.
 
 No rank can still ask for the values from before a phase, and a rank that has left one asks for the new values by the
 phase's number, its *version*.

@@ -41,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-H", "--hostfile", type=Path, help=f"lines of 'HOST slots=N' (default: {_HOSTFILE}, or else this host alone)")
     add("-i", "--include", default="", help="the hosts and slots to use, such as a:0,1@b")
     add("-e", "--exclude", default="", help="those to leave out")
-    add("--num_nodes", type=_count, help="use the first so many hosts")
+    add("--num_nodes", type=_count, help="use the first this many hosts")
     add("--num_gpus", "--num_accelerators", type=_count, help="ranks on each host (default: one for each slot)")
     add("--master_addr", help="the first host's address (default: what `hostname -I` says there)")
     add("--master_port", type=_port, help=f"(default: {_PORT}, or on one host any that is free)")

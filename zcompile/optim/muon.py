@@ -17,7 +17,7 @@ class Muon(torch.optim.Muon):
     """This optimizer is `torch.optim.Muon` with each matrix orthogonalized on one rank. All ranks step it together.
 
     It has that class's arguments, state and results, so either loads the other's state dict. It also takes parameters
-    of three dimensions, such as stacked experts, each slice of which is a matrix of its own.
+    of three dimensions, such as stacked experts, and treats each slice as a separate matrix.
 
     Raises:
         ValueError: An argument is out of range, or a parameter is neither a matrix nor a stack of them.

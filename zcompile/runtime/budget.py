@@ -1,6 +1,4 @@
-"""This module keeps a rank within its memory budget: plans at the end of a step, and backs off if the next one needs
-more.
-"""
+"""This module keeps a rank within its memory budget. It plans after a step, and backs off if the next needs more."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The copies that a shard caches, and the record of which weights need no gather."""
+"""This module defines the copies that a shard caches, and records which weights need no gather."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""One run of a compiled graph: the agreement before it, and the transfers that its nodes ask for."""
+"""This module carries out one run of a compiled graph: the agreement before it, and the transfers that its nodes ask for."""
 
 from __future__ import annotations
 
@@ -82,9 +82,9 @@ class GraphExecutor:
     They prefetch beyond the graph's own nodes only if they also expect the same uses after it.
     """
 
-    _reached = 0  # The graph has run so many of its collective nodes.
-    _started = 0  # So many gathers have started, the graph's own first and then those for what follows it.
-    _waited = 0  # The graph has run so many `wait` nodes.
+    _reached = 0  # The graph has run this many of its collective nodes.
+    _started = 0  # This many gathers have started, the graph's own first and then those for what follows it.
+    _waited = 0  # The graph has run this many `wait` nodes.
     _agreed = False
 
     @uninterrupted

@@ -1,4 +1,4 @@
-"""Where each parameter's gradient is. A `GradState` has three parts, and only its own methods change them.
+"""This module tracks where each parameter's gradient is. A `GradState` has three parts, and only its methods change them.
 
 Autograd, or a compiled graph, computes an unsharded gradient that is rank-local. `Local` says whether this rank is
 holding one back. The gradient that merely waits for its bucket to fill is the bucket's, in `gradients/buckets.py`.
@@ -70,8 +70,8 @@ class GradientLoop(threading.local):
 class ModelGrads:
     """This holds what the gradients of one model have in common."""
 
-    averages: int = 0  # So many of the model's parameters have an average.
-    no_sync: int = 0  # The whole model is inside so many `no_sync` blocks.
+    averages: int = 0  # This many of the model's parameters have an average.
+    no_sync: int = 0  # The whole model is inside this many `no_sync` blocks.
     no_sync_at_forward: int | None = None  # DDP looks at `no_sync` in the forward pass, so its value then is kept.
     defers_all: bool | None = None  # Whether `no_sync` defers every gradient, for code that reads them. None at first.
     was_read: bool = False  # A rank-local gradient has been read under `no_sync`.
@@ -93,8 +93,8 @@ class GradTable:
     sync_id: int = 0  # It counts the gradient syncs that have delivered something.
     dirty: bool = False  # This rank has computed gradients since the last gradient sync.
     delivered: bool = False  # A sync has delivered averages since the last optimizer step or clearing.
-    early: int = 0  # So many averages are EARLY.
-    bucketed_bytes: int = 0  # So many bytes of gradients wait for their bucket to fill.
+    early: int = 0  # This many averages are EARLY.
+    bucketed_bytes: int = 0  # This many bytes of gradients wait for their bucket to fill.
     has_rank_local_values: bool = False  # Some average has been edited so that it differs by rank.
     pending: dict[int, GradState] = field(default_factory=dict)  # These have been computed or sent since the last sync.
     local: dict[int, GradState] = field(default_factory=dict)  # For these, `local` is not NONE.

@@ -30,7 +30,7 @@ from zcompile.planning.trace import BlockCall, Event, GraphInfo, Kind, Sizes, Tr
 from zcompile.runtime.state import Params, PrefetchDepth, ShardedParam
 
 _MAX_EVENTS = 50_000  # A loop that never steps must not grow without end.
-_TEMPORARIES = 3  # So many unseen tensors of an eager result's size live beside it. A loss over logits makes as many.
+_TEMPORARIES = 3  # This many unseen tensors of an eager result's size live beside it. A loss over logits makes as many.
 
 
 class Recorder:
@@ -56,9 +56,9 @@ class Recorder:
         self._repeated: list[Event] | None = None
         self._followed: list[Event] | None = None  # It is None while the recorder measures.
         self._reference: list[Event] = []  # These are the events of the last step that was measured in full.
-        # So many bytes were live as this step began, and as the reference step began.
+        # This many bytes were live as this step began, and as the reference step began.
         self._first_live = self._reference_first_live = 0
-        self.last_live = 0  # So many bytes were live as the reference step ended.
+        self.last_live = 0  # This many bytes were live as the reference step ended.
         self._complete = True  # Nothing of this step has escaped measuring.
         self._graph_inputs: Sequence[Any] = ()
 

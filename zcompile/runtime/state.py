@@ -1,4 +1,4 @@
-"""The records behind sharded tensors: a `Shard` for a value, a `ShardedParam` for a parameter, and its model.
+"""This module defines the records behind sharded tensors: `Shard`, `ShardedParam` and `ModelState`.
 
 They hold state, and leave it to the runtime's parts to move anything.
 """
@@ -193,7 +193,7 @@ class Uninitialized(Protocol):
 
 @dataclass
 class PrefetchDepth:
-    """So many `buckets` may be in flight each way. Only the budget changes that, and never to less than `least`."""
+    """This many `buckets` may be in flight each way. Only the budget changes that, and never to less than `least`."""
 
     least: int
     buckets: int
@@ -280,11 +280,11 @@ class ShardedParam:
     grad_tensor: Tensor | None = None  # It makes `.grad` the same object each time.
     grad_aliases: weakref.WeakValueDictionary[int, Any] | None = None  # See `gradients/aliases.py`.
     showing_local_gradient = False  # A post-accumulate hook has read the rank-local gradient.
-    pin_count = 0  # It is inside so many `gathered` blocks.
-    deferring = 0  # It is inside so many `no_sync` blocks, those of a part of the model included.
+    pin_count = 0  # It is inside this many `gathered` blocks.
+    deferring = 0  # It is inside this many `no_sync` blocks, those of a part of the model included.
     planned_nbytes = math.inf  # The plan has room to retain a copy of at most this size.
     cast_by_autocast = False  # Only layers that autocast narrows hold it.
-    installs = 0  # The parameter has got new contents, and so a new autograd node, so many times.
+    installs = 0  # The parameter has got new contents, and so a new autograd node, this many times.
     data_source: Any = None  # This plain tensor was last assigned to `.data`. See `tensor/sources.py`.
     grad_source: Any = None  # The same for `.grad`.
     twin: weakref.ref[ShardedParam] | None = None  # It was made from a view of that parameter, or that one from it.

@@ -1,4 +1,4 @@
-"""The prefetch plan of a step: at each use of some weights, which copies to drop, start and keep.
+"""This module makes a step's prefetch plan: at each use of some weights, which copies to drop, start and keep.
 
 Eager modules and compiled graphs share this one plan, and one forecast of what comes next, so prefetching crosses from
 either into the other. The plan only decides. `prefetcher.py` and `executor.py` carry its decisions out.
@@ -59,7 +59,7 @@ class Moves(NamedTuple):
     gathered: list[list[int]]  # It has the weights that travel, for each use.
     sent: set[int]  # These gradients are sent, and not deferred.
     widened: set[int]  # These include a deferred gradient on some rank, and so travel in the parameter's `grad_dtype`.
-    due: list[int]  # For each of the graph's collective nodes, so many gathers have started by then.
+    due: list[int]  # For each of the graph's collective nodes, this many gathers have started by then.
 
 
 @dataclass(eq=False)

@@ -19,7 +19,7 @@ from zcompile.control.fingerprints import sample
 
 Buffers = dict[str, Tensor]
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-# A buffer of up to so many elements is compared in full. Code writes a vector's elements, and a matrix's rows.
+# A buffer of up to this many elements is compared in full. Code writes a vector's elements, and a matrix's rows.
 _WHOLE_VECTOR = 2**20
 _WHOLE_MATRIX = 2**16
 

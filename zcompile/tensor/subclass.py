@@ -109,9 +109,13 @@ class ShardedTensor(Tensor):
 
     @compiler.disable
     def to_local(self) -> Tensor:
-        """Return this rank's local shard, which is a run of rows, and not a copy. A scalar counts as one row.
+        """Return this rank's local shard itself, without a copy. Any rank may call this alone.
 
-        If the first dimension is too short to share out evenly, they are the rows of `flatten(0, dim)`.
+        The shard is a run of rows, and a scalar counts as one row. If the first dimension is too short to divide
+        evenly, the rows are those of `flatten(0, dim)`. For a gradient, the call first waits for the gradient sync.
+
+        Raises:
+            ShardingError: The tensor is a view of a part of a sharded tensor.
         """
         if not covers_shard(self):
             raise ShardingError("A view of a sharded tensor has no local shard of its own. Use full_tensor() on it.")

@@ -19,7 +19,7 @@ from zcompile.sizes import format_bytes
 
 
 class Planner:
-    """Use it inside `fake_world`."""
+    """This class records and predicts jobs for one model. Use it inside `fake_world`."""
 
     def __init__(self, config: Any, hardware: HardwareProfile) -> None:
         self._hardware = hardware

@@ -1,4 +1,4 @@
-"""The gradient sync: all ranks meet, and what they have sent since the last sync is added to each `.grad`.
+"""This module runs the gradient sync: all ranks meet, and what they have sent since the last one is added to `.grad`.
 
 A rank that has no gradient for a parameter counts as zero, and a parameter that no rank has used keeps `None`.
 """
