@@ -22,7 +22,7 @@ test-fast: $(VENV)/ready
 	$(BIN)/pytest tests/unit $(ARGS)
 
 test-cuda: $(VENV)/ready
-	$(BIN)/pytest tests/gpu $(ARGS)
+	$(BIN)/pytest tests/gpu --unrotated $(ARGS)
 
 # The one target that installs nothing, since GPU machines often reach no package index.
 gpu-check:

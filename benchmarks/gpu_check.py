@@ -56,6 +56,7 @@ def run_tests(folder: Path, tiny: bool, deadline: float) -> tuple[list[str], boo
     jobs = {}
     for name, (tests, variables) in runs.items():
         command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", f"--junitxml={folder / name}.xml"]
+        command += ["-k", "not liger"] if tiny else ["--unrotated"]
         with open(folder / f"{name}.log", "w") as log:
             options = {"cwd": ROOT, "env": os.environ | variables, "start_new_session": True}
             jobs[name] = subprocess.Popen([*command, tests], stdout=log, stderr=log, **options)

@@ -1,4 +1,4 @@
-"""This module is zcompile's one exit handler. It runs its tasks in a fixed order, whenever they were added."""
+"""This module is zcompile's one exit handler. It runs its tasks by stage, regardless of when they were added."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def at_exit(stage: Stage, task: Callable[[], None]) -> None:
 
 @functools.cache
 def _register() -> None:
-    """This waits for the first task, so that ours run before the handlers of whoever made the process group."""
+    """Register at the first task and not on import, so that ours run before those of the process group's creator."""
     atexit.register(_run)
 
 

@@ -1,6 +1,4 @@
-"""This module reads the files that zcompile parses, within stated limits, and replaces a file only when the new one is
-complete.
-"""
+"""This module reads small files within stated limits, and replaces a file only when the new one is complete."""
 
 from __future__ import annotations
 

@@ -1,5 +1,4 @@
-"""This module holds Ctrl-C back during collectives and writes, so that a script can catch it and still save a
-checkpoint.
+"""This module delays Ctrl-C during collectives and writes, so that a script can catch it and still save.
 
 Ranks then stop at different places, but never with a collective half started or with only some shards updated.
 

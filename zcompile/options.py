@@ -1,4 +1,4 @@
-"""This module holds the options of `zcompile.shard` and of the backend, checked in one place."""
+"""This module defines and checks the options of `zcompile.shard` and of the backend."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""This module holds models from and to Hugging Face's formats.
+"""This module loads models from Hugging Face's formats, and exports them.
 
 Its libraries are imported only for a call that needs them.
 """

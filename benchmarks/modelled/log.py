@@ -33,7 +33,7 @@ _COLLECTIVES = {
     "alltoall_base": "all_to_all",
 }
 _MOVERS = re.compile(
-    r".*/(zcompile/(?:comm|runtime/(?:reducer|held|prefetcher)|tensor/read).*"
+    r".*/(zcompile/(?:comm|runtime/(?:gradients|grad_state|prefetcher)|tensor/read).*"
     r"|fsdp/_fully_shard/_fsdp_(?:collectives|param)\.py)"
 )
 _libraries: list[torch.library.Library] = []  # A library's kernels last as long as it does.

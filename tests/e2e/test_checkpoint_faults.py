@@ -38,6 +38,7 @@ def save_for_ever(folder):
             (folder / f"saved-{number}").touch()
 
 
+@pytest.mark.rotated(3)
 @pytest.mark.filterwarnings("error:Using the older")
 def test_sigkill_at_random_moments(tmp_path):
     rng, model, newest = random.Random(0), Stack(4, 301), -1
@@ -112,6 +113,7 @@ DAMAGE = {
 }
 
 
+@pytest.mark.rotated(3)
 @pytest.mark.sampled(2)
 @pytest.mark.parametrize("damage", DAMAGE)
 @on_ranks(3)

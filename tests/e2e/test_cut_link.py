@@ -9,6 +9,7 @@ from namespaces import INTERFACE, can_make_namespaces, two_hosts
 from support.ranks import SECONDS, TESTS
 
 
+@pytest.mark.rotated(4)
 @pytest.mark.skipif(not can_make_namespaces(), reason="needs network namespaces")
 def test_a_cut_link_is_named_on_both_hosts_and_a_restart_resumes(tmp_path):
     job, pipes = (

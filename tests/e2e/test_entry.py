@@ -8,6 +8,7 @@ from support.ranks import TESTS, on_ranks, run_script
 EXAMPLES = TESTS.parent / "examples"
 
 
+@pytest.mark.rotated(3)
 @pytest.mark.sampled(2)
 @pytest.mark.parametrize("ranks", [2, None])
 def test_the_one_line_script_trains_and_exits_cleanly(ranks, tmp_path):
@@ -19,6 +20,7 @@ def test_the_one_line_script_trains_and_exits_cleanly(ranks, tmp_path):
     assert "Traceback" not in done.stderr
 
 
+@pytest.mark.rotated(4)
 def test_the_main_job_lowers_its_loss_resumes_and_reports(tmp_path):
     small = ("--compiler=aot_eager", "--length=32")
     done = run_script(EXAMPLES / "train.py", "--steps=20", *small, f"--save={tmp_path}")
@@ -53,6 +55,7 @@ def test_compiling_only_some_blocks_of_an_unsharded_model_is_refused():
         torch.optim.SGD(model.parameters()).step()
 
 
+@pytest.mark.rotated(3)
 def test_with_the_compiler_switched_off_the_one_line_script_still_trains(monkeypatch):
     monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")
     done = run_script(EXAMPLES / "one_line.py", ranks=2)

@@ -65,6 +65,7 @@ def train_until_lost(path, place, number, victim, carrier):
         optimizer.zero_grad()
 
 
+@pytest.mark.rotated(3)
 @pytest.mark.sampled(5)
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["SIGKILL", "SIGSTOP"])
 @pytest.mark.parametrize("place", ["forward", "backward", "step"])
@@ -97,6 +98,7 @@ def alone_while_the_peer_idles(action):
         model.layers[0].bias.data.zero_()
 
 
+@pytest.mark.rotated(2)
 @pytest.mark.parametrize(
     ("action", "message"),
     [
@@ -113,6 +115,7 @@ def test_a_peer_that_never_comes_is_named(action, message):
         pool.close()
 
 
+@pytest.mark.rotated(3)
 @on_ranks(2)
 def test_a_rank_that_is_slow_to_compile_is_waited_for():
     model, schedule = Stack(), passes.schedule
@@ -153,12 +156,14 @@ if rank == int(sys.argv[1]):
 """
 
 
+@pytest.mark.rotated(3)
 def test_a_rank_that_raises_tells_the_others_why(tmp_path):
     (tmp_path / "job.py").write_text(SCRIPT)
     done = run_script(tmp_path / "job.py", "raise", ranks=2)
     assert "waiting for writing to bias with zero_, but rank 1 raised ValueError: a bad batch" in done.stderr
 
 
+@pytest.mark.rotated(3)
 @pytest.mark.sampled(2)
 @pytest.mark.parametrize("leaver", ["1", "0"])
 def test_a_rank_that_exits_does_not_leave_the_others_in_a_collective(leaver, tmp_path):
@@ -168,6 +173,7 @@ def test_a_rank_that_exits_does_not_leave_the_others_in_a_collective(leaver, tmp
     assert done.returncode and re.search(r"exitcode *: 3", done.stderr), done.stderr
 
 
+@pytest.mark.rotated(3)
 @pytest.mark.sampled(2)
 @pytest.mark.parametrize("last", ["0", "1"])
 def test_a_rank_that_has_finished_serves_until_all_have(last, tmp_path):

@@ -4,6 +4,7 @@ import re
 import subprocess
 import sys
 
+import pytest
 from support import gpus
 from support.ranks import SECONDS, TESTS, environment_for
 
@@ -15,6 +16,7 @@ def gpu_check(arguments, device):
     )
 
 
+@pytest.mark.rotated(4)
 @gpus.needs_gpus()
 def test_it_runs_the_tests_and_every_arrangement_and_writes_one_report(tmp_path):
     done = gpu_check(f"--tiny --out '{tmp_path}/report.md' --arrangements forced fake gloo nccl", "cuda")

@@ -72,6 +72,7 @@ def reports(folder):
     return [json.loads(path.read_text()) for path in paths]
 
 
+@pytest.mark.rotated(4)
 @one_or_two_hosts
 def test_ranks_train_and_get_their_arguments_as_typed(remote, tmp_path):
     with launched(tmp_path, "train", remote) as job:
@@ -85,6 +86,7 @@ def test_ranks_train_and_get_their_arguments_as_typed(remote, tmp_path):
         assert not remote or (variables["CUDA_VISIBLE_DEVICES"], variables["MASTER_ADDR"]) == (devices, "10.0.0.1")
 
 
+@pytest.mark.rotated(3)
 @pytest.mark.sampled(3)
 @pytest.mark.parametrize("ending", ["failure", "interrupt"])
 @one_or_two_hosts
@@ -121,6 +123,7 @@ def _is_agent(process, folder):
     return process.info["cwd"] == str(folder) and "zcompile.launch.node" in process.info["cmdline"]
 
 
+@pytest.mark.rotated(3)
 @needs_hosts
 def test_a_host_that_cannot_be_reached_is_named(tmp_path, capfd):
     with launched(tmp_path, "wait", True, "first slots=1\nthird slots=1", ()) as job:
@@ -129,6 +132,7 @@ def test_a_host_that_cannot_be_reached_is_named(tmp_path, capfd):
     assert "ssh to third failed" in capfd.readouterr().err
 
 
+@pytest.mark.rotated(3)
 @pytest.mark.sampled(2)
 @pytest.mark.parametrize("kind", ["--module", "--no_python"])
 def test_each_host_started_by_hand_with_logs_for_each_rank(kind, tmp_path):

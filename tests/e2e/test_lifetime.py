@@ -79,6 +79,7 @@ def test_memory_is_flat_over_1000_steps():
     pool.close()
 
 
+@pytest.mark.rotated(2)
 def test_memory_threads_and_sockets_are_flat_over_10_models():
     pool = Pool(2)
     pool.run(ten_models)

@@ -138,6 +138,7 @@ def test_python_snippets_run_and_leave_a_sharded_model(page, tmp_path):
     run_on(4 if page.name == "hosts.md" else 2, _run_page, page=page, folder=tmp_path)
 
 
+@pytest.mark.rotated(4)
 @on_ranks(1)
 def test_shell_snippets(tmp_path):
     lines = [shlex.split(line, True) for page in PAGES for text in snippets(page, "sh") for line in text.splitlines()]
@@ -161,6 +162,7 @@ def test_the_engine_example_lowers_its_loss(tmp_path):
         assert runpy.run_path(str(ROOT / "examples/engine.py"))["loss"] < 2
 
 
+@pytest.mark.rotated(4)
 @on_ranks(2)
 def test_the_long_sequence_example_lowers_its_loss(tmp_path):
     with _as_a_user(tmp_path), mock.patch.object(sys, "argv", ["", "--length=65"]):

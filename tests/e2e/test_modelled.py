@@ -7,7 +7,11 @@ from modelled.replay import CLUSTERS, count, link_seconds, sent_bytes
 from support import gpus, standin
 from support.gpus import needs
 
-pytestmark = [pytest.mark.skipif(gpus.REAL or not standin.is_possible(), reason="needs the stand-in"), needs("triton")]
+pytestmark = [
+    pytest.mark.skipif(gpus.REAL or not standin.is_possible(), reason="needs the stand-in"),
+    needs("triton"),
+    pytest.mark.rotated(4),
+]
 SIZES = MODELS["small"][1]
 LAYERS, HIDDEN = SIZES["num_hidden_layers"], SIZES["hidden_size"]
 BLOCK = HIDDEN * (2 + HIDDEN * 2 + HIDDEN // 2 + 3 * SIZES["intermediate_size"])
@@ -67,9 +71,9 @@ def test_only_float32_sums_of_whole_hosts_cross_between_hosts(logs):
     assert whole_bytes(logs["hosts"], "reduce_scatter") == 4 * ELEMENTS / 8
 
 
-def test_on_nvlink_no_gradient_is_held_for_a_later_micro_batch(logs):
+def test_on_nvlink_no_gradient_is_deferred_for_a_later_micro_batch(logs):
     assert whole_bytes(logs["accumulating"], "all_to_all") == 2 * 2 * ELEMENTS
-    assert not [entry for entry in logs["accumulating"] if "held.py" in (entry.get("mover") or "")]
+    assert not [entry for entry in logs["accumulating"] if "grad_state.py" in (entry.get("mover") or "")]
 
 
 def test_groups_that_run_side_by_side_share_a_hosts_link():

@@ -24,6 +24,7 @@ def train(trial):
     trial.train(model, lambda _: language_loss(compiled, trial))
 
 
+@pytest.mark.rotated(4)
 @pytest.mark.sampled(1 if REAL else 3)  # the stand-in interprets Inductor's kernels, slowly
 @needs("transformers")
 @every_path
@@ -34,6 +35,7 @@ def test_one_nccl_rank(path):
     assert count("allgather") and count("reduce_scatter")
 
 
+@pytest.mark.rotated(3)
 @pytest.mark.sampled(2 if REAL else 3)
 @needs("transformers")
 @every_path
@@ -43,6 +45,7 @@ def test_two_gloo_ranks_on_one_gpu(path):
         matches_unsharded(train, path, 1e-4, lockstep=True, device="cuda")
 
 
+@pytest.mark.rotated(3)
 @pytest.mark.sampled(4)
 @needs("transformers")
 @every_path

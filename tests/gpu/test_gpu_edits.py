@@ -14,6 +14,7 @@ def build():
     return Custom(lambda model, x: model.layers[0](x @ model.stack[0]), 1, stack=torch.randn(1, WIDTH, WIDTH))
 
 
+@pytest.mark.rotated(2)
 @on_gpus(2)
 def test_a_weight_that_differs_by_rank_is_broadcast():
     def script(trial):

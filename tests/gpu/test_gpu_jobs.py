@@ -45,6 +45,7 @@ def test_the_main_job_has_the_losses_of_the_cpu_run(tmp_path):
     torch.testing.assert_close(losses["cuda"], losses["cpu"], rtol=0, atol=1e-3 if gpus.REAL else 1e-5)
 
 
+@pytest.mark.rotated(3)
 @needs("transformers", "tqdm")
 @pytest.mark.parametrize("where", ["cuda", "simulator"])
 def test_the_main_job_in_bfloat16_learns_through_the_16_bit_exchange(where):
@@ -137,6 +138,7 @@ print("found", model.weight.device, len(model.weight.to_local()), backend.option
 """
 
 
+@pytest.mark.rotated(3)
 @needs_gpus(2)
 def test_ranks_that_srun_starts_find_each_other_take_a_gpu_each_and_pass_on_the_timeout(tmp_path):
     (tmp_path / "job.py").write_text(UNDER_SRUN)
@@ -152,6 +154,7 @@ def test_ranks_that_srun_starts_find_each_other_take_a_gpu_each_and_pass_on_the_
             assert f"found cuda:{1 - rank} 2 2:00:00" in done.stdout, done.stderr
 
 
+@pytest.mark.rotated(3)
 @needs("transformers")
 @pytest.mark.sampled(7)
 @pytest.mark.parametrize("kind", ["llama", "mistral", "qwen3_moe"])

@@ -19,6 +19,7 @@ from zcompile.runtime.context import runtime_of
 from zcompile.sharding.contexts import sharded_weights
 
 
+@pytest.mark.rotated(3)
 @pytest.mark.sampled(5)
 @pytest.mark.parametrize("offload", ["optimizer", "parameters"])
 @pytest.mark.parametrize("kind", ["foreach", "fused"])
@@ -74,6 +75,7 @@ def test_offloaded_rows_cross_the_bus_in_the_dtype_that_is_logged_and_are_cast_o
         assert torch.equal(model(x), whole(x)) and not torch.equal(outputs[0], whole(x))
 
 
+@pytest.mark.rotated(3)
 @pytest.mark.sampled(3)
 @pytest.mark.parametrize("options", [{}, {"stage": 2}, {"offload": "optimizer"}], ids=str)
 @pytest.mark.parametrize("path", ["eager", "aot_eager"])

@@ -21,6 +21,7 @@ def relative(model):
     return [whole(param.grad) / whole(param.grad).abs().max() for param in model.parameters()]
 
 
+@pytest.mark.rotated(2)
 @pytest.mark.parametrize("path", ["eager", "aot_eager"])
 @on_gpus(1, 3)
 def test_autocast_gives_ddps_gradients_in_half_the_bytes(path):
@@ -80,6 +81,7 @@ def test_products_are_kept_or_multiplied_again(path):
         matches_unsharded(script, path, 1e-4, lockstep=True, device="cuda", activations="auto")
 
 
+@pytest.mark.rotated(3)
 @pytest.mark.parametrize("path", ["eager", "aot_eager"])
 @on_gpus(1, 2)
 def test_blocks_on_a_stream_of_the_users(path):

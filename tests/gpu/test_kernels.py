@@ -74,6 +74,7 @@ def test_a_triton_kernel_that_writes_a_weight_is_refused(path):
             torch.cuda.synchronize()
 
 
+@pytest.mark.rotated(4)
 @gpus.needs_gpus()
 @needs("transformers", "accelerate", "liger_kernel")
 @pytest.mark.sampled(2)

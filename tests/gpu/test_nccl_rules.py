@@ -54,6 +54,7 @@ def evaluating_alone(group_ranks):
     return script
 
 
+@pytest.mark.rotated(2)
 @pytest.mark.parametrize(("path", "group_ranks"), [("eager", None), ("aot_eager", None), ("eager", [0, 1])], ids=str)
 @on_gpus(2, 3, backend="nccl")
 def test_a_rank_that_evaluates_alone_starts_no_collective_before_the_users(path, group_ranks):
@@ -201,6 +202,7 @@ except zcompile.errors.PeerError:
 """
 
 
+@pytest.mark.rotated(4)
 @needs_gpus(2)
 @pytest.mark.sampled(2)
 @pytest.mark.parametrize("how", ["raises", "raises in the user's group", "ends"])

@@ -10,6 +10,7 @@ from zcompile.comm.side_streams import SideStreams
 from zcompile.comm.streams import Streams
 
 
+@pytest.mark.rotated(4)
 @pytest.mark.sampled(3)
 @pytest.mark.parametrize(("bits", "compiled"), [(8, False), (4, False), (8, True), (4, True)])
 def test_the_error_is_at_most_half_a_step_and_an_overflow_shows(bits, compiled):

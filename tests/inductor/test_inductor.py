@@ -46,6 +46,7 @@ def test_llama_with_dynamic_lengths():
     matches_unsharded(script, "inductor", lockstep=True)
 
 
+@pytest.mark.rotated(3)
 @on_ranks(1, 2)
 def test_weights_lent_to_the_graph_and_gradients_sent_from_it_are_not_overwritten():
     def body(net, x):
@@ -67,6 +68,7 @@ def test_weights_lent_to_the_graph_and_gradients_sent_from_it_are_not_overwritte
     matches_unsharded(script, "inductor", lockstep=True)
 
 
+@pytest.mark.rotated(2)
 @on_ranks(2)
 def test_mixed_precision_with_checkpointing():
     def script(trial):

@@ -25,6 +25,7 @@ def accumulating(trial):
     trial.train(model, loss, torch.optim.SGD(model.parameters(), lr=0.1))
 
 
+@pytest.mark.rotated(4)
 @pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     "options",
@@ -44,6 +45,7 @@ def test_accumulation_under_an_option(options):
     matches_unsharded(accumulating, "inductor", lockstep=True, **options)
 
 
+@pytest.mark.rotated(3)
 @pytest.mark.parametrize("setup", ["mesh", "secondary_shards"])
 @on_ranks(4)
 def test_several_hosts(setup):
@@ -51,6 +53,7 @@ def test_several_hosts(setup):
     matches_unsharded(accumulating, "inductor", lockstep=True, **{setup: mesh if setup == "mesh" else 2})
 
 
+@pytest.mark.rotated(3)
 @on_ranks(2)
 def test_quantized_weights_and_gradients():
     matches_unsharded(accumulating, "inductor", 0.02, lockstep=True, quantize_weights=True, quantize_gradients=True)

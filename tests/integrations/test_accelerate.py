@@ -175,6 +175,7 @@ HOOKS = {
 }
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("compiler", [None, "aot_eager"])
 @pytest.mark.parametrize("case", HOOKS)
 @on_ranks(3)

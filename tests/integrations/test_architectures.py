@@ -34,12 +34,14 @@ ARCHITECTURES = {
 }
 
 
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize("name", ARCHITECTURES)
 @on_ranks(2)
 def test_eager(name):
     matches(name, "eager")
 
 
+@pytest.mark.rotated(2)
 @pytest.mark.sampled(18)
 @pytest.mark.parametrize("name", ARCHITECTURES)
 @on_ranks(2)

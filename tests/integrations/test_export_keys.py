@@ -81,6 +81,7 @@ def rewrite_index(checkpoint, change):
     (checkpoint / folders.MANIFEST).write_text(json.dumps(manifest | {"sha256": folders.seal(manifest)}))
 
 
+@pytest.mark.rotated(3)
 @pytest.mark.parametrize("kind", MODELS)
 @on_ranks(3)
 def test_the_command_and_the_engine(kind, tmp_path):

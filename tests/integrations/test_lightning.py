@@ -100,6 +100,7 @@ def assert_close(actual, expected, limit=1e-5):
     torch.testing.assert_close(actual, expected, rtol=0, atol=limit)
 
 
+@pytest.mark.rotated(3)
 @pytest.mark.parametrize(
     ("options", "precision", "blocks"),
     [
@@ -240,6 +241,7 @@ def test_options_are_checked_at_once(options, message):
         ZCompileStrategy(**options)
 
 
+@pytest.mark.rotated(4)
 def test_lightning_starts_the_ranks_itself(tmp_path):
     done = run_script(__file__, cwd=tmp_path)
     assert done.returncode == 0, done.stderr

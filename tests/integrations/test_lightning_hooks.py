@@ -67,6 +67,7 @@ HOOKS = {
 }
 
 
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize("case", HOOKS)
 @on_ranks(3)
 def test_a_resumed_run_is_ddps(case, tmp_path):
@@ -117,6 +118,7 @@ CALLBACKS = {
 }
 
 
+@pytest.mark.rotated(3)
 @pytest.mark.sampled(3)
 @pytest.mark.parametrize("compiler", [None, "aot_eager"])
 @pytest.mark.parametrize("kind", CALLBACKS)

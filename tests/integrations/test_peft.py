@@ -20,6 +20,7 @@ def lora(model, **changes):
     return peft.get_peft_model(model, peft.LoraConfig(**settings | changes))
 
 
+@pytest.mark.rotated(3)
 @on_ranks(2)
 @pytest.mark.parametrize(("path", "order"), [("eager", "before"), ("eager", "after"), ("aot_eager", "after")])
 def test_lora_with_dropout_and_checkpointing_reduces_only_the_adapters(path, order):

@@ -61,6 +61,7 @@ def stack(kind, depth=3):
 KINDS = ["4-bit", "4-bit double bfloat16", "torchao nf4", "torchao int8"]
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("kind", KINDS)
 @both_paths
 @on_ranks(3)
@@ -87,6 +88,7 @@ def test_packed_bytes_are_sharded_and_gathered(path, kind):
     matches_unsharded(script, path, lockstep=True)
 
 
+@pytest.mark.rotated(3)
 @pytest.mark.parametrize("kind", KINDS[1:3])
 @pytest.mark.parametrize("path", ["eager", "aot_eager"])
 @on_ranks(2)
@@ -136,6 +138,7 @@ def test_copies_pickles_and_checkpoints_carry_the_scales(kind, tmp_path, capsys)
     assert "cannot be exported in another dtype" in capsys.readouterr().err
 
 
+@pytest.mark.rotated(2)
 @pytest.mark.parametrize("settings", [{"double": True}, {"double": False, "storage": torch.float32}], ids=str)
 @on_ranks(3)
 def test_loading_merging_and_exporting_match_transformers(settings, tmp_path):
@@ -200,6 +203,7 @@ def qlora(folder, stock, options, resume=None, **changes):
     return outcome(trainer)
 
 
+@pytest.mark.rotated(4)
 @pytest.mark.parametrize("compiler", [None, pytest.param("aot_eager", marks=pytest.mark.exhaustive)])
 @on_ranks(2, 3)
 def test_qlora_with_8bit_adam_matches_the_stock_trainer(compiler, tmp_path):

@@ -75,6 +75,7 @@ def digests(folder):
     return {path: hashlib.sha256(path.read_bytes()).digest() for path in folder.rglob("*") if path.is_file()}
 
 
+@pytest.mark.rotated(4)
 def test_a_script_gives_deepspeeds_weights_with_only_its_imports_changed(theirs, tmp_path):
     (tmp_path / "train.py").write_text(MOVED)
     jobs = json.dumps({name: JOBS[name] for name in ("2", "3")})
@@ -116,6 +117,7 @@ def resume(folder, results, job):
     torch.testing.assert_close(script.state(engine), expected["end"], rtol=0, atol=limit)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("job", [*JOBS, "universal-2", "universal-3"])
 def test_a_checkpoint_of_2_ranks_resumes_on_3(theirs, job):
     source = job.removeprefix("universal-")
@@ -250,6 +252,7 @@ def test_what_cannot_be_read_is_named_and_no_code_runs(theirs, tmp_path):
     run_on(3, refuse, source=theirs / "3", scratch=tmp_path)
 
 
+@pytest.mark.rotated(2)
 def test_a_model_from_deepspeeds_own_init_is_refused(tmp_path):
     (script := tmp_path / "mixed.py").write_text(
         "import deepspeed, torch, zcompile\n"

@@ -96,6 +96,7 @@ def _on_groups(job, folder, options):
         torch.save(found, folder / "expected.pt")
 
 
+@pytest.mark.rotated(4)
 @pytest.mark.parametrize(
     ("job", "options"),
     [

@@ -34,6 +34,7 @@ def trained(*args, resume=None, **kwargs):
     return trainer
 
 
+@pytest.mark.rotated(3)
 @on_ranks(2)
 @pytest.mark.parametrize("compiler", [None, "aot_eager"])
 def test_it_matches_the_stock_trainer_with_accumulation_and_lengths_that_vary(compiler, tmp_path):
@@ -101,6 +102,7 @@ def test_it_resumes_on_other_ranks_from_the_last_finished_checkpoint_and_from_a_
     run_on(3, _resume, folder=tmp_path, writer="stock")
 
 
+@pytest.mark.rotated(2)
 @on_ranks(2)
 @pytest.mark.parametrize("only_model", [False, True])
 def test_the_best_model_is_loaded_at_the_end_and_one_rank_can_save_it(only_model, tmp_path):

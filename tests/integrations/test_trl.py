@@ -28,6 +28,7 @@ def model(seed=0):
     return llama(num_hidden_layers=1)
 
 
+@pytest.mark.rotated(3)
 @on_ranks(2)
 @pytest.mark.sampled(2)
 @pytest.mark.parametrize("compiler", [None, "aot_eager"])
@@ -41,6 +42,7 @@ def test_sft(compiler, tmp_path):
         assert_alike(run(EAGER | {"compiler": compiler}), run(None))
 
 
+@pytest.mark.rotated(4)
 @on_ranks(2)
 @pytest.mark.sampled(2)
 @pytest.mark.parametrize("compiler", [None, "aot_eager"])
@@ -54,6 +56,7 @@ def test_sft_with_lora_in_bfloat16(compiler, tmp_path):
         assert_alike(run(EAGER | {"compiler": compiler}), run(None), 3e-3)
 
 
+@pytest.mark.rotated(3)
 @on_ranks(2)
 def test_dpo_with_the_references_scores_computed_beforehand(tmp_path):
     def run(options):
@@ -71,6 +74,7 @@ def test_dpo_with_the_references_scores_computed_beforehand(tmp_path):
         assert_alike(run(EAGER | {"compiler": "aot_eager"}), run(None))
 
 
+@pytest.mark.rotated(3)
 @on_ranks(2)
 @pytest.mark.sampled(2)
 @pytest.mark.parametrize("compiler", [None, "aot_eager"])
@@ -86,6 +90,7 @@ def test_dpo_with_a_sharded_reference_that_follows_the_model(compiler, tmp_path)
         assert_alike(run(EAGER | {"compiler": compiler}), run(None))
 
 
+@pytest.mark.rotated(4)
 @on_ranks(2)
 @pytest.mark.sampled(2)
 @pytest.mark.parametrize("compiler", [None, "aot_eager"])

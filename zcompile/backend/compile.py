@@ -163,6 +163,7 @@ def _run(
     others: list[int],
     *args: Any,
 ) -> Any:
+    """Run one compiled graph, with an anchor and a handle in place of the parameters at `places` among `args`."""
     params = [args[place] for place in places]
     weights: list[Any] = [(param if type(param) is ShardedTensor else inner_of(param))._weight for param in params]
     runtime = runtime_of(weights[0])

@@ -1,6 +1,7 @@
 """This module gives the result of `torch.compile` the attributes that scripts use on DDP's wrapper.
 
-Its class must stay torch's own, or Dynamo would not see through it. So the flag is read at each call, as DDP does.
+Dynamo needs the wrapper to keep torch's class, so `require_backward_grad_sync` cannot be a property. A pre-hook reads
+it at each call instead.
 """
 
 from __future__ import annotations

@@ -63,9 +63,7 @@ class _Opened:
         self._random: Any = None
 
     def entry_for(self, key: str, anyway: bool = False) -> str:
-        """Return the entry that this rank reads for `key`: its rank-local entry if there is one, or else the shared
-        one.
-        """
+        """Return the entry that this rank reads for `key`: its rank-local one if it has one, or else the shared one."""
         first = self.checkpoint.facts["ties"].get(key.removeprefix("model."))
         mine = f"rank{self.group.rank}.{f'model.{first}' if first else key}"
         return mine if (self._same_ranks or anyway) and mine in self.checkpoint.entries else key

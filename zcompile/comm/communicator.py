@@ -1,4 +1,4 @@
-"""This module holds the ranks that shard tensors together, and the means to move tensors between them."""
+"""This module defines `Communicator`, which moves tensors between the ranks that shard a model together."""
 
 from __future__ import annotations
 

@@ -1,5 +1,4 @@
-"""This module runs reductions in several stages: an exchange and then a sum, or one stage for each level of the
-cluster.
+"""This module runs reductions in stages: an exchange and then a sum, or one stage for each level of the cluster.
 
 Stages between hosts have a separate stream. On the first stage's stream, they would delay the next bucket's first
 stage, and with it every gather that follows on the same communicator.

@@ -18,8 +18,7 @@ Box = tuple[slice, ...]  # A box has a slice for each leading dimension.
 
 @dataclass(frozen=True)
 class Layout:
-    """A `Layout` divides a tensor's rows among ranks in equal runs, as by `torch.chunk`, so the last ranks may hold
-    fewer or none.
+    """A `Layout` divides a tensor's rows among ranks as `torch.chunk` does, so the last ranks may get fewer or none.
 
     The rows are those of the first dimension, and a scalar counts as one. Where they are too few to go round evenly,
     leading dimensions are *folded* into one, as by `flatten`. A rank's part is one run of the elements either way.
@@ -45,9 +44,7 @@ class Layout:
 
     @cached_property
     def row_dims(self) -> int:
-        """Return how many leading dimensions are folded into rows: the fewest that need little padding, or else the
-        least.
-        """
+        """Return how many leading dimensions are folded into rows: the fewest that keep the padding small."""
 
         def padding(dims: int) -> float:
             padded = -math.prod(self.shape[:dims]) % self.world * math.prod(self.shape[dims:])
@@ -95,8 +92,7 @@ class Layout:
         return {}
 
     def in_blocks(self, size: int) -> Layout | None:
-        """Return the layout of a vector with one entry for each block of `size` elements, on the rank that has the
-        block.
+        """Return the layout of a vector with one entry for each block of `size` elements, placed with its block.
 
         Return None if two ranks share a block.
         """

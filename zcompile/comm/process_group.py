@@ -1,4 +1,4 @@
-"""This module holds torch's process groups: those that zcompile starts itself, their timeouts, and their end."""
+"""This module starts process groups for zcompile, extends their timeouts, and destroys them at exit."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""This module holds transfers that are still in flight."""
+"""This module tracks transfers that are still in flight."""
 
 from __future__ import annotations
 

@@ -1,5 +1,6 @@
-"""This module refuses a torch that is too old, before anything imports its private parts, and a machine that cannot
-compile.
+"""This module refuses a torch that is too old, and a machine that cannot compile.
+
+The first check runs before anything imports private parts of torch.
 """
 
 from __future__ import annotations

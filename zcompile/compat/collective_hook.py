@@ -1,6 +1,4 @@
-"""This module hears of every collective before it starts. torch has no hook for that, but all pass through its
-dispatcher.
-"""
+"""This module is told of every collective before it starts, through torch's dispatcher. torch has no hook for that."""
 
 from __future__ import annotations
 

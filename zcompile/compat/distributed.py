@@ -94,7 +94,8 @@ def nccl_groups() -> list[dist.ProcessGroup]:
 def collectives_started(backend: str) -> dict[str, int]:
     """Return how many collectives this rank has started on each group that has `backend`, such as "cuda:nccl".
 
-    Sends and receives do not count, but on gloo those from before the first sharding do. A backend that keeps no count
+    gloo also counts sends and receives. Those since the first sharding are subtracted, and earlier ones remain.
+    A backend that keeps no count
     is left out.
     """
     device = torch.device(backend.partition(":")[0])

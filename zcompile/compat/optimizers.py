@@ -1,4 +1,4 @@
-"""This module holds the steps of torch's Muon."""
+"""This module exposes private helpers of torch's Muon."""
 
 from torch.optim import _muon
 

@@ -74,9 +74,7 @@ def triton_launch_of(op: Any) -> Callable[..., Any] | None:
 
 
 def written_by_triton(graph_module: torch.fx.GraphModule) -> list[Any]:
-    """Return the traced values that Triton launches in one of Dynamo's graphs may write to, by torch's analysis of
-    kernels.
-    """
+    """Return the traced values that a Dynamo graph's Triton launches may write to, by torch's analysis of them."""
     graphs = [module.graph for module in graph_module.modules() if isinstance(module, torch.fx.GraphModule)]
     launch = triton_kernel_wrap.triton_kernel_wrapper_mutation
     written = []

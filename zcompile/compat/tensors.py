@@ -35,9 +35,7 @@ engine_grad: Callable[[Tensor], Tensor | None] = Tensor.grad.__get__  # type: ig
 
 
 def allocator(device: torch.device) -> Callable[[Sequence[int], Sequence[int], torch.dtype], Tensor]:
-    """Return a function that makes an empty tensor from its size, stride and dtype, in under half of `torch.empty`'s
-    time.
-    """
+    """Return a function of size, stride and dtype that makes an empty tensor in half the time of `torch.empty`."""
     if not torch._C._len_torch_dispatch_stack():  # A dispatch mode must see each allocation.
         if device.type == "cpu":
             return _guards._empty_strided_cpu

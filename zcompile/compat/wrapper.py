@@ -1,5 +1,6 @@
-"""This module holds the module that `torch.compile` returns, and the Dynamo *context* that holds the arguments of that
-call.
+"""This module reaches into the wrapper that `torch.compile` returns, and into its Dynamo *context*.
+
+The context holds the arguments of that call.
 """
 
 from __future__ import annotations

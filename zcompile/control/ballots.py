@@ -1,4 +1,4 @@
-"""This module defines the messages of an agreement: a rank sends a ballot, and the coordinator answers with a verdict."""
+"""This module defines an agreement's messages: a rank sends a ballot, and the coordinator answers with a verdict."""
 
 from __future__ import annotations
 

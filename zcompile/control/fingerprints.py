@@ -1,4 +1,4 @@
-"""This module holds small stand-ins for values, by which ranks find out whether theirs are the same."""
+"""This module computes small fingerprints of values, by which ranks find out whether theirs are the same."""
 
 from __future__ import annotations
 

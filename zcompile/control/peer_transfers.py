@@ -102,9 +102,14 @@ class PeerTransfers:
     def _ask_all(
         self, request: Callable[[int], tuple[Message, list[Tensor], list[Tensor]]], what: str
     ) -> Callable[[], None]:
-        futures = {
-            peer: self._workers.submit(self._client.request, self._group[peer], *request(peer)) for peer in self._peers
-        }
+        # A worker holds its arguments until after its future is done. It takes the tensors out of this dict instead, so
+        # that they are freed as soon as the caller drops them, and not whenever that thread next runs.
+        requests = {peer: request(peer) for peer in self._peers}
+
+        def send(peer: int) -> None:
+            self._client.request(self._group[peer], *requests.pop(peer))
+
+        futures = {peer: self._workers.submit(send, peer) for peer in self._peers}
 
         def finish() -> None:
             for peer, future in futures.items():

@@ -76,7 +76,7 @@ class PassRecords:
         self.repeats: Counter[Hashable] = Counter()  # It counts the passes since the last barrier.
 
     def find(self, key: Hashable) -> _Record | None:
-        """The n-th pass of a step should be like the n-th of the last step, or else like the pass before it."""
+        """Return the expected schedule: that of the same pass in the last step, or else of the pass before."""
         repeats = min(self.repeats[key], _MOST_REPEATS)
         return self.by_place.get((key, repeats)) or self.by_place.get((key, repeats - 1))
 

@@ -1,6 +1,4 @@
-"""This module holds what this rank keeps for its peers: the shards that they may fetch, and the gradients that they
-have pushed.
-"""
+"""This module stores what a rank keeps for its peers: shards that they may fetch, and gradients that they pushed."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""This module holds requests and replies between ranks over TCP: a JSON header, then raw tensor bytes."""
+"""This module sends requests and replies between ranks over TCP: a JSON header, then raw tensor bytes."""
 
 from __future__ import annotations
 

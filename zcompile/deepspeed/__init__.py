@@ -1,5 +1,6 @@
-"""This package holds deepSpeed's names, config files and engine, on top of `zcompile.shard`: `import zcompile.deepspeed
-as deepspeed`.
+"""This package provides DeepSpeed's names, config files and engine on top of `zcompile.shard`.
+
+Scripts use it through `import zcompile.deepspeed as deepspeed`.
 
 DeepSpeed itself is never imported. docs/deepspeed.md gives each name as the same, different or refused.
 """

@@ -1,4 +1,4 @@
-"""This module holds the deeper paths under which scripts import DeepSpeed's names, and the names that are refused."""
+"""This module defines the deeper paths under which scripts import DeepSpeed's names, and the names that are refused."""
 
 from __future__ import annotations
 
@@ -14,9 +14,7 @@ from zcompile.errors import ConfigError
 
 
 def _refused(name: str, way_out: str) -> type:
-    """Return a class that scripts can import, subclass and give to `isinstance`, but that raises when it is
-    instantiated.
-    """
+    """Return a class that scripts can import, subclass and pass to `isinstance`, but cannot instantiate."""
 
     def refuse(self: object, *args: Any, **kwargs: Any) -> None:
         raise ConfigError(f"zcompile has no {name}. {way_out}")

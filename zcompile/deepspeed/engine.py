@@ -1,6 +1,4 @@
-"""This module holds the object that `zcompile.initialize` returns, with the methods of DeepSpeed's engine that training
-loops use.
-"""
+"""This module defines the engine that `zcompile.initialize` returns, with the DeepSpeed methods that loops use."""
 
 from __future__ import annotations
 
@@ -402,9 +400,7 @@ class Engine(nn.Module):
     def save_16bit_model(
         self, save_dir: _Folder, save_filename: str | None = None, exclude_frozen_parameters: bool = False
     ) -> bool:
-        """Write the weights in the dtype that the model computes in: as safetensors, or under another name by
-        `torch.save`.
-        """
+        """Write the weights in the compute dtype: as safetensors, or by `torch.save` for another kind of file name."""
         if save_filename and save_filename != SINGLE:
             self._save_named(Path(save_dir, save_filename), exclude_frozen_parameters)
             return True

@@ -1,4 +1,4 @@
-"""This module holds `zcompile.initialize`, and the two helpers that DeepSpeed scripts call before it."""
+"""This module implements `zcompile.initialize`, and the two helpers that DeepSpeed scripts call before it."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""This module holds the optimizers that a config can name, with DeepSpeed's defaults."""
+"""This module builds the optimizers that a config can name, with DeepSpeed's defaults."""
 
 from __future__ import annotations
 
@@ -101,9 +101,7 @@ class MuonWithAdamW(Muon):
 
     @functools.cached_property
     def _adam(self) -> Optimizer:
-        """Return an AdamW that steps this optimizer's own state and groups, so that a copy of this optimizer can make
-        another.
-        """
+        """Return an AdamW that steps this optimizer's state and groups. A copy of this optimizer makes its own."""
         return adam([torch.empty(0, device="cpu")], fused=False)
 
     @staticmethod

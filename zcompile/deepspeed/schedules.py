@@ -1,4 +1,4 @@
-"""This module holds deepSpeed's learning-rate schedules.
+"""This module implements DeepSpeed's learning-rate schedules.
 
 Each is a function from the count of steps taken to a group's settings.
 

@@ -96,9 +96,7 @@ class Settings:
             log.warning("zcompile config: %s.", note.rstrip("."))
 
     def batch_sizes(self, world: int) -> tuple[int, int, int]:
-        """Return the batch size, the micro-batch size and the accumulation steps, where `world` readers each get a
-        batch.
-        """
+        """Return the batch size, the micro-batch size and the accumulation steps, for `world` readers of data."""
         if self.get("data_parallel_size", world) != world:
             raise ConfigError(
                 f"data_parallel_size={self.get('data_parallel_size')}, but the ranks make {world} groups."

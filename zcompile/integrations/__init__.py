@@ -1,1 +1,1 @@
-"""This package holds zcompile with other libraries. Nothing outside this package imports them."""
+"""This package connects zcompile to other libraries. Nothing outside this package imports them."""

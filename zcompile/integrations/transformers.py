@@ -1,4 +1,4 @@
-"""This module holds hugging Face's `Trainer`, and any trainer built on it, with the model sharded."""
+"""This module makes Hugging Face's `Trainer`, and trainers built on it, train a sharded model."""
 
 from __future__ import annotations
 
@@ -87,9 +87,7 @@ class TrainerMixin(_Base):
         return super()._build_accelerator_args(**kwargs)
 
     def create_accelerator_and_postprocess(self) -> None:
-        """Swap in our accelerator and shard the model, before Trainer goes on to move the unsharded model to the
-        device.
-        """
+        """Swap in our accelerator and shard the model, before Trainer moves the unsharded model to the device."""
         if self.args.n_gpu > 1:
             raise ValueError(f"One process sees {self.args.n_gpu} GPUs. Launch with torchrun, one rank for each.")
         super().create_accelerator_and_postprocess()
@@ -279,7 +277,7 @@ def _set_aside(folder: Path) -> Iterator[None]:
 def _is_ours(checkpoint: str | os.PathLike[str]) -> bool:
     """Say whether to resume from our subfolder.
 
-    If the stock Trainer's optimizer file is there too, that one is newer.
+    Use the stock Trainer's optimizer file instead if it has saved one there too, since that is newer.
     """
     return Path(checkpoint, SUBFOLDER).is_dir() and not _has_stock_optimizer(Path(checkpoint))
 

@@ -1,4 +1,4 @@
-"""This module holds the command's flags, and what each host is to run."""
+"""This module parses the command's flags, and works out what each host is to run."""
 
 from __future__ import annotations
 

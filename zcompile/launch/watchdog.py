@@ -1,5 +1,6 @@
-"""This module ends a host's ranks if their agent is killed. torchrun gives each rank its own session, so nothing else
-would.
+"""This module ends a host's ranks if their agent is killed.
+
+Nothing else would, because torchrun gives each rank a separate session.
 
 The watchdog is this file, run as a program. It imports no torch, and waits on a pipe that only the agent holds open.
 """
@@ -22,7 +23,7 @@ _GRACE_SECONDS = 30
 
 @contextlib.contextmanager
 def watching() -> Iterator[None]:
-    """If this process dies inside the block, the processes that it has started there are ended."""
+    """End the processes that are started inside the block, if this process dies before the block ends."""
     mark = secrets.token_hex(16)
     command = [sys.executable, __file__, mark]
     starter = subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0, start_new_session=True)

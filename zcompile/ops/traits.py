@@ -58,9 +58,7 @@ class Operator:
         return self.op(*values[:positional], **dict(list(bound.items())[positional:]))
 
     def columns(self, bound: dict[str, Any]) -> tuple[list[str], list[dict[str, Any]]]:
-        """Return the arguments that are lists, and the *columns* that it combines: the n-th of each list, or all
-        arguments.
-        """
+        """Return the names of the list arguments, and the *columns*: the n-th item of each list, or all arguments."""
         lists = [name for name, value in bound.items() if self.listwise and is_tensor_list(value)]
         return lists, [dict(zip(lists, column)) for column in zip(*(bound[name] for name in lists))] or [bound]
 

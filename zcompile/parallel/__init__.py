@@ -1,5 +1,4 @@
-"""This package holds parallelism beside data parallelism: tensor parallelism here, and sequence parallelism in
-`sequence/`.
+"""This package adds tensor parallelism, and its folder `sequence/` adds sequence parallelism.
 
 A rank's *tp rank* is its place along the mesh's "tp" dimension. Each tp rank shards its own part of the model, with a
 runtime of its own.

@@ -1,6 +1,4 @@
-"""This module keeps the partitioner from saving an unsharded weight, or anything computed from weights alone, for the
-backward pass.
-"""
+"""This module stops the partitioner from saving an unsharded weight, or anything computed from weights alone."""
 
 from __future__ import annotations
 

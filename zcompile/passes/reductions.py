@@ -1,6 +1,4 @@
-"""This module groups gradients into buckets in the order they are computed, and reduces each bucket as soon as it is
-ready.
-"""
+"""This module groups gradients into buckets in the order that they are computed, and reduces each when it is ready."""
 
 from __future__ import annotations
 

@@ -43,9 +43,7 @@ def gather_starts(costs: Sequence[int], window: int) -> list[int]:
 
 
 class CommOp(NamedTuple):
-    """A `CommOp` is one entry of a graph's *schedule*, which lists its collectives and waits in the order that they
-    run.
-    """
+    """A `CommOp` is one entry of a graph's *schedule*, which lists the graph's collectives and waits in order."""
 
     kind: str  # This is "gather", "wait" or "reduce". The n-th wait is for the n-th gather.
     indices: tuple[int, ...]  # These are indices into the graph's weights.

@@ -189,9 +189,7 @@ class Budget:
     # Between steps, on all ranks together
 
     def before_edit(self, shards: Sequence[Shard]) -> None:
-        """End the step at the first edit of a weight after new gradients, which is the update of a hand-written
-        optimizer.
-        """
+        """End the step at the first edit of a weight after new gradients, which is a hand-written update."""
         if self._sync_id != self._registry.grads.sync_id and any([shard.owner and shard.weight for shard in shards]):
             self._recorder.begin_update(self._params.values())
             self.end_step(self._params.values())

@@ -171,7 +171,7 @@ class Runtime:
 
     @property
     def has_grads_in_flight(self) -> bool:
-        """Say whether it has computed any, or has joined its peers' reductions."""
+        """Say whether this rank has computed gradients, or joined a reduction, since the last gradient sync."""
         return self._sync.in_flight
 
     # Writes

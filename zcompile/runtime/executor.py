@@ -1,4 +1,4 @@
-"""This module carries out one run of a compiled graph: the agreement before it, and the transfers that its nodes ask for."""
+"""This module carries out one run of a compiled graph: its agreement, and the transfers that its nodes ask for."""
 
 from __future__ import annotations
 
@@ -78,8 +78,9 @@ def _votes(gather: tuple[int, ...], send: Indices, widen: Indices, outlook: obje
 class GraphExecutor:
     """The graph's `begin` node makes an executor, and each of its other collective nodes then calls one method.
 
-    Ranks run a graph in lockstep if its schedule is the same on all. A weight then travels if any rank needs it to.
-    They prefetch beyond the graph's own nodes only if they also expect the same uses after it.
+    Ranks run a graph in lockstep if all run the same schedule on the same weights, and reduce the same gradients. A
+    weight then travels if any rank needs it. The ranks prefetch for later code only if they also predict the same
+    uses after the graph.
     """
 
     _reached = 0  # The graph has run this many of its collective nodes.
@@ -169,6 +170,11 @@ class GraphExecutor:
         return plan
 
     def _agree(self, plan: GraphPlan) -> None:
+        """Vote on this run's transfers, and store the result in `_moves`.
+
+        The rank votes for the gathers that it lacks and the gradients that it would send. A gradient is *widened* if
+        a deferred float32 one must be added to it. The *outlook* sums up what the rank would prefetch for later code.
+        """
         agreement = self._parts.agreement
         weights = self._weights
         sent = tuple([index for index in self._reduced if not weights[index].is_deferred])
@@ -178,8 +184,9 @@ class GraphExecutor:
         self._keep = plan.keep
         window = self._parts.prefetcher.plan.window(weights[0].model)
         # Secondary shards come and go within a step, so the plan cannot say which there are.
-        sources = [sources_of([w.shard for w in group]) for group in (weights, *self._ahead) if plan.has_secondaries]
-        outlook = (plan.outlook, tuple(map(len, self._ahead)), tuple(sources[1:]), window)
+        sources = sources_of([weight.shard for weight in weights]) if plan.has_secondaries else ()
+        sources_ahead = [sources_of([w.shard for w in bucket]) for bucket in self._ahead if plan.has_secondaries]
+        outlook = (plan.outlook, tuple(map(len, self._ahead)), tuple(sources_ahead), window)
         votes = _votes(plan.lacking, sent, widened, outlook)
 
         def describe() -> tuple[str, int]:
@@ -189,7 +196,7 @@ class GraphExecutor:
             return what, sum(weight.nbytes for weight in moving)
 
         if plan.lacking or sent or any(self._ahead):
-            verdict = agreement.decide((plan.key, *sources[:1]), describe, votes, agreement.training)
+            verdict = agreement.decide((plan.key, sources), describe, votes, agreement.training)
             self._agreed = verdict.lockstep
             votes = verdict.votes if verdict.lockstep else votes
             if not (verdict.lockstep and votes.same("outlook")):
@@ -279,7 +286,7 @@ class GraphExecutor:
 
     @property
     def _in_lockstep(self) -> bool:
-        """A graph goes on alone if something has interrupted it, and a drain has started its remaining collectives."""
+        """Say whether the ranks agreed on this graph, and no drain has since started its remaining collectives."""
         return self._agreed and self._parts.agreement.replay.drains == self._drains
 
     def _bucket(self, use: int) -> tuple[list[ShardedParam], list[torch.dtype]]:

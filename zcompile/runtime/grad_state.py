@@ -1,4 +1,4 @@
-"""This module tracks where each parameter's gradient is. A `GradState` has three parts, and only its methods change them.
+"""This module tracks where each parameter's gradient is. Only the methods of `GradState` change its three parts.
 
 Autograd, or a compiled graph, computes an unsharded gradient that is rank-local. `Local` says whether this rank is
 holding one back. The gradient that merely waits for its bucket to fill is the bucket's, in `gradients/buckets.py`.
@@ -10,12 +10,12 @@ holding one back. The gradient that merely waits for its bucket to fill is the b
 
 `Sent` says what this rank has sent since the last gradient sync. `note_sent` raises it, and the sync resets it.
 
-    NOTHING --> REDUCED --> PUSHED
+    NOTHING --> REDUCED --> PUSHED, or NOTHING --> PUSHED
 
 `Average` describes the sharded average over the ranks, which is what `.grad` usually is.
 
     NONE  --> VALID              A gradient sync delivers an average, or all ranks assign one.
-    NONE  --> EARLY              The same, for a pass under `no_sync` whose gradient could not be deferred.
+    any   --> EARLY              The same, for a pass under `no_sync` whose gradient could not be deferred.
     EARLY --> VALID              A later pass, a step, or the user's own all-reduce makes the average the right answer.
     any   --> NONE               The user drops or zeroes the gradient.
 """
@@ -133,7 +133,7 @@ class GradState:
         self.table.dirty = True
 
     def defer(self, grad: Tensor, dtype: torch.dtype) -> None:
-        """Add `grad` to the rank-local gradient, which has `dtype`. This may go on to write to `grad`."""
+        """Add `grad` to the rank-local gradient, which has `dtype`. `grad` may become the accumulator."""
         self.note_computed()
         self.table.local[self.id] = self
         if self.local is Local.NONE:

@@ -1,5 +1,4 @@
-"""This module records a training step for the planner: its uses and gradients, the compute between them, and what is
-live.
+"""This module records a training step for the planner: its uses, gradients, compute and live memory.
 
 Inside a compiled graph the figures come from its profile. Outside, live memory is that of the tensors seen so far:
 shards, what autograd has saved, and the results of graphs and of operators that read a weight.

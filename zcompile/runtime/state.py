@@ -42,9 +42,10 @@ class Consistency(enum.Enum):
         any --an edit whose operands differ by rank, or a collective that leaves them different--> RANK_LOCAL
         any --a random fill, such as an initializer--> AWAITING_COLLECTIVE
         any --either of those, with no memory for an unsharded copy on each rank--> MIXED
+        any --an edit whose operands the ranks did not compare, such as clipping's scalar--> MIXED
         any --a collective or an edit that makes the values equal, an optimizer's step, or a load--> SAME
 
-    `runtime/rank_local.py` makes these moves.
+    Every move goes through `Shard.set_consistency`.
     """
 
     SAME = enum.auto()  # The local shards together are the value.
@@ -153,7 +154,7 @@ class Shard:
         self.edits = (*self.edits[1 - _EDITS_KEPT :], edit) if consistency is Consistency.MIXED else ()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Shard:
-        """Only code that copies a tensor's attributes, and leaves out its values, gets here."""
+        """Refuse the copy. Only code that copies a tensor's attributes without its values gets here."""
         raise ShardingError(
             f"{self.name} is sharded, and cannot be staged as dcp.async_save does it. "
             "Use zcompile.save_checkpoint(..., background=True), or dcp.save."
@@ -355,7 +356,7 @@ class ShardedParam:
         return self.usual_wire_dtype if self.quantizer else narrower(self.shard.local.dtype, read)
 
     def set_wire_dtype(self, dtype: torch.dtype) -> None:
-        """The caller must have dropped any prefetched copy that is less exact than `dtype`."""
+        """Change the wire dtype. The caller must have dropped any prefetched copy that is less exact than `dtype`."""
         self.sets.put(self.wire_dtype, self.id, False)
         self.sets.put(dtype, self.id, True)
         self.wire_dtype = dtype

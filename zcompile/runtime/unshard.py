@@ -1,6 +1,4 @@
-"""This module makes unsharded copies of shards: by an all-gather if the ranks agree, and by a peer fetch if they do
-not.
-"""
+"""This module makes unsharded copies of shards: by an all-gather in lockstep, and otherwise by a peer fetch."""
 
 from __future__ import annotations
 

@@ -118,9 +118,7 @@ def apply_marks(model: ModelState, root: nn.Module, prefix: str) -> None:
 
 
 def _outside_dynamo(module: nn.Module, initialize: Callable[..., None], args: Any, kwargs: Any) -> None:
-    """Initialize a lazy module outside Dynamo, which would rewind the generator, so that all layers drew the same
-    values.
-    """
+    """Initialize a lazy module outside Dynamo. Dynamo would rewind the generator, and give all layers equal values."""
     if compat.dynamo.inside_dynamo():
         compat.dynamo.break_graph("a lazy module", "Its parameters are made and sharded outside the graph.")
     initialize(*args, **kwargs)

@@ -1,4 +1,4 @@
-"""This module holds blocks of code in which a model's weights stay unsharded, or its gradients stay local."""
+"""This module implements the contexts `zcompile.gathered` and `zcompile.no_sync`."""
 
 from __future__ import annotations
 

@@ -1,6 +1,4 @@
-"""This module keeps a model sharded as it is extended, through torch's global hooks on registering a module or a
-parameter.
-"""
+"""This module keeps a model sharded as it grows, through torch's global hooks on registering modules and parameters."""
 
 from __future__ import annotations
 

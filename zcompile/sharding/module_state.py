@@ -29,8 +29,7 @@ def mark_modules(model: ModelState, root: nn.Module, prefix: str) -> Iterator[nn
 
 
 class ModuleState:
-    """This class marks a module as part of a sharded model, and stands in for its `_apply`, which `.to()` and its kin
-    call.
+    """This class marks a module as part of a sharded model. It replaces the `_apply` that methods like `.to()` call.
 
     torch's own would swap each parameter for a new tensor, and lose its hooks and its gradient.
     """

@@ -1,4 +1,4 @@
-"""This module holds weights in another dtype: autocast's copies, and what `param_dtype` shows the model.
+"""This module handles weights in another dtype: autocast's copies, and what `param_dtype` shows the model.
 
 Both are lazy. Otherwise autocast's cache, or the model's modules, would hold the whole model unsharded.
 """

@@ -1,5 +1,4 @@
-"""This module puts off what is computed from sharded tensors until it is needed, so that a whole model can pass through
-a rank.
+"""This module postpones computing from sharded tensors, so that a rank can convert a model one tensor at a time.
 
 A library converts all of a state dict before it writes any of it. Inside `Deferring` that takes no memory.
 """

@@ -1,4 +1,4 @@
-"""This module holds frozen weights that a library has quantized. They are sharded and gathered as they are packed.
+"""This module handles frozen weights that a library has quantized. They are sharded and gathered as they are packed.
 
 Such a weight has *parts*: further tensors that its library reads to decode it. Each part is a frozen sharded parameter
 of its own, which no module lists, in the weight's group. There are two forms, both known by their attributes:

@@ -1,6 +1,4 @@
-"""This module implements the sharded tensor: an ordinary tensor's shape, dtype and strides, over this rank's local
-shard.
-"""
+"""This module implements `ShardedTensor`, which has the unsharded shape, dtype and strides over a local shard."""
 
 from __future__ import annotations
 

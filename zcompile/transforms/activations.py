@@ -1,5 +1,4 @@
-"""This module implements the `activations` option: at each call, a block keeps its activations or drops them, as the
-plan says.
+"""This module implements the `activations` option. At each call, a block keeps or drops its activations by the plan.
 
 The choice is made around a block's compiled graphs and never inside them, so a new plan needs no recompile.
 """

@@ -1,6 +1,4 @@
-"""This module finds a model's blocks, and its regions: modules that are compiled by themselves, so that equals share a
-graph.
-"""
+"""This module finds a model's blocks and its regions. Each region is compiled separately, and equals share a graph."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""This module holds a parameter as the model sees it under `param_dtype`.
+"""This module defines the narrowed parameter, which is how the model sees a parameter under `param_dtype`.
 
 A *narrowed* parameter is a lazy view of a sharded one, its *master*, in another dtype. It takes the master's place in
 its module while the model runs. Reading it gathers the weight in that dtype. Everything else goes to the master:

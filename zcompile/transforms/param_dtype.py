@@ -1,5 +1,4 @@
-"""This module implements the `param_dtype` option: while the model runs, its modules hold their parameters in that
-dtype, as under FSDP2.
+"""This module implements the `param_dtype` option. While the model runs, its modules see parameters in that dtype.
 
 The root's `forward` puts the narrowed parameters of `narrowed.py` into the modules, and takes them out at its
 end. They are put back for the backward pass, in which a checkpoint may run any of the model's code again.

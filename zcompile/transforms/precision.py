@@ -1,4 +1,4 @@
-"""This module holds what mixed precision needs to know of modules, and the option `fp32_modules`."""
+"""This module decides which modules mixed precision leaves in float32, as for the option `fp32_modules`."""
 
 from __future__ import annotations
 

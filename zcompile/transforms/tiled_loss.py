@@ -1,6 +1,4 @@
-"""This module implements the loss of a Hugging Face causal language model, known by its attributes, without its logits
-ever existing.
-"""
+"""This module computes a Hugging Face causal language model's loss in tiles, so that its full logits never exist."""
 
 from __future__ import annotations
 
@@ -135,9 +133,7 @@ def _loss(plain: Callable[..., Tensor], logits: Any, labels: Tensor, *args: Any,
 
 
 def _note_scratch(head: Any, tokens: int) -> None:
-    """Tell the recorder of a tile's scratch memory: its log-probabilities, their two gradients, and the weight's
-    gradient.
-    """
+    """Tell the recorder of a tile's scratch memory: log-probabilities, their two gradients, and a weight gradient."""
     param = next(head.parameters())
     if weight := weight_of(param):
         gradients = param.requires_grad * (4 * param.numel() + weight.nbytes)

@@ -1,5 +1,4 @@
-"""This module runs a module on a few tokens at a time, and again in the backward pass, so its activations never exist
-at once.
+"""This module runs a module on a few tokens at a time and recomputes it, so only one tile's activations ever exist.
 
 The loop is one operator that takes the weights. So each is gathered once and has one gradient, and a compiled graph
 does not depend on the number of tiles.

@@ -1,6 +1,4 @@
-"""This module refuses a tiled module that would give another result in tiles, or in its second run, than it does
-untiled.
-"""
+"""This module refuses to tile a module whose result would change in tiles, or would change in its second run."""
 
 from __future__ import annotations
 

@@ -38,6 +38,7 @@ def loop(wrap, by_flag, folder):
     return own, saved
 
 
+@pytest.mark.rotated(3)
 @pytest.mark.parametrize("by_flag", [True, False])
 @on_ranks(3)
 def test_it_has_ddps_gradients_and_saves_ddps_state(by_flag, tmp_path):

@@ -44,6 +44,7 @@ def compile_counts(run):
     return f"breaks={breaks()} {graphs=} scheduled={scheduled.call_count} {frames=}"
 
 
+@pytest.mark.rotated(3)
 @pytest.mark.sampled(3)
 @pytest.mark.parametrize("checkpointed", [False, True])
 @pytest.mark.parametrize("name", ["mlp", "llama", "gpt2"])

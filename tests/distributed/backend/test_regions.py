@@ -51,6 +51,7 @@ def gpt2_with_cache(depth):
 
 
 # A block and the loss. Under LoRA the first block's input needs no gradient. Changing lengths compile once more.
+@pytest.mark.rotated(3)
 @pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("build", "lengths", "expected"),
@@ -93,6 +94,7 @@ def test_the_loss_has_the_compiler_that_the_model_was_sharded_with():
     assert [call.args[3] for call in compiled.mock_calls] == ["aot_eager"] * 2
 
 
+@pytest.mark.rotated(2)
 @on_ranks(3)
 def test_a_block_that_differs_from_the_first_keeps_its_hooks_and_settings():
     def script(trial):
@@ -247,6 +249,7 @@ def test_a_cache_is_made_when_it_is_asked_for_and_its_absence_is_an_error():
     matches_unsharded(script, "aot_eager")
 
 
+@pytest.mark.rotated(3)
 @on_ranks(1)
 def test_an_encoder_decoder_that_fills_in_the_default_itself_is_compiled_too():
     sizes = {"d_model": 8, "d_ff": 8, "d_kv": 4, "num_heads": 2, "num_layers": 3, "decoder_start_token_id": 0}

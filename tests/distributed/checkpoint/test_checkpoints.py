@@ -27,6 +27,7 @@ from zcompile.tensor.subclass import ShardedTensor
 FORMAT_1 = TESTS / "fixtures" / "format-1"
 
 
+@pytest.mark.rotated(3)
 @pytest.mark.parametrize(
     ("optimizer", "options"),
     [

@@ -17,6 +17,7 @@ from zcompile import interrupts
 from zcompile.errors import CheckpointError
 
 
+@pytest.mark.rotated(3)
 @pytest.mark.parametrize("transport", ["collective", "shared_memory"])
 @on_ranks(3)
 def test_ranks_that_are_interrupted_anywhere_save_a_whole_step(transport, tmp_path):

@@ -68,6 +68,7 @@ def same_everywhere(model):
         assert_same(state, states[0])
 
 
+@pytest.mark.rotated(3)
 @pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("setup", "path"), [*((setup, "eager") for setup in SETUPS), ("hybrid", "aot_eager"), ("secondary", "aot_eager")]
@@ -113,6 +114,7 @@ def bytes_between_hosts():
         yield sent
 
 
+@pytest.mark.rotated(4)
 @pytest.mark.sampled(2)
 @both_paths
 @on_ranks(4)

@@ -68,6 +68,7 @@ def test_a_step_of_llama_8b_makes_about_three_launches_a_block(compiled):
         pool.close()
 
 
+@pytest.mark.rotated(3)
 @pytest.mark.sampled(2)
 @both_paths
 @on_ranks(2)

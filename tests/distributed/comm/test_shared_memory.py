@@ -20,6 +20,7 @@ from zcompile.comm import shared_memory
 from zcompile.errors import ShardingError
 
 
+@pytest.mark.rotated(2)
 @pytest.mark.sampled(3)
 @both_paths
 @on_ranks(2, 3)
@@ -55,6 +56,7 @@ def test_gradients_larger_than_the_outbox_and_ranks_at_random_speeds_give_the_sa
         )
 
 
+@pytest.mark.rotated(2)
 @both_paths
 @on_ranks(2)
 def test_a_rank_does_not_read_rows_that_a_slower_one_is_still_writing(path):
@@ -68,6 +70,7 @@ def test_a_rank_does_not_read_rows_that_a_slower_one_is_still_writing(path):
     )
 
 
+@pytest.mark.rotated(2)
 @pytest.mark.parametrize("path", ["eager", "inductor"])
 @on_ranks(2)
 def test_a_copy_of_a_weight_is_not_the_weight(path):

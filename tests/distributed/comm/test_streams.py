@@ -28,6 +28,7 @@ def train(trial):
     trial.see_model(model)
 
 
+@pytest.mark.rotated(2)
 @both_paths
 @on_ranks(1, 3)
 def test_training_has_no_race(path):
@@ -58,6 +59,7 @@ def test_the_simulator_catches_a_free_before_the_last_use():
     assert simulator.races == ["memory of compute is freed before add_ on gather is done"]
 
 
+@pytest.mark.rotated(3)
 @pytest.mark.parametrize("offload", ["optimizer", "parameters"])
 @pytest.mark.parametrize(("path", "world_size"), [("eager", 1), ("aot_eager", 3)])
 def test_offload_has_no_race(path, world_size, offload):

@@ -41,6 +41,7 @@ def switching(simulator):
     return Switch.apply
 
 
+@pytest.mark.sampled(3)
 @both_paths
 @pytest.mark.parametrize("options", [{"memory_budget": "min"}, {"memory_budget": "1GiB", "stage": 1}], ids=str)
 @on_ranks(1, 3)

@@ -56,6 +56,7 @@ def random_program(seed):
     return script
 
 
+@pytest.mark.rotated(3)
 @pytest.mark.parametrize("seed", range(SEEDS))
 @on_ranks(3)
 def test_a_random_program_on_each_rank(seed):
@@ -83,6 +84,7 @@ def test_a_layer_that_no_rank_uses_keeps_no_gradient(path):
     matches_unsharded(script, path)
 
 
+@pytest.mark.rotated(2)
 @both_paths
 @on_ranks(3)
 def test_one_rank_evaluates_prints_and_saves_while_the_others_are_in_a_barrier(path):
@@ -179,6 +181,7 @@ def test_a_run_that_often_falls_back_says_so_once_with_where():
     assert f"reading layers.{trial.rank}.weight" in message and "models.py:" in message
 
 
+@pytest.mark.rotated(2)
 @pytest.mark.sampled(3)
 @both_paths
 @pytest.mark.parametrize("keep_whole", [False, True])

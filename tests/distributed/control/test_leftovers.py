@@ -15,6 +15,7 @@ from zcompile import compat
 from zcompile.comm.work import Work
 
 
+@pytest.mark.rotated(2)
 @pytest.mark.parametrize("failing", [1, 3])
 @both_paths
 @on_ranks(2)
@@ -58,6 +59,7 @@ def test_a_save_leaves_no_key_in_the_store(tmp_path):
     assert counts[1] == counts[2]
 
 
+@pytest.mark.rotated(3)
 @both_paths
 @on_ranks(2)
 def test_steps_with_ever_new_shapes_leave_no_objects(path):
@@ -94,6 +96,7 @@ main()
 """
 
 
+@pytest.mark.rotated(4)
 @pytest.mark.parametrize(("error", "status"), [("ignored", 1), ("handled", 0), ("forked", 1)])
 def test_a_background_save_that_failed_unseen_fails_the_job(error, status, tmp_path):
     (tmp_path / "job.py").write_text(SCRIPT)

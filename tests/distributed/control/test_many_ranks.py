@@ -105,6 +105,7 @@ def test_a_shard_is_freed_only_once_every_rank_has_dropped_it():
         assert eventually(lambda: all(list(client._server.shards) == [2] for client in clients))
 
 
+@pytest.mark.rotated(2)
 @pytest.mark.sampled(2)
 @pytest.mark.parametrize("victim", [0, 64, 73], ids=["the root", "a relay", "a leaf"])
 @pytest.mark.parametrize("fate", ["has exited or was killed", "stopped answering"])

@@ -112,6 +112,7 @@ def all_reduce(trial):
     trial.see(total)
 
 
+@pytest.mark.rotated(3)
 @pytest.mark.sampled(13)
 @both_paths
 @pytest.mark.parametrize("who", WHO)
@@ -122,6 +123,7 @@ def test_ranks_leave_at_every_bucket(way, who, path):
     matches_unsharded(departures(leaving([way], [WHO[who]]), all_reduce), path, patience=PATIENCE)
 
 
+@pytest.mark.rotated(3)
 @pytest.mark.sampled(2)
 @both_paths
 @on_ranks(3)
@@ -135,6 +137,7 @@ def test_each_rank_leaves_at_another_place_in_another_way(path):
     matches_unsharded(departures(cases), path, patience=PATIENCE)
 
 
+@pytest.mark.rotated(3)
 @pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     "options",
@@ -184,11 +187,13 @@ def new_collectives(trial):
         yield call
 
 
+@pytest.mark.rotated(3)
 @on_ranks(3)
 def test_a_new_collective_of_the_users_at_every_bucket():
     matches_unsharded(departures(new_collectives), "eager", patience=PATIENCE)
 
 
+@pytest.mark.rotated(3)
 @on_gpus(2, backend="nccl")
 def test_on_nccl_the_collectives_of_a_rank_that_leaves_keep_their_order():
     def cases(trial):
@@ -199,6 +204,7 @@ def test_on_nccl_the_collectives_of_a_rank_that_leaves_keep_their_order():
         matches_unsharded(departures(cases, all_reduce), "eager", device="cuda", patience=PATIENCE)
 
 
+@pytest.mark.rotated(4)
 @pytest.mark.sampled(2)
 @both_paths
 @on_ranks(3)
@@ -215,6 +221,7 @@ def test_a_rank_that_leaves_and_waits_for_its_peers_in_some_other_way(path):
     matches_unsharded(departures(cases, meet), path, patience=1)
 
 
+@pytest.mark.rotated(3)
 @on_ranks(2)
 def test_a_rank_that_compiles_in_mid_pass_goes_on_replaying():
     compile_aot_eager = compat.lowering.compile_aot_eager

@@ -70,6 +70,7 @@ def test_it_accumulates_clips_and_schedules(stage, clipping, mode):
     matches_unsharded(script, "eager", lockstep=True)
 
 
+@pytest.mark.rotated(2)
 @pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("section", "graphs"),
@@ -251,6 +252,7 @@ PASSES = {
 }
 
 
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize("way", PASSES)
 @pytest.mark.parametrize(
     ("changes", "tolerance"),

@@ -85,6 +85,7 @@ class Assorted(nn.Module):
         return self.head(self.normed(self.recurrent(self.encoder(self.layers(self.embed(tokens) + self.position)))[0]))
 
 
+@pytest.mark.rotated(2)
 @pytest.mark.parametrize("seeds", [(0, 0, 0), (0, 1, 2)])
 @on_ranks(3)
 def test_init_builds_the_first_ranks_model_in_shards(seeds):

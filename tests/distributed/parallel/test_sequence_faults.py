@@ -86,6 +86,7 @@ def split(model, path="eager"):
     return trial.prepare(model), batch(trial, trial.world)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(("kind", "path"), [*((kind, "eager") for kind in WRONG), ("a shift", "aot_eager")])
 @on_ranks(2)
 def test_a_later_block_that_is_wrong_on_a_slice_is_refused(kind, path):
@@ -143,6 +144,7 @@ def test_mixing_around_the_blocks_is_refused(place):
         run(**given)
 
 
+@pytest.mark.rotated(3)
 @pytest.mark.parametrize(
     ("way", "path"),
     [("kept", "eager"), ("kept", "aot_eager"), ("listed", "eager"), ("hooked", "eager"), ("alone", "eager")],
@@ -164,6 +166,7 @@ def test_a_loss_on_one_slice_is_refused_when_it_is_used(way, path):
     LEFT_BEHIND.clear()
 
 
+@pytest.mark.rotated(3)
 @pytest.mark.parametrize("path", ["eager", "aot_eager"])
 @on_ranks(2)
 def test_a_hook_that_treats_each_token_by_itself_gives_the_unsplit_result(path):
@@ -209,6 +212,7 @@ def own_collective(run, given, odd):
     dist.barrier() if odd else loss.backward()
 
 
+@pytest.mark.rotated(3)
 @pytest.mark.parametrize(
     ("loop", "path"),
     [
@@ -223,6 +227,7 @@ def test_ranks_at_different_exchanges_all_get_an_error(loop, path):
         loop(run, given, dist.get_rank() == 1)
 
 
+@pytest.mark.rotated(2)
 @pytest.mark.parametrize("odd", [0, 1])
 @pytest.mark.parametrize(
     ("loop", "doing"), [(skipped_forward, "waits for all ranks at stepping"), (own_collective, "has gone on to a coll")]
@@ -270,6 +275,7 @@ class Fails(torch.autograd.Function):
         return grad
 
 
+@pytest.mark.rotated(4)
 @pytest.mark.parametrize(("when", "then"), [("forward", "agree"), ("backward", "agree"), ("forward", "go on")])
 @on_ranks(3)
 def test_when_one_rank_runs_out_of_memory_all_skip_the_step(when, then):

@@ -44,6 +44,7 @@ def _case(*case):
     return pytest.param(*case, marks=[pytest.mark.exhaustive] * (case not in USUAL))
 
 
+@pytest.mark.rotated(4)
 @pytest.mark.parametrize(
     ("world", "size", "kind", "path"),
     [
@@ -57,6 +58,7 @@ def test_padded_packed_and_unlabelled_slices_train_as_one_process(world, size, k
     run_on(world, every_style, path=path, kind=kind, size=size)
 
 
+@pytest.mark.rotated(4)
 @pytest.mark.parametrize(
     ("kind", "changes"),
     [
@@ -88,6 +90,7 @@ def test_no_mlp_or_head_sees_more_than_its_share():
         seen.clear()
 
 
+@pytest.mark.rotated(4)
 @pytest.mark.parametrize("own_checkpoints", [False, True])
 @both_paths
 @pytest.mark.sampled(3)
@@ -114,6 +117,7 @@ def test_with_tiling_activations_lora_accumulation_and_replicas(path, own_checkp
     matches_unsplit(script, path, 2, tile_tokens=3, activations="auto", memory_budget="1GiB", mesh=mesh)
 
 
+@pytest.mark.rotated(2)
 @on_ranks(2)
 def test_whatever_lies_outside_the_blocks_sees_whole_sequences():
     import transformers
@@ -136,6 +140,7 @@ def test_whatever_lies_outside_the_blocks_sees_whole_sequences():
     matches_unsplit(script, "eager", tolerance=2e-4)
 
 
+@pytest.mark.rotated(3)
 @pytest.mark.parametrize("path", ["eager", pytest.param("aot_eager", marks=pytest.mark.exhaustive)])
 @on_ranks(2)
 def test_evaluation_and_generation_alone_or_together(path):
@@ -277,6 +282,7 @@ def test_other_refusals():
         zcompile.shard(transformers.MambaForCausalLM(config), sequence_parallel=2)
 
 
+@pytest.mark.rotated(3)
 @pytest.mark.parametrize("path", ["eager", pytest.param("aot_eager", marks=pytest.mark.exhaustive)])
 @on_ranks(2)
 def test_no_race(path):

@@ -54,6 +54,7 @@ def close(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=2e-5, atol=2e-5)
 
 
+@pytest.mark.rotated(3)
 @pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("path", "kind", "planned", "names"),
@@ -89,6 +90,7 @@ def test_it_matches_with_an_optimizer_built_before(path, kind, planned, names):
     assert path == "eager" or "Graphs: 1." in str(zcompile.explain(model, picture=None))
 
 
+@pytest.mark.rotated(2)
 @pytest.mark.sampled(2)
 @both_paths
 @on_ranks(4)

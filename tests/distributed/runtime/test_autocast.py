@@ -90,6 +90,7 @@ def takes_float16(trial, step):
     return torch.float16 if trial.rank == step - 3 else torch.bfloat16, lambda number, block, x: block(x)
 
 
+@pytest.mark.sampled(5)
 @exact_paths
 @pytest.mark.parametrize("way", [skips_a_block, leaves_autocast, takes_float16])
 @on_ranks(2, 3)

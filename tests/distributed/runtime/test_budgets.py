@@ -61,6 +61,7 @@ def smallest(path, **arguments):
     return needed
 
 
+@pytest.mark.rotated(4)
 @pytest.mark.sampled(5)
 @pytest.mark.parametrize(
     "options", [{"memory_budget": "22MiB"}, {"memory_budget": AMPLE}, {"stage": 2}, {"stage": 0}], ids=str
@@ -77,6 +78,7 @@ def test_every_plan_gives_the_unsharded_result(path, options):
     matches_unsharded(script, path, lockstep=True, **options)
 
 
+@pytest.mark.rotated(4)
 @pytest.mark.sampled(2)
 @both_paths
 @on_ranks(2)
@@ -91,6 +93,7 @@ def test_what_each_plan_moves(path):
     assert gathered > 4 and reduced == 3
 
 
+@pytest.mark.rotated(4)
 @pytest.mark.sampled(4)
 @pytest.mark.parametrize("micro_batches", [1, 3])
 @both_paths
@@ -107,6 +110,7 @@ def test_the_peak_is_within_the_budget_and_as_predicted(path, micro_batches):
     assert moved[0] > moved[1] > moved[2] == 2
 
 
+@pytest.mark.rotated(4)
 @pytest.mark.sampled(2)
 @both_paths
 @on_ranks(2)
@@ -122,6 +126,7 @@ def test_a_larger_batch_than_planned_for_stays_within_the_budget(path):
     assert moved[2] > moved[0]
 
 
+@pytest.mark.rotated(3)
 @pytest.mark.sampled(2)
 @both_paths
 @on_ranks(2)
@@ -214,6 +219,7 @@ def test_an_old_model_with_gradients_may_be_collected_on_one_rank_only():
     matches_unsharded(script, "eager", memory_budget=AMPLE)
 
 
+@pytest.mark.rotated(2)
 @on_ranks(2)
 def test_auto_spends_what_the_device_has_free_less_what_it_could_not_see():
     def moved(capacity, before, peak):
@@ -253,6 +259,7 @@ def test_a_held_gradient_may_be_an_expanded_tensor():
     matches_unsharded(script, "aot_eager", 1e-3, stage=1)
 
 
+@pytest.mark.rotated(2)
 @on_ranks(2)
 def test_a_slightly_larger_batch_is_planned_for_again():
     budget = smallest("eager", micro_batches=2, rows=20) + MODEL

@@ -83,6 +83,7 @@ def config(tmp_path):
     return str(tmp_path)
 
 
+@pytest.mark.rotated(4)
 @pytest.mark.sampled(2)
 @pytest.mark.parametrize(("ranks", "status", "verdict"), [(512, 0, "predicted to fit"), (2, 1, "NOT to fit")])
 def test_plan_says_whether_a_7b_model_fits(config, ranks, status, verdict):

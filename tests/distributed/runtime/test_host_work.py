@@ -41,6 +41,7 @@ def measure(depth, path, folder):
     return found
 
 
+@pytest.mark.rotated(3)
 @pytest.mark.parametrize("path", ["eager", "aot_eager"])
 @on_ranks(2)
 def test_a_step_a_save_and_a_load_grow_linearly(path, tmp_path):

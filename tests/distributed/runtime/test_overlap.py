@@ -63,6 +63,7 @@ def test_the_backward_pass_starts_on_weights_that_are_there(path):
     assert 2 * DEPTH - 4 <= gathered() <= 2 * DEPTH - 3
 
 
+@pytest.mark.rotated(2)
 @both_paths
 @on_ranks(2)
 def test_hugging_face_checkpointing_gathers_once_for_recomputation_and_backward(path):

@@ -10,6 +10,7 @@ from torch import nn
 import zcompile
 
 
+@pytest.mark.rotated(3)
 @on_ranks(3)
 def test_bits_that_are_packed_into_floats_are_never_rounded():
     class Packed(nn.Module):
@@ -40,6 +41,7 @@ def test_only_a_model_with_an_optimizer_gets_master_weights(trains):
     assert engine.module.weight.to_local().dtype == (torch.float32 if trains else torch.bfloat16)
 
 
+@pytest.mark.rotated(2)
 @both_paths
 @on_ranks(2)
 def test_stacked_experts_multiply_in_param_dtype(path):

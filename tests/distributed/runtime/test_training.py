@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import zcompile
 
 
+@pytest.mark.rotated(2)
 @pytest.mark.sampled(3)
 @both_paths
 @pytest.mark.parametrize("build", [llama, gpt2])
@@ -26,6 +27,7 @@ def test_language_models(build, path):
     matches_unsharded(script, path, lockstep=True)
 
 
+@pytest.mark.rotated(2)
 @pytest.mark.sampled(5)
 @both_paths
 @on_ranks(1, 2, 3)
@@ -103,6 +105,7 @@ def test_checkpointing_inside_and_around_the_model(reentrant, path):
     matches_unsharded(script, path, lockstep=True)
 
 
+@pytest.mark.rotated(4)
 @pytest.mark.sampled(2)
 @both_paths
 @on_ranks(3)
@@ -134,6 +137,7 @@ def test_accumulation_and_clipping(path):
     matches_unsharded(script, path, lockstep=True)
 
 
+@pytest.mark.rotated(2)
 @both_paths
 @on_ranks(2)
 def test_frozen_weights_and_passes_without_gradients(path):
@@ -174,6 +178,7 @@ def test_autocast(path):
     matches_unsharded(script, path, lockstep=True)
 
 
+@pytest.mark.rotated(2)
 @pytest.mark.parametrize("style", ["method", "blocks", "wrapped blocks", "function", "whole step"])
 @on_ranks(2)
 def test_ways_to_compile_a_sharded_model(style):

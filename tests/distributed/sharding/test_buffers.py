@@ -101,6 +101,7 @@ def matches_ddp(kind, path, edit=lambda model, step: None, **options):
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize(
     ("kind", "path", "options"),
     [

@@ -53,6 +53,7 @@ def routed(name):
     return script
 
 
+@pytest.mark.rotated(3)
 @pytest.mark.sampled(2)
 @both_paths
 @on_ranks(3)
@@ -60,12 +61,14 @@ def test_a_python_loop_over_experts_stays_in_step(path):
     matches_unsharded(routed("experts"), path, lockstep=True)
 
 
+@pytest.mark.rotated(2)
 @pytest.mark.parametrize("leaves", [[Routed], ["*.branches"], "Routed"], ids=["class", "pattern", "class name"])
 @on_ranks(3)
 def test_leaf_modules_names_a_block_that_is_not_recognised(leaves):
     matches_unsharded(routed("branches"), "eager", lockstep=True, leaf_modules=leaves)
 
 
+@pytest.mark.rotated(2)
 @pytest.mark.parametrize(("name", "options"), [("branches", {}), ("experts", {"leaf_modules": []})])
 @on_ranks(3)
 def test_without_a_leaf_the_result_is_the_same_on_demand(name, options):
@@ -73,6 +76,7 @@ def test_without_a_leaf_the_result_is_the_same_on_demand(name, options):
     assert count("fetch")
 
 
+@pytest.mark.rotated(3)
 @pytest.mark.sampled(3)
 @both_paths
 @pytest.mark.parametrize("implementation", ["eager", "batched_mm"])

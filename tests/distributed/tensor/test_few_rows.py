@@ -20,6 +20,7 @@ def build():
     return Custom(body, 0, kernel=kernel, **{name: torch.randn(shape) / 3 for name, shape in shapes.items()})
 
 
+@pytest.mark.rotated(2)
 @both_paths
 @pytest.mark.parametrize("transport", ["collective", "shared_memory"])
 @on_ranks(3)

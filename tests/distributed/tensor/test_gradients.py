@@ -30,6 +30,7 @@ def see_gradients(trial, model):
 # Under no_sync
 
 
+@pytest.mark.rotated(2)
 @both_paths
 @on_ranks(3)
 def test_under_no_sync_a_gradient_is_the_ranks_own(path):
@@ -237,6 +238,7 @@ def test_what_a_backward_function_adds_is_averaged(style, path):
     matches_unsharded(script, path, patience=60)
 
 
+@pytest.mark.rotated(2)
 @both_paths
 @pytest.mark.parametrize("unsynced", [False, True])
 @on_ranks(3)

@@ -85,6 +85,7 @@ class Running(torch.optim.Optimizer):
         return work()
 
 
+@pytest.mark.rotated(3)
 @pytest.mark.sampled(5)
 @pytest.mark.parametrize("stepping", [False, True], ids=["outside a step", "inside a step"])
 @on_ranks(1, 2, 3)

@@ -103,6 +103,7 @@ def test_a_weight_written_in_forward(style, path):
     matches_unsharded(lambda trial: trial.fit(Custom(body, depth=1)), path, lockstep=True)
 
 
+@pytest.mark.rotated(2)
 @both_paths
 @on_ranks(3)
 def test_conversions_keep_gradients_hooks_and_the_optimizer(path):
@@ -229,6 +230,7 @@ def test_a_module_added_behind_torchs_hooks_is_refused_until_sharded():
     optimizer.step()
 
 
+@pytest.mark.rotated(3)
 @pytest.mark.sampled(3)
 @both_paths
 @pytest.mark.parametrize("tied", [False, True])
@@ -245,6 +247,7 @@ def test_a_vocabulary_resized_between_steps(tied, path):
     matches_unsharded(script, path, lockstep=True)
 
 
+@pytest.mark.rotated(2)
 @both_paths
 @on_ranks(3)
 def test_recurrent_attention_sparse_and_complex_layers(path):

@@ -50,6 +50,7 @@ class Layer(nn.Module):
         return Product.apply(x, self.weight, self.bias, self.read).tanh()
 
 
+@pytest.mark.rotated(3)
 @pytest.mark.parametrize("read", [by_number, by_argument])
 @pytest.mark.parametrize("transport", ["collective", pytest.param("shared_memory", marks=pytest.mark.exhaustive)])
 @both_paths

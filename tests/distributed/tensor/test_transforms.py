@@ -73,6 +73,7 @@ BODIES = {
 BEYOND_TORCH = {("map", "inductor"), ("scan", "inductor"), *[("scan", "aot_eager")] * (torch.__version__ < "2.13")}
 
 
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize(
     ("kind", "path"),
     [
@@ -122,6 +123,7 @@ def through_aot(graph, inputs):
     return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("what", ["layer", "model", "helper", "step"])
 @pytest.mark.parametrize("backend", ["aot_eager", through_aot, pytest.param("inductor", marks=pytest.mark.exhaustive)])
 @on_ranks(2)
@@ -143,6 +145,7 @@ def test_other_backends_may_compile_a_part(backend, what):
     matches_unsharded(script, "eager")
 
 
+@pytest.mark.rotated(3)
 @both_paths
 @pytest.mark.parametrize("late", [False, True])
 @on_ranks(3)

@@ -57,6 +57,7 @@ class Stateful(Block):
         return super().forward(self.batch(x) * (self.calls + self.mean))
 
 
+@pytest.mark.rotated(3)
 @pytest.mark.parametrize(("path", "regions"), [("eager", True), ("aot_eager", True), ("aot_eager", False)])
 @on_ranks(3)
 def test_dropout_is_repeated_and_buffers_change_once(path, regions):
@@ -149,6 +150,7 @@ def test_the_users_own_checkpointing_is_not_repeated(path, how):
     recomputes(script, path, 0 if how == "the library's" else 6)
 
 
+@pytest.mark.rotated(4)
 @pytest.mark.sampled(2)
 @both_paths
 @on_ranks(3)
@@ -166,6 +168,7 @@ def test_lora_tiling_and_the_default_cache(path):
     recomputes(script, path, 18, tile_tokens=4)
 
 
+@pytest.mark.rotated(3)
 @pytest.mark.parametrize("options", [{"regions": False}, {"activations": "auto", "regions": False}])
 @pytest.mark.sampled(2)
 @on_ranks(2)
@@ -259,6 +262,7 @@ def measured(path, batches=(ROWS,) * 3, **options):
     return peak, counts, weights
 
 
+@pytest.mark.rotated(4)
 @pytest.mark.sampled(2)
 @both_paths
 @on_ranks(2)
@@ -276,6 +280,7 @@ def test_the_memory_of_each_choice(path):
     torch.testing.assert_close(same, weights, rtol=0, atol=0)
 
 
+@pytest.mark.rotated(4)
 @pytest.mark.parametrize("path", ["eager", pytest.param("inductor", marks=pytest.mark.exhaustive)])
 @on_ranks(2)
 def test_a_longer_batch_on_one_rank_stays_within_the_budget_and_is_planned_for_once(path):
@@ -299,6 +304,7 @@ def test_a_checkpoint_resumes_with_the_plan(tmp_path):
     assert second() == counts[1] < counts[0]
 
 
+@pytest.mark.rotated(2)
 @pytest.mark.parametrize("path", ["eager", "aot_eager"])
 @on_ranks(2)
 def test_offloaded_inputs_cross_beside_compute_with_no_race(path):
@@ -343,6 +349,7 @@ class Gated(nn.Module):
         return x + self.down(self.drop(nn.functional.silu(self.gate(normed)) * self.up(normed)))
 
 
+@pytest.mark.rotated(4)
 @pytest.mark.parametrize("path", ["aot_eager", "inductor"])
 @on_ranks(3)
 def test_each_mode_multiplies_as_often_as_it_says_with_one_graph(path):

@@ -46,6 +46,7 @@ def plain_loss(run, trial):
     return output.float().square().mean()
 
 
+@pytest.mark.sampled(5)
 @exact_paths
 @pytest.mark.parametrize("build", [llama, gpt2])
 @on_ranks(2, 3)
@@ -71,6 +72,7 @@ def test_all_of_the_models_code_sees_narrow_weights(forward, path):
     assert_fsdp2s_gradients(Custom(forward, 1, gain=torch.randn(WIDTH) / 99), plain_loss, path)
 
 
+@pytest.mark.rotated(3)
 @pytest.mark.parametrize("way", ["sequential", "function", "method", "blocks", "recomputed"])
 @on_ranks(2)
 def test_every_way_to_compile(way):
@@ -167,6 +169,7 @@ INSIDE_FORWARD = {
 }
 
 
+@pytest.mark.sampled(3)
 @exact_paths
 @pytest.mark.parametrize("name", INSIDE_FORWARD)
 @on_ranks(3)

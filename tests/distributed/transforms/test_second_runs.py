@@ -91,6 +91,7 @@ def loss_and_then_changes(model, run, x):
     return loss
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("kind", "path"), [*((kind, "eager") for kind in RESTORED), ("a dict", "aot_eager"), ("an argument", "aot_eager")]
 )

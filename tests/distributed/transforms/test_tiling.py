@@ -24,6 +24,7 @@ def loss_of(run, trial, batch, length, **arguments):
     return run(input_ids=tokens, labels=labels, **arguments)
 
 
+@pytest.mark.rotated(2)
 @pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("build", "path"),
@@ -52,6 +53,7 @@ def test_it_matches_with_ignored_labels_and_lengths_that_differ_by_rank(build, p
     assert not counters["graph_break"]
 
 
+@pytest.mark.rotated(3)
 @pytest.mark.sampled(2)
 @both_paths
 @on_ranks(2)

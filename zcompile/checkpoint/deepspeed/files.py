@@ -1,6 +1,4 @@
-"""This module finds the files of a DeepSpeed checkpoint, and maps them into memory without running any code that they
-name.
-"""
+"""This module finds a DeepSpeed checkpoint's files, and maps them into memory without running code from them."""
 
 from __future__ import annotations
 

@@ -96,9 +96,7 @@ class DryRuns:
         return model
 
     def _compiled(self, model: Any, job: Job) -> Any:
-        """Compile the model with its blocks recomputed, since such a step also shows what keeping their activations
-        takes.
-        """
+        """Compile the model with recomputed blocks. Such a step also shows what keeping activations would take."""
         options: dict[str, Any] = {"compiler": "aot_eager", "stage": job.stage, "tile_tokens": job.tile_tokens}
         options |= {"sequence_parallel": job.sequence_parallel}
         options |= {"activations": "recompute"} if find_blocks(model) else {}

@@ -1,4 +1,4 @@
-"""This module holds attention and a loss for a dry run.
+"""This module provides attention and loss kernels for a dry run on the meta device.
 
 They have no values, and take the memory that fused kernels would.
 """

@@ -1,6 +1,4 @@
-"""This module builds a Hugging Face model with no weights, shards it, and reads each rank's shards from its safetensors
-files.
-"""
+"""This module builds a Hugging Face model without weights, shards it, and reads each rank's shards from its files."""
 
 from __future__ import annotations
 

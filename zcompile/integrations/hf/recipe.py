@@ -49,9 +49,7 @@ class Recipe:
             keep_master_weights(model)
 
     def _for_helper(self, model: nn.Module) -> dict[str, Any]:
-        """Return the options for a reference or reward model, which may have another architecture and has no backward
-        pass.
-        """
+        """Return the options for a reference or reward model, which never trains and may have other layers."""
         options = {key: value for key, value in self.options.items() if not key.startswith(("tile_", "activations"))}
         if options.get("sequence_parallel", 1) > 1:
             try:

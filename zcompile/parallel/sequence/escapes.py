@@ -1,5 +1,4 @@
-"""This module refuses a loss that is computed from one rank's slice, as a router's that is kept in an attribute would
-be.
+"""This module refuses a loss that is computed from one rank's slice, such as a router's loss kept in an attribute.
 
 A gradient may reach the slices only through a collective that joins them. However a tensor has escaped, the backward
 pass shows it: the nodes that lie before those collectives are few, and none of them may have been made on slices.

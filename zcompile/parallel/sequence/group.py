@@ -31,9 +31,7 @@ _IN_BACKWARD = "an exception in its backward pass"
 
 
 class PeerOutOfMemoryError(RankMismatchError, torch.OutOfMemoryError):
-    """This error says that a rank of the group has abandoned a pass, so a loop that skips such steps skips on all
-    ranks.
-    """
+    """This error says that another rank of the group ran out of memory, so that all ranks skip the step."""
 
 
 class Group:

@@ -1,5 +1,4 @@
-"""This module decides what reading or assigning a `.grad` sets off: nothing, the gradient sync, or exposing a
-rank-local gradient.
+"""This module decides whether reading or assigning a `.grad` starts the gradient sync, or exposes a rank-local one.
 
 Under DDP, `.grad` is rank-local during a backward pass and after a pass under `no_sync`. Otherwise it is the average.
 """

@@ -1,6 +1,4 @@
-"""This module sends rank-local gradients to their owners: by a reduce-scatter if the ranks agree, and by a push if they
-do not.
-"""
+"""This module sends rank-local gradients to their owners: by a reduce-scatter in lockstep, and otherwise by a push."""
 
 from __future__ import annotations
 
@@ -39,7 +37,10 @@ class _Bucket:
 
 @dataclass(eq=False)
 class GradBuckets:
-    """`_deliver` gets the ids of a reduction's weights, and this rank's shards of their means, once those arrive."""
+    """This class groups rank-local gradients into buckets, and starts their reductions.
+
+    When a reduction finishes, `_on_arrival` gets the ids of its weights and this rank's shards of their means.
+    """
 
     _comm: Communicator
     _agreement: Agreement
@@ -48,7 +49,7 @@ class GradBuckets:
     _offload: Offload
     _recorder: Recorder
     _depth: PrefetchDepth
-    _deliver: Callable[[list[int], list[Tensor]], None]
+    _on_arrival: Callable[[list[int], list[Tensor]], None]
     _bucket: _Bucket | None = None
     _backward: int | None = None  # The end of this backward pass will flush the last bucket.
 
@@ -94,7 +95,7 @@ class GradBuckets:
 
     @uninterrupted
     def flush(self) -> None:
-        """Send the open bucket, but for the gradients that `no_sync` defers."""
+        """Send the open bucket, except the gradients that `no_sync` defers."""
         if self._comm.compute.is_on_other_stream():
             return self._comm.compute.run(self.flush)
         if (bucket := self._bucket) is None:
@@ -196,7 +197,7 @@ class GradBuckets:
         self._comm.collectives.reductions.finish(max(self._depth.buckets - 1, 0))
         items = _items(weights, grads or [None] * len(weights), agreed)
         # The callback holds ids and no weights, or a reduction in flight would keep its model alive.
-        deliver = functools.partial(self._deliver, [weight.id for weight in weights])
+        deliver = functools.partial(self._on_arrival, [weight.id for weight in weights])
         if all([weight.shard.on_host for weight in weights]):
             deliver = functools.partial(self._offload.download, deliver=deliver)
         what = Text(some, [weight.name for weight in weights])

@@ -48,7 +48,7 @@ class Arrivals:
                 self.sums[number] = mean
             else:
                 total = self.sums[number] = mean if mean.dtype == weight.grad_dtype else mean.to(weight.grad_dtype)
-                # The sync could do this, but the device waits for the host there, and here it is busy.
+                # Do this now, while the device is busy. At the sync it would sit idle.
                 if weight.grad is None and not weight.shard.on_host:
                     self.prepared[number] = self.new_gradient(weight, total)
 
