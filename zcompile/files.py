@@ -81,7 +81,7 @@ def stays_inside(name: object) -> bool:
 
 @contextlib.contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """Yield a path to write. That file takes the place of `path` once it is on the disk, and goes if writing fails."""
+    """Yield a path to write. That file replaces `path` once it is on the disk, or is deleted if writing fails."""
     unfinished = Path(path).with_name(f".{Path(path).name[:50]}.{secrets.token_hex(4)}.unfinished")
     try:
         yield unfinished

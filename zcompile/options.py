@@ -17,7 +17,7 @@ from zcompile.sizes import parse_bytes
 REPLICATE = "dp_replicate"
 SHARD = "dp_shard"
 TP = "tp"
-CHANGEABLE = {"regions", "broadcast_buffers"}  # These may still be given to a model that is sharded.
+CHANGEABLE = {"compiler", "regions", "broadcast_buffers"}  # These may still be given to a model that is sharded.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Options:
 
     def require_same(self, given: Mapping[str, Any]) -> None:
         """Refuse options that come too late to do what they say."""
-        wanted = {name: value for name, value in checked(given).items() if name not in ("compiler", *CHANGEABLE)}
+        wanted = {name: value for name, value in checked(given).items() if name not in CHANGEABLE}
         if wanted.get("mesh") not in (None, self.mesh) and TP in (getattr(self.mesh, "mesh_dim_names", None) or ()):
             # A tensor-parallel model is sharded over its root mesh.
             wanted["mesh"] = compat.distributed.root_mesh(wanted["mesh"])

@@ -239,7 +239,7 @@ def compiler_name(options: dict[str, Any], weights: list[ShardedParam], mode: st
 
 
 def _refuse_unsharded(placeholders: list[fx.Node], inputs: Sequence[Any]) -> None:
-    """Refuse a module's trainable parameter that is not sharded. Others may be temporaries, such as PEFT makes."""
+    """Refuse a module's trainable parameter that is not sharded. One outside a module may be PEFT's temporary."""
     for node, value in zip(placeholders, inputs):
         is_unsharded = isinstance(value, nn.Parameter) and value.requires_grad and not weight_of(value)
         if is_unsharded and compat.dynamo.is_module_parameter(node):

@@ -67,7 +67,7 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
 def unsharded_state(model: nn.Module, dtype: torch.dtype | None = None, left_out: Iterable[str] = ()) -> dict[str, Any]:
     """Return the unsharded state dict.
 
-    Each tensor is cast as it arrives, so the host never holds the model in float32.
+    With a `dtype`, each weight is cast as it arrives, so the host never holds the entire uncast model.
     """
     runtime_of_model(model)
     names.require_filled(model)

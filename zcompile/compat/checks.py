@@ -26,7 +26,7 @@ def check_torch(version: str) -> None:
 
 
 def require_toolchain(device: torch.device) -> None:
-    """Raise if Inductor lacks the compiler that it needs for `device`."""
+    """Raise if `device` is the CPU and Inductor finds no C++ compiler. Other devices are not checked."""
     from torch._inductor import cpp_builder, exc
 
     try:

@@ -20,7 +20,7 @@ def fail(reason: object) -> None:
 
 
 def fail_now(reason: object) -> None:
-    """Do as `fail` does, in a child of multiprocessing. That ends by `os._exit`, and so never reaches the C handler."""
+    """Do as `fail` does, in a child of multiprocessing. Such a child ends by `os._exit`, which skips the C handler."""
     log.error("This process exits with status 1. %s", reason)
     sys.stdout.flush()
     os._exit(1)

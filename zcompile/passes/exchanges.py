@@ -10,7 +10,7 @@ from zcompile.passes.plan import Plan
 
 
 def order_exchanges(graph: fx.Graph, plan: Plan) -> fx.Graph:
-    """Make each exchange read the token, so that it keeps its place.
+    """Make each all-to-all depend on `begin`'s result, so that Inductor cannot move it past another collective.
 
     NCCL needs the same order on all ranks of a group.
     """

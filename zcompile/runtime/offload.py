@@ -172,7 +172,7 @@ class Parked:
 
 
 def call_on_host(call: Callable[[dict[str, Any]], Any], arguments: dict[str, Any], written: frozenset[str]) -> Any:
-    """Run an operator where offloaded shards are. Its other tensors, such as a step count, go there and back."""
+    """Run an operator on the host. Its device tensors, such as a step count, are copied there and back."""
     back: list[tuple[Tensor, Tensor]] = []
 
     def moved(name: str, value: Any) -> Any:

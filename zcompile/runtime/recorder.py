@@ -187,7 +187,7 @@ class Recorder:
     def fused_loss(self) -> Iterator[None]:
         """Wrap the call of a model whose loss Inductor has compiled.
 
-        Only their gradient then lives beside the logits.
+        A fused loss needs only one temporary as large as the logits, which is their gradient.
         """
         before = self._temporaries
         self._temporaries = 1

@@ -41,9 +41,9 @@ class Unsharder:
         self, shards: Sequence[Shard], dtypes: Sequence[torch.dtype], lockstep: bool | None = None,
         for_compute: bool = False,
     ) -> Work:  # fmt: skip
-        """Start making private, unsharded, contiguous copies. `lockstep` is the verdict, if there is one already.
+        """Start making private, unsharded, contiguous copies. Pass `lockstep` if the ranks have already agreed.
 
-        The model computes with a copy that is `for_compute`, so that may be quantized or come from secondary shards.
+        With `for_compute`, a copy may be quantized or come from secondary shards.
         The caller must be `uninterrupted` until it has stored the result.
         """
         self._client.active = True

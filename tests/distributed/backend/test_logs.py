@@ -111,7 +111,7 @@ def test_taking_over_another_backend_is_logged_once():
     assert sum("takes over" in line for line in lines) == 1
 
 
-@pytest.mark.parametrize("way", ["compile", "shard", "method", "engine"])
+@pytest.mark.parametrize("way", ["compile", "shard", "second shard", "method", "engine"])
 @on_ranks(2)
 def test_no_compiler_means_that_nothing_is_compiled_and_nothing_is_excused(way):
     model = nn.Sequential(Block(), Block())
@@ -120,6 +120,8 @@ def test_no_compiler_means_that_nothing_is_compiled_and_nothing_is_excused(way):
             model = compiled(model, compiler=None)
         elif way == "shard":
             model = torch.compile(zcompile.shard(model, compiler=None), backend="zero3")
+        elif way == "second shard":
+            model = torch.compile(zcompile.shard(zcompile.shard(model), compiler=None), backend="zero3")
         elif way == "method":
             zcompile.shard(model, compiler=None).compile(backend="zero3")
         else:

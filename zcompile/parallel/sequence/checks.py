@@ -1,4 +1,4 @@
-"""This module finds the stack of a model, and refuses one that would be wrong on slices."""
+"""This module finds a model's list of blocks, and refuses the model if splitting its tokens would change the result."""
 
 from __future__ import annotations
 

@@ -115,7 +115,7 @@ class GradBuckets:
         self._reduce(weights, bucket.grads)
 
     def flush_deferred(self) -> None:
-        """Send the deferred and exposed gradients. No backward pass outside `no_sync` has come for them."""
+        """Send the rank-local gradients that are left: those that `no_sync` deferred, or that `.grad` handed out."""
         unsent = [weight for weight in self._with_local_grads() if weight.grad_state.has_local_grad]
         for model, weights in itertools.groupby(sorted(unsent, key=lambda w: w.id), lambda weight: weight.model):
             groups = list(dict.fromkeys(weight.group for weight in weights))
