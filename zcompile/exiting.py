@@ -29,7 +29,7 @@ def at_exit(stage: Stage, task: Callable[[], None]) -> None:
 
 @functools.cache
 def _register() -> None:
-    """Register at the first task and not on import, so that ours run before those of the process group's creator."""
+    """Register with `atexit` late, because later handlers run first, and ours must precede the process group's end."""
     atexit.register(_run)
 
 

@@ -41,9 +41,10 @@ def _hash(bits: Tensor, start: int) -> Tensor:
 
 
 def sample(tensor: Tensor, offset: int = 0) -> Tensor:
-    """Return evenly spaced elements of a dense tensor: all of a small one, and of a large one about one for each row.
+    """Return evenly spaced elements of a dense tensor: at least 1,024, or all if it has fewer.
 
-    The spacing shares no factor with a row's length, so the elements come from all columns. `offset` shifts them.
+    The spacing is at most a row's length or 64, whichever is larger. It shares no factor with a row's length, so no
+    column repeats until all have been sampled. `offset` shifts them.
     """
     count = tensor.numel()
     row = tensor.shape[-1] if tensor.ndim else 1

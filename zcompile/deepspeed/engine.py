@@ -42,7 +42,7 @@ _Folder = str | os.PathLike[str]
 
 
 class _Config(dict[str, Any]):
-    """This is deepSpeed's config, by key. Its attributes are those of the model's own `config`, if that has one."""
+    """This is DeepSpeed's config, by key. Its attributes are those of the model's own `config`, if that has one."""
 
     def __init__(self, config: Mapping[str, Any], module: nn.Module) -> None:
         super().__init__(config)

@@ -38,7 +38,8 @@ def _shares_one_cast(marker: fx.Node) -> bool:
 def _add_before_widening(graph: fx.Graph, marker: fx.Node) -> None:
     """Sum the gradients of a shared cast in 16 bits, as under DDP.
 
-    Tracing has no cast cache, and widens each one first.
+    Eager autocast casts a weight once for all uses. Tracing casts it for each use, and so widens before summing.
+
     """
     sums = []
     casts = []

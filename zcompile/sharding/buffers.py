@@ -234,7 +234,7 @@ class BufferSync:
     # Out of lockstep
 
     def _go_alone(self, changed: Buffers, trains: bool, may_replace: bool) -> None:
-        """Fetch the first rank's values.
+        """Fetch the first rank's values, out of lockstep. The first rank instead keeps copies for late peers.
 
         The buffers still count as changed, so the next call in lockstep sends them again.
         """

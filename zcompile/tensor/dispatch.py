@@ -92,7 +92,7 @@ def _is_set_to(call: Call) -> bool:
 
 
 def on_unsharded_operands(op: Any, *args: Any, **kwargs: Any) -> Any:
-    """Run an operator that takes functions, such as `cond`. The weights that those read are among its operands."""
+    """Run a higher-order operator, such as `cond`, with its sharded operands gathered. Triton's stay sharded."""
     if launch := compat.subclasses.triton_launch_of(op):
         operands = sharded_in(compat.tensors.flatten((args, kwargs))[0])
         if not any(isinstance(tensor._source, Traced) for tensor in operands):

@@ -29,7 +29,7 @@ def is_packed(param: Tensor) -> bool:
 
 
 def places(param: Any) -> dict[str, tuple[Any, str]]:
-    """Return the object and the attribute that hold each part, by the end of the part's key in a state dict."""
+    """Map the suffix of each part's state-dict key to the object and the attribute name that hold the part."""
     if not is_packed(param):
         return {}
     if not is_4bit(param):

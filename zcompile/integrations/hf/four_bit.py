@@ -59,7 +59,10 @@ class FourBit:
         self._sources = {key: sources.pop(key) for key in self._layers if key in sources}
 
     def fill(self, model: Any, group: CheckpointGroup, read: Callable[[str, Any], dict[str, Any]]) -> set[int]:
-        """Load the 4-bit weights, and return their ids. `read` gives the tensors of one source by their keys."""
+        """Load the 4-bit weights, and return the `id()` of each.
+
+        `read(key, source)` returns tensors by key, from a safetensors slice or a transformers converter.
+        """
         device = model.device
         pending = dict[str, Any]()
         made = list[Any]()
