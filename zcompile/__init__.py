@@ -1,6 +1,6 @@
 """zcompile provides ZeRO-3 sharded training as a torch.compile backend: `torch.compile(model, backend="zero3")`."""
 
-from zcompile import _moved, backend, compiler, optim  # noqa: F401  (the first two register themselves)
+from zcompile import _moved, backend, compiler, optim  # noqa: F401  (`_moved` and `backend` register on import)
 from zcompile.checkpoint.exporting import full_state_dict
 from zcompile.checkpoint.loading import load_checkpoint
 from zcompile.checkpoint.saving import save_checkpoint
@@ -34,7 +34,7 @@ __all__ = [
     "stream_weights",
 ]
 
-# So that help(), and a pickle that holds one of them, name no inner file.
+# Public functions report `zcompile` as their module, so that neither help() nor a pickle names an internal module.
 for _name in __all__:
     if callable(_public := globals()[_name]):
         _public.__module__ = __name__

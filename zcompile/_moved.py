@@ -1,4 +1,7 @@
-"""Pickles from earlier releases name modules that have since moved. Each alias holds only the names that they use."""
+"""This module registers aliases for moved modules, so that pickles from earlier releases still load.
+
+Each alias holds only the names that such pickles use.
+"""
 
 import sys
 from types import ModuleType

@@ -21,7 +21,7 @@ from zcompile.planning.jobs import OPTIMIZERS, QUANTIZED, Job
 from zcompile.planning.trace import HardwareProfile
 from zcompile.sizes import parse_bytes
 
-_HOP_SECONDS = 5e-6  # The estimate treats a collective as a tree of such hops, up and then down.
+_HOP_SECONDS = 5e-6  # This is one network hop. A collective is modelled as hops up a tree of ranks, and back down.
 _MEMORY_BANDWIDTH = 2e12
 
 

@@ -21,10 +21,12 @@ def enable(min_version: _Function) -> _Function: ...
 @overload
 def enable(min_version: str | None = None) -> Callable[[_Function], _Function]: ...
 def enable(min_version: Any = None) -> Any:
-    """Decorate a function so that Dynamo traces it only on recent enough torch. Any rank may use this, bare or called.
+    """Decorate a function so that Dynamo traces it only if torch is recent enough. Any rank may use this.
+
+    Write either `@enable` or `@enable(min_version=...)`.
 
     Args:
-        min_version: The oldest torch that may trace it. Local, dev and rc builds count as their release.
+        min_version: The oldest torch that may trace the function. Local, dev and rc builds count as their release.
 
     Raises:
         ValueError: `min_version` is not a version.

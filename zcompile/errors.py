@@ -5,7 +5,10 @@ from collections.abc import Callable, Iterable
 
 
 def some(items: Iterable[str], most: int = 4, between: str = ", ") -> str:
-    """Return a list short enough for a message: the first few, a count, and the last."""
+    """Join the distinct `items` into text that is short enough for a message.
+
+    If there are more than `most`, show the first few, a count of the omitted items, and the last.
+    """
     listed = list(dict.fromkeys(items))
     if len(listed) > most:
         listed[most - 1 : -1] = [f"{len(listed) - most} more"]
@@ -13,7 +16,7 @@ def some(items: Iterable[str], most: int = 4, between: str = ", ") -> str:
 
 
 class Text:
-    """This is a part of a message, which is put together only if it is ever shown."""
+    """A `Text` is a part of a message that is formatted lazily: `make(*parts)` runs only if the text is shown."""
 
     def __init__(self, make: Callable[..., str], *parts: object) -> None:
         self._make = make
@@ -29,7 +32,7 @@ def ranks(names: Iterable[int]) -> str:
 
 
 def nearest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str:
-    """Return a suggestion to append to a message, or nothing."""
+    """Return a "Did you mean" suffix for a message, or an empty string if no `known` name is close to `word`."""
     lowered = {name.lower(): name for name in known}
     found = difflib.get_close_matches(word.strip().lower()[:100], lowered, 1, cutoff)
     return f". Did you mean {lowered[found[0]]!r}?" if found else ""
@@ -44,7 +47,7 @@ class ShardingError(RuntimeError):
 
 
 class RankMismatchError(ShardingError):
-    """Ranks reached different operations, where all must do the same one. Nothing was changed."""
+    """The ranks reached different operations at a point where all must run the same operation. Nothing was changed."""
 
 
 class BudgetError(ShardingError):

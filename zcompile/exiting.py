@@ -17,7 +17,8 @@ class Stage(enum.IntEnum):
     JOIN_THREADS = 3
 
 
-# Each task has its stage, and the process that added it. A forked child must not run its parent's tasks.
+# This maps each task to its stage and the id of the process that added it. The id keeps a forked child from running
+# its parent's tasks.
 tasks: dict[Callable[[], None], tuple[Stage, int]] = {}
 
 
@@ -29,12 +30,15 @@ def at_exit(stage: Stage, task: Callable[[], None]) -> None:
 
 @functools.cache
 def _register() -> None:
-    """Register with `atexit` late, because later handlers run first, and ours must precede the process group's end."""
+    """Register the handler with `atexit` when the first task is added, and not at import.
+
+    `atexit` runs the latest handler first, and zcompile's handler must run before the process group ends.
+    """
     atexit.register(_run)
 
 
 def _run() -> None:
-    with contextlib.ExitStack() as stack:  # It runs the last callback first, and goes on if one raises.
+    with contextlib.ExitStack() as stack:  # The stack runs the last callback first, and goes on if a callback raises.
         for task, (_, process) in sorted(tasks.copy().items(), key=lambda item: -item[1][0]):
             if process == os.getpid():
                 stack.callback(task)

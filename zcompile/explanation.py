@@ -24,7 +24,7 @@ def explain(model: nn.Module, picture: str | os.PathLike[str] | None = "zcompile
         picture: An SVG file to draw the plan in, or None.
 
     Returns:
-        The predicted `peak_bytes`, `step_seconds` and `exposed_seconds`. Its `str` is the printed text.
+        The predicted `peak_bytes`, `step_seconds` and `exposed_seconds`. The result's `str` is the printed text.
 
     Raises:
         ValueError: The name of `picture` does not end in .svg.

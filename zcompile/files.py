@@ -47,7 +47,10 @@ def read_json(path: str | os.PathLike[str], max_bytes: int) -> Any:
 
 
 def _read(path: str | os.PathLike[str], max_bytes: int) -> bytes:
-    """Read at most `max_bytes`. A pipe or a device reports no size, so the read itself is bounded too."""
+    """Return the file's contents, or raise `Unreadable` if there are more than `max_bytes`.
+
+    A pipe or a device reports no size, so the read itself is bounded too.
+    """
     with open(path, "rb") as file:
         size = os.fstat(file.fileno()).st_size
         if size <= max_bytes:
@@ -58,7 +61,10 @@ def _read(path: str | os.PathLike[str], max_bytes: int) -> bytes:
 
 
 def require_shallow(value: Any, name: object) -> None:
-    """Raise if `value` is nested too deep. Each level visits a container once, so even cycles take linear time."""
+    """Raise `Unreadable` if `value` is nested more than `MAX_DEPTH` deep.
+
+    The search visits a container only once at each depth, so even a value with cycles takes linear time.
+    """
     level: list[Any] = [[value]]
     for _ in range(MAX_DEPTH + 1):
         inside = (item for outer in level for item in (outer.values() if isinstance(outer, Mapping) else outer))
@@ -81,7 +87,10 @@ def stays_inside(name: object) -> bool:
 
 @contextlib.contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """Yield a path to write. That file replaces `path` once it is on the disk, or is deleted if writing fails."""
+    """Yield a temporary path to write to, and then atomically replace `path` with the written file.
+
+    The file is flushed to the disk first. If the block raises, the file is deleted and `path` is unchanged.
+    """
     unfinished = Path(path).with_name(f".{Path(path).name[:50]}.{secrets.token_hex(4)}.unfinished")
     try:
         yield unfinished

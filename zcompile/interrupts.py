@@ -2,9 +2,10 @@
 
 Ranks then stop at different places, but never with a collective half started or with only some shards updated.
 
-An interrupt is *pending* from the signal until it is raised. It is raised at once if the main thread is in no
-`uninterrupted` call and in no write phase, and otherwise when the outermost such call returns. A rank with a pending
-interrupt stops waiting for its peers. After `_LONGEST_DELAY` the interrupt is raised wherever the rank is.
+An interrupt is *pending* from the signal until KeyboardInterrupt is raised. It is raised at once if the main thread is
+outside all `uninterrupted` calls and write phases. Otherwise it is raised when an outermost `uninterrupted` call
+returns with no write phase open. Outside a write phase, a rank with a pending interrupt stops waiting for its peers.
+After `_LONGEST_DELAY` seconds, the interrupt is raised wherever the rank is.
 """
 
 from __future__ import annotations
@@ -32,7 +33,7 @@ class Watcher(Protocol):
 
 
 class _Thread(threading.local):
-    depth = 0  # It counts the `uninterrupted` calls that the thread is in.
+    depth = 0  # This counts the `uninterrupted` calls that the thread is in.
 
 
 class _Handler:
@@ -61,14 +62,14 @@ _handler = _Handler()
 
 
 def watch(watcher: Watcher) -> None:
-    """Install the handler for SIGINT, unless the script has one of its own."""
+    """Have `watcher` told of interrupts, and install the SIGINT handler unless the script has its own."""
     _handler.watchers.add(watcher)
     if _on_main_thread() and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, _handler)
 
 
 def uninterrupted(function: _Function) -> _Function:
-    """Decorate a function that Ctrl-C must not cut in two. Dynamo never traces such a function."""
+    """Decorate a function so that Ctrl-C is delayed until it returns. Dynamo never traces such a function."""
 
     @compat.dynamo.never_traced
     @functools.wraps(function)
@@ -85,7 +86,10 @@ def uninterrupted(function: _Function) -> _Function:
 
 
 def stop_waiting() -> bool:
-    """Tell the watchers of a pending interrupt, if there is one. Return whether a write phase holds it back."""
+    """If an interrupt is pending, tell the watchers to stop waiting for other ranks.
+
+    Return True if the interrupt must stay pending because a write phase is open.
+    """
     is_pending = _handler.pending_since is not None and _on_main_thread()
     return is_pending and any([watcher.on_interrupt() for watcher in list(_handler.watchers)])
 
@@ -99,12 +103,12 @@ def raise_pending() -> None:
 
 
 def was_recent() -> bool:
-    """Say whether this rank was interrupted lately, so that its peers may have stopped somewhere else."""
+    """Say whether this rank was interrupted recently, in which case its peers may have stopped somewhere else."""
     return time.monotonic() - _handler.raised_at < _RECENT
 
 
 def forget() -> None:
-    """Note that all ranks have reached an optimizer's step, and so are together again."""
+    """Forget the last interrupt, because all ranks have reached an optimizer's step and so are together again."""
     _handler.raised_at = -math.inf
 
 

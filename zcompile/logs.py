@@ -18,5 +18,5 @@ def log_on_first_rank(message: str) -> None:
         log.warning(message)
 
 
-# This logs each distinct message once in the whole job.
+# This logs each distinct message only once, and only on the first rank.
 announce = functools.cache(log_on_first_rank)

@@ -17,7 +17,7 @@ from zcompile.sizes import parse_bytes
 REPLICATE = "dp_replicate"
 SHARD = "dp_shard"
 TP = "tp"
-CHANGEABLE = {"compiler", "regions", "broadcast_buffers"}  # These may still be given to a model that is sharded.
+CHANGEABLE = {"compiler", "regions", "broadcast_buffers"}  # These options may change after a model is sharded.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,12 +58,12 @@ class Options:
         return self.reduce_dtype or torch.promote_types(stored, torch.float32)
 
     def describe(self) -> list[str]:
-        """Return the options that ranks must share, as text that is equal where they are."""
+        """Describe each option that all ranks must share, as text that the ranks can compare."""
         shared = (field.name for field in dataclasses.fields(self) if field.name not in ("mesh", "regions"))
         return [f"option {name}={getattr(self, name)!r}" for name in shared]
 
     def require_same(self, given: Mapping[str, Any]) -> None:
-        """Refuse options that come too late to do what they say."""
+        """Raise if `given` would change an option that was fixed when the model was sharded."""
         wanted = {name: value for name, value in checked(given).items() if name not in CHANGEABLE}
         if wanted.get("mesh") not in (None, self.mesh) and TP in (getattr(self.mesh, "mesh_dim_names", None) or ()):
             # A tensor-parallel model is sharded over its root mesh.
@@ -77,7 +77,10 @@ class Options:
 
 
 def narrower(stored: torch.dtype, read: torch.dtype) -> torch.dtype:
-    """Return `read` if it is narrower than `stored`. A weight is cast before it travels only if that saves bytes."""
+    """Return `read` if `stored` is a wider floating-point dtype, and otherwise `stored`.
+
+    A weight is cast before it is gathered only if the cast saves bytes.
+    """
     return read if stored.is_floating_point and read.itemsize < stored.itemsize else stored
 
 
@@ -92,7 +95,7 @@ def checked(given: Mapping[str, Any]) -> dict[str, Any]:
 def _check(name: str, value: Any) -> Any:
     try:
         return _CHECKS[name](name, value)
-    # An array cannot even be compared with the allowed values.
+    # Some values, such as arrays, raise when they are merely compared with the allowed values.
     except (ArithmeticError, RuntimeError, TypeError, ValueError) as error:
         if isinstance(error, ValueError) and str(error).startswith(name):
             raise

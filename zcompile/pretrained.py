@@ -1,6 +1,6 @@
 """This module loads models from Hugging Face's formats, and exports them.
 
-Its libraries are imported only for a call that needs them.
+Hugging Face's libraries are imported only when a call needs them.
 """
 
 from __future__ import annotations
@@ -28,12 +28,12 @@ def from_pretrained(
 
     Args:
         name: A model on the Hub, or a folder.
-        model_class: Replaces the stored class, as `AutoModelForCausalLM` would.
+        model_class: The class to build in place of the stored class, such as `AutoModelForCausalLM`.
         config: Replaces the stored config.
-        dtype: By default the stored one, or float32 under `param_dtype`.
+        dtype: The weights' dtype. By default it is the stored dtype, or float32 if `param_dtype` is given.
         revision: A branch, tag or commit on the Hub.
         quantization_config: A `BitsAndBytesConfig` with `load_in_4bit`. The first rank quantizes a tensor at a time.
-        **options: Those of `zcompile.shard`.
+        **options: The options of `zcompile.shard`.
 
     Returns:
         The sharded model, in evaluation mode.
@@ -41,7 +41,7 @@ def from_pretrained(
     Raises:
         ModuleNotFoundError: transformers is not installed.
         OSError: There is no such model.
-        CheckpointError: Its weights are damaged, do not suit the model, or are quantized in another way.
+        CheckpointError: The stored weights are damaged, do not suit the model, or are quantized in an unsupported way.
     """
     if not importlib.util.find_spec("transformers"):
         raise ModuleNotFoundError("zcompile.from_pretrained needs transformers: pip install 'zcompile[hf]'")
@@ -55,12 +55,12 @@ def export(
     model: nn.Module, folder: str | os.PathLike[str], *, dtype: torch.dtype | str | None = None,
     trainable_only: bool = False,
 ) -> Path:  # fmt: skip
-    """Write unsharded weights as safetensors, one at a time. All ranks call this together, and the first one writes.
+    """Write unsharded weights as safetensors, one at a time. All ranks call this together, and the first rank writes.
 
     Args:
-        model: A sharded model. One from a Hugging Face library is written by its `save_pretrained`.
+        model: A sharded model. A model from a Hugging Face library is normally written by its `save_pretrained`.
         folder: Where to write.
-        dtype: What floating-point tensors are cast to.
+        dtype: The dtype to cast floating-point tensors to.
         trainable_only: Leave out frozen parameters and buffers.
 
     Returns:

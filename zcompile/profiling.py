@@ -12,11 +12,9 @@ from zcompile.sizes import format_bytes
 
 
 class CommLog:
-    """This log has the count, the bytes and the host time of each kind of communication.
+    """This log records the count, the bytes and the host time of each kind of communication on this rank.
 
-    It never synchronizes the device.
-
-    Any rank may read or reset its own alone.
+    It never synchronizes the device. Any rank may read or reset its own log alone.
     """
 
     def __init__(self) -> None:
@@ -39,7 +37,7 @@ comm_log = CommLog()
 
 
 class logged:
-    """This context adds to `comm_log`, and is a range in torch's profiler if that is running."""
+    """This context manager adds its block to `comm_log`, and marks it as a range if torch's profiler is running."""
 
     def __init__(self, kind: str, nbytes: int = 0, count: int = 1) -> None:
         self._kind = kind

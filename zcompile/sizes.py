@@ -1,4 +1,4 @@
-"""This module reads and writes amounts of memory as people do."""
+"""This module parses and formats human-readable amounts of memory, such as "20GiB"."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ _POWERS = "KMGT"
 def parse_bytes(value: object) -> int | None:
     """Return a positive number of bytes, from a number or from text such as "20GiB" or "1.5 GB".
 
-    None if it is neither.
+    Return None if `value` is not such a size.
     """
     if isinstance(value, str):
         match = re.fullmatch(r"\s*(\d+\.?\d*(?:e\d{1,2})?)\s*(?:([KMGT])(i?)B|B)?\s*", value, re.IGNORECASE)

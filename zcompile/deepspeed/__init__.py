@@ -2,7 +2,8 @@
 
 Scripts use it through `import zcompile.deepspeed as deepspeed`.
 
-DeepSpeed itself is never imported. docs/deepspeed.md gives each name as the same, different or refused.
+DeepSpeed itself is never imported. For each name, docs/deepspeed.md says whether it behaves as in DeepSpeed, behaves
+differently, or is refused.
 """
 
 from zcompile.deepspeed import aliases, checkpointing, comm, ops, utils, zero
@@ -10,7 +11,7 @@ from zcompile.deepspeed.accelerator import get_accelerator
 from zcompile.deepspeed.engine import Engine as DeepSpeedEngine
 from zcompile.deepspeed.initializing import add_config_arguments, init_distributed, initialize
 
-# This is the version of DeepSpeed that we follow. Scripts compare it to choose among its functions.
+# This is the version of DeepSpeed that we follow. Scripts check it to decide which DeepSpeed functions to call.
 __version__ = "0.20.4"
 __all__ = [
     "DeepSpeedEngine",

@@ -42,7 +42,8 @@ class Accelerator:
 class _Cpu(Accelerator):
     """This stands for the CPU.
 
-    Other names come from `torch.cpu`, and memory counts as 0, as in `torch.cuda` with no GPU.
+    Most names that it does not define come from `torch.cpu`. Allocated and reserved memory are reported as 0, as
+    `torch.cuda` reports them when there is no GPU.
     """
 
     def __getattr__(self, name: str) -> Any:

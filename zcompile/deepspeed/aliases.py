@@ -1,4 +1,4 @@
-"""This module defines the deeper paths under which scripts import DeepSpeed's names, and the names that are refused."""
+"""This module defines DeepSpeed's deeper import paths, such as `runtime.zero`, and stubs for unsupported names."""
 
 from __future__ import annotations
 

@@ -31,7 +31,7 @@ def configure(
 ) -> None:  # fmt: skip
     """Accept DeepSpeed's settings, none of which changes a result.
 
-    With no `mpu_`, there is nothing to partition over.
+    `mpu_` must be None, so there is no model-parallel group to partition activations over.
     """
     global _configured
     refuse_mpu(mpu_)

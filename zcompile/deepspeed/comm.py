@@ -1,4 +1,4 @@
-"""This module is `deepspeed.comm`: all of `torch.distributed`, and the few names that DeepSpeed adds or respells."""
+"""This module is `deepspeed.comm`: all of `torch.distributed`, and the few names that DeepSpeed adds or renames."""
 
 from __future__ import annotations
 

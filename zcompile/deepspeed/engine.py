@@ -42,7 +42,10 @@ _Folder = str | os.PathLike[str]
 
 
 class _Config(dict[str, Any]):
-    """This is DeepSpeed's config, by key. Its attributes are those of the model's own `config`, if that has one."""
+    """This is the value of `engine.config`, which stands for two configs at once.
+
+    Indexing it reads the DeepSpeed config. Its attributes come from the model's own `config`, if the model has one.
+    """
 
     def __init__(self, config: Mapping[str, Any], module: nn.Module) -> None:
         super().__init__(config)
@@ -88,7 +91,7 @@ class Engine(nn.Module):
         if optimizer is not None:
             fragments.optimizers.add(optimizer)
             self._set_gradient_factor(functools.partial(_gradient_factor, weakref.ref(self)))
-        # In a tuple, or it would count as a second child with the same parameters.
+        # The tuple keeps `nn.Module` from registering this module as a second child with the same parameters.
         self._run: tuple[Any] = (module,)
         self._compiler = settings.options(module).get("compiler", self._options.compiler)
         if self._compiler:
@@ -109,7 +112,7 @@ class Engine(nn.Module):
     def compile(self, backend: str | None = None, compile_kwargs: dict[str, Any] | None = None) -> None:  # type: ignore[override]
         """Compile again with another compiler, or other arguments for `torch.compile`.
 
-        The config decides whether to compile.
+        If the config turns compiling off, only log a warning.
         """
         if not self._compiler:
             return announce("The config turns compiling off, so compile() does nothing.")
@@ -132,7 +135,7 @@ class Engine(nn.Module):
         return self._run[0](*args, **kwargs)
 
     def backward(self, loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True) -> Tensor:
-        """Run a backward pass, and return the loss divided by the accumulation steps."""
+        """Run a backward pass, and return the loss, divided by the accumulation steps if `scale_wrt_gas` is true."""
         self._require_optimizer()
         share = loss / self._accumulation if scale_wrt_gas else loss
         syncing = contextlib.nullcontext() if self.is_gradient_accumulation_boundary() else self.no_sync()
@@ -145,9 +148,10 @@ class Engine(nn.Module):
         return scaling.scaled(loss, self._scale.scale)
 
     def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
-        """Count a micro-batch.
+        """End a micro-batch, and update the weights if it is the last of an accumulation.
 
-        At an accumulation boundary, clip, update, clear the gradients and advance the scheduler.
+        An update clips the gradients, steps the optimizer and the scheduler, and clears the gradients. After an
+        overflow, neither the optimizer nor the scheduler steps.
         """
         optimizer = self._require_optimizer()
         self._applied = False
@@ -169,7 +173,7 @@ class Engine(nn.Module):
         self.micro_steps += 1
 
     def _unscale_and_clip(self, optimizer: Optimizer) -> bool:
-        """Unscale and clip the gradients, and return whether they are fit for a step."""
+        """Unscale and clip the gradients. Return False instead if an overflow means that the step must be skipped."""
         grads = [param.grad for group in optimizer.param_groups for param in group["params"] if param.grad is not None]
         excess = self._scale.scale if grads else 1
         self._norm = norm = nn.utils.get_total_norm(grads) / excess
@@ -248,7 +252,7 @@ class Engine(nn.Module):
     ) -> None:  # fmt: skip
         """Move state to the host until `reload_states` or the next update.
 
-        Memory is always pinned, and the copies are blocking.
+        `pin_memory` and `non_blocking` are ignored: the host memory is always pinned, and the copies always block.
         """
         parts = self._offloaded | parts_to_offload(include, device)
         if parts != self._offloaded:
@@ -271,7 +275,7 @@ class Engine(nn.Module):
         self._set_gradient_factor(None)
         self.empty_partition_cache()
 
-    # What it can be asked
+    # Queries
 
     def was_step_applied(self) -> bool:
         return self._applied
@@ -344,7 +348,10 @@ class Engine(nn.Module):
         save_latest: bool = True,
         exclude_frozen_parameters: bool = False,
     ) -> bool:
-        """Save into `save_dir/tag`. The gradients of an unfinished accumulation are not saved, so that starts again."""
+        """Save a checkpoint into `save_dir/tag`.
+
+        The gradients of an unfinished accumulation are not saved, so a resumed job starts that accumulation again.
+        """
         if exclude_frozen_parameters:
             log.warning("A checkpoint always holds frozen weights too, whatever exclude_frozen_parameters says.")
         tag = f"global_step{self.global_steps}" if tag is None else str(tag)
@@ -375,9 +382,9 @@ class Engine(nn.Module):
         load_optimizer_states: bool = True,
         load_lr_scheduler_states: bool = True, load_module_only: bool = False,
     ) -> tuple[str | None, Any]:  # fmt: skip
-        """Load a checkpoint of ours or of DeepSpeed's.
+        """Load a checkpoint that zcompile or DeepSpeed wrote.
 
-        Return its path and `client_state`, or two Nones if there is none.
+        Return its path and `client_state`. Return `(None, None)` if no tag is given and `load_dir` names no latest tag.
         """
         if tag is None:
             tag = latest_tag(Path(load_dir), self._settings.get("checkpoint.load_universal", False))
@@ -388,7 +395,7 @@ class Engine(nn.Module):
         optimizer = self.optimizer if load_optimizer_states and not load_module_only else None
         state = load(place, self.module, optimizer, load_module_strict)
         if not (isinstance(state, dict) and state.keys() >= {"counters", "scale", "scheduler", "client"}):
-            return str(place), state  # `zcompile.save_checkpoint` wrote this one.
+            return str(place), state  # `zcompile.save_checkpoint` wrote this checkpoint.
         if not load_module_only:
             vars(self).update(state["counters"])
             if self._scale.window:
@@ -400,7 +407,10 @@ class Engine(nn.Module):
     def save_16bit_model(
         self, save_dir: _Folder, save_filename: str | None = None, exclude_frozen_parameters: bool = False
     ) -> bool:
-        """Write the weights in the compute dtype: as safetensors, or by `torch.save` for another kind of file name."""
+        """Write the unsharded weights in the dtype that the model computes in.
+
+        The format is safetensors by default. If `save_filename` names another kind of file, `torch.save` writes it.
+        """
         if save_filename and save_filename != SINGLE:
             self._save_named(Path(save_dir, save_filename), exclude_frozen_parameters)
             return True

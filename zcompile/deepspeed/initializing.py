@@ -45,11 +45,11 @@ def initialize(
     Args:
         args: An object whose `deepspeed_config` names the config file, if `config` does not.
         model: The module to train.
-        optimizer: Replaces the config's. It may be a function of the parameters that builds one.
+        optimizer: An optimizer, or a function that builds one from the parameters. It replaces the config's optimizer.
         model_parameters: The parameters or groups to optimize. By default, all that are trainable.
         training_data: A dataset to make a data loader for.
-        lr_scheduler: Replaces the config's. It may be a function of the optimizer that builds one.
-        collate_fn: For that data loader.
+        lr_scheduler: A scheduler, or a function that builds one from the optimizer. It replaces the config's scheduler.
+        collate_fn: The data loader's `collate_fn`.
         config: A file's path, or a dict.
         config_params: Another name for `config`.
         dist_init_required: False to demand that a process group has been started.
@@ -57,7 +57,7 @@ def initialize(
         distributed_port: The port of the first rank's store, unless MASTER_PORT is set.
 
     Returns:
-        The engine, the optimizer, the data loader and the scheduler. Each but the first may be None.
+        The engine, the optimizer, the data loader and the scheduler. All but the engine may be None.
 
     Raises:
         ConfigError: The config cannot be read, or asks for what cannot be done. The message names the key.
@@ -106,7 +106,7 @@ def initialize(
     engine = Engine(model, optimizer, lr_scheduler, settings)
     loader = None
     if training_data is not None:
-        streamed = isinstance(training_data, IterableDataset)  # Such a dataset deals out its own samples.
+        streamed = isinstance(training_data, IterableDataset)  # Such a dataset must split itself among the ranks.
         loader = DataLoader(
             training_data,
             micro_batch,
@@ -115,12 +115,15 @@ def initialize(
             pin_memory=engine.device.type == "cuda",
             drop_last=settings.get("dataloader_drop_last", False),
         )
-        loader.data_sampler = loader.sampler  # type: ignore[attr-defined]  # DeepSpeed's name for it
+        loader.data_sampler = loader.sampler  # type: ignore[attr-defined]  # This is DeepSpeed's name for it.
     return engine, optimizer, loader, lr_scheduler
 
 
 def shard_as(settings: Settings, model: nn.Module, options: Mapping[str, Any], trains: bool = True) -> None:
-    """Shard `model` as the config says, with master weights if it `trains`. They are widened only after sharding."""
+    """Shard `model` as the config says, and give it master weights if `trains` is true.
+
+    The weights are converted to the master dtype only after sharding, so each rank converts only its local shards.
+    """
     shard(model, **options)
     if settings.autocasts and settings.precision:
         run_under_autocast(model, sharded_weights(model)[0].comm.device.type, settings.precision)
@@ -149,7 +152,7 @@ def init_distributed(
         auto_mpi_discovery: Whether to refuse ranks that mpirun started, which would each train alone.
         distributed_port: The port of the first rank's store, unless MASTER_PORT is set.
         verbose: Log the backend and the number of ranks.
-        timeout: For the group's collectives.
+        timeout: The timeout of the group's collectives.
         init_method: As `torch.distributed.init_process_group` takes it.
         dist_init_required: False to do nothing.
         rank: This rank. By default the launcher's.
@@ -157,7 +160,7 @@ def init_distributed(
 
     Raises:
         ConfigError: mpirun started the ranks, and no world size is given.
-        ShardingError: srun started them with no address for the first, or this rank has no GPU.
+        ShardingError: srun started the ranks without the first rank's address, or this rank has no GPU.
     """
     if dist.is_initialized() or dist_init_required is False:
         return
@@ -187,7 +190,7 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentPa
         `parser` itself.
 
     Raises:
-        argparse.ArgumentError: It has one of those flags already.
+        argparse.ArgumentError: `parser` already has one of the two flags.
     """
     parser.add_argument("--deepspeed", action="store_true", help="for the script to read")
     parser.add_argument("--deepspeed_config", help="a DeepSpeed config file")

@@ -1,4 +1,9 @@
-"""This module says what each key of a DeepSpeed config means here. docs/deepspeed.md has the same table."""
+"""This module says what each key of a DeepSpeed config means here. docs/deepspeed.md has the same table.
+
+A key's rule parses its value and gives a *verdict*. "honoured" means that the key does what it does under DeepSpeed,
+and "hint" that zcompile reaches the same goal in another way. "ignored" means that the key is off or cannot change the
+result. "later" means that the value is "auto" and cannot be judged yet. "refused" means that the config cannot run.
+"""
 
 from __future__ import annotations
 
@@ -32,7 +37,7 @@ def _each(names: str, rule: Rule) -> dict[str, Rule]:
 
 
 def _switched_on(value: Any) -> bool:
-    """Say whether a section says "enabled" anywhere in it."""
+    """Say whether `value` is True, or is a section with an "enabled" key that is switched on at any depth."""
     if not isinstance(value, Mapping):
         return value is True
     return any(
@@ -88,7 +93,7 @@ _OFFLOAD = {
     "ratio": Rule(number, lambda _: ("hint", "all of the state is offloaded")),
 }
 
-# These may also start with "stage3_".
+# These keys may also be spelt with the prefix "stage3_".
 _STAGE_3 = {
     **_each("max_live_parameters max_reuse_distance", Rule(whole(), _judge_live)),
     **_each("prefetch_bucket_size param_persistence_threshold model_persistence_threshold", _SIZE),
@@ -150,8 +155,8 @@ _COMPILE = {
     ),
 }
 
-# `optimizer`, `scheduler` and `zcompile` are judged by the code that builds them.
-BUILT = ("optimizer", "scheduler", "zcompile")  # These sections are judged by building them.
+# These sections have no rules in `KEYS`. `Review` judges them with the code that builds or checks their contents.
+BUILT = ("optimizer", "scheduler", "zcompile")
 KEYS: dict[str, Any] = {
     **_each("train_batch_size train_micro_batch_size_per_gpu gradient_accumulation_steps", honoured(whole(1))),
     "gradient_clipping": honoured(number),

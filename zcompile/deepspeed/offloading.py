@@ -22,7 +22,7 @@ class OffloadStateTypeEnum(str, enum.Enum):
     contiguous_grad_buffer = "contiguous_grad_buffer"
 
 
-# A rank holds one copy of its weights, and one of its gradients.
+# A rank holds one copy of its weights and one of its gradients, so several of DeepSpeed's names mean the same part.
 _PARTS = {
     "optim_states": "optimizer",
     "hp_params": "weights",

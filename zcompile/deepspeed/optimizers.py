@@ -28,7 +28,11 @@ def adam(
     bias_correction: bool = True, foreach: bool | None = None, fused: bool | None = None, set_grad_none: bool = True,
     fp32_optimizer_states: bool = True,
 ) -> Optimizer:  # fmt: skip
-    """Build a config's "Adam". DeepSpeed decouples its weight decay, which is 0 by default but for torch's AdamW."""
+    """Build the optimizer that a config calls "Adam" or "AdamW".
+
+    As in DeepSpeed, weight decay is decoupled unless `adam_w_mode` is false. The decay defaults to 0, or to torch's
+    0.01 if `torch_adam` and `adam_w_mode` together select torch's AdamW.
+    """
     if weight_decay is None:
         weight_decay = 0.01 if torch_adam and adam_w_mode else 0.0
     kind = torch.optim.AdamW if adam_w_mode else torch.optim.Adam
@@ -40,7 +44,7 @@ def adam_settings(
     lr: float, betas: Sequence[float], eps: float, weight_decay: float, amsgrad: bool, bias_correction: bool,
     fp32_optimizer_states: bool = True,
 ) -> tuple[float, tuple[float, float], float, float, bool]:  # fmt: skip
-    """Turn DeepSpeed's arguments into the positional ones of torch's Adam, and refuse those that torch lacks."""
+    """Convert DeepSpeed's arguments to the positional arguments of torch's Adam. Refuse settings that torch lacks."""
     if not (bias_correction and fp32_optimizer_states):
         raise ValueError("bias_correction and fp32_optimizer_states cannot be turned off")
     first, second = map(float, betas)
@@ -106,7 +110,11 @@ class MuonWithAdamW(Muon):
 
     @staticmethod
     def may_change_group(param: torch.Tensor) -> bool:
-        """Checkpoints of version 0.2 have convolutions under AdamW. They stay there, with their state."""
+        """Say whether a checkpoint may hold `param` in a different group than this optimizer chose for it.
+
+        Checkpoints of version 0.2 have convolution weights in an AdamW group. After loading, those weights stay in that
+        group, with their state.
+        """
         return param.ndim > 3
 
     def _takes(self, group: dict[str, Any]) -> bool:

@@ -58,7 +58,7 @@ def _load(name: str) -> Any:
         raise files.too_deep(name) from None
     except ConfigError:
         raise
-    # hjson raises the last two for a truncated file and for 1e999.
+    # hjson raises IndexError for a truncated file, and OverflowError for 1e999.
     except (ValueError, IndexError, OverflowError) as error:
         raise ConfigError(f"{name} is not valid JSON or Hjson: {error}.") from error
 
@@ -139,7 +139,7 @@ def patterns(value: Any) -> list[str]:
 
 
 def argument(value: Any) -> Any:
-    """Convert an argument of an optimizer or a scheduler. Text that spells a number or a boolean becomes one."""
+    """Convert an argument of an optimizer or a scheduler. Text that spells a number or a boolean is parsed."""
     if isinstance(value, list | tuple):
         return [argument(item) for item in value]
     if isinstance(value, str):

@@ -1,4 +1,4 @@
-"""This module gives each key of a config its verdict."""
+"""This module gives each key of a DeepSpeed config a verdict. `keys.py` defines the verdicts and the rules."""
 
 from __future__ import annotations
 
@@ -19,7 +19,9 @@ BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_ac
 UNKNOWN = "DeepSpeed does not read it either"
 _COMMENTS = ("_", "//", "#", "$")
 _MOST_GROUPS = 256
-_MISSPELT = 0.8  # A top-level key that is less similar to a known one is taken for a note, or for another program's.
+# An unknown top-level key that is at least this similar to a known key is refused as a misspelling. A less similar key
+# is ignored, since it may be a note or belong to another program.
+_MISSPELT = 0.8
 
 
 class Finding(NamedTuple):
@@ -39,9 +41,11 @@ def printable(text: str) -> str:
 
 
 class Review:
-    """A `Review` judges a config. `values` has each usable value under its dotted key.
+    """A `Review` checks every key of a DeepSpeed config.
 
-    A null counts as a missing key, except for settings that are on by default.
+    `findings` lists the verdicts. `values` holds each usable value under its dotted key, such as "fp16.enabled".
+
+    A null counts as a missing key, except that it turns off a setting that is on by default.
     """
 
     def __init__(self, config: Mapping[str, Any]) -> None:

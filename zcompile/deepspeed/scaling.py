@@ -1,7 +1,8 @@
 """This module tracks what a loss is multiplied by: the loss scale of float16, and one over the accumulation steps.
 
-An engine's gradients always carry both factors, once. A backward pass may have been started by that engine, by another
-one whose model follows it, or by the script. `gradient_factor` makes up for what that pass's loss has lacked.
+The gradients of an engine's model must carry each of that engine's two factors exactly once. But the backward pass may
+be started by the engine itself, by another engine whose model consumes this model's output, or by the script. So the
+loss may carry other factors, or none. `gradient_factor` returns the multiplier that corrects the gradients.
 """
 
 from __future__ import annotations
@@ -22,7 +23,8 @@ class _Loss(NamedTuple):
     steps: int  # The engine or the script has divided the loss by this many accumulation steps.
 
 
-# The losses of the backward passes that are running, if engines have prepared them. Autograd's threads read it too.
+# This lists the loss factors of each running backward pass whose loss an engine has prepared. Autograd's threads read
+# the list too.
 _running: list[_Loss] = []
 
 
@@ -37,7 +39,7 @@ def prepared_loss(scale: float, accumulation_steps: int) -> Iterator[None]:
 
 
 def scaled(loss: Tensor, scale: float) -> Tensor:
-    """Scale `loss`, so that any backward pass through the result is known to have that scale."""
+    """Multiply `loss` by `scale`, and hook the result so that any backward pass through it records that scale."""
 
     def note_pass(_: Tensor) -> None:
         _running.append(running := _Loss(scale, steps=1))

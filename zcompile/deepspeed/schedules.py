@@ -1,8 +1,8 @@
 """This module implements DeepSpeed's learning-rate schedules.
 
-Each is a function from the count of steps taken to a group's settings.
+Each schedule is a function from the number of steps taken to a parameter group's settings.
 
-Their warm-ups start one step late, so the first two steps both have the lowest rate.
+As in DeepSpeed, a warm-up starts one step late, so the first two steps both have the lowest rate.
 """
 
 from __future__ import annotations
@@ -56,9 +56,9 @@ def _per_group(optimizer: Optimizer, value: Rates) -> list[float]:
 
 
 def _warm_up(length: int, kind: str, after: Callable[[int, int], float]) -> Callable[[int], float]:
-    """Return a function from the step count to the share of the peak rate.
+    """Return a function that maps the step count to a fraction of the way from the lowest rate to the peak rate.
 
-    `after` gives that share after the warm-up.
+    Once the warm-up is over, `after(count, length)` gives that fraction.
     """
     length = max(2, whole()(length))
     logarithmic = choice("log", "linear")(kind) == "log"

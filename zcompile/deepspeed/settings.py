@@ -24,7 +24,7 @@ from zcompile.transforms.precision import listed_as_fp32
 
 _LR = "optimizer.params.lr"
 _PEAK = "scheduler.params.warmup_max_lr"
-# DeepSpeed's defaults for these suit no particular job.
+# An "auto" in one of these keys must get a value, because DeepSpeed's defaults for them suit no particular job.
 _NEEDED = (
     _LR,
     _PEAK,
@@ -44,9 +44,10 @@ class Settings:
     def __init__(
         self, config: Mapping[str, Any], model: nn.Module, supplied: Mapping[str, Any], replaced: tuple[str, ...] = ()
     ) -> None:
-        """Resolve `config`.
+        """Check `config`, and resolve its "auto" values.
 
-        `supplied` has values for "auto" keys, and the caller's own objects stand in for `replaced` sections.
+        `supplied` has values for "auto" keys. `replaced` names the sections to ignore, because the caller has passed
+        its own optimizer or scheduler.
         """
         self.config = config
         self._review = review = Review({key: value for key, value in config.items() if key not in replaced})
@@ -96,7 +97,10 @@ class Settings:
             log.warning("zcompile config: %s.", note.rstrip("."))
 
     def batch_sizes(self, world: int) -> tuple[int, int, int]:
-        """Return the batch size, the micro-batch size and the accumulation steps, for `world` readers of data."""
+        """Return the batch size, the micro-batch size and the accumulation steps.
+
+        `world` is the number of ranks that read different data. A sequence-parallel group counts as one.
+        """
         if self.get("data_parallel_size", world) != world:
             raise ConfigError(
                 f"data_parallel_size={self.get('data_parallel_size')}, but the ranks make {world} groups."
@@ -121,12 +125,12 @@ class Settings:
 
     @property
     def autocasts(self) -> bool:
-        """Say whether `precision` is autocast's. The bf16 and fp16 sections narrow the weights themselves."""
+        """Say whether `precision` applies through autocast. The bf16 and fp16 sections cast the weights instead."""
         return self.precision is not None and not (self.get("bf16.enabled") or self.get("fp16.enabled"))
 
     @property
     def master_dtype(self) -> torch.dtype | None:
-        """Return the dtype of the master weights, or None to leave each parameter in its own."""
+        """Return the dtype of the master weights, or None if each parameter keeps its own dtype."""
         if self.get("bf16.enabled") and self.get("bf16.bf16_master_weights_and_grads"):
             return torch.bfloat16
         return torch.float32 if self.get("bf16.enabled") or self.get("fp16.enabled") else None
@@ -134,7 +138,7 @@ class Settings:
     def options(self, model: nn.Module) -> dict[str, Any]:
         """Return the options of `zcompile.shard` that the config decides.
 
-        Its `zcompile` section overrides the other keys.
+        The config's `zcompile` section overrides its other keys, unless the `compile` section turns compiling off.
         """
         get = self.get
         zero = self.under("zero_optimization.")
@@ -163,7 +167,7 @@ class Settings:
             "reduce_dtype": get("seq_parallel_communication_data_type" if split else "communication_data_type")
             or get("communication_data_type"),
             "sequence_parallel": get("sequence_parallel_size") if split else None,
-            "broadcast_buffers": False,  # DeepSpeed leaves each rank its own.
+            "broadcast_buffers": False,  # Under DeepSpeed, each rank keeps its own buffers.
             "leaf_modules": self._leaves(model),
             "fp32_modules": list(self._fp32_layers(model)) or None,
         }
@@ -183,9 +187,10 @@ class Settings:
         return {"mesh": init_device_mesh(device, (world // size, size), mesh_dim_names=(REPLICATE, SHARD))}
 
     def _leaves(self, model: nn.Module) -> list[str] | None:
-        """Return the leaf modules' names.
+        """Return a name pattern for each leaf module, or None if neither the config nor the script chose any.
 
-        As in DeepSpeed, the config's add to the expert blocks, and need not match any.
+        As in DeepSpeed, the chosen modules are leaf modules in addition to the expert blocks, and an entry in the
+        config need not match any module.
         """
         keys = ("leaf_module.classes", "leaf_module.names", "leaf_module.name_suffixes", "leaf_module_names")
         wanted = [item for key in keys for item in self.get(f"zero_optimization.{key}", ())]
@@ -211,7 +216,10 @@ class Settings:
         return self.precision is not None and any(as_pattern(pattern).search(name) for pattern in self._fp32_patterns)
 
     def _fp32_layers(self, model: nn.Module) -> Iterator[str]:
-        """Yield the layers that have only float32 parameters, since those also compute in float32."""
+        """Yield a name pattern for each layer whose parameters are all kept in float32.
+
+        Such a layer also computes in float32.
+        """
         for name, module in model.named_modules():
             kept = [self.keeps_in_fp32(key) for key, _ in module.named_parameters(name)]
             if kept and all(kept) and next(module.children(), None) is None:

@@ -29,7 +29,11 @@ _Config = str | os.PathLike[str] | Mapping[str, Any] | None
 
 
 class ZeroParamStatus(enum.Enum):
-    """Scripts import this to test `ds_status`, but only after a test for `ds_id`. A parameter here has neither."""
+    """This enum exists only so that scripts can import it.
+
+    Scripts compare it with a parameter's `ds_status`, but only if the parameter has a `ds_id`. Under zcompile, a
+    parameter has neither attribute.
+    """
 
     AVAILABLE = 1
     NOT_AVAILABLE = 2
@@ -44,13 +48,13 @@ class Init(contextlib.ContextDecorator):
     Args:
         module: A model that has been built already, to shard at once.
         data_parallel_group: None, or the group of all ranks.
-        mem_efficient_linear: It changes nothing: no layer keeps an unsharded weight for the backward pass.
+        mem_efficient_linear: Ignored, because no layer keeps an unsharded weight for the backward pass.
         remote_device: "cpu" keeps the shards in pinned host memory. By default the config's `offload_param` decides.
-        pin_memory: It changes nothing: shards on the host are always pinned.
+        pin_memory: Ignored, because shards on the host are always pinned.
         config_dict_or_path: A DeepSpeed config.
-        config: Another name for it.
+        config: Another name for `config_dict_or_path`.
         enabled: False to do nothing.
-        dtype: Of the floating-point parameters. By default the config's 16-bit type, or else their own.
+        dtype: The dtype of the floating-point parameters. By default it is the config's 16-bit dtype, if there is one.
         mpu: Must be None.
 
     Raises:
@@ -100,9 +104,9 @@ _HALVES = {"bf16.enabled": torch.bfloat16, "fp16.enabled": torch.float16}
 
 
 def note_shape(param: Tensor) -> None:
-    """Add `ds_shape` and `ds_numel`.
+    """Give a sharded parameter DeepSpeed's `ds_shape` and `ds_numel` attributes.
 
-    Scripts ask those for the size, because under DeepSpeed a sharded parameter is empty.
+    Scripts read the size from these attributes, because under DeepSpeed a sharded parameter is empty.
     """
     if isinstance(param, ShardedTensor):
         vars(param).update(ds_shape=param.shape, ds_numel=param.numel())
@@ -112,13 +116,14 @@ class GatheredParameters:
     """Inside this block, `params` are unsharded on every rank. All ranks enter and leave together.
 
     Args:
-        params: One parameter, or any number. Those that are not sharded are left alone.
-        modifier_rank: The rank whose values all have at the end. Without one, all ranks must make any edit alike.
-        fwd_module: It changes nothing: any module may use any parameter.
+        params: A parameter, or an iterable of parameters. Parameters that are not sharded are left alone.
+        modifier_rank: The rank whose values all ranks have after the block. If it is None, all ranks must make the same
+            edits.
+        fwd_module: Ignored, because any module may use any parameter.
         enabled: False to do nothing.
 
     Raises:
-        ValueError: `modifier_rank` is no rank.
+        ValueError: `modifier_rank` is not a valid rank.
         ShardingError: There is a `modifier_rank`, and a parameter is quantized or split by tensor parallelism.
         RankMismatchError: The ranks end with different parameters, shapes or dtypes.
     """
@@ -143,7 +148,10 @@ class GatheredParameters:
 
 
 def register_external_parameter(module: nn.Module, parameter: nn.Parameter) -> None:
-    """Only check the argument, as DeepSpeed does too. Here any module may use any parameter."""
+    """Check that `parameter` is a parameter, as DeepSpeed does, and do nothing else.
+
+    Under zcompile, any module may use any parameter without registering it.
+    """
     if not isinstance(parameter, nn.Parameter):
         raise RuntimeError(f"Expected a torch.nn.Parameter, not {type(parameter).__name__}.")
 

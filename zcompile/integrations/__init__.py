@@ -1,1 +1,1 @@
-"""This package connects zcompile to other libraries. Nothing outside this package imports them."""
+"""This package connects zcompile to other libraries: Hugging Face's and Lightning."""

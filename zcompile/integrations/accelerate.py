@@ -38,11 +38,13 @@ _PLAIN = (DistributedType.NO, DistributedType.MULTI_CPU, DistributedType.MULTI_G
 
 
 class Accelerator(GroupAccelerator):
-    """This is Accelerate's class, but its `prepare` shards a model. All ranks make it, prepare and save together.
+    """This is Accelerate's `Accelerator`, except that `prepare` shards a model.
+
+    All ranks construct it, prepare models and save together.
 
     Args:
         zcompile: The options of `zcompile.shard`. With `"compiler": None`, nothing is compiled.
-        *args, **kwargs: Accelerate's own.
+        *args, **kwargs: The arguments of Accelerate's `Accelerator`.
 
     Raises:
         ValueError: An option is invalid, or Accelerate is set up for DeepSpeed, FSDP or another sharding.
@@ -117,9 +119,9 @@ class Accelerator(GroupAccelerator):
         return compile_with(model, {"compiler": plugin.backend.value.lower()} | self._recipe.options, arguments)
 
     def unwrap_model(self, model: Any, keep_fp32_wrapper: bool = True, keep_torch_compile: bool = False) -> Any:
-        """Return the model itself by default.
+        """Return the model itself, and by default not its `torch.compile` wrapper.
 
-        The caller did not ask for compiling, so expects the model's own class and keys.
+        The caller did not compile the model, and so expects the model's own class and state dict keys.
         """
         return super().unwrap_model(model, keep_fp32_wrapper, keep_torch_compile)
 
@@ -139,7 +141,10 @@ class Accelerator(GroupAccelerator):
         return full_state_dict(model)
 
     def save_state(self, *args: Any, **kwargs: Any) -> Any:
-        """Save the models and optimizers sharded, and have Accelerate save the rest. Its hooks still get the models."""
+        """Save the models and optimizers sharded, and have Accelerate save the rest.
+
+        Hooks that were registered with Accelerate still receive the models.
+        """
         state = self._sharded_state()
         if state is None:
             return super().save_state(*args, **kwargs)
@@ -170,7 +175,10 @@ class Accelerator(GroupAccelerator):
         hooks = list(self._load_model_state_pre_hook.values())
 
         def run_hooks_and_load(_models: object, folder: str) -> None:
-            """Load our part before Accelerate loads its own, so that a refusal leaves Accelerate's state unchanged."""
+            """Run the user's hooks, and load the sharded models and optimizers.
+
+            This runs before Accelerate loads its own state, so a refused checkpoint leaves that state unchanged.
+            """
             left = list(models)
             for hook in hooks:
                 hook(left, folder)
@@ -193,9 +201,10 @@ def _prefix(place: int, models: list[nn.Module]) -> str:
 
 
 def _places(lent: list[dict[str, Any]], left: list[dict[str, Any]]) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Return the state dicts that hooks have left, each with its model's place.
+    """Yield each state dict that the hooks have left, after the index of its model.
 
-    A dict that a hook has rebuilt is known by a tensor that it has kept, or else by its shapes and its order.
+    `lent` has the state dicts that the hooks were given, one for each model. If a hook has rebuilt a dict, the model is
+    recognized by a tensor that the dict still holds, or else by the dict's shapes and its position in `left`.
     """
     owners = {id(held): place for place, state_dict in enumerate(lent) for held in (state_dict, *state_dict.values())}
     place = -1

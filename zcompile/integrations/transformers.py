@@ -45,7 +45,8 @@ _ONLY_WITH_ZCOMPILE = (
 class _StopsTheStockTrainer:
     """This is pickled as the optimizer file. Without that file, the stock Trainer would resume with a new optimizer.
 
-    `torch.load` may call `torch.device` even with `weights_only`, and that raises an error which quotes its argument.
+    Unpickling it calls `torch.device` with our message, which `torch.load` allows even with `weights_only`. The call
+    fails with an error that quotes the message, so the stock Trainer stops and the user sees why.
     """
 
     def __reduce__(self) -> Any:
@@ -55,11 +56,11 @@ class _StopsTheStockTrainer:
 class TrainerMixin(_Base):
     """This mixin shards a trainer's model. Put it first: `class Sharded(TrainerMixin, trl.SFTTrainer)`.
 
-    All ranks make the trainer, and train, evaluate and save with it, together.
+    All ranks construct the trainer together, and they train, evaluate and save together.
 
     Args:
         zcompile: The options of `zcompile.shard`, or a DeepSpeed config whose "auto" values come from `args`.
-        *args, **kwargs: The trainer's own.
+        *args, **kwargs: The arguments of the underlying trainer.
 
     Raises:
         ValueError: An option, the config or one of the trainer's arguments asks for what cannot be done.
@@ -139,7 +140,8 @@ class TrainerMixin(_Base):
     ) -> Any:
         """Evaluate one batch.
 
-        Under sequence parallelism, skip unwanted logits, since those of a full sequence may not fit.
+        Under sequence parallelism, skip the logits if only the loss is wanted, since a full sequence's logits may not
+        fit in memory.
         """
         unwanted = prediction_loss_only and self.accelerator._group_size > 1
         with tiled_loss.loss_only() if unwanted else contextlib.nullcontext():
@@ -158,7 +160,8 @@ class TrainerMixin(_Base):
     def _save_checkpoint(self, model: nn.Module, trial: Any, *args: Any, **kwargs: Any) -> None:
         """Save a checkpoint.
 
-        Another run's files under this name must neither mix with ours, nor be lost if this fails.
+        Another run may have left a checkpoint of the same name. Its files must not mix with the new files, and must not
+        be lost if this save fails.
         """
         folder = Path(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}")
         with _set_aside(folder) if self.args.should_save else contextlib.nullcontext():
@@ -174,9 +177,9 @@ class TrainerMixin(_Base):
             torch.save(self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_NAME))
 
     def _save_rng_state(self, output_dir: str) -> None:
-        """Save the generators, and wait for all ranks.
+        """Save the random number generators' state, and wait for all ranks.
 
-        Trainer's state comes next, and so marks a finished checkpoint.
+        Trainer writes its state file next, so that file exists only once every rank has finished its part.
         """
         super()._save_rng_state(output_dir)
         self.accelerator.wait_for_everyone()
@@ -198,7 +201,7 @@ class TrainerMixin(_Base):
                 owner.register_parameter(key, param)
         return part
 
-    # Loading. Trainer's own way serves adapters, and checkpoints that have no part of ours.
+    # Loading. Trainer's own code loads adapters, and checkpoints that have no zcompile subfolder.
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         if resume_from_checkpoint is True:
@@ -238,9 +241,10 @@ class Seq2SeqTrainer(TrainerMixin, transformers.Seq2SeqTrainer):
 
 
 def _call_directly(wrapper: nn.Module, model: nn.Module, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Call `method` directly.
+    """Call `method` directly, in place of TRL's forward redirection.
 
-    TRL would patch `forward` to go through a wrapper, which shards do not need and Dynamo fails on.
+    TRL would patch `forward` so that the call goes through the wrapper. A sharded model does not need that patch, and
+    Dynamo fails on it.
     """
     return method(*args, **kwargs)
 
@@ -252,9 +256,10 @@ def _gathered(model: nn.Module, generate: Callable[..., Any], args: Any, kwargs:
 
 @contextlib.contextmanager
 def _set_aside(folder: Path) -> Iterator[None]:
-    """Clear `folder` for a save.
+    """Clear `folder` for the save that runs inside the block.
 
-    A finished checkpoint comes back if the block raises, and an unfinished one is stripped.
+    A finished checkpoint is moved aside. It is restored if the block raises, and deleted otherwise. From an unfinished
+    checkpoint, only the optimizer file, the scheduler file and our subfolder are deleted.
     """
     if not (folder / TRAINER_STATE_NAME).exists():
         for name in (OPTIMIZER_NAME, SCHEDULER_NAME):
@@ -277,7 +282,7 @@ def _set_aside(folder: Path) -> Iterator[None]:
 def _is_ours(checkpoint: str | os.PathLike[str]) -> bool:
     """Say whether to resume from our subfolder.
 
-    Use the stock Trainer's optimizer file instead if it has saved one there too, since that is newer.
+    If the stock Trainer has also saved its optimizer file in `checkpoint`, that file is newer, so the answer is False.
     """
     return Path(checkpoint, SUBFOLDER).is_dir() and not _has_stock_optimizer(Path(checkpoint))
 

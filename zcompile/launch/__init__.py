@@ -1,1 +1,4 @@
-"""This package is `zcompile launch`: DeepSpeed's launcher, built on torchrun, whose agent starts each host's ranks."""
+"""This package implements `zcompile launch`, which is DeepSpeed's launcher rebuilt on torchrun.
+
+On each host, torchrun's *agent* process starts that host's ranks.
+"""

@@ -17,7 +17,8 @@ from zcompile.launch.ssh import Ssh
 _HOSTFILE = Path("/job/hostfile")
 _PORT = 29500
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
-# Variables go to every host by the start of their names. The first five are DeepSpeed's.
+# An environment variable is forwarded to every host if its name starts with one of these prefixes. The first five
+# prefixes are DeepSpeed's.
 _FORWARDED = (
     *("MLFLOW", "MV2", "NCCL", "PYTHON", "UCX"),
     *("CUDA_DEVICE_MAX_CONNECTIONS", "CUDA_MODULE_LOADING", "GLOO_", "OMP_NUM_THREADS", "PYTORCH", "TORCH"),
@@ -102,7 +103,7 @@ def _launch(args: argparse.Namespace) -> int:
 def _hosts(args: argparse.Namespace) -> dict[str, int]:
     if args.hostfile or _HOSTFILE.is_file():
         return files.read_hostfile(args.hostfile or _HOSTFILE)
-    if args.include or args.exclude:  # These flags count all of the host's GPUs.
+    if args.include or args.exclude:  # These flags number slots among all of the host's GPUs, visible or not.
         os.environ.pop(_VISIBLE, None)
     return {"localhost": torch.cuda.device_count() or args.num_gpus or 1}
 

@@ -30,7 +30,10 @@ def read_hostfile(path: Path) -> dict[str, int]:
 
 
 def read_variables() -> dict[str, str]:
-    """Read the variables in the home folder's file, and then those in the current folder's, which override them."""
+    """Read the environment variables in `.deepspeed_env`, or in the file that DS_ENV_FILE names.
+
+    Look in the home folder and then in the current folder, whose values take precedence.
+    """
     name = os.environ.get("DS_ENV_FILE", ".deepspeed_env")
     variables = {}
     paths = [path for folder in (Path.home(), Path()) if (path := folder / name).exists()]
@@ -38,7 +41,7 @@ def read_variables() -> dict[str, str]:
         raise ConfigError(f"DS_ENV_FILE names {name}, which is in neither the home folder nor this one.")
     for where, line in (found for path in paths for found in _lines(path)):
         if not (found := _NAME.match(line)):
-            # The line is not quoted, since it may hold a secret.
+            # The message does not show the line, since it may hold a secret.
             raise ConfigError(f"{where} is not of the form 'NAME=VALUE'.")
         variables[found[1]] = _value(line[found.end() :])
     return variables

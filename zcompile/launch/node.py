@@ -1,6 +1,6 @@
 """This module runs one host's ranks.
 
-As a program, it is the far end of an ssh connection, and reads its `Node` from that.
+When run as a program, it is the far end of an ssh connection, and reads its `Node` from standard input.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ STOPPED = 128 + signal.SIGTERM
 @dataclasses.dataclass(frozen=True)
 class Node:
     flags: list[str]  # These are torchrun's flags.
-    command: list[str]  # It goes up to the script's own arguments.
+    command: list[str]  # This is the command line without the script's own arguments.
     arguments: list[str]
     passes_local_rank: bool
     folder: str
@@ -38,12 +38,12 @@ class Node:
 
 
 def run(node: Node) -> int:
-    """Return the job's exit status, as far as this host can tell."""
+    """Run this host's ranks, and return the job's exit status as far as this host can tell."""
     os.environ.update(node.variables)
     for name, value in node.expanded.items():
         os.environ[name] = os.path.expandvars(value)
     config = config_from_args(parse_args([*node.flags, "script"]))[0]
-    # torchrun treats each word as a template.
+    # torchrun treats each word as a `string.Template`, so a literal $ must be doubled.
     before, after = ([word.replace("$", "$$") for word in words] for words in (node.command[1:], node.arguments))
     local_rank = ["--local_rank=${local_rank}"] * node.passes_local_rank
     try:
@@ -72,13 +72,16 @@ def status_of(returncode: int) -> int:
 def cause_among(statuses: Iterable[int]) -> int:
     """Pick the status that caused a failure.
 
-    A failed rank's peers end with status 1 or are stopped, so any other wins.
+    A failed rank's peers exit with status 1 or are stopped, so any other nonzero status is the likelier cause.
     """
     return min(statuses, key=lambda status: {1: 1, STOPPED: 2, 0: 3}.get(status, 0))
 
 
 def _stop_at_the_end_of(connection: int) -> None:
-    """Stop the ranks when the connection closes. The launcher holds it open, so even killing the launcher ends them."""
+    """Stop the ranks when the ssh connection closes.
+
+    The launcher holds the connection open, so the ranks end even if the launcher is killed.
+    """
     os.read(connection, 1)
     os.kill(os.getpid(), signal.SIGTERM)
     while psutil.Process().children():
@@ -92,6 +95,6 @@ if __name__ == "__main__":
     given = Node(**json.loads(sys.stdin.readline()))
     connection = os.dup(0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(STOPPED))  # This serves until torchrun has its own handler.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(STOPPED))  # This applies until torchrun installs its handler.
     threading.Thread(target=_stop_at_the_end_of, args=[connection], daemon=True).start()
     sys.exit(run(given))

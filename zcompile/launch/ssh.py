@@ -1,6 +1,6 @@
 """This module starts each host's agent over ssh.
 
-The job goes through standard input, so no shell sees its arguments.
+Each host's `Node` is sent through standard input, so no shell sees the script's arguments.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ class Ssh:
     activate: str | None  # The host's shell sources this script first.
 
     def _command(self, host: str, line: str) -> list[str]:
-        # A host that dies in silence must end the job too.
+        # The keep-alive messages end the job even if a host dies without closing its connection.
         options = ["-T", "-o", "BatchMode=yes", "-o", "ServerAliveInterval=30"]
         return ["ssh", *options, *(["-p", str(self.port)] if self.port else []), "--", host, line]
 
@@ -46,11 +46,12 @@ class Ssh:
         line = shlex.join(["exec", sys.executable, "-m", "zcompile.launch.node"])
         line = f". {shlex.quote(self.activate)} && {line}" if self.activate else line
         connections: dict[str, subprocess.Popen[bytes]] = {}
-        # torchrun handles these too, even if a shell's `&` had them ignored.
+        # Handle these signals even if a shell's `&` has set them to be ignored, as torchrun does.
         for ending in (signal.SIGINT, signal.SIGTERM):
             signal.signal(ending, lambda number, _: sys.exit(128 + number))
         try:
-            for host in nodes:  # Each gets its own session, so that Ctrl-C does not cut it before the ranks have ended.
+            # Each ssh process gets its own session, so that Ctrl-C does not kill it before the ranks have ended.
+            for host in nodes:
                 command = self._command(host, line)
                 connections[host] = subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0, start_new_session=True)
             for host, connection in connections.items():
@@ -67,7 +68,10 @@ class Ssh:
 
 
 def _stop(connections: list[subprocess.Popen[bytes]]) -> list[int]:
-    """Return the statuses of those that end by themselves, or when asked to."""
+    """Ask each host to stop by closing its standard input, and return the exit statuses of the ssh processes.
+
+    A process that is still running after `_GRACE_SECONDS` is killed, and its status is left out.
+    """
     for connection in connections:
         assert connection.stdin
         connection.stdin.close()

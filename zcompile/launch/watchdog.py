@@ -1,6 +1,6 @@
 """This module ends a host's ranks if their agent is killed.
 
-Nothing else would, because torchrun gives each rank a separate session.
+Nothing else would end them, because torchrun gives each rank a separate session.
 
 The watchdog is this file, run as a program. It imports no torch, and waits on a pipe that only the agent holds open.
 """

@@ -25,7 +25,10 @@ class FusedAdam(torch.optim.Adam):
 
 
 class DeepSpeedCPUAdam(torch.optim.Adam):
-    """This optimizer steps wherever its state is. The config's `offload_optimizer` puts the state on the host."""
+    """Despite its name, this optimizer steps on whichever device holds its state.
+
+    The config's `offload_optimizer` is what puts the state on the host.
+    """
 
     def __init__(
         self, model_params: Any, lr: float = 1e-3, bias_correction: bool = True, betas: Sequence[float] = (0.9, 0.999),

@@ -1,7 +1,8 @@
 """This module reads and writes a parameter's master weight, gradient and optimizer state, unsharded or as local shards.
 
-What is read is a float32 copy, or None if there is no such tensor. Any rank may read alone, and all write together.
-A local shard is flat, as DeepSpeed's, but it is a run of whole rows, with no padding.
+A getter returns a float32 copy, or None if there is no such tensor. Any rank may call a getter alone, but all ranks
+call a setter together. A local shard is flattened, as in DeepSpeed, but here it consists of whole rows and has no
+padding.
 """
 
 from __future__ import annotations

@@ -15,7 +15,10 @@ _Classes = Sequence[type | str]
 def set_z3_leaf_modules(
     model: nn.Module, leaf_module_classes: _Classes, raise_if_not_found: bool = True
 ) -> list[nn.Module]:
-    """Mark and return the modules of some classes, each given as itself or by name. Call this before `initialize`."""
+    """Mark the modules of the given classes as leaf modules, and return them.
+
+    Each entry of `leaf_module_classes` is a class or a class name. Call this before `initialize`.
+    """
     return _mark(model, leaf_module_classes, raise_if_not_found, True)
 
 

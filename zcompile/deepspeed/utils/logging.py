@@ -11,7 +11,7 @@ logger = logging.getLogger("zcompile")
 
 
 def log_dist(message: str, ranks: Sequence[int] | None = None, level: int = logging.INFO) -> None:
-    """Log on the given `ranks`, or on all if the first is -1."""
+    """Log on the given `ranks`, or on all ranks if `ranks[0]` is -1 or no process group has been started."""
     rank = dist.get_rank() if dist.is_initialized() else -1
     if rank < 0 or (ranks and (ranks[0] == -1 or rank in ranks)):
         logger.log(level, "[Rank %d] %s", rank, message)

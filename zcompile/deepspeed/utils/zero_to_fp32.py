@@ -1,4 +1,4 @@
-"""This module reads unsharded master weights from a checkpoint of DeepSpeed's or of ours, in one process."""
+"""This module reads unsharded master weights from a DeepSpeed or zcompile checkpoint, in one process."""
 
 from __future__ import annotations
 
@@ -64,7 +64,7 @@ def convert_zero_checkpoint_to_fp32_state_dict(
 
 
 def load_state_dict_from_zero_checkpoint(model: nn.Module, checkpoint_dir: _Folder, tag: object = None) -> nn.Module:
-    """Move a plain `model` to the CPU, and load the keys that it shares with the checkpoint."""
+    """Move an unsharded `model` to the CPU, and load the keys that it shares with the checkpoint."""
     state = get_fp32_state_dict_from_zero_checkpoint(checkpoint_dir, tag)
     model.cpu().load_state_dict(state, strict=False)
     return model

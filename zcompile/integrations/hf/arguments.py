@@ -28,7 +28,7 @@ class ConfigRecipe(Recipe):
     def __init__(
         self, config: Mapping[str, Any] | str | os.PathLike[str], args: Any, model: nn.Module, replaced: tuple[str, ...]
     ) -> None:
-        """Read and resolve `config`. The trainer's own objects stand in for its `replaced` sections."""
+        """Read and resolve `config`. `replaced` names the sections that the trainer's own objects replace."""
         self._config = read_config(config)
         self._args = args
         self._model = model
@@ -57,7 +57,7 @@ class ConfigRecipe(Recipe):
     def _resolve(self, steps: int | None) -> Settings:
         """Resolve the config against the arguments.
 
-        Until the trainer has counted its `steps`, any number stands in for them.
+        `steps` is None until the trainer has counted its training steps. A placeholder of 1 is used until then.
         """
         supplied = _from_arguments(self._args, group_size(Review(self._config).values))
         counted = {

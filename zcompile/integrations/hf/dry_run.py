@@ -1,4 +1,7 @@
-"""This module records a training step of a Hugging Face model as one rank of many, with no values and no cluster."""
+"""This module records a *dry run*: one rank's training step of a Hugging Face model, with no values and no cluster.
+
+The model is on the meta device, and a fake process group stands in for the other ranks.
+"""
 
 from __future__ import annotations
 
@@ -37,7 +40,7 @@ def load_config(name: str) -> Any:
 def most_tokens(config: Any) -> int:
     """Return the longest sequence that the model takes.
 
-    Learned positions end with their table, and rotary ones do not.
+    Learned position embeddings limit the length to the size of their table. Rotary embeddings set no limit.
     """
     text = config.get_text_config()
     learned = getattr(text, "rope_parameters", None) is None
@@ -52,7 +55,10 @@ class DryRuns:
         self._models = dict[Job, list[Any]]()
 
     def record(self, job: Job) -> Recording:
-        """Record one step, inside `fake_world`. The caller applies what `Job.as_recorded` leaves out to the result."""
+        """Record one step of `job`. Call this inside `fake_world`.
+
+        The recording ignores the options that `Job.as_recorded` resets, so the caller must account for those options.
+        """
         key = dataclasses.replace(job.as_recorded(), length=0)
         if key not in self._models:
             trained = self._compiled(_trainable(self._build(job), job), job)
@@ -96,7 +102,10 @@ class DryRuns:
         return model
 
     def _compiled(self, model: Any, job: Job) -> Any:
-        """Compile the model with recomputed blocks. Such a step also shows what keeping activations would take."""
+        """Compile the model so that its blocks recompute their activations.
+
+        A recording of such a step also shows how much memory keeping the activations would take.
+        """
         options: dict[str, Any] = {"compiler": "aot_eager", "stage": job.stage, "tile_tokens": job.tile_tokens}
         options |= {"sequence_parallel": job.sequence_parallel}
         options |= {"activations": "recompute"} if find_blocks(model) else {}
@@ -139,7 +148,8 @@ def _trainable(model: Any, job: Job) -> Any:
 def _as_under_autocast(model: Any) -> None:
     """Imitate autocast, which the meta device lacks, on a model that was built in the narrow dtype.
 
-    Float32 master weights would make the embeddings, and so all hidden states, float32 until a product casts them.
+    Under real autocast the master weights are float32. So the embeddings' output is float32, and so are the hidden
+    states until a matrix product casts them.
     """
 
     def widen(module: nn.Module, inner: Callable[..., Any], args: Any, kwargs: Any) -> Tensor:

@@ -1,7 +1,8 @@
-"""This module loads a model's linear layers as bitsandbytes' 4-bit ones, a tensor at a time.
+"""This module loads a model's linear layers as bitsandbytes' 4-bit layers, one tensor at a time.
 
-Each has a placeholder of the packed size while the model is sharded. Assigning the real weight then shards that, from
-the first rank's bytes. So only that rank reads the unquantized values.
+While the model is being sharded, each layer's weight is a placeholder of the packed size. The real weight is assigned
+afterwards, and the assignment shards it from the first rank's bytes. So only the first rank reads the unquantized
+values.
 """
 
 from __future__ import annotations
@@ -33,8 +34,8 @@ class FourBit:
             raise ValueError(f"{name} is quantized already, so leave out quantization_config.")
         self._quantizer = AutoHfQuantizer.from_config(settings, pre_quantized=self._packed)
         self._quantizer.validate_environment(device_map=None)
-        self._kind: Any = None  # It is the library's class of 4-bit weights.
-        # For each weight's key, it has the layer and the weight's settings.
+        self._kind: Any = None  # This becomes bitsandbytes' class of 4-bit weights.
+        # This maps each weight's key to its layer and the weight's quantization settings.
         self._layers: dict[str, tuple[Any, dict[str, Any]]] = {}
 
     def replace_layers(self, model: Any, dtype: torch.dtype) -> None:
@@ -52,7 +53,7 @@ class FourBit:
                     layer.bias.data = layer.bias.data.to(layer.compute_dtype or dtype)
 
     def take_scales(self, slices: dict[str, Any]) -> None:
-        """Take the stored scales out of `slices`, where no key of the model would match them."""
+        """Take the stored scales out of `slices`, because no key of the model would match them."""
         self._scales = {key: slices.pop(key) for key in list(slices) if self._packed and ".weight." in key}
 
     def take_sources(self, sources: dict[str, Any]) -> None:

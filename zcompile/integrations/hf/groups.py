@@ -13,7 +13,7 @@ from accelerate.utils import recursively_apply
 
 
 class GroupAccelerator(accelerate.Accelerator):
-    """This accelerator deals one batch to each group, and gathers one result from each. So each sample counts once."""
+    """This accelerator gives one batch to each group, and gathers one result from each, so each sample counts once."""
 
     _group_size = 1
 
@@ -26,7 +26,7 @@ class GroupAccelerator(accelerate.Accelerator):
             return super().prepare_data_loader(data_loader, *args, **kwargs)
         index = self.state.process_index // self._group_size
         seed = getattr(data_loader, "worker_init_fn", None)
-        # Trainer seeds its workers by rank, and a group's collators must draw the same numbers.
+        # Trainer seeds its data workers by rank, but the collators of one group must draw the same random numbers.
         if isinstance(seed, functools.partial) and "rank" in seed.keywords:
             data_loader.worker_init_fn = functools.partial(seed, rank=index)
         if self.dataloader_config.dispatch_batches:

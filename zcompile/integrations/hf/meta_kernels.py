@@ -1,6 +1,6 @@
 """This module provides attention and loss kernels for a dry run on the meta device.
 
-They have no values, and take the memory that fused kernels would.
+The kernels compute no values, but they allocate the memory that real fused kernels would.
 """
 
 from __future__ import annotations
@@ -18,11 +18,12 @@ ATTENTION = "zcompile_rehearsal"
 
 
 def _attention(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """Imitate fused attention, as an accelerator runs it. On the meta device, torch's own would keep every score."""
+    """Imitate fused attention, as a GPU runs it. On the meta device, torch's attention would keep every score."""
     return _fused(query.to(value.dtype), key.to(value.dtype), value), None
 
 
-# torch's fused operators count as random, and so cannot be recomputed on the meta device. These have only shapes.
+# torch's fused attention operators count as random, and so cannot be recomputed on the meta device. The two operators
+# below replace them, and compute only shapes.
 
 
 @torch.library.custom_op("zcompile::rehearsed_attention", mutates_args=())
@@ -42,9 +43,9 @@ def _result(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
 
 
 def _flops(query: Any, key: Any, *others: Any, out_shape: Any) -> int:
-    """Count causal attention's operations, which skip half of each product.
+    """Count the floating-point operations of causal attention, which skips half of each matrix product.
 
-    Forward has two products, and backward five.
+    The forward pass has two products, and the backward pass has five.
     """
     return math.prod(query) * key[-2] * (2 if len(others) == 1 else 5)
 

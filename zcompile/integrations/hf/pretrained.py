@@ -85,7 +85,10 @@ def load(
 
 
 def _initialize_the_rest(model: Any, filled: set[int]) -> list[str]:
-    """Initialize what the files did not fill, and return its keys. transformers skips what carries its flag."""
+    """Initialize the tensors that the files did not fill, and return their keys.
+
+    transformers skips any tensor or module whose `_is_hf_initialized` flag is set, so the flags are updated first.
+    """
     missing = []
     for key, value in model.state_dict(keep_vars=True).items():
         if id(value) in filled:
@@ -135,7 +138,7 @@ def _builder(name: str, model_class: Any, config: Any) -> Callable[..., Any]:
 def _parameters_on_meta() -> Iterator[None]:
     """Put new parameters on the meta device.
 
-    Buffers are built for real, so those that no file holds have their values.
+    Buffers are built normally, so a buffer that no file holds still has its value.
     """
     thread = threading.get_ident()
 
@@ -168,9 +171,10 @@ def _open_slices(paths: list[str], stack: contextlib.ExitStack) -> dict[str, Any
 
 
 def _match(model: Any, slices: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
-    """Match the model's keys to slices, or to converters of several, by transformers' rules.
+    """Find the source of each of the model's keys in the files, by transformers' renaming and conversion rules.
 
-    Return the unused keys too.
+    A source is a safetensors slice, or a converter that builds tensors from one or more slices. Return the sources by
+    the model's keys, and the stored keys that the model does not use.
     """
     state = model.state_dict()
     rules = get_model_conversion_mapping(model)
@@ -200,7 +204,7 @@ def _match(model: Any, slices: dict[str, Any]) -> tuple[dict[str, Any], list[str
 
 
 def _untie_what_differs(model: Any, sources: dict[str, Any]) -> None:
-    """Untie weights that the config ties if the files hold two values for them, as transformers does."""
+    """Untie two weights that the config ties, if the files hold different values for them, as transformers does."""
     for key, first in names.ties(model.state_dict(keep_vars=True)).items():
         both = [sources.get(key), sources.get(first)]
         if all(hasattr(source, "get_shape") for source in both) and not torch.equal(*(s[...] for s in both)):  # type: ignore[index]
@@ -221,7 +225,7 @@ def _fill(model: Any, sources: dict[str, Any], filled: set[int]) -> None:
 
 
 def _read(model: Any, key: str, source: Any) -> dict[str, Any]:
-    """Return a slice as it is, or all the tensors that a converter makes."""
+    """Return the values of `source` by key: the unread safetensors slice, or all tensors that the converter makes."""
     if hasattr(source, "get_shape"):
         return {key: source}
     values = source.convert(key, model=model, config=model.config)

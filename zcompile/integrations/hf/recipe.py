@@ -37,7 +37,11 @@ class Recipe:
         self.options = checked(options)
 
     def shard(self, model: nn.Module, trains: bool, mixed_precision: bool) -> None:
-        """Shard one model. Under the library's `mixed_precision`, the library itself runs the model under autocast."""
+        """Shard one model.
+
+        `mixed_precision` says that the trainer or accelerator itself runs the model under autocast. A trained model
+        then gets master weights.
+        """
         if trains:
             self._shard_trained(model, mixed_precision)
         else:

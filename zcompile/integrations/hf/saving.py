@@ -1,4 +1,4 @@
-"""This module lets a library's own saving run on one rank, with the weights passing through a tensor at a time."""
+"""This module runs a library's own saving code on one rank, and streams the weights to it one tensor at a time."""
 
 from __future__ import annotations
 
@@ -26,7 +26,8 @@ from zcompile.tensor import packed
 from zcompile.tensor.deferred import Deferring
 
 _LIBRARIES = ("diffusers", "huggingface_hub", "peft", "sentence_transformers", "transformers")
-# These modules hold safetensors' writer under these names. The other libraries look it up in `safetensors.torch`.
+# Each of these modules holds safetensors' writer under the given name. Other libraries look the writer up in
+# `safetensors.torch`.
 _WRITERS = {
     "safetensors.torch": "save_file",
     "accelerate.utils.other": "safe_save_file",
@@ -66,7 +67,10 @@ def _save_pretrained(model: Any, folder: Path, dtype: torch.dtype | None) -> Non
 
 @contextlib.contextmanager
 def streaming(model: nn.Module, dtype: torch.dtype | None = None) -> Iterator[None]:
-    """Stand in for safetensors' writer on this thread, since that writer needs all of a file's tensors at once."""
+    """Replace safetensors' writer, on this thread, with a writer that fetches and writes one tensor at a time.
+
+    The original writer needs all of a file's tensors in memory at once.
+    """
     from safetensors.torch import save_file
 
     mode = Deferring()
@@ -74,7 +78,7 @@ def streaming(model: nn.Module, dtype: torch.dtype | None = None) -> Iterator[No
     is_exporting = True
 
     def write(tensors: Mapping[str, Tensor], filename: Any, metadata: dict[str, str] | None = None) -> None:
-        # Code that is first imported during the export may keep this function for good.
+        # Code that is first imported during the export may keep a reference to this function afterwards.
         if threading.get_ident() != thread or not is_exporting:
             return save_file(dict(tensors), filename, metadata)
         specs = safetensors.widest_first({k: (safetensors.cast(t.dtype, dtype), t.shape) for k, t in tensors.items()})
@@ -113,7 +117,10 @@ def _drop_wrappers_from_keys(module: nn.Module, state: dict[str, Any], *args: An
 
 
 def _note_cast(path: Path, dtype: str) -> None:
-    """Correct the dtype and size in a JSON file, where the library described the weights as they are in memory."""
+    """Correct the dtype in `config.json`, or the total size in a safetensors index, after a cast to `dtype`.
+
+    The library described the weights as they are in memory, and not as they were written.
+    """
     if path.name == "config.json" and "dtype" in (config := json.loads(path.read_bytes())):
         folders.write(path, json.dumps(config | {"dtype": dtype}, indent=2).encode())
     elif path.name.endswith(".safetensors.index.json"):

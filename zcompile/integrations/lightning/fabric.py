@@ -27,7 +27,7 @@ class _SyncControl:
 class ZCompileFabricStrategy(DDPStrategy):
     """This strategy shards and compiles in `fabric.setup`: `Fabric(strategy=ZCompileFabricStrategy())`.
 
-    All ranks make one.
+    All ranks construct this strategy.
 
     Args:
         **options: As for `ZCompileStrategy`.
@@ -92,7 +92,10 @@ class ZCompileFabricStrategy(DDPStrategy):
 
 
 def _sorted(state: Mapping[str, Any]) -> tuple[nn.Module | None, list[Optimizer], dict[str, Any]]:
-    """Split `state` into its sharded modules joined as one, their optimizers in key order, and the rest."""
+    """Split `state` into a model, its optimizers in the order of their keys, and the remaining entries.
+
+    The model is the sharded module in `state`, a `ModuleDict` if there are several, or None if there is none.
+    """
     modules = {
         key: compat.dynamo.unwrap_compiled(value)
         for key, value in state.items()

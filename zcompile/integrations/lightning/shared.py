@@ -28,7 +28,7 @@ _LIGHTNINGS = ("accelerator", "parallel_devices", "cluster_environment", "proces
 
 
 class Sharder:
-    """A sharder splits a strategy's arguments into Lightning's and our options, and then applies the options."""
+    """A sharder separates a strategy's arguments for Lightning from zcompile's options, and applies the options."""
 
     def __init__(self, arguments: Mapping[str, Any]) -> None:
         self.lightnings = {key: value for key, value in arguments.items() if key in _LIGHTNINGS}
@@ -42,7 +42,7 @@ class Sharder:
             raise ValueError("Lightning gives each rank its own batch, which sequence and tensor parallelism forbid.")
 
     def building(self, device: torch.device) -> contextlib.AbstractContextManager[None]:
-        """Return a block that shards modules as they are built. Before the ranks have started, it does nothing."""
+        """Return a context that shards modules as they are built. Before the process group starts, it does nothing."""
         if not dist.is_initialized():
             return contextlib.nullcontext()
         return Builder(self._parsed, on_host=bool(self._parsed.offload), device=device).watching()
@@ -58,9 +58,9 @@ class Sharder:
 
 
 def empty(enabled: bool | None) -> contextlib.AbstractContextManager[Any]:
-    """Return a block in which `torch.nn.init` does nothing, as under DDP.
+    """Return a context in which `torch.nn.init` does nothing if `enabled`, as under Lightning's DDP strategy.
 
-    The meta device would lose buffers' values too.
+    Building on the meta device instead would also lose the buffers' values.
     """
     return _EmptyInit() if enabled else contextlib.nullcontext()
 
@@ -77,7 +77,7 @@ def save(
 ) -> None:  # fmt: skip
     """Save a checkpoint as a folder.
 
-    A file that another strategy left at `path` goes only once the folder is complete.
+    A file that another strategy left at `path` is deleted only once the folder is complete.
     """
     if storage_options is not None:
         raise TypeError("A sharded checkpoint takes no storage_options.")

@@ -28,7 +28,7 @@ from zcompile.sharding.shard import shard
 class _Steps(nn.Module):
     """This module's `forward` runs one of Lightning's steps, which need not call the user's `forward`.
 
-    It is what gets compiled.
+    The strategy compiles this module, and not the user's module.
     """
 
     def __init__(self, module: LightningModule) -> None:
@@ -40,11 +40,13 @@ class _Steps(nn.Module):
 
 
 class ZCompileStrategy(DDPStrategy):
-    """This strategy shards and compiles the module: `Trainer(strategy=ZCompileStrategy())`. All ranks make one.
+    """This strategy shards and compiles the module: `Trainer(strategy=ZCompileStrategy())`.
+
+    All ranks construct this strategy.
 
     Args:
-        **options: Those of `zcompile.shard`; with `compiler=None`, nothing is compiled. Also Lightning's `accelerator`,
-            `parallel_devices`, `cluster_environment` and `process_group_backend`.
+        **options: The options of `zcompile.shard`, and Lightning's `accelerator`, `parallel_devices`,
+            `cluster_environment` and `process_group_backend`. With `compiler=None`, nothing is compiled.
 
     Raises:
         ValueError: An option is unknown or invalid, or is one that Lightning decides.
@@ -56,18 +58,19 @@ class ZCompileStrategy(DDPStrategy):
         self._sharder = Sharder(options)
         super().__init__(**self._sharder.lightnings)
         self._steps: tuple[LightningModule, nn.Module] | None = None
-        self._lent: StateDicts | None = None  # What the hooks of the running save were given.
+        self._lent: StateDicts | None = None  # During a save, this records the tensors that the hooks were given.
         self._saved_names: list[list[str]] = []
-        self._resume: Callable[[], None] | None = None  # It is set from the reading of a folder to the end of the load.
+        # When a fit resumes, `load_checkpoint` sets this callback, and `load_optimizer_state_dict` calls and clears it.
+        self._resume: Callable[[], None] | None = None
 
     @contextlib.contextmanager
     def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
-        """Build tensors off the GPU, where the unsharded model need not fit."""
+        """Build tensors without placing them on the GPU, because the unsharded model may not fit there."""
         with empty(empty_init), self.precision_plugin.tensor_init_context():
             yield
 
     def model_sharded_context(self) -> contextlib.AbstractContextManager[None]:
-        """Return the block in which Lightning calls `configure_model`."""
+        """Return the context in which Lightning calls `configure_model`."""
         return self._sharder.building(self.root_device)
 
     def _shard(self) -> None:
@@ -116,7 +119,7 @@ class ZCompileStrategy(DDPStrategy):
     def block_backward_sync(self) -> contextlib.AbstractContextManager[None]:
         return no_sync(self.lightning_module)
 
-    # Checkpoints. Lightning's hooks get complete state dicts in DDP's order, and the tensors in those are sharded.
+    # Checkpoints. Lightning's hooks get complete state dicts in DDP's order, but the tensors in them are sharded.
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
         self._lent = StateDicts(self.lightning_module)
@@ -152,7 +155,7 @@ class ZCompileStrategy(DDPStrategy):
         checkpoint = loaded.extra
         if not isinstance(checkpoint, dict) or "pytorch-lightning_version" not in checkpoint:
             raise CheckpointError(f"{path} has no state of a Trainer. Load it with zcompile.load_checkpoint.")
-        # Version 0.2 stored the weights that hooks had changed here.
+        # In a checkpoint of version 0.2, "state_dict" holds the weights that hooks had changed.
         loaded.state_dict.update(checkpoint.get("state_dict", {}))
         checkpoint["state_dict"] = loaded.state_dict
         if "optimizer_states" in checkpoint:
