@@ -40,7 +40,7 @@ def measure(comm: Communicator, model_bytes: int) -> HardwareProfile:
         torch.zeros(comm.world, width, dtype=torch.uint8, device=device) for width in (8, nbytes // comm.world)
     )
     side = min(int((nbytes / 8) ** 0.5) // 64 * 64, 2048 if gpu else 384)
-    # A GPU multiplies many times faster in 16 bits. Most CPUs take too long over that to measure it.
+    # A GPU multiplies many times faster in 16 bits. On most CPUs, a 16-bit product is too slow to time here.
     squares = [
         torch.ones(side, side, dtype=dtype, device=device) for dtype in (torch.float32, torch.float16)[: 1 + gpu]
     ]

@@ -1,6 +1,6 @@
 """This module chooses the transport for a set of ranks.
 
-It is separate from `transport.py` so that it can import any.
+It is separate from `transport.py` so that it can import a transport from any module.
 """
 
 from __future__ import annotations
@@ -22,5 +22,5 @@ def transport_for(group: dist.ProcessGroup, store: dist.Store, device: torch.dev
         return PairwiseTransport(store, group.rank(), group.size(), timeout)
     if compat.distributed.is_nccl(group):
         return NativeTransport(group)
-    # gloo needs no order between groups, so on one of our own the user's collectives cannot cross ours.
+    # gloo needs no order between groups, so a private group keeps our collectives apart from the user's.
     return NativeTransport(process_group.private_group(tuple(dist.get_process_group_ranks(group)), "gloo"))

@@ -2,8 +2,8 @@
 
 Every buffer is allocated on the compute stream and held until that stream has waited for the side stream's last
 use. The allocator then reuses memory in stream order, so there is no `record_stream`, no host synchronization,
-and a host that runs ahead allocates no more than one that does not. All of a transfer's work is queued when it
-starts, so waiting for it never waits for a later one.
+and no extra memory when the host runs ahead of the device. All of a transfer's work is queued when the transfer
+starts, so waiting for one transfer never waits for a later transfer.
 """
 
 from __future__ import annotations
@@ -71,12 +71,12 @@ class Collectives:
     ) -> None:
         """Start summing each item over the ranks, and dividing the sum by `divisor`.
 
-        `deliver` later gets this rank's shards of the sums, and may keep them. A gradient may be sent from where it
-        lies, so the caller must not write to it again.
+        `deliver` later gets this rank's shards of the sums, and may keep them. A gradient may be sent without being
+        copied, so the caller must not write to the gradient again.
         """
         packing = self._packing(items)
         rank = self.transport.rank
-        # Packed on the compute stream, so that a gradient that is copied can be freed at once.
+        # Packing runs on the compute stream, so that a gradient that is copied can be freed at once.
         buffers = [message.pack(items) for message in packing.messages]
         sums = [message.empty_sum() for message in packing.messages]
         unscaled: dict[float, list[Tensor]] = {}
@@ -142,7 +142,8 @@ class Collectives:
 
             return Work(finish)
 
-        # The side stream follows the writes to the inputs, and the last use of the memory that the buffers now have.
+        # The side stream first waits for the compute stream. So it starts after the writes to the inputs, and after the
+        # last use of the memory that the allocator has reused for the buffers.
         with logged(kind, nbytes), self._side.queue(stream) as queued:
             self._complete(send(), what)
             result = collect()

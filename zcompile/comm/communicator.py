@@ -20,7 +20,10 @@ from zcompile.planning.trace import HardwareProfile
 
 
 class Communicator:
-    """A communicator moves plain tensors between one set of ranks. `blame` makes the error for a wait that failed."""
+    """A `Communicator` moves plain tensors among one set of ranks.
+
+    When a wait for a transfer fails, `blame` takes a description of the transfer and returns the error to raise.
+    """
 
     hardware: HardwareProfile  # It is measured when the first model is sharded.
 
@@ -35,11 +38,11 @@ class Communicator:
         self._timeout = timeout
         self._blame = blame
         self.shard_rank = topology.shard_rank
-        self.world = len(topology.shard_group)  # It counts the ranks of this replica.
+        self.world = len(topology.shard_group)  # This counts only the ranks of this replica.
         self.tp_rank = 0
-        # These three are transports. Only `group` is torch's process group.
-        self.dp_group = transport  # It joins all the ranks that average gradients.
-        # It joins the ranks that hold the same shards.
+        # `dp_group`, `replicate_group` and `shard_group` are transports. Only `group` is a torch process group.
+        self.dp_group = transport  # This transport joins all the ranks that average gradients.
+        # This transport joins the ranks that hold the same shards.
         self.replicate_group = transport.among(topology.replicate_group)
         shard_group = transport if len(topology.groups) == 1 else transport.among(topology.shard_group)
         self.solo = isinstance(shard_group, SoloTransport)  # Each local shard is then the unsharded tensor.
@@ -51,15 +54,17 @@ class Communicator:
     def complete(self, finish: Finish, what: object) -> None:
         try:
             finish(self._timeout())
-        except torch.OutOfMemoryError:  # A stage had no scratch memory, which is no peer's fault.
+        # A stage of a reduction could not allocate scratch memory, which is no peer's fault.
+        except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
             raise self._blame(str(what)) from error
 
     def exchange(self, values: Tensor, what: object, replicas: bool = False) -> Tensor:
-        """Stack the `values` of each rank in this replica, or in all `replicas`.
+        """Return every rank's `values`, stacked.
 
-        The ranks must have agreed to do so.
+        The ranks are those of this replica, or of all replicas if `replicas` is set. They must have agreed to make this
+        exchange.
         """
         via = self.dp_group if replicas else self.collectives.transport
         layout = Layout((via.world, *values.shape), via.world)

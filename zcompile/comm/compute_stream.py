@@ -1,9 +1,12 @@
-"""The runtime allocates, waits and frees on one stream, the *compute stream*. This module handles calls from others.
+"""This module moves calls into the runtime from other streams onto the *compute stream*.
 
-The allocator reuses freed memory at once on the stream that allocated it. So the runtime's buffers are safe only
-because one stream owns them all. A model may run a layer on another stream. Each call from that
-stream runs on the compute stream, between two joins, and the tensors that cross in either direction are copied.
-That gives up the overlap of the two streams wherever a weight is used, and costs a model with one stream nothing.
+The runtime allocates, waits and frees on the compute stream. The allocator reuses freed memory at once on the stream
+that allocated it, so the runtime's buffers are safe only because one stream owns them all.
+
+A model may run a layer on another stream. Each call from that stream runs on the compute stream instead: the compute
+stream waits for the caller's stream before the call, and the caller's stream waits for the compute stream after it.
+Tensors that cross in either direction are copied. This gives up the overlap of the two streams wherever a weight is
+used, and costs a model with one stream nothing.
 """
 
 from __future__ import annotations
@@ -25,13 +28,13 @@ class ComputeStream:
         self._stream = streams.current()
 
     def is_on_other_stream(self) -> bool:
-        """Say whether the calling thread is on some other stream."""
+        """Say whether the calling thread's current stream is not the compute stream."""
         return self._streams.has_queues and not self._streams.is_current(self._stream)
 
     def call(self, function: Callable[..., _Result], *args: Any) -> _Result:
-        """Call a function on the compute stream.
+        """Call `function` on the compute stream, copying the tensors that cross between streams.
 
-        It may keep the tensors in `args`, or return some that the runtime frees.
+        Because of the copies, `function` may keep the tensors in `args`, and may return tensors that the runtime frees.
         """
         if not self.is_on_other_stream():
             return function(*args)
@@ -41,9 +44,9 @@ class ComputeStream:
         return copy
 
     def run(self, function: Callable[..., _Result], *args: Any) -> _Result:
-        """Call a function on the compute stream.
+        """Call `function` on the compute stream, without copying any tensor.
 
-        It must keep no argument, and return no tensor that the runtime frees.
+        `function` must keep no argument, and must return no tensor that the runtime frees.
         """
         if not self.is_on_other_stream():
             return function(*args)

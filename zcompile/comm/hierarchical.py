@@ -1,7 +1,7 @@
-"""This module runs reductions in stages: an exchange and then a sum, or one stage for each level of the cluster.
+"""This module runs reductions in stages: an all-to-all and then a sum, or one stage for each level of the cluster.
 
-Stages between hosts have a separate stream. On the first stage's stream, they would delay the next bucket's first
-stage, and with it every gather that follows on the same communicator.
+Stages between hosts run on a separate stream. On the first stage's stream, they would delay the next bucket's first
+stage, and so every later gather on the same NCCL communicator.
 """
 
 from __future__ import annotations
@@ -24,7 +24,8 @@ class WideningReduceScatter(ReduceScatter):
     """This reduction sends 16-bit gradients in 16 bits, and each receiving rank sums them in float32.
 
     NCCL's reduce-scatter adds in the dtype that it sends. An all-to-all moves as many elements and adds nothing, so
-    this gives the float32 sum for half the bytes. It suits ranks that are all linked directly, as one host's are.
+    this gives the float32 sum for half the bytes. It suits ranks that are all linked directly, such as the ranks of
+    one host.
     """
 
     widens = True
@@ -49,7 +50,7 @@ class WideningReduceScatter(ReduceScatter):
     def _scratch_like(self, buffers: Sequence[Tensor]) -> list[Tensor]:
         """Return scratch tensors like `buffers`.
 
-        They share one allocation, since each one for a side stream costs an event.
+        They share one allocation, since each allocation for a side stream costs an event.
         """
         sizes = [-(-rows.nbytes // _ALIGNMENT) * _ALIGNMENT for rows in buffers]
         *offsets, total = itertools.accumulate(sizes, initial=0)
@@ -62,10 +63,16 @@ class WideningReduceScatter(ReduceScatter):
 
 
 class Staged(ReduceScatter):
-    """A `Staged` reduction has several stages. Nothing else uses its transports, so their collectives stay in order."""
+    """A `Staged` reduction runs several stages, one after another.
+
+    Only staged reductions use its transports, so their collectives stay in order even on the CPU's worker thread.
+    """
 
     def __init__(self, side: SideStreams, nested: bool, *inner: ReduceScatter) -> None:
-        """Set up the stages. A `nested` reduction is itself a stage, so it already runs beside compute."""
+        """Set up the stages.
+
+        A `nested` reduction is a stage of another reduction, so it already runs on a side stream or the worker thread.
+        """
         self._side = side
         self._nested = nested
         self.packs = all(reducer.packs for reducer in inner)

@@ -36,11 +36,14 @@ def rank_and_world(needs_address: bool) -> tuple[int, int]:
 
 
 def own_gpu() -> torch.device:
-    """Return the GPU that the script has chosen, or else that of the local rank. NCCL refuses two ranks on one GPU."""
+    """Return the GPU that the script has chosen, or else the local rank's GPU.
+
+    Each rank needs its own, because NCCL refuses two ranks on one GPU.
+    """
     count = torch.cuda.device_count()
     if torch.cuda.current_device() or count == 1:
         return torch.device("cuda", torch.cuda.current_device())
-    # A scheduler may show each task only the GPUs that are its own.
+    # A scheduler may show each task only its own GPUs, so a local rank that is not torchrun's wraps around.
     local = int(os.environ.get("LOCAL_RANK", _first_set(_LOCAL_RANKS, 0) % count))
     if local >= count:
         raise ShardingError(f"Local rank {local} has no GPU: this host has {count}. Start at most {count} ranks on it.")
@@ -50,7 +53,7 @@ def own_gpu() -> torch.device:
 def local_rank(device: torch.device | None = None) -> int:
     """Return the local rank.
 
-    Scripts use it as a GPU index, so without torchrun's variable it is the index of `device`.
+    Scripts use it as a GPU index, so if LOCAL_RANK is not set and `device` is a GPU, return that GPU's index.
     """
     if "LOCAL_RANK" not in os.environ and device is not None and device.type == "cuda":
         return device.index
@@ -60,7 +63,7 @@ def local_rank(device: torch.device | None = None) -> int:
 def warn_of_few_cores(on_gpu: bool) -> None:
     """Warn if the rank has too few cores, as under Slurm's default of one.
 
-    A CPU job that has all of its host is exempt.
+    A CPU job that may use all of its host's cores gets no warning.
     """
     if not hasattr(os, "sched_getaffinity"):
         return

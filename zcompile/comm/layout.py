@@ -10,7 +10,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-# Dimensions are folded if the padding would be more than this share of the tensor, and more than this many elements.
+# Dimensions are folded if the padding would exceed both `_MOST_PADDING` of the tensor and `_TRIFLE` elements.
 _MOST_PADDING = 0.1
 _TRIFLE = 64
 Box = tuple[slice, ...]  # A box has a slice for each leading dimension.
@@ -20,13 +20,14 @@ Box = tuple[slice, ...]  # A box has a slice for each leading dimension.
 class Layout:
     """A `Layout` divides a tensor's rows among ranks as `torch.chunk` does, so the last ranks may get fewer or none.
 
-    The rows are those of the first dimension, and a scalar counts as one. Where they are too few to go round evenly,
-    leading dimensions are *folded* into one, as by `flatten`. A rank's part is one run of the elements either way.
+    Rows lie along the first dimension, and a scalar counts as one row. If there are too few rows to divide without
+    much padding, leading dimensions are *folded* into one, as by `flatten`. Either way, a rank's local shard is one
+    contiguous run of the flattened tensor.
     """
 
     shape: tuple[int, ...]
     world: int
-    run: int | None = None  # This is the number of rows for each rank, if that follows from another layout.
+    run: int | None = None  # If set, this is the number of rows for each rank. `in_blocks` sets it.
 
     @cached_property
     def key(self) -> str:
@@ -92,9 +93,9 @@ class Layout:
         return {}
 
     def in_blocks(self, size: int) -> Layout | None:
-        """Return the layout of a vector with one entry for each block of `size` elements, placed with its block.
+        """Return the layout of a vector that has one entry for each block of `size` elements of this tensor.
 
-        Return None if two ranks share a block.
+        Each entry is on the rank that owns its block. Return None if a block spans two ranks.
         """
         if self.chunk % size and self.chunk < self.numel:
             return None
@@ -103,7 +104,7 @@ class Layout:
     def boxes(self, rank: int) -> list[Box]:
         """Return the rank's local shard as boxes of the unsharded tensor, in order.
 
-        Only a folded layout has several.
+        Only a folded layout can need more than one box.
         """
         rows = self.rows(rank)
         return _boxes(self.shape[: self.row_dims], rows.start, rows.stop)
@@ -111,7 +112,7 @@ class Layout:
     def take(self, unsharded: Tensor, rank: int) -> Tensor:
         """Return the rank's local shard of a tensor, possibly as a view.
 
-        Only the dimensions that count rows must match.
+        `unsharded` must match this layout's shape only in the first `row_dims` dimensions.
         """
         dims = self.row_dims
         rows = self.rows(rank)
@@ -138,7 +139,11 @@ class Layout:
 
 
 def _boxes(sizes: tuple[int, ...], start: int, stop: int) -> list[Box]:
-    """Return a run of flat positions as boxes: the end of one slab, some full slabs, and the start of another."""
+    """Return the boxes that cover the flat positions from `start` to `stop` in a tensor of `sizes`.
+
+    A *slab* is one index of the first dimension. The boxes cover the end of one slab, some full slabs, and the start of
+    another slab.
+    """
     if start >= stop:
         return []
     if len(sizes) <= 1:

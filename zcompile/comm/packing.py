@@ -1,4 +1,7 @@
-"""This module lays out a bucket's tensors in the buffers that are sent. Layouts are cached, since steps repeat them."""
+"""This module lays out a bucket's tensors in the buffers that are sent.
+
+Steps repeat the same buckets, so `Collectives` caches each `Packing`.
+"""
 
 from __future__ import annotations
 
@@ -14,9 +17,10 @@ from torch import Tensor
 from zcompile import compat
 from zcompile.comm.layout import Layout
 
-# Smaller tensors are packed into one message. Larger ones are sent from, and received into, where they lie.
+# Tensors below this size are packed into one message. A larger tensor has a message to itself, which saves the copy
+# that packs or unpacks it.
 PACK_BELOW_BYTES = 256 * 1024
-# Every device has one kernel for a list of tensors of these dtypes.
+# For these dtypes, every device can copy a list of tensors in one kernel.
 _FUSED = (torch.float32, torch.bfloat16, torch.float16)
 
 
@@ -75,7 +79,7 @@ class Message:
         return [((self._world, width), (width, 1)) for width in self._widths]
 
     def own_row(self, buffer: Tensor, items: Sequence[BucketItem], targets: list[Tensor], sources: list[Any]) -> None:
-        """List the copies that fill this rank's row."""
+        """Append the copies that fill this rank's row to `targets` and `sources`, and zero the row's padding."""
         parts, paddings = self._own_row
         for index, size, stride, offset in parts:
             targets.append(compat.tensors.reinterpret(buffer, size, stride, offset))
@@ -107,7 +111,10 @@ class Message:
     # Reductions
 
     def pack(self, items: Sequence[BucketItem]) -> Tensor:
-        """Pack the unsharded gradients into one buffer. The padding after each is summed too, and then dropped."""
+        """Pack the unsharded gradients into one buffer.
+
+        The padding after each gradient is summed too, and `split` drops it.
+        """
         grads: list[Any] = [items[index].tensor for index in self.indices]
         dtypes = {None if grad is None or not grad.ndim else grad.dtype for grad in grads}
         if len(grads) == 1:

@@ -22,7 +22,10 @@ _own: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()
 
 
 def broadcast_copy(tensor: torch.Tensor, device: torch.device, source: int, group: dist.ProcessGroup) -> torch.Tensor:
-    """Return a contiguous copy of the `tensor` that `source`, a rank within `group`, has. Any dtype goes, as bytes."""
+    """Broadcast `tensor` from `source`, a rank within `group`, and return a contiguous copy on `device`.
+
+    The tensor is sent as bytes, so any dtype works.
+    """
     value = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
     if group.rank() == source:
         value.copy_(tensor)
@@ -38,7 +41,7 @@ def is_fake(group: dist.ProcessGroup) -> bool:
 def start_process_group(backend: str | None = None, patience: float = 0, **arguments: Any) -> None:
     """Start the default process group.
 
-    Its timeout is the one in `arguments`, or else the longer of torch's and `patience`.
+    Its timeout is `arguments["timeout"]` if given, or else the longer of torch's default and `patience` seconds.
     """
     backend = backend or ("nccl" if torch.cuda.is_available() else "gloo")
     rank = arguments.pop("rank", -1)
@@ -75,13 +78,16 @@ def abort() -> None:
 
 
 def extend_timeouts(seconds: float) -> None:
-    """Lengthen our groups' timeouts, so that NCCL's watchdog ends no wait that the `timeout` option allows."""
+    """Lengthen the timeouts of the groups that zcompile started to at least `seconds`.
+
+    Otherwise NCCL's watchdog could end a wait that the `timeout` option allows.
+    """
     for group in list(_own):
         compat.distributed.extend_timeout(group, timedelta(seconds=seconds))
 
 
 def group_of(ranks: tuple[int, ...]) -> dist.ProcessGroup:
-    """Return a process group of global ranks, which only they need to ask for."""
+    """Return a process group of the global `ranks`. Only those ranks need to call this."""
     world = dist.group.WORLD
     assert world is not None
     return world if len(ranks) == world.size() else private_group(ranks)
@@ -96,7 +102,8 @@ def private_group(ranks: tuple[int, ...], backend: str | None = None, purpose: s
 def _new_group(world: dist.ProcessGroup, ranks: tuple[int, ...], backend: str | None, purpose: str) -> Any:
     if is_fake(world):
         return dist.new_group(list(ranks), use_local_synchronization=True)
-    # The members would wait for ever under different names.
+    # torch names the group from a counter that can differ between ranks, and members with different names would wait
+    # forever. So each member first makes dummy groups until its counter equals the largest.
     rendezvous = Rendezvous(ranks, ranks.index(dist.get_rank()), _RENDEZVOUS_SECONDS)
     number = rendezvous.reduce("groups", compat.distributed.group_number(), max)
     with _without_bound_device(world):
@@ -113,7 +120,7 @@ def _new_group(world: dist.ProcessGroup, ranks: tuple[int, ...], backend: str | 
 def _without_bound_device(world: dist.ProcessGroup) -> Iterator[None]:
     """Hide the default group's `device_id`.
 
-    With it, torch makes groups by `ncclCommSplit`, which all ranks must call.
+    With a `device_id`, torch makes groups by `ncclCommSplit`, which all ranks must call.
     """
     device = world.bound_device_id
     world.bound_device_id = None

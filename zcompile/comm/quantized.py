@@ -1,7 +1,8 @@
 """This module sends weights in 8 bits and gradients in 4, in blocks that each have a scale.
 
-A value is off by at most half a step: its block's largest magnitude over 254, or over 14. A block with an infinity or
-a NaN comes out as NaN, so an overflow is still seen.
+Here a *block* is a run of consecutive elements. A value is off by at most half a quantization step, which is its
+block's largest magnitude divided by 254 in 8 bits, or by 14 in 4 bits. A block with an infinity or a NaN comes out as
+NaN, so an overflow is still seen.
 
 All ranks' rows of a buffer are coded in one call, so the number of kernels does not grow with the ranks. The kernels
 write into memory that they are given, because they run on side streams, which must not allocate. Only Inductor's
@@ -21,7 +22,8 @@ from zcompile.comm.side_streams import SideStreams
 from zcompile.comm.transport import AllGather, Finish, ReduceScatter, Transport
 
 BLOCKS = {8: 256, 4: 64}
-# The most values in one call. Compiled kernels index in 32 bits, and the others need a float32 copy.
+# This is the most values that one kernel call takes, keyed by whether the kernel is compiled. Compiled kernels index in
+# 32 bits, and eager kernels need a float32 copy of the values.
 _SLAB = {True: 2**30, False: 2**24}
 
 
@@ -71,9 +73,9 @@ class Codec:
 
 
 class Coder:
-    """This class codes the buffers of one bucket, in scratch memory that they take turns to use.
+    """A `Coder` encodes and decodes the buffers of one bucket, which take turns to use its scratch memory.
 
-    A message has a row for each rank. In it each buffer has a part: its scales, and then its codes.
+    A message has a row for each rank. Each buffer has a *part* of every row: the buffer's scales, and then its codes.
     """
 
     def __init__(self, codec: Codec, buffers: Sequence[Tensor]) -> None:
@@ -171,7 +173,10 @@ class QuantizedAllGather(AllGather):
 
 
 class QuantizedReduceScatter(ReduceScatter):
-    """This reduce-scatter sends 4 bits. Each part is rounded once, and the receiving rank sums the parts."""
+    """This reduce-scatter sends 4 bits, and the receiving rank sums the terms.
+
+    Each term that is sent is rounded once. The receiving rank's own term is not rounded.
+    """
 
     packs = False
 

@@ -1,6 +1,6 @@
 """This module exchanges values through torch's store.
 
-Unlike a collective, that can name missing ranks, on any thread.
+Unlike a collective, such an exchange can run on any thread, and can name the ranks that did not arrive.
 """
 
 from __future__ import annotations
@@ -40,7 +40,8 @@ class Rendezvous:
         self._addresses: dict[int, tuple[str, int]] = {}
 
     # torchrun keeps its store when it restarts a job, and its hosts may count restarts differently. So the first rank
-    # numbers each *attempt*, and the others take a number only once it has seen them enter.
+    # numbers each *attempt*, and another rank accepts a number only after it has entered that attempt and the first
+    # rank has then begun the attempt.
 
     def _lead(self, root: dist.Store) -> int:
         attempt = root.add("attempts", 1)
@@ -66,7 +67,7 @@ class Rendezvous:
         return attempt
 
     def all_gather_object(self, topic: str, value: Any, watch: Callable[[], None] | None = None) -> list[Any]:
-        """Return every rank's value. Equal values of neighbouring ranks are sent once."""
+        """Return every rank's value. The combined result stores equal values of consecutive ranks only once."""
 
         def runs(values: list[Any]) -> list[Any]:
             return [(value, len(list(run))) for value, run in itertools.groupby(values)]
@@ -79,8 +80,10 @@ class Rendezvous:
     ) -> Any:  # fmt: skip
         """Return `combine` of all ranks' values. The first rank computes it, and each other rank polls a single key.
 
-        With `watch`, which raises if a rank is lost, there is no deadline. The store outlives many saves, so the
-        keys are deleted afterwards, each by the rank that wrote it.
+        `watch` is a function that raises if a rank is lost. If it is given, there is no deadline.
+
+        The store outlives many exchanges, such as those of checkpoint saves, so the keys are deleted afterwards. Each
+        rank deletes its own value unless `keep_values` is set, and the first rank deletes the shared keys.
         """
         store = self.store
         world = len(self.members)
@@ -102,7 +105,8 @@ class Rendezvous:
         outcome = json.loads(store.get(joined))
         if not keep_values:
             store.delete_key(f"{topic}/{self.rank}")
-        # The first rank may host the store, and must not leave, as it does on an error, before all have read it.
+        # The first rank may host the store, so it must not exit, as it would on an error, before all ranks have read
+        # the outcome.
         store.add(f"{topic}/read", 1)
         if not self.rank:
             readers = world - len(outcome.get("late", ()))
@@ -120,7 +124,8 @@ class Rendezvous:
     def address_of(self, rank: int) -> tuple[str, int]:
         """Return a rank's address.
 
-        Addresses are read a page at a time, since most ranks only ever need their parent's.
+        Addresses are read a page at a time, since most ranks only ever need the address of their parent in the tree of
+        ranks that `control/` builds.
         """
         if rank not in self._addresses:
             page = range(len(self.members))[rank - rank % _PAGE :][:_PAGE]

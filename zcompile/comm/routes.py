@@ -1,4 +1,4 @@
-"""This module composes the way that a model's weights and gradients travel, from its options and the topology."""
+"""This module builds the routes for a model's weights and gradients, from its options and the topology."""
 
 from __future__ import annotations
 
@@ -28,12 +28,12 @@ class Routes:
     def __init__(self, comm: Communicator, options: Options, dtypes: set[torch.dtype]) -> None:
         """Compose the routes.
 
-        `dtypes` are those of the parameters now; a dtype that one gets later is not quantized.
+        `dtypes` are the parameters' current dtypes. A dtype that first appears later is not quantized.
         """
         self._comm = comm
         self._replicated = len(comm.topology.groups) > 1
         size = topology.run_size(options.secondary_shards or comm.world, comm.world)
-        # The neighbours that share secondary shards, if there are any.
+        # This transport joins the neighbours that share a copy of each weight under `secondary_shards`, if any do.
         self.near = self._among(topology.neighbours(comm.shard_rank, size)) if size < comm.world else None
         self.exact_reductions = self._exact_reductions()
         self.quantized_gathers: dict[torch.dtype, AllGather] = {}
@@ -58,7 +58,7 @@ class Routes:
             widening = None
         elif neighbours == comm.world or not within.launches:  # The ranks share a host, or send pair by pair anyway.
             widening = WideningReduceScatter(within, comm.side)
-        elif neighbours > 1:  # An all-to-all between hosts would cross their link once for each rank of a host.
+        elif neighbours > 1:  # An all-to-all would cross the link between hosts once for each rank of a host.
             widening = self._host_first(neighbours, None).widening
         else:
             widening = None

@@ -1,6 +1,7 @@
 """This module keeps the shards of CPU ranks on one host side by side in shared memory, so a gather copies nothing.
 
-The memory has no name in any file system. Only its owner's processes can open it, and it goes with the last of them.
+The memory has no name in any file system. Only processes of the same user can open it, and it is freed when the last
+process that maps it exits.
 """
 
 from __future__ import annotations
@@ -27,7 +28,7 @@ ALIGNMENT = 64
 SLOT_BYTES = 2**22
 _DEPTH = 4
 AnyFailed = Callable[[bool], bool]  # This is a barrier that returns whether any rank passed True.
-# A piece has columns of a buffer, the same columns of its sum, and their offset in a slot.
+# A piece is some columns of a buffer, the same columns of the buffer's sum, and the piece's offset in a slot.
 _Piece = tuple[Tensor, Tensor, int]
 
 
@@ -110,8 +111,12 @@ class Region:
 class SharedTransport(ReduceScatter):
     """This reduce-scatter copies the peers' parts of a gradient into this rank's outbox, where the peers sum them.
 
-    Owners add in a fixed order, so the result is the same on every run. A byte on the inner transport says that a slot
-    is full. A rank that says so has emptied the slot `_DEPTH` before it, so twice as many slots need no reply.
+    The *outbox* is a ring of *slots* in shared memory. Owners add in a fixed order, so the result is the same on every
+    run.
+
+    A rank signals that it has filled slot n by all-gathering one byte on the inner transport. Before it fills slot n,
+    it waits for all ranks' signals for slot n - `_DEPTH`, and sums that slot. Those signals show that all ranks have
+    summed slot n - 2 * `_DEPTH`. So a ring of 2 * `_DEPTH` slots can be reused without any reply.
     """
 
     def __init__(self, comm: Communicator, any_failed: AnyFailed) -> None:

@@ -62,19 +62,24 @@ class SideStreams:
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """Allocate scratch memory on the compute stream.
 
-        The allocator would keep a separate pool for each side stream.
+        If side streams allocated, the allocator would keep a separate pool for each of them.
         """
         queued = self._queued
         if queued is None:
             return torch.empty(shape, dtype=dtype, device=self.device)
         with self.streams.on(queued.owner):
             queued.scratch.append(torch.empty(shape, dtype=dtype, device=self.device))
-            free = self.streams.record()  # This event follows the last use of that memory.
+            # This event follows the last use of the memory that the allocator has just reused.
+            free = self.streams.record()
         self.streams.wait(free)
         return queued.scratch[-1]
 
     def run(self, stages: Finish) -> Finish:
-        """Run stages that each wait for the one before. On a stream those waits do not hold the host."""
+        """Run stages that each wait for the stage before, without blocking the calling thread.
+
+        On CPU they start now, on the worker thread. On a device they are returned as they are, because waits on a
+        stream do not block the host.
+        """
         if self._worker is None:
             return stages
         future = self._worker.submit(stages, self._timeout())

@@ -13,13 +13,13 @@ from zcompile import compat
 
 
 class Memory(NamedTuple):
-    capacity: int  # This is what the process has, plus what it could still get.
+    capacity: int  # This is the memory that the process has reserved, plus what it could still get.
     peak: int
     allocated: int = 0
 
 
 class Streams:
-    """This base class is the CPU, which runs each operation immediately and has no streams."""
+    """This base class stands for the CPU, which runs each operation immediately and has no streams."""
 
     has_memory = False  # This says whether the device has separate memory that nothing else needs.
     # This says whether work is queued and runs beside the host, so that offload to the host makes sense.
@@ -36,28 +36,31 @@ class Streams:
         return self.current() == stream
 
     def claim_thread(self) -> None:
-        """Make this the device of the calling thread, which would otherwise start a context on the first GPU."""
+        """Make this device the calling thread's current device.
+
+        A new thread would otherwise start a CUDA context on the first GPU.
+        """
 
     def record(self) -> Any:
         """Record an event that follows all the work queued on the current stream."""
         return None
 
     def wait(self, event: Any) -> None:
-        """Hold the current stream, but not the host, until `event`."""
+        """Make the current stream wait for `event`, without blocking the host."""
 
     def is_done(self, event: Any) -> bool:
         """Say whether all the work before `event` has run. This never waits."""
         return True
 
     def hold_host(self, event: Any) -> None:
-        """Hold the host, and so all work queued from now on, until `event`."""
+        """Block the host until `event`, which also delays all work that the host queues afterwards."""
 
     def pinned(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         """Allocate host memory that the device can copy to and from asynchronously."""
         return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=self.has_memory)
 
     def synchronize(self) -> None:
-        """Hold the host until the device is idle."""
+        """Block the host until the device is idle."""
 
     def empty_cache(self) -> None:
         """Give the memory that no tensor uses back to the device."""

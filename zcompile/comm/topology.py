@@ -15,7 +15,7 @@ Groups = tuple[tuple[int, ...], ...]
 
 
 def shard_groups(mesh: DeviceMesh) -> Groups:
-    """Return the global ranks of each replica of this rank's part of the model."""
+    """Return the global ranks of each replica, counting only ranks with this rank's tensor-parallel index."""
     names = mesh.mesh_dim_names or ()
     grid = mesh.mesh
     if TP in names:
@@ -25,7 +25,7 @@ def shard_groups(mesh: DeviceMesh) -> Groups:
 
 
 def tp_ranks(mesh: DeviceMesh | None) -> list[int]:
-    """Return the global ranks that split layers with this one."""
+    """Return the global ranks of this rank's tensor-parallel group, or an empty list if it has none."""
     return sorted(mesh[TP].mesh.tolist()) if mesh is not None and TP in (mesh.mesh_dim_names or ()) else []
 
 
@@ -38,7 +38,7 @@ class Topology:
 
     groups: Groups
     rank: int
-    per_host: int  # The function `per_host` defines this.
+    per_host: int  # Each run of this many shard ranks lies on one host. The function `per_host` computes it.
     one_host: bool
 
     @cached_property
@@ -66,7 +66,7 @@ def per_host(groups: Groups, hosts: Sequence[Hashable]) -> int:
 
 
 def run_size(size: int, world: int) -> int:
-    """Check a size for groups of neighbouring ranks, and return it. A size larger than the world means all ranks."""
+    """Check a size for groups of neighbouring ranks, and return it, capped at `world`."""
     if size < world and world % size:
         fitting = ", ".join(str(n) for n in range(2, world + 1) if world % n == 0)
         raise ValueError(

@@ -34,20 +34,20 @@ class AllGather(abc.ABC):
 
 class ReduceScatter(abc.ABC):
     packs = True
-    widens = False  # It gives sums in float32, also of buffers in 16 bits.
-    divisor = 1  # It divides the sums by this as it goes, which spares a pass over them.
-    copies = 0.0  # The scratch memory that a reduction holds, as a multiple of its buffers.
+    widens = False  # This says whether the sums are float32 even if the buffers are in 16 bits.
+    divisor = 1  # The reduction divides the sums by this as it goes, which saves a separate kernel.
+    copies = 0.0  # This is the scratch memory that a reduction holds, as a multiple of the size of its buffers.
 
     @abc.abstractmethod
     def reduce_scatter(self, buffers: Sequence[Tensor], sums: Sequence[Tensor]) -> Finish:
-        """Add up this rank's row of each buffer over all ranks, into `sums`."""
+        """Add up this rank's row of each buffer over all ranks, divide by `divisor`, and write the result to `sums`."""
 
 
 class Transport(AllGather, ReduceScatter):
     """A `Transport` starts collectives among some ranks, which must all start the same ones in the same order."""
 
     world: int
-    # This is set if each collective costs a kernel launch and a ring's latency, so that few large ones are best.
+    # This is set if each collective costs a kernel launch and a ring's latency, so that few large collectives are best.
     launches = False
 
     @abc.abstractmethod
@@ -58,7 +58,7 @@ class Transport(AllGather, ReduceScatter):
         """Return a transport for some of the ranks. All ranks call this at the same point.
 
         NCCL runs a communicator's collectives one after another, whatever their streams. Each communicator also takes
-        memory. So transports of the same ranks share one, unless they give different `purpose`s.
+        memory. So transports of the same ranks share an NCCL communicator, unless their `purpose`s differ.
         """
         return self._among(ranks, purpose) if len(ranks) > 1 else SoloTransport()
 
@@ -70,9 +70,10 @@ class Transport(AllGather, ReduceScatter):
 
 
 class NativeTransport(Transport):
-    """This transport uses the process group's collectives. They are fastest on NCCL, and all that gloo has for CUDA.
+    """This transport uses the process group's own collectives.
 
-    The buffers of one dtype go in one launch. NCCL queues it on the caller's stream, and so at that stream's priority.
+    They are the fastest choice on NCCL, and the only choice for CUDA tensors on gloo. The buffers of one dtype go in
+    one launch. NCCL queues the launch on the caller's stream, and so at that stream's priority.
     """
 
     launches = True
@@ -121,7 +122,8 @@ class NativeTransport(Transport):
 
 def _waiting_for(works: list[dist.Work | None]) -> Finish:
     def finish(timeout: float) -> None:
-        # With a timeout NCCL would block the host. Its watchdog and our next agreement see a lost peer.
+        # `timeout` is not passed on, because NCCL would then block the host. NCCL's watchdog and the next agreement
+        # detect a lost peer.
         for work in works:
             if work is not None:
                 work.wait()
@@ -189,7 +191,8 @@ class PairwiseTransport(Transport):
         return finish
 
     def _exchange(self, pairs: list[tuple[int, Tensor, Tensor]]) -> Finish:
-        # Messages between two ranks pair up by tag. gloo sends only once the receive is posted, so post those first.
+        # Messages between two ranks pair up by tag. gloo sends only once the matching receive is posted, so the
+        # receives are posted first.
         tags = [
             (self._tag + index // len(self._peers)) % 2**18 * _CHANNELS + self._channel for index in range(len(pairs))
         ]
@@ -209,7 +212,7 @@ class PairwiseTransport(Transport):
 class FakeTransport(Transport):
     """This transport serves torch's fake process group.
 
-    The other ranks do not exist, and seem to have this rank's shard.
+    The other ranks do not exist. A gather fills their rows with copies of this rank's shard.
     """
 
     launches = True  # The fake group stands for a job on GPUs.

@@ -17,9 +17,10 @@ _TAKEN = torch.empty(0, device="cpu")
 
 
 class Work:
-    """This is a bucket on its way. It holds its buffers until `wait`.
+    """A `Work` is a bucket in flight. It holds the transfer's buffers until `wait` is called.
 
-    If that raises, as it does when memory runs out, the bucket is lost. Whoever keeps it discards it in `on_failure`.
+    If `wait` raises, as it does when memory runs out, the bucket is lost. Code that stores a `Work` sets `on_failure`
+    to a callback that discards the `Work`.
     """
 
     on_failure: Callable[[Work], None] | None = None
@@ -28,7 +29,7 @@ class Work:
         self._finish: Callable[[], list[Tensor]] | None = finish
         self._result: list[Tensor] = []
         self._done = False
-        self._lock = threading.Lock()  # The thread that drains a replayed schedule may wait for it too.
+        self._lock = threading.Lock()  # The thread that drains a replayed schedule may call `wait` too.
 
     def wait(self) -> list[Tensor]:
         """Return the bucket's tensors, which are then safe to use on the current stream."""
@@ -64,9 +65,12 @@ class Work:
 
 
 class WorkQueue(deque[Callable[[], None]]):
-    """This class bounds the memory in flight. Each item waits for one transfer, and holds its buffers until then."""
+    """A `WorkQueue` lets its user bound the memory in flight.
+
+    Each item is a function that waits for one transfer, and holds the transfer's buffers until it is called.
+    """
 
     def finish(self, keep: int = 0) -> None:
-        """Wait for all but the newest `keep`, in the order in which they started."""
+        """Wait for all but the newest `keep` transfers, in the order in which they started."""
         while len(self) > keep:
             self.popleft()()

@@ -1,6 +1,6 @@
 """This module reaches the autograd node that adds a gradient to a leaf's `.grad`, and the hooks that users put on it.
 
-It lives, with those hooks, only while a graph or the user holds it.
+That node, an AccumulateGrad, and its hooks live only while a graph or the user holds the node.
 """
 
 from __future__ import annotations
@@ -20,13 +20,14 @@ def accumulator_of(leaf: Tensor) -> Any:
 
 
 def hand_over_hooks(old: Any, leaf: Tensor) -> None:
-    """Make the new node of `leaf` run the hooks of its `old` node, and keep it alive as long.
+    """Make the new AccumulateGrad node of `leaf` run the hooks of its `old` node.
 
-    A leaf gets a new node when its contents are swapped.
+    A leaf gets a new node when its contents are swapped. If there are hooks to hand over, the new node is kept alive
+    for as long as `old` lives.
     """
     before = _hooks(old.register_prehook)
     after = _hooks(old.register_hook)
-    # `register_multi_grad_hook` asks a list of nodes whether they will run.
+    # `register_multi_grad_hook` keeps a list of nodes and asks whether each will run, so that list needs the new node.
     cells = (cell for hook in (leaf._backward_hooks or {}).values() for cell in _cells(hook, "grad_fns"))
     waiting = [nodes for cell in cells if old in (nodes := cell.cell_contents)]
     if not (before or after or waiting) or (new := accumulator_of(leaf)) is None:
@@ -34,7 +35,7 @@ def hand_over_hooks(old: Any, leaf: Tensor) -> None:
     for nodes in waiting:
         nodes[:] = [new if node is old else node for node in nodes]
     for hooks, register in ((before, new.register_prehook), (after, new.register_hook)):
-        for key in hooks:  # A handle removes its hook from the old node.
+        for key in hooks:  # The user's handle removes a hook from the old node, so look the hook up there at each call.
             register(lambda *args, hooks=hooks, key=key: hooks[key](*args) if key in hooks else None)
     old.metadata["successor"] = new
 
@@ -42,7 +43,7 @@ def hand_over_hooks(old: Any, leaf: Tensor) -> None:
 def has_node_hooks(edges: Any, index: int) -> bool:
     """Say whether the node `edges[index]` has hooks.
 
-    Looking is slow, so it is done only if the user references the node.
+    Looking for hooks is slow, so it is done only if the reference count shows that other Python code holds the node.
     """
     if sys.getrefcount(edges[index][0]) <= _UNHELD:
         return False

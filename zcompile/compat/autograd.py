@@ -56,7 +56,10 @@ def next_autograd_nodes() -> list[Any]:
 
 
 def running_node_number() -> int:
-    """Return the sequence number of this thread's outermost running backward node, which a forward pass made."""
+    """Return the sequence number of this thread's outermost running backward node, or -1 if none is running.
+
+    An inner node may come from a recomputation, but the outermost node was made by a forward pass.
+    """
     node = outermost_backward_node() or torch._C._current_autograd_node()  # type: ignore[attr-defined]
     return -1 if node is None else node._sequence_nr()
 
@@ -66,7 +69,7 @@ def node_number(node: Any) -> int:
 
 
 def makes_a_scalar(node: Any) -> bool:
-    """Say whether the forward operator of `node` gave nothing but tensors of no dimensions."""
+    """Say whether the forward operator of `node` returned only 0-dimensional tensors."""
     return all(not result.shape for result in node._input_metadata)
 
 
@@ -76,7 +79,10 @@ def next_node_number() -> int:
 
 
 def will_accumulate(node: Any) -> bool | None:
-    """Say whether this backward pass runs the AccumulateGrad `node`; None if `autograd.grad` takes its input."""
+    """Say whether this backward pass runs the AccumulateGrad `node`.
+
+    Return None if `autograd.grad` returns the node's gradient instead of accumulating it.
+    """
     try:
         return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
     except RuntimeError as error:
@@ -96,7 +102,10 @@ def autograd_inside_operator() -> Iterator[None]:
 
 
 def saved_since(tensors: Iterable[Any], newest: int) -> tuple[list[Any], int]:
-    """Return what the nodes behind `tensors` saved, if created after node `newest`, and the newest node now."""
+    """Return the tensors that new autograd nodes behind `tensors` have saved, and the highest sequence number seen.
+
+    A node is new if its sequence number is above `newest`.
+    """
     saved: list[Any] = []
     pending: list[Any] = [tensor.grad_fn for tensor in tensors if isinstance(tensor, Tensor)]
     seen: set[int] = set()
@@ -110,7 +119,7 @@ def saved_since(tensors: Iterable[Any], newest: int) -> tuple[list[Any], int]:
         for name in _saved_names(node.__class__):
             try:
                 slots = getattr(node, name)
-            except RuntimeError:  # A backward pass has already freed them, so they take no memory.
+            except RuntimeError:  # A backward pass has already freed the saved tensors, so they take no memory.
                 continue
             for slot in slots if type(slots) is tuple else (slots,):
                 if slot is not None:

@@ -1,4 +1,7 @@
-"""This module is told of every collective before it starts, through torch's dispatcher. torch has no hook for that."""
+"""This module intercepts every collective before it starts, through torch's dispatcher.
+
+torch has no hook for this purpose.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +16,8 @@ import torch.distributed as dist
 from torch.utils._pytree import tree_leaves
 
 AfterCollective = Callable[[str, torch.Tensor], None]  # It takes the operator's name and its first tensor.
-# The first is on for every call, and the second outside inference mode. Each operator gets one that is free.
+# BackendSelect is active in every call, and ADInplaceOrView outside inference mode. Each operator is intercepted at the
+# first of these keys for which it has no kernel yet.
 _KEYS = (torch._C.DispatchKey.BackendSelect, torch._C.DispatchKey.ADInplaceOrView)
 
 
@@ -30,11 +34,13 @@ class _Own(threading.local):
 
 
 own_collectives = _Own()
-# Tensor subclasses to dispatch to from a list of lists, such as the inputs of `scatter`. torch does not look there.
+# The hook dispatches to these tensor subclasses when it finds one in a list of lists, such as the inputs of `scatter`.
+# torch does not look for subclasses there.
 in_nested_lists: set[type] = set()
-# The script's sends and receives, by their group's name. gloo counts them among its collectives.
+# This counts the script's sends and receives, by group name. gloo includes them in its count of collectives.
 messages: Counter[str] = Counter()
-# The collectives that need all of a group's ranks, by its name. Unlike gloo's count, it has no monitored barriers.
+# This counts the script's collectives that need all of a group's ranks, by group name. Unlike gloo's count, it leaves
+# out monitored barriers.
 collectives: Counter[str] = Counter()
 _POINT_TO_POINT = ("c10d::send", "c10d::recv_", "c10d::recv_any_source_")
 
@@ -51,9 +57,9 @@ def _argument_names(op: Any) -> list[str]:
 
 @functools.cache
 def before_each_collective(callback: Callable[[], None], after: AfterCollective) -> torch.library.Library:
-    """Call `callback` before each collective, and `after` after each blocking one on NCCL.
+    """Call `callback` before each collective, and call `after` once a blocking NCCL collective has returned.
 
-    The cache holds the library, and so its kernels.
+    `functools.cache` keeps the returned library alive, and so keeps its kernels registered.
     """
     library = torch.library.Library("c10d", "IMPL")
 

@@ -34,7 +34,7 @@ _ALL_TO_ALL = _method("all_to_all_single", "alltoall_base")
 
 
 def _on_callers_stream(options: Any) -> Any:
-    """Make NCCL use the current stream and return no work. gloo still returns work that is running."""
+    """Make NCCL use the current stream and return no work object. gloo still returns one, which may be unfinished."""
     options.asyncOp = False
     return options
 
@@ -94,9 +94,8 @@ def nccl_groups() -> list[dist.ProcessGroup]:
 def collectives_started(backend: str) -> dict[str, int]:
     """Return how many collectives this rank has started on each group that has `backend`, such as "cuda:nccl".
 
-    gloo also counts sends and receives. Those since the first sharding are subtracted, and earlier ones remain.
-    A backend that keeps no count
-    is left out.
+    gloo's count includes sends and receives. This function subtracts the sends and receives made since the first
+    model was sharded, but earlier ones stay in the count. A group whose backend keeps no count is left out.
     """
     device = torch.device(backend.partition(":")[0])
     counts: dict[str, int] = {}
@@ -148,7 +147,7 @@ def default_store() -> dist.Store:
 def group_number() -> int:
     """Return the counter that torch puts in the name of a locally created group.
 
-    Each group that this rank joins adds one.
+    The counter goes up by one for each group that this rank joins.
     """
     c10d = dist.distributed_c10d
     return (
@@ -158,7 +157,7 @@ def group_number() -> int:
     )
 
 
-# Earlier versions send every subclass of DTensor down their own path in C++.
+# Before torch 2.13, every subclass of DTensor takes DTensor's own dispatch path in C++.
 DTENSOR_SUBCLASSES = torch.__version__ >= (2, 13)  # type: ignore[operator]
 
 
@@ -197,7 +196,7 @@ def register_fake_backend() -> None:
 
 
 def wait_for_c10d(result: Any) -> None:
-    """Wait for the work object among the results of a `c10d` operator. A functional one has none."""
+    """Wait for the work object among the results of a `c10d` operator. A functional collective returns none."""
     for item in result if isinstance(result, tuple) else (result,):
         if isinstance(item, torch.ScriptObject) and (work := dist.Work.unbox(item)) is not None:
             work.wait()

@@ -18,14 +18,17 @@ from zcompile.compat.modules import call_module
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _HAS_ROOT = "zcompile_has_root"
-_ordered_blocks: list[None] = []  # It has an item for each `oldest_graph_first` that any thread is in.
+_ordered_blocks: list[None] = []  # This list has an item for each `oldest_graph_first` context that any thread is in.
 _graph_task = torch._C._current_graph_task_id
 # `CompileContext.try_get` reads this too, but by way of an AttributeError on a thread that has never compiled.
 _dynamos_thread = torch._guards._TLS
 
 
 def never_traced(function: _Function) -> _Function:
-    """Do as `torch.compiler.disable` does, but with no wrapper, for a function that a step calls thousands of times."""
+    """Do as `torch.compiler.disable` does, but without a wrapper.
+
+    This suits a function that a step calls thousands of times.
+    """
     frames: Any = torch._C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
@@ -34,7 +37,10 @@ def never_traced(function: _Function) -> _Function:
 
 
 def traced_object(identity: int) -> Any:
-    """Return the live object with this `id`. torch 2.11 cannot pass a module to a function with a constant result."""
+    """Return the live object whose `id` is `identity`.
+
+    Traced code passes an id because torch 2.11 cannot pass a module to an `assume_constant_result` function.
+    """
     return ctypes.cast(identity, ctypes.py_object).value
 
 
@@ -91,7 +97,10 @@ def is_forced_eager() -> bool:
 
 
 def own_copy(function: Any, name: str, number: int = 0) -> Callable[..., Any]:
-    """Copy `function` with another code object, which Dynamo tells apart by its name and its first line."""
+    """Copy `function` with a new code object, so that Dynamo treats the copy as a different function.
+
+    Dynamo tells code objects apart by name and first line, so the copy gets `name` and is shifted by `number` lines.
+    """
     code = function.__code__.replace(co_name=name, co_firstlineno=function.__code__.co_firstlineno + number)
     return types.FunctionType(code, function.__globals__, name, function.__defaults__, function.__closure__)
 
@@ -147,7 +156,7 @@ def set_backend_of_trace(call: Callable[..., Any]) -> None:
 
 @torch.compiler.assume_constant_result
 def note_root_in_trace() -> bool:
-    """Traced code calls this to tell the backend that the graph holds the start of a call of a model."""
+    """Tell the backend, from traced code, that the graph being traced contains the start of a model's call."""
     vars(torch._dynamo.symbolic_convert.tls.current_tx.output)[_HAS_ROOT] = True
     return True
 
@@ -186,7 +195,7 @@ def is_module_parameter(placeholder: fx.Node) -> bool:
 
 
 def describe_graph(graph_module: fx.GraphModule) -> tuple[str, str]:
-    """Return the function that Dynamo is tracing, and the graph break that ends this graph of it, if any."""
+    """Describe the function that Dynamo is tracing, and the graph break that ends the current graph, if any."""
     code = (torch._guards.TracingContext.get_traced_code() or [describe_graph.__code__])[0]
     name = code.co_name
     # A region's code is named for its class already.
@@ -229,7 +238,10 @@ def copy_graph(graph_module: fx.GraphModule) -> fx.GraphModule:
 
 
 def for_eager(graph_module: fx.GraphModule) -> fx.GraphModule:
-    """Make Dynamo's graph fit to run eagerly. Left as it is, a checkpoint would recompute with other random numbers."""
+    """Return a version of Dynamo's graph that is safe to run eagerly.
+
+    In the unchanged graph, an activation checkpoint would recompute with different random numbers.
+    """
     inner = {name: for_eager(part) for name, part in graph_module.named_children() if isinstance(part, fx.GraphModule)}
     if not inner:
         return graph_module

@@ -17,7 +17,8 @@ from torch import nn
 PointerUse = Literal["none", "safetensors", "triton", "kernel", "comparing"]
 
 _DISABLED = torch.compiler.disable(lambda: None).__code__
-# Each key is the start of a function's full name. Code that is not listed gets an `Address`, which is no plain int.
+# Each key is a prefix of a function's qualified name. A caller that is not listed counts as "comparing", and gets an
+# `Address` (see `tensor/address.py`) instead of a plain int.
 _POINTER_USES: dict[str, PointerUse] = {
     # Given a null pointer, these parts of torch leave a tensor's memory alone.
     "torch._dynamo.": "none",
@@ -46,7 +47,7 @@ def _module_of(frame: FrameType | None) -> str:
 
 
 def use_of_pointer() -> PointerUse:
-    """Look up what the library that is asking for a tensor's address, or for its storage, does with it."""
+    """Return what the calling library does with the tensor address or storage that it is asking for."""
     for frame in _stack():
         if frame.f_code is not _DISABLED and not _module_of(frame).startswith("zcompile."):
             # Triton binds a kernel's arguments in code that it has generated, and that belongs to no module.
@@ -56,7 +57,10 @@ def use_of_pointer() -> PointerUse:
 
 
 def kernel_scope() -> dict[Any, Any] | None:
-    """Return a dict that lives as long as the running custom Function, or else Triton launch, or else module call."""
+    """Return a dict that lives as long as the call that is launching a kernel, or None if there is no such call.
+
+    That call is the running custom autograd Function, or else the Triton launch, or else the module call.
+    """
     owner = None
     for frame in _stack():
         path = frame.f_code.co_filename
@@ -70,13 +74,19 @@ def kernel_scope() -> dict[Any, Any] | None:
 
 
 def optimizer_step_frame() -> FrameType | None:
-    """Inside a step hook, return the frame that lives exactly as long as the step, also if the step raises."""
+    """Return the frame that lives exactly as long as the optimizer's step, even if the step raises.
+
+    Call this from a step hook.
+    """
     path = torch.optim.Optimizer.__init__.__code__.co_filename
     return next((f for f in _stack() if f.f_code.co_filename == path and "wrapper" in f.f_code.co_name), None)
 
 
 def is_running(frame: FrameType) -> bool:
-    """Say whether `frame` is on any thread's stack. Python refuses to clear such a frame, so this walks no stack."""
+    """Say whether `frame` is on any thread's stack, and clear the frame if it is not.
+
+    Python refuses to clear a running frame, so no stack has to be walked.
+    """
     try:
         frame.clear()
     except RuntimeError:
@@ -91,26 +101,29 @@ def first_place_outside(folders: tuple[str, ...]) -> tuple[str, int] | None:
 
 
 def outermost_backward_node() -> Any:
-    """Return the custom function whose backward this thread entered first, as a reentrant checkpoint's."""
+    """Return the node of the outermost custom Function whose backward this thread is running, or None.
+
+    A reentrant checkpoint is such a Function.
+    """
     calls = [frame for frame in _stack() if frame.f_code.co_name == "backward" and frame.f_code.co_argcount]
     contexts = [frame.f_locals.get(frame.f_code.co_varnames[0]) for frame in reversed(calls)]
     return next((ctx for ctx in contexts if isinstance(ctx, torch.autograd.function.BackwardCFunction)), None)
 
 
 def backward_roots(thread: int) -> list[Any]:
-    """Return the nodes at which the backward pass of `thread` starts. The engine does not tell its hooks."""
+    """Return the nodes at which the backward pass of `thread` starts. The engine does not pass them to hooks."""
     starts = (frame for frame in _stack(thread) if frame.f_code is torch.autograd.graph._engine_run_backward.__code__)
     outputs = next((frame.f_locals["t_outputs"] for frame in starts), ())
     return [output.grad_fn if isinstance(output, torch.Tensor) else output.node for output in outputs]
 
 
 def live_modules() -> list[nn.Module]:
-    """Return all the modules in this process that are fully built, but for those that `gc.freeze` has hidden."""
+    """Return all the modules in this process that `Module.__init__` has set up, unless `gc.freeze` has hidden them."""
     return [item for item in gc.get_objects() if issubclass(type(item), nn.Module) and "_modules" in vars(item)]
 
 
 def refuse_to_trace_grad() -> None:
-    """Inside a `grad` getter, break the graph if Dynamo is about to bake what it has read into one."""
+    """Break the graph if Dynamo is about to bake the value of a `.grad` into it. Call this from the `grad` getter."""
     if any(frame.f_code.co_name in ("dynamic_getattr", "map_sources_and_install_guards") for frame in _stack()):
         torch._dynamo.exc.unimplemented(
             gb_type="zcompile: .grad of a sharded parameter",

@@ -30,7 +30,7 @@ def present_value(size: torch.SymInt, part: Any = None) -> float:
 
 
 def without_guards() -> contextlib.AbstractContextManager[Any]:
-    """Look at symbolic sizes without making the compiled code depend on them."""
+    """Return a context in which reading symbolic sizes adds no guards to the compiled code."""
     context = torch._guards.TracingContext.try_get()
     shapes = context and context.fake_mode and context.fake_mode.shape_env
     return shapes.suppress_guards() if shapes else contextlib.nullcontext()
@@ -55,7 +55,8 @@ def inputs_without_gradients(joint: fx.Graph) -> set[fx.Node]:
 
 def force_recompute(node: fx.Node) -> None:
     node.meta["recompute"] = torch.utils.checkpoint.CheckpointPolicy.MUST_RECOMPUTE
-    # The partitioner saves a node whose user belongs to a later checkpointed region, so be the latest.
+    # The partitioner saves a node whose user belongs to a later checkpointed region, so put this node in the last
+    # possible region.
     node.meta["ac_graph_id"] = sys.maxsize
 
 
@@ -100,7 +101,8 @@ def compile_aot_eager(
 def _backward_outside_autocast() -> Any:
     """Run backward outside autocast, as eager code does.
 
-    By default, autocast also rounds the backward of float32 parts.
+    By default, AOTAutograd traces backward under the forward pass's autocast, which also rounds the backward of the
+    parts that ran in float32.
     """
     from torch._functorch import config
 
@@ -120,7 +122,10 @@ def _boxed(graph_module: fx.GraphModule) -> Callable[..., Any]:
 
 
 def compile_kernel(function: Callable[..., Any], examples: Sequence[Tensor]) -> Callable[..., Any]:
-    """Compile now, for any first dimension of 2 or more. The result involves no Dynamo, so any thread may call it."""
+    """Compile `function` now, for inputs with any first dimension of 2 or more.
+
+    The result does not involve Dynamo, so any thread may call it.
+    """
     from torch._inductor.compile_fx import compile_fx
     from torch._subclasses.fake_tensor import FakeTensorMode
     from torch.fx.experimental.proxy_tensor import make_fx
@@ -149,9 +154,10 @@ def compile_inductor(
     mode: str | None,
     keeps_results: bool,
 ) -> Callable[..., Any]:
-    """Compile with our passes after the user's own. `identity` stands for the passes in the compile cache's keys.
+    """Compile with Inductor, running our passes after the user's own.
 
-    If an operator in the graph `keeps_results` beyond it, no kernel may write its own result over one of them.
+    `identity` stands for our passes in the compile cache's keys. Set `keeps_results` if an operator keeps its results
+    after the graph has returned. No kernel then writes its result over one of its inputs.
     """
     from torch._inductor import config, list_mode_options
     from torch._inductor.compile_fx import compile_fx
@@ -169,15 +175,15 @@ def compile_inductor(
 
         def uuid(self) -> Any:
             known = [run.uuid() if isinstance(run, CustomGraphPass) else None for run in self.theirs]
-            # torch's key leaves out which saved tensors a backward graph may overwrite. Without them, a graph
-            # cached for one backward pass would be reused under retain_graph, and spoil the second.
+            # torch's key leaves out which saved tensors a backward graph may overwrite. Unless the key has their
+            # indices, a graph that overwrites them would be reused under retain_graph, and spoil the second backward.
             return None if None in known else (identity, *known, repr(get_donated_idxs()))
 
     patches = {
         **list_mode_options(mode or "default"),
         "joint_custom_post_pass": Appended(config.joint_custom_post_pass, joint_pass),
         "post_grad_custom_post_pass": Appended(config.post_grad_custom_post_pass, split_pass),
-        # A gradient is sent from where it was computed, and a retained weight is lent to the graph:
+        # A gradient is sent without being copied, and a retained weight outlives the graph. So
         # Inductor must not write into either after its last use in the graph.
         "allow_buffer_reuse": False,
         "memory_planning": False,

@@ -105,7 +105,7 @@ def replaced_call(module: nn.Module) -> Any:
     return module._compiled_call_impl
 
 
-GLOBAL_HOOK_TABLES = 2  # They come last in `ModuleTables.hooks`.
+GLOBAL_HOOK_TABLES = 2  # This many tables at the end of `ModuleTables.hooks` hold the global hooks.
 DDP_IGNORED = "_ddp_params_and_buffers_to_ignore"
 APPLY = "_apply"
 LOAD_STATE = "_load_from_state_dict"

@@ -1,4 +1,7 @@
-"""This module drives torch.distributed.checkpoint without its collectives. Imports are local, since they are slow."""
+"""This module drives torch.distributed.checkpoint without its collectives.
+
+Here a *block* is a rectangular part of a tensor. Imports are inside the functions, since they are slow.
+"""
 
 from __future__ import annotations
 
@@ -58,7 +61,7 @@ def write_items(key: str, value: LocalPart | bytes) -> list[Any]:
 
 
 def write_file(folder: Path, prefix: str, entries: Mapping[str, LocalPart | bytes]) -> dict[str, Stored]:
-    """Write one file, and sync it."""
+    """Write `entries` to one file, flush it to disk, and return where each entry is stored."""
     from torch.distributed.checkpoint import FileSystemWriter, SavePlan
     from torch.distributed.checkpoint.filesystem import _StoragePrefix
 
@@ -93,7 +96,7 @@ def pickled_metadata(index: Mapping[str, Stored]) -> bytes:
 def read_entries(
     folder: Path, index: Mapping[str, Stored], targets: Mapping[str, LocalPart | None]
 ) -> dict[str, bytes]:
-    """Fill each target, one stored chunk at a time. None asks for an entry of bytes."""
+    """Fill each target, one stored chunk at a time, and return the entries of bytes whose target is None."""
     from torch.distributed.checkpoint import FileSystemReader, LoadPlan
     from torch.distributed.checkpoint.planner_helpers import _create_read_items, create_read_items_for_chunk_list
 

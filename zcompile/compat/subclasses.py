@@ -1,6 +1,6 @@
-"""This module teaches a wrapper subclass to the parts of torch that `__torch_dispatch__` does not reach.
+"""This module makes a wrapper subclass work in the parts of torch that `__torch_dispatch__` does not reach.
 
-Each of these changes nothing for any other class.
+These patches change nothing for any other class.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn.utils import parametrize
 from torch.utils._pytree import tree_leaves
 
-# Those that only mark a region, as a checkpoint does, need no rule.
+# Higher-order operators that only mark part of a graph, as a checkpoint does, need no rule.
 _HIGHER_ORDER = ("cond", "switch", "while_loop", "map_impl", "scan", "associative_scan", "flex_attention")
 _TRITON = "triton_kernel_wrapper"
 
@@ -27,7 +27,7 @@ def add_higher_order_rule(cls: type[Tensor], rule: Callable[..., Any]) -> None:
     """Have control flow, FlexAttention and Triton launches call `rule(op, ...)` when an operand is of `cls`."""
 
     def on_fakes(op: Any, original: Callable[..., Any], mode: Any, *args: Any, **kwargs: Any) -> Any:
-        """Apply the rule even if a fake operand comes first, which gets the call and does not pass it on."""
+        """Apply the rule even if a fake operand comes first. Its mode would get the call and not pass it on."""
         return (
             rule(op, *args, **kwargs)
             if cls in map(type, tree_leaves((args, kwargs)))
@@ -45,14 +45,15 @@ def add_higher_order_rule(cls: type[Tensor], rule: Callable[..., Any]) -> None:
 def wrap_torch_functions(cls: type[Tensor]) -> None:
     """Wrap the private functions of torch that fail on `cls`."""
 
-    # `parametrize` sets a wrapper's value with `swap_tensors`, which fails on any that Dynamo has seen.
+    # `parametrize` sets a wrapper's value with `swap_tensors`, which fails on any tensor that Dynamo has seen.
     def assign(original: Callable[..., Any], dest: Tensor, src: Tensor) -> None:
         if not isinstance(dest, cls):
             original(dest, src)
         elif dest is not src:
             dest.data = src
 
-    # Dynamo looks for aliases among the operands with these two, which refuse wrappers.
+    # Dynamo looks for aliases among operands with `get_tensor_storages` and `_collect_fake_inputs`, which both refuse
+    # wrappers.
     def storages_of(original: Callable[..., Any], tensor: Any) -> Any:
         inner = tensor.__tensor_flatten__()[0] if cls in type(tensor).__mro__ else None
         return original(getattr(tensor, inner[0]) if inner else tensor)
@@ -74,7 +75,7 @@ def triton_launch_of(op: Any) -> Callable[..., Any] | None:
 
 
 def written_by_triton(graph_module: torch.fx.GraphModule) -> list[Any]:
-    """Return the traced values that a Dynamo graph's Triton launches may write to, by torch's analysis of them."""
+    """Return the traced values that a Dynamo graph's Triton launches may write to, as torch's analysis finds them."""
     graphs = [module.graph for module in graph_module.modules() if isinstance(module, torch.fx.GraphModule)]
     launch = triton_kernel_wrap.triton_kernel_wrapper_mutation
     written = []
@@ -88,9 +89,9 @@ def written_by_triton(graph_module: torch.fx.GraphModule) -> list[Any]:
 
 
 def _wrap(module: ModuleType, name: str, around: Callable[..., Any]) -> None:
-    """Replace a module's function with `around`, which gets the original first.
+    """Replace a module's function with `around`, which gets the original function as its first argument.
 
-    A torch that lacks it needs no wrapper.
+    Do nothing if this version of torch lacks the function.
     """
     if original := getattr(module, name, None):
         setattr(module, name, functools.partial(around, original))

@@ -31,7 +31,8 @@ chunk_cat = torch._chunk_cat
 # Autograd does not know its result to be a view.
 reinterpret: Callable[[Tensor, Sequence[int], Sequence[int], int], Tensor] = _guards._reinterpret_tensor
 is_profiling = torch.autograd._profiler_enabled
-engine_grad: Callable[[Tensor], Tensor | None] = Tensor.grad.__get__  # type: ignore[union-attr]  # beneath our property
+# This reads the `.grad` that the autograd engine stores, bypassing a subclass's `grad` property.
+engine_grad: Callable[[Tensor], Tensor | None] = Tensor.grad.__get__  # type: ignore[union-attr]
 
 
 def allocator(device: torch.device) -> Callable[[Sequence[int], Sequence[int], torch.dtype], Tensor]:
@@ -82,7 +83,10 @@ def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
 
 
 def shares_memory(tensor: Tensor) -> bool:
-    """Say whether any other tensor is alive on its storage. The count includes the storage's own Python object."""
+    """Say whether any other live tensor uses the storage of `tensor`.
+
+    The storage's use count includes `tensor` and the storage's own Python object.
+    """
     storage = tensor.untyped_storage()
     return torch._C._storage_Use_Count(storage._cdata) > 2  # type: ignore[attr-defined]
 
@@ -103,7 +107,8 @@ def set_geometry(wrapper: Tensor, like: Tensor) -> None:
 def become(param: Tensor, new: Tensor) -> None:
     """Give `param` the class and contents of `new`, keeping its identity, attributes, hooks and weak references.
 
-    `torch.utils.swap_tensors` does the same swap, but drops the first three and refuses the last.
+    `torch.utils.swap_tensors` does the same swap, but drops the attributes and hooks, and refuses a tensor that has
+    weak references.
     """
     hooks = param._backward_hooks
     late_hooks = param._post_accumulate_grad_hooks
@@ -136,7 +141,7 @@ def _trainable(param: Tensor) -> Iterator[bool]:
 
 
 def run_last_after_accumulation(param: Tensor, hook: Callable[[Tensor], None]) -> None:
-    """Make `hook` the last post-accumulate hook of `param`, even if that is frozen for now."""
+    """Make `hook` the last post-accumulate hook of `param`, even if `param` is frozen for now."""
     hooks = param._post_accumulate_grad_hooks or {}
     for key in [key for key, known in hooks.items() if known is hook]:
         del hooks[key]
@@ -146,7 +151,7 @@ def run_last_after_accumulation(param: Tensor, hook: Callable[[Tensor], None]) -
 
 
 def has_user_hooks(param: Tensor) -> bool:
-    """Say whether `param` has any gradient hook beside our own one."""
+    """Say whether `param` has any gradient hook besides zcompile's one post-accumulate hook."""
     return bool(param._backward_hooks) or len(param._post_accumulate_grad_hooks or ()) > 1
 
 
@@ -192,7 +197,10 @@ def is_functionalized(tensor: Tensor) -> bool:
 
 
 class plain_ops:
-    """This context frees our tensor code of the caller's autograd, autocast, inference and functorch modes."""
+    """This context runs our tensor code outside the caller's autograd, autocast, inference and functorch modes.
+
+    It also leaves the dispatch modes of selective checkpoints.
+    """
 
     _autocast: Any = None
     _functorch: Any = None

@@ -1,6 +1,6 @@
 """This module reaches into the wrapper that `torch.compile` returns, and into its Dynamo *context*.
 
-The context holds the arguments of that call.
+The context holds the arguments of the `torch.compile` call.
 """
 
 from __future__ import annotations
@@ -42,9 +42,9 @@ def asks_for_one_graph(context: Any) -> bool:
 
 
 def allow_side_effects_in_checkpoints(context: Any) -> None:
-    """Compile checkpointed code that changes Python state, as Hugging Face's layers do. They would run eagerly.
+    """Let Dynamo compile checkpointed code that changes Python state, as Hugging Face's layers do.
 
-    The change then happens once, and not again on recomputation.
+    Such code would otherwise run eagerly. Once it is compiled, the change happens once, and not again on recomputation.
     """
     context.enter_exit_hooks.append(_patcher(skip_fwd_side_effects_in_bwd_under_checkpoint=True))
 
@@ -52,16 +52,17 @@ def allow_side_effects_in_checkpoints(context: Any) -> None:
 def _patcher(**config: Any) -> Callable[[], Callable[[], None]]:
     """Return a hook that patches Dynamo's config at each call of a block.
 
-    `config.patch` would make a class each time.
+    `config.patch` is not used, because it would create a class at each call.
     """
     return torch._dynamo.config._make_closure_patcher(**config)  # type: ignore[attr-defined]
 
 
 def compile_shared(context: Any, function: Callable[..., Any], modules: int) -> Callable[..., Any]:
-    """Compile a function that many `modules` run through.
+    """Compile a function that is shared by a number of modules, given by `modules`.
 
-    By default Dynamo does not check that a module without hooks still has none, and would skip one block's own hooks.
-    Blocks that turn out to differ each get a graph, before the limit on recompiling applies.
+    By default Dynamo does not check that a module without hooks still has none, and would skip hooks that only one
+    block has, so those guards are turned on. The limit on recompiling is also raised, so that blocks that turn out to
+    differ can each get a graph.
     """
     own = object.__new__(type(context))
     limit = 2 * torch._dynamo.config.recompile_limit + modules
@@ -72,9 +73,10 @@ def compile_shared(context: Any, function: Callable[..., Any], modules: int) -> 
 
 
 def when_wrapped(wrapper: nn.Module, name: str, finish: Callable[[Any], None]) -> None:
-    """From a module registration hook: if `torch.compile` is building `wrapper`, pass it to `finish` once built.
+    """If `torch.compile` is building `wrapper`, pass the wrapper to `finish` once it is built.
 
-    The hook runs before the wrapper has its context. So this shadows `_initialize`, which torch calls next.
+    Call this from a module registration hook. That hook runs before the wrapper has its context, so this function
+    shadows `_initialize`, which torch calls next.
     """
 
     def initialize() -> None:
@@ -95,7 +97,8 @@ def compile_call(wrapper: Any) -> tuple[Any, Any, dict[str, Any]]:
 def give_wrappers_a_truth_value() -> None:
     """Give torch's wrapper a `__bool__`.
 
-    Its `__len__` raises for most models, so `reference or model` would raise too.
+    Without one, Python falls back on the wrapper's `__len__`, which raises for most models. An expression such as
+    `reference or model` would then raise too.
     """
     kind: Any = torch._dynamo.eval_frame.OptimizedModule
     if not hasattr(kind, "__bool__"):
@@ -116,7 +119,7 @@ def pass_over_compiled_autograd(applies: Callable[[], bool]) -> None:
 
 
 def stop_compiled_autograd() -> bool:
-    """End a request that is open now. The result says whether there was one."""
+    """Turn compiled autograd off if it is on now, and say whether it was on."""
     module: Any = torch._dynamo.compiled_autograd
     if not module.compiled_autograd_enabled:
         return False

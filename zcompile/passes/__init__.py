@@ -1,7 +1,8 @@
 """This package transforms FX graphs. No pass communicates, and no node's place depends on a rank's shapes or timings.
 
-- A *marker* stands where a graph reads a weight or yields a gradient. The passes replace each with collectives.
+- A *marker* stands where a graph reads a weight or yields a gradient. The passes replace markers with collectives.
 - The *token* is the result of a graph's `begin` node. Every collective writes to it, which fixes their order.
+- The *joint graph* is AOTAutograd's graph of both forward and backward, which the *partitioner* splits in two.
 - The *schedule* is the list of those collectives, which ranks compare before they run the graph.
 """
 

@@ -1,7 +1,7 @@
-"""This module moves a graph's casts to 16 bits across the wire, where that changes no value.
+"""This module sends weights and gradients in 16 bits where a graph's own casts show that no value changes.
 
-A weight that is only ever read through such a cast is cast before its all-gather. A gradient that is only a widened
-16-bit one is sent as it was computed. Under autocast, that covers the weights of all products.
+A weight that is only ever read through a cast to 16 bits is cast before its all-gather. A gradient that is computed in
+16 bits and then cast to float32 is sent in 16 bits. Under autocast, this covers the weights of all matrix products.
 """
 
 from __future__ import annotations
@@ -38,8 +38,8 @@ def _shares_one_cast(marker: fx.Node) -> bool:
 def _add_before_widening(graph: fx.Graph, marker: fx.Node) -> None:
     """Sum the gradients of a shared cast in 16 bits, as under DDP.
 
-    Eager autocast casts a weight once for all uses. Tracing casts it for each use, and so widens before summing.
-
+    Eager autocast casts a weight once for all uses. Tracing casts it for each use, and so would cast each use's
+    gradient to float32 before summing.
     """
     sums = []
     casts = []

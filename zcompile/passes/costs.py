@@ -61,7 +61,7 @@ class _Row:
 class _Sizes:
     """This class turns symbolic sizes into polynomials in the graph's inputs.
 
-    Any other factor counts at its present value.
+    Any other factor counts at its value in the call being compiled.
     """
 
     def __init__(self, graph: fx.Graph) -> None:
@@ -120,7 +120,7 @@ def _is_fused_away(node: fx.Node) -> bool:
             pending += user.users
         else:
             users.append(user)
-    # Inductor stores a value that several others read, unless it costs next to nothing to compute again.
+    # Inductor stores a value that several nodes read, unless it costs next to nothing to compute again.
     single = len(users) == 1 or len(node.all_input_nodes) <= 1
     return is_pointwise(node) and single and all(is_pointwise(user) or name_of(user) in _REDUCTIONS for user in users)
 
@@ -136,7 +136,10 @@ def _rows(graph: fx.Graph, stored: dict[fx.Node, set[fx.Node]], sizes: _Sizes) -
     arrived: dict[fx.Node, int] = {}
 
     def counts(node: fx.Node) -> bool:
-        """Say whether a node's memory counts. A backward graph frees its inputs, and the planner counts the weights."""
+        """Say whether the end of a node's life lowers the graph's live memory.
+
+        Only a backward graph frees its inputs. The planner counts unsharded weights separately.
+        """
         return backward if node.op == "placeholder" else node.target is not library.take
 
     for node in graph.nodes:
@@ -144,7 +147,7 @@ def _rows(graph: fx.Graph, stored: dict[fx.Node, set[fx.Node]], sizes: _Sizes) -
             _add(live, _bytes(node, sizes))
         if node.op != "call_function":
             continue
-        if node.target is library.reduce_scatter:  # The planner also counts gradients once they are sent.
+        if node.target is library.reduce_scatter:  # Once a gradient is sent, the planner counts its memory instead.
             for owner in filter(counts, ends.pop(node, ())):
                 _add(live, _bytes(owner, sizes), -1)
         if node.target in _EDGES:
@@ -157,7 +160,8 @@ def _rows(graph: fx.Graph, stored: dict[fx.Node, set[fx.Node]], sizes: _Sizes) -
         elif node in stored[node]:
             made = _bytes(node, sizes)
             _add(live, made)
-            if not (backward and node.target is library.product):  # The planner adds those that it does not keep.
+            # For a backward product, the planner adds the operations itself if the plan does not keep the result.
+            if not (backward and node.target is library.product):
                 _add(rows[-1].half_flops if _in_half_precision(node) else rows[-1].flops, _flops(node, sizes))
             _add(rows[-1].traffic, made, 2)
             if sizes.now(live) > sizes.now(rows[-1].memory):
@@ -188,7 +192,7 @@ def _flops(node: fx.Node, sizes: _Sizes) -> Polynomial:
         args, kwargs = fx.map_arg((node.args, node.kwargs), lambda source: source.meta["val"])
         with compat.lowering.without_guards():
             return sizes.polynomial(formula(*_ungrouped(node, args), **kwargs, out_val=node.meta["val"]))
-    # The formulas come from torch and from other libraries, and many refuse arguments that their operator takes.
+    # The formulas come from torch and from other libraries, and many refuse arguments that their operator accepts.
     except Exception:
         log.info("The formula for the operations of %s failed, so the plan omits them.", node.target, exc_info=True)
         return {}

@@ -1,4 +1,4 @@
-"""This module fixes the place of each exchange of a split sequence among a graph's other collectives."""
+"""This module fixes the place of each all-to-all of sequence parallelism among a graph's other collectives."""
 
 from __future__ import annotations
 

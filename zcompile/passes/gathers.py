@@ -71,7 +71,8 @@ def _gather(graph: fx.Graph, bucket: _Bucket) -> None:
             for source in reader.all_input_nodes:
                 if base(source) is marker:
                     reader.replace_input_with(source, _copy_views(graph, source, reader, copies))
-            # The gathered weight may be reused after the graph, and Inductor drops the model's `clone`.
+            # A graph must not return the gathered weight itself, which may be reused after the graph. Inductor drops
+            # the model's own `clone`, so add a copy here.
             if reader.op == "output":
                 for source in [source for source in reader.all_input_nodes if base(source) is weight]:
                     with graph.inserting_before(reader):
@@ -79,7 +80,7 @@ def _gather(graph: fx.Graph, bucket: _Bucket) -> None:
 
 
 def _copy_views(graph: fx.Graph, node: fx.Node, reader: fx.Node, copies: dict[fx.Node, fx.Node]) -> fx.Node:
-    """Repeat the chain of views that leads to `node`, on this gather of the weight."""
+    """Repeat the chain of views that leads from a marker to `node`, starting from the gathered weight instead."""
     if node not in copies:
         source = viewed(node)
         assert source is not None

@@ -1,7 +1,7 @@
 """This module marks where a graph reads each weight and yields each gradient, in a form that AOTAutograd can split.
 
-The graph gets two new inputs in place of its parameters: a `handle` that names them, and an `anchor` that autograd
-links to them. The markers never run: scheduling replaces them.
+The graph gets two new inputs in place of its parameters: a `handle` that names the weights, and an `anchor` that
+links the graph to them in autograd. The markers never run: scheduling replaces them.
 """
 
 from __future__ import annotations
@@ -63,7 +63,7 @@ def _parameter(
         return _Tracked.apply(anchor, handle, index, sum_dtype, size, stride, dtype)
 
 
-# An operator, not a Python function, because torch's compile cache refuses graphs that call unknown functions.
+# `parameter` is an operator, because torch's compile cache refuses graphs that call unknown Python functions.
 library.define(
     "parameter(Tensor anchor, Tensor handle, int index, int[] size, int[] stride, ScalarType dtype, "
     "ScalarType sum_dtype, bool trainable) -> Tensor"

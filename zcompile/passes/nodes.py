@@ -63,7 +63,7 @@ def is_pointwise(node: fx.Node) -> bool:
 
 
 def viewed(node: fx.Node) -> fx.Node | None:
-    """Return the node whose memory `node` shares."""
+    """Return the node that `node` is a view of, or None if `node` is not a view."""
     source = node.args[0] if node.op == "call_function" and node.args else None
     if not isinstance(source, fx.Node):
         return None

@@ -7,6 +7,8 @@ from zcompile.planning.buckets import Buckets
 
 @dataclass(frozen=True)
 class Plan:
+    """A `Plan` has the settings that are fixed when a graph is compiled. It is not the memory plan, `Decisions`."""
+
     buckets: Buckets
     fuses: bool = False  # This says whether the compiler fuses pointwise operators, whose results then take no memory.
     # This says whether the graph saves only results that are expensive to recompute. See `selective.py`.

@@ -36,9 +36,10 @@ def recompute_weights(joint: fx.Graph) -> set[fx.Node]:
 
 
 def save_what_reads(written: fx.Node, among: Container[fx.Node]) -> None:
-    """Save the results that read a `written` buffer.
+    """Make the partitioner save the results that are computed from `written`, a tensor that may be overwritten.
 
-    The partitioner could otherwise recompute them from its new value.
+    The partitioner could otherwise recompute those results from the tensor's new value. Only nodes in `among` are
+    marked.
     """
     for node in written.users:
         if node in among and isinstance(node.target, compat.tensors.OpOverload) and not node.is_impure():

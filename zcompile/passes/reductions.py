@@ -49,7 +49,7 @@ def _hoist(marker: fx.Node, position: dict[fx.Node, int], token: fx.Node) -> Non
 def _unshared(graph: fx.Graph, marker: fx.Node) -> fx.Node:
     """Return a gradient that nothing else reads, copying it if needed.
 
-    It is sent in place after its node has returned.
+    The reduction uses the gradient's own memory, and is still running after the `reduce_scatter` node has returned.
     """
     grad = marker.all_input_nodes[0]
     if base(grad).op == "call_function" and set(readers(base(grad))) == {marker}:

@@ -14,7 +14,8 @@ from zcompile.passes.plan import Plan
 def place_releases(graph: fx.Graph, plan: Plan) -> fx.Graph:
     """Insert the release nodes.
 
-    Weights last used between the same two waits share one, so that the compiler can fuse.
+    Weights that are last used between the same two waits share one release node, so that the compiler can fuse the
+    operators between those waits.
     """
     position = positions(graph)
     waits = calls(graph, library.wait)

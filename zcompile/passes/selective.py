@@ -4,8 +4,9 @@ A block saves only results that are expensive to recompute, and the plan may dro
 
 Pointwise operators and views are always computed again in the backward pass, where they fuse with their readers. So
 what is left to save is the block's input, attention's result, and the products with weights. Each of those products
-becomes a `zcompile::product` node in both graphs. At run time the backward one takes the forward one's result if the
-plan has kept that, and multiplies again if not. So a new plan needs no new graph, and no Python runs twice.
+becomes a `zcompile::product` node in both graphs. At run time the backward node takes the forward node's result if the
+plan has kept that result, and multiplies again if not. So a new plan needs no new graph, and none of the model's Python
+code runs twice.
 """
 
 from __future__ import annotations
@@ -28,7 +29,7 @@ def recompute_cheap_operators(joint: fx.Graph, from_weights: set[fx.Node]) -> No
     """Mark cheap operators for recomputation. `from_weights` are the nodes that are computed from weights alone."""
     weights = calls(joint, markers.weight)
     if not weights or any(compat.lowering.is_in_checkpoint(node) for node in joint.nodes):
-        return  # A checkpoint in the graph has decided already.
+        return  # Either there are no weights, or an activation checkpoint already decides what to recompute.
     backward: set[fx.Node] = set()
     for node in joint.nodes:
         if compat.lowering.is_tangent(node) or (node.op != "output" and backward.intersection(node.all_input_nodes)):
@@ -39,7 +40,8 @@ def recompute_cheap_operators(joint: fx.Graph, from_weights: set[fx.Node]) -> No
     constants = {
         node for node in compat.lowering.inputs_without_gradients(joint) if isinstance(node.meta.get("val"), Tensor)
     }
-    # The caller may write to these before the backward pass, unless eager autograd would have saved them too.
+    # The caller may write to the graph's results and constant inputs before the backward pass, unless eager autograd
+    # would have saved them too.
     for writable in (results | constants) - set(map(base, needed)) - from_weights:
         save_what_reads(writable, among=set(joint.nodes) - backward - from_weights)
     for number, node in enumerate(reversed(list(joint.nodes))):
@@ -56,7 +58,10 @@ def recompute_cheap_operators(joint: fx.Graph, from_weights: set[fx.Node]) -> No
 
 
 def _is_cheap(node: fx.Node) -> bool:
-    """Say whether to recompute `node`. A mask is saved, being smaller than its inputs, and so is a random result."""
+    """Say whether to recompute `node`.
+
+    A mask is saved, because it is smaller than its inputs. A random result is saved too.
+    """
     value = node.meta.get("val")
     if node.target is operator.getitem or viewed(node):
         return base(node) is not node

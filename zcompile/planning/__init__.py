@@ -2,7 +2,8 @@
 
 - A *trace* is one recorded training step, as a list of events. A *plan* is the `Decisions` made from it: each
   weight's `ReshardPolicy`, which reductions are deferred, the prefetch depth, and each block's `Activations`.
-- The *prefetch depth* is how many buckets may be in flight each way. The *window* is that depth in bytes.
+- The *prefetch depth* is how many buckets of gathers, and how many of reductions, may be in flight.
+  The *window* is that depth in bytes.
 - The *reuse distance* is how many bytes of other weights may come between two uses that share one gather.
 - The *floor* is the plan that needs least memory.
 

@@ -10,11 +10,12 @@ from typing import NamedTuple
 
 from zcompile.planning.trace import Activations, BlockCall, Event, HardwareProfile, Trace
 
-Upgrade = tuple[int, Activations]  # An upgrade is a block, and a mode that takes more memory than its previous one.
+# An upgrade is a block and a new mode for it, which takes more memory than the block's previous mode.
+Upgrade = tuple[int, Activations]
 
 
 class _Span(NamedTuple):
-    """A `_Span` is one call of a block. Its fields are indices of events."""
+    """A `_Span` is one call of a block. Its fields other than `call` are indices of events."""
 
     call: BlockCall
     start: int
@@ -40,7 +41,7 @@ def with_activations(trace: Trace, modes: Mapping[int, Activations] | None) -> T
         mode = call.mode if modes is None else call.under(modes)
         saved = call.saved_under(mode) - call.saved_under(call.mode)
         inputs = call.input * ((call.mode is Activations.OFFLOAD) - (mode is Activations.OFFLOAD))
-        if span.resumed is None:  # Nothing says when its result was dropped.
+        if span.resumed is None:  # The call has no backward pass, so the trace does not say when its memory is freed.
             changes[span.stop] += max(saved + inputs, 0)
             continue
         changes[span.stop] += saved + inputs
@@ -68,9 +69,12 @@ def with_activations(trace: Trace, modes: Mapping[int, Activations] | None) -> T
 def upgrades(trace: Trace, hardware: HardwareProfile) -> list[Upgrade]:
     """Return the ways to spend memory on activations, best first.
 
-    No block keeps its activations while another is offloaded, since an input is much smaller. No block keeps its matrix
-    products while another is fully recomputed, since they take most of its memory and less of its time. Upgrades are
-    ranked by time saved for each byte. Among equals, later blocks come first, since their activations are freed sooner.
+    First, offloaded inputs stay on the device, since an input is much smaller than a block's activations. Next, blocks
+    keep all but their matrix products, since the products take most of a block's memory and a smaller share of its
+    time. Last, blocks keep everything.
+
+    Within the last two groups, blocks are ranked by time saved for each byte. Among equals, later blocks come first,
+    since their activations are freed sooner.
     """
     seconds = defaultdict[int, float](float)
     nbytes = defaultdict[int, int](int)
@@ -99,7 +103,8 @@ def _spans(events: list[Event]) -> list[_Span]:
     before = dict(zip(resumed[1:], resumed))
     spans = []
     for call, (start, *rest) in points.items():
-        if rest and not events[start].backward:  # The call neither raised, nor ran in the previous step.
+        # Skip a call that raised, or whose forward pass ran in the previous step.
+        if rest and not events[start].backward:
             back = rest[1] if len(rest) > 1 else None
             early = before.get(back or 0, 0)
             spans.append(_Span(call, start, rest[0], back, early if early > rest[0] else back or 0))

@@ -17,17 +17,18 @@ _MAX_BLOCK_BYTES = 2**30
 class Buckets(NamedTuple):
     nbytes: int
     gradient_bytes: int  # A compiled graph sends its gradients once it has this many bytes of them.
-    prefetch_depth: int  # At least this many buckets are in flight besides the one in use.
+    prefetch_depth: int  # A plan allows at least this many buckets in flight besides the one in use.
     reuse_distance: int  # A weight stays gathered for a later use that is at most this many bytes away.
 
 
 class Cutter:
-    """This class cuts a stream of tensors into buckets, given one size at a time.
+    """A `Cutter` cuts a stream of tensors into buckets, given one size at a time.
 
-    Everything that makes buckets asks it.
+    All code that makes buckets uses a `Cutter`.
 
-    A bucket ends once it has `nbytes`; or, if it is `capped`, before the tensor that would take it past them. With
-    `riders`, small tensors ride along with their neighbours, so that a bias or a norm never starts a bucket.
+    A bucket ends once it holds `nbytes`. If `capped` is set, it ends instead before the tensor that would take it past
+    `nbytes`. With `riders`, small tensors join their neighbours' bucket, so that a bias or a norm's weight does not get
+    a bucket to itself.
     """
 
     def __init__(self, nbytes: int, capped: bool = False, riders: bool = False) -> None:
@@ -43,7 +44,7 @@ class Cutter:
     def add(self, nbytes: int, apart: bool = False) -> bool:
         """Add a tensor, and say whether it starts a new bucket.
 
-        It always does if it must be `apart` from those before it.
+        If `apart` is set, the tensor always starts a new bucket.
         """
         filled = self.filled
         if filled is None or apart:
@@ -69,9 +70,12 @@ def cut(items: Sequence[_Item], sizes: Sequence[int], nbytes: int) -> list[list[
 def choose_buckets(
     model_bytes: int, block_bytes: int, hardware: HardwareProfile, limit: int | None, launches: bool
 ) -> Buckets:
-    """Choose the bucket sizes. If each collective `launches` a kernel, a bucket is one block, and fewer are in flight.
+    """Choose the bucket sizes, the least prefetch depth and the reuse distance.
 
-    The reuse distance covers a block, so that its recomputation and its backward pass share a gather.
+    `launches` says that each collective costs a kernel launch. A bucket then grows to the size of a block, up to a cap,
+    and fewer buckets are in flight.
+
+    The reuse distance covers a block, so that the block's recomputation and its backward pass share a gather.
     """
     nbytes = bucket_bytes(model_bytes, hardware, limit)
     depth = least_depth(launches)
@@ -87,7 +91,7 @@ def least_depth(launches: bool) -> int:
 def bucket_bytes(model_bytes: int, hardware: HardwareProfile, limit: int | None) -> int:
     """Return a bucket size: a small part of the model, or more if the link's latency needs it and the budget allows.
 
-    The link's figure is rounded far, because a new bucket size means compiling again.
+    The size that the link needs is rounded to a power of 4, because a new bucket size means compiling again.
     """
     efficient = 4 ** round(math.log(max(1, 8 * hardware.latency * hardware.bandwidth), 4))
     affordable = 4 ** int(math.log(max((limit or 0) / 800, 1), 4))

@@ -20,7 +20,7 @@ _DEPTHS = (1, 2, 4, 8)  # These are multiples of the least prefetch depth.
 
 
 class _Offer(NamedTuple):
-    """An `_Offer` trades memory over some stretches of the step for one transfer less in each stretch."""
+    """An `_Offer` is a chance to spend `nbytes` over some stretches of the step, and save one transfer in each."""
 
     weight: int
     keep: ReshardPolicy | None  # None means that the offer is to defer the weight's gradient.
@@ -44,8 +44,9 @@ def smallest_budget(trace: Trace, hardware: HardwareProfile) -> int:
 def choose(trace: Trace, hardware: HardwareProfile, limit: int) -> Decisions:
     """Return the fastest plan found within `limit`, or the floor if none fits.
 
-    Keeping a weight saves time only if its gather is exposed. So blocks take all the memory that they can, and then
-    less and less of it, for as long as the weights might make better use of that.
+    Retaining a weight saves time only if compute would wait for its gather. So the search first gives the blocks'
+    activations all the memory that they can take. It then moves memory from activations to weights in steps, for as
+    long as compute still waits for transfers and the predicted step gets faster.
     """
     # Planning for a slower link leaves room for the jitter of a real one.
     hardware = dataclasses.replace(hardware, bandwidth=hardware.bandwidth * 0.75)
@@ -73,7 +74,8 @@ def choose(trace: Trace, hardware: HardwareProfile, limit: int) -> Decisions:
 def _choose_for_weights(simulation: Simulation, room: int) -> tuple[Decisions, Timeline | None]:
     """Choose which weights to retain and which gradients to defer.
 
-    Deferring saves a reduction, but the device must add to the unsharded gradient. On a fast link that takes longer.
+    Deferring saves a reduction, but the device must add to the unsharded gradient. On a fast link, the addition
+    takes longer than the reduction.
     """
     offers = _offers(simulation)
     best, fastest = _choose_depth(simulation, offers, room)
@@ -135,7 +137,7 @@ def _fill(simulation: Simulation, offers: list[_Offer], prefetch_depth: int, roo
     if simulation.run(everything).peak <= room:
         return everything
     base = torch.tensor(simulation.run(floor(simulation.trace, prefetch_depth)).memory, device="cpu")
-    # Keeping weights moves the other gathers, so the true peak can differ from the sum of the offers.
+    # Retaining weights moves the other gathers, so the true peak can differ from the sum of the offers.
     allowed = room
     for _ in range(4):
         decisions = _take_greedily(floor(simulation.trace, prefetch_depth), offers, allowed - base)

@@ -19,7 +19,7 @@ from zcompile.planning.simulate import Simulation
 from zcompile.planning.trace import Activations, Decisions, Event, HardwareProfile, Trace
 
 _FULL = torch.float32.itemsize
-# In copies of the trained weights: the state, and the temporaries of a step.
+# Each pair is the size of the optimizer's state and of its step's temporaries, in copies of the trained weights.
 OPTIMIZERS = {
     "adamw": (2, 1),
     "adamw-fused": (2, 0),
@@ -29,7 +29,8 @@ OPTIMIZERS = {
     "sgd-momentum": (1, 0),
     "sgd": (0, 0),
 }
-# Bytes for each element: half a byte, and for every 64 a scale, of 4 bytes or quantized in its turn.
+# These are bytes for each element: half a byte, plus a scale for every 64 elements. The scale takes 4 bytes, or is
+# itself quantized.
 QUANTIZED = {"4bit": 1 / 2 + 4 / 64, "4bit-double": 1 / 2 + (1 + 4 / 256) / 64}
 _MODES = {
     "keep": (Activations.KEEP, Activations.KEEP),
@@ -69,7 +70,7 @@ class Job:
 
 
 class Recording(NamedTuple):
-    """A `Recording` is one step with no optimizer, of a model that is all in the job's dtype."""
+    """A `Recording` is one step, with no optimizer, of a model whose weights all have the job's dtype."""
 
     trace: Trace
     resident: int  # These bytes were live before the step, so each event's figure includes them.
@@ -175,7 +176,7 @@ def longest_sequence(job: Job, memory: int, predict: Predict, most: int) -> int:
         long = min(8 * long, most)
     while long - short > (close := max(short // 50, 1)):
         guess = short + (long - short) * -excess(short) // (excess(long) - excess(short))
-        # Staying clear of both ends closes the gap from both sides.
+        # Keeping the guess away from both ends makes the interval shrink from both sides.
         clear = max(min(close, (long - short) // 2), (long - short) // 16)
         guess = min(max(guess, short + clear), long - clear)
         short, long = (guess, long) if excess(guess) <= 0 else (short, guess)
@@ -183,9 +184,10 @@ def longest_sequence(job: Job, memory: int, predict: Predict, most: int) -> int:
 
 
 def cheapest_options(job: Job, memory: int, predict: Callable[[Job], Prediction | None]) -> Job | None:
-    """Add options in order of the time that they cost until the job fits, and then drop those that it does not need.
+    """Return the job with the cheapest options that make it fit in `memory`, or None if no options do.
 
-    `predict` gives None for options that the model cannot have.
+    Options are added in order of the time that they cost until the job fits, and then any that the job does not need
+    are dropped. `predict` returns None for options that the model does not support.
     """
 
     def fits(changes: dict[str, object]) -> bool:

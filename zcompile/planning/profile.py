@@ -1,6 +1,7 @@
-"""This module encodes a compiled graph's costs as text, which fits in its code and so in torch's compile cache.
+"""This module encodes a compiled graph's costs as text, its *profile*.
 
-Each figure is a polynomial in the graph's dynamic sizes.
+Text can be stored in the graph's code, and so in torch's compile cache. Each figure is a polynomial in the graph's
+dynamic sizes.
 """
 
 from __future__ import annotations
@@ -15,12 +16,12 @@ Polynomial = dict[tuple[int, ...], float]  # This maps a product of sizes, given
 
 
 class Cost(NamedTuple):
-    """A `Cost` covers a graph from its start, or from one of its waits or reductions, up to the next."""
+    """A `Cost` covers a graph from its start, a wait or a reduction, up to the next wait or reduction."""
 
     memory: int  # This is the peak of live memory, less what was live when the graph began.
     flops: float
     half_flops: float  # These are operations in 16 bits or fewer, which `flops` leaves out.
-    traffic: float
+    traffic: float  # This many bytes of device memory are read and written.
     span: int  # For a wait, this many more waits and reductions come before its weights are released.
 
 
@@ -33,7 +34,7 @@ def format_profile(rows: Sequence[tuple[Sequence[Polynomial], int]]) -> str:
     return json.dumps([products, table], separators=(",", ":"))
 
 
-# Equal blocks ask in turn for the same sizes. With shapes that keep changing, a larger cache would only fill up.
+# Equal blocks evaluate the same sizes one after another. If shapes keep changing, a larger cache would only fill up.
 @functools.lru_cache(maxsize=64)
 def evaluate(profile: str, sizes: tuple[int, ...]) -> tuple[Cost, ...]:
     products, table = json.loads(profile)

@@ -11,9 +11,10 @@ import torch
 
 
 def window_bytes(depth: int, bucket_bytes: int, eager: bool = False) -> int:
-    """Return the prefetch window. A gather starts once fewer bytes lie between the weights in use and its weights.
+    """Return the size of the prefetch window in bytes.
 
-    The eager path holds each module's weights until the next module is done too, which takes up a bucket of the depth.
+    A gather starts once fewer than this many bytes lie between the weights in use and the gather's own weights. The
+    eager path holds each module's weights until the next module is done too, which takes up one bucket of the depth.
     """
     return (depth - eager) * bucket_bytes
 
@@ -21,15 +22,15 @@ def window_bytes(depth: int, bucket_bytes: int, eager: bool = False) -> int:
 def window_cost(nbytes: int, bucket_bytes: int) -> int:
     """Return a bucket's share of the window.
 
-    An oversized bucket counts as one, so that the link does not idle behind it.
+    An oversized bucket counts as a bucket of the normal size, so that the link does not idle behind it.
     """
     return min(nbytes, bucket_bytes)
 
 
 def gather_starts(costs: Sequence[int], window: int) -> list[int]:
-    """Return, for each gather in order of use, how many earlier gathers must have come into use before it starts.
+    """Return, for each gather in order of use, how many gathers must have come into use before it starts.
 
-    With no window at all, that is one more than there are before it: it starts only when it is itself needed.
+    With a window of 0, the count includes the gather itself, which then starts only when it is needed.
     """
     starts: list[int] = []
     used = between = 0

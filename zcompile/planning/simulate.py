@@ -72,7 +72,7 @@ class Simulation:
     def retained(self, weight: int, keep: ReshardPolicy) -> Iterator[Stretch]:
         """Yield the stretches between uses in which the policy retains an unsharded weight.
 
-        A frozen one is never written.
+        A frozen weight is never written, so it can stay retained from one step to the next.
         """
         events = self.trace.events
         uses = self.uses[weight]
@@ -142,8 +142,6 @@ class Simulation:
         """Yield, for each use, the event at which its gather may start and whether it opens a bucket.
 
         A graph's uses are already buckets. The eager path forms buckets from the uses of single modules.
-
-        A graph's uses are buckets already. The eager path cuts its own, from the uses of single modules.
         """
         size = self.trace.bucket_bytes
         events = self.trace.events
@@ -157,7 +155,10 @@ class Simulation:
             yield uses[start - 1] if start else 0, cutter.add(sizes[number], apart)
 
     def _near(self, before: int, use: int, decisions: Decisions) -> bool:
-        """Say whether a weight stays in the prefetch window between two uses. The weights between them count twice."""
+        """Say whether a weight stays gathered between two uses, because they are close together.
+
+        The distance is halved, on the assumption that each weight between the two uses is counted twice.
+        """
         first = self.trace.events[before]
         second = self.trace.events[use]
         starts = (event.kind == "start" for event in map(self.trace.events.__getitem__, range(before, use)))
@@ -185,7 +186,7 @@ class Simulation:
                 size = trace.sizes[weight]
                 if weight in deferring:  # The new gradient is read, and the deferred one is read and written.
                     additions[index] += size.reduced + 2 * size.accumulated
-                elif weight in deferred and size.reduced < size.accumulated:  # It is widened.
+                elif weight in deferred and size.reduced < size.accumulated:  # The gradient is cast to a wider dtype.
                     additions[index] += size.reduced + size.accumulated
                 if weight not in deferred:
                     nbytes += max(size.reduced, size.reduced_after_deferring * (weight in deferring))

@@ -1,4 +1,7 @@
-"""This module defines the planner's inputs and its decisions."""
+"""This module defines the planner's inputs and its decisions.
+
+A field named `traffic` counts the bytes of device memory that compute reads and writes.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +10,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-MIN_PREFETCH_DEPTH = 3  # This many buckets are in flight, unless they are as large as blocks.
+# This is the least prefetch depth. `buckets.least_depth` makes it one less where buckets are as large as blocks.
+MIN_PREFETCH_DEPTH = 3
 Kind = Literal["use", "gradient", "start", "block", "update"]
 
 
@@ -36,7 +40,7 @@ class ReshardPolicy(enum.IntEnum):
     ON_WRITE = 2
 
     def keeps(self, backward: bool) -> bool:
-        """Say whether the copy outlasts a use in the forward pass, or in the `backward` pass."""
+        """Say whether the copy outlasts a use. `backward` says whether that use is in the backward pass."""
         return self > backward
 
 
@@ -91,11 +95,12 @@ class Sizes:
 
     name: str
     gathered: int  # This is the unsharded weight, or 0 if it is read in place.
-    reduced: int
+    reduced: int  # This is the unsharded gradient as it is sent.
     accumulated: int  # This is the unsharded gradient while it is deferred.
     local_grad: int  # This is the local shard of the gradient.
     stage: int = 3
-    frugal: bool = False  # This is set if the weight's model asks for no more memory than its stage needs.
+    # This is set if the weight's model has the budget "min", and so takes only what its stage needs.
+    frugal: bool = False
     offloaded: bool = False  # This is set if the gradient's shard leaves the device once it is summed.
     copied: int = 0  # This is the buffer that the gradient is packed into, if it cannot be sent in place.
     landing: int = 0  # This is the receive buffer that the transport needs besides the sum.
@@ -124,12 +129,13 @@ class Event:
     graph: GraphInfo | None = None  # This is None on the eager path.
     half_flops: float = 0.0  # These are operations in 16 bits or fewer, which `flops` leaves out.
     call: BlockCall | None = None
-    # This marks part of a recomputation. Those are not recorded, so a step has the same events under any plan.
+    # This marks part of a recomputation. Recomputations are not recorded, so a step has the same recorded events under
+    # any plan.
     repeated: bool = False
-    # These say how large the event's work was, so that a later step can tell whether its own is any larger.
+    # The next fields say how large the event's work was, so that a later step can tell whether its work is larger.
     size: int = 0  # This is the size in bytes of an eager operator's largest result, or of a graph's live memory.
-    length: int = 0  # This is the longest second-last dimension of those results, which is the sequence length.
-    trains: bool = False  # An eager operator read a weight that needs a gradient.
+    length: int = 0  # This is the longest second-last dimension of the event's results, taken as the sequence length.
+    trains: bool = False  # This is set if an eager operator read a weight that needs a gradient.
 
 
 @dataclass
@@ -141,7 +147,7 @@ class Trace:
     bucket_bytes: int
     reuse_distance: int  # A weight stays gathered for a later use that is at most this many bytes away.
     reserve: int = 0  # This memory is live throughout, and no event's figure includes it.
-    prefetch_depth: int = MIN_PREFETCH_DEPTH  # At least this many buckets are in flight.
+    prefetch_depth: int = MIN_PREFETCH_DEPTH  # This is the least prefetch depth that a plan may choose.
 
 
 def signature(events: list[Event]) -> int:
@@ -154,5 +160,5 @@ class Decisions:
     prefetch_depth: int = MIN_PREFETCH_DEPTH  # This many buckets of gathers are in flight, and as many of reductions.
     reshard: dict[int, ReshardPolicy] = field(default_factory=dict)
     defer_reduce: set[int] = field(default_factory=set)
-    # This is keyed by block. Any other block takes its least memory.
+    # This is keyed by block. A block that is not listed takes the mode that needs least memory.
     activations: dict[int, Activations] = field(default_factory=dict)
