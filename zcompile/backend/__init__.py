@@ -5,8 +5,8 @@ A compiled graph never sees a parameter. It takes two inputs in their place:
 - The *handle* is a tensor that names the parameters of one call.
 - The *anchor* is a scalar that autograd links to them.
 
-So a graph is the same on every rank and for every equal block. A *region* is a module that is compiled by itself, for
-that reason. Compiling never communicates, and a graph that cannot be scheduled runs eagerly.
+So a graph is the same on every rank and for every equal block. A *region* is a module that is compiled separately, so
+that equal blocks share one graph. Compiling never communicates, and a graph that cannot be scheduled runs eagerly.
 
 Importing this package registers the backend.
 """

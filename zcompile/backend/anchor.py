@@ -12,9 +12,9 @@ from zcompile.tensor.extension import wrap_like
 
 
 class Anchor(torch.autograd.Function):
-    """This function's result is an input of the graph.
+    """This autograd function makes the anchor, a scalar input of a compiled graph, from the graph's parameters.
 
-    The executor puts into `handed` the gradients that autograd must see.
+    The executor puts the gradients that autograd must see into `ctx.handed`, and `backward` returns them.
     """
 
     @staticmethod

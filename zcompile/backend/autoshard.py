@@ -25,7 +25,7 @@ def install() -> None:
 def _shard_without_compiling(target: Any, options: dict[str, Any]) -> Any:
     """Shard a model whose `torch.compile` is switched off, by `disable=True` or TORCHDYNAMO_DISABLE.
 
-    It then runs eagerly.
+    The model then runs eagerly.
     """
     owner = getattr(target, "__self__", None)  # `Module.compile` passes a method.
     if isinstance(target, nn.Module):
@@ -39,7 +39,10 @@ def _shard_without_compiling(target: Any, options: dict[str, Any]) -> Any:
 
 
 def _shard_on_compile(wrapper: nn.Module, name: str, module: nn.Module | None) -> None:
-    """`torch.compile` registers the model as a child of its wrapper, and so calls this hook."""
+    """Shard `module` if it is being wrapped by `torch.compile` with this backend.
+
+    `torch.compile` registers the model as a child of its wrapper, and so calls this module registration hook.
+    """
     if not compiler.is_compiling() and module is not None:
         compat.wrapper.when_wrapped(wrapper, name, functools.partial(_shard_wrapped, module))
 
@@ -56,7 +59,7 @@ def _shard_wrapped(module: nn.Module, wrapper: Any) -> None:
     ddp.add_attributes(wrapper, module)
     if model is None:
         return
-    # A graph with no weights, such as the loss's, could not find out the model's compiler.
+    # Put the model's compiler into the options, since a graph with no weights, such as the loss's, cannot look it up.
     arguments["options"] = {"compiler": model.options.compiler} | options
     if arguments["options"]["compiler"] is None:
         wrapper.forward = module.__call__

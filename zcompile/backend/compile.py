@@ -36,8 +36,9 @@ from zcompile.tensor.extension import extension_of, inner_of
 from zcompile.tensor.subclass import ShardedTensor, weight_of
 from zcompile.transforms import products
 
-# torch's cache key covers Dynamo's graph. These files decide what becomes of it: they hold the passes and all that
-# those import, the operators with their fake kernels and derivatives, and the rules for tracing sharded tensors.
+# torch's cache key covers only Dynamo's graph, so a digest of these files is added to it. They decide what the graph is
+# compiled to: they hold the passes and their imports, the operators with their fake kernels and derivatives, and the
+# rules for tracing sharded tensors.
 _SHAPES_GRAPHS = (
     "backend/*.py", "passes/*.py", "ops/*.py", "compat/*.py", "planning/*.py", "tensor/*.py", "transforms/*.py",
     "parallel/**/*.py", "runtime/executor.py", "options.py",
@@ -58,7 +59,7 @@ def zero3(
         if name == "inductor" and weights:
             compat.checks.require_toolchain(weights[0].comm.device)
     except (ShardingError, ValueError) as error:
-        # If the backend itself raised, Dynamo could be set to suppress the error.
+        # Raise when the graph is called, since Dynamo can be set to suppress an error from the backend.
         return functools.partial(_raise, error)
     return compile_graph(graph_module, inputs, name, mode)
 
@@ -66,9 +67,9 @@ def zero3(
 def compile_graph(
     graph_module: fx.GraphModule, inputs: Sequence[Any], name: str | None, mode: str | None
 ) -> Callable[..., Any]:
-    """Compile a graph with the compiler `name`.
+    """Compile a graph with the compiler `name`, or leave it uncompiled if `name` is None.
 
-    A graph that cannot be scheduled runs eagerly, which is always right.
+    A graph that cannot be scheduled runs eagerly, which is always correct.
     """
     if compat.dynamo.take_root_in_trace():
         one_of_each = {weight.model: place for place, value in enumerate(inputs) if (weight := weight_of(value))}
@@ -120,7 +121,7 @@ def compile_graph(
 def _after_buffers(compiled: Callable[..., Any], places: list[int], *args: Any) -> Any:
     """Sync buffers, and then run a graph that holds the start of a model's call.
 
-    `places` has a weight of each model.
+    `places` has the position in `args` of one weight of each model.
     """
     for place in places:
         if weight := weight_of(args[place]):
@@ -187,7 +188,8 @@ def _run(
             results = compiled(anchor, handle, *inputs)
     except Exception as error:
         runtime.recorder.after_graph(())
-        runtime.meetings.note_exception(type(error).__name__)  # Ending the pass may wait for ranks that wait for this.
+        # Report the exception first, since `end_pass` may wait for ranks that are waiting for this rank.
+        runtime.meetings.note_exception(type(error).__name__)
         if not runtime.off_training_thread:
             runtime.agreement.end_pass()
         raise
@@ -196,9 +198,10 @@ def _run(
 
 
 def _is_inside_a_leaf(weights: list[ShardedParam]) -> bool:
-    """Say whether a graph uses only part of a leaf module, such as one expert. It then runs eagerly.
+    """Say whether a graph lies inside a leaf module, as the graph of one expert does. Such a graph runs eagerly.
 
-    Ranks run such graphs on different experts, or different numbers of times. The eager path moves the leaf once.
+    That is so if the graph uses a leaf's weights, unless it uses all of them and a weight outside any leaf too. Ranks
+    run such graphs on different experts, or different numbers of times, whereas the eager path gathers the leaf once.
     """
     leaves = {weight.group for weight in weights if weight.group.leaf}
     return bool(leaves) and not {weight for group in leaves for weight in group.weights} < set(weights)
@@ -239,7 +242,10 @@ def compiler_name(options: dict[str, Any], weights: list[ShardedParam], mode: st
 
 
 def _refuse_unsharded(placeholders: list[fx.Node], inputs: Sequence[Any]) -> None:
-    """Refuse a module's trainable parameter that is not sharded. One outside a module may be PEFT's temporary."""
+    """Refuse a module's trainable parameter that is not sharded.
+
+    A parameter outside any module is allowed, since PEFT makes such parameters as temporaries.
+    """
     for node, value in zip(placeholders, inputs):
         is_unsharded = isinstance(value, nn.Parameter) and value.requires_grad and not weight_of(value)
         if is_unsharded and compat.dynamo.is_module_parameter(node):

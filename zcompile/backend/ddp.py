@@ -29,7 +29,10 @@ def add_attributes(wrapper: nn.Module, model: nn.Module) -> None:
 
 
 class _FollowFlag:
-    """This pre-hook keeps the model in a `no_sync` block from a call with the flag off until a call with it on."""
+    """This pre-hook makes the model follow `require_backward_grad_sync`.
+
+    A call with the flag off enters a `no_sync` block, and the model stays in that block until a call with the flag on.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model

@@ -1,4 +1,7 @@
-"""This module tells the user when code that was to be compiled runs eagerly, and why. The result is the same."""
+"""This module tells the user when code that was to be compiled runs eagerly, and why.
+
+Running eagerly does not change what the code computes.
+"""
 
 from __future__ import annotations
 
@@ -29,7 +32,10 @@ def run(name: str, reason: str, function: Callable[..., Any], /, *args: Any, **k
 
 
 def watched(name: str, compiled: Callable[..., Any]) -> Callable[..., Any]:
-    """Wrap `compiled`, to log a line if its first call runs no graph. Dynamo itself falls back in silence."""
+    """Wrap `compiled`, to log a line if its first call runs no graph with weights.
+
+    Dynamo logs nothing when it falls back to eager code.
+    """
     is_first_call = True
 
     @functools.wraps(compiled)

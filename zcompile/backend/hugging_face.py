@@ -1,7 +1,7 @@
 """This module adapts regions to Hugging Face models, which it recognizes by their attributes.
 
-Each layer has its own place in a KV cache, so a block that is given one would have its own graph. Such a block runs
-eagerly, and training makes no cache unless the caller asks for one.
+Each layer has its own index in a KV cache, so each block that is given a cache would need a separate graph. Such a
+block runs eagerly instead. To keep training compiled, a model makes no cache there unless the caller asks for one.
 """
 
 from __future__ import annotations
@@ -32,7 +32,10 @@ def unless_cached(compiled: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def calls(root: nn.Module, regions: Collection[nn.Module], compile: Any) -> dict[nn.Module, Callable[..., Any]]:
-    """Return a call for each Hugging Face model in `root`, which makes no KV cache by default and compiles the loss."""
+    """Return a replacement for the call of each Hugging Face model in `root`.
+
+    The replacement compiles the model's loss function, and makes no KV cache by default while gradients are enabled.
+    """
     found: dict[nn.Module, Callable[..., Any]] = {}
     for module in root.modules():
         if module in regions or not kv_cache.is_library_model(module) or compat.dynamo.is_compiled(module):
@@ -54,7 +57,7 @@ def _without_default_cache(names: list[str], call: Callable[..., Any], model: An
 
 
 def _with_compiled_loss(compile: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Call the model with its loss function compiled. Run eagerly, that holds several float32 copies of the logits."""
+    """Call the model with its loss function compiled. An eager loss holds several float32 copies of the logits."""
     if "_loss_function" in vars(model) or not getattr(model, "loss_type", None):
         return compat.modules.call_module(model, *args, **kwargs)
     vars(model)["_loss_function"] = compile(model.loss_function, 1)

@@ -1,8 +1,9 @@
 """This module runs a compiled model as plain Python around its compiled regions.
 
-A region is compiled only when it is called through the wrapper that `torch.compile` returned, so the model itself stays
-eager. A checkpoint's recomputation comes later, from the backward pass, and must run as its forward pass did: compiled
-code draws other random numbers, and saves other tensors.
+The *wrapper* is the module that `torch.compile` returned. A region runs compiled only within a call of the wrapper, so
+calling the model itself stays eager. The exception is an activation checkpoint's recomputation, which comes later, from
+the backward pass. It must run compiled if its forward pass did, and eagerly if not, because compiled code draws
+different random numbers and saves different tensors.
 """
 
 from __future__ import annotations
@@ -31,7 +32,7 @@ Compile = Callable[..., Callable[..., Any]]
 class _Call:
     """This is one call of a wrapper."""
 
-    entries: dict[_Entry, Callable[..., Any]]  # It says how to call each module that the wrapper changes.
+    entries: dict[_Entry, Callable[..., Any]]  # It maps a module's entry to the function to run in place of the module.
     kept_eager: set[_Entry] = field(default_factory=set)
     forked: bool = False
 
@@ -41,12 +42,13 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
-# For each call: the autograd nodes that it made, by number, and the regions that the user kept from compiling.
+# For each recent call of a wrapper, this holds the sequence numbers of the autograd nodes that the call made, and the
+# regions that the user forced to run eagerly.
 _spans: deque[tuple[range, tuple[_Entry, ...]]] = deque(maxlen=4096)
 
 
 class _Entry:
-    """This class stands in for a module's call."""
+    """This class replaces a module's call, and decides each time whether the module runs compiled or eagerly."""
 
     def __init__(self, module: nn.Module) -> None:
         self._module = weakref.ref(module)
@@ -80,7 +82,11 @@ class _Entry:
 
 
 def split(root: nn.Module, compile: Compile, one_graph: Callable[..., Any]) -> Callable[..., Any]:
-    """Return the wrapper's `forward`. `compile` has the user's arguments, and `one_graph` compiles all of `root`."""
+    """Return the wrapper's `forward`, which runs `root` with each region compiled separately.
+
+    `compile` compiles a function with the user's arguments to `torch.compile`. `one_graph` runs all of `root` compiled
+    as a whole, and is used if `root` has no regions or a region turns out to be forked (see `is_forked`).
+    """
     regions = find_regions(root)
     if not regions:
         return one_graph
@@ -124,9 +130,10 @@ def _with_activations(compiled: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def is_forked(graph_module: fx.GraphModule) -> bool:
-    """Say whether this is a region's graph, and has several results, of which the model might use only some.
+    """Say whether the graph is *forked*: it is a region's graph, and returns several floating-point tensors.
 
-    A compiled backward pass would take zeros for the others. That gives an unused weight a gradient, and can give NaN.
+    The model might use only some of those results, and a compiled backward pass would take zeros as the gradients of
+    the rest. That gives an unused weight a gradient, and can give NaN.
     """
     results = map(compat.dynamo.traced_value, graph_module.graph.output_node().all_input_nodes)
     floats = [result for result in results if isinstance(result, Tensor) and result.is_floating_point()]
@@ -152,7 +159,7 @@ def _entry_of(module: nn.Module) -> _Entry:
 def _frame(kind: Any) -> Callable[..., Any]:
     """Return a function with its own code object for this kind of region.
 
-    Dynamo keeps graphs, their limit and what it has learned of shapes for each code object.
+    Dynamo keeps its graphs, its count of recompilations and its record of dynamic shapes for each code object.
     """
     return compat.dynamo.own_copy(
         compat.modules.call_module, kind[0][0].rpartition(".")[2], _frame.cache_info().currsize

@@ -1,4 +1,7 @@
-"""This module makes the parts of a wrapper weight the inputs of a graph, which then rebuilds the wrapper."""
+"""This module replaces each wrapper weight among a graph's inputs with the weight's parts.
+
+The graph then rebuilds the wrapper from those parts. `tensor/packed.py` defines wrapper weights and parts.
+"""
 
 from __future__ import annotations
 

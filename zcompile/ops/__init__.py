@@ -1,1 +1,4 @@
-"""This package knows operators: the schemas of our own, and the traits of torch's. It needs none of our tensors."""
+"""This package describes operators: the schemas of zcompile's operators, and the traits of torch's operators.
+
+It does not depend on sharded tensors.
+"""

@@ -1,9 +1,9 @@
-"""This module holds the `zcompile::` operators that scheduled graphs call. `runtime/kernels.py` has their kernels.
+"""This module defines the `zcompile::` operators that scheduled graphs call. `runtime/kernels.py` has their kernels.
 
-`begin` returns a *token*, which each of the others writes to, as far as its schema says. That chain of true
-dependencies is what keeps a compiler from reordering them, and `release` writing to its weights is what keeps every
-use of them before it. `take` hands over one weight that a `wait` brought, because Inductor lets no writing operator
-return a list.
+`begin` returns a *token*. The schemas of `allgather`, `wait`, `release` and `reduce_scatter` declare a write to the
+token, and that chain of dependencies keeps a compiler from reordering them. `release` also declares a write to its
+weights, which keeps every use of a weight before its release. `take` returns one of the weights that a `wait` has
+waited for. It is a separate operator because Inductor does not let an operator that writes return a list.
 """
 
 from __future__ import annotations
@@ -49,14 +49,15 @@ wait = define("wait(Tensor(a!) token, int number) -> ()", None, _nothing)
 take = define("take(Tensor token, int index, int[] size, ScalarType dtype, Device device) -> Tensor", None, fake_weight)
 release = define("release(Tensor(a!) token, Tensor(b!)[] weights) -> ()", None, _nothing)
 reduce_scatter = define("reduce_scatter(Tensor(a!) token, int number, Tensor[] grads) -> ()", None, None)
-# `left @ right + bias`, which a forward graph may keep for its backward graph. See `transforms/products.py`.
+# `product` computes `left @ right + bias`. A forward graph may keep the result for its backward graph. See
+# `transforms/products.py`.
 product = define(
     "product(Tensor handle, int number, Tensor left, Tensor right, Tensor? bias) -> Tensor",
     None,
     lambda handle, number, left, right, bias: left.new_empty(left.shape[0], right.shape[1]),
 )
-# An all-to-all among the ranks that split a sequence. `parallel/sequence/slices.py` has its kernel.
-# `derivative` is 0 in a forward pass, and one more in each backward pass through it.
+# `exchange` is an all-to-all among the ranks that split a sequence. `parallel/sequence/slices.py` has its kernel.
+# `derivative` is 0 in a forward pass, 1 in its backward pass, 2 in a double backward pass, and so on.
 exchange = define(
     "exchange(Tensor parts, Tensor key, Tensor? token, int derivative) -> Tensor",
     None,

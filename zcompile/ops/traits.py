@@ -1,4 +1,4 @@
-"""This module says what kind of operator each one is, as far as sharding cares."""
+"""This module classifies torch's operators by the traits that matter for sharding."""
 
 from __future__ import annotations
 
@@ -33,12 +33,15 @@ class Operator:
     collective: bool  # It is one of torch.distributed's.
     norm: bool  # It takes a vector norm, or one for each tensor of a list.
     random: bool
-    is_layer: bool  # It is how a layer computes with its weight.
+    is_layer: bool  # A layer applies its weight with it, as with a matrix product or a convolution.
     hides_a_view: bool  # Its result may share an argument's memory, though its schema does not say so.
 
     @functools.cached_property
     def may_run_on_shards(self) -> bool:
-        """Say whether some calls need no unsharded values. Any other operator that is no view just reads."""
+        """Say whether some calls of the operator need no unsharded values.
+
+        If not, the operator is either a view or a plain read.
+        """
         return bool(self.written or self.pointwise or self.listwise or self.geometry_only or self.norm)
 
     @functools.cached_property
@@ -53,21 +56,28 @@ class Operator:
         return dict(zip(self.arguments, args)) | kwargs
 
     def call(self, bound: dict[str, Any], positional: int) -> Any:
-        """Undo `bind`, for a call that had that many positional arguments."""
+        """Call the operator with the arguments in `bound`, passing the first `positional` of them by position."""
         values = list(bound.values())
         return self.op(*values[:positional], **dict(list(bound.items())[positional:]))
 
     def columns(self, bound: dict[str, Any]) -> tuple[list[str], list[dict[str, Any]]]:
-        """Return the names of the list arguments, and the *columns*: the n-th item of each list, or all arguments."""
+        """Return the names of the list arguments, and the *columns*.
+
+        For a listwise operator, the n-th column holds the n-th item of each list. Any other operator has a single
+        column, which holds all its arguments.
+        """
         lists = [name for name, value in bound.items() if self.listwise and is_tensor_list(value)]
         return lists, [dict(zip(lists, column)) for column in zip(*(bound[name] for name in lists))] or [bound]
 
     def from_columns(self, bound: dict[str, Any], lists: list[str], columns: list[dict[str, Any]]) -> dict[str, Any]:
-        """Undo `columns`, with other columns in their place."""
+        """Return `bound` with the values from `columns` in it. This is the inverse of the method `columns`."""
         return bound | {name: [column[name] for column in columns] for name in lists} if lists else columns[0]
 
     def call_through(self, bound: dict[str, Any], positional: int, stand_in: Callable[[Any], Any], kind: type) -> Any:
-        """Call it on a stand-in for each tensor of `kind`. A stand-in that it returns becomes its original again."""
+        """Call the operator with `stand_in(tensor)` in place of each tensor of `kind`.
+
+        If the operator returns a stand-in, the result has the original tensor in its place.
+        """
         originals: dict[int, Any] = {}
 
         def noted(tensor: Any) -> Any:
@@ -114,7 +124,8 @@ def _is_pointwise(op: compat.tensors.OpOverload, name: str, listwise: bool) -> b
     stem = name.removeprefix("_foreach_").removesuffix("_")
     if torch.Tag.pointwise in op.tags or stem in _UNTAGGED_POINTWISE or name in _FUSED or name == UNSCALE:
         return True
-    # In-place and list forms often lack the tag that the plain form has. `max` names a reduction too.
+    # In-place and list forms often lack the tag that the plain form has. `max` is left out, because the same name is
+    # also a reduction.
     plain = getattr(torch.ops.aten, stem, None) if (listwise or name.endswith("_")) and stem != "max" else None
     return plain is not None and any(torch.Tag.pointwise in getattr(plain, form).tags for form in plain.overloads())
 

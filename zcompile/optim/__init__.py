@@ -1,6 +1,6 @@
-"""This package holds optimizers on sharded parameters.
+"""This package makes optimizers work on sharded parameters.
 
-`step.py` makes any optimizer run on local shards, and `Muon` is the public one.
+`step.py` makes any optimizer run on local shards. `Muon` is the package's only public name.
 """
 
 from zcompile.optim.muon import Muon

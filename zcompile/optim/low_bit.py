@@ -1,8 +1,8 @@
 """This module keeps the quantized state of bitsandbytes' and torchao's optimizers sharded.
 
-Both are known by their attributes.
-
-Each rank holds the scales of its local shard, so every shard must start at a block boundary.
+Both kinds of optimizer are recognized by their attributes. Their state has one scale for each *block* of elements. Each
+rank holds the scales of its local shard, so the scales can be sharded only if every local shard starts at a block
+boundary. A *moment* is one of Adam's running averages, such as `exp_avg`.
 """
 
 from __future__ import annotations
@@ -24,9 +24,12 @@ from zcompile.tensor.subclass import covers_shard, shard_of, wrap
 
 
 def restore(optimizer: Optimizer, param: Tensor, nested: dict[str, dict[str, Tensor]]) -> None:
-    """Restore a parameter's low-bit state, in a write phase. `nested` has the saved tensors inside each item of it."""
+    """Restore a parameter's low-bit state, in a write phase.
+
+    `nested` maps each key of the parameter's state to the saved inner tensors of that entry, by name.
+    """
     for key, inner in nested.items():
-        if is_bitsandbytes(optimizer):  # bitsandbytes nests them only in its state dict.
+        if is_bitsandbytes(optimizer):  # bitsandbytes nests these tensors only in its state dict.
             optimizer.state[param].update(inner)
         elif is_torchao(optimizer):
             moment = _wrapper(optimizer, param, key, inner)
@@ -83,7 +86,10 @@ def stand_in_for(optimizer: Any) -> Optimizer:
 
 @functools.cache
 def _stand_in_class(kind: Any) -> type:
-    """Return a subclass that builds its groups when the step first reads them, after the user's hooks and closure."""
+    """Return a subclass of `kind` that builds its parameter groups when the step first reads them.
+
+    By then, the user's hooks and closure have run.
+    """
     return type(kind)(kind.__name__, (kind,), {"param_groups": functools.cached_property(_local_groups)})
 
 
@@ -91,7 +97,8 @@ def _stand_in_class(kind: Any) -> type:
 def _local_groups(stand_in: Any) -> list[dict[str, Any]]:
     """Return parameter groups of local shards, in the step's write phase.
 
-    A moment is a wrapper with the unsharded shape, whose inner tensors are sharded.
+    The real optimizer stores a quantized moment as a wrapper with the unsharded shape, whose inner tensors are sharded.
+    The stand-in gets a wrapper over the local shards of those inner tensors.
     """
     optimizer = stand_in._original
     groups = []
@@ -117,7 +124,11 @@ def _local_groups(stand_in: Any) -> list[dict[str, Any]]:
 
 
 def _as_moment(optimizer: Any, param: Tensor, key: str, value: Any) -> Tensor:
-    """Convert `value`, which is None or any tensor, to a moment. The moment is quantized if shards start at blocks."""
+    """Convert `value`, which is None or any tensor, to a sharded moment.
+
+    The moment is quantized if torchao would quantize it without sharding, and every local shard starts at a block
+    boundary.
+    """
     like = shard_of(param)
     block = optimizer.block_size
     quantized = param.numel() >= 4096 and not param.numel() % block and like.layout.in_blocks(block)

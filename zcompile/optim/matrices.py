@@ -1,7 +1,8 @@
 """This module applies a function to each unsharded matrix of some sharded tensors, once, on one rank.
 
-Matrices go in *rounds*, of one for each rank: an all-to-all brings each its matrix, and another returns the shards. So
-a rank holds about one matrix at a time. Ranks work the rounds out from shapes alone, and replicas share them out.
+The matrices are handled in *rounds*, with one matrix for each rank in a round. An all-to-all brings each rank its
+matrix, and a second all-to-all returns the results to the owners. So a rank holds about one unsharded matrix at a time.
+Each rank derives the rounds from the shapes alone, and the replicas of a mesh divide the rounds among themselves.
 """
 
 from __future__ import annotations
@@ -50,7 +51,10 @@ class _Matrix(NamedTuple):
         return self.shard.local.view(-1)[max(offset, 0) : max(offset + self.size, 0)]
 
     def spans(self) -> list[tuple[slice, int]]:
-        """Return the runs of ranks that hold equally many of the matrix's elements, in order, each with that number."""
+        """Return the runs of consecutive ranks that hold equally many of the matrix's elements, in order.
+
+        Each run is a slice of ranks, paired with the number of elements that each of those ranks holds.
+        """
         chunk = self.shard.layout.chunk
         holders = self.holders
         first = min((holders[0] + 1) * chunk - self.start, self.size)
@@ -66,7 +70,8 @@ class _Matrix(NamedTuple):
 def matrix_shape(shape: Sequence[int]) -> torch.Size:
     """Return the shape of a tensor's matrices.
 
-    A convolution's filters have a row for each output. Any other tensor is a stack over its last two dimensions.
+    A tensor of four dimensions is taken for a convolution's filters, and is one matrix with a row for each output
+    channel. Any other tensor is a stack of matrices over its last two dimensions.
     """
     return torch.Size((shape[0], math.prod(shape[1:])) if len(shape) == 4 else shape[-2:])
 
@@ -91,9 +96,9 @@ def _transform(comm: Communicator, shards: list[Shard], function: Function) -> N
         for shape in [matrix_shape(shard.layout.shape)]
         for start in range(0, shard.layout.numel, math.prod(shape))
     ]
-    # Sorting gives each round matrices that take equally long.
+    # Sorting by cost gives each round matrices that take about equally long.
     found.sort(key=lambda matrix: -min(matrix.shape) * matrix.size)
-    # One that lies on one rank, as an expert's often does, need not travel.
+    # A matrix that lies entirely on one rank, as an expert's matrix often does, need not travel.
     at_home = [[matrix] for matrix in found if matrix.holders == range(rank, rank + 1)]
     spread = [matrix for matrix in found if len(matrix.holders) > 1]
     rounds = [spread[start : start + comm.world] for start in range(0, len(spread), comm.world)]

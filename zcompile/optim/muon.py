@@ -16,8 +16,8 @@ from zcompile.tensor.subclass import covers_shard, shard_of
 class Muon(torch.optim.Muon):
     """This optimizer is `torch.optim.Muon` with each matrix orthogonalized on one rank. All ranks step it together.
 
-    It has that class's arguments, state and results, so either loads the other's state dict. It also takes parameters
-    of three dimensions, such as stacked experts, and treats each slice as a separate matrix.
+    It has the same arguments, state and results as `torch.optim.Muon`, so each can load the other's state dict. It also
+    takes parameters of three dimensions, such as stacked experts, and treats each slice as a separate matrix.
 
     Raises:
         ValueError: An argument is out of range, or a parameter is neither a matrix nor a stack of them.

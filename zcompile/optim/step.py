@@ -28,7 +28,10 @@ _Pairs = list[tuple[Tensor, ShardedParam]]
 
 @functools.cache
 def watch_optimizers() -> None:
-    """Hook into every optimizer's step. This is called once a model is sharded, or the backend is used without one."""
+    """Install global hooks around every optimizer's step, once.
+
+    Sharding a model calls this function. So does the backend, to catch a script that compiles but shards no model.
+    """
     register_optimizer_step_pre_hook(_before_step)  # type: ignore[arg-type]
     register_optimizer_step_post_hook(_after_step)
 
@@ -38,9 +41,9 @@ def _parameters(optimizer: Optimizer) -> list[Tensor]:
 
 
 def _is_ours(optimizer: Optimizer) -> bool:
-    """Say whether the step needs our hooks.
+    """Say whether the step needs zcompile's hooks. An eager step always does.
 
-    Dynamo can trace this, so an unsharded model's compiled step stays one graph.
+    Dynamo can trace this function, so the compiled step of an optimizer with no sharded parameter stays one graph.
     """
     return not compiler.is_compiling() or any(
         type(inner_of(param)) is ShardedTensor for param in _parameters(optimizer)
@@ -72,7 +75,7 @@ def _by_runtime(optimizer: Optimizer) -> dict[Runtime, _Pairs]:
 @uninterrupted
 def _enter(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Arguments:
     frame = compat.frames.optimizer_step_frame()
-    # An optimizer that another one calls is already inside the step.
+    # Skip runtimes that are in a write phase already, as when one optimizer's step calls another optimizer.
     runtimes = {runtime: weights for runtime, weights in _by_runtime(optimizer).items() if not runtime.write_phase}
 
     sources.check()
@@ -85,7 +88,10 @@ def _enter(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) 
             _begin(runtime, weights, optimizer, frame)
 
     def outside_step(closure: Callable[[], Any]) -> Callable[[], Any]:
-        """Wrap a closure so that it runs outside the write phase, since it runs the model, where ranks may differ."""
+        """Wrap a closure so that it runs outside the write phase.
+
+        A closure runs the model, and ranks may take different paths there.
+        """
 
         def run() -> Any:
             for runtime in runtimes:
@@ -143,7 +149,7 @@ def _begin(runtime: Runtime, pairs: _Pairs, optimizer: Optimizer, frame: FrameTy
         weight.grad_source = None
         if weight.grad and weight.may_be_resident:
             weight.shard.retain(None)  # The copy is about to be stale, and the step may need the memory.
-    for value, weight in unsharded_state.items():  # Each changes in place, since it may be held elsewhere too.
+    for value, weight in unsharded_state.items():  # Shard each tensor in place, since other code may hold it too.
         compat.tensors.become(
             value, wrap(shard_from(runtime, f"optimizer state for {weight.name}", value, on_host=weight.shard.on_host))
         )

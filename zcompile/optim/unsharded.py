@@ -1,10 +1,11 @@
-"""This module refuses to step a parameter that is not sharded, if the ranks would then train apart.
+"""This module refuses to step a parameter that is not sharded, if its value would then diverge between the ranks.
 
-Nothing of ours averages such a parameter's gradient. So what is done depends on where the parameter is:
+zcompile does not average such a parameter's gradient. What happens depends on where the parameter is:
 
-- In a model of which other parts are sharded, it is refused.
-- In an optimizer with sharded parameters, or in no known module, it is refused once it differs by rank.
-- Inside DDP, or in a module with an optimizer of its own, as a probe on one rank is, it is left alone.
+- In a model whose other parts are sharded, the parameter is refused.
+- In an optimizer that also has sharded parameters, or in no known module, it is refused once it differs by rank.
+- Inside DDP it is left alone. So is a parameter of a separate module with its own optimizer, such as a probe that only
+  one rank trains.
 """
 
 from __future__ import annotations
@@ -41,7 +42,10 @@ _records: weakref.WeakKeyDictionary[Optimizer, _Record] = weakref.WeakKeyDiction
 
 
 def check(optimizer: Optimizer, params: list[Tensor], runtimes: list[Runtime]) -> None:
-    """Check the optimizer's unsharded parameters before a step. `runtimes` are those of its sharded ones."""
+    """Check the optimizer's unsharded parameters before a step.
+
+    `runtimes` are the runtimes of the optimizer's sharded parameters.
+    """
     others = [param for param in params if type(param) is not ShardedTensor]
     plain = {id(p): p for p in others if not (compat.tensors.is_wrapper(p) or is_lazy(p)) and p.requires_grad}
     if not plain:
@@ -55,7 +59,8 @@ def check(optimizer: Optimizer, params: list[Tensor], runtimes: list[Runtime]) -
     keys = [key for key in plain if key in record.compared]
     first_gradients = {key for key in keys if plain[key].grad is not None} - record.had_gradient
     record.had_gradient |= first_gradients
-    # A comparison waits for the device, so it is made only then, and at the steps 1, 2, 4, 8 and so on.
+    # A comparison waits for the device, so it runs only when a parameter gets its first gradient, and at steps 1, 2, 4,
+    # 8 and so on.
     if keys and (first_gradients or record.steps.bit_count() == 1):
         _require_alike([plain[key] for key in keys], [record.compared[key] for key in keys], runtimes)
 
@@ -74,9 +79,10 @@ def check_before_saving(runtime: Runtime) -> None:
 
 
 def _place(params: dict[int, Tensor], beside_sharded: bool) -> dict[int, str]:
-    """Return the parameters to compare between the ranks.
+    """Find the modules that hold `params`, and return the names of the parameters to compare between ranks, by id.
 
-    Modules do not know their parents, so this searches all live objects.
+    Raise if a parameter must be refused at once. A parameter does not know its module, nor a module its parent, so this
+    function searches all live objects.
     """
     modules = compat.frames.live_modules()
     synced = (module for module in modules if isinstance(module, nn.parallel.DistributedDataParallel))
@@ -96,7 +102,7 @@ def _place(params: dict[int, Tensor], beside_sharded: bool) -> dict[int, str]:
             'The script uses backend="zero3", but has sharded no model, so this optimizer would train '
             "unsynchronized. Pass the model itself to torch.compile, or call zcompile.shard(model)."
         )
-    # A tensor that is no Parameter is an input that each rank optimizes for itself.
+    # A tensor that is not an `nn.Parameter` is taken for an input that each rank optimizes for itself.
     loose = {key for key in suspects - names.keys() if isinstance(params[key], nn.Parameter)}
     compared = suspects if beside_sharded else loose
     return {key: names.get(key) or f"a parameter of shape {list(params[key].shape)}" for key in compared}
@@ -109,11 +115,12 @@ def _has_peers() -> bool:
 def _require_alike(
     params: list[Tensor], names: list[str], runtimes: list[Runtime], among: Sequence[Runtime] = ()
 ) -> None:
-    """Raise if `params` differ by rank.
+    """Raise if the values or the gradients of `params` differ by rank.
 
-    An optimizer with no sharded parameter may exist on one rank, so peers need not come.
+    An optimizer with no sharded parameter may exist on only one rank, so the check is skipped if the peers do not join
+    it.
     """
-    # A runtime closes once all its weights are gone, so one of them is held for as long as the peers are asked.
+    # A runtime closes once all its weights are gone, so hold one weight of each runtime during the comparison.
     held = {
         runtime: next(iter(runtime.registry.params.values()), None) for runtime in runtimes or among or live_runtimes()
     }

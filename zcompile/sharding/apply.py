@@ -1,4 +1,4 @@
-"""This module brings modules into a sharded model: all of a new one, or those that are added to it later."""
+"""This module shards modules: all modules of a new model, or the modules that are later added to a sharded model."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ from zcompile.transforms import (
 def apply_all(model: ModelState, root: nn.Module, prefix: str) -> None:
     """Shard `root` and apply every transform, in a write phase.
 
-    `prefix` is its name in the model. New transforms go here.
+    `prefix` is the name of `root` in the model. Add a new transform to this function.
     """
     apply_sharding(model, root, prefix)
     apply_tiling(model, root, prefix)
@@ -47,11 +47,15 @@ def apply_all(model: ModelState, root: nn.Module, prefix: str) -> None:
     precision.keep_in_fp32(root, prefix, model.options, model.comm.device.type)
     activations.install(root, prefix, model.options)
     apply_marks(model, root, prefix)
-    param_dtype.prepare_layers(model, root)  # Its pre-hook must follow that of the marks, which may narrow the weight.
+    # This pre-hook must run after the pre-hook that `apply_marks` adds, which may narrow the weight.
+    param_dtype.prepare_layers(model, root)
 
 
 def adopt(model: ModelState, root: nn.Module, prefix: str, wraps: bool = False) -> None:
-    """Shard what has been added to a sharded model. If `root` `wraps` it, its buffers follow too."""
+    """Shard whatever is new in `root`, as a part of the sharded `model`.
+
+    `wraps` says that `root` wraps the model. New buffers are then moved and broadcast even if no parameter is new.
+    """
     added = signature(root, prefix)
     if not (added if wraps else _new_parameters(root, prefix)):
         return apply_marks(model, root, prefix)
@@ -71,7 +75,10 @@ def signature(root: nn.Module, prefix: str) -> list[str]:
 
 
 def apply_sharding(model: ModelState, root: nn.Module, prefix: str) -> None:
-    """Shard the new parameters and move the buffers, one at a time, so that the device holds at most one unsharded."""
+    """Shard the new parameters, and move the new buffers to the device.
+
+    They are handled one at a time, so that sharding adds at most one unsharded parameter to the device's memory.
+    """
     for module in root.modules():
         four_bit.prepare_layer(module, compat.modules.own_parameters(module).get("weight"))
     runtime = runtime_of(model)
@@ -126,7 +133,10 @@ def _outside_dynamo(module: nn.Module, initialize: Callable[..., None], args: An
 
 @compiler.disable
 def _adopt_materialized(module: nn.Module, args: object) -> None:
-    """Shard a lazy module's parameters, once its own hook has given them their shapes. All ranks get here together."""
+    """Shard a lazy module's parameters, once torch's pre-hook has given them their shapes.
+
+    All ranks get here together.
+    """
     if not any(map(is_lazy, compat.modules.own_parameters(module).values())):
         compat.modules.remove_forward_pre_hook(module, _adopt_materialized)
     if state := module_state_of(module):
@@ -136,7 +146,10 @@ def _adopt_materialized(module: nn.Module, args: object) -> None:
 def shard_parameter(
     model: ModelState, group: ParamGroup, name: str, param: Tensor, meta: bool, home: Region | None = None
 ) -> None:
-    """Shard one parameter and its parts. If it is `meta` on the first rank, it gets memory and no values."""
+    """Shard one parameter, and its parts if it is quantized.
+
+    `meta` says that the first rank has the parameter on the meta device. Its shard then gets memory but no values.
+    """
     if packed.is_4bit(param):
         four_bit.share_constants(runtime_of(model), param)
     if not is_wrapper_weight(param):

@@ -1,4 +1,7 @@
-"""A model starts from the first rank's values, as under DDP. All ranks call these together."""
+"""This module starts a model from the first rank's values, as DDP does.
+
+All ranks call these functions together.
+"""
 
 from __future__ import annotations
 
@@ -37,7 +40,10 @@ def from_first_tp_rank(model: ModelState, tensors: Iterable[Tensor]) -> None:
 
 
 def without_values(runtime: Runtime, tensors: list[Tensor]) -> set[Tensor]:
-    """Return those that the first rank has on the meta device. In a dry run, all stay there."""
+    """Return the tensors that the first rank has on the meta device, and that need memory on the real device.
+
+    The result is empty in a dry run, where all tensors stay on the meta device.
+    """
     if runtime.comm.device.type == "meta":
         return set()
     meta = [index for index, tensor in enumerate(tensors) if tensor.is_meta and not runtime.client.rank]

@@ -1,7 +1,8 @@
-"""This module finds the buffers that this rank has changed, so that those which never change need never travel.
+"""This module finds the buffers that this rank has changed, so that unchanged buffers are never broadcast.
 
-Most writes raise a tensor's version. Some do not: batch norm's, and any through `.data`. So a sample of each other
-buffer is compared with a copy, on the device. A buffer that is caught changing so counts as changed from then on.
+Most writes raise a tensor's version, but batch norm's updates and writes through `.data` do not. So if a buffer's
+version is unchanged, a sample of the buffer is compared with an earlier copy, on the device. A buffer that is found to
+have changed without a new version counts as changed in every later call.
 """
 
 from __future__ import annotations
@@ -19,13 +20,14 @@ from zcompile.control.fingerprints import sample
 
 Buffers = dict[str, Tensor]
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-# A buffer of up to this many elements is compared in full. Code writes a vector's elements, and a matrix's rows.
+# A buffer of up to this many elements is compared in full. Vectors have the higher limit because code writes single
+# elements of a vector, which a sample could miss, but whole rows of a matrix.
 _WHOLE_VECTOR = 2**20
 _WHOLE_MATRIX = 2**16
 
 
 class _Synced(NamedTuple):
-    """This is a buffer as it was when the ranks last had the same."""
+    """This records a buffer as it was when it last had the same value on all ranks."""
 
     buffer: weakref.ref[Tensor]
     version: int
@@ -38,16 +40,17 @@ class BufferChanges:
     def __init__(self, checks: DeviceChecks) -> None:
         self._checks = checks
         self._synced: dict[str, _Synced] = {}
-        self.unversioned: set[str] = set()  # These have changed without a new version.
+        self.unversioned: set[str] = set()  # These buffers have changed without a new version.
         self._ever_changed: set[str] = set()
         self._has_compared = False
 
     def find(self, buffers: Buffers) -> list[str]:
-        """Return the names of those that are new, or may have changed since `mark_synced`."""
+        """Return the names of the buffers that are new, or that may have changed since `mark_synced`."""
         changed = {name for name, buffer in buffers.items() if not self._looks_synced(name, buffer)}
         written = changed & self._synced.keys()
         quiet = {name: self._synced[name] for name in buffers if name not in changed and name not in self.unversioned}
-        # The verdict is awaited when the model starts to do something new. In a steady step it may come a call later.
+        # Wait for the result of the first comparison, and whenever a buffer changes for the first time. In a steady
+        # step, the result may arrive a call later.
         is_new = not self._has_compared or not written <= self._ever_changed
         self._ever_changed |= written
         if quiet:
@@ -64,7 +67,8 @@ class BufferChanges:
                 view = memory_of(buffer)
             else:
                 view = sample(buffer.detach() if buffer.is_contiguous() else memory_of(buffer))
-            view = view.view(_INTEGERS.get(view.itemsize, view.dtype))  # Buffers of one width are compared together.
+            # An integer view lets buffers with the same element size be compared together.
+            view = view.view(_INTEGERS.get(view.itemsize, view.dtype))
             copy = view if name in self.unversioned else view.clone()
             self._synced[name] = _Synced(
                 weakref.ref(buffer), compat.tensors.version(buffer), buffer.data_ptr(), view, copy
@@ -106,5 +110,5 @@ def can_travel(buffer: object) -> bool:
 
 
 def memory_of(buffer: Tensor) -> Tensor:
-    """Return a flat view of the buffer, whose writes autograd does not count."""
+    """Return a flat view of the buffer. A write through the view does not raise the buffer's version."""
     return buffer.data.as_strided((buffer.numel(),), (1,))

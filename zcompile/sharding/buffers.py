@@ -1,11 +1,12 @@
 """This module gives every rank the first rank's buffers at the start of a call, as DDP does.
 
-A call is *due* for that if the call before it ran with gradients and outside `no_sync`. A due call begins with an
-agreement, in which each rank says which buffers it has changed. That agreement opens the forward pass's replayed
-schedule, so it takes the place of the first gather's, and a model whose buffers stay as they are pays no round trip for
-it.
+The first call is *due* for this sync, and so is any call whose previous call ran with gradients and outside `no_sync`.
+A due call begins with an agreement, in which each rank says which buffers it has changed. That agreement also opens the
+forward pass's replayed schedule, so the first gather needs no agreement of its own. A model whose buffers never change
+therefore pays no extra round trip.
 
-If the ranks are not in lockstep, a rank with changes fetches the first rank's values. So it is free to run alone.
+If the ranks are not in lockstep, a rank that has changed some buffers fetches their values from the first rank, without
+a collective. So any rank may call the model alone.
 """
 
 from __future__ import annotations
@@ -57,7 +58,8 @@ def watch_calls(root: nn.Module) -> None:
 def begin_call(root: nn.Module, args: Any) -> None:
     """Sync buffers, as a forward pre-hook.
 
-    A graph that has traced this calls `before_graph` instead. Pickles name it.
+    If Dynamo traces this hook, the compiled graph calls `before_graph` instead. Pickled models refer to this function
+    by name.
     """
     if compiler.is_compiling():
         compat.dynamo.note_root_in_trace()
@@ -66,7 +68,7 @@ def begin_call(root: nn.Module, args: Any) -> None:
 
 
 def end_call(root: nn.Module, args: Any, output: Any) -> None:
-    """Count the end of a call, as a forward hook. Pickled models name this function."""
+    """Count the end of a call, as a forward hook. Pickled models refer to this function by name."""
     if not compiler.is_compiling():
         _enter(root, -1)
 
@@ -114,10 +116,13 @@ class BufferSync:
         self._changes = BufferChanges(runtime.checks)
         self._tables: list[_Table] = []
         self._is_due = True
-        self._open_calls = self._opened_in = 0  # A model that wraps another calls that one's hooks too.
-        self._alone_in = -1  # After this write phase, a call without gradients found no peers.
-        self._moment = (0, 0)  # It counts the write phases, and the due calls since the last one.
-        # It has the buffers that the first rank had each time that it went on alone.
+        # Calls can nest, since a model that wraps another model also runs the inner model's hooks.
+        self._open_calls = self._opened_in = 0
+        self._alone_in = -1  # This was `write_count` when a call without gradients last found no peers.
+        # It identifies a due call across ranks, by the number of write phases and of due calls since the last phase.
+        self._moment = (0, 0)
+        # On the first rank, this holds the changed buffers of recent calls out of lockstep, by `_moment`, for late
+        # peers.
         self._passed: dict[tuple[int, ...], Buffers] = {}
         modules = [module for ref in model.modules if (module := ref()) is not None]
         weights = (weight_of(param) for module in modules for param in compat.modules.own_parameters(module).values())
@@ -146,7 +151,8 @@ class BufferSync:
             self._moment = (version, self._moment[1] + 1 if self._moment[0] == version else 0)
             if not model.comm.compute.run(self._synchronize, buffers, trains, may_replace) and not trains:
                 self._alone_in = version
-        # To DDP, a rank that evaluates alone does so outside the wrapper, and the next call of all ranks is still due.
+        # Under DDP, a rank that evaluates alone bypasses the wrapper, so the next call on all ranks is still due. To
+        # match that, such a call leaves `_is_due` unchanged.
         if trains or self._alone_in != version:
             self._is_due = trains and not model.grads.no_sync
 
@@ -189,9 +195,10 @@ class BufferSync:
         return True
 
     def _changed_on_any(self, changed: list[str], buffers: Buffers) -> list[str]:
-        """Return the buffers that any rank has changed.
+        """Return the names of the buffers that any rank has changed.
 
-        One that some ranks lack, or have in another shape, stays rank-local.
+        A buffer is left out, and stays rank-local, if some ranks lack it or have it with another shape, strides or
+        dtype.
         """
         comm = self._runtime.comm
         described = {_describe(name, buffer): name for name, buffer in buffers.items()}
@@ -213,7 +220,10 @@ class BufferSync:
     def _write(self, buffers: Buffers, values: Sequence[Tensor], may_replace: bool) -> None:
         """Write `values` into the buffers.
 
-        If an earlier forward pass saved one, it keeps the old tensor or autograd notices.
+        An earlier forward pass may have saved a buffer for its backward pass. If the model has assigned that buffer
+        since the last sync, and `may_replace` is set, the module gets a new tensor and autograd keeps the old tensor.
+        Otherwise the write raises the buffer's version so that autograd notices it, unless the model's own writes to
+        the buffer are unversioned too.
         """
         targets = []
         versioned = []
@@ -234,14 +244,15 @@ class BufferSync:
     # Out of lockstep
 
     def _go_alone(self, changed: Buffers, trains: bool, may_replace: bool) -> None:
-        """Fetch the first rank's values, out of lockstep. The first rank instead keeps copies for late peers.
+        """Fetch the first rank's values of the `changed` buffers, out of lockstep.
 
-        The buffers still count as changed, so the next call in lockstep sends them again.
+        The first rank fetches nothing, and instead keeps copies for late peers. The buffers still count as changed, so
+        the next call in lockstep broadcasts them.
         """
         runtime = self._runtime
         streams = runtime.comm.streams
         if not runtime.client.rank:
-            if trains and changed:  # A peer that is only late must not see what this call goes on to write.
+            if trains and changed:  # A late peer must get the values from before this call's writes.
                 copies = {name: buffer.detach().clone() for name, buffer in changed.items()}
                 streams.hold_host(streams.record())
                 recent = list(self._passed.items())[1 - _MOST_PASSED :]

@@ -1,6 +1,7 @@
-"""This module shards parameters while a model is being built, so that no rank ever holds all of them.
+"""This module shards parameters while a model is being built, so that no rank ever holds all of them unsharded.
 
-They are then sharded tensors of no model yet. `zcompile.shard` takes them over without communication.
+Such a parameter is *unclaimed*: it is sharded, but belongs to no sharded model yet. `zcompile.shard` later claims it
+without moving its values between ranks.
 """
 
 from __future__ import annotations
@@ -27,9 +28,10 @@ from zcompile.tensor.subclass import wrap
 
 
 class Builder:
-    """All ranks make a builder together, and then build the same modules in the same order.
+    """This class shards the parameters of modules as they are built.
 
-    `note` sees each parameter.
+    All ranks make a builder together, and then build the same modules in the same order. The callback `note` is called
+    with each parameter, including parameters that are left for `zcompile.shard`.
     """
 
     def __init__(
@@ -51,9 +53,10 @@ class Builder:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        """Shard the modules built in this block.
+        """Shard the modules that are built inside the `with` block.
 
-        A module's parameters get time to be initialized, until another module gets one.
+        A module's parameters stay unsharded so that its constructor can initialize them. They are sharded when another
+        module registers a parameter, when the module is registered as a child, or when the block ends.
         """
         with (
             register_module_parameter_registration_hook(self._on_parameter),
@@ -70,7 +73,7 @@ class Builder:
             self._move_on(module)
 
     def _on_module(self, parent: nn.Module, name: str, child: nn.Module | None) -> None:
-        """Shard a child as it is registered, since a deep copy has registered none of its parameters."""
+        """Shard a child as it is registered, since a deep copy of a module never runs the parameter hook."""
         if child is not None:
             self.shard(dict(child.named_parameters(name)))
 

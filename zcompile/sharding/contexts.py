@@ -22,7 +22,7 @@ from zcompile.tensor.subclass import ShardedTensor, weight_of
 def gathered(model: nn.Module) -> Iterator[None]:
     """Keep the model's weights unsharded on this rank inside the block, so that reading them needs no communication.
 
-    Any rank may enter it alone. Edits persist, and like all writes are made by all ranks.
+    Any rank may enter it alone. Edits inside the block persist. As with any write, all ranks must make them.
 
     Args:
         model: A sharded model, or a module of one.
@@ -56,8 +56,9 @@ def pinned(weights: list[ShardedParam]) -> Iterator[None]:
 def no_sync(model: nn.Module) -> Iterator[None]:
     """Defer the gradients of the block's backward passes, so that the next pass outside it reduces them once.
 
-    Any rank may enter it alone. As many are deferred as `memory_budget` and `stage` allow, and the average is the same
-    anyway. Until that next pass `.grad` is rank-local, as under DDP. If it could not be deferred, using it is an error.
+    Any rank may enter it alone. Only as many gradients are deferred as `memory_budget` and `stage` allow, which does
+    not change their average. Until that next pass, `.grad` is rank-local, as under DDP. Using the `.grad` of a gradient
+    that could not be deferred is an error.
 
     Args:
         model: A sharded model, or a module of one. Only for a whole model does `.grad` become rank-local.
@@ -81,7 +82,7 @@ def no_sync(model: nn.Module) -> Iterator[None]:
 
 @contextlib.contextmanager
 def accumulating(model: nn.Module) -> Iterator[list[ShardedParam]]:
-    """Do as `no_sync` does, for code that never looks at rank-local gradients."""
+    """Defer gradients as the plan allows, like `no_sync`, for code that never looks at rank-local gradients."""
     weights = sharded_weights(model)
     for weight in weights:
         weight.deferring += 1

@@ -20,7 +20,7 @@ from zcompile.transforms import wrap
 def prepare_layer(module: Any, weight: Any) -> None:
     """Do now what the layer's first forward pass would do: cast its bias and pack its weight.
 
-    One rank alone may not write.
+    After sharding, these would be writes that need all ranks, but one rank may run that forward pass alone.
     """
     if weight is None or not packed.is_4bit(weight) or weight_of(weight):
         return

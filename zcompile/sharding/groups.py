@@ -1,4 +1,4 @@
-"""This module decides which parameters move together."""
+"""This module decides which parameters the eager path gathers and reduces together, as one `ParamGroup`."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def _wire_bytes(param: Tensor, options: Options) -> int:
 
 
 def block_bytes(root: nn.Module, options: Options) -> int:
-    """Return the bytes in which the largest repeated block travels."""
+    """Return the size of the largest repeated block, in bytes of its wire dtypes."""
     stacks = (module for module in root.modules() if isinstance(module, nn.ModuleList | nn.Sequential))
     return max(
         (wire_bytes(block, options) for stack in stacks if len(stack) > 1 for block in stack.children()), default=0
@@ -32,7 +32,11 @@ def block_bytes(root: nn.Module, options: Options) -> int:
 
 
 def assign_groups(root: nn.Module, prefix: str, options: Options, size: int) -> dict[Tensor, ParamGroup]:
-    """Give each parameter its group: all of a leaf module's parameters, or up to a bucket of one module's own."""
+    """Give each parameter its group.
+
+    All parameters of a leaf module form one group. Any other module's own parameters are cut into groups by the bucket
+    size `size`.
+    """
     groups: dict[Tensor, ParamGroup] = {}
     read_at_once = {module for module in tiled(root, options, prefix) if not is_language_model(module)}
     for name, module in root.named_modules(prefix=prefix):

@@ -1,4 +1,4 @@
-"""This module keeps float32 master weights, for the trainers that are asked for mixed precision."""
+"""This module keeps float32 master weights, for the trainer integrations when the user asks for mixed precision."""
 
 from __future__ import annotations
 
@@ -10,9 +10,10 @@ from zcompile.tensor.subclass import weight_of
 
 
 def keep_master_weights(model: nn.Module) -> None:
-    """Widen the sharded parameters that train in 16 bits. All ranks call this together.
+    """Convert the trainable 16-bit sharded parameters to float32. All ranks call this together.
 
-    In bfloat16 an update is lost if it is less than 1/256 of its weight, as most are at a fine-tuning rate.
+    bfloat16 rounds away an update of less than about 1/256 of its weight, and at a fine-tuning learning rate most
+    updates are that small.
     """
     for param in model.parameters():
         if param.requires_grad and param.dtype in (torch.bfloat16, torch.float16) and weight_of(param):

@@ -1,4 +1,7 @@
-"""This module provides a block in which parameters are plain, rank-local tensors, until one rank's values win."""
+"""This module provides a `with` block in which parameters are plain, rank-local tensors.
+
+When the block ends, the values of one rank are written to the shards.
+"""
 
 from __future__ import annotations
 
@@ -19,11 +22,10 @@ from zcompile.tensor.subclass import ShardedTensor, shard_of, weight_of, wrap
 
 @contextlib.contextmanager
 def modified_by(rank: int, params: Sequence[Tensor]) -> Iterator[None]:
-    """Make `params` plain inside the block, and keep the values of `rank` afterwards.
+    """Make `params` plain tensors inside the block, and afterwards keep the values that `rank` has.
 
-    All ranks enter and leave together.
-
-    Parameters that are not sharded are left alone. After an exception, nothing is changed.
+    All ranks enter and leave together. Parameters that are not sharded are left alone. If the block raises, the sharded
+    parameters keep their old values.
     """
     for param in params:
         if type(param) is not ShardedTensor and (weight := weight_of(param)):

@@ -31,7 +31,7 @@ def mark_modules(model: ModelState, root: nn.Module, prefix: str) -> Iterator[nn
 class ModuleState:
     """This class marks a module as part of a sharded model. It replaces the `_apply` that methods like `.to()` call.
 
-    torch's own would swap each parameter for a new tensor, and lose its hooks and its gradient.
+    torch's own `_apply` would swap each parameter for a new tensor, and so lose the parameter's hooks and gradient.
     """
 
     def __init__(self, module: nn.Module, model: ModelState, name: str) -> None:

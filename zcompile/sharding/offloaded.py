@@ -1,6 +1,7 @@
 """This module implements `zcompile.offloaded`.
 
-Each storage is emptied and later filled again, so every tensor that points at one stays valid.
+Each device storage is resized to zero and later refilled in place, so tensors that point at it are valid again
+afterwards.
 """
 
 from __future__ import annotations
@@ -68,7 +69,7 @@ def _on_host(runtime: Runtime, model: nn.Module, find: Callable[[], list[Shard]]
         with runtime.budget.lending_the_device():
             yield
     except BaseException:
-        _to_device(runtime, mirrors, [])  # This takes no barrier, since the other ranks may never come.
+        _to_device(runtime, mirrors, [])  # Skip the barrier, since the other ranks may never come.
         raise
     with runtime.writing("reload", "bringing an offloaded model back", new=True):
         made = find() if not nested else []

@@ -22,7 +22,7 @@ def iter_params(module: nn.Module) -> Iterator[nn.Parameter]:
 def record_module(module: nn.Module, args: Any = ()) -> None:
     """Prefetch for `module`, as a forward pre-hook.
 
-    When traced, this changes no state: the graph's schedule prefetches.
+    While Dynamo traces, this hook does nothing, because a compiled graph prefetches by its own schedule.
     """
     if not compiler.is_compiling():
         _record(module)
@@ -30,7 +30,8 @@ def record_module(module: nn.Module, args: Any = ()) -> None:
 
 @compat.dynamo.never_traced
 def _record(module: nn.Module) -> None:
-    # A module with several groups is too large to gather on entry: its later ones are gathered as they are read.
+    # Only the first weight's group is used here. A module with several groups is too large to gather on entry, so its
+    # later groups are gathered as they are read.
     for param in compat.modules.own_parameters(module).values():
         if weight := weight_of(param):
             model = weight.model

@@ -42,7 +42,7 @@ def shard(model: _Module, **options: Any) -> _Module:
 
     Args:
         model: Any module, on the CPU, on one GPU or on the meta device.
-        **options: Those of the "zero3" backend. docs/usage.md has their values and defaults.
+        **options: The options of the "zero3" backend. docs/usage.md has their values and defaults.
             Memory: `memory_budget`, `stage`, `offload`, `tile_tokens`, `tile_modules`.
             Long sequences: `activations`, `sequence_parallel`.
             Precision: `param_dtype`, `reduce_dtype`, `fp32_modules`, `quantize_weights`, `quantize_gradients`.
@@ -64,7 +64,7 @@ def shard(model: _Module, **options: Any) -> _Module:
 
 @compiler.disable
 def shard_on(device: torch.device | None, model: _Module, options: dict[str, Any]) -> _Module:
-    """Do as `shard` does, on the `device` that a library has chosen for this rank, if one has."""
+    """Do as `shard` does, on `device`. A library passes the device that it has chosen for this rank, or else None."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"zcompile.shard takes a torch.nn.Module, not {type(model).__name__}.")
     root = compat.dynamo.unwrap_compiled(model)
@@ -123,9 +123,10 @@ def _with_whole_mesh(options: Options, root: nn.Module) -> Options:
 
 
 def _join_whole_mesh(options: Options, device: torch.device, signature: list[str]) -> Shard | None:
-    """Start a runtime over all ranks of the mesh, for what they do together.
+    """Under tensor parallelism, start a runtime over all ranks of the mesh, and return the shard that keeps it alive.
 
-    Each `tp` rank also has a runtime of its own.
+    That runtime serves the operations in which the whole mesh takes part. The weights are sharded in separate runtimes,
+    one for each `tp` rank.
     """
     if options.mesh is None or len(tp_ranks(options.mesh)) < 2:
         return None
@@ -138,7 +139,10 @@ def _join_whole_mesh(options: Options, device: torch.device, signature: list[str
 
 
 def keepalive_shard(runtime: Runtime) -> Shard:
-    """Make the first shard of a model, which is empty. A runtime lasts for as long as any rank has a shard of it."""
+    """Make an empty shard that keeps the runtime alive, as a model's first shard.
+
+    A runtime lasts for as long as any rank holds one of its shards.
+    """
     compat.subclasses.wrap_torch_functions(ShardedTensor)
     return runtime.registry.new_shard("the model", torch.empty(0, device=runtime.comm.device), (0,), (1,))
 

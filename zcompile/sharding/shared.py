@@ -32,7 +32,11 @@ def is_wanted(runtime: Runtime, options: Options) -> bool:
 
 
 def regions(model: ModelState, params: Sequence[Tensor]) -> dict[Tensor, Region]:
-    """Return a place in shared memory for each parameter, or for none if that fails. Call this in a write phase."""
+    """Return a place in shared memory for each parameter. Call this in a write phase.
+
+    The result is empty if the model does not use shared memory, or if the mapping fails and `transport` allows a
+    fallback.
+    """
     comm = model.comm
     agreement = runtime_of(model).agreement
     if not model.shares_memory:

@@ -1,12 +1,16 @@
-"""This package makes a shard act as the unsharded tensor would.
+"""This package makes a sharded tensor behave as the unsharded tensor would.
 
-- A `ShardedTensor` has the true shape, dtype and strides, and no storage. It *covers* its shard, or is a lazy view.
-- A *read* gathers, and gives a plain tensor. Any rank may read alone.
+- A `ShardedTensor` has the true shape, dtype and strides, and no storage. It *covers* its shard if it stands for the
+  entire unsharded tensor, with the same shape, strides and dtype. Otherwise it is a *lazy view*, which gathers nothing
+  until it is read.
+- A *read* gathers, and returns a plain tensor. Any rank may read alone.
 - A *write* changes the local shards, inside a write phase. All ranks write together.
 - An *edit* is a write outside an optimizer's step.
-- An *extension* is a kind of tensor that wraps a sharded one, such as DTensor.
+- An *extension* is a kind of tensor that wraps a sharded tensor, such as DTensor.
+- Under `param_dtype`, the model computes with a *narrowed* stand-in for each parameter. The real parameter is the
+  stand-in's *master*.
 
-`dispatch.py` says which operator is which.
+`dispatch.py` decides whether an operator is a view, a read or a write.
 """
 
 from zcompile import compat

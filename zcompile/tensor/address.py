@@ -1,7 +1,8 @@
 """This module gives a sharded tensor an address and a storage.
 
-Code that compares them, to find ties, gets stand-ins and gathers nothing. A kernel gets those of an unsharded copy,
-which lasts until the custom Function, or the call around the kernel, has returned.
+Code that only compares addresses or storages, to find tied weights, gets stand-ins and gathers nothing. A kernel gets
+the address and the storage of an unsharded copy. That copy lives until the enclosing custom autograd Function, Triton
+launch or module call has returned.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ from zcompile.errors import ShardingError
 from zcompile.runtime.context import runtime_of
 from zcompile.runtime.state import Shard
 
-_WATCHED_WHOLE = 2**20  # Of a copy with more elements than this, one element of each row is watched.
+_WATCHED_WHOLE = 2**20  # A copy with more elements than this is only sampled when it is checked for writes.
 _storages: weakref.WeakKeyDictionary[object, Storage] = weakref.WeakKeyDictionary()
 
 
@@ -33,9 +34,9 @@ def no_address(name: str, reason: str) -> ShardingError:
 
 @functools.total_ordering
 class Address:
-    """An address compares, hashes and adds as a pointer does.
+    """This is a stand-in for an address, which compares, hashes and adds as a pointer does.
 
-    It is no `int`: converting it gathers, and gives a real one.
+    It is not an `int`. Converting it to an `int` gathers the weight, and returns the address of the unsharded copy.
     """
 
     def __init__(self, number: int, name: str, real: Callable[[], int] | None = None) -> None:
@@ -93,9 +94,10 @@ class Storage(torch.UntypedStorage):
 
 
 class LentCopy:
-    """A kernel has the address of this unsharded copy. A write to the copy would reach no shard, so it is refused.
+    """This is an unsharded copy of a weight, whose address a kernel has been given.
 
-    The copy is checked when its weight is next read, and when it is dropped.
+    A write to the copy would not reach the shard, so it is an error. The copy is checked for writes when its weight is
+    next read, and when the copy is freed.
     """
 
     def __init__(self, shard: Shard, flat: Tensor) -> None:
@@ -104,7 +106,8 @@ class LentCopy:
         self._before: Tensor | None = None
         is_borrowed = flat.storage_offset() or shard.shared or shard.reads_rank_local
         self.memory = flat.clone() if is_borrowed else flat
-        if shard.comm.solo and self.memory.data_ptr() == shard.local.data_ptr():  # It is the weight itself.
+        # With only one rank, `memory` may be the local shard itself, and then a write to it is not lost.
+        if shard.comm.solo and self.memory.data_ptr() == shard.local.data_ptr():
             return
         rows = self.memory.view(shard.layout.shape) if flat.numel() == shard.layout.numel else self.memory
         self._watched = self.memory if flat.numel() <= _WATCHED_WHOLE else sample(rows)
@@ -115,7 +118,7 @@ class LentCopy:
     def check(self) -> None:
         """Check that the copy is unchanged.
 
-        The error comes from a later `poll`, since this may be running in a finalizer.
+        A later `DeviceChecks.poll` raises any error, since this method may be running in a finalizer.
         """
         if self._before is not None:
             with compat.tensors.plain_ops():
@@ -137,9 +140,9 @@ def _refuse_write(shard: Shard) -> None:
 
 
 def storage_of(source: object, nbytes: int, name: str) -> Storage:
-    """Return the storage that stands for `source` for as long as that lives.
+    """Return the stand-in storage for `source`, which stays the same object for as long as `source` lives.
 
-    Its address is higher than any real one.
+    The storage's address is higher than any real address.
     """
     if (storage := _storages.get(source)) is None:
         storage = _storages[source] = Storage(nbytes, device="meta")  # type: ignore[call-arg]
@@ -148,7 +151,10 @@ def storage_of(source: object, nbytes: int, name: str) -> Storage:
 
 
 def data_ptr(tensor: Any, name: str) -> Any:
-    """Return the address that the calling library needs. `tensor` has a `Storage`, a `full_tensor` and a `_memory`."""
+    """Return a real address or a stand-in for `tensor`, depending on which library is asking.
+
+    `tensor` must have the methods `full_tensor` and `_memory`, and its `untyped_storage` must return a `Storage`.
+    """
     use = compat.frames.use_of_pointer()
     if use == "none":
         return 0

@@ -1,7 +1,8 @@
 """This module runs bitsandbytes' optimizer kernels on local shards.
 
-8-bit state has one scale for each *block* of 256 elements. Where every local shard starts at a block, each rank can
-update its own, with the unsharded result. Any other call is an ordinary write, on unsharded copies.
+8-bit state has one scale for each *block* of 256 elements. If every local shard starts at a block boundary, each rank
+can update its own shard, and the result is the same as without sharding. Any other call is an ordinary write, on
+unsharded copies.
 """
 
 from __future__ import annotations
@@ -28,7 +29,7 @@ def is_update(operator: Operator) -> bool:
 def on_shards(call: Call) -> Any:
     bound = {name: value for name, value in call.bound.items() if value is not None}
     rows = [bound[name] for name in ("p", "g", "state1", "state2") if name in bound]
-    # That option needs the norm of the unsharded update.
+    # `max_unorm` needs the norm of the unsharded update.
     if bound.get("max_unorm") or not all(map(covers_shard, rows)):
         return NotImplemented
     like = shard_of(rows[0])
@@ -40,7 +41,8 @@ def on_shards(call: Call) -> Any:
     def local(name: str, value: Any) -> Any:
         if isinstance(value, Tensor) and covers_shard(value):
             return shard_of(value).local
-        # New or loaded scales are unsharded. This rank keeps its own up to date, and they are sharded after the step.
+        # New or loaded scales are unsharded. This rank updates only the scales of its local shard, and
+        # `low_bit.shard_scales` shards them at the end of the step.
         return blocks.take(value, like.comm.shard_rank) if blocks and name in scales else value
 
     if like.local.numel():

@@ -15,7 +15,11 @@ _ONLY_SHARDED = frozenset([ShardedTensor])
 
 
 class Call:
-    """A step makes thousands of calls, so each works out only what its operator's handlers need."""
+    """This is one call of an operator, with the sharded tensors among its arguments.
+
+    A step makes thousands of calls, so a `Call` computes only what its operator's handlers need: `shards` is set only
+    if the operator may run on local shards, and `targets` only if the operator writes.
+    """
 
     __slots__ = ("args", "covers_all", "kwargs", "operator", "sharded", "shards", "targets")
 
@@ -24,7 +28,8 @@ class Call:
         self.args = args
         self.kwargs = kwargs
         self.sharded = sharded_in((*args, *kwargs.values()) if kwargs else args)
-        self.covers_all = False  # Each sharded tensor is known to be all of a shard, and so no view, cast or trace.
+        # If this is True, every sharded argument is known to cover its shard, so none is a view, a cast or traced.
+        self.covers_all = False
         if operator.may_run_on_shards:
             self.shards: list[Shard] = list(map(_covered, self.sharded))
             self.covers_all = all(self.shards)
@@ -45,7 +50,10 @@ class Call:
         return self.operator.call(bound, len(self.args))
 
     def run_on(self, stand_in: Callable[[Any], Any]) -> Any:
-        """Call the operator on a stand-in for each sharded tensor. A stand-in that it returns becomes its original."""
+        """Call the operator with `stand_in(tensor)` in place of each sharded tensor.
+
+        If the operator returns a stand-in, the result has the original sharded tensor in its place.
+        """
         return self.operator.call_through(self.bound, len(self.args), stand_in, ShardedTensor)
 
 

@@ -1,6 +1,7 @@
-"""This module handles weights in another dtype: autocast's copies, and what `param_dtype` shows the model.
+"""This module handles weights in another dtype: autocast's copies, and the narrowed parameters of `param_dtype`.
 
-Both are lazy. Otherwise autocast's cache, or the model's modules, would hold the whole model unsharded.
+Both kinds are lazy, so they gather nothing until they are read. Otherwise autocast's cache, or the model's modules,
+would hold the whole model unsharded.
 """
 
 from __future__ import annotations
@@ -19,6 +20,7 @@ from zcompile.tensor.subclass import Narrowed, ShardedTensor, view_of
 
 
 def lazily(call: Call) -> Any:
+    """Return a lazy copy if the call is autocast's cast of a weight to 16 bits, and otherwise `NotImplemented`."""
     tensor = call.args[0]
     kwargs = call.kwargs
     shard = tensor._source
@@ -45,7 +47,10 @@ def write(call: Call) -> Any:
 
 
 def _write_to_copy(call: Call) -> Any:
-    """Write to autocast's lazy copy. It is private to this rank, so it gets a value and is then a plain tensor."""
+    """Write to autocast's lazy copy of a weight.
+
+    The copy is private to this rank, so it gets an unsharded value of its own, and from then on acts as a plain tensor.
+    """
 
     def own_value(tensor: ShardedTensor) -> Tensor:
         cast = tensor._source
@@ -78,7 +83,8 @@ def _write_to_master(call: Call) -> Any:
 
     result = call.operator.call_through(call.bound, len(call.args), on_master, Tensor)
     if call.operator.name.removeprefix("_foreach_") == "copy_":
-        # The new value may have been computed from the old one, as a moving average is. Rounding would stall that.
+        # The new value may have been computed from the old value, as in a moving average. Rounding the old value would
+        # stall the average, so `param_dtype` no longer narrows this weight.
         for source in sources:
             source.weight.configure(exact=True)
     return result

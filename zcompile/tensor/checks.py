@@ -28,7 +28,10 @@ def check_write(name: str, shards: list[Shard]) -> None:
 
 
 def check_collective(runtime: Runtime, name: str, shards: list[Shard]) -> None:
-    """Raise unless all ranks have written these shards alike, wherever each kept only its local shard of the result."""
+    """Raise if the user's collective `name` would need rank-local values that no longer exist.
+
+    That happens if the ranks wrote different values to `shards`, and each rank kept only its local shard of the result.
+    """
     marks = [[(shard.writes, shard.edits) for shard in shards], runtime.rank_local.step_operands]
     if not runtime.agreement.all_equal(as_numbers(marks), f"applying {name} to {names(shards)}"):
         raise ShardingError(
@@ -45,7 +48,10 @@ def note_alias(weight: ShardedParam, source: ShardedParam | None) -> None:
 
 
 def check_aliases(weights: Iterable[ShardedParam]) -> None:
-    """Raise if such a pair are both alive. The copy is harmless if only one is left, as after a parametrization."""
+    """Raise if one of `weights` and the parameter that `note_alias` paired it with are both alive.
+
+    The two no longer share memory. That is harmless if only one of them is left, as after a parametrization.
+    """
     for weight in weights:
         if weight.twin and weight.twin():
             gc.collect()

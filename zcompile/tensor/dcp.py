@@ -1,4 +1,7 @@
-"""This module shows a shard as blocks of its tensor, as files see it. So torch's `dcp.save` and `dcp.load` work."""
+"""This module makes torch's `dcp.save` and `dcp.load` work on sharded tensors.
+
+It presents a local shard as rectangular blocks of the unsharded tensor, which is how a checkpoint stores tensors.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +22,11 @@ from zcompile.tensor.subclass import ShardedTensor, covers_shard, has_local_shar
 
 
 def local_part(tensor: Tensor) -> LocalPart:
-    """Return the blocks of a sharded tensor that this rank holds, or all of any other tensor. They are not copies."""
+    """Return the blocks of `tensor` that this rank holds.
+
+    If `tensor` covers its shard, the blocks are views of the local shard. A plain tensor is a single block. So is a
+    view of a sharded tensor, but that block is a gathered copy.
+    """
     if extension := extension_of(tensor):
         return extension.place_part(tensor, local_part(inner_of(tensor)))
     if not isinstance(tensor, ShardedTensor):
@@ -30,7 +37,7 @@ def local_part(tensor: Tensor) -> LocalPart:
     shard = shard_of(tensor)
     if shard.reads_rank_local:
         warnings.warn(f"{shard.name} differs by rank. Each row is saved as its owner has it.", stacklevel=2)
-    if not tensor.numel():  # Only the first rank says that an empty tensor exists.
+    if not tensor.numel():  # Only the first rank lists an empty tensor.
         return LocalPart(
             {} if shard.comm.shard_rank else {(0,) * tensor.ndim: local.new_empty(tensor.shape)}, tensor.shape
         )
@@ -79,9 +86,10 @@ def write_items(tensor: Tensor, key: str) -> list[Any]:
 
 
 def chunk_list(tensor: Tensor) -> list[Any]:
-    """List this rank's blocks for `dcp.load`, which calls this on all ranks.
+    """List this rank's blocks for `dcp.load`, which calls this function on all ranks.
 
-    Its collectives keep reads from the write.
+    `dcp.load` fills the blocks after the write phase here has ended. Its own collectives keep the other ranks from
+    reading the shard in the meantime.
     """
     shard = shard_of(tensor)
     if not has_local_shard(tensor):

@@ -1,6 +1,7 @@
 """This module postpones computing from sharded tensors, so that a rank can convert a model one tensor at a time.
 
-A library converts all of a state dict before it writes any of it. Inside `Deferring` that takes no memory.
+A library such as transformers converts an entire state dict before it saves any tensor. Inside `Deferring`, each
+converted tensor is a `Deferred`, which has no values until they are needed. This is unrelated to deferred gradients.
 """
 
 from __future__ import annotations
@@ -25,11 +26,11 @@ _AT_ONCE = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape, tor
 
 
 class Deferred(Tensor):
-    """This is an operator's result, with its geometry and no values."""
+    """This is an operator's result that is computed only when it is needed. It has the result's geometry."""
 
     _compute: Callable[[], Tensor]
     _value: Tensor | None = None
-    origins: frozenset[str]  # The names of the sources that it is computed from.
+    origins: frozenset[str]  # These name the tensors from `Deferring.source` that it is computed from.
     _like: Tensor
     _mode: Deferring
     __torch_function__ = compat.tensors.no_torch_function  # type: ignore[assignment]
@@ -61,9 +62,10 @@ class Deferred(Tensor):
 
 
 class Deferring(compat.tensors.TorchDispatchMode):
-    """In this mode, a rank reads alone and computes lazily.
+    """In this mode, operators on sharded tensors are postponed, and this rank later reads their inputs by peer fetch.
 
-    It keeps its last two inputs, for a stack that is split up.
+    The mode caches the last two inputs that it has computed or fetched. So splitting a stacked weight into slices does
+    not fetch the stack again for each slice.
     """
 
     def __init__(self) -> None:
@@ -78,13 +80,14 @@ class Deferring(compat.tensors.TorchDispatchMode):
             return op(*args, **kwargs)
 
         if _lazy_among([operator.bind(args, kwargs).get(name) for name in operator.written], {}):
-            # Nothing that reads the old values may wait any longer, and views must share memory.
+            # This operator writes to a deferred or sharded tensor. So compute all postponed results now: they need the
+            # old values, and views must share memory with their bases.
             for tensor in list(self._waiting.values()):
                 tensor._value = self.value(tensor)
             self._waiting.clear()
             self._recent.clear()
         at_once = operator.written or _AT_ONCE.intersection(op.tags)
-        if not at_once:  # The caller may go on to change its plain tensors.
+        if not at_once:  # Copy the plain tensors, since the caller may change them before the operator runs.
             args, kwargs = compat.tensors.map_tensors(
                 lambda t: t if compat.tensors.is_wrapper(t) else t.clone(), (args, kwargs)
             )

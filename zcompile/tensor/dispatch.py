@@ -23,11 +23,11 @@ from zcompile.tensor.read import geometry, read
 from zcompile.tensor.subclass import Geometry, ShardedTensor, Traced, covers_shard, shard_of, view_of, view_with
 
 Handler = Callable[[Call], Any]  # It returns the operator's result, or NotImplemented to pass the call on.
-# An operator has a list of handlers, and another that includes `_trace`, for calls that Dynamo is tracing.
+# These are an operator, its handlers for real calls, and its handlers while Dynamo traces, which include `_trace`.
 _Rules = tuple[Operator, list[Handler], list[Handler]]
 
 _MOST_VIEWS = 4096
-_rules: dict[int, _Rules] = {}  # The key is an id, since an operator's hash is Python code.
+_rules: dict[int, _Rules] = {}  # The key is `id(op)`, since hashing an operator runs Python code.
 _views: dict[object, Any] = {}
 
 
@@ -92,11 +92,15 @@ def _is_set_to(call: Call) -> bool:
 
 
 def on_unsharded_operands(op: Any, *args: Any, **kwargs: Any) -> Any:
-    """Run a higher-order operator, such as `cond`, with its sharded operands gathered. Triton's stay sharded."""
+    """Run a higher-order operator, such as `cond`, with its sharded operands gathered.
+
+    A Triton launch is the exception: outside a trace, its operands stay sharded.
+    """
     if launch := compat.subclasses.triton_launch_of(op):
         operands = sharded_in(compat.tensors.flatten((args, kwargs))[0])
         if not any(isinstance(tensor._source, Traced) for tensor in operands):
-            return launch(*args, **kwargs)  # The kernel asks for addresses, and a write through one is then found.
+            # Triton asks each operand for its address, and `address.py` then detects a write through that address.
+            return launch(*args, **kwargs)
 
     def unsharded(tensor: Any) -> Tensor:
         if not isinstance(tensor, ShardedTensor):
@@ -109,7 +113,7 @@ def on_unsharded_operands(op: Any, *args: Any, **kwargs: Any) -> Any:
 
 @dataclass
 class _View:
-    """This is what a view operator has made of a tensor with no values."""
+    """This is the cached result of a view operator, which was run on a meta tensor."""
 
     like: Tensor
     geometry: Geometry
@@ -150,7 +154,10 @@ def _text(call: Call) -> str:
 
 
 def _sync_gradients(call: Call) -> Any:
-    """Complete each `.grad` among the operands, for the handlers that use local shards. A read does so by itself."""
+    """Complete each `.grad` among the operands, for the later handlers that use local shards, and pass the call on.
+
+    `read` completes a gradient itself, so operators that only read skip this handler.
+    """
     for runtime in runtimes_with_unfinished_grads():
         name = call.operator.name.removeprefix("_foreach_")
         scales = name in ("mul_", "div_") and isinstance(call.args[1], int | float)
@@ -179,7 +186,7 @@ def _without_values(call: Call) -> Any:
 
 
 def _read(call: Call) -> Any:
-    """Run any other call: gather, compute, and drop. The result is a plain tensor."""
+    """Run a call that no handler took, on unsharded copies of its sharded arguments. The result is plain."""
     operator = call.operator
     for_compute = operator.is_layer or (not operator.collective and compat.autograd.in_backward())
     args = list(call.args)

@@ -1,6 +1,7 @@
-"""An *extension* is a kind of tensor that wraps a sharded tensor, such as a DTensor whose local part is sharded.
+"""This module defines *extensions*: kinds of tensor that wrap a sharded tensor, such as DTensor.
 
-The rest of zcompile knows them only through `Extension`. A new kind implements that, and calls `register`.
+The rest of zcompile knows an extension only through the `Extension` protocol. To add a kind, implement the protocol and
+call `register`.
 """
 
 from __future__ import annotations
@@ -36,10 +37,10 @@ class Extension(Protocol):
         """Return the plain value of `wrapper`, given its unsharded inner tensor."""
 
     def place_part(self, wrapper: Any, part: LocalPart) -> LocalPart:
-        """Return a part of the inner tensor, as a part of what a checkpoint stores."""
+        """Translate `part` of the inner tensor into a part of the tensor that a checkpoint stores for `wrapper`."""
 
     def is_tp_sharded(self, wrapper: Any) -> bool:
-        """Say whether other `tp` ranks hold other values of it."""
+        """Say whether the other `tp` ranks hold different values of `wrapper`."""
 
     def take_gradient_now(self, wrapper: Any) -> None:
         """Hand the gradient that autograd has left on `wrapper` to the reducer."""
@@ -57,7 +58,8 @@ _kinds: list[_Kind] = []
 def register(recognizes: Callable[[Any], bool], unwrap: Callable[[Any], Any], load: Callable[[], Extension]) -> None:
     """Add a kind of wrapper.
 
-    `unwrap` returns other values as they are. `load` runs only for a wrapper, so may be slow.
+    `recognizes` says whether a value is such a wrapper. `unwrap` returns a wrapper's inner tensor, and any other value
+    unchanged. `load` returns the `Extension`. It is called only once a wrapper has been found, so it may be slow.
     """
     _kinds.append(_Kind(recognizes, unwrap, load))
 
@@ -74,6 +76,6 @@ def inner_of(tensor: Any) -> Any:
 
 
 def wrap_like(wrapper: Tensor, inner: Tensor) -> Tensor:
-    """Wrap `inner` as `wrapper` is wrapped, if that is a wrapper."""
+    """Wrap `inner` as `wrapper` is wrapped. If `wrapper` belongs to no extension, return `inner` unchanged."""
     extension = extension_of(wrapper)
     return extension.like(wrapper, inner) if extension else inner

@@ -26,9 +26,9 @@ def take_gradients(param: Tensor) -> None:
 
 
 def take_gradient_now(param: Any) -> None:
-    """Hand autograd's gradient to the runtime.
+    """Hand the gradient that autograd has accumulated for `param` to the runtime.
 
-    A compiled graph's parameters have none here, as the graph has sent them.
+    There is usually no such gradient for a compiled graph's parameter, because the graph has sent it already.
     """
     if (weight := getattr(param, "_weight", None)) is None:
         raise ShardingError(
@@ -50,7 +50,7 @@ def _collect(param: Any) -> None:
     grads = []
     if weight.narrow_grads:
         grads = [_own(weight, grad) for grad in weight.narrow_grads if grad.backward == compat.autograd.backward_id()]
-        weight.narrow_grads.clear()  # Any others are left from a pass that raised.
+        weight.narrow_grads.clear()  # Gradients of other passes are left over from a backward pass that raised.
     if (grad := compat.tensors.engine_grad(param)) is not None:
         compat.tensors.set_engine_grad(param, None)
         if grad.dtype != weight.grad_dtype:
@@ -73,7 +73,10 @@ def _collect(param: Any) -> None:
 
 
 def _own(weight: ShardedParam, grad: NarrowGradient) -> Tensor:
-    """Return the gradient in memory of its own. Autograd may share it with another node, which may write to it."""
+    """Return the gradient in memory that nothing else uses.
+
+    Autograd may have given the same tensor to another node, which may write to it.
+    """
     if compat.tensors.version(grad.value) != grad.version:
         raise ShardingError(
             f"A backward function has overwritten the gradient that it was given, which was also the gradient of "
@@ -83,10 +86,11 @@ def _own(weight: ShardedParam, grad: NarrowGradient) -> Tensor:
 
 
 def divert_narrow_gradient(grad: Tensor | None) -> Tensor | None:
-    """Take the gradient in the backward pass of a parameter's cast, and return what autograd should go on with.
+    """Take the gradient of a parameter's 16-bit cast from autograd, and return what autograd should continue with.
 
-    Autograd would widen the gradient to the parameter's dtype. Unless some code may look at that, the gradient waits
-    as it is in `narrow_grads` for the parameter's last hook, and so can travel in 16 bits.
+    Autograd would widen the gradient to the parameter's dtype. If no code can see the widened gradient, this function
+    returns None and leaves the 16-bit gradient in `narrow_grads` for the parameter's last hook. The gradient can then
+    travel in 16 bits.
     """
     if type(grad) is not Tensor or grad.layout != torch.strided or torch.is_grad_enabled():
         return grad
@@ -107,9 +111,9 @@ def divert_narrow_gradient(grad: Tensor | None) -> Tensor | None:
 
 
 def leave_gradient_narrow(view: Tensor) -> bool:
-    """Hook `divert_narrow_gradient` into the cast that autocast made, of which this is a `view`.
+    """Add `divert_narrow_gradient` as a pre-hook to the autograd node of autocast's cast.
 
-    Say if its node was found.
+    `view` is the cast's result, or a view of that result. Return whether the node was found.
     """
     node: Any = compat.tensors.view_base(view).grad_fn
     if node is None or node.name() != "ToCopyBackward0":
@@ -159,7 +163,7 @@ def _check_assignment(param: ShardedTensor, weight: ShardedParam, value: Tensor)
 
 @uninterrupted
 def _assign_average(param: ShardedTensor, weight: ShardedParam, value: Any) -> None:
-    """Shard `value` as the new `.grad`, if it is the same on all ranks."""
+    """Shard `value` as the new `.grad` if it is the same on all ranks, and otherwise keep it rank-local."""
     runtime = runtime_of(weight)
     what = f"assigning the gradient of {weight.name}"
     if not runtime.write_phase and not runtime.agreement.all_equal(as_numbers(fingerprint(value)), what):

@@ -1,4 +1,7 @@
-"""This module takes norms of sharded tensors from those of their local shards, with one small collective for a list."""
+"""This module computes the norms of sharded tensors from the norms of their local shards.
+
+A list of tensors needs only one small collective.
+"""
 
 from __future__ import annotations
 
@@ -18,9 +21,10 @@ from zcompile.tensor.subclass import covers_shard
 
 @uninterrupted
 def on_shards(call: Call) -> Any:
-    """Take the norms in lockstep.
+    """Compute the norms from the local shards, together with the other ranks.
 
-    Pass the call on if it is of part of a tensor, or if the other ranks are not making it.
+    Return `NotImplemented` if the local shards do not suffice, as for a norm of part of a tensor, or if the other ranks
+    are not making the same call.
     """
     bound = call.bound
     tensors = bound["self"] if call.operator.listwise else [bound["self"]]
@@ -62,7 +66,7 @@ def on_shards(call: Call) -> Any:
 
 
 def combine(parts: Tensor, order: float) -> Tensor:
-    """Combine a row of norms for each shard into the norms of the unsharded tensors."""
+    """Combine the norms of local shards into those of the unsharded tensors. `parts` has a row for each rank."""
     return parts.sum(0) if order == 0 else torch.linalg.vector_norm(parts, order, dim=0)
 
 

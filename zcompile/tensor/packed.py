@@ -1,10 +1,12 @@
-"""This module handles frozen weights that a library has quantized. They are sharded and gathered as they are packed.
+"""This module handles frozen weights that a library has quantized. They are sharded and gathered in packed form.
 
-Such a weight has *parts*: further tensors that its library reads to decode it. Each part is a frozen sharded parameter
-of its own, which no module lists, in the weight's group. There are two forms, both known by their attributes:
+Such a weight has *parts*: further tensors that its library reads to decode it. Each part becomes a separate frozen
+sharded parameter, which is in the weight's `ParamGroup` but in no module. A packed weight has one of two forms, and
+both are recognized by their attributes:
 
 - bitsandbytes' `Params4bit` is itself the packed bytes, and its parts are the scales in its `quant_state`.
-- A wrapper tensor, as torchao's are, stays as it is. Its parts are all that its `__tensor_flatten__` names.
+- A *wrapper weight*, such as torchao's tensors, is not sharded itself. Its parts are all the tensors that its
+  `__tensor_flatten__` names.
 """
 
 from __future__ import annotations
@@ -43,7 +45,10 @@ def parts(param: Tensor) -> dict[str, Tensor]:
 
 
 def with_parts(param: Any, values: dict[str, Tensor], data: Tensor | None = None) -> Tensor:
-    """Build a plain weight of the library's that is like `param`, from its parts. A 4-bit one also needs its `data`."""
+    """Build an unsharded weight like `param`, of the library's own class, from the parts in `values`.
+
+    A 4-bit weight also needs its packed bytes, as `data`.
+    """
     if not is_4bit(param):
         return type(param).__tensor_unflatten__(values, param.__tensor_flatten__()[1], param.shape, param.stride())
     memo = {id(part): values[name] for name, part in parts(param).items()}
@@ -53,7 +58,10 @@ def with_parts(param: Any, values: dict[str, Tensor], data: Tensor | None = None
 
 
 class _Sharded4bit(ShardedTensor):
-    """A 4-bit weight has this class and the library's, so that other code does not take its bytes for values."""
+    """This is a base class of each sharded 4-bit weight.
+
+    The weight keeps the library's class as another base, so that other code does not mistake its bytes for values.
+    """
 
     _plain_class: type
 
@@ -78,9 +86,9 @@ class _Sharded4bit(ShardedTensor):
 
 @functools.cache
 def sharded_class(kind: Any) -> type:
-    """Return the class for a sharded weight of `kind`.
+    """Return the class for a sharded 4-bit weight whose library class is `kind`.
 
-    It has the library's name too, which is all that some code looks at.
+    The new class has the same name as `kind`, because some code checks only the name.
     """
     if issubclass(kind, _Sharded4bit):
         return kind

@@ -111,7 +111,10 @@ def _point_at_shard(tensor: ShardedTensor, shard: Shard, value: Tensor) -> None:
 
 
 def _set_unclaimed(tensor: ShardedTensor, value: Tensor) -> None:
-    """Assign the first rank's value, from any device, since a constructor makes its tensors on the host."""
+    """Assign the first rank's value to a sharded parameter that is in no model yet.
+
+    The value may be on any device, since a module's constructor makes its tensors on the host.
+    """
     old = shard_of(tensor)
     what = f"assigning {value.dtype}{list(value.shape)}"
     runtime = runtime_of(old)
@@ -123,8 +126,11 @@ def _set_unclaimed(tensor: ShardedTensor, value: Tensor) -> None:
 
 
 def convert(outer: Tensor, change: Callable[[Tensor], Tensor]) -> None:
-    """Apply one of `Module.to`'s conversions to the local shard. One that changes nothing needs no other rank."""
-    if packed.is_packed(outer):  # Packed bytes are no numbers to convert.
+    """Apply one of `Module.to`'s conversions to the local shard.
+
+    All ranks call this together, unless the conversion changes nothing.
+    """
+    if packed.is_packed(outer):  # Packed bytes are not numbers, so they must not be converted.
         return
     param: ShardedTensor = inner_of(outer)
     weight = param._weight
@@ -132,7 +138,7 @@ def convert(outer: Tensor, change: Callable[[Tensor], Tensor]) -> None:
     runtime = runtime_of(weight)
     old = weight.shard
     with compat.tensors.plain_ops():
-        # Two elements a side show the strides that the conversion gives.
+        # A probe with at most two elements in each dimension shows which strides the conversion gives.
         small = torch.empty_strided([min(size, 2) for size in param.shape], param.stride(), device="meta")
         probe = torch.empty_like(small, dtype=param.dtype, device=runtime.comm.device)
         changed = change(probe)
@@ -143,7 +149,7 @@ def convert(outer: Tensor, change: Callable[[Tensor], Tensor]) -> None:
         stride = old.stride
         if changed.stride() != probe.stride():
             stride = torch.empty_permuted(param.shape, changed.dim_order(), device="meta").stride()
-        if (changed.dtype, stride) == (old.local.dtype, old.stride):  # This is so for `to_empty`.
+        if (changed.dtype, stride) == (old.local.dtype, old.stride):  # `to_empty` returns here, for example.
             return
         if param is not outer:
             raise ShardingError(f"{weight.name} is split by tensor parallelism. Convert the model before splitting it.")

@@ -1,11 +1,12 @@
-"""This module computes on local shards, inside a write phase. That covers every write, and an optimizer's arithmetic.
+"""This module computes on local shards, inside a write phase. That includes writes, and an optimizer's arithmetic.
 
-An operator is *pointwise* if each element of its result follows from the same element of each argument. It then runs on
-the local shards with no communication, and that is what shards optimizer state. Any other write runs on unsharded
-copies, of which each rank keeps its own part.
+An operator is *pointwise* if each element of its result follows from the same element of each argument. Such an
+operator runs on the local shards with no communication, and its result is sharded, which is how optimizer state gets
+sharded. Any other write runs on unsharded copies, and each rank keeps its local shard of the result.
 
-A *column* is the tensors that an operator combines: all of its operands, or for a `foreach` operator the n-th tensor
-of each list. Each column is cut to match one shard, its *like*. A column with no like runs unsharded.
+A *column* is the tensors that an operator combines: all of its operands, or for a `foreach` operator the n-th tensor of
+each list. A column's *like* is a shard that has the shape of the column's result. Each tensor in the column is cut to
+match the local rows of that shard. A column with no like runs unsharded.
 """
 
 from __future__ import annotations
@@ -28,7 +29,10 @@ from zcompile.tensor.subclass import ShardedTensor, covers_shard, shard_of, wrap
 
 
 def in_phase(call: Call) -> Any:
-    """Run a pointwise operator that writes nothing. Its result is sharded only in a write phase, without grad."""
+    """Run a pointwise operator that writes nothing on the local shards, and return a sharded result.
+
+    Pass the call on outside a write phase, if autograd would record it, or if its result is on another device.
+    """
     if not runtime_of(call.shards[0]).write_phase or call.kwargs.get("device") not in (None, call.sharded[0].device):
         return NotImplemented
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in call.sharded):
@@ -64,9 +68,10 @@ def compute(call: Call) -> Any:
 
 
 def _aligned_arguments(call: Call) -> list[Any] | None:
-    """Return the arguments with local shards in them, if nothing needs cutting, as in an optimizer's step.
+    """Return the arguments with each sharded tensor replaced by its local shard, or None if that is not enough.
 
-    That is so if each column has only scalars, and tensors that cover shards of one layout on the device.
+    This is the fast path of an optimizer's step. It applies if each column has only scalars and tensors that cover
+    their shards, and those shards have one layout and are not offloaded.
     """
     if not (call.operator.simple and call.covers_all) or torch.is_inference_mode_enabled():
         return None
@@ -93,7 +98,7 @@ def _aligned_arguments(call: Call) -> list[Any] | None:
             args.append(arg)
         else:
             return None
-    # A list with a plain tensor in it has left `local` short, and a sharded keyword has left it long.
+    # `taken` exceeds `len(local)` if a list holds a plain tensor, and falls short if a keyword argument is sharded.
     is_aligned = taken == len(local) and layouts == layouts[:count] * (taken // count)
     return args if is_aligned and all(map(_is_scalar, call.kwargs.values())) else None
 
@@ -105,13 +110,13 @@ def _is_scalar(value: Any) -> bool:
 
 
 class _Operands:
-    """This runs any other call, by cutting or gathering each of its tensors."""
+    """This class runs a call that `_aligned_arguments` has declined, by cutting or gathering each of its tensors."""
 
     def __init__(self, call: Call) -> None:
         self._call = call
         self._operator = call.operator
         self._changed: dict[Shard, Tensor] = {}  # The call writes to these unsharded copies.
-        self.originals: dict[int, Tensor] = {}  # For the id of each stand-in, it has the sharded tensor.
+        self.originals: dict[int, Tensor] = {}  # It maps the id of each plain stand-in to its sharded tensor.
         self.likes: list[Shard | None] = []
 
     def run(self) -> Any:
@@ -120,10 +125,11 @@ class _Operands:
         lists, columns = operator.columns(bound)
         plain = operator.from_columns(bound, lists, [self._column(column) for column in columns])
         plain |= {name: replace_sharded(bound[name], self._unsharded) for name in bound if lists and name not in lists}
-        if self.likes[0] and plain.get("memory_format"):  # The format is the unsharded tensor's, with more dimensions.
+        # The memory format describes the unsharded tensor, which may have more dimensions than the local shard.
+        if self.likes[0] and plain.get("memory_format"):
             plain["memory_format"] = torch.contiguous_format
         if any(shard.on_host for shard in self._call.shards) and (like := next(filter(None, self.likes), None)):
-            runtime_of(like).offload.before_writes()  # An unsharded read in this step may still be on its way up.
+            runtime_of(like).offload.before_writes()  # A read earlier in this step may still be copying to the device.
             result = offload.call_on_host(self._call.run, plain, operator.written)
         else:
             result = self._call.run(plain)
@@ -147,7 +153,7 @@ class _Operands:
         }
 
     def _find_like(self, tensors: dict[str, Tensor]) -> Shard | None:
-        """Find a shard that has the shape of the column's result, provided that each target covers its own."""
+        """Return a shard with the shape of the column's result, or None. Each target must cover its own shard."""
         targets = [tensor for name, tensor in tensors.items() if name in self._operator.written]
         shapes = {tensor.shape for tensor in tensors.values()}
         shape = shapes.pop() if len(shapes) == 1 else torch.broadcast_shapes(*shapes)
@@ -166,7 +172,7 @@ class _Operands:
         elif tensor.ndim and (phase := runtime_of(like).write_phase) and phase.frame:
             runtime_of(like).rank_local.step_operands.append(fingerprint(tensor))
         if not (like.layout.shape or self._operator.listwise):
-            return tensor  # As a scalar, it has less say in the result's dtype.
+            return tensor  # Keep it 0-dimensional, since type promotion gives such a tensor a lower priority.
         return like.layout.take_operand(tensor, like.comm.shard_rank)
 
     def _unsharded(self, tensor: ShardedTensor) -> Tensor:

@@ -14,9 +14,9 @@ from zcompile.tensor.subclass import Narrowed, ShardedTensor, shard_of, stored_d
 
 
 def read(tensor: ShardedTensor, private: bool = False, for_compute: bool = False) -> Tensor:
-    """Return the value of `tensor`.
+    """Return the unsharded value of `tensor`, as a plain tensor.
 
-    Unless `private`, others may share its memory. A `for_compute` read may be quantized.
+    Unless `private` is set, the result may share memory with other readers. With `for_compute`, it may be quantized.
     """
     source = tensor._source
     shard = source if type(source) is Shard else shard_of(tensor)
@@ -50,14 +50,14 @@ def cast_value(cast: Cast) -> Tensor:
 
 
 def read_alone(tensor: ShardedTensor) -> Tensor:
-    """Return a copy that is fetched from the owners, which are known not to want one themselves."""
+    """Return an unsharded copy by peer fetch, for a caller that knows that the other ranks will not join a gather."""
     shard = shard_of(tensor)
     with compat.tensors.plain_ops():
         return view_onto(runtime_of(shard).gather(shard, lockstep=False), tensor)
 
 
 def view_onto(unsharded: Tensor, tensor: ShardedTensor) -> Tensor:
-    """Return the view of `unsharded` that `tensor` is of its shard."""
+    """Return a view of `unsharded` with the geometry and the dtype of `tensor`."""
     if tensor._geometry:
         return compat.tensors.reinterpret(unsharded, *tensor._geometry)
     if unsharded.dtype != tensor.dtype:

@@ -1,7 +1,8 @@
-"""This module watches the plain tensors that were assigned to a `.data` or a `.grad`. Each is that value's *source*.
+"""This module watches each plain tensor that was assigned to a `.data` or a `.grad`. Such a tensor is a *source*.
 
-In plain torch the two then share their memory. Sharding makes a copy, so this module watches the source for as long as
-the user keeps it. A write to a source is refused. A weight that is assigned again first gives its value to its source.
+In plain torch, the source then shares its memory with the parameter or the gradient. Sharding makes a copy instead, so
+this module watches the source for as long as the user keeps it. A write to a source is an error. Before a weight's
+`.data` is assigned again, the weight's current value is copied into its source, as if they had shared memory.
 """
 
 from __future__ import annotations
@@ -53,7 +54,8 @@ class Source:
     def catch_up(self, param: Tensor) -> None:
         """Copy the value of `param` into the source, before `param` gets other data.
 
-        The user may assign the source again.
+        The user may later assign the source to `.data` again, and would expect it to have the updates made in the
+        meantime.
         """
         weight = self._weight()
         tensor = self._tensor()
@@ -84,11 +86,10 @@ def watch(value: Tensor, weight: ShardedParam, attribute: str) -> Source | None:
 
 
 def check() -> None:
-    """Raise if a source has been written.
+    """Raise if a source has been written to.
 
-    This runs before each call, step and save, and blocks only if a source is alive.
-
-    It compares values, since a write through `.data` leaves no new version.
+    This runs before each call of a model, each step and each save. It waits for the device only if a source is alive.
+    It compares values, since a write through `.data` does not raise a tensor's version.
     """
     if not _watched or compat.autograd.in_backward():
         return

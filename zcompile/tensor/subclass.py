@@ -20,7 +20,7 @@ from zcompile.tensor import address
 from zcompile.tensor.address import LentCopy
 from zcompile.tensor.extension import extension_of, inner_of
 
-Geometry = tuple[Sequence[int], Sequence[int], int]  # It is a size, a stride and a storage offset.
+Geometry = tuple[Sequence[int], Sequence[int], int]  # These are the sizes, the strides and the storage offset.
 _VALID = Average.VALID  # Looking up an enum's member takes as long as the rest of a read of `.grad`.
 
 
@@ -33,7 +33,7 @@ class OtherBackendError(ShardingError):
 
 @dataclasses.dataclass(eq=False)
 class Narrowed:
-    """This is a parameter as the model sees it under `param_dtype`. It is no copy: writes go to the shard."""
+    """This is a parameter as the model sees it under `param_dtype`. It is not a copy, so writes go to the shard."""
 
     weight: ShardedParam
     dtype: torch.dtype
@@ -77,7 +77,8 @@ class Behavior:
 class ShardedTensor(Tensor):
     """This is a sharded parameter, gradient or optimizer state, or a view of one. Only a parameter has a `_weight`.
 
-    What it does is in the modules that import this one. `tensor/__init__.py` hands it their functions, as `_behavior`.
+    Most of its behavior is in modules that import this module. To avoid an import cycle, `tensor/__init__.py` collects
+    their functions in `_behavior`.
     """
 
     _behavior: ClassVar[Behavior]
@@ -85,7 +86,7 @@ class ShardedTensor(Tensor):
     _source: Shard | Cast | Narrowed | Traced
     _local: Tensor  # Dynamo takes the device from this.
     _weight: ShardedParam | None = None
-    _master: Tensor | None = None  # If this is a narrowed parameter under `param_dtype`, it stands for that master.
+    _master: Tensor | None = None  # For a narrowed parameter under `param_dtype`, this is the real parameter.
     _covers: Shard | None = None  # This is its shard, if the tensor is known to cover all of it.
     _geometry: Geometry | None = None  # It is set only if the tensor has its source's dtype and no sign bit.
     _versioned = True  # It is False for `.data` and its views, whose writes autograd does not count.
@@ -101,7 +102,7 @@ class ShardedTensor(Tensor):
     def full_tensor(self) -> Tensor:
         """Return the unsharded value, as a new plain tensor.
 
-        Any rank may call this alone, and gradients flow through.
+        Any rank may call this alone. Gradients flow through the result to the sharded tensor.
         """
         return _FullTensor.apply(self)
 
@@ -203,7 +204,7 @@ class ShardedTensor(Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Pickle the unsharded value, so that the file loads without zcompile.
 
-        It goes to the host, where a model can fit.
+        The value is moved to the host, since a whole model may not fit on the device.
         """
         if weight := shard_of(self).weight:
             weight.model.require_initialized()
@@ -254,7 +255,7 @@ class ShardedTensor(Tensor):
     def _memory(self) -> Tensor:
         """Return an unsharded copy of the tensor's storage for a kernel.
 
-        Within one scope it is the same copy each time.
+        Within one `compat.frames.kernel_scope`, each call returns the same copy until the shard is written.
         """
         shard = shard_of(self)
         scope = compat.frames.kernel_scope()
@@ -315,7 +316,7 @@ class _FullTensor(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        """Save nothing, since the gradient needs nothing."""
+        """Save nothing, since `backward` only passes the gradient on."""
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:  # type: ignore[override]
@@ -364,7 +365,7 @@ def view_with(
 
 
 def covers_shard(tensor: Any) -> bool:
-    """Say whether `tensor` is sharded, and covers its shard just as the shard is laid out."""
+    """Say whether `tensor` is sharded and stands for its entire shard, with the same shape, strides and dtype."""
     if not isinstance(tensor, ShardedTensor) or not isinstance(shard := tensor._source, Shard):
         return False
     return tensor._covers is shard or (
@@ -399,9 +400,9 @@ def weight_of(tensor: Any) -> ShardedParam | None:
 
 
 def is_wrapper_weight(tensor: Any) -> bool:
-    """Say whether `tensor` is a frozen parameter made of other tensors.
+    """Say whether `tensor` is a frozen parameter made of inner tensors, such as a weight that torchao has quantized.
 
-    Once sharded, the first of those stands for it.
+    Once the inner tensors are sharded, `weight_of` returns the weight of the first inner tensor.
     """
     if not hasattr(tensor, "__tensor_flatten__") or isinstance(tensor, ShardedTensor) or extension_of(tensor):
         return False

@@ -36,13 +36,17 @@ _ZEROING = ("zero_", "_foreach_zero_")
 
 class EditMode(enum.Enum):
     ON_SHARDS = enum.auto()  # Each rank edits its local shard.
-    ON_FULL = enum.auto()  # Each rank edits an unsharded copy, and keeps it if the results differ by rank.
-    ALONE = enum.auto()  # This rank edits its own copy, since its peers are in a collective, such as a broadcast of it.
+    ON_FULL = enum.auto()  # Each rank edits an unsharded copy, and keeps that copy if the results differ by rank.
+    # This rank edits its own unsharded copy, since its peers are in a collective, such as a broadcast of the result.
+    ALONE = enum.auto()
     REFUSE = enum.auto()  # The ranks are at different edits.
 
 
 def edit_mode(votes: Votes, needs_full: bool = False) -> EditMode:
-    """Decide from the ranks' votes. An edit `needs_full` values if it is random, or uses a rank-local value."""
+    """Decide from the ranks' votes how an edit runs.
+
+    `needs_full` says that the edit needs unsharded values, because it is random or uses a rank-local value.
+    """
     may_differ = not votes.any("must stay same")
     if votes.any("in collective") and may_differ:
         return EditMode.ALONE
@@ -52,7 +56,11 @@ def edit_mode(votes: Votes, needs_full: bool = False) -> EditMode:
 
 
 def may_differ(shards: list[Shard]) -> bool:
-    """Say whether these shards may have rank-local values. A model that is being filled has no room for those."""
+    """Say whether these shards are allowed to have rank-local values.
+
+    Only parameters and their gradients are, and only with several ranks. A model from the meta device that is still
+    being filled has no memory for such values.
+    """
     first = shards[0].parameter
     if not first or first.model.uninitialized or not all([shard.owner or shard.gradient_of for shard in shards]):
         return False
@@ -92,6 +100,7 @@ def write(call: Call) -> Any:
 
 @uninterrupted
 def _outside_phase(call: Call, shards: list[Shard], runtime: Runtime) -> Any:
+    """Run an edit or a user's collective: vote with the other ranks, and then write as `edit_mode` decides."""
     runtime.detach_casts(shards)
     views = [
         None if t._covers or covers_shard(t) else (tuple(t.shape), t.stride(), t.storage_offset()) for t in call.targets
@@ -134,7 +143,10 @@ def _outside_phase(call: Call, shards: list[Shard], runtime: Runtime) -> Any:
 
 
 def _collective(call: Call, shards: list[Shard], runtime: Runtime, key: object, what: str) -> Any:
-    """Run one of the user's collectives. The peers may pass it plain tensors, and then never come to our barrier."""
+    """Run a collective that the user has called on sharded tensors.
+
+    The peers may pass plain tensors to the same collective, and then they never come to this rank's barrier.
+    """
     for weight in filter(None, [shard.parameter for shard in shards if shard.gradient_of]):
         weight.grad_state.accept_average()
     only_sends = compat.distributed.only_sends(call.operator.name, call.bound)
@@ -171,7 +183,10 @@ def _on_shards(call: Call, shards: list[Shard], runtime: Runtime, in_step: bool)
 
 
 def _has_plain_operand(call: Call) -> bool:
-    """Say whether an operand is a plain tensor, and no scalar. Its values may differ between the replicas of a mesh."""
+    """Say whether any operand is a plain tensor with at least one dimension.
+
+    The values of such an operand may differ between the replicas of a mesh.
+    """
     items = [item for value in call.bound.values() for item in (value if type(value) is list else [value])]
     return any([type(item) in (Tensor, torch.nn.Parameter) and item.ndim for item in items])
 
@@ -192,7 +207,11 @@ def _on_full(call: Call, shards: list[Shard], runtime: Runtime, if_different: Co
 
 
 def _alone(call: Call, shards: list[Shard], runtime: Runtime) -> Any:
-    """Hand the values over first and write them afterwards, since a collective may go on filling them for a while."""
+    """Run the write on this rank's own unsharded copies, without the other ranks.
+
+    The copies become the rank-local values before the write runs, since an asynchronous collective may go on filling
+    them after this function has returned.
+    """
     with compat.tensors.plain_ops():
         values = {shard: runtime.rank_local.unsharded(shard, lockstep=False) for shard in dict.fromkeys(shards)}
         runtime.rank_local.replace_alone(values)
