@@ -1,8 +1,8 @@
 """This module completes a save when each host has a separate disk.
 
 A *disk* is a set of ranks that see each other's files. Each disk gets the files of its ranks, the complete index, and a
-copy of the *common* file, which has what all ranks read. So the same ranks can resume from it, and copying the folders
-of all disks into one gives an ordinary checkpoint.
+copy of the *common* file, which holds the entries that all ranks read. The same ranks can therefore resume from their
+own disks, and copying the folders of all disks into one folder gives an ordinary checkpoint.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ def take_common(entries: dict[str, LocalPart | bytes]) -> dict[str, LocalPart | 
 
 
 def spread(group: CheckpointGroup, unfinished: Path, facts: dict[str, Any]) -> tuple[bool, dict[str, Any]]:
-    """Copy the common file and the index to every disk, once all ranks have written.
+    """Copy the common file and every rank's part of the index to every disk, once all ranks have written.
 
     Return whether this rank is the first of its disk, and the first rank's `facts`.
     """
@@ -44,7 +44,7 @@ def spread(group: CheckpointGroup, unfinished: Path, facts: dict[str, Any]) -> t
     leads = firsts[group.rank] == group.rank
     if not any(firsts):
         return leads, facts
-    # The runtime that spans a mesh has no process group.
+    # Under tensor parallelism, this runtime spans the whole mesh. It then has no weights and no process group.
     if comm.replicate_group.world > 1 or not group.runtime.registry.params:
         raise CheckpointError("With replicas or tensor parallelism, all ranks must share the checkpoints' folder.")
     mine: dict[str, bytes] = {}

@@ -149,9 +149,10 @@ def _write_export(
     group: CheckpointGroup, folder: Path, source: _Source, dtype: torch.dtype | None, trainable_only: bool,
     helps: bool = False, file_bytes: int | None = None, uncast: Container[str] = (),
 ) -> Path:  # fmt: skip
-    """Write the export's files.
+    """Write the export's files on the first rank.
 
-    A rank that `helps` holds other parts of tensor-parallel weights than the first rank, so it must read with it.
+    `helps` is set on a rank that holds other parts of the first rank's tensor-parallel weights. Reading such a weight
+    is a collective, so that rank reads the same weights in the same order, and discards them.
     """
     adapters = source.facts.get("adapters")
     if source.facts.get("quantized") and not (trainable_only or adapters):

@@ -49,7 +49,7 @@ def _number(path: Path) -> int:
 
 
 def begin(folder: Path) -> str:
-    """Clear away what a killed save left, and name a place to write in."""
+    """Remove what a killed save has left in `folder`, and return the name of a new temporary folder to write in."""
     if candidates(folder) == [folder] and any(folder.glob("*.distcp")):
         raise CheckpointError(f"{folder} is itself a checkpoint. Pass the folder that holds it.")
     folder.mkdir(parents=True, exist_ok=True)
@@ -111,7 +111,7 @@ def prune(folder: Path, keep: int | None) -> None:
     for path in _finished(folder) if keep else ():
         if keep:
             keep -= (path / MANIFEST).is_file() and path.resolve() not in damaged
-        elif (path / MANIFEST).exists():  # Anything else with that name is not ours to delete.
+        elif (path / MANIFEST).exists():  # A folder without a manifest is not a checkpoint, so it is left alone.
             doomed = path.rename(folder / _unfinished_name())
             doomed.unlink() if doomed.is_symlink() else shutil.rmtree(doomed)
 

@@ -35,9 +35,8 @@ def checkpoint_runtime(model: nn.Module) -> Runtime | None:
 class CheckpointGroup:
     """This class runs the steps of a save or a load on all ranks of `runtime`.
 
-    It communicates through torch's store, so it can run in a thread beside training.
-
-    With no runtime, it is this process alone.
+    It communicates through torch's store, so it can run in a thread beside training. With no runtime, the group
+    consists of this process alone.
     """
 
     def __init__(self, runtime: Runtime | None, what: str, votes: Votes = NO_VOTES) -> None:
@@ -52,7 +51,10 @@ class CheckpointGroup:
 
     @uninterrupted
     def each(self, work: Callable[[], Any]) -> list[Any]:
-        """Run `work` on every rank, and return all their results, which must suit JSON."""
+        """Run `work` on every rank, and return all their results, which must be serializable as JSON.
+
+        If `work` raises on any rank, raise a `CheckpointError` on all ranks.
+        """
         try:
             outcome = {"result": work()}
             fault = None
@@ -85,11 +87,13 @@ class CheckpointGroup:
 
 @uninterrupted
 def _meet(runtime: Runtime, what: str, votes: Votes) -> Votes:
-    """Wait for all ranks. Ctrl-C may have stopped them in different parts of a step, so they then sync gradients."""
+    """Wait for all ranks, and return their combined votes.
+
+    Ctrl-C may have stopped the ranks in different parts of a step, so after an interrupt they also run a gradient sync.
+    """
     runtime.checks.finish()  # No file may hold weights that a failed check has spoiled.
-    if (
-        interrupts.was_recent() and not runtime.has_new_grads
-    ):  # A peer that got further may be waiting at a gradient sync.
+    # A peer that got further may be waiting at a gradient sync.
+    if interrupts.was_recent() and not runtime.has_new_grads:
         runtime.sync_grads(what)
     votes = runtime.agreement.barrier(what, what, votes=votes, same_cleared=False).votes
     if votes.any("interrupted"):

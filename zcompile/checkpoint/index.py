@@ -63,9 +63,10 @@ class Checkpoint:
         storage.read_entries(self.path, self.entries, {key: local_part(value) for key, value in targets.items()})
 
     def outline(self, key: str, optimizer: Optimizer, groups: list[dict[str, Tensor]]) -> dict[str, Any]:
-        """Return an optimizer's state dict without the state of its parameters.
+        """Return an optimizer's *outline*, which is its state dict without the state of its parameters.
 
-        `groups` has those parameters by name.
+        `groups` maps names to parameters for each of the optimizer's parameter groups. Only the subclass for
+        DeepSpeed's checkpoints uses `optimizer` and `groups`.
         """
         return self.read(key)
 
@@ -112,7 +113,11 @@ def open_newest(group: CheckpointGroup, place: Path, by_shard: Communicator | No
 def _files_to_check(
     group: CheckpointGroup, checkpoint: Checkpoint, files: Mapping[str, Any], by_shard: Communicator | None
 ) -> list[str]:
-    """Return the files that this rank checks. Ranks may have separate copies of the folder, so each checks its own."""
+    """Return the files that this rank checks.
+
+    Ranks may have separate copies of the folder, so each rank checks the files that it will read. The files that no
+    rank reads are divided among the ranks.
+    """
     mine = set()
     anyones = set()
     for key, (_, shape, chunks) in checkpoint.entries.items():

@@ -1,7 +1,7 @@
 """This module finds the keys under which transformers and PEFT save weights, which can differ from those in memory.
 
-A Mixtral, for one, holds a layer's experts in one stack, and other programs expect a key for each expert. A checkpoint
-records what its export needs in *facts*. The libraries are imported only for a model that is theirs.
+For example, Mixtral holds a layer's experts in one stacked tensor, but other programs expect a key for each expert. A
+checkpoint records what its export needs in its facts. Each library is imported only if the model comes from it.
 """
 
 from __future__ import annotations
@@ -71,7 +71,10 @@ def _configs(model: Any) -> dict[str, Any]:
 
 
 def _rules(model: Any) -> list[Any]:
-    """Return the rules that turn stored keys into the model's: those used to load it, or else those of its class."""
+    """Return the rules that turn stored keys into the model's keys.
+
+    These are the rules that the model was loaded with, if it records any, and otherwise the rules of its class.
+    """
     from transformers.conversion_mapping import get_model_conversion_mapping
 
     used = getattr(model, "_weight_conversions", None)
@@ -88,9 +91,10 @@ def conversion_of_model(model: nn.Module) -> Conversion | None:
 
 
 def conversion_of_checkpoint(facts: Mapping[str, Any], keys: Collection[str]) -> Conversion | None:
-    """Return the key conversion for a checkpoint's model, which is built from its config with no values.
+    """Return the key conversion for a checkpoint's model, or None if its keys need no conversion.
 
-    The rules of the model's class apply, unless `facts` lists rules.
+    The model is built on the meta device from the saved config. The rules of its class apply, unless `facts` lists
+    rules.
     """
     config = facts["configs"].get("config.json")
     if config is None or facts.get("conversions") == [] or facts.get("adapters"):
@@ -101,7 +105,8 @@ def conversion_of_checkpoint(facts: Mapping[str, Any], keys: Collection[str]) ->
         raise CheckpointError(
             f"transformers decides the keys of this model's files, and cannot build it from its config: {error!r}"
         ) from error
-    # transformers leaves the keys of custom code as they are. An older checkpoint shows such code only by its keys.
+    # transformers does not rename the keys of a model with custom code. In an older checkpoint, which has no "unsaved"
+    # fact, the only sign of custom code is that some of the built model's keys are missing.
     if model is None or ("unsaved" not in facts and any(key not in keys for key, _ in model.named_parameters())):
         return None
     if facts.get("conversions"):
@@ -113,9 +118,9 @@ def conversion_of_checkpoint(facts: Mapping[str, Any], keys: Collection[str]) ->
 
 
 def _without_values(config: Mapping[str, Any]) -> Any:
-    """Build a model on the meta device.
+    """Build the model of `config` on the meta device, or return None if transformers does not have its class.
 
-    Only transformers' classes and attention are used, so a checkpoint runs no code.
+    Only transformers' own classes and eager attention are used, so a checkpoint cannot make this run other code.
     """
     import transformers
 
@@ -130,7 +135,10 @@ def _without_values(config: Mapping[str, Any]) -> Any:
 def converted(
     specs: Mapping[str, Spec], read: Read, conversion: Conversion, wanted: set[str]
 ) -> tuple[dict[str, Spec], Read]:
-    """Return the tensors that `conversion` makes from the `wanted` keys. Each is computed only when it is read."""
+    """Return the specs of the tensors that `conversion` makes from the `wanted` keys, and a function that reads them.
+
+    Each tensor is computed only when it is read.
+    """
     mode = Deferring()
 
     def on_host(key: str) -> Tensor:
@@ -181,9 +189,9 @@ def _adapters(model: Any, trainable: list[str]) -> dict[str, Any] | None:
 
 
 def _has_embeddings(model: Any, adapter_config: Any) -> bool:
-    """Say whether an adapter's file includes the embeddings, as it does in PEFT if they are adapted or resized.
+    """Say whether an adapter's file includes the embeddings. PEFT includes them if they are adapted or resized.
 
-    PEFT asks the Hub to find that out, which a save must not do.
+    PEFT asks the Hub whether they were resized. A save must not use the network, so this reads only local files.
     """
     if not hasattr(model, "get_input_embeddings") or not hasattr(getattr(model, "config", None), "from_pretrained"):
         return False
@@ -195,7 +203,7 @@ def _has_embeddings(model: Any, adapter_config: Any) -> bool:
     base = adapter_config.base_model_name_or_path
     try:
         stored = base and cached_file(base, "config.json", local_files_only=True)
-    except OSError:  # PEFT too takes a base model that it cannot find to be unchanged.
+    except OSError:  # If the base model cannot be found, PEFT also assumes that nothing was resized.
         return False
     size = getattr(model.config, "vocab_size", None)
     return bool(stored and size and size != type(model.config).from_json_file(stored).vocab_size)

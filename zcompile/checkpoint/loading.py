@@ -29,7 +29,9 @@ from zcompile.tensor.subclass import has_local_shard, is_wrapper_weight, shard_o
 
 @compiler.disable
 def load_checkpoint(folder: str | os.PathLike[str], model: nn.Module, optimizer: Optimizers = None) -> Any:
-    """Load a checkpoint into `model`. All ranks call this together. Their number may differ from that of the save.
+    """Load a checkpoint into `model`. All ranks call this together.
+
+    The number of ranks may differ from the number that saved the checkpoint.
 
     Args:
         folder: One checkpoint, or a folder of them, of which the newest intact one is taken. It may be DeepSpeed's.
@@ -41,7 +43,7 @@ def load_checkpoint(folder: str | os.PathLike[str], model: nn.Module, optimizer:
 
     Raises:
         FileNotFoundError: There is no checkpoint in `folder`.
-        CheckpointError: On all ranks, if it is damaged or does not suit the model. Nothing is changed then.
+        CheckpointError: On all ranks, if the checkpoint is damaged or does not suit the model. Nothing is changed then.
         RankMismatchError: Other ranks are doing something else.
     """
     return load(Path(folder), model, optimizer)
@@ -63,7 +65,10 @@ class _Opened:
         self._random: Any = None
 
     def entry_for(self, key: str, anyway: bool = False) -> str:
-        """Return the entry that this rank reads for `key`: its rank-local one if it has one, or else the shared one."""
+        """Return the entry that this rank reads for `key`: its rank-local entry if any, or else the shared entry.
+
+        If the number of ranks has changed since the save, rank-local entries are ignored unless `anyway` is set.
+        """
         first = self.checkpoint.facts["ties"].get(key.removeprefix("model."))
         mine = f"rank{self.group.rank}.{f'model.{first}' if first else key}"
         return mine if (self._same_ranks or anyway) and mine in self.checkpoint.entries else key
@@ -83,13 +88,14 @@ class _Opened:
         self.checkpoint.fill(targets)
 
     def resume(self, trains: bool) -> None:
-        """Restore the random generators.
+        """Restore the random generators, and also the plan if training continues on the same number of ranks.
 
-        If the job `trains` on, also restore the plan, which fixes the order of its sums.
+        `trains` says whether training continues. The plan matters because it fixes the order in which gradients are
+        summed.
         """
         facts = self.checkpoint.facts
         runtime = self.runtime
-        if self.group.rank < facts["ranks"]:  # A new rank must not draw another's numbers.
+        if self.group.rank < facts["ranks"]:  # A new rank must not repeat another rank's random numbers.
             randomness.restore(self._random, runtime.comm.device if runtime else torch.device("cpu"))
         if runtime and self._same_ranks and trains:
             runtime.budget.restore(facts["plan"])
@@ -117,7 +123,7 @@ def read_state_dicts(folder: Path, model: nn.Module, with_optimizers: bool) -> L
     """
     opened = _Opened(folder, model)
     checkpoint = opened.checkpoint
-    state_dict = model.state_dict(keep_vars=True)  # It carries the modules' versions.
+    state_dict = model.state_dict(keep_vars=True)  # Its `_metadata` carries the modules' versions.
     own_keys = {compat.dynamo.plain_key(key): key for key in state_dict}
     plain = {
         name for name, key in own_keys.items() if weight_of(state_dict[key]) and not packed.is_packed(state_dict[key])
@@ -128,7 +134,7 @@ def read_state_dicts(folder: Path, model: nn.Module, with_optimizers: bool) -> L
     optimizer_names: list[list[str]] = []
 
     def read() -> None:
-        opened.read_small(own_extra=False)  # As under DDP, all ranks get what the first one's hooks have saved.
+        opened.read_small(own_extra=False)  # As under DDP, all ranks get what the first rank's hooks have saved.
         keys = checkpoint.keys("model.")
         ties = checkpoint.facts["ties"]
         for key in (key for key in keys if key not in ties):
@@ -200,7 +206,7 @@ def load(
     def finish() -> None:
         """Call `load_state_dict`, so that the modules' hooks see a complete state dict.
 
-        Shards are copied onto themselves.
+        The sharded tensors are already filled, so this only copies them onto themselves.
         """
         keyed = model.state_dict(keep_vars=True)
         for key, value in keyed.items():
@@ -240,9 +246,9 @@ def _check_model(
             stored.dtype
             and tuple(stored.shape) != state[key].shape
             and ".quant_state." not in key  # bitsandbytes stores its settings as text under this key.
+            # An empty buffer may take its shape as it is loaded.
             and (state[key].numel() or has_local_shard(state[key]))
         ):
-            # An empty buffer may take its shape as it is loaded.
             faults.append(f"its {key} has shape {list(stored.shape)}, and the model's {list(state[key].shape)}")
     faults += [
         f"the model ties {a} to {b}, and it does not" for a, b in ties.items() if tied.get(a, a) != tied.get(b, b)

@@ -17,7 +17,7 @@ def model_state(model: nn.Module) -> dict[str, Any]:
 
 
 def stored_state(model: nn.Module) -> dict[str, Any]:
-    """Return `model_state`, with each wrapper weight replaced by its inner tensors."""
+    """Return `model_state`, with each wrapper weight, such as a quantized tensor, replaced by its inner tensors."""
     return in_parts(model_state(model))
 
 
@@ -44,8 +44,8 @@ def ties(state: dict[str, Any]) -> dict[str, str]:
 
 
 def is_a(model: nn.Module, kind: str) -> bool:
-    """Say whether `model` is of the class named `kind`, whose library need not be installed.
+    """Say whether `model` is an instance of the class named `kind`, whose library need not be installed.
 
-    Attributes would not tell, because a wrapper forwards them.
+    Testing for an attribute would not work, because a wrapper forwards attribute access to the model inside it.
     """
     return any(cls.__name__ == kind for cls in type(model).__mro__)

@@ -43,7 +43,7 @@ def refused_in(error: pickle.UnpicklingError) -> str:
 
 
 def allowing(items: list[Any]) -> torch.serialization.safe_globals:
-    """Allow `items` in `torch.load` for a while. What the user has allowed stays allowed afterwards."""
+    """Return a context in which `torch.load` allows `items`. What the user has allowed stays allowed afterwards."""
     known = torch.serialization.get_safe_globals()
     return torch.serialization.safe_globals([item for item in items if item not in known])
 

@@ -1,4 +1,4 @@
-"""This module tells our checkpoints from DeepSpeed's."""
+"""This module opens a checkpoint, after finding out whether zcompile or DeepSpeed wrote it."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ def open_any(
 ) -> Checkpoint:
     """Open a checkpoint of either kind. `place` may be an engine's folder, whose file `latest` names a checkpoint.
 
-    If a folder has both kinds, the job has moved over, so ours is the newer.
+    If a folder has both kinds, the job has moved from DeepSpeed to zcompile, so zcompile's checkpoint is the newer.
     """
 
     def find() -> tuple[bool, str]:

@@ -71,7 +71,11 @@ def entries(prefix: str, model: nn.Module, optimizer: Optimizer, packed: dict[st
 
 
 def _flat(state: dict[Any, Any]) -> dict[Any, Any]:
-    """Flatten one parameter's state. Each sharded tensor inside low-bit state gets a pair as its key."""
+    """Flatten one parameter's state.
+
+    A low-bit optimizer nests sharded tensors in a dict or a tensor subclass. Each item of such a value gets the key
+    `(outer key, inner name)`.
+    """
     flat: dict[Any, Any] = {}
     for key, value in state.items():
         wraps = hasattr(value, "__tensor_flatten__") and not has_local_shard(value)
@@ -88,7 +92,7 @@ def _entry(prefix: str, name: str, key: Any) -> str:
 def _layout_for(param: Tensor, stored: Stored, was_sharded: bool) -> Layout | None:
     """Return the layout to shard a state tensor by, or None if it stays unsharded.
 
-    Sharded state has the shape of its parameter, or has one entry for each block of the parameter.
+    Sharded state has the shape of its parameter, or has one element for each quantization block of the parameter.
     """
     if not (stored.dtype and has_local_shard(param)):
         return None
@@ -137,7 +141,8 @@ def in_own_order(
 ) -> dict[str, Any]:
     """Renumber `state_dict` to match the order of the optimizer's parameters, since torch matches state by position.
 
-    `names` decide the order wherever a group has the same parameters as it was saved with.
+    `names` has the name of each numbered parameter. A group is reordered only if it has the same parameters as when it
+    was saved, and its saved numbers are still in ascending order.
     """
     numbers = {name: number for number, name in enumerate(names)}
     by_param = {param: numbers.get(compat.dynamo.plain_key(name)) for name, param in model.named_parameters()}
@@ -150,7 +155,10 @@ def in_own_order(
 
 
 def load_state_dict(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
-    """Load `state_dict` into `optimizer`. torch's loading alone would cast or unshard the items of low-bit state."""
+    """Load `state_dict` into `optimizer`.
+
+    The nested items of low-bit state are restored separately, because torch's loading would cast or unshard them.
+    """
     numbers = [number for group in state_dict["param_groups"] for number in group["params"]]
     state = dict(state_dict["state"])
     for number in state.keys() & numbers:
@@ -166,7 +174,10 @@ def load_state_dict(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
 
 
 def _regrouped(optimizer: Optimizer, groups: list[dict[str, Tensor]], saved: list[Any]) -> list[dict[str, Tensor]]:
-    """Return the saved groups, if they differ only in parameters that the optimizer allows to change group."""
+    """Return the optimizer's parameters, grouped as in `saved` if the optimizer allows that, and else as in `groups`.
+
+    The saved grouping is allowed if it differs only in parameters that the optimizer's `may_change_group` accepts.
+    """
     params = {name: param for group in groups for name, param in group.items()}
     may_change = getattr(optimizer, "may_change_group", None)
     if may_change is None or params.keys() != {name for group in saved for name in group["params"]}:
@@ -182,7 +193,11 @@ def _regrouped(optimizer: Optimizer, groups: list[dict[str, Tensor]], saved: lis
 
 
 class Restoration:
-    """This class checks that an optimizer suits the checkpoint, before anything changes."""
+    """A `Restoration` loads one optimizer's state from a checkpoint.
+
+    The constructor checks that the optimizer suits the checkpoint, and changes nothing. The caller then fills the
+    tensors from `targets`, and calls `apply`.
+    """
 
     def __init__(
         self,

@@ -64,7 +64,10 @@ def widest_first(specs: Mapping[str, Spec]) -> dict[str, Spec]:
 
 
 def index_of(files: Mapping[str, Mapping[str, Spec]]) -> dict[str, Any]:
-    """Return the index that says which file holds which key, under its file name. A single file needs no index."""
+    """Return the index that maps each key to its file, in a dict keyed by the index's own file name.
+
+    The dict is empty for a single file, which needs no index.
+    """
     total = sum(_nbytes(spec) for file in files.values() for spec in file.values())
     where = {key: name for name, file in files.items() for key in file}
     return {INDEX: {"metadata": {"total_size": total}, "weight_map": where}} if len(files) > 1 else {}
@@ -83,7 +86,7 @@ def write_folder(
 
 @contextlib.contextmanager
 def replacing(folder: Path) -> Iterator[Path]:
-    """Yield a temporary folder to write to. It replaces an earlier export in `folder` only once it is complete."""
+    """Yield a temporary folder to write to. If the block succeeds, its files replace an earlier export in `folder`."""
     folder.mkdir(parents=True, exist_ok=True)
     for stale in folder.glob(".exporting-*"):
         shutil.rmtree(stale)

@@ -44,7 +44,7 @@ _Folder = str | os.PathLike[str]
 
 
 class _Saving(futures.Future[Path]):
-    """This future of a background save knows whether anyone has looked at its outcome."""
+    """A `_Saving` is the future of a background save. It records in `seen` whether anyone has read its outcome."""
 
     seen = False
 
@@ -108,8 +108,9 @@ def save(
 ) -> Path | futures.Future[Path]:  # fmt: skip
     """Save a checkpoint, with the options that frameworks need.
 
-    With `node_local`, hosts need not share `folder`. That takes a collective, so it cannot run in the `background`. If
-    a framework's hooks have `edited` the state dicts, those are saved instead of the model's and the optimizers'.
+    With `node_local`, hosts need not share `folder`. Such a save uses collectives, so it cannot run in the
+    `background`. `edited` holds state dicts that a framework's hooks may have changed. If it is given, it is saved
+    instead of the current state of the model and the optimizers.
     """
     place = Path(folder).absolute()
     runtime = runtime_of_model(model)
@@ -143,7 +144,10 @@ def save(
 
 
 def join(runtime: Runtime | None, what: str) -> CheckpointGroup:
-    """Join the other ranks once any background save is done. Raise its error, if nobody has seen that."""
+    """Wait for any background save, and then form a checkpoint group with the other ranks.
+
+    If that save failed and no rank has seen its error, raise the error now.
+    """
     last = _running.pop(runtime, None) if runtime else None
     if last is not None:
         futures.wait([last])
@@ -156,7 +160,9 @@ def join(runtime: Runtime | None, what: str) -> CheckpointGroup:
 def _local_entries(group: CheckpointGroup, runtime: Runtime, values: dict[str, Any], copy: bool) -> _Entries:
     """Return the entries that this rank writes.
 
-    Those are its local shards. Of all other values, the first rank writes all, and each other rank those that differ.
+    Each rank writes its local shards, unless it is a replica of another rank. The first rank also writes every value
+    that is not sharded. Another rank writes such a value, under the prefix `rank<N>.`, only if it differs from the
+    first rank's. With `copy`, tensors are copied to the host, so that training can continue during the write.
     """
     entries: _Entries = {}
     shared = [key for key, value in values.items() if not has_local_shard(value)]
@@ -202,6 +208,11 @@ def _digest(entry: LocalPart | bytes) -> int:
 def _write(
     group: CheckpointGroup, place: Path, entries: _Entries, facts: dict[str, Any], keep: int | None, node_local: bool
 ) -> Path:
+    """Write `entries` into a temporary folder, commit that folder as a checkpoint, and return the checkpoint's path.
+
+    Each rank writes its data files and a *receipt*, a JSON file that lists them. The first rank then merges the
+    receipts into the index and the manifest. With `node_local`, the first rank of each disk does so.
+    """
     unfinished = place / group.first(lambda: folders.begin(place))
 
     def write_own() -> None:
@@ -271,7 +282,7 @@ def _in_background(runtime: Runtime, write: Callable[[], Path]) -> _Saving:
     saving = _running[runtime] = _Saving()
     saving.set_running_or_notify_cancel()
 
-    # A process that multiprocessing has forked runs no exit handlers but these.
+    # A process that multiprocessing has forked skips `atexit` handlers, and runs only multiprocessing's finalizers.
     in_child = multiprocessing.util.Finalize(None, _end_child_if_unseen, [saving], exitpriority=-1)
 
     def run() -> None:
@@ -291,7 +302,7 @@ def _in_background(runtime: Runtime, write: Callable[[], Path]) -> _Saving:
 def _fail_if_unseen(saving: _Saving) -> None:
     """Fail the process if nobody saw that the save failed.
 
-    A scheduler would take exit status 0 to mean that it saved.
+    A job scheduler would take exit status 0 to mean that the checkpoint was saved.
     """
     if not saving.seen:
         exit_status.fail(f"The last save, in the background, did not finish. {saving.exception()}")

@@ -1,7 +1,8 @@
 """This module handles state dicts that a framework passes to its hooks before it saves them.
 
-Under DDP the first rank writes the file, so its edits count, and many hooks edit on that rank alone. Here every rank
-writes its shard of each tensor that the first rank's hooks have left alone, under the key that they have given it.
+Under DDP the first rank writes the file, so only its edits count, and many hooks edit on that rank alone. Here too the
+first rank's state dict decides what is saved. If its hooks have left a tensor unchanged, every rank writes its local
+shard of that tensor, under the key that the first rank's hooks have given it.
 """
 
 from __future__ import annotations
@@ -17,25 +18,26 @@ from zcompile.checkpoint import names, optimizers
 from zcompile.checkpoint.group import CheckpointGroup
 from zcompile.tensor.subclass import has_local_shard
 
-# A rank describes each entry by the name that the same tensor had before the hooks, or else by whether it is sharded.
+# A rank describes each entry by the key that its tensor had before the hooks ran. For any other entry, the description
+# is a bool that says whether the value is sharded.
 _NEW_AND_SHARDED = True
 
 
 class StateDicts:
-    """This class holds state dicts during a framework's hooks.
+    """This class holds state dicts while a framework's hooks run.
 
-    The caller sets `model_state` and `optimizer_states` to what the hooks have left.
+    After the hooks, the caller stores the resulting state dicts in `model_state` and `optimizer_states`.
     """
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
-        # This maps the id of a lent tensor to that tensor and the model's original.
+        # This maps the id of each tensor that was passed to `lend` to that tensor and the model's original.
         self._lent: dict[int, tuple[Tensor, Tensor]] = {}
         self.model_state: dict[str, Any] = {}
         self.optimizer_states: list[tuple[Optimizer, dict[str, Any]]] = []
 
     def lend(self, state_dict: dict[str, Any], module: nn.Module) -> dict[str, Any]:
-        """Remember which of the tensors of `module` the detached ones in its `state_dict` stand for."""
+        """Record which tensor of `module` each detached tensor in `state_dict` stands for, and return `state_dict`."""
         own = module.state_dict(keep_vars=True)
         for key, value in state_dict.items():
             if isinstance(value, Tensor) and key in own:
@@ -73,7 +75,8 @@ class StateDicts:
         own = {key: self._lent.get(id(value), (None, value))[1] for key, value in self.model_state.items()}
         state = names.in_parts({compat.dynamo.plain_key(key): value for key, value in own.items()})
         ties = names.ties(state)
-        for key, first in facts["ties"].items():  # A hook that maps all values has made two tensors of a tied one.
+        # A hook that maps every value turns a tied weight into two equal tensors, so tie them again.
+        for key, first in facts["ties"].items():
             if key not in ties and key in state and first in state and torch.equal(state[key], state[first]):
                 ties[key] = ties.get(first, first)
         facts["ties"] = {key: ties.get(first, first) for key, first in ties.items()}

@@ -28,7 +28,7 @@ class _Item(NamedTuple):
     name: str
     param: Tensor
     layers: list[Any]  # These are the PEFT layers whose adapters are to be merged into the weight.
-    transposed: bool  # This is set if a 4-bit layer has replaced one of GPT-2's.
+    transposed: bool  # This is set if a 4-bit layer has replaced a GPT-2 `Conv1D`, whose weight is transposed.
 
     def sharded(self) -> list[Tensor]:
         """Return all the sharded tensors that this item is computed from."""
@@ -49,7 +49,8 @@ def stream_weights(model: nn.Module, dtype: torch.dtype | str | None = None) -> 
         dtype: What floating-point tensors are cast to. By default each keeps its own.
 
     Returns:
-        Pairs of a name, as the model without adapters has it, and a plain tensor on the device, which is the caller's.
+        Pairs of a name and a plain tensor on the device. The name is the parameter's name in the model without
+        adapters. The tensor is a copy that the caller may keep or change.
 
     Raises:
         ValueError: `dtype` is not a floating-point dtype.
@@ -139,10 +140,11 @@ def _dequantized(weight: Any) -> Tensor:
     return dequantize_4bit(weight.data, weight.quant_state)
 
 
-# PEFT's layers, which are known by their attributes.
+# PEFT. Its layers are recognized by their attributes.
 
 
 def _items(model: Any) -> list[_Item]:
+    """Return the parameters to stream, under their names without PEFT's wrappers, each with its LoRA layers."""
     if names.is_a(model, "PeftModel"):
         if model.active_peft_config.is_prompt_learning:
             raise ShardingError("A learned prompt cannot be merged into weights, so this model cannot be streamed.")

@@ -1,10 +1,10 @@
 """This module shards the parameters that tensor parallelism has split. They are DTensors, whose local part is sharded.
 
-Each keeps its identity, so an optimizer built earlier stays valid. The model's operators go through DTensor's own
-rules, and reach the local part as reads. An optimizer's arithmetic and norms skip those rules, which would refuse a
-list that also has parameters that are not split.
+Each parameter stays the same Python object, so an optimizer built earlier stays valid. The model's operators go through
+DTensor's own rules, which then read the local part like any sharded tensor. An optimizer's arithmetic and norms skip
+those rules, because DTensor would refuse a list that mixes DTensors with plain parameters.
 
-This module is the `Extension` for DTensors. It is slow to import, so that waits until a model has one.
+This module is the `Extension` for DTensors. It is slow to import, so it is imported only once a model has a DTensor.
 """
 
 from __future__ import annotations
@@ -147,7 +147,8 @@ def adopt(wrapper: Tensor, inner: Any) -> None:
 
 @compiler.disable
 def take_gradient_now(wrapper: Any) -> None:
-    gradient.take_gradient_now(_inner(wrapper))  # This takes a gradient that was assigned, and differs by rank.
+    # First take any rank-local gradient that was assigned to `.grad`, which the local part holds.
+    gradient.take_gradient_now(_inner(wrapper))
     if (grad := compat.tensors.engine_grad(wrapper)) is not None:
         compat.tensors.set_engine_grad(wrapper, None)
         weight = _inner(wrapper)._weight
@@ -243,7 +244,7 @@ def _layout_for(operands: Sequence[Any]) -> Tensor | None:
 
 
 def _on_parts(operator: Operator, bound: dict[str, Any], positional: int, target: str | None, any_split: Any) -> Any:
-    """Unwrap each tensor to this `tp` rank's part, leave the work to the sharded tensors, and wrap the results."""
+    """Run a pointwise operator on this tp rank's part of each operand, and wrap the results as DTensors again."""
     lists, columns = operator.columns(bound)
     wrappers = [_layout_for([column[target]] if target else list(column.values())) for column in columns]
 

@@ -1,4 +1,5 @@
-"""This package changes how a module computes: its precision, and tiling. `sharding/apply.py` applies them.
+"""This package changes how a module computes: its precision, its tiling, and the recomputation of its activations.
 
-A transform wraps a method of one module and leaves its class alone. It follows a deep copy, and is gone from a pickle.
+`sharding/apply.py` applies these transforms. A transform wraps a method of one module and leaves its class alone. A
+deep copy of the module keeps the transform, and a pickled module does not.
 """

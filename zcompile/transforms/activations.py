@@ -73,7 +73,7 @@ def _forward(module: Any, inner: Callable[..., Any], args: Any, kwargs: dict[str
         return inner(*args, **kwargs)
     if not compiler.is_compiling():
         return _call_eagerly(module, inner, args, kwargs)
-    # In a graph that spans the block the choice is fixed, and must be the one that fits.
+    # A graph that contains the whole block cannot follow the plan. So it recomputes, which needs the least memory.
     own = module.training and getattr(module, "gradient_checkpointing", False)
     if own or kv_cache.has_cache([*args, *kwargs.values()]):
         return inner(*args, **kwargs)
@@ -123,7 +123,7 @@ def call(module: Any, inner: Callable[..., Any], args: Any, kwargs: dict[str, An
             if parked:
                 parked.leave()
     runtime.recorder.mark_block(record)
-    # The hook outlives the backward pass, and so holds nothing but weakly.
+    # The hook outlives the backward pass, so it holds the runtime and the offloaded inputs by weak references.
     resume = functools.partial(_resume, weakref.ref(runtime), record, [runtime.offload.last_parked, earlier])
     for result in results:
         if result.grad_fn is not None:
@@ -131,7 +131,8 @@ def call(module: Any, inner: Callable[..., Any], args: Any, kwargs: dict[str, An
     return output
 
 
-_call_eagerly = compiler.disable(call)  # The second run comes from the backward pass, where Dynamo is not watching.
+# Dynamo is not active when the backward pass recomputes the block, so it must not be active in the first run either.
+_call_eagerly = compiler.disable(call)
 
 
 def _range(model: ModelState) -> tuple[Activations, Activations]:
@@ -143,7 +144,7 @@ def _range(model: ModelState) -> tuple[Activations, Activations]:
 
 def _keep(record: BlockCall, block: Block, reason: str) -> None:
     record.mode = record.least = record.most = Activations.KEEP
-    # With the stack's name, the warning shows once for all its blocks.
+    # The warning names the block's container, so that Python shows it once for all blocks in that container.
     stack = block.name.rpartition(".")[0] or block.name
     warnings.warn(f"A block of {stack} keeps its activations, because {reason}.", stacklevel=1)
 
@@ -157,7 +158,10 @@ def _measure(runtime: Runtime, record: BlockCall, output: Any, before: int) -> l
 
 
 def _resume(runtime: weakref.ref[Runtime], record: BlockCall, due: list[weakref.ref[Parked] | None], _: Tensor) -> None:
-    """Prefetch parked inputs as a block's backward pass begins: its own, and that of the block before it."""
+    """Start to copy offloaded inputs back to the device, as a block's backward pass begins.
+
+    `due` refers to the input of this block and the input of the block before it.
+    """
     for ref in due:
         if parked := ref and ref():
             parked.prefetch()

@@ -1,4 +1,8 @@
-"""This module finds a model's blocks and its regions. Each region is compiled separately, and equals share a graph."""
+"""This module finds a model's blocks and its regions.
+
+Each region is compiled separately. Regions of the same *kind*, which have the same classes of submodules and the same
+names and shapes of parameters, can share a graph.
+"""
 
 from __future__ import annotations
 
@@ -17,9 +21,8 @@ _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 def find_regions(root: nn.Module) -> dict[nn.Module, Hashable]:
     """Return each region with its kind.
 
-    Regions are the outermost repeated blocks, and the largest modules beside those.
-
-    Single layers are left out, as is the code that calls the blocks. With no repeated block there are no regions.
+    The regions are the outermost repeated blocks, and the largest modules beside those blocks. Single layers are left
+    out, as is the code that calls the blocks. A model with no repeated block has no regions.
     """
     regions: dict[nn.Module, Hashable] = {}
     _collect("", root, regions)
@@ -27,7 +30,11 @@ def find_regions(root: nn.Module) -> dict[nn.Module, Hashable]:
 
 
 def find_blocks(root: nn.Module, prefix: str = "") -> dict[nn.Module, str]:
-    """Return each block with its name. Blocks are the repeated members of containers, or else their other members."""
+    """Return each block with its name.
+
+    A member of a container is a block if the container has another member of the same kind. A member that is not
+    repeated is a block only if it holds no blocks itself and is not a set of experts.
+    """
     if holds_experts(prefix, root):
         return {}
     blocks: dict[nn.Module, str] = {}
@@ -41,7 +48,7 @@ def find_blocks(root: nn.Module, prefix: str = "") -> dict[nn.Module, str]:
 
 
 def _collect(name: str, module: nn.Module, regions: dict[nn.Module, Hashable]) -> bool:
-    """Say whether `module` holds repeated blocks. If it does, this adds its regions."""
+    """Add the regions inside `module` to `regions`, and say whether `module` holds repeated blocks."""
     if holds_experts(name, module) or _is_left_alone(module):
         return False
     children = dict(module.named_children())
@@ -69,7 +76,7 @@ def _is_called(module: nn.Module) -> bool:
 def _is_block(module: nn.Module) -> bool:
     """Say whether `module` can be a block.
 
-    One of torch's own layers is a single operator, and so would gain nothing.
+    A torch layer without submodules cannot: it is a single operator, so treating it as a block would gain nothing.
     """
     own = next(module.children(), None) is not None or not type(module).__module__.startswith("torch.")
     return own and _is_called(module) and next(module.parameters(), None) is not None

@@ -1,7 +1,7 @@
 """This module lets Dynamo trace the hook by which Hugging Face makes a frozen embedding's output require a gradient.
 
-Gradient checkpointing adds that hook, each time that it is switched on. Under LoRA it would break the graph and leave
-the layers to run eagerly, and each further copy of it would recompile the model.
+Hugging Face adds that hook each time that gradient checkpointing is switched on. Under LoRA, the hook would break the
+graph and leave the layers to run eagerly, and each further copy of the hook would recompile the model.
 """
 
 from __future__ import annotations
@@ -31,7 +31,10 @@ def _enable(model: nn.Module, inner: Callable[..., Any], args: Any, kwargs: dict
 
 
 def _replace_hooks(model: nn.Module) -> None:
-    """Replace the library's hooks with ours, under their own keys, so that their handles still remove them."""
+    """Replace the library's first hook on each module with `_require`, and remove its duplicates.
+
+    The replacement keeps the hook's key, so that the hook's handle still removes it.
+    """
     for module in model.modules():
         hooks = compat.modules.forward_hooks(module)
         keys = [key for key, hook in hooks.items() if hook is _require or getattr(hook, "__name__", "") == _HOOK]

@@ -1,7 +1,8 @@
-"""This module handles Hugging Face's KV cache, which it knows by name. A model makes one by default, in training too.
+"""This module turns off the KV cache that a Hugging Face model makes by default, even in training.
 
-A block that is given one cannot share a graph with other blocks, be recomputed, or run on a slice of the tokens. So
-where those matter, a call makes no cache unless the caller asks for one.
+A block that is given a cache cannot share a graph with other blocks, be recomputed, or run on a slice of the tokens.
+Where any of these is needed, a call makes no cache unless the caller asks for one. Caches are recognized by the names
+of their classes and arguments.
 """
 
 from __future__ import annotations
@@ -22,13 +23,13 @@ _BUILTINS = (tuple, list, dict, set, str, int, float, slice, type(None))
 
 
 class NoCacheError(ShardingError, AttributeError):
-    """This is an AttributeError too, so that code which only probes the outputs passes over it."""
+    """This error reports a use of a `NoCache`. It is also an AttributeError, so that `hasattr` does not raise it."""
 
 
 class NoCache:
-    """This class takes the cache's place among the outputs.
+    """This class takes the cache's place among the outputs, and raises when it is used.
 
-    None would be accepted as an empty cache, and change the result.
+    If the output were None, a later call would accept it as an empty cache, and silently compute a different result.
     """
 
     def __getattr__(self, name: str) -> Any:
@@ -60,7 +61,8 @@ def argument_names(module: nn.Module) -> list[str]:
 def makes_cache(model: nn.Module, blocks: Collection[nn.Module]) -> bool:
     """Say whether to turn this model's default cache off.
 
-    A user's model may use its inner model's, and must find a `NoCache`.
+    The answer is yes for a model that loops over the blocks, and for any model whose `forward` is transformers' own. A
+    user's model around those is left alone: it may use its inner model's cache, and must then find a `NoCache`.
     """
     loops = any(block in blocks for part in model.children() for block in part.children())
     ours = type(model).forward.__module__.startswith("transformers.")
@@ -74,15 +76,17 @@ def is_asked_for(given: Mapping[str, Any]) -> bool:
 def without_default(
     names: list[str], model: Any, call: Callable[..., Any], args: Any, kwargs: dict[str, Any], insist: bool = True
 ) -> Any:
-    """Run `call(*args, **kwargs)` with no KV cache unless one is asked for. `names` are those of the model's arguments.
+    """Run `call(*args, **kwargs)` with no KV cache, unless the caller asks for one.
 
-    Unless told to `insist`, it leaves the cache on where turning it off takes more than saying so.
+    `names` are the names of the model's arguments. Without `insist`, the cache stays on if turning it off takes more
+    than `use_cache=False`, which is so for a call that returns a tuple or has `position_ids` but no mask.
     """
     given = dict(zip(names, args)) | kwargs
     default = getattr(model.config, "use_cache", False) and given.get("use_cache") is None
     as_tuple = given.get("return_dict", getattr(model.config, "return_dict", True)) is False
     changes: dict[str, Any] = {"use_cache": False} | ({"return_dict": True} if as_tuple else {})
-    # With neither a cache nor a mask the library would take these for packed sequences, and mask them apart.
+    # With neither a cache nor a mask, transformers would read `position_ids` as marking packed sequences, and would
+    # stop attention between those sequences.
     may_be_packed = given.get("position_ids") is not None and given.get("attention_mask") is None
     # With gradient checkpointing the model makes no cache anyway.
     checkpoints = model.training and getattr(model.base_model, "gradient_checkpointing", False)

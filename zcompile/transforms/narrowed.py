@@ -1,8 +1,9 @@
 """This module defines the narrowed parameter, which is how the model sees a parameter under `param_dtype`.
 
-A *narrowed* parameter is a lazy view of a sharded one, its *master*, in another dtype. It takes the master's place in
-its module while the model runs. Reading it gathers the weight in that dtype. Everything else goes to the master:
-writes, gradients, hooks and `.grad`. The two share a version counter, so autograd notices a write to either.
+A *narrowed* parameter is a lazy view, in another dtype, of a sharded parameter, which is called its *master*. It takes
+the master's place in its module while the model runs. Reading it gathers the weight in that dtype. Everything else goes
+to the master: writes, gradients, hooks and `.grad`. The two share a version counter, so autograd notices a write to
+either.
 """
 
 from __future__ import annotations
@@ -21,13 +22,14 @@ from zcompile.tensor.subclass import Narrowed, ShardedTensor, Traced
 
 @torch.compiler.allow_in_graph
 def narrow(master: Tensor, dtype: torch.dtype) -> Tensor:
-    """Return the narrowed parameter. It serves until the master gets new contents, or is frozen or unfrozen."""
+    """Return the narrowed parameter. It stays valid until the master gets new contents, or is frozen or unfrozen."""
     if not isinstance(inner_of(master), ShardedTensor):  # AOTAutograd traces with plain tensors.
         return master.to(dtype)
     with compat.tensors.plain_ops(), torch.enable_grad():
         narrowed = _Narrow.apply(master, dtype)
     if narrowed.grad_fn is not None:
-        # Autograd runs older nodes later. This one is made before the pass, and would hold its gradient to the end.
+        # Autograd runs older nodes later. This node is created before the forward pass, so by default it would hold
+        # its unsharded gradient until the end of the backward pass.
         compat.autograd.run_first(narrowed.grad_fn)
     return narrowed
 
@@ -59,13 +61,11 @@ class _Narrow(torch.autograd.Function):
         if grad is None:
             return None, None
         if (narrowed := ctx.narrowed()) is not None and narrowed.retains_grad:
-            compat.tensors.set_engine_grad(
-                narrowed, None
-            )  # Nothing reads that unsharded copy, since `.grad` is the master's.
+            # Free the unsharded gradient that `retain_grad` stored. Nothing reads it, since `.grad` is the master's.
+            compat.tensors.set_engine_grad(narrowed, None)
         accumulator = ctx.next_functions[0][0]
-        if (
-            compat.autograd.will_accumulate(accumulator) is False
-        ):  # `backward(inputs=...)` has named the narrowed parameter.
+        if compat.autograd.will_accumulate(accumulator) is False:
+            # `backward(inputs=...)` has named the narrowed parameter, so autograd will not reach the master.
             torch.autograd.backward(accumulator.variable, grad.to(accumulator.variable.dtype))
             return None, None
         return divert_narrow_gradient(grad), None

@@ -1,7 +1,7 @@
 """This module implements the `param_dtype` option. While the model runs, its modules see parameters in that dtype.
 
-The root's `forward` puts the narrowed parameters of `narrowed.py` into the modules, and takes them out at its
-end. They are put back for the backward pass, in which a checkpoint may run any of the model's code again.
+The root's `forward` puts the narrowed parameters of `narrowed.py` into the modules, and takes them out when it ends.
+They are put in again for the backward pass, where activation checkpointing may rerun any of the model's code.
 """
 
 from __future__ import annotations
@@ -37,16 +37,21 @@ class _Place(NamedTuple):
 
 
 class Narrowing:
-    """This is the root's attribute. It keeps the narrowed parameters between calls, since making them takes time."""
+    """This class swaps narrowed parameters in and out of a model, and is stored as an attribute of the root.
+
+    It keeps the narrowed parameters between calls, since making them takes time.
+    """
 
     def __init__(self) -> None:
         self._known: dict[tuple[int, int, bool], Tensor] = {}
         self._places: list[_Place] = []
-        self._passes = 0  # Those that are running. Checkpoints nest them, and other threads may evaluate.
+        # This counts the running passes. Activation checkpointing nests passes, and other threads may evaluate.
+        self._passes = 0
         self._lock = threading.RLock()
         self._root: weakref.ref[nn.Module] | None = None
         self._dtype = torch.float32
-        self.spans: deque[range] = deque(maxlen=4096)  # For each recent forward pass, its autograd nodes' numbers.
+        # Each range holds the sequence numbers of the autograd nodes that one recent forward pass created.
+        self.spans: deque[range] = deque(maxlen=4096)
 
     def __reduce__(self) -> Any:
         """Leave this out of a pickle, so that a pickled model is plain."""
@@ -56,9 +61,9 @@ class Narrowing:
         return Narrowing()
 
     def begin(self, root: nn.Module, dtype: torch.dtype, places: list[_Place] | None = None) -> list[_Place]:
-        """Put the narrowed parameters into the modules.
+        """Put the narrowed parameters into the modules, and return their places.
 
-        A backward pass gives the `places` that its forward pass got.
+        For a backward pass, `places` is what this method returned for the forward pass.
         """
         with self._lock:
             if not self._passes:
@@ -83,7 +88,7 @@ class Narrowing:
                 self._places = []
 
     def renew(self, master: Tensor) -> None:
-        """Give the modules another narrowed parameter, because the model has frozen or unfrozen `master` as it runs."""
+        """Replace the narrowed parameter of `master`, which the model has frozen or unfrozen while it runs."""
         with self._lock:
             for number, (table, name, held, narrowed) in enumerate(self._places):
                 if held is master and narrowed.requires_grad != master.requires_grad and table.get(name) is narrowed:
@@ -113,12 +118,13 @@ class Narrowing:
             if (narrowed := used.get(key)) is None:
                 narrowed = self._known.get(key)
                 narrowed = used[key] = narrow(master, dtype) if narrowed is None else narrowed
-                if narrowed.requires_grad != master.requires_grad:  # A wrapper such as DTensor hides that from us.
+                if narrowed.requires_grad != master.requires_grad:  # A wrapper such as DTensor hid the change.
                     raise ShardingError(f"Under param_dtype, {weight.name} cannot be unfrozen inside forward.")
                 if compat.tensors.has_user_hooks(master):
                     hooked.append(key)
             places.append(_Place(table, name, master, narrowed))
-        # A hook may refer to the model, and the garbage collector cannot follow that cycle through autograd's nodes.
+        # Do not cache the narrowed parameter of a master with hooks. A hook may refer to the model, and the garbage
+        # collector cannot follow that cycle through autograd's nodes.
         for key in hooked:
             del used[key]
         self._known = used
@@ -126,7 +132,7 @@ class Narrowing:
 
 
 def _narrowable(root: nn.Module, dtype: torch.dtype) -> list[tuple[dict[str, Any], str, Tensor, Any]]:
-    """Return each place that holds a master of another dtype: the module's table, name, master and state."""
+    """Return a tuple for each parameter to narrow: its module's parameter dict, its name, itself, and its weight."""
     found = []
     pending = [root]
     while pending:
@@ -153,7 +159,11 @@ def _is_partly_narrow(module: nn.Module) -> bool:
 
 
 def prepare_layers(model: ModelState, root: nn.Module) -> None:
-    """Let torch's layers take what FSDP2 would leave them to refuse: a float32 input, or float32 statistics."""
+    """Let torch's layers work with a float32 input or float32 running statistics, which would raise under FSDP2.
+
+    A layer that needs one dtype gets a hook that casts its input. A layer with running statistics keeps its parameters
+    in their stored dtype.
+    """
     if model.options.param_dtype is None:
         return
     for module in root.modules():
@@ -195,9 +205,10 @@ def _forward(dtype: torch.dtype, root: Any, inner: Callable[..., Any], args: Any
 
 
 def _traced_forward(dtype: torch.dtype, root: Any, inner: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """Narrow inside one graph, which also holds any recomputation.
+    """Narrow the parameters while Dynamo traces the root's `forward` as one graph.
 
-    After a graph break, Python runs `_forward` instead.
+    That graph also contains any recomputation, so its backward pass need not narrow again. After a graph break, Python
+    runs `_forward` instead.
     """
     args, kwargs = _cast_floats(dtype, (args, kwargs))
     wanted = _narrowable_numbers(id(root), dtype)
@@ -212,7 +223,10 @@ compat.dynamo.only_inlined(_traced_forward.__code__)
 
 @torch.compiler.assume_constant_result
 def _narrowable_numbers(root_id: int, dtype: torch.dtype) -> tuple[int, ...]:
-    """Return the places of the parameters to narrow. The graph's guards on dtypes and `ParamMeta` cover the result."""
+    """Return the indices in `root.parameters()` of the parameters to narrow.
+
+    Dynamo may treat the result as a constant, because the graph's guards on dtypes and `ParamMeta` cover it.
+    """
     root = compat.dynamo.traced_object(root_id)
     masters = {id(master) for _, _, master, _ in _narrowable(root, dtype)}
     return tuple(number for number, param in enumerate(root.parameters()) if id(param) in masters)
@@ -243,9 +257,10 @@ def _end(root: Any, first_node: int) -> None:
 
 
 def narrow_for_recomputation(model: ModelState) -> None:
-    """Narrow the model if a backward pass is recomputing it.
+    """Narrow the model's parameters if a backward pass is recomputing a part of the model.
 
-    That pass may reach a checkpoint before any of its results.
+    The hooks on the model's outputs normally do this, but a backward pass may reach a checkpointed part before it
+    reaches any output.
     """
     if model.narrowed or not model.narrowing or not compat.autograd.in_backward():
         return

@@ -28,9 +28,10 @@ def needs_one_dtype(module: nn.Module) -> bool:
 
 
 def mark_cast_by_autocast(root: nn.Module) -> None:
-    """Mark the weights that autocast will narrow. Outside a graph, only a module's class can tell that before its call.
+    """Mark the weights that autocast will cast to 16 bits.
 
-    All ranks come to the same answer. A wrong one would cost a second gather, and change no result.
+    On the eager path, a weight is gathered before its module runs, so only the module's class can predict the cast. All
+    ranks make the same prediction. A wrong prediction costs a second gather, and changes no result.
     """
     forwards = {layer.forward for layer in _PRODUCTS}
     verdicts: dict[Any, bool] = {}
@@ -58,7 +59,7 @@ def listed_as_fp32(root: nn.Module, dtype: torch.dtype | None) -> set[str]:
 
 
 def keep_in_fp32(root: nn.Module, prefix: str, options: Options, device_type: str) -> None:
-    """Keep the weights of `fp32_modules` from being rounded, and widen those modules' inputs."""
+    """Keep the weights of `fp32_modules` from being rounded, and run those modules in float32 without autocast."""
 
     def forward(module: nn.Module, inner: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         args, kwargs = compat.tensors.map_tensors(_widened, (args, kwargs))

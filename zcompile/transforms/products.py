@@ -1,6 +1,6 @@
-"""This module keeps a compiled block's products with weights for its backward pass, or multiplies again there.
+"""This module keeps a compiled block's matrix products with weights for its backward pass, or recomputes them there.
 
-`passes/selective.py` puts the nodes that call `product` into both of a block's graphs.
+`passes/selective.py` puts the nodes that call `product` into the block's forward graph and its backward graph.
 """
 
 from __future__ import annotations
@@ -21,9 +21,10 @@ from zcompile.runtime.recorder import Recorder
 
 @dataclass
 class _Products:
-    """These are the products of one call of a graph.
+    """This class holds the matrix products that one call of a graph has kept.
 
-    They hang on its handle's storage, which a checkpoint's `detach` keeps.
+    It is an attribute of the handle's storage, because activation checkpointing detaches the handle, and a detached
+    tensor shares the original's storage but not its attributes.
     """
 
     recorder: Recorder | None  # It is None once the forward pass has ended.
@@ -50,9 +51,10 @@ def kept_products(handle: Tensor) -> list[Tensor]:
 
 
 def product(handle: Tensor, number: int, left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
-    """Multiply, or take the kept result.
+    """Compute a matrix product, or in the backward pass return the result that the forward pass has kept.
 
-    Nothing is kept for a second backward pass, or for a handle that a hook has copied.
+    A kept result is returned only once, so a second backward pass multiplies again. So does a backward pass whose
+    handle was copied by a hook for saved tensors.
     """
     products: _Products | None = getattr(handle.untyped_storage(), "products", None)
     if products and not products.recorder and number in products.kept:

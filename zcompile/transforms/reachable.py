@@ -1,7 +1,8 @@
-"""This module finds the mutable Python objects that a module's attributes and a call's arguments lead to.
+"""This module finds the mutable Python objects that a module's attributes and a call's arguments refer to.
 
-It looks a few steps deep, and passes over large containers, so that it costs little at each call of a block. What it
-misses is not restored for a second run, and `witness.py` then notices if that changes a result.
+The search follows only a few levels of references and skips large containers, so that it costs little at each call of a
+block. An object that it misses is not restored when the block is recomputed. `witness.py` notices if that changes a
+result.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ _TORCHS_ATTRIBUTES = frozenset(vars(nn.Module()))
 
 
 class Generator(NamedTuple):
-    """This is a random generator of any library."""
+    """A `Generator` reads and sets the state of a random generator of any library."""
 
     get_state: Callable[[], Any]
     set_state: Callable[[Any], Any]
@@ -40,10 +41,10 @@ class _Kind(enum.Enum):
 
 class Reachable:
     def __init__(self, attributes: Iterable[dict[str, Any]], arguments: Iterable[Any]) -> None:
-        self.dicts: list[dict[Any, Any]] = []  # An object is here as its `__dict__`.
+        self.dicts: list[dict[Any, Any]] = []  # An object is represented by its `__dict__`.
         self.lists: list[Any] = []  # Deques and sets are here too.
         self.long_lists: list[Any] = []
-        self.tensors: list[torch.Tensor] = []  # Those inside the containers.
+        self.tensors: list[torch.Tensor] = []  # These are the tensors inside the containers.
         self.generators = [Generator(random.getstate, random.setstate)]
         if numpy_random := sys.modules.get("numpy.random"):
             self.generators.append(Generator(numpy_random.get_state, numpy_random.set_state))
@@ -76,9 +77,10 @@ class Reachable:
 
 @functools.lru_cache(maxsize=1024)
 def _kind_of(cls: type) -> _Kind | None:
-    """Classify a type.
+    """Classify a type, or return None if the search skips it.
 
-    Return None for immutable ones, and for Python's and torch's machinery, such as a shared queue.
+    The search skips immutable types other than tuples, modules, tensors, and most other classes of Python, torch and
+    zcompile, such as a shared queue.
     """
     library = str(cls.__module__).partition(".")[0]
     if cls in (dict, collections.OrderedDict, collections.defaultdict, collections.Counter):

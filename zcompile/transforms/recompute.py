@@ -1,8 +1,9 @@
 """This module drops what autograd saved in one call of a block, and gets it back by running the block again.
 
 torch's `checkpoint` would update buffers and run the user's hooks a second time, and cannot say what it has dropped.
-Here the first run saves all as usual, so whether to drop it is decided once the block has been seen to allow that.
-The second run gets the first one's state from a `Snapshot`, and a `Witness` checks that it gave the same tensors.
+Here the first run saves tensors as usual, and they are dropped only after that run has shown that the block can be
+repeated. A `Snapshot` gives the second run the state that the first run had, and a `Witness` checks that the second run
+computed the same tensors.
 """
 
 from __future__ import annotations
@@ -34,7 +35,10 @@ _OTHER_VALUES = (
 
 
 class Block:
-    """This is a block's attribute. While it is `running`, its `forward` has nothing to add."""
+    """This class holds a block's state for the `activations` option, and is stored as an attribute of the block.
+
+    While `running` is set, the wrapper around the block's `forward` only calls the inner method.
+    """
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -63,9 +67,9 @@ class Block:
 
 
 class Hook:
-    """This class stands in for a hook of the user's.
+    """This class wraps a user's forward hook inside a block, so that the second run need not call the hook again.
 
-    No graph contains it, so keeping and recomputing share their graphs.
+    Dynamo never traces it, so a block uses the same graphs whether it keeps or recomputes its activations.
     """
 
     def __init__(self, block: Block, hook: Callable[..., Any]) -> None:
@@ -79,11 +83,11 @@ class Hook:
 
 
 class _Effects(NamedTuple):
-    """These are the effects of one call of a hook. The second run repeats the effects, and not the call."""
+    """This class records the effects of one call of a hook. The second run applies them instead of calling the hook."""
 
     result: Any
-    written: dict[int, Tensor]  # The key is the tensor's place among the hook's tensors.
-    kwargs: dict[str, Any] | None  # The hook changed these in place.
+    written: dict[int, Tensor]  # The hook wrote these in place. Each key is an index into its tensor arguments.
+    kwargs: dict[str, Any] | None  # The hook set these keyword arguments in the dict that it was given.
     after: Snapshot
 
 
@@ -97,17 +101,20 @@ class _Saved:
         self.hold(tensor)
 
     def hold(self, tensor: Tensor) -> None:
-        # A node's own result would keep that node alive for ever.
+        # Detach, because a node that saves its own output would otherwise form a cycle that is never freed.
         self.value: Tensor | None = tensor if tensor.grad_fn is None or _is_weight(tensor) else tensor.detach()
         self.version = _version(tensor)
 
 
 class _Enough(BaseException):
-    """This class ends the second run once it has saved all that is needed. No handler of errors should see it."""
+    """This exception ends the second run once that run has saved all the tensors that are needed.
+
+    It is not an `Exception`, so that no error handler catches it.
+    """
 
 
 class Recomputation:
-    """This repeats one call of a block. It lives for as long as autograd holds any tensor that the call saved."""
+    """This class repeats one call of a block. It lives as long as autograd holds any tensor that the call saved."""
 
     def __init__(self, block: Block, runtime: Runtime, tables: compat.modules.ModuleTables, inputs: Any) -> None:
         self._block = block
@@ -142,15 +149,16 @@ class Recomputation:
         return saved
 
     def obstacle(self) -> str:
-        """Return why the call that has just run cannot be repeated, or an empty text if it can."""
+        """Return why the call that has just run cannot be repeated, or an empty string if it can."""
         if any(_version(saved.value) != saved.version for saved in self._inputs.values()):  # type: ignore[arg-type]
             return "it changes its input in place"
         return "it writes its own parameters" if self._count_writes() != self._writes else ""
 
     def drop(self, parked: Parked | None, outer: tuple[Any, Any] | None) -> None:
-        """Drop the saved activations.
+        """Drop the saved activations, and keep only what the second run needs.
 
-        Inputs go to the host if `parked`, or else to the user's `outer` hooks for saved tensors.
+        An input that lies in the `parked` storage waits on the host. If the user has hooks for saved tensors, which are
+        passed as `outer`, the other inputs go through those hooks.
         """
         inputs = {id(compat.tensors.storage_of(leaf)) for leaf in self._leaves if isinstance(leaf, Tensor)} - {id(None)}
         kept = list(self._inputs.values())
@@ -181,9 +189,9 @@ class Recomputation:
         self._leaves = [_Input(id(x), x.requires_grad) if isinstance(x, Tensor) else x for x in self._leaves]
 
     def _parts_to_check(self, tensor: Any) -> list[Tensor]:
-        """Return the plain tensors that hold its values.
+        """Return the plain tensors that hold the values of `tensor`.
 
-        A tensor with none cannot be checked, and so is never dropped.
+        If there are none, the witness cannot check `tensor`, so it is never dropped.
         """
         if hasattr(tensor, "__tensor_flatten__"):
             parts = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
@@ -194,6 +202,7 @@ class Recomputation:
         return [tensor] if is_dense and tensor.device == self._runtime.comm.device else []
 
     def run_hook(self, hook: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        """Call a user's hook and record its effects in the first run, or apply those effects in the second run."""
         tensors = [leaf for leaf in compat.tensors.flatten(args[1:])[0] if isinstance(leaf, Tensor)]
         kwargs = args[2] if len(args) > 2 and type(args[2]) is dict else {}
         if self._replayed is not None:
@@ -254,7 +263,8 @@ class Recomputation:
         for place in self._witnessed:
             if saved := self._saved[place]():
                 saved.hold(again[place])
-        # The first verdict on a block is awaited, so that a block which never repeats itself spoils no update.
+        # Wait for the result of a block's first check, so that a block which always computes different values raises
+        # before any optimizer step uses its gradients.
         is_first = not self._block.has_run_again
         self._block.has_run_again = True
         self._runtime.checks.add(contradicted, functools.partial(_refuse, self._block.name, _OTHER_VALUES), is_first)
@@ -300,7 +310,7 @@ class Recomputation:
             self._refuse("computed less than in its forward pass")
         is_running = False
         result = again.copy()
-        again.clear()  # A graph that the block has left behind holds `pack`, and must not hold these.
+        again.clear()  # An autograd graph that the block leaked would keep these tensors alive through `pack`.
         return result
 
     def _count_writes(self) -> list[tuple[int, int]]:
@@ -326,7 +336,7 @@ def _is_weight(tensor: Tensor) -> bool:
 def _is_activation(tensor: Tensor) -> bool:
     """Say whether to drop `tensor`.
 
-    Integer tensors are small and are kept, but for a graph's handle that carries products.
+    Integer tensors are small, so they are kept. The exception is a graph's handle that carries matrix products.
     """
     return tensor.is_floating_point() or tensor.is_complex() or tensor.dtype is torch.bool or carries_products(tensor)
 

@@ -1,4 +1,4 @@
-"""This module finds the modules that an option stands for, by its patterns or by default."""
+"""This module finds the modules that an option applies to, from the option's patterns or from its default."""
 
 from __future__ import annotations
 
@@ -39,7 +39,11 @@ def _why_not_tiled(module: Any) -> str:
 
 
 def tiled(root: nn.Module, options: Options, prefix: str = "") -> list[nn.Module]:
-    """Return the modules to run in tiles; a language model stands for its loss. An expert's tokens are few already."""
+    """Return the modules to run in tiles.
+
+    A language model in the result means that its head and loss are tiled. The modules inside a set of experts are
+    skipped, because each expert already gets few tokens.
+    """
     found: dict[str, nn.Module] = {}
     skipped: tuple[str, ...] = ()
     for name, module in root.named_modules(prefix=prefix) if options.tile_tokens else ():

@@ -39,7 +39,7 @@ class Snapshot:
     def _capture(self, values: bool) -> None:
         """Record the present state.
 
-        With `values`, also copy the tensors among buffers and attributes, which may be written.
+        With `values`, also copy the tensors among buffers and attributes, since the module may write to them in place.
         """
         self._values = values
         self._contents = [table.copy() for table in self._tables]
@@ -80,7 +80,7 @@ class Snapshot:
                     items.pop()
 
     def _fresh(self) -> list[Table]:
-        """Return the contents, with their own copy of each tensor that may be written."""
+        """Return the recorded contents of the tables, with a new copy of each tensor that the module may write to."""
         contents = list(self._contents)
         copies = dict[int, Tensor]()
         for index in range(self._state_count if self._values else 0):
@@ -102,7 +102,10 @@ def copy_of(tensor: Tensor) -> Tensor:
 
 
 def users_hooks(tables: compat.modules.ModuleTables) -> list[tuple[Table, int, Callable[..., Any]]]:
-    """Return the user's forward hooks. torch's and ours are left out, as they are a part of what a module computes."""
+    """Return the user's forward hooks.
+
+    The hooks of torch and zcompile are left out, because they are a part of what a module computes.
+    """
     hooks = [(table, key, hook) for table in tables.hooks if table for key, hook in table.items()]
     return [
         found for found in hooks if not str(getattr(found[2], "__module__", "")).startswith(("torch.", "zcompile."))
@@ -111,7 +114,10 @@ def users_hooks(tables: compat.modules.ModuleTables) -> list[tuple[Table, int, C
 
 @contextlib.contextmanager
 def replacing_hooks(tables: compat.modules.ModuleTables, stand_in: Callable[[Any], Any]) -> Iterator[None]:
-    """Replace the user's hooks inside the block, under their own keys, so that their handles still remove them."""
+    """Replace each of the user's hooks with `stand_in(hook)` while this context is active.
+
+    A replacement keeps the hook's key, so that the hook's handle still removes it.
+    """
     hooks = users_hooks(tables)
     for table, key, hook in hooks:
         table[key] = stand_in(hook)

@@ -24,7 +24,7 @@ def is_language_model(module: nn.Module) -> bool:
 
 
 def is_causal(loss: Any) -> bool:
-    """Say whether `loss` is the library's own next-token loss, tiled or not."""
+    """Say whether `loss` is transformers' own next-token loss, tiled or not."""
     tiled = isinstance(loss, functools.partial) and loss.func is _loss
     return getattr(loss.args[0] if tiled else loss, "__name__", None) == "ForCausalLMLoss"
 
@@ -43,7 +43,7 @@ def wants_logits() -> bool:
 
 @contextlib.contextmanager
 def loss_only() -> Iterator[None]:
-    """Skip the logits inside this block, for an evaluation that is known to drop them."""
+    """Skip the logits while this context is active, for an evaluation that is known to discard them."""
     before = _evaluation.loss_only
     _evaluation.loss_only = True
     try:
@@ -61,7 +61,10 @@ def install(model: Any, tokens: int) -> None:
 
 
 class _Logits:
-    """This is what the head returns in their place. A model that computes with them gets an error, not another loss."""
+    """The head returns a `_Logits` in place of the logits. It carries the hidden states to the tiled loss.
+
+    A model that computes with it gets an error, and not a wrong loss.
+    """
 
     def __init__(self, head: nn.Module, hidden: Tensor) -> None:
         self.head = head
@@ -94,7 +97,7 @@ class _Logits:
 def _without_logits(place: int, model: Any, inner: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     """Call the model so that its loss is tiled and no logits exist.
 
-    Evaluation and generation need logits, and get them.
+    Evaluation and generation need the logits, so those calls run unchanged.
     """
     labels = args[place] if len(args) > place else kwargs.get("labels")
     if labels is None or wants_logits():

@@ -1,6 +1,7 @@
-"""This module runs a module on a few tokens at a time and recomputes it, so only one tile's activations ever exist.
+"""This module runs a module on a few tokens at a time, so that only one tile's activations exist at once.
 
-The loop is one operator that takes the weights. So each is gathered once and has one gradient, and a compiled graph
+A *tile* is one such batch of tokens. The backward pass recomputes each tile. The loop over the tiles is a single
+operator that takes the weights as arguments. So each weight is gathered once and has one gradient, and a compiled graph
 does not depend on the number of tiles.
 """
 
@@ -28,9 +29,9 @@ _serials = itertools.count()
 
 
 class Tiling:
-    """This is a module's attribute.
+    """This class holds a tiled module's state, and is stored as an attribute of the module.
 
-    Its `key` names the module to the operator, as a tensor, so equal blocks share a graph.
+    `key` tells the operator which module to run. It is a tensor and not a constant, so that equal blocks share a graph.
     """
 
     def __init__(self, module: nn.Module, tokens: int) -> None:
@@ -72,7 +73,7 @@ def run(
 ) -> Tensor:
     """Return the module's result for each row; or, with `labels`, that result's cross entropy.
 
-    `dtype` is autocast's.
+    `dtype` is the dtype of autocast, or None if autocast is off.
     """
     tiling = module._tiling
     weights = list(module.parameters())
@@ -109,9 +110,10 @@ def _results(
     rows: Tensor, weights: list[Tensor], labels: Tensor | None, key: Tensor, tokens: int, ignored: int,
     dtype: torch.dtype | None,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    """Return the result, and two things for the backward pass, which runs the module again.
+    """Allocate the operator's three outputs, without filling them.
 
-    Those are the random generator's state, so that it draws the same dropout, and a sample of the result to check it.
+    The first is the result. The other two are for the backward pass, which runs the module again: the random
+    generator's state, so that dropout repeats, and a sample of the result, to check the second run against.
     """
     shape, kind = (rows.shape, dtype or rows.dtype) if labels is None else (rows.shape[:1], torch.float32)
     result = rows.new_empty(shape, dtype=kind)
@@ -137,7 +139,8 @@ def _forward(
     drawn = generators(rows.device)[-1].get_state()
     state.zero_()[: len(drawn)] = drawn
     state[-tiling_checks.DIGEST_BYTES :] = tiling_checks.switches(module)
-    # All that the operator takes is detached, so autograd records only what it would miss.
+    # All of the operator's inputs are detached. So a result that requires a gradient shows that the module uses some
+    # other tensor, whose gradient the operator would lose.
     detached = [weight.detach() for weight in weights]
     with _on_tiles(key, detached, ignored, dtype, rows.device) as compute, torch.enable_grad():
         for part, tile, targets in _tiles(rows, labels, tokens):
@@ -192,7 +195,7 @@ def _backward(
     finally:
         generator.set_state(present)
     tiling_checks.require_same_results(module, sample, again, dtype)
-    if unused and len(rows):  # An optimizer passes over None, but decays a weight whose gradient is zero.
+    if unused and len(rows):  # An optimizer skips a None gradient, but decays a weight whose gradient is zero.
         tiling_checks.refuse(
             module, f"does not use {some(unused.values())}, whose gradient would be zero in place of None"
         )
@@ -215,7 +218,7 @@ def _differentiate(ctx: Any, grad: Tensor, *_: Any) -> tuple[Any, ...]:
 
 
 _ARGUMENTS = "Tensor rows, Tensor[] weights, Tensor? labels, Tensor key, int tokens, int ignored, ScalarType? dtype"
-# Tagged as random, so that activation checkpointing repeats its dropout.
+# The operator is tagged as random, so that activation checkpointing repeats its dropout.
 _tiled = define(
     f"tiled({_ARGUMENTS}) -> (Tensor, Tensor, Tensor)", _forward, _results, torch.Tag.nondeterministic_seeded
 )

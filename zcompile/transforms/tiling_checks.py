@@ -1,4 +1,4 @@
-"""This module refuses to tile a module whose result would change in tiles, or would change in its second run."""
+"""This module refuses to tile a module whose result would change in tiles, or when the backward pass recomputes it."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _TRIED_TOKENS = 32
 
 
 def switches(module: nn.Module) -> Tensor:
-    """Return a digest of what steers a module besides its parameters, such as `training`, adapters and buffers."""
+    """Return a digest of a module's state other than its parameters, such as `training`, adapters and buffers."""
 
     def mark(value: Any) -> Any:
         if isinstance(value, Tensor):
@@ -51,7 +51,7 @@ def require_repeatable(module: nn.Module, state: Tensor) -> None:
 def require_token_by_token(module: Any, compute: Callable[..., Tensor], rows: Tensor) -> None:
     """Check at the first call that the module treats each token by itself.
 
-    Equal tokens must match, and no NaN may spread.
+    The module runs on copies of one token with NaN tokens between them. All copies must give the same finite result.
     """
     token = rows.detach()[:1]
     if module._tiling.has_run or not token.isfinite().all():

@@ -1,7 +1,7 @@
 """This module checks that code which runs a second time, in the backward pass, computes what it did the first time.
 
-No list of state to restore is complete. So the first run leaves a *witness*, which is a sample of each tensor that the
-second run must make again, and the second run's tensors are compared with it.
+A snapshot cannot restore all the state that the code might read. So the first run leaves a *witness*, which is a sample
+of each tensor that the second run must recompute, and the second run's tensors are compared with the witness.
 """
 
 from __future__ import annotations
@@ -24,16 +24,16 @@ _offsets = itertools.count()
 class Witness:
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         """Sample `tensors`. There must be at least one, and all must be plain, dense and on one device."""
-        self._offset = next(_offsets)  # Each call looks at other elements.
+        self._offset = next(_offsets)  # Each witness samples different elements.
         self._tolerance = tolerance_for({tensor.dtype for tensor in tensors})
         samples = self._samples(tensors)
         self._sizes = [len(values) for values in samples]
         self.values = torch.cat(samples)
 
     def contradicts(self, tensors: Sequence[Tensor]) -> Tensor:
-        """Say whether any of the second run's `tensors` differs by more than rounding.
+        """Say whether any of the second run's `tensors` differs from the witness by more than rounding.
 
-        It does not wait for the device.
+        The answer is a boolean tensor, so that the caller need not wait for the device.
         """
         samples = self._samples(tensors)
         if [len(values) for values in samples] != self._sizes:
@@ -49,14 +49,14 @@ class Witness:
 def tolerance_for(dtypes: Iterable[torch.dtype]) -> float:
     """Return the relative error to allow.
 
-    A float32 tensor may be computed from a 16-bit one, so the coarsest dtype decides.
+    A float32 tensor may be computed from a 16-bit tensor, so the coarsest dtype decides. Floats of 8 bits are ignored.
     """
     steps = [torch.finfo(dtype).eps for dtype in dtypes if dtype.is_floating_point and dtype.itemsize > 1]
     return max(_LEAST_TOLERANCE, _ROUNDINGS * max(steps, default=0))
 
 
 def differs(first: Tensor, second: Tensor, sizes: list[int], tolerance: float) -> Tensor:
-    """Say whether the relative error of any piece is over `tolerance`. The pieces have these `sizes`."""
+    """Split two flat tensors into pieces of these `sizes`, and say whether any relative error is over `tolerance`."""
     wide = torch.promote_types(first.dtype, torch.float32)
     expected = first.to(wide)
     rows = torch.stack([second - expected, expected]).nan_to_num_(0, 0, 0)

@@ -14,15 +14,16 @@ from torch import nn
 from zcompile import compat
 
 Around = Callable[[Any, Callable[..., Any], Any, Any], Any]
-# It has the slot of each wrapper.
+# This maps each wrapper to its *slot*, the attribute of the module that holds the method that it wraps.
 _slots: weakref.WeakKeyDictionary[Callable[..., Any], str] = weakref.WeakKeyDictionary()
 
 
 def wrap(module: nn.Module, slot: str, around: Around, name: str = "forward") -> None:
-    """Wrap a method of `module`. `around` takes the module, the inner method, and the arguments.
+    """Wrap the method `name` of `module`, so that a call runs `around(module, inner method, args, kwargs)`.
 
-    The inner method lies in the attribute `slot`, not in a closure, so that a deep copy calls its own.
-    Asked again, it wraps again only if other code has replaced the method since, which may or may not call ours.
+    The inner method is stored in the attribute `slot`, not in a closure, so that a deep copy of the module calls its
+    own inner method. A second call with the same `slot` does nothing, unless other code has replaced the method since.
+    The method is then wrapped again, because the replacement may or may not call the first wrapper.
     """
     if _in_place(module, slot, name):
         return
@@ -37,7 +38,7 @@ def wrap(module: nn.Module, slot: str, around: Around, name: str = "forward") ->
 
     if not compat.dynamo.never_starts_a_graph(inner(module, slot, name) if own else getattr(type(module), name)):
         method.__code__ = _only_inlined(method.__code__)  # type: ignore[attr-defined]
-    # Accelerate would take this wrapper off with its own, by following `__wrapped__`.
+    # Accelerate removes its own wrapper by following `__wrapped__`, which would remove this wrapper too.
     vars(method)["__signature__"] = inspect.signature(vars(method).pop("__wrapped__"))
     _slots[method] = slot
     vars(module)[name] = types.MethodType(method, module)
@@ -45,7 +46,7 @@ def wrap(module: nn.Module, slot: str, around: Around, name: str = "forward") ->
 
 @functools.cache
 def _only_inlined(code: types.CodeType) -> types.CodeType:
-    """Return a copy of `code` that starts no graph.
+    """Return a copy of `code` in which Dynamo never starts a graph.
 
     The wrapper then runs as Python, and the graph starts in the inner method.
     """

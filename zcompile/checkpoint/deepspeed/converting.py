@@ -25,7 +25,8 @@ _COUNTERS = ("global_steps", "global_samples", "skipped_steps")
 _DEEPSPEEDS = """module buffer_names optimizer param_shapes frozen_param_shapes frozen_param_fragments shared_params
 lr_scheduler data_sampler random_ltd sparse_tensor_module_names csr_tensor_module_names dp_world_size mp_world_size
 checkpoint_parallel_dimensions ds_config ds_version universal_checkpoint_info"""
-# Which of these a group has tells Adam, Lion, SGD, Adagrad and Muon apart. DeepSpeed does not record the class.
+# DeepSpeed does not record the optimizer's class. The presence of these keys in a parameter group tells Adam, Lion,
+# SGD, Adagrad and Muon apart.
 _TELLING = {"betas", "eps", "momentum", "use_muon"}
 _NOT_SETTINGS = {"fused", "foreach", "capturable", "differentiable", "decoupled_weight_decay", "step"}
 
@@ -112,7 +113,8 @@ class _Converted(Checkpoint):
     def outline(self, key: str, optimizer: Optimizer, groups: list[dict[str, Tensor]]) -> dict[str, Any]:
         """Return the saved parameter groups, adapted to `optimizer`.
 
-        DeepSpeed leaves out frozen parameters and empty groups. The optimizer keeps its own choice of kernel.
+        DeepSpeed leaves out frozen parameters and empty groups, so they are taken from `optimizer`. The optimizer also
+        keeps its own choice of kernel, such as `fused` or `foreach`.
         """
         if not self._contents.groups:
             raise CheckpointError(f"{self.path} was written at stage 0, of which only the weights can be loaded.")

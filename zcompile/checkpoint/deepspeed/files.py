@@ -26,9 +26,9 @@ _OTHER_KINDS = {
 def latest_tag(place: Path, universal: bool = False) -> str | None:
     """Return the tag of the newest checkpoint in `place`.
 
-    A converted checkpoint has a separate pointer file, which is used if `universal` is set or it is the only one.
-
-    If the job has since saved a zcompile checkpoint, that one is the newest.
+    The file `latest` normally holds the tag. A universal checkpoint has a separate file, `latest_universal`, which is
+    used if `universal` is set or if `latest` is missing. The exception is a `latest` that names a zcompile checkpoint:
+    the job saved that checkpoint after the conversion, so it is the newest.
     """
     latest = _pointed_to(place / "latest")
     if latest is None or (universal and not candidates(place / latest)):

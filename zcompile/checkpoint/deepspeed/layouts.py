@@ -1,7 +1,8 @@
 """This module works out where each element of each tensor lies in DeepSpeed's files.
 
-At stages 1 and 2, a group's parameters lie end to end, and that run is cut into one equal partition for each rank. At
-stage 3 each parameter is cut so, and a rank's pieces lie end to end. A universal checkpoint has a file for each tensor.
+At stages 1 and 2, a group's parameters are concatenated, and the result is cut into one equal partition for each rank.
+At stage 3, each parameter is cut into one equal piece for each rank, and a rank's partition is the concatenation of its
+pieces. A universal checkpoint has a file for each tensor.
 """
 
 from __future__ import annotations
@@ -25,9 +26,7 @@ _UNIVERSAL = "zero/optimizer_state.pt"
 class Spread(NamedTuple):
     """A `Spread` locates one tensor in DeepSpeed's partitions.
 
-    Element `i` is in partition `(first + i)
-
-    size`, at `skip + (first + i) % size`.
+    Element `i` of the flattened tensor is in partition `(first + i) // size`, at offset `skip + (first + i) % size`.
     """
 
     shape: Sequence[int]
@@ -55,7 +54,8 @@ def unpartitioned(tensor: Tensor) -> Spread:
 class Contents:
     """`Contents` lists a checkpoint's tensors.
 
-    It opens the first rank's files, and others only to read their elements.
+    The list comes from the first rank's files. The other ranks' files are opened only to check them, to read their
+    elements, or to get this rank's own buffers and `client_state`.
     """
 
     def __init__(self, files: Files, rank: int, world: int) -> None:
@@ -65,7 +65,7 @@ class Contents:
         self.checks: dict[str, Callable[[], object]] = {}
         self.partitioned = _WHOLE_MODEL not in files.names and any(map(_is_ranks_model, files.names))
         self.model: dict[str, Any] = files[self._model_file(0)]
-        # By parameter: its master weight, and its optimizer state.
+        # This maps each trained parameter's name to its master weight and its optimizer state.
         self.trained: dict[str, dict[str, Any]] = {}
         self.groups: list[dict[str, Any]] = []
         self.scaler: Any = None
@@ -76,9 +76,10 @@ class Contents:
             self.model = self._of_same_save(self._model_file, _model_marks, rank)
 
     def _of_same_save(self, name: Callable[[int], str], marks: Callable[[Any], object], rank: int) -> Any:
-        """Return the file of `rank`, or raise if it is not from the same save as the first rank's.
+        """Return the contents of the file of `rank`, or raise if it is not from the same save as the first rank's.
 
-        Saving under a tag again overwrites its files, so a job that died during that has left files of both saves.
+        Saving again under the same tag overwrites the files, so a job that died while saving leaves files of two saves.
+        `marks` extracts the values that all files of one save have in common.
         """
         saved = self._files[name(rank)]
         if marks(saved) != marks(self._files[name(0)]):
@@ -114,7 +115,7 @@ class Contents:
             self.groups.append(group | {"params": [name for run in group["params"] for name in shapes[run]]})
             for run in group["params"]:
                 found = self._universal(outer, run, shapes[run]) if universal else self._flat(run, shapes[run])
-                # DeepSpeed's fused Adam once counted steps by group.
+                # Older releases of DeepSpeed's fused Adam keep the step count in the group, not with each parameter.
                 self.trained |= {name: _step_of(group) | values for name, values in found}
         if not universal:
             self._need_each(self._optimizer_file, _optimizer_marks)

@@ -4,7 +4,8 @@
 - The *stack* is the list of the text model's blocks, and the *backbone* is the model that loops over it.
 - Around attention, an *exchange* trades a slice of all heads for all tokens of some heads, and back.
 
-Only the blocks, the norm after them and a language model's head see slices. All else sees the full sequence on each
-rank, so masks, positions and pooling are unchanged. Each collective's backward is its true adjoint. So the gradients of
-a group's ranks add up to the group's size times the unsplit ones, and the mean over all ranks is right.
+Only the blocks, the norm after them and a language model's head see slices. All other code sees the full sequence on
+each rank, so masks, positions and pooling are unchanged. Each collective's backward is its true adjoint. So the sum of
+a group's rank-local gradients is the group's size times the gradient without splitting, and the usual mean over all
+ranks gives the right result.
 """

@@ -1,7 +1,7 @@
 """This module runs attention on a slice: it calls the model's attention function between two exchanges.
 
-An attention module looks its function up by a name in its config. So each gets a view of that config, with a name
-that leads here. The model's config is not changed, and nor is any other model's attention.
+An attention module looks up its function by a name in its config. So each attention module gets a view of its config,
+in which that name selects `_attend`. The model's config is not changed, and nor is any other model's attention.
 """
 
 from __future__ import annotations
@@ -26,12 +26,12 @@ _REGISTRY = "ALL_ATTENTION_FUNCTIONS"
 class Split(NamedTuple):
     """A `Split` tells attention how the call is split.
 
-    What varies by rank or batch is in tensors, to keep one graph.
+    Values that vary by rank or by batch are held in tensors, so that they cause no recompile.
     """
 
     ranks: int
     rank: Tensor
-    key: Tensor | None  # This identifies the call's `Slices`. With None, no token attends to another.
+    key: Tensor | None  # This identifies the call's `Slices`. It is None in a trial, where tokens do not mix.
     tokens: Tensor  # This tensor is as long as the full sequence.
     position_ids: Tensor | None  # These are the positions of the full sequence.
 
@@ -57,16 +57,16 @@ class ConfigView:
 
     @property
     def _attn_implementation(self) -> str:
-        """Return our name for the attention function.
+        """Return the name under which `_attend` is registered.
 
-        It ends with the true name, in which some models look for "flash".
+        It ends with the name in the real config, because some models search that name for "flash".
         """
         return f"{_PREFIX}{self._config._attn_implementation}"
 
     def register(self) -> None:
-        """Register our attention function.
+        """Register `_attend` as an attention function.
 
-        This runs before each call of the model, since the true name may have changed.
+        This runs before each call of the model, since the name in the real config may have changed.
         """
         self._registry.register(self._attn_implementation, _attend)
 
@@ -109,9 +109,9 @@ def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, 
     ranks = split.ranks
     tokens = split.tokens.shape[0]
     per_key = heads // key.shape[1]
-    # Each rank gets the same number of heads, the last of them repeated if they do not divide, and the keys and values
-    # that go with them. Those are repeated only as far as it takes for each to serve the same number of the rank's
-    # heads.
+    # Each rank gets the same number of query heads. If they do not divide evenly, the last head is repeated as padding.
+    # A rank also gets the key and value heads that go with its query heads. Key and value heads are repeated as little
+    # as possible, such that each serves the same number of the rank's query heads.
     local_heads = -(-heads // ranks)
     served = math.gcd(local_heads, per_key)
     dealt = torch.arange(local_heads * ranks, device=query.device).clamp(max=heads - 1)

@@ -53,7 +53,10 @@ class Backbone:
         return watched
 
     def prepare(self, model: nn.Module, group: Group) -> None:
-        """Check the blocks before a call, if they have changed since the last one, as when adapters are added."""
+        """Check the blocks and install the split attention before a call.
+
+        This is repeated only if the blocks have changed since the last call, as when adapters are added.
+        """
         blocks = list(model.get_submodule(self.stack).children())
         if (seen := (runtime_of(group.model).registry.param_count, list(map(id, blocks)))) != self._seen:
             checks.check(checks.Stack(model, self.stack))
@@ -96,7 +99,7 @@ class Pass:
         self._while_sliced.close()
 
     def enter(self, hidden: Tensor) -> Tensor:
-        """Return the slice that a module is to get."""
+        """Return the slice to pass to a block or the head. A trial overrides this to pass other values."""
         return hidden
 
     def inspect(self, name: str, module: nn.Module, value: Any) -> None:
@@ -165,7 +168,7 @@ class Pass:
         self._while_sliced.enter_context(_drawing_apart(group.rank, hidden.device))
         self.begin_slices(self._batch, self._tokens, self._backbone)
         part = self.slices.slice(hidden)
-        if part.requires_grad:  # A backward pass may get here by way of no collective.
+        if part.requires_grad:  # A backward pass may reach this slice without running any of the group's collectives.
             part.register_hook(lambda _: group.watch_backward())
         return part
 
@@ -201,7 +204,8 @@ class Pass:
         part = output[0] if isinstance(output, tuple) else output
         self.inspect("the last layer", end, part)
         self.end_slices(at_loss=False)
-        # Ranks that ran different blocks would have paired one block's exchanges with another's.
+        # The join's description names the blocks that ran, so it raises if they differ between ranks. Such ranks have
+        # paired one block's exchanges with another block's.
         full = self.slices.join(
             part, self._tokens, f"the results of {some(self._visited, 3)} ({digest(self._visited)[:6]})"
         )
@@ -210,9 +214,10 @@ class Pass:
         return (full, *output[1:]) if isinstance(output, tuple) else full
 
     def slice_again(self, hidden: Tensor) -> Tensor:
-        """Slice `hidden` again.
+        """Return this rank's slice of `hidden`, for the head.
 
-        If it is still the backbone's result, reuse its slice, which saves a collective in backward.
+        If `hidden` is still the backbone's result, reuse the slice that it was joined from, which saves a collective in
+        the backward pass.
         """
         joined = self._joined
         self._joined = None
@@ -237,7 +242,7 @@ class Pass:
 
 @contextlib.contextmanager
 def _drawing_apart(rank: int, device: torch.device) -> Iterator[None]:
-    """Give each rank different random numbers for a while, or all slices would have the same dropout mask."""
+    """Give each rank different random numbers in this context, so that the slices get different dropout masks."""
     generator = generators(device)[-1]
     shared = generator.get_state()
     own = generator.manual_seed(int(digest((rank, zlib.crc32(raw_bytes(shared)))), 16) % 2**63).get_state()

@@ -17,9 +17,10 @@ Around = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 
 @contextlib.contextmanager
 def intercepted(arounds: Mapping[nn.Module, Around]) -> Iterator[None]:
-    """Intercept this thread's calls of some modules.
+    """Send this thread's calls of each module in `arounds` through that module's function.
 
-    Their hooks, graphs and recomputation see only what is passed on.
+    The function runs outside the module's hooks, compiled graphs and recomputation, so these see only the arguments
+    that it passes on.
     """
     thread = threading.get_ident()
     before = {module: compat.modules.replaced_call(module) for module in arounds}

@@ -14,7 +14,7 @@ from zcompile.parallel.sequence.attention import is_attention, names_used_by
 from zcompile.transforms import kv_cache
 from zcompile.transforms.blocks import find_blocks
 
-# By a part of the name of one of torch's own classes, or of a base class.
+# These layers mix tokens. A key matches a module if it occurs in the name of a `torch.nn` class in the module's MRO.
 _MIXING = {
     "RNN": "is recurrent",
     "Conv": "is a convolution over time",
@@ -30,7 +30,10 @@ class Stack(NamedTuple):
 
 
 def find_stack(root: nn.Module) -> Stack:
-    """Return the longest list of blocks in a model that takes tokens, which rules out a vision tower."""
+    """Return the list of blocks that has the most parameters, among the models that take `input_ids`.
+
+    Requiring `input_ids` rules out a vision tower.
+    """
     stacks: dict[Stack, int] = {}
     for block, name in find_blocks(root).items():
         path = name.split(".")[:-1]

@@ -1,7 +1,8 @@
 """This module refuses a loss that is computed from one rank's slice, such as a router's loss kept in an attribute.
 
-A gradient may reach the slices only through a collective that joins them. However a tensor has escaped, the backward
-pass shows it: the nodes that lie before those collectives are few, and none of them may have been made on slices.
+A gradient may reach the slices only through a collective that joins them. So the check walks the autograd graph from
+the roots of the backward pass and stops at those collectives, which leaves few nodes to visit. None of those nodes may
+have been created on slices. This finds an escaped tensor no matter how it left its block.
 """
 
 from __future__ import annotations
@@ -34,7 +35,7 @@ class SlicedNodes:
                 self._spans.setdefault(threading.get_ident(), deque(maxlen=_MOST_SPANS)).append(span)
 
     def refuse_other_gradients(self) -> None:
-        """Raise if the running backward pass started from a node that was created on a slice."""
+        """Raise if the running backward pass reaches a node that was created on a slice, other than through a join."""
         for thread, spans in list(self._spans.items()):
             if node := _first_within(compat.frames.backward_roots(thread), spans):
                 raise ShardingError(

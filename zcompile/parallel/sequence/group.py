@@ -1,7 +1,8 @@
 """This module defines the group of ranks that split one batch.
 
-Before each of their collectives, they meet to check that all are at the same one. The runtime treats those collectives
-like the user's: only the group takes part, so a replayed schedule ends at each.
+Before each of their collectives, the group's ranks hold a meeting (`control/meetings.py`) to check that all are about
+to run the same collective. The runtime treats these collectives like a user's own: only the group takes part, so each
+collective ends any replayed schedule.
 """
 
 from __future__ import annotations
@@ -26,7 +27,7 @@ from zcompile.runtime.context import runtime_of
 from zcompile.runtime.state import ModelState
 
 _NAMED = ("input_ids", "inputs_embeds", "labels", "attention_mask", "position_ids")
-# The engine does not say what a backward pass has raised.
+# Autograd's engine does not tell a callback which exception ended a backward pass, so this text stands for any.
 _IN_BACKWARD = "an exception in its backward pass"
 
 
@@ -57,7 +58,7 @@ class Group:
 
     @uninterrupted
     def run(self, collective: str, number: int, step: str, full: Tensor, *buffers: Any) -> None:
-        """Run one collective of the pass `number`. It runs on the compute stream, which needs the result next."""
+        """Run one collective of the call `number`, on the compute stream, which needs the result next."""
         self.watch_backward()
         what = f"{step} of call {number}"
         outcome = self._meet([what, collective, str(full.dtype), *full.shape], what)
@@ -103,9 +104,9 @@ class Group:
     # The start of a pass
 
     def shares(self, marks: list[int]) -> bool | None:
-        """Say whether the group's ranks have the same batch, or return None unless all ranks came.
+        """Say whether the group's ranks have the same batch, or return None if the ranks are not in lockstep.
 
-        A rank may ask alone.
+        A rank may call this alone.
         """
         name = f"batch of group {self.index}"
         agreement = runtime_of(self.model).agreement
@@ -115,12 +116,12 @@ class Group:
         return verdict.votes.same(name) if verdict.lockstep else None
 
     def begin_pass(self, marks: list[int]) -> int:
-        """Check that the ranks have the same batch. Returns the number by which they all know this call."""
+        """Check that the ranks have the same batch, and return the number by which they all know this call."""
         what = "the start of a forward pass"
         while (outcome := self._meet(marks, what, starts_pass=True)).differing or outcome.stuck:
             if outcome.differing and all(theirs.starts_pass for theirs in outcome.differing.values()):
                 raise self._different_batches(list(outcome.differing.values()))
-            # After giving up a pass, this rank waits here for the others, who are being told to give it up too.
+            # If this rank left its last pass by an exception, it meets again until the others have left that pass too.
             mine = outcome.differing.get(self._members[self.rank])
             if not (mine and mine.raised):
                 raise self._mismatch(outcome, what)

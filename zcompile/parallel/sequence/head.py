@@ -30,7 +30,7 @@ def can_split(model: Any, given: Mapping[str, Any]) -> bool:
 def run(current: Pass, model: Any, inner: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     """Run the model with its head on slices.
 
-    `inner` must return a `ModelOutput`, which has logits only in evaluation.
+    `inner` must return a `ModelOutput`. The output of this function has logits only in an evaluation that needs them.
     """
     tokens = 0
 
@@ -61,9 +61,10 @@ def _loss(
     current: Pass, model: nn.Module, plain: Callable[..., Tensor], logits: Any, labels: Tensor, vocab_size: int,
     num_items_in_batch: Any = None, ignore_index: int = -100, shift_labels: Tensor | None = None, **kwargs: Any,
 ) -> Tensor:  # fmt: skip
-    """Compute the loss.
+    """Compute the loss of the full sequence from each rank's slice of the logits.
 
-    Labels are shifted before slicing, and each rank takes a sum, since a slice may have no label.
+    The labels are shifted before they are sliced. Each rank divides its sum by the label count of the full sequence,
+    and the results are added up. A mean over each slice would not work, since a slice may have no label.
     """
     current.inspect("the code from lm_head to the loss", model, logits)
     current.end_slices(at_loss=True)

@@ -1,6 +1,6 @@
 """This module watches the user's forward hooks on modules that see slices.
 
-A hook that changes a tensor is model code.
+A hook that changes a tensor is a part of the model's computation, so `trial.py` must test it with the model.
 """
 
 from __future__ import annotations
@@ -18,7 +18,10 @@ _LIBRARIES = ("accelerate.", "peft.", "transformers.")
 
 
 class WatchedHook:
-    """This wrapper replaces a hook under the hook's key, so that a recomputed block finds the same hooks as before."""
+    """This wrapper records whether a hook has changed a tensor.
+
+    It replaces the hook under the hook's own key, so that a recomputed block finds the same hooks as before.
+    """
 
     def __init__(self, hook: Callable[..., Any]) -> None:
         self._hook = hook

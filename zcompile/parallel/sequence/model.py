@@ -1,6 +1,6 @@
-"""This module wraps the backbone and the library's models around it.
+"""This module wraps the `forward` of the backbone, and of each Hugging Face model that contains the backbone.
 
-The outermost of those decides whether a call is split.
+The outermost of these models decides whether a call is split.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ from zcompile.transforms import kv_cache, wrap
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        # These are the passes of the running calls. A call that is not split has None.
+        # This maps each group to the `Pass` of its running call, or to None if that call is not split.
         self.passes: dict[Group, Pass | None] = {}
 
 
@@ -84,7 +84,7 @@ def _call(names: list[str], model: Any, inner: Callable[..., Any], args: Any, kw
         args = tuple(map(slices.alike, args))
         kwargs = {name: slices.alike(value) for name, value in kwargs.items()}
         output = _with_pass(group, call, args, kwargs, current := Pass(slices))
-        if current.watched_hooks:  # Only the call itself shows which of them change a tensor.
+        if current.watched_hooks:  # Only the real call shows which hooks change a tensor, so check again.
             model._sequence_trials.require_passed(model, group, "labels" in given, trial)
     except Exception as error:
         runtime_of(group.model).meetings.note_exception(type(error).__name__)
@@ -128,9 +128,9 @@ def _call_in_pass(names: list[str], model: Any, inner: Callable[..., Any], args:
 
 
 def _marks_if_split(group: Group, given: dict[str, Any], training: bool) -> list[int] | None:
-    """Return the batch's fingerprints if this call is to be split.
+    """Return the batch's fingerprints if this call is to be split, or else None.
 
-    A call that is not split gives the same result in more memory, and involves no other rank.
+    A call that is not split gives the same result but needs more memory, and exchanges nothing with the group.
     """
     if kv_cache.is_asked_for(given):
         if torch.is_grad_enabled():

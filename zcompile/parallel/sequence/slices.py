@@ -19,9 +19,10 @@ _next_serial = itertools.count()
 
 
 class Slices:
-    """This class slices one call. All slices have one length, so that ranks run the same graphs and the same plan.
+    """This class slices the tensors of one call.
 
-    `key` names the group and the call to a graph. It is a tensor, so that calls and models share their graphs.
+    All slices have the same length, so that the ranks run the same graphs and the same plan. `key` tells a graph which
+    group and call it belongs to. It is a tensor and not a constant, so that calls and models share their graphs.
     """
 
     def __init__(self, group: Group, number: int) -> None:
@@ -52,7 +53,7 @@ class Slices:
         return _Stack.apply(value, self, what)
 
     def alike(self, value: Any) -> Any:
-        """Mark an argument that all ranks were given, so that each of them gets its unsplit gradient."""
+        """Mark an argument that all ranks of the group were given, so that each gets the gradient without splitting."""
         return _Alike.apply(value, self) if isinstance(value, Tensor) and value.requires_grad else value
 
     def all_gather(self, value: Tensor, what: str) -> Tensor:

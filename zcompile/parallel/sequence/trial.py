@@ -1,8 +1,8 @@
 """This module test-runs the model to find code outside attention that would be wrong on a slice.
 
-A *trial* is the real call with three changes: attention is cut, random tensors are constant, and in place of its slice
-each block gets copies of one token. Code that treats each token by itself then gives the same result for every copy,
-whatever lies between the copies and however many they are. So there are three runs:
+A *trial* is the real call with three changes: attention does not mix tokens, random tensors are constant, and each
+block gets copies of one token in place of its slice. Code that treats each token by itself then gives the same result
+for every copy, whatever lies between the copies and however many there are. So there are three runs:
 
 1. A few copies. If their results differ, a layer depends on a token's place.
 2. A long slice, with NaN between the copies. If NaN spreads, a layer mixes tokens, even if its effect is still zero.
@@ -73,9 +73,10 @@ class Trials:
         return Trials()
 
     def require_passed(self, model: nn.Module, group: Group, splits_head: bool, run: Callable[[Pass], Any]) -> None:
-        """Try the model, unless it has passed in its current state.
+        """Run the trials and raise if one fails, unless the model has already passed them in its current state.
 
-        `run` calls the model with the pass that it is given.
+        `run` calls the model with the `Pass` that it is given. No trials run on the meta device, or once the model has
+        passed in `_MOST_TRIALS` states.
         """
         if group.model.comm.device.type == "meta" or len(self._passed) == _MOST_TRIALS:
             return
@@ -123,7 +124,7 @@ def _leaving_no_trace(model: nn.Module, group: Group, tables: compat.modules.Mod
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(_nothing, _refuse_backward))
         else:
             stack.enter_context(torch.no_grad())
-        # The snapshot undoes these. Each module then runs eagerly, once.
+        # Make each module run eagerly and without recomputation. The snapshot undoes these changes afterwards.
         for module in model.modules():
             compat.modules.replace_call(module, None)
             if vars(module).get("gradient_checkpointing") is True:
@@ -133,7 +134,10 @@ def _leaving_no_trace(model: nn.Module, group: Group, tables: compat.modules.Mod
 
 
 def _require_same_buffers(model: nn.Module, first: dict[str, Tensor]) -> None:
-    """Raise if the buffers differ from `first`, which has them as the first run left them. Each run works on copies."""
+    """Raise if the buffers differ from `first`, which records the buffers as the first run left them.
+
+    Each run works on its own copies of the buffers, so a later run cannot change the tensors in `first`.
+    """
     for name, value in model.named_buffers():
         known = first.setdefault(name, value)
         if known.shape != value.shape or not ((known == value) | ((known != known) & (value != value))).all():
@@ -222,7 +226,7 @@ class _Trial(Pass):
         return fresh.clone()
 
     def _watch(self, name: str, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
-        """Note which layers go wrong, in case their block does."""
+        """Record whether a layer's results differ between the copies, so that an error for its block can name it."""
         if is_attention(module) and KEYWORD not in kwargs:
             checks.refuse(name, module, "is not given its block's keyword arguments")
         value = output[0] if isinstance(output, tuple) else output
@@ -242,7 +246,7 @@ class _Trial(Pass):
             culprits = ((name, module) for name, module, is_uneven in self._culprits if is_uneven)
             mixes = self._between is _Between.NOISE or not value[:, self._is_copy].isfinite().all()
             checks.refuse(*next(culprits, (name, module)), _MIXES if mixes else _DEPENDS_ON_PLACE)
-        # In 16 bits, another length rounds otherwise, which can send a token to another expert.
+        # In 16 bits, rounding varies with the slice's length, which can send a token to a different expert.
         is_routed = self._rounding == _ROUNDING_16 and any(holds_experts(*pair) for pair in module.named_modules())
         if not is_routed and (token - expected).abs().max() > self._rounding * expected.abs().max():
             checks.refuse(name, module, "depends on the other tokens, or on their number")
@@ -275,7 +279,7 @@ def _has_scalar_between(output: Tensor, source: Tensor | None) -> bool:
 
 
 def _nothing(*args: Any) -> None:
-    """Do nothing. This replaces a hook, and what autograd would save."""
+    """Do nothing. This stands in for a user's hook, and is the pack hook that discards what autograd saves."""
 
 
 def _refuse_backward(_: None) -> Tensor:
