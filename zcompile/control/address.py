@@ -11,7 +11,11 @@ import psutil
 
 
 def own_address(one_host: bool, on_gpu: bool) -> str:
-    """Return this rank's address. A job on GPUs follows NCCL's choice of interface, unless gloo's is set."""
+    """Return this rank's address.
+
+    GLOO_SOCKET_IFNAME chooses the interface if it is set. Otherwise a job on one host uses the loopback address, and a
+    job on the GPUs of several hosts follows NCCL_SOCKET_IFNAME.
+    """
     if name := os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0]:
         if addresses := _addresses(name.__eq__):
             return addresses[0]
@@ -22,7 +26,7 @@ def own_address(one_host: bool, on_gpu: bool) -> str:
         addresses = _addresses(_nccl_filter(patterns))
         if not addresses:
             raise ValueError(f"NCCL_SOCKET_IFNAME={patterns} matches no interface that has an address on this host.")
-        # A pattern such as "^docker" leaves several, of which some lead nowhere.
+        # A pattern such as "^docker" leaves several interfaces, and peers cannot reach some of them.
         remote = [address for address in addresses if not ipaddress.ip_address(address).is_loopback]
         if len(remote) > 1 and (routed := _routed()) in remote:
             return routed
@@ -56,7 +60,7 @@ def _addresses(wanted: Callable[[str], bool]) -> list[str]:
 
 
 def _routed() -> str:
-    """Return the address from which this host reaches the first rank's."""
+    """Return the address from which this host reaches the first rank's host."""
     target = os.environ.get("MASTER_ADDR") or socket.gethostname()
     family, kind, _, _, destination = socket.getaddrinfo(target, 9, type=socket.SOCK_DGRAM)[0]
     with socket.socket(family, kind) as probe:

@@ -26,7 +26,7 @@ from zcompile.profiling import logged
 
 # A rank waits for silent peers about as long as going on alone would cost it, and at least this many seconds.
 MIN_PATIENCE = 1.0
-# It waits this long for work that its peers are expected to join, since they are probably just waiting for data.
+# A rank waits this long if its peers are expected to join the work, since they are probably just waiting for data.
 STRAGGLER_PATIENCE = 30.0
 _PEER_FETCH_BYTES_PER_SECOND = 200e6
 _INTERRUPT_SKEW = 5.0  # One rank may get Ctrl-C this many seconds after another.
@@ -38,18 +38,19 @@ class Agreement:
     In each method, `key` identifies what the rank is about to do, and `what` describes that for error messages.
     There are three kinds of agreement:
 
-    - `decide` is for a step of a forward or backward pass. It usually needs no message, as the pass is replayed.
+    - `decide` is for a transfer in a forward or backward pass. It usually needs no message, as the pass is replayed.
     - `try_agree` is for any other operation that a rank can also do alone.
     - `barrier` is for an operation that all ranks must do together.
     """
 
-    # The order of collectives is the whole process's, so only the runtime that agreed last may have a pass open.
+    # All runtimes of a process share one order of collectives, so only the runtime that agreed last may have a pass
+    # open.
     _latest: weakref.ref[Agreement] | None = None
     reconcile: Callable[[], None]  # All ranks call it after a barrier at which any of them `needs_reconciling`.
     needs_reconciling = False
     met_at = 0  # All ranks are known to have left the write phase with this number.
-    _grad_enabled = False  # Gradients were on when a model was last called.
-    _compiled_at = -math.inf  # The compiler was last seen running then.
+    _grad_enabled = False  # This says whether gradients were enabled when a model was last called.
+    _compiled_at = -math.inf  # The compiler was last seen running at this time.
     _draining: threading.Thread | None = None
 
     def __init__(self, client: ControlClient, phases: WritePhases, comm: Communicator) -> None:
@@ -68,7 +69,10 @@ class Agreement:
             interrupts.watch(self)
 
     def note_call(self) -> None:
-        """Note that the user calls a module or a graph. Our code turns gradients off, so it cannot tell later."""
+        """Note that the user calls a module or a graph, and whether gradients are enabled.
+
+        zcompile's own code disables gradients, so that cannot be checked later.
+        """
         self._client.active = True
         if not self._phases.off_training_thread:
             self._grad_enabled = torch.is_grad_enabled()
@@ -82,9 +86,12 @@ class Agreement:
     def decide(
         self, key: Hashable, describe: Callable[[], tuple[str, int]], votes: Votes = NO_VOTES, training: bool = True
     ) -> Verdict:
-        """Agree on one step of a pass. `describe` gives `what` and the bytes to move, if the ranks must be asked.
+        """Agree on the next transfers of a pass.
 
-        In lockstep, the caller tells `replay` of each collective that it starts. It must be `uninterrupted` until then.
+        `describe` returns `what` and the number of bytes to move. It is called only if the agreement is not replayed.
+
+        In lockstep, the caller must report each collective that it starts to `replay.started`, and must be
+        `uninterrupted` until it has done so.
         """
         if self._phases.current or self._phases.off_training_thread or not self._can_communicate():
             return self.try_agree(key, *describe(), votes, training)
@@ -100,7 +107,8 @@ class Agreement:
     ) -> Verdict:
         """Ask whether all ranks are about to run the same collectives. If they are not, the caller goes on alone.
 
-        Silent peers are waited for longer if this is part of `training`, or if they joined it the last time.
+        This rank waits longer for silent peers if the operation is part of `training`, or if the peers joined the same
+        operation the last time.
         """
         if self._phases.current:
             return self.barrier(key, what, votes=votes)
@@ -158,7 +166,10 @@ class Agreement:
         return verdict
 
     def _wait_at(self, key: str, what: str, need: Need, votes: Votes) -> Verdict:
-        """Vote at a barrier. If it fails because a peer was interrupted, try again until our own interrupt comes."""
+        """Vote at a barrier, and return the verdict.
+
+        If the barrier fails because a peer got Ctrl-C, retry for a few seconds, since this rank should get it too.
+        """
         deadline = time.monotonic() + _INTERRUPT_SKEW
         while True:
             ballot = Ballot([self._client.rank], key, what, need, MIN_PATIENCE, votes, straggling=STRAGGLER_PATIENCE)
@@ -194,7 +205,10 @@ class Agreement:
         self._kernel_loads.next_step()
 
     def on_interrupt(self) -> bool:
-        """Stop waiting for the other ranks. Return True instead if this rank is in a write phase, which must finish."""
+        """Stop waiting for the other ranks after Ctrl-C.
+
+        If this rank is in a write phase, which must finish, keep waiting and return True.
+        """
         if not (is_writing := self._phases.current is not None):
             self._client.withdraw()
         return is_writing
@@ -225,7 +239,10 @@ class Agreement:
         return usable
 
     def on_heartbeat(self) -> None:
-        """Drain a schedule that this rank has left silently. It may be blocked on peers that are waiting for it."""
+        """Drain the replayed schedule if this rank has made no progress on it for a long time.
+
+        The training thread may be blocked on peers that are themselves waiting for the schedule's next collective.
+        """
         if compat.dynamo.compiler_is_busy():
             self._compiled_at = time.monotonic()
         # A rank that compiles will go on by itself. Draining would leave it to fetch the rest of its pass over TCP.
@@ -244,7 +261,10 @@ class Agreement:
 
 
 def leave_any_pass() -> None:
-    """Call this before this rank starts a collective, or waits for peers, outside the runtime with an open pass."""
+    """Leave the open pass, whichever runtime it belongs to.
+
+    Call this before this rank starts a collective or waits for its peers by any means other than that runtime.
+    """
     if agreement := _latest_agreement():
         agreement.before_user_collective()
 

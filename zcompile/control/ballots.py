@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 Need = Literal["try", "ask", "must", "exit"]
-HOOKED = "hooked"  # In a report, this word marks the counts of our own hook, beside those of each backend.
+# In a report, this word takes the place of a backend's name for the counts from `compat.collective_hook`.
+HOOKED = "hooked"
 _DIGEST_VALUES = 2**64
 
 
@@ -22,7 +23,7 @@ class Votes:
     """Votes are named values that ride on a ballot, and that relays merge over the ranks.
 
     Build them with `Votes.of`, merge two with `|`, and read the result with the method that has the name of the
-    keyword. This class alone knows the encoding: all but minimums are bitmaps, which merge by a bitwise or.
+    keyword. Only this class knows the encoding: every vote except a minimum is a bitmap, merged by a bitwise or.
     """
 
     _bitmaps: Mapping[str, int]
@@ -40,7 +41,7 @@ class Votes:
         bitmaps = {name: 1 for name, is_set in any.items() if is_set}
         bitmaps |= {name: bitmap for name, ids in union.items() if (bitmap := _as_bitmap(ids))}
         for name, value in same.items():
-            # The digest stands beside its complement. Two different digests therefore set some bit in both halves.
+            # Store the digest beside its complement. Merging two different digests then sets some bit in both halves.
             bits = int(digest(value), 16) % _DIGEST_VALUES
             bitmaps[name] = bits * _DIGEST_VALUES + ~bits % _DIGEST_VALUES
         return cls(bitmaps, minimum)
@@ -87,7 +88,7 @@ class Votes:
 
 
 def _as_bitmap(ids: Iterable[int]) -> int:
-    """Set one bit for each id. This takes linear time, which adding up shifted ones does not."""
+    """Set one bit for each id. This takes linear time, whereas summing `1 << id` takes quadratic time."""
     listed = list(ids)
     digits = bytearray(b"0") * (max(listed, default=0) + 1)
     for number in listed:
@@ -104,7 +105,7 @@ class Ballot:
 
     `need` says what happens if the other ranks are not about to do the same:
 
-    - "try": These ranks go on alone: at once if the others do something else, and after `patience` if they are silent.
+    - "try": These ranks go on alone: at once if the others do something else, or after `patience` if they are silent.
     - "ask": These ranks go on alone once all the others are waiting for something else.
     - "must": All ranks get an error.
     - "exit": These ranks keep waiting, and keep serving their shards.
@@ -154,7 +155,7 @@ class Report(NamedTuple):
     rank: int
     idle: float  # The rank last used a model or compiled this many seconds ago.
     compiling: bool
-    started: dict[str, int]  # It counts the collectives so far, by group and backend.
+    started: dict[str, int]  # This counts the collectives that the rank has started, by group and backend.
 
 
 def encode(record: Ballot | Verdict) -> dict[str, Any]:

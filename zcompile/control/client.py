@@ -37,7 +37,7 @@ class ControlClient:
         self.active = False  # Work that sends no ballot sets this, so that waiting peers know the rank is busy.
         self.failure = ""
         self.barrier = ""  # It describes the barrier that this rank is waiting at, if any.
-        # Each answers a peer's request of one kind, on a thread of its own.
+        # Each handler answers one kind of request from a peer, on the thread of that peer's connection.
         self.handlers: dict[str, Callable[[Connection, Message], None]] = {
             "fetch": server.serve_fetch,
             "push": server.serve_push,
@@ -52,7 +52,7 @@ class ControlClient:
         self._loop = asyncio.SelectorEventLoop()
         self._loop.set_exception_handler(self._on_crash)
         self._relay = Relay(self, self._loop)
-        self._closing = threading.Lock()  # It keeps calls from being given to a loop that has closed.
+        self._closing = threading.Lock()  # This lock prevents scheduling a call on a loop that has closed.
         self._listener = Listener(
             host, token, self._serve, lambda error: self.abort(f"rank {names[rank]} cannot accept connections: {error}")
         )
@@ -84,7 +84,7 @@ class ControlClient:
         return verdict
 
     def leave(self) -> bool:
-        """Keep serving until the peers are done too, or have long been idle. False if the job has failed instead."""
+        """Keep serving until the peers are done too, or have long been idle. Return False if the job has failed."""
         started = {f"{count} {group}": [self.rank] for group, count in collectives_started().items()}
         return not self._ask(Ballot([self.rank], "exit", "the end of the script", "exit", started=started)).error
 
@@ -108,7 +108,7 @@ class ControlClient:
         return verdict
 
     def withdraw(self) -> None:
-        """Have the ballot that this rank is waiting on answered now. A signal handler may call it."""
+        """Withdraw this rank's pending ballot, so that it is answered at once. A signal handler may call this."""
         if self._waiting and not self.failure:
             self._soon(self._relay.withdraw, self.rank)
 
@@ -133,9 +133,9 @@ class ControlClient:
     # Peer fetches and pushes
 
     def request(self, peer: int, header: Message, send: Iterable[Tensor], receive: Sequence[Tensor]) -> Message:
-        """Fetch from `peer`, push to it, or ask it something. Returns its reply, or raises OSError if it is lost.
+        """Send a fetch, a push or a query to `peer`, and return the reply. Raise OSError if the peer is lost.
 
-        A connection is kept only in a job so small that every rank can serve all the others at once.
+        The connection is kept for reuse only in a job so small that every rank can serve all the others at once.
         """
         connection = self._idle.pop(peer, None) or self._connect(peer)
         is_cached = False
@@ -155,7 +155,7 @@ class ControlClient:
         return reply
 
     def open_line(self, peer: int) -> Connection:
-        """Open a connection that stays open, and that does not count against those that `peer` serves at once."""
+        """Open a *line*: a lasting connection that does not count against the limit `MOST_SERVED` at `peer`."""
         return self._connect(peer, "line")
 
     def _connect(self, peer: int, role: str = "data") -> Connection:
@@ -178,7 +178,8 @@ class ControlClient:
             self._answer_requests(connection)
 
     def _answer_requests(self, connection: Connection) -> None:
-        with contextlib.suppress(OSError):  # A connection ends this way. A lost peer is named by its neighbours.
+        # Every connection ends with an OSError. If the peer is lost, its neighbours in the relay tree report that.
+        with contextlib.suppress(OSError):
             while True:
                 request = connection.receive()
                 self.handlers[request["kind"]](connection, request)
@@ -208,7 +209,8 @@ class ControlClient:
                 self._soon(self._relay.beat, dropped, reports)
             self._free()
             on_beat()
-        self._free()  # The first rank to lose its last shard closes, and the others have then lost theirs.
+        # A peer may have closed because its last shard was freed. This rank's shards are then due to be freed too.
+        self._free()
         on_beat()
 
     def blame(self, what: str, peer: int | None = None) -> PeerError:

@@ -1,7 +1,7 @@
 """The coordinator runs on the first rank, and is the one place that decides whether ranks act together.
 
-With one decider, a rank can never give up on its peers just as they start a collective with it. It never blocks, and
-its work on an agreement is linear in the ranks.
+With a single decider, a rank can never give up on its peers just as they start a collective with it. The coordinator
+never blocks, and its work on an agreement is linear in the number of ranks.
 """
 
 from __future__ import annotations
@@ -19,7 +19,8 @@ from zcompile.errors import ranks
 TICK = 0.1
 _HISTORY = 1024
 _INQUIRE_AFTER = 0.4
-# A stopped relay silences all ranks below it, and only its missing heartbeats show which rank has stopped.
+# A stopped relay silences all ranks below it, and only its missing heartbeats show which rank has stopped. So a barrier
+# times out this many seconds later than the heartbeats do.
 _HEARTBEATS_LEAD = 1.0
 
 
@@ -47,7 +48,7 @@ class Coordinator:
         self._waiting: dict[object, _Waiting] = {}
         # These ranks kept their peers waiting in vain, and get little patience until they vote again.
         self._absent: set[int] = set()
-        # It lists the keys that some ranks went through alone, the latest first.
+        # This lists each key that some ranks passed out of lockstep, with those ranks. The latest comes first.
         self._passed: deque[tuple[str, set[int]]] = deque(maxlen=_HISTORY)
         self._active: dict[int, float] = {}
         self._compiling: set[int] = set()
@@ -106,9 +107,10 @@ class Coordinator:
                 return self._answer(self._ranks("try"), Verdict(False, reason=f"{self._named(missing)} stayed silent"))
 
     def _abandoned_by(self, leaving: Ballot) -> list[int]:
-        """Return the ranks that have started a collective which a leaving rank never will.
+        """Return the ranks that have started a collective that a leaving rank will never start.
 
-        Either count alone can mislead: gloo's has some messages between two ranks, and our hook's may start late.
+        A rank must be ahead in both the backend's count and the `HOOKED` count, because either alone can mislead.
+        Gloo's count includes some point-to-point messages, and the hook may have been installed late.
         """
         last = {name: int(count) for count, name in (text.split(" ", 1) for text in leaving.started)}
 
@@ -124,14 +126,14 @@ class Coordinator:
     def _is_impatient(self, ballot: Ballot, waited: float) -> bool:
         """Say whether the ballot's ranks should stop waiting.
 
-        Going alone costs each of them, so more ranks wait longer.
+        Every rank that goes on alone pays for peer fetches, so the patience grows with the number of waiting ranks.
         """
         if self._is_hasty(ballot):
             return waited >= min(ballot.grace, ballot.patience)
         if waited < ballot.patience:
             return False
         missing = self._missing()
-        # A rank in a collective that these have yet to start is waiting for them.
+        # A missing rank that is in a collective which the ballot's ranks have yet to start is waiting for them.
         counts = (item for rank in missing for item in self._started.get(rank, {}).items())
         most = _most((name, count) for name, count in counts if not name.endswith(HOOKED))
         if any(count < most.get(g, 0) for rank in ballot.ranks for g, count in self._started.get(rank, {}).items()):
@@ -154,6 +156,7 @@ class Coordinator:
         )
 
     def _decide(self) -> None:
+        """Answer every waiting rank whose verdict follows from the ballots so far."""
         ballots = [waiting.ballot for waiting in self._waiting.values()]
         complete = self._is_complete()
         differ = len({ballot.key for ballot in ballots}) > 1
@@ -182,7 +185,11 @@ class Coordinator:
                 self._answer(self._ranks("ask", "must"), Verdict(False, NO_VOTES, reason, "order"))
 
     def _behind(self, ballots: list[Ballot]) -> list[int]:
-        """Return the ranks at the point that another has passed most recently. If only they go on, they catch up."""
+        """Return the ranks that lag behind the others. If only these ranks go on, they catch up.
+
+        Ranks lag if their ballot says so, or else if they are at the key that another waiting rank has passed most
+        recently.
+        """
         if not all(ballot.behind for ballot in ballots) and any(ballot.behind for ballot in ballots):
             return [rank for ballot in ballots if ballot.behind for rank in ballot.ranks]
         sides = {ballot.key: ballot.ranks[0] for ballot in ballots}
@@ -211,7 +218,7 @@ class Coordinator:
         self._send(some, verdict)
 
     def _ranks(self, *needs: str) -> list[int]:
-        """Return the ranks that are waiting. If any `needs` are given, return only the ranks with one of those."""
+        """Return the ranks that are waiting. If `needs` are given, return only the ranks whose need is among them."""
         ballots = (waiting.ballot for waiting in self._waiting.values())
         return [rank for ballot in ballots if not needs or ballot.need in needs for rank in ballot.ranks]
 
@@ -232,7 +239,10 @@ class Coordinator:
 
 
 def _late(ballots: list[Ballot]) -> list[int]:
-    """Return the ranks that have yet to start a collective that another has. That one's GPU is waiting for them."""
+    """Return the ranks that have yet to start a collective that another rank has started.
+
+    The other rank's GPU is waiting for them.
+    """
     counts = [(text.split(" ", 1), had) for ballot in ballots for text, had in ballot.started.items()]
     most = _most((group, int(count)) for (count, group), _ in counts)
     return list({rank for (count, group), had in counts if int(count) < most[group] for rank in had})

@@ -28,14 +28,18 @@ class DeviceChecks:
         self.pending: deque[_Pending] = deque()
 
     def add(self, verdict: Tensor, respond: Callable[[], None], at_once: bool = False) -> None:
-        """Call `respond` if the boolean scalar `verdict` is true: now on the CPU or if `at_once`, and else later."""
+        """Call `respond` if the boolean scalar `verdict` is true.
+
+        The call happens now if `verdict` is on the CPU or `at_once` is set. Otherwise it happens once the verdict has
+        reached the host.
+        """
         if at_once and not verdict.is_meta:
             verdict = verdict.cpu()
         self.postpone(verdict, respond)
         self.poll()
 
     def postpone(self, verdict: Tensor, respond: Callable[[], None]) -> None:
-        """Do as `add` does, but leave the response to a later call."""
+        """Queue a check like `add`, but always leave the response to a later `poll`."""
         if verdict.is_cpu:
             if verdict.item():
                 self.pending.appendleft(_Pending(verdict, None, respond))

@@ -12,7 +12,8 @@ from zcompile.logs import log
 def fail(reason: object) -> None:
     """Log `reason`, and have the process exit with status 1.
 
-    The C library runs this handler after Python's own, so those still flush files and end process groups.
+    This registers a C exit handler, which runs after Python's exit handlers. So Python still flushes files and ends
+    process groups.
     """
     log.error("This process exits with status 1. %s", reason)
     libc = ctypes.CDLL(None)
@@ -20,7 +21,10 @@ def fail(reason: object) -> None:
 
 
 def fail_now(reason: object) -> None:
-    """Do as `fail` does, in a child of multiprocessing. Such a child ends by `os._exit`, which skips the C handler."""
+    """Log `reason`, and exit with status 1 at once.
+
+    This is for a child of multiprocessing, which ends by `os._exit` and so would skip the C handler of `fail`.
+    """
     log.error("This process exits with status 1. %s", reason)
     sys.stdout.flush()
     os._exit(1)

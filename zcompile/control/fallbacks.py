@@ -1,4 +1,4 @@
-"""This module tells the user, once, if ranks are often out of step."""
+"""This module warns the user, once, if the ranks are often out of lockstep."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""This module computes small fingerprints of values, by which ranks find out whether theirs are the same."""
+"""This module computes small fingerprints of values, which ranks compare to learn whether their values are equal."""
 
 from __future__ import annotations
 
@@ -31,9 +31,10 @@ def fingerprint(value: Any) -> Any:
 
 
 def _hash(bits: Tensor, start: int) -> Tensor:
-    """Hash a piece.
+    """Hash one piece of a tensor, which begins at the element `start`.
 
-    Each word is mixed with its position, since masks differ in nothing else. The integer sums are exact.
+    Each word is mixed with its position, since two masks may differ only in the positions of their values. The sums are
+    in integers, and so are exact.
     """
     mixed = torch.arange(len(bits), dtype=torch.int32, device=bits.device).add_(start % 2**31)
     mixed.mul_(0x3C6EF35F).add_(bits).mul_(0x2C1B3C6D)
@@ -44,7 +45,7 @@ def sample(tensor: Tensor, offset: int = 0) -> Tensor:
     """Return evenly spaced elements of a dense tensor: at least 1,024, or all if it has fewer.
 
     The spacing is at most a row's length or 64, whichever is larger. It shares no factor with a row's length, so no
-    column repeats until all have been sampled. `offset` shifts them.
+    column repeats until all have been sampled. `offset` shifts the sampled positions.
     """
     count = tensor.numel()
     row = tensor.shape[-1] if tensor.ndim else 1

@@ -1,11 +1,11 @@
 """This module keeps CUDA's lazy loading of kernels from stalling a rank that works alone.
 
-A rank in a collective of the user's may be waiting for a peer that is still fetching weights from it. NCCL lets its
-host go on meanwhile. If the host then launches a kernel for the first time, CUDA loads that kernel, which can wait for
-all that is pending and hold up the copies that serve the peer. Neither rank would ever go on.
+A rank in one of the user's collectives may be waiting for a peer that is still fetching weights from this rank. NCCL
+lets the host go on meanwhile. If the host then launches a kernel for the first time, CUDA loads that kernel. The load
+can wait for all pending work, and hold up the copies that serve the peer. The two ranks would deadlock.
 
-New kernels follow new code. So the host waits for a collective unless this step or the last had the same one, from the
-same line. A steady step therefore never waits.
+Only code that has not run before launches new kernels. So the host waits for a collective to finish, unless this step
+or the previous step ran the same collective from the same line. A steady step therefore never waits.
 """
 
 from __future__ import annotations

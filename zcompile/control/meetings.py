@@ -6,7 +6,8 @@ own. Each member gives a *tag* that says what it is about to do. A *round* of a 
 - All members have come. Each learns whether the tags are equal.
 - A member is found to be *stuck*: it waits for the others somewhere else, or has left their pass by an exception.
 
-A member that has waited for a while asks the missing ones where they are. Their threads answer, whatever they do.
+A member that has waited for a while asks the missing members where they are. Their serving threads answer, whatever
+their training threads are doing.
 """
 
 from __future__ import annotations
@@ -28,7 +29,7 @@ _INQUIRE_SECONDS = 0.5
 class Attendance(NamedTuple):
     """This is what one member brings to a round."""
 
-    tag: Any  # It must suit JSON.
+    tag: Any  # The tag must be serializable as JSON.
     what: str
     starts_pass: bool = False
     raised: str = ""  # It names the exception by which the member left its last pass.
@@ -36,7 +37,7 @@ class Attendance(NamedTuple):
 
 class Outcome(NamedTuple):
     number: int  # It is the round's number, which is the same on all members.
-    differing: dict[int, Attendance]  # It has every member's if the tags differ, and is otherwise empty.
+    differing: dict[int, Attendance]  # This has every member's attendance if the tags differ, and is otherwise empty.
     stuck: str = ""  # It says what a member that will not come is doing.
     raised: str = ""  # It names the exception, if that is why the member will not come.
 
@@ -47,7 +48,7 @@ class _Room:
 
     rounds: int = 0
     present: dict[int, Sequence[Any]] = field(default_factory=dict)
-    outcomes: dict[int, Message] = field(default_factory=dict)  # Members have yet to collect these.
+    outcomes: dict[int, Message] = field(default_factory=dict)  # The members have yet to collect these outcomes.
 
 
 class Meetings:
@@ -79,7 +80,7 @@ class Meetings:
             if reply["inquires"] and time.monotonic() - since > self._client.timeout:
                 self._client.abort(f"{self._named(news)} did not arrive within {self._client.timeout:g} s ({what})")
                 raise self._client.blame(what)
-            # A peer's own verdict may still be on its way, so one sighting is not enough.
+            # A peer may only look stuck because its verdict is still on its way, so it must look stuck twice in a row.
             stuck = self._find_stuck(news, mine)
             reply = self._ask_host(members, {"stuck": stuck if stuck == suspected else None}, what)
             suspected = stuck
@@ -147,7 +148,7 @@ class Meetings:
         connection.send(self._attend(request))
 
     def _attend(self, request: Message) -> Message:
-        """Return the round's outcome, or after a while who is still missing."""
+        """Return the round's outcome, or the missing members if the round has not ended after a short wait."""
         rank = request["rank"]
         (first, size) = request["members"]
         with self._changed:

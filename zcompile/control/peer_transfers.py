@@ -1,9 +1,8 @@
-"""This module moves data for a rank that is not in lockstep.
+"""This module makes the peer fetches and pushes of a rank that is not in lockstep.
 
-It fetches shards from their owners, and pushes gradients to them.
-
-Its GPU may be in an NCCL kernel that waits for a peer, while that peer waits for this rank's serving threads. So this
-pins no memory, and waits for the GPU on an event before it copies: either could hold up those threads' copies.
+This rank's GPU may be in an NCCL kernel that waits for a peer, while that peer waits for this rank's serving threads.
+Pinning memory, or a copy that blocks on the GPU, could hold up the copies that those threads make. So this module pins
+no memory, and waits for the GPU on an event before it copies.
 """
 
 from __future__ import annotations
@@ -102,8 +101,8 @@ class PeerTransfers:
     def _ask_all(
         self, request: Callable[[int], tuple[Message, list[Tensor], list[Tensor]]], what: str
     ) -> Callable[[], None]:
-        # A worker holds its arguments until after its future is done. It takes the tensors out of this dict instead, so
-        # that they are freed as soon as the caller drops them, and not whenever that thread next runs.
+        # A worker thread holds its arguments until after its future is done. So `send` takes the tensors out of this
+        # dict instead. They are then freed as soon as the caller drops them, and not whenever the worker next runs.
         requests = {peer: request(peer) for peer in self._peers}
 
         def send(peer: int) -> None:

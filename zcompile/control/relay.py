@@ -1,8 +1,10 @@
 """A relay is one rank's place in the tree that joins all ranks to the coordinator.
 
 Ballots go up, merged, and verdicts come down. Each rank watches its neighbours' heartbeats, and news of a failure goes
-along every link. A rank has at most 7 children for each level, so 31 among 16,384 ranks, and the lowest level stays on
-a host of 8 ranks. Methods run on the thread of one event loop.
+along every link. A rank has at most 7 children on each level of the tree, which makes at most 31 children in a job of
+16,384 ranks. With 8 ranks per host, the lowest level stays within a host.
+
+A relay's methods run on the thread of its event loop, except for `has_work` and `restart_watch`.
 """
 
 from __future__ import annotations
@@ -24,7 +26,7 @@ _HEARTBEAT_SECONDS = 2.0
 
 
 def subtree(rank: int, world: int) -> range:
-    """Return a rank, and all below it."""
+    """Return `rank` and all the ranks below it in the tree."""
     size = 1
     while size < world and rank % (size * FAN_OUT) == 0:
         size *= FAN_OUT
@@ -131,7 +133,10 @@ class Relay:
     # Up
 
     def submit(self, ballots: Sequence[Ballot] = (), dropped: Sequence[int] = (), reports: Sequence[Any] = ()) -> None:
-        """Take news from this rank, or from a child for its subtree. Each of those reports a dropped shard once."""
+        """Take ballots, dropped shards and reports from this rank, or from a child on behalf of its subtree.
+
+        This rank and each child report a dropped shard only once.
+        """
         if dropped:
             self._drops.update(dropped)
             by_all = [shard for shard in dropped if self._drops[shard] > len(self._below)]
@@ -149,7 +154,7 @@ class Relay:
             self._unanswered += len(ballot.ranks)
             if (known := self._ballots.setdefault(ballot.kind, ballot)) is not ballot:
                 known.absorb(ballot)
-        # In lockstep, ballots wait for the rest of their subtree's, or else for the next `beat`.
+        # In lockstep, hold the ballots until the whole subtree has voted, or else until the next `beat`.
         if ballots and (self._unanswered == self._size or not self._in_lockstep):
             self._flush()
 
@@ -275,7 +280,7 @@ class Relay:
             self._owner.on_failure(reason)
 
     async def close(self, reason: str, seconds: float) -> None:
-        """Give the neighbours time to hear the last verdict and the true reason, before they see this rank vanish."""
+        """Close the links, after giving the neighbours up to `seconds` to hear the last verdict and the `reason`."""
         self.fail(reason)
         deadline = time.monotonic() + seconds
         links = [link for link in self._links.values() if link.opening]

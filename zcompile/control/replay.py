@@ -1,13 +1,14 @@
 """This module lets the ranks agree on a whole forward or backward pass at once, from the record of its earlier runs.
 
 A *pass* is a run of agreements in lockstep, in one direction, with no barrier and no collective of the user's between
-them. At its first agreement, each rank votes for the *schedule* that it expects: the agreements and collectives that
-its last two runs of that pass began with. If all ranks vote for the same one, they *replay* it. Each promises to start
-every collective of the schedule, in order, and asks nobody until it has.
+them. At the pass's first agreement, each rank votes for the *schedule* that it expects: the agreements and collectives
+that its last two runs of that pass began with. If all ranks vote for the same schedule, they *replay* it. Each rank
+promises to start every collective of the schedule, in order, and sends no ballot until it has done so.
 
-A rank may leave the schedule anywhere. It then *drains* it: the rank starts the remaining collectives anyway, lending
-its shards and adding zeros, before it does anything else that involves its peers. So the ranks that stay never notice,
-and NCCL sees one order. A thread drains the schedule for a rank that neither goes on nor says that it has left.
+A rank may leave the schedule anywhere. It then *drains* it: the rank starts the remaining collectives anyway, before it
+does anything else that involves its peers. It contributes its shards to the gathers, and zeros to the reductions. So
+the ranks that stay never notice, and NCCL sees one order. If a rank neither goes on nor says that it has left, a
+background thread drains the schedule for it.
 
     IDLE      --> REPLAYING   The ranks are in lockstep at a pass's first agreement, and vote for the same schedule.
     any       --> RECORDING   The ranks are in lockstep at any other agreement that they had to ask for.
@@ -33,7 +34,8 @@ from zcompile.comm.communicator import Communicator
 from zcompile.comm.work import Work
 from zcompile.control.ballots import Verdict, Votes
 
-Repeat = Callable[[list[Any]], None]  # It starts a collective on some weights for the peers' sake, and calls `started`.
+# A `Repeat` starts a collective on some weights, only so that the peers can finish it, and calls `Replay.started`.
+Repeat = Callable[[list[Any]], None]
 
 _MOST_RECORDS = 512
 _MOST_REPEATS = 64
@@ -64,7 +66,7 @@ class _Entry:
 
 class _Record(NamedTuple):
     latest: list[_Entry]
-    schedule: list[_Entry]  # It goes as far as the last two runs were alike.
+    schedule: list[_Entry]  # This is the common prefix of the last two runs.
     vote: Votes
 
 
@@ -73,10 +75,11 @@ class PassRecords:
 
     def __init__(self) -> None:
         self.by_place: dict[tuple[Hashable, int], _Record] = {}
-        self.repeats: Counter[Hashable] = Counter()  # It counts the passes since the last barrier.
+        # For each first key, this counts the passes since the last barrier.
+        self.repeats: Counter[Hashable] = Counter()
 
     def find(self, key: Hashable) -> _Record | None:
-        """Return the expected schedule: that of the same pass in the last step, or else of the pass before."""
+        """Return the record of the same pass in the last step, or else of the previous pass with this first `key`."""
         repeats = min(self.repeats[key], _MOST_REPEATS)
         return self.by_place.get((key, repeats)) or self.by_place.get((key, repeats - 1))
 
@@ -89,7 +92,8 @@ class PassRecords:
             return
         earlier = self.by_place.pop(place, None)
         if record is None or not record.latest == record.schedule == run:
-            # With no run on record at this place, the pass before it says nothing about what comes next time.
+            # Compare only with a run at the same place, since the previous pass of this step says nothing about the
+            # next step. With no such run, the entire run becomes the schedule.
             pairs = zip(run, earlier.latest if earlier else run)
             schedule = [new for new, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)]
             described = [(entry.key, entry.votes.encode()) for entry in schedule]
@@ -101,7 +105,10 @@ class PassRecords:
 
 @dataclass(eq=False)
 class Replay:
-    """Only the training thread calls these methods, except for `is_overdue` and `drain_if_overdue`."""
+    """This class records and replays one rank's passes.
+
+    Only the training thread calls its methods, except for `is_overdue` and `drain_if_overdue`.
+    """
 
     _comm: Communicator
     state: ReplayState = ReplayState.IDLE
@@ -112,7 +119,7 @@ class Replay:
     _is_typical: bool = True
     _schedule: deque[_Entry] = field(default_factory=deque)  # These agreements are promised, and not yet reached.
     _queue: deque[_Collective] = field(default_factory=deque)  # The latest agreement still owes these collectives.
-    _gathers: dict[int, Work] = field(default_factory=dict)  # The running graph has yet to wait for these.
+    _gathers: dict[int, Work] = field(default_factory=dict)  # The running graph has yet to wait for these gathers.
     _weights: list[Any] = field(default_factory=list)  # This keeps the weights of all promised collectives alive.
     _progress_at: float = 0.0
     _lock: Any = field(default_factory=threading.RLock)
@@ -124,7 +131,10 @@ class Replay:
     # Inside a pass
 
     def take(self, key: Hashable, votes: Votes) -> Votes | None:
-        """Return all ranks' votes, if the schedule has this agreement next and they cover this rank's `votes`."""
+        """Replay the next agreement of the schedule, and return the merged votes that were recorded for it.
+
+        Return None if that agreement does not have this `key`, or if its votes do not cover this rank's `votes`.
+        """
         with self._lock:
             if compat.autograd.in_backward() != self._is_backward:
                 self.end_pass()
@@ -141,7 +151,7 @@ class Replay:
         return None
 
     def ask(self, key: Hashable, votes: Votes, propose: Callable[[Votes], Verdict]) -> Verdict:
-        """Make an agreement that `take` did not have. At the start of a pass, vote for a schedule too."""
+        """Make an agreement that `take` could not replay. At the start of a pass, vote for a schedule too."""
         record = None if self._run else self._records.find(key)
         schedule = record.schedule if record and len(record.schedule) > 1 else []
         weights = [ref() for entry in schedule for collective in entry.collectives for ref in collective.weights]
@@ -171,7 +181,8 @@ class Replay:
     def promise(self, collectives: Iterable[tuple[Repeat, list[Any]]], gathers: dict[int, Work]) -> None:
         """Queue all the collectives of a graph, so that a drain starts them if the graph stops halfway.
 
-        A replayed schedule has queued them already. The graph keeps its unfinished `gathers` in that dict.
+        A replayed schedule has queued them already. `gathers` is the dict in which the graph keeps its unfinished
+        gathers, which a drain must wait for.
         """
         self._gathers = gathers
         for repeat, weights in collectives if self.state is ReplayState.RECORDING else ():
@@ -205,7 +216,10 @@ class Replay:
     # Leaving a pass
 
     def end_pass(self, barrier: bool = False) -> None:
-        """Call this before anything that involves the peers, other than the agreements of a pass."""
+        """Drain and end the open pass.
+
+        Call this before anything that involves the peers, other than the agreements of a pass.
+        """
         with self._lock:
             self._drain()
             self._close_run()
@@ -216,7 +230,8 @@ class Replay:
     def before_user_collective(self) -> None:
         """Make sure that no schedule spans a collective of the user's, and that all ranks start it at the same point.
 
-        Inside a graph that was agreed on by itself, that point is the same on all ranks, so the graph may go on.
+        A graph that is not being replayed has had its own agreement, so all ranks reach such a collective at the same
+        point in the graph. That graph may go on without a drain.
         """
         with self._lock:
             is_in_graph = self.state is not ReplayState.REPLAYING and compat.autograd.in_backward() == self._is_backward
@@ -228,15 +243,18 @@ class Replay:
                 self._close_run()
 
     def is_overdue(self, seconds: float) -> bool:
-        """Say whether the peers may have been waiting so long for this rank's next collective."""
+        """Say whether the peers may have been waiting for more than `seconds` for this rank's next collective."""
         return bool(self._schedule) and not self._queue and time.monotonic() - self._progress_at > seconds
 
     def drain_if_overdue(self, seconds: float) -> None:
-        """Drain on another thread. The training thread is between collectives, and the lock holds up its next one."""
+        """Drain an overdue schedule from a background thread.
+
+        The training thread is between two collectives, and the lock keeps it from starting the next.
+        """
         with self._lock:
             if self.is_overdue(seconds):
                 self._comm.streams.claim_thread()
-                self._gathers = {}  # The graph may still be running, and waits for its own.
+                self._gathers = {}  # The graph may still be running, and waits for its gathers itself.
                 self._drain()
                 self.state = ReplayState.DRAINED
 
@@ -253,7 +271,7 @@ class Replay:
         self._gathers = {}
         self.drains += bool(self._queue)
         with compat.tensors.plain_ops():
-            for gather in gathers:  # Their buffers must outlive them, also if the graph has raised.
+            for gather in gathers:  # A gather's buffers must outlive it, even if the graph has raised.
                 gather.wait()
             while self._queue or (to_the_end and self._schedule):
                 if self._queue:

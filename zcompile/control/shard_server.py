@@ -32,7 +32,7 @@ class ShardServer:
         self._changed = threading.Condition()
 
     def publish(self, version: int) -> None:
-        """Say that the writes of `version` are done."""
+        """Record that the write phase `version` has ended, so that peers may fetch the new values."""
         with self._changed:
             self._version = version
             self._written = self._streams.record()
@@ -79,8 +79,9 @@ class ShardServer:
     def on_host(self, local: Tensor) -> Tensor:
         """Return a local shard on the host.
 
-        This rank may be in an NCCL kernel that waits for the asker. So this only copies bytes, to memory that is pinned
-        already. Pinning more, allocating on the device or launching a kernel could wait for that kernel.
+        This rank may be in an NCCL kernel that waits for the peer that is asking. So this method only copies bytes,
+        into memory that is already pinned. Pinning more memory, allocating on the device or launching a kernel could
+        wait for the NCCL kernel.
         """
         if local.is_cpu or self._staging is None:
             return local

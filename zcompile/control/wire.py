@@ -75,7 +75,10 @@ class Listener:
     def __init__(
         self, host: str, token: str, serve: Callable[[Connection, Message], None], broken: Callable[[OSError], None]
     ) -> None:
-        """Start listening. `broken` is told why, if no more peers can be accepted, since those would wait for ever."""
+        """Start listening.
+
+        If accepting a connection fails, `broken` is called with the error, since later peers would wait forever.
+        """
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         self._socket = socket.create_server((host, 0), family=family, backlog=socket.SOMAXCONN)
         self.address: tuple[str, int] = (host, self._socket.getsockname()[1])

@@ -1,7 +1,7 @@
 """This module tracks write phases: the periods, entered by all ranks together, in which shards may change.
 
-No rank can still ask for the values from before a phase, and a rank that has left one asks for the new values by the
-phase's number, its *version*.
+A phase follows a barrier, so no rank can still ask for the values from before it. Each phase has a number, its
+*version*. A peer fetch names the version that it needs, and the owner answers once it has finished that phase.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ class WritePhase:
 
 
 class WritePhases:
-    """This class knows the thread that trains, the open phase, and the version."""
+    """This class tracks the training thread, the open write phase, and the version."""
 
     def __init__(self, server: ShardServer) -> None:
         self._server = server
@@ -37,12 +37,13 @@ class WritePhases:
         self.on_end: list[Callable[[], None]] = []  # These run before peers may read the new values.
         self._open: WritePhase | None = None
         self._thread = threading.get_ident()
-        # It has the attribute `trains` in each thread that has run a model with gradients on.
+        # This has the attribute `trains` in each thread that has run a model with gradients enabled while it was not
+        # the training thread.
         self.runs_models = threading.local()
 
     @property
     def off_training_thread(self) -> bool:
-        """Say whether this is some other thread than the training one, and so has no place in the order of collectives.
+        """Say whether the calling thread is not the training thread, and so has no place in the order of collectives.
 
         Autograd's own threads count as the training thread.
         """
@@ -50,11 +51,14 @@ class WritePhases:
 
     @property
     def is_non_training_thread(self) -> bool:
-        """Say whether this is a non-training thread that has never run a model with gradients on, like a logger."""
+        """Say whether the calling thread only observes training, as a logger's thread does.
+
+        Such a thread is `off_training_thread`, and has never run a model with gradients enabled.
+        """
         return self.off_training_thread and not hasattr(self.runs_models, "trains")
 
     def claim_thread(self) -> None:
-        """Make this the training thread. Whichever thread waits for all ranks is the one that trains from then on."""
+        """Make the calling thread the training thread. Any thread that enters a barrier takes over that role."""
         if self.off_training_thread:
             self._thread = threading.get_ident()
 
@@ -72,7 +76,7 @@ class WritePhases:
         return self._open
 
     def begin(self, frame: FrameType | None = None) -> None:
-        """Call this straight after a barrier."""
+        """Open a write phase. Call this straight after a barrier."""
         for callback in self.on_begin:
             callback()
         self.version += 1

@@ -1,4 +1,10 @@
-"""This module keeps a rank within its memory budget. It plans after a step, and backs off if the next needs more."""
+"""This module keeps a rank within its memory budget.
+
+It makes a plan after a step, from the recorder's trace of that step. If a later step needs more memory than the plan
+allows, the rank *falls back*: it drops the plan, and uses the least memory that its ZeRO stage permits.
+
+*Unseen* memory is what the device holds and the trace lacks, such as another model or a library's workspace.
+"""
 
 from __future__ import annotations
 
@@ -34,7 +40,7 @@ _SPARE_SHARE = 1 / 16  # This share of a budget may go to unsharded tensors that
 # Unseen memory that grows by less than this share of a budget, as a list of losses does, needs no new plan.
 _DRIFT_SHARE = 1 / 400
 _DEPTH_BITS = 32
-# Checkpoints store a block's mode as its place in this.
+# Checkpoints store a block's mode as its index in this tuple.
 _STORED_MODES = (Activations.OFFLOAD, Activations.RECOMPUTE, Activations.KEEP, Activations.SELECTIVE)
 _DOUBTFUL = Votes.of(any={"doubts plan": True})
 
@@ -55,30 +61,31 @@ class Budget:
         self._sync_id = 0
         # The plan allows for at most this much memory, in the forward and in the backward pass.
         self._expected: dict[bool, float] | None = None
-        # Gradients would add this to a forward pass, if the plan saw no forward pass that follows a backward one.
+        # If the planned step did not accumulate gradients, a forward pass that follows a backward pass needs this many
+        # more bytes, for the gradients.
         self._accumulation = 0
-        self._planned = self._previous = 0  # These are the signatures of the planned step, and of the last one.
+        self._planned = self._previous = 0  # These are the signatures of the planned step and of the last step.
         self._unseen = self._planned_unseen = self._device_peak = 0
-        # For each planned event, it has the weights and the memory that the event may use.
+        # For each planned event, this has the event's weights and the most memory that the event may use.
         self._ceilings: list[tuple[tuple[int, ...], float]] = []
-        self._stepped: set[int] = set()  # The optimizers of these weights have stepped, while others have yet to.
+        self._stepped: set[int] = set()  # These weights have been updated, while other optimizers have yet to step.
         self._awaits_optimizers = True
         self._stale = False
         self._activations: dict[int, Activations] = {}
-        # For each block, it has the bytes of the largest input that the plan has room for.
+        # For each block, this is the size in bytes of the largest input that the plan has room for.
         self._longest: dict[int, int] = {}
         self.step_votes = _DOUBTFUL  # All ranks' `votes_for_step` are merged here as an optimizer's step begins.
 
     def note_start(self) -> None:
-        """Note the device's peak so far, since what it held before a model was sharded says nothing about a step."""
+        """Note the device's peak so far, so that memory used before sharding is not attributed to a step."""
         if memory := self._comm.streams.memory():
             self._device_peak = memory.peak
 
     @contextlib.contextmanager
     def lending_the_device(self) -> Iterator[None]:
-        """Ignore the device's peak inside this block, where another program uses it.
+        """Ignore the device's peak memory inside this block, where another program uses the device.
 
-        Count the memory that is left behind.
+        Memory that the program leaves allocated counts as unseen.
         """
         before = self._comm.streams.memory()
         yield
@@ -111,7 +118,7 @@ class Budget:
     def snapshot(self) -> dict[str, Any] | None:
         """Return the plan for a checkpoint.
 
-        It decides in which order gradients are added up, so an exact resume needs it.
+        The plan determines the order in which gradients are added up, so an exact resume needs it.
         """
         if self._expected is None:
             return None
@@ -141,11 +148,12 @@ class Budget:
             self._expected = {False: forward, True: backward}
 
     def _purpose(self) -> str:
+        """Return a hash of the weights and options that a plan is valid for."""
         weights = [
             (w.id, w.shard.layout.numel * w.usual_wire_dtype.itemsize, w.model.budget, w.model.options.stage)
             for w in self._params.values()
         ]
-        # A depth counts buckets, so it does not carry over between small ones and those as large as blocks.
+        # The prefetch depth counts buckets, so a depth for small buckets does not suit buckets as large as blocks.
         purpose = f"{weights}{' in blocks' * self._comm.dp_group.launches}"
         options = {(w.model.options.activations, w.model.options.sequence_parallel) for w in self._params.values()}
         purpose += "".join(map(str, sorted(options - {("keep", 1)})))
@@ -154,7 +162,7 @@ class Budget:
     # During a step
 
     def expect(self, index: int, used: tuple[int, ...], backward: bool, memory: int) -> None:
-        """Fall back to the floor for the rest of the step, if its n-th event needs more than the plan leaves it."""
+        """Fall back for the rest of the step if event number `index` needs more `memory` than the plan allows."""
         if self._expected is None:
             return
         weights, ceiling = self._ceilings[index] if index < len(self._ceilings) else ((), math.inf)
@@ -165,9 +173,10 @@ class Budget:
             self._fall_back_alone()
 
     def activations_for(self, call: BlockCall) -> Activations:
-        """Return what a block does with its activations. An input that is longer than planned for drops the plan.
+        """Return what a block does with its activations. Fall back if its input is larger than the plan allows.
 
-        The check is on the input, because too many blocks have kept their activations by the time that memory shows it.
+        This checks the input, because too many blocks would have kept their activations by the time that the memory use
+        showed the problem.
         """
         if call.block in self._activations and call.input > self._longest[call.block]:
             self._fall_back({})
@@ -176,7 +185,7 @@ class Budget:
     def _fall_back_alone(self) -> None:
         """Drop the plan on this rank.
 
-        Ranks that split a sequence must recompute the same blocks, so those choices stay.
+        Ranks that split a sequence must recompute the same blocks, so they keep the plan's choices for activations.
         """
         split = any(weight.model.options.sequence_parallel > 1 for weight in self._params.values())
         self._fall_back(self._activations if split else {})
@@ -197,7 +206,7 @@ class Budget:
     def votes_for_step(self, weights: Iterable[ShardedParam]) -> Votes:
         """Vote on whether the plan is stale, and whether other optimizers have yet to step.
 
-        Ranks may differ in both, since an old model can be garbage-collected at any time.
+        The ranks may differ on both questions, since each may garbage-collect an old model at a different time.
         """
         stepped = self._stepped.union([weight.id for weight in weights])
         unstepped = any(
@@ -209,7 +218,7 @@ class Budget:
     def _doubts_plan(self) -> bool:
         """Say, before an update, whether this step may call for a new plan.
 
-        If no rank says so, it ends with no barrier.
+        If no rank doubts the plan, the step ends without another barrier.
         """
         if self._expected is None or self._stale or self._has_new_sizes():
             return True
@@ -219,12 +228,12 @@ class Budget:
         return crowded or signature(events if updating else [*events, Event("update")]) != self._planned
 
     def end_step(self, stepped: Iterable[ShardedParam]) -> None:
+        """Make a new plan if the step needs one, once the step's last optimizer has updated its weights."""
         weights = list(stepped)
         votes = self.step_votes
         self.step_votes = _DOUBTFUL
-        if (
-            self._stepped and self._sync_id != self._registry.grads.sync_id
-        ):  # New gradients have come, so the unstepped ones were not meant for this step.
+        # If new gradients have arrived since the last optimizer ran, the other optimizers were not part of its step.
+        if self._stepped and self._sync_id != self._registry.grads.sync_id:
             self._awaits_optimizers = False
         self._sync_id = self._registry.grads.sync_id
         if compat.autograd.in_backward():  # An optimizer in a hook steps one parameter, and the pass goes on.
@@ -239,7 +248,8 @@ class Budget:
         if all(model.budget == "min" for model in models):
             return
         stale = trace is not None and self._is_stale(trace)
-        if not votes.any("doubts plan"):  # What only the update has shown, such as a new peak, waits for the next step.
+        # A reason to replan that only the update revealed, such as a new peak, waits for the next step.
+        if not votes.any("doubts plan"):
             self._stale = stale
         elif self._agreement.any_rank(stale or self._stale, "plan", "ending a step"):
             self._stale = False
@@ -250,7 +260,10 @@ class Budget:
                 self._replan(trace, models)
 
     def _is_stale(self, trace: Trace) -> bool:
-        """Say whether the step calls for a new plan. A step of another shape does once it has come twice running."""
+        """Say whether the step calls for a new plan.
+
+        A step with a different sequence of events does so only when that sequence has occurred twice in a row.
+        """
         shape = signature(trace.events)
         previous = self._previous
         self._previous = shape
@@ -264,14 +277,15 @@ class Budget:
         return any(e.memory > self._expected[e.backward] for e in trace.events if e.kind != "update")
 
     def _note_unseen(self, trace: Trace, memory: Memory) -> None:
-        """Reserve what the device holds that the record lacks, such as another model, or a library's workspace."""
-        fell_back = self._expected is None and self.limit is not None  # The peak may then be that of the dropped plan.
+        """Reserve the memory that the device holds and the trace lacks."""
+        # After a fallback, the device's peak may have come from the dropped plan.
+        fell_back = self._expected is None and self.limit is not None
         if memory.peak > self._device_peak and not fell_back:  # The peak was reached in this step.
             predicted = Simulation(with_activations(trace, None), self._comm.hardware).run(self.decisions()).peak
             self._unseen = max(self._unseen, memory.peak - predicted)
         self._device_peak = memory.peak
-        # The allocator's peak is that of the whole process, and an earlier one hides this step's. What is allocated
-        # between steps always shows.
+        # The allocator's peak covers the life of the process, so an earlier, higher peak hides this step's peak. The
+        # memory that is allocated between steps can always be measured.
         untracked = memory.allocated - max(self._recorder.live, self._recorder.last_live)
         if untracked > self._unseen:
             retained = sum([c.tensor.nbytes for w in self._params.values() if (c := w.shard.copies.get("retained"))])
@@ -285,7 +299,10 @@ class Budget:
         return any([weight.nbytes > weight.planned_nbytes for weight in self._params.values()])
 
     def _replan(self, trace: Trace | None, models: set[ModelState]) -> None:
-        """Make a new plan. Each rank plans for its own step, and all take the minimum, which fits on all of them."""
+        """Make a new plan.
+
+        Each rank plans for its own step. All then take the minimum of each decision, which fits on every rank.
+        """
         limit = self.limit_for(models)
         assert limit is not None
         self.limit = limit
@@ -308,9 +325,9 @@ class Budget:
                 self._allow_for_longer(trace, spare)
 
     def _allow_for_longer(self, trace: Trace, spare: float) -> None:
-        """Work out how long a batch the plan has room for, assuming that temporary memory grows with it.
+        """Work out the largest input of each block that the plan has room for.
 
-        The lowest limit wins.
+        This assumes that temporary memory grows in proportion to the input. All ranks take the lowest limit.
         """
         inputs: dict[int, int] = {}
         for call in (event.call for event in trace.events if event.call):

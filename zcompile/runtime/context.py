@@ -53,7 +53,7 @@ class Runtime:
     def __init__(
         self, comm: Communicator, client: ControlClient, server: ShardServer, wrap: Callable[[Shard], Tensor]
     ) -> None:
-        """`wrap` makes the tensor that stands for a shard, which is the job of a higher layer."""
+        """Build the parts. `wrap` makes a shard's tensor, and is passed in because a higher layer defines it."""
         params: Params = weakref.WeakValueDictionary()
         depth = PrefetchDepth(least := least_depth(comm.dp_group.launches), least)
         self.comm = comm
@@ -80,7 +80,7 @@ class Runtime:
         self._graph_parts = GraphParts(
             agreement, phases, unsharder, prefetcher, buckets, self._sync, recorder, registry.weights
         )
-        # These four are the only calls from an earlier part to a later one.
+        # These callbacks are the only calls from a part that is built earlier to a part that is built later.
         agreement.reconcile = self.rank_local.reconcile
         phases.on_begin += [self._prefetcher.forget, offload.before_writes]
         phases.on_end += [registry.share_new, comm.compute.join]
@@ -91,15 +91,21 @@ class Runtime:
     # Weights
 
     def unshard(self, shard: Shard, dtype: torch.dtype, for_compute: bool = True) -> Tensor:
-        """Return the unsharded value, contiguous. Others may share it, so the caller must not write to it."""
+        """Return the unsharded value, contiguous. Other readers may share it, so the caller must not write to it."""
         return self._prefetcher.read(shard, dtype, for_compute)
 
     def gather(self, shard: Shard, lockstep: bool | None = None) -> Tensor:
-        """Return an unsharded copy with the true strides, for the caller to keep. `lockstep` is a known verdict."""
+        """Return an unsharded copy with the true strides, for the caller to keep.
+
+        Pass `lockstep` if the ranks have already agreed on whether they are in lockstep.
+        """
         return restride(self._unsharder.copy(shard, shard.local.dtype, lockstep), shard)
 
     def start_gather(self, shards: Sequence[Shard], lockstep: bool | None = None) -> Work:
-        """Start making such copies, contiguous. The caller must be `uninterrupted` until it has stored the result."""
+        """Start making contiguous unsharded copies of `shards`, for the caller to keep.
+
+        The caller must be `uninterrupted` until it has stored the result.
+        """
         return self._unsharder.gather(shards, [shard.local.dtype for shard in shards], lockstep)
 
     def before_module(self, group: ParamGroup, precision: tuple[bool, torch.dtype | None]) -> None:
@@ -131,7 +137,10 @@ class Runtime:
         return self._access.get(weight, trainable, latest)
 
     def set_grad(self, weight: ShardedParam, trainable: bool, value: Tensor | None, latest: Tensor | None) -> bool:
-        """Clear `.grad`, or assign a rank-local one. On False the caller must pass `value` to `set_average`."""
+        """Clear `.grad`, or assign a rank-local gradient to it.
+
+        Return False if `value` must become the averaged gradient instead. The caller then does that with `set_average`.
+        """
         return self._access.set(weight, trainable, value, latest)
 
     def set_average(self, weight: ShardedParam, shard: Shard | None) -> None:
@@ -160,7 +169,7 @@ class Runtime:
         self._sync.sync(what)
 
     def sync_grads_if_needed(self, what: str) -> None:
-        """Sync gradients unless a sync has delivered some, and this rank has computed none since."""
+        """Sync gradients, unless a sync has already delivered averages and this rank has computed no gradient since."""
         if self.registry.grads.dirty or not self.registry.grads.delivered:
             self._sync.sync(what)
 
@@ -192,7 +201,10 @@ class Runtime:
 
     @contextlib.contextmanager
     def writing(self, key: object, what: str, shards: Iterable[Shard] = (), new: bool = False) -> Iterator[None]:
-        """Run the block in a write phase. Inside one, only a `new` operation is compared with the other ranks'."""
+        """Run the block in a write phase, which starts with a barrier on `key`.
+
+        If this thread is already in a write phase, the ranks meet at that barrier only if `new` is true.
+        """
         if self._phases.current:
             if new:
                 self.agreement.barrier(key, what)
@@ -228,7 +240,7 @@ class Runtime:
         """Plan the next step, after an optimizer has updated `weights`."""
         self._access.after_step(weights)
         self.agreement.next_step()
-        # If a job trains on another stream, that one becomes the compute stream.
+        # If the job trains on another stream, make that stream the compute stream.
         if self.comm.compute.is_on_other_stream() and not self._sync.in_flight and not compat.autograd.in_backward():
             for weight in self.registry.params.values():
                 weight.shard.drop_copies()
@@ -245,7 +257,7 @@ class Runtime:
         self.client.close()
         self._peers.close()
         self.comm.close()
-        # With these links cut, the parts and the buffers that they hold go without a garbage collection.
+        # Break the reference cycles, so that the parts and their buffers are freed without a garbage collection.
         self._phases.on_begin.clear()
         self._phases.on_end.clear()
         self.agreement.replay.forget()

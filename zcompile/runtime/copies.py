@@ -19,7 +19,7 @@ CopyKind = Literal["retained", "secondary", "on_device", "narrowed"]
 
 @dataclass
 class Copy:
-    """A copy is current while its local shard still has this `version`, which a write through `to_local` raises."""
+    """A copy is current while its local shard still has this `version`. A write through `to_local` changes that."""
 
     tensor: Tensor
     version: int
@@ -27,10 +27,11 @@ class Copy:
 
 
 class WeightSets:
-    """These sets of weights are all that a prefetch decision depends on, beside the order of use and the plan.
+    """This class tracks the sets of weights that a prefetch decision depends on.
 
-    There is a set of the retained weights, one of those inside `gathered`, and one for each wire dtype. Each is a
-    bitmap of ids, so that `key` is exact and takes no loop over the weights.
+    There is a set for the retained weights, a set for the weights inside `gathered`, and a set for each wire dtype.
+    Apart from these sets, a decision depends only on the order of use and on the plan. Each set is a bitmap of ids, so
+    `key` is exact and needs no loop over the weights.
     """
 
     def __init__(self) -> None:

@@ -23,7 +23,10 @@ class Use(NamedTuple):
 
 
 class ExecutionOrder:
-    """This follows the past order of uses with a cursor, for as long as it repeats. It knows a use by its `number`."""
+    """This class predicts uses by moving a cursor through the past uses, for as long as their order repeats.
+
+    It identifies each use by the integer that `number` gives it.
+    """
 
     def __init__(self) -> None:
         self._numbers: dict[Use, int] = {}
@@ -33,7 +36,8 @@ class ExecutionOrder:
         self._cursor: int | None = None  # The uses from this place in `_past` on are expected next.
         self._dropped = 0  # The places in `_after` and `_writes` also count the uses that have left `_past`.
         self._writes = deque([0], maxlen=_WRITES_REMEMBERED + 1)
-        # Two uses of context tell the uses of a shared weight apart, and recomputation from the backward pass.
+        # This maps two consecutive uses to the place in `_past` that followed them. A pair tells apart the uses of a
+        # shared weight, and tells recomputation from the backward pass.
         self._after: dict[tuple[int, int], int] = {}
 
     def number(self, use: Use) -> int:
@@ -47,7 +51,8 @@ class ExecutionOrder:
         context = (self.latest, use)
         if context == (WRITE, WRITE):
             return
-        # After a write, start from the latest like step, so that ranks with different pasts soon guess alike.
+        # After a write, restart from the latest step that began with the same use, so that ranks with different
+        # histories soon make the same guesses.
         if self._cursor and self.latest != WRITE and past[self._cursor] == use:
             self._cursor += 1
         else:
@@ -59,7 +64,7 @@ class ExecutionOrder:
         if use == WRITE:
             self._writes.append(self._dropped + len(past) - 1)
             self._drop(max(self._writes[0] - self._dropped, 0))
-        elif len(past) > 2 * _USES_REMEMBERED:  # This loop never writes.
+        elif len(past) > 2 * _USES_REMEMBERED:  # A loop that never writes must not grow the record without end.
             self._drop(_USES_REMEMBERED)
 
     def _drop(self, count: int) -> None:

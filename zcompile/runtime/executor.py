@@ -76,15 +76,17 @@ def _votes(gather: tuple[int, ...], send: Indices, widen: Indices, outlook: obje
 
 
 class GraphExecutor:
-    """The graph's `begin` node makes an executor, and each of its other collective nodes then calls one method.
+    """An executor carries out the gathers and reductions of one run of a compiled graph.
+
+    The graph's `begin` node makes the executor, and each of the graph's other collective nodes calls one method.
 
     Ranks run a graph in lockstep if all run the same schedule on the same weights, and reduce the same gradients. A
-    weight then travels if any rank needs it. The ranks prefetch for later code only if they also predict the same
+    weight is then gathered if any rank needs it. The ranks prefetch for later code only if they also predict the same
     uses after the graph.
     """
 
     _reached = 0  # The graph has run this many of its collective nodes.
-    _started = 0  # This many gathers have started, the graph's own first and then those for what follows it.
+    _started = 0  # This many gathers have started. The graph's own gathers come before prefetches for later code.
     _waited = 0  # The graph has run this many `wait` nodes.
     _agreed = False
 
@@ -101,9 +103,9 @@ class GraphExecutor:
                     f"{weights[index].name} is needed for gradient computation, but has been modified by an inplace "
                     "operation since the forward pass."
                 )
-        self._gathers: dict[int, Work] = {}  # The key is the use.
+        self._gathers: dict[int, Work] = {}  # The key is the use's position among the graph's `wait` nodes.
         self._present: dict[int, Prefetched] = {}  # These weights are here for their next use, with no gather.
-        self.arrived: dict[int, Tensor] = {}  # The `take` nodes collect these.
+        self.arrived: dict[int, Tensor] = {}  # These unsharded weights are ready for the graph's `take` nodes.
         self._for_autograd: set[int] = set()
         self._dtypes = self._wire_dtypes()
         self._reduced = self._route_gradients() if self._schedule.computed else {}
@@ -124,7 +126,10 @@ class GraphExecutor:
         return dtypes | {index: self._weights[index].wire_dtype_for(dtypes[index]) for index in others}
 
     def _route_gradients(self) -> dict[int, None]:
-        """Return the gradients to reduce. Those that a hook or `autograd.grad` must see go to autograd instead."""
+        """Return the indices of the gradients to reduce.
+
+        A gradient that a hook or `autograd.grad` must see goes to autograd instead, and is noted in `_for_autograd`.
+        """
         self._anchor = next(node for node in compat.autograd.next_autograd_nodes() if hasattr(node, "anchored"))
         following = self._anchor.next_functions
         reduced: dict[int, None] = {}
@@ -172,8 +177,9 @@ class GraphExecutor:
     def _agree(self, plan: GraphPlan) -> None:
         """Vote on this run's transfers, and store the result in `_moves`.
 
-        The rank votes for the gathers that it lacks and the gradients that it would send. A gradient is *widened* if
-        a deferred float32 one must be added to it. The *outlook* sums up what the rank would prefetch for later code.
+        The rank votes for the weights that it needs gathered and the gradients that it would send. A gradient is
+        *widened* to the weight's `grad_dtype` if a deferred gradient must be added to it. The *outlook* summarizes what
+        the rank would prefetch for later code.
         """
         agreement = self._parts.agreement
         weights = self._weights
@@ -183,7 +189,7 @@ class GraphExecutor:
         self._ahead = [self._parts.weights_of(ids) if ids else [] for ids in plan.start]
         self._keep = plan.keep
         window = self._parts.prefetcher.plan.window(weights[0].model)
-        # Secondary shards come and go within a step, so the plan cannot say which there are.
+        # Secondary shards come and go within a step, so the cached plan cannot say which weights have one.
         sources = sources_of([weight.shard for weight in weights]) if plan.has_secondaries else ()
         sources_ahead = [sources_of([w.shard for w in bucket]) for bucket in self._ahead if plan.has_secondaries]
         outlook = (plan.outlook, tuple(map(len, self._ahead)), tuple(sources_ahead), window)
@@ -209,7 +215,7 @@ class GraphExecutor:
             agreement.replay.promise(self._collectives(), self._gathers)
 
     def _collectives(self) -> Iterator[tuple[Repeat, list[ShardedParam]]]:
-        """List the graph's collectives in order, each as a function that starts it for the peers' sake."""
+        """Yield the graph's collectives in order, each as a function that a drain can call, and its weights."""
         due = self._moves.due
         for op, first, last in zip(self._schedule.ops, [0, *due], due):
             for weights, dtypes in map(self._bucket, range(first, last)):
@@ -247,7 +253,7 @@ class GraphExecutor:
 
     @uninterrupted
     def reduce_scatter(self, number: int, grads: Sequence[Tensor]) -> dict[int, Tensor]:
-        """Send or defer a bucket of gradients. Return those that must go to autograd instead, by their indices."""
+        """Send or defer a bucket of gradients. Return the gradients that must go to autograd instead, by index."""
         self._reach(number)
         for_autograd = {}
         sent = {}
@@ -290,7 +296,10 @@ class GraphExecutor:
         return self._agreed and self._parts.agreement.replay.drains == self._drains
 
     def _bucket(self, use: int) -> tuple[list[ShardedParam], list[torch.dtype]]:
-        """Return the weights of the n-th gather and their wire dtypes. Those for what follows the graph come last."""
+        """Return the weights of gather number `use`, and their wire dtypes.
+
+        The graph's own gathers are numbered first, and then the prefetches for later code.
+        """
         if use < len(self._schedule.uses):
             gathered = self._moves.gathered[use]
             return self._pick(gathered), [self._dtypes[index] for index in gathered]

@@ -1,14 +1,16 @@
-"""This module tracks where each parameter's gradient is. Only the methods of `GradState` change its three parts.
+"""This module tracks where each parameter's gradient is.
+
+A `GradState` has three parts, `Local`, `Sent` and `Average`, and only its own methods change them.
 
 Autograd, or a compiled graph, computes an unsharded gradient that is rank-local. `Local` says whether this rank is
-holding one back. The gradient that merely waits for its bucket to fill is the bucket's, in `gradients/buckets.py`.
+holding such a gradient back. A gradient that only waits for its bucket to fill is held by `gradients/buckets.py`.
 
     NONE --defer--> DEFERRED     A backward pass under `no_sync` leaves its gradient for a later pass to send.
     any  --expose--> EXPOSED     Code reads `.grad` where DDP would show the rank-local gradient.
     any  --expose--> PARTIAL     The same, but part of the gradient has been sent away, so code may only add to it.
     any  --take--> NONE          The gradient leaves with its bucket, or at the gradient sync.
 
-`Sent` says what this rank has sent since the last gradient sync. `note_sent` raises it, and the sync resets it.
+`Sent` says what this rank has sent since the last gradient sync. `note_sent` advances it, and the sync resets it.
 
     NOTHING --> REDUCED --> PUSHED, or NOTHING --> PUSHED
 
@@ -42,7 +44,7 @@ class Local(enum.Enum):
 
 
 class Sent(enum.IntEnum):
-    NOTHING = 0  # Zeros that a rank adds for its peers' sake count as nothing.
+    NOTHING = 0  # Zeros that a rank contributes to its peers' reduction do not count as a sent gradient.
     REDUCED = 1  # The gradient went into a reduce-scatter.
     PUSHED = 2  # At least one part went straight to its owners, because the ranks were not in lockstep.
 
@@ -62,8 +64,9 @@ class GradientLoop(threading.local):
     """This records where a thread is in its loop over the parameters' gradients."""
 
     last: float = math.inf  # The thread last read or cleared the gradient of the weight with this id.
-    place: tuple[int, object] | None = None  # It has the model and the line of that read, where those were looked up.
-    peeked: tuple[int, str] | None = None  # Before this sync, a non-training thread read this unfinished gradient.
+    place: tuple[int, object] | None = None  # These are the model's id and the source line of the last noted read.
+    # A non-training thread read an unfinished gradient. These are the `sync_id` at that time, and the weight's name.
+    peeked: tuple[int, str] | None = None
 
 
 @dataclass(eq=False)
@@ -72,8 +75,9 @@ class ModelGrads:
 
     averages: int = 0  # This many of the model's parameters have an average.
     no_sync: int = 0  # The whole model is inside this many `no_sync` blocks.
-    no_sync_at_forward: int | None = None  # DDP looks at `no_sync` in the forward pass, so its value then is kept.
-    defers_all: bool | None = None  # Whether `no_sync` defers every gradient, for code that reads them. None at first.
+    no_sync_at_forward: int | None = None  # DDP checks `no_sync` in the forward pass, so this is its value then.
+    # If this is true, `no_sync` defers every gradient, in case code reads them. The first `no_sync` block sets it.
+    defers_all: bool | None = None
     was_read: bool = False  # A rank-local gradient has been read under `no_sync`.
     factor: Callable[[], float] | None = None  # DeepSpeed's engine multiplies each backward pass's gradients by this.
 
@@ -96,9 +100,11 @@ class GradTable:
     early: int = 0  # This many averages are EARLY.
     bucketed_bytes: int = 0  # This many bytes of gradients wait for their bucket to fill.
     has_rank_local_values: bool = False  # Some average has been edited so that it differs by rank.
-    pending: dict[int, GradState] = field(default_factory=dict)  # These have been computed or sent since the last sync.
-    local: dict[int, GradState] = field(default_factory=dict)  # For these, `local` is not NONE.
-    unsynced: set[ModelGrads] = field(default_factory=set)  # The latest backward pass of these was under `no_sync`.
+    # These gradients have been computed or sent since the last sync.
+    pending: dict[int, GradState] = field(default_factory=dict)
+    local: dict[int, GradState] = field(default_factory=dict)  # These gradients are deferred or exposed.
+    # These models ran their latest backward pass under `no_sync`.
+    unsynced: set[ModelGrads] = field(default_factory=set)
     loop: GradientLoop = field(default_factory=GradientLoop)
 
 
@@ -156,9 +162,9 @@ class GradState:
         return old
 
     def take(self, grad: Tensor | None) -> Tensor | None:
-        """Return all that this rank has to send, given its latest gradient.
+        """Return `grad` plus the deferred or exposed gradient, which this rank then stops holding.
 
-        The owners already have the average that an exposed gradient includes, so that is subtracted again.
+        The owners already have the average that an exposed gradient includes, so this method subtracts that average.
         """
         if (earlier := self.replace_local_grad(None)) is not None:
             grad = earlier if grad is None else earlier.add_(grad)
@@ -193,6 +199,6 @@ class GradState:
             self.synced_in = synced_in
 
     def accept_average(self) -> None:
-        """Note that DDP too would now have the average."""
+        """Mark an EARLY average as VALID, because DDP would have averaged the gradient by now too."""
         if self.average is Average.EARLY:
             self.set_average(Average.VALID)

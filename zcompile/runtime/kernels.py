@@ -1,6 +1,6 @@
 """This module holds the kernels of the operators in `ops/library.py`.
 
-A graph's token carries its `GraphExecutor` between them.
+A graph's `begin` node returns a *token*, a tensor that carries the run's `GraphExecutor` to the other nodes.
 """
 
 from __future__ import annotations
@@ -43,9 +43,9 @@ def _take(token: Any, index: int, size: list[int], dtype: torch.dtype, device: t
 
 
 def _reduce_scatter(token: Any, number: int, grads: list[Tensor]) -> None:
-    """Run the node.
+    """Pass a bucket of gradients to the executor.
 
-    This is the fake kernel too, which torch also uses for real meta tensors. Fake tokens have no executor.
+    This is also the fake kernel, which torch uses for real meta tensors too. A fake token has no executor.
     """
     if hasattr(token, "executor"):
         with compat.tensors.plain_ops():
@@ -75,4 +75,5 @@ def install() -> None:
     for op, kernel in kernels.items():
         library.implement(op, kernel, kernel if op is library.reduce_scatter else None)
         compat.tensors.call_directly(op, kernel, _is_running)
-    SAC_IGNORED_OPS.update([library.begin, *kernels])  # A selective checkpoint must run these again, whatever it saves.
+    # A selective checkpoint must run these operators again, whatever its policy saves.
+    SAC_IGNORED_OPS.update([library.begin, *kernels])

@@ -57,9 +57,10 @@ def unfilled_buffers(model: ModelState, module: torch.nn.Module) -> Iterator[Uni
 
 
 def _is_marked(tensor: Tensor) -> bool:
-    """Say whether any marker is left. Any NaN counts, so neither arithmetic nor filling a part hides it.
+    """Say whether any part of `tensor` still has the marker.
 
-    A narrow integer may well equal the marker, so there only all of them count.
+    Any NaN counts, so neither arithmetic nor filling a part hides the marker. An 8-bit or 16-bit integer may equal the
+    marker by chance, so such a tensor counts as marked only if all its elements do.
     """
     if _has_nan(tensor):
         return bool(tensor.isnan().any())

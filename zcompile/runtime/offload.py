@@ -1,7 +1,8 @@
-"""This module moves offloaded local shards, which live in pinned host memory, where the optimizer works on them.
+"""This module copies offloaded tensors between pinned host memory and the device.
 
-They go up on one stream as part of a gather, so they are prefetched with it. Gradients come down on another. The same
-two streams carry the inputs of blocks, which wait on the host for the backward pass.
+Offloaded local shards live on the host, where the optimizer updates them. They are uploaded on one stream as part of a
+gather, so they are prefetched with that gather. Gradients are downloaded on another stream. The same two streams carry
+*parked* inputs of blocks, which wait on the host for the backward pass.
 """
 
 from __future__ import annotations
@@ -31,7 +32,7 @@ class Offload:
         self.last_parked: weakref.ref[Parked] | None = None  # It is the input of the block that was called last.
 
     def on_device(self, shards: Sequence[Shard], dtypes: Sequence[torch.dtype]) -> list[Tensor]:
-        """Return each local shard on the device. They are safe to read after the event `uploaded`."""
+        """Return the local shards on the device. They are safe to read after the event `uploaded`."""
         streams = self._comm.streams
         local = [
             shard.cached("on_device", dtype) if shard.on_host else shard.local for shard, dtype in zip(shards, dtypes)
@@ -67,7 +68,7 @@ class Offload:
             return shard.local
         if (local := shard.cached("narrowed", dtype)) is None:
             local = self._comm.streams.pinned(shard.local.shape, dtype).copy_(shard.local)
-            # Such shards are uploaded for every gather.
+            # With this option the shard is uploaded for every gather, so keep the cast.
             if shard.weight and shard.weight.model.options.offload == "parameters":
                 shard.cache("narrowed", local)
         return local
@@ -101,7 +102,10 @@ class Offload:
         self.downloads.finish(keep=1)
 
     def park(self, tensor: Tensor | None) -> Parked | None:
-        """Start to copy a block's input to the host. A small part of a large storage is better left where it is."""
+        """Start to copy the storage of a block's input to the host.
+
+        Return None if the input is not a plain tensor on the device, or is only a small part of its storage.
+        """
         storage = (
             compat.tensors.storage_of(tensor) if type(tensor) is Tensor and tensor.device == self._comm.device else None
         )
@@ -115,9 +119,10 @@ class Offload:
 
 
 class Parked:
-    """This storage goes to the host during its block's forward pass, and comes back one block before it is needed.
+    """This is a storage that waits on the host between its block's forward and backward passes.
 
-    The host waits for neither copy. The compute stream waits for each before it may free or read the memory.
+    It is downloaded during the forward pass, and uploaded one block before it is needed. The host waits for neither
+    copy. The compute stream waits for the download before it frees the memory, and for the upload before it reads.
     """
 
     def __init__(self, comm: Communicator, track: Callable[[Tensor], None], flat: Tensor) -> None:

@@ -29,9 +29,9 @@ from zcompile.runtime.unshard import Unsharder
 
 @dataclass(slots=True)
 class Prefetched:
-    """This is one weight of a bucket. Once it has been taken out, it can be freed apart from the others."""
+    """This is one weight of a gathered bucket. After `wait`, it can be freed separately from the rest of the bucket."""
 
-    source: Any  # It is the bucket's `Work` until then, and the tensor afterwards.
+    source: Any  # This is the bucket's `Work` before `wait`, and the unsharded tensor afterwards.
     index: int = 0
 
     def wait(self) -> Tensor:
@@ -52,7 +52,7 @@ class Prefetcher:
     prefetched: dict[int, Prefetched] = field(default_factory=dict)  # The key is the weight's id.
 
     def read(self, shard: Shard, dtype: torch.dtype, for_compute: bool = True) -> Tensor:
-        """Return the unsharded value, contiguous. Others may share it, so the caller must not write to it."""
+        """Return the unsharded value, contiguous. Other readers may share it, so the caller must not write to it."""
         if self._compute.is_on_other_stream():
             return self._compute.call(self.read, shard, dtype, for_compute)
         weight = shard.weight
@@ -61,7 +61,8 @@ class Prefetcher:
         backward = compat.autograd.in_backward()
         if self._phases.current or (not backward and self._phases.off_training_thread):
             weight = None
-        # No hook announces a backward pass, a leaf whose hook Dynamo has traced away, or a layer that is not called.
+        # The read itself counts as a visit where no forward pre-hook has run: in a backward pass, in a leaf whose hook
+        # Dynamo has traced away, or when code reads a layer's weight without calling the layer.
         elif weight and (backward or for_compute or weight.group.leaf):
             group = weight.group
             if not group.uses or group.uses[backward] != self.plan.order.latest:
@@ -88,7 +89,10 @@ class Prefetcher:
         return shard.retained(dtype)
 
     def expect_dtype(self, weight: ShardedParam, read: torch.dtype) -> None:
-        """Note that a module or graph is about to read `weight` in the dtype `read`. Later prefetches use it too."""
+        """Set the wire dtype of `weight` for a module or graph that is about to read it in the dtype `read`.
+
+        Later prefetches of the weight use the same wire dtype.
+        """
         dtype = weight.wire_dtype_for(read)
         if dtype == weight.wire_dtype or self._phases.off_training_thread:
             return
@@ -148,7 +152,8 @@ class Prefetcher:
             model.first_used = first.id
             self._registry.sets.invalidate()
         if model.first_used == first.id and not self._agreement.training:
-            self._agreement.end_pass()  # The next forward pass may never come, so no schedule spans the two.
+            # Another forward pass may never come, so no replayed schedule may span two forward passes.
+            self._agreement.end_pass()
         for weight in weights:
             if weight.shard.copies and (unsharded := weight.shard.retained(weight.wire_dtype)) is not None:
                 self.after_use(weight, unsharded, backward, soon=True)
@@ -161,12 +166,12 @@ class Prefetcher:
     # Compiled graphs
 
     def announce(self, uses: Iterable[int]) -> bytes:
-        """Note all of a graph's uses at its start, and return the outlook on what should follow it."""
+        """Note all of a graph's uses at its start, and return `ExecutionOrder.outlook` for the uses after it."""
         for use in uses:
             self._note(use)
         return self._outlook()
 
-    # Both
+    # Eager modules and compiled graphs
 
     @uninterrupted
     def start(self, weights: list[ShardedParam], lockstep: bool | None = None) -> None:
@@ -206,12 +211,14 @@ class Prefetcher:
             del self.prefetched[number]
 
     def _note(self, use: int) -> None:
-        if self.plan.order.latest == WRITE:  # A retained copy learns of a write through `to_local` only when asked.
+        # A write through `to_local` is noticed only by `Shard.retained`, so call it to drop stale copies.
+        if self.plan.order.latest == WRITE:
             for weight in self._registry.params.values():
                 weight.shard.retained(weight.wire_dtype)
         self.plan.order.note(use)
 
     def _outlook(self) -> bytes:
-        if not (outlook := self.plan.order.outlook()):  # The next run of this pass will prefetch, in other buckets.
+        # With no forecast, this run cannot prefetch. The next run will, and so will gather different buckets.
+        if not (outlook := self.plan.order.outlook()):
             self._agreement.replay.skip_recording()
         return outlook

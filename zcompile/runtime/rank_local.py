@@ -4,7 +4,7 @@ Each rank then holds an unsharded, *rank-local* value, until a collective makes 
 merges them. `Consistency` in `state.py` names the states.
 
 All ranks usually enter those states together, in a write phase. The exception is a collective that writes a sharded
-tensor on some ranks only. At the next barrier the ranks *reconcile*: the others take a rank-local value too.
+tensor on some ranks only. At the next barrier the ranks *reconcile*: the other ranks take a rank-local value too.
 """
 
 from __future__ import annotations
@@ -50,14 +50,21 @@ class RankLocalValues:
         return shard.rank_local if shard.rank_local is not None else self._gather(shard, lockstep)
 
     def has_room(self, shards: Collection[Shard]) -> bool:
-        """Say whether this rank has memory for rank-local values of `shards`. There is always room for one."""
+        """Say whether this rank has memory for rank-local values of `shards`.
+
+        Only parameters and gradients qualify. A single rank-local value always fits.
+        """
         weights = [weight for shard in shards if (weight := shard.parameter)]
         held = {shard for shard in self._shards if shard.rank_local is not None}.union(shards)
         nbytes = sum(shard.layout.numel * shard.local.itemsize for shard in held)
         return len(weights) == len(shards) and (len(held) == 1 or self._budget.has_spare(weights[0].model, nbytes))
 
     def replace(self, values: Mapping[Shard, Tensor], if_different: Consistency = Consistency.RANK_LOCAL) -> None:
-        """In a write phase, write each rank's part of `values` to its shards. Where they differ by rank, keep them."""
+        """Write this rank's part of each unsharded value to its shard. Call this in a write phase.
+
+        If `values` differ between the ranks, each rank also keeps them unsharded, in the state `if_different`. If any
+        rank lacks the memory for that, the shards become MIXED instead.
+        """
         for shard, value in values.items():
             shard.local.copy_(shard.layout.take(value, self._comm.shard_rank))
             shard.note_write(versioned=False)
@@ -77,7 +84,10 @@ class RankLocalValues:
             warn_of_mixture(values)
 
     def replace_alone(self, values: Mapping[Shard, Tensor]) -> None:
-        """Take `values` outside a write phase. The local shards stay as they are, since peers may be reading them."""
+        """Hold `values` as rank-local values, outside a write phase.
+
+        The local shards stay as they are, since peers may be reading them.
+        """
         self._prefetcher.forget()
         for shard, value in values.items():
             shard.retain(None)
@@ -86,7 +96,10 @@ class RankLocalValues:
         self._agreement.needs_reconciling = True
 
     def reconcile(self) -> None:
-        """Publish replaced values. All ranks call this after a barrier, if any has called `replace_alone`."""
+        """Write the values from `replace_alone` to the shards.
+
+        All ranks call this after a barrier, if any rank has called `replace_alone`.
+        """
         weights = [weight.id for shard in self._unreconciled if (weight := shard.weight)]
         grads = [weight.id for shard in self._unreconciled if (weight := shard.parameter) and shard is weight.grad]
         self._unreconciled.clear()
@@ -100,7 +113,10 @@ class RankLocalValues:
                 self.replace({shard: common if shard.rank_local is None else shard.rank_local})
 
     def before_step(self, weights: Iterable[ShardedParam]) -> None:
-        """Merge the values in a step's write phase. The optimizer updates local shards, so owners' values win."""
+        """Merge the rank-local values, in the write phase of an optimizer's step.
+
+        The optimizer updates local shards, so each row takes the value of its owner.
+        """
         self.step_operands = []
         if not self._unsharder.has_rank_local_values:
             return
@@ -140,6 +156,6 @@ def warn_of_mixture(shards: Iterable[Shard]) -> None:
 
 
 def _is_close(first: Tensor, second: Tensor) -> bool:
-    """Say whether the two differ by no more than adding noise and subtracting it again leaves."""
+    """Say whether two tensors differ by no more than the rounding error of adding noise and subtracting it again."""
     rounding = 8 * torch.finfo(first.dtype).eps * max(first.abs().max().item(), 0.1)
     return torch.allclose(first, second, rtol=0, atol=rounding, equal_nan=True)

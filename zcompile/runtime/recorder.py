@@ -3,9 +3,9 @@
 Inside a compiled graph the figures come from its profile. Outside, live memory is that of the tensors seen so far:
 shards, what autograd has saved, and the results of graphs and of operators that read a weight.
 
-Measuring takes much of a step's Python time. So after an optimizer's step the recorder *follows* the last step that it
-measured: while each event is the same and no larger, it takes over that event's figures. At the first that is not, it
-finds what autograd has saved so far, and measures the rest of the step.
+Measuring takes much of a step's Python time. So after an optimizer's step, the recorder *follows* the last step that it
+measured, the *reference*. While each event matches the reference and is no larger, the recorder reuses its figures.
+At the first event that differs, the recorder finds what autograd has saved so far, and measures the rest of the step.
 """
 
 from __future__ import annotations
@@ -29,11 +29,13 @@ from zcompile.planning.trace import BlockCall, Event, GraphInfo, Kind, Sizes, Tr
 from zcompile.runtime.state import Params, PrefetchDepth, ShardedParam
 
 _MAX_EVENTS = 50_000  # A loop that never steps must not grow without end.
-_TEMPORARIES = 3  # This many unseen tensors of an eager result's size live beside it. A loss over logits makes as many.
+# Assume that this many untracked tensors of the same size are live beside an eager operator's result. A loss over
+# logits makes that many.
+_TEMPORARIES = 3
 
 
 class Recorder:
-    # It is called before each event, with its index, weights, direction and memory.
+    # This is called for each event that is measured, with its index, weights, direction and memory.
     on_event: Callable[[int, tuple[int, ...], bool, int], None]
 
     def __init__(self, comm: Communicator, phases: WritePhases, params: Params, depth: PrefetchDepth) -> None:
@@ -43,7 +45,7 @@ class Recorder:
         self._depth = depth
         self.live = 0
         self.block: BlockCall | None = None  # This block's forward pass is running.
-        # It has each model's latest step, by the lowest id of its weights, with the newest last.
+        # This has each model's latest step, with the newest last. The key is the lowest id among the step's weights.
         self.last: dict[int, Trace] = {}
         self.events: list[Event] = []
         self._tracked: dict[int, weakref.ref[Any]] = {}
@@ -103,12 +105,15 @@ class Recorder:
     # Following
 
     def follow(self) -> None:
-        """Call this after `finish`. Blocks whose activations the plan decides are measured in every step."""
+        """Follow the reference in the next step, if possible. Call this after `finish`.
+
+        A step is always measured if it has blocks whose activations the plan decides.
+        """
         if self._reference and self._reference[-1].kind == "update" and not any(e.call for e in self._reference):
             self._followed = self._reference
 
     def _known(self, count: int) -> list[Event]:
-        """Return the next events of the step that it follows."""
+        """Return the next `count` events of the reference, or an empty list if the reference does not apply."""
         assert self._followed is not None
         if not self.events and self.live > self._reference_first_live:
             return []
@@ -118,7 +123,7 @@ class Recorder:
     def _measure(self) -> None:
         """Stop following, and measure the rest of the step.
 
-        Only in a forward pass can this find what autograd has saved.
+        What autograd has saved so far can be found only in a forward pass.
         """
         if self._followed is not None:
             self._followed = None
@@ -130,7 +135,10 @@ class Recorder:
                 self.track(weight.grad and weight.grad.local)
 
     def must_measure(self, result: Tensor, trains: bool) -> bool:
-        """Say whether to call `note_operator` for an eager operator that has read a weight, which `trains` or not."""
+        """Say whether to call `note_operator` for an eager operator that has read a weight.
+
+        `trains` says whether that weight needs a gradient.
+        """
         if not self.events or result.layout != torch.strided:
             return False
         event = self.events[-1]
@@ -224,7 +232,7 @@ class Recorder:
         for index, event in enumerate(events if self._repeated is None else (), len(self.events) - len(events)):
             self.on_event(max(index, 0), event.weights, backward, event.memory)
 
-    # Blocks whose activations are the plan's to decide
+    # Blocks whose activations the plan decides
 
     def enter_block(self, call: BlockCall, first: Tensor | None) -> int:
         """Record the start of a block, and return the bytes that are live, its `first` input included."""
@@ -262,7 +270,8 @@ class Recorder:
         finally:
             repeated = self._repeated
             self._repeated = outer
-            if repeated and not repeated[-1].graph:  # The backward pass goes on with that use, and notes no new one.
+            # The backward pass continues the recomputation's last use without noting it, so note that use here.
+            if repeated and not repeated[-1].graph:
                 self.note("use", repeated[-1].weights, compat.autograd.in_backward())
 
     def _add(self, events: list[Event]) -> None:

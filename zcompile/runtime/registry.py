@@ -51,7 +51,7 @@ class ShardRegistry:
         return self._new_shard(name, local, Layout(tuple(shape), self._comm.world), tuple(stride), on_host)
 
     def state_like(self, like: Shard, local: Tensor, layout: Layout | None = None) -> Shard:
-        """Return a shard of optimizer state, laid out as `like` is unless it has its own `layout`."""
+        """Return a new shard of optimizer state. It has the layout of `like`, unless `layout` is given."""
         name = like.name if like.name.startswith("optimizer state") else f"optimizer state for {like.name}"
         return self._new_shard(name, local, layout or like.layout, (layout or like).stride, like.on_host)
 

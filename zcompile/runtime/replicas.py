@@ -1,4 +1,4 @@
-"""This module keeps the replicas of a hybrid mesh the same, to the bit, where ranks were not in lockstep."""
+"""This module keeps the replicas of a hybrid mesh bitwise equal, after work that ranks did out of lockstep."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ def add_pushed(
 
 
 def follow_first(comm: Communicator, shards: Iterable[Shard]) -> None:
-    """Give all replicas the first one's shards.
+    """Give all replicas the shards of the first replica.
 
     Call this in a write phase, after writing values that may differ by rank.
     """

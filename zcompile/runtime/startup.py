@@ -1,4 +1,4 @@
-"""This module brings the ranks together when a model is sharded, and parts them when the last one is gone."""
+"""This module starts a runtime on all ranks when a model is sharded, and closes it when the last shard is gone."""
 
 from __future__ import annotations
 
@@ -37,10 +37,10 @@ from zcompile.options import Options
 from zcompile.runtime.context import Runtime
 from zcompile.runtime.state import Shard
 
-# One runtime for each set of ranks and device, so that all models' collectives fall into one order.
 _NO_COMPILED_AUTOGRAD = (
     "Compiled autograd is off while a model is sharded. zcompile still compiles each backward graph."
 )
+# There is one runtime for each set of ranks and device, so that all models' collectives fall into one order.
 _runtimes_by_ranks: dict[tuple[tuple[int, ...], Groups, torch.device], Runtime] = {}
 _joining = threading.Lock()
 Wrap = Callable[[Shard], torch.Tensor]

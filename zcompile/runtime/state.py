@@ -1,6 +1,6 @@
 """This module defines the records behind sharded tensors: `Shard`, `ShardedParam` and `ModelState`.
 
-They hold state, and leave it to the runtime's parts to move anything.
+These records only hold state. The other parts of the runtime move the data.
 """
 
 from __future__ import annotations
@@ -37,7 +37,7 @@ live_weights: weakref.WeakValueDictionary[int, ShardedParam] = weakref.WeakValue
 
 
 class Consistency(enum.Enum):
-    """This says how a shard's value compares between the ranks, which under DDP may each hold another.
+    """This enum says whether the ranks agree on a sharded tensor's value. Under DDP, each rank may hold its own.
 
         any --an edit whose operands differ by rank, or a collective that leaves them different--> RANK_LOCAL
         any --a random fill, such as an initializer--> AWAITING_COLLECTIVE
@@ -50,13 +50,15 @@ class Consistency(enum.Enum):
 
     SAME = enum.auto()  # The local shards together are the value.
     RANK_LOCAL = enum.auto()  # Each rank reads its own unsharded value.
-    AWAITING_COLLECTIVE = enum.auto()  # Each rank keeps its own for a broadcast to use, but reads the local shards.
-    MIXED = enum.auto()  # Each rank kept only its shard of what it wrote. A collective is refused if those differed.
+    # Reads use the local shards. Each rank also keeps its own unsharded value, in case a broadcast follows.
+    AWAITING_COLLECTIVE = enum.auto()
+    # Each rank kept only its shard of what it wrote. A collective is refused if the ranks wrote different values.
+    MIXED = enum.auto()
 
 
 @dataclass(eq=False)
 class Shard:
-    """A shard is this rank's part of one tensor, contiguous. It plays the part of a storage, which views share."""
+    """A shard holds this rank's contiguous part of one tensor. Views share it, as plain tensors share a storage."""
 
     comm: Communicator
     id: int  # It is the same on every rank.
@@ -76,8 +78,8 @@ class Shard:
     owner: weakref.ref[ShardedParam] | None = None
     gradient_of: weakref.ref[ShardedParam] | None = None
     casts: weakref.WeakSet[Cast] | None = None
-    lent: weakref.WeakSet[Any] | None = None  # Kernels have the addresses of these unsharded copies.
-    on_drop: Callable[[int], None] | None = None  # It gets the id once this rank no longer has the shard.
+    lent: weakref.WeakSet[Any] | None = None  # These unsharded copies were lent to kernels that take raw addresses.
+    on_drop: Callable[[int], None] | None = None  # This is called with the id when this rank drops the shard.
 
     def __del__(self) -> None:
         if self.on_drop:
@@ -97,7 +99,7 @@ class Shard:
 
     @property
     def in_place(self) -> bool:
-        """Say whether the unsharded value can be read where it lies, with no gather."""
+        """Say whether the unsharded value can be read with no gather: in shared memory, or as the only rank's shard."""
         return (self.comm.solo and not self.on_host) or self.shared is not None
 
     # Copies
@@ -148,7 +150,10 @@ class Shard:
         return self.rank_local is not None and self.consistency is Consistency.RANK_LOCAL
 
     def set_consistency(self, consistency: Consistency, rank_local: Tensor | None = None, edit: Any = None) -> None:
-        """Move to `consistency`. MIXED takes the fingerprint of the `edit`, and all others but SAME a value."""
+        """Change the shard's state to `consistency`.
+
+        RANK_LOCAL and AWAITING_COLLECTIVE need the `rank_local` value. MIXED needs the fingerprint of the `edit`.
+        """
         self.consistency = consistency
         self.rank_local = rank_local
         self.edits = (*self.edits[1 - _EDITS_KEPT :], edit) if consistency is Consistency.MIXED else ()
@@ -163,9 +168,10 @@ class Shard:
 
 @dataclass(eq=False)
 class Cast:
-    """A cast is a copy of a shard in another dtype that is made only when it is read, so autocast's cache stays small.
+    """A cast is a lazy copy of a shard in another dtype.
 
-    It gets a `value` of its own before either it or the shard is written.
+    The copy is made only when it is read, so autocast's cache stays small. The cast gets a `value` of its own before
+    either the cast or the shard is written.
     """
 
     shard: Shard
@@ -178,7 +184,7 @@ class Cast:
 class NarrowGradient(NamedTuple):
     """This is a 16-bit gradient that `tensor/gradient.py` has taken from autograd before it was widened."""
 
-    backward: int | None  # This is the number of its pass.
+    backward: int | None  # This is the id of the backward pass that computed the gradient.
     value: Tensor
     version: int
 
@@ -194,7 +200,10 @@ class Uninitialized(Protocol):
 
 @dataclass
 class PrefetchDepth:
-    """This many `buckets` may be in flight each way. Only the budget changes that, and never to less than `least`."""
+    """The prefetch depth is how many `buckets` of gathers, and how many of reductions, may be in flight.
+
+    Only `Budget` changes the depth, and never to less than `least`.
+    """
 
     least: int
     buckets: int
@@ -207,17 +216,18 @@ class ModelState:
     comm: Communicator
     options: Options
     buckets: Buckets
-    keepalive: Shard  # It keeps the runtime running while the model lives.
+    keepalive: Shard  # A runtime closes when it has no shard left, so this shard keeps it open for the model.
     routes: Routes
     shares_memory: bool = False
-    mesh_keepalive: Shard | None = None  # Under tensor parallelism, it does the same for the whole mesh's runtime.
+    mesh_keepalive: Shard | None = None  # Under tensor parallelism, this shard keeps the whole mesh's runtime open.
     # A deep copy of the model starts afresh in the fields below.
     grads: ModelGrads = field(default_factory=ModelGrads, init=False)
     narrowed: int = field(default=0, init=False)  # It is not zero while the modules hold `param_dtype` parameters.
     narrowing: weakref.ref[Any] | None = field(default=None, init=False)  # It is the root's `Narrowing`, once used.
     first_used: float = field(default=math.inf, init=False)  # It is the lowest weight id that eager code has used.
     uninitialized: list[Uninitialized] = field(default_factory=list, init=False)
-    modules: list[weakref.ref[torch.nn.Module]] = field(default_factory=list, init=False)  # They are in joining order.
+    # The modules are listed in the order in which they joined the model.
+    modules: list[weakref.ref[torch.nn.Module]] = field(default_factory=list, init=False)
     buffer_sync: Any = field(default=None, init=False)  # `sharding/buffers.py` keeps its state here.
 
     @property
@@ -254,13 +264,17 @@ class ModelState:
 
 @dataclass(eq=False)
 class ParamGroup:
-    """The eager path moves a group's parameters together. A `leaf` moves whole even if a rank uses only part of it."""
+    """A group holds parameters that the eager path moves together.
+
+    A `leaf` group moves as a whole, even if a rank uses only part of it.
+    """
 
     leaf: bool = False
     members: list[weakref.ref[ShardedParam]] = field(default_factory=list)
     watched: bool = False  # Its module has backward hooks, which may read the gradients.
-    precision: tuple[bool, torch.dtype | None] | None = None  # `param_dtype` and autocast were so at the last call.
-    uses: tuple[int, int] | None = None  # These are its numbers in the order of execution, forward and backward.
+    # This records the module's last call: whether it ran under `param_dtype`, and the autocast dtype.
+    precision: tuple[bool, torch.dtype | None] | None = None
+    uses: tuple[int, int] | None = None  # `ExecutionOrder` gave these numbers to its forward and backward use.
 
     @property
     def weights(self) -> list[ShardedParam]:
@@ -275,22 +289,24 @@ class ParamGroup:
 
 
 class ShardedParam:
-    """This is a sharded parameter's state, which outlives any one value of it. The code calls it a *weight*."""
+    """This is a sharded parameter's state, which outlives any one `Shard`. The code calls it a *weight*."""
 
     grad: Shard | None = None  # This is the averaged gradient. `grad_state` says where the rest of the gradient is.
-    grad_tensor: Tensor | None = None  # It makes `.grad` the same object each time.
+    grad_tensor: Tensor | None = None  # `.grad` returns this same object each time.
     grad_aliases: weakref.WeakValueDictionary[int, Any] | None = None  # See `gradients/aliases.py`.
     showing_local_gradient = False  # A post-accumulate hook has read the rank-local gradient.
-    pin_count = 0  # It is inside this many `gathered` blocks.
-    deferring = 0  # It is inside this many `no_sync` blocks, those of a part of the model included.
+    pin_count = 0  # The weight is inside this many `gathered` blocks.
+    deferring = 0  # The weight is inside this many `no_sync` blocks, counting blocks on a part of the model.
     planned_nbytes = math.inf  # The plan has room to retain a copy of at most this size.
-    cast_by_autocast = False  # Only layers that autocast narrows hold it.
+    cast_by_autocast = False  # Every layer that holds the weight runs in autocast's dtype.
     installs = 0  # The parameter has got new contents, and so a new autograd node, this many times.
     data_source: Any = None  # This plain tensor was last assigned to `.data`. See `tensor/sources.py`.
-    grad_source: Any = None  # The same for `.grad`.
-    twin: weakref.ref[ShardedParam] | None = None  # It was made from a view of that parameter, or that one from it.
-    exact = False  # `param_dtype` leaves it alone: it is in `fp32_modules`, or the model overwrites it as it runs.
-    tp_sharded = False  # Under tensor parallelism, the other `tp` ranks hold other values of it.
+    grad_source: Any = None  # This plain tensor was last assigned to `.grad`.
+    # One of this parameter and its twin was made from a view of the other.
+    twin: weakref.ref[ShardedParam] | None = None
+    # `param_dtype` does not apply to an exact weight, which is in `fp32_modules` or is overwritten as the model runs.
+    exact = False
+    tp_sharded = False  # Under tensor parallelism, each `tp` rank holds a different part of the weight.
     asked_grad_dtype: torch.dtype | None = None  # With None, the gradient's dtype follows the parameter's.
 
     def __init__(
@@ -338,8 +354,8 @@ class ShardedParam:
         self.set_wire_dtype(self.usual_wire_dtype)
         self.grad_dtype = self.asked_grad_dtype or dtype
         self.sum_dtype = self.model.options.sum_dtype(self.grad_dtype)
-        # Biases and norms are few and sensitive, so they are never quantized. Nor is what all `tp` ranks hold alike:
-        # a rank that fetched it from its peers would not round it, and would drift from the others.
+        # Biases and norms are few and sensitive, so they are never quantized. Nor is a weight that is replicated over
+        # the `tp` ranks: a peer fetch does not quantize, so a rank that made one would drift from the others.
         is_matrix = len(self.shard.layout.shape) > 1
         is_quantizable = is_matrix and not self.exact and (self.tp_sharded or not self.model.mesh_keepalive)
         # Compute copies come through the quantizer, if there is one. Every other read then needs its own gather.
@@ -352,7 +368,7 @@ class ShardedParam:
     # The unsharded copy
 
     def wire_dtype_for(self, read: torch.dtype) -> torch.dtype:
-        """Return the dtype that the weight travels in for a reader that wants `read`. A quantizer has only one."""
+        """Return the wire dtype for a reader that wants the dtype `read`. A quantized weight has a fixed wire dtype."""
         return self.usual_wire_dtype if self.quantizer else narrower(self.shard.local.dtype, read)
 
     def set_wire_dtype(self, dtype: torch.dtype) -> None:
@@ -369,19 +385,19 @@ class ShardedParam:
         return self.reshard > backward and (self.nbytes <= self.planned_nbytes or self.model.options.stage < 3)
 
     def pin(self, blocks: int) -> None:
-        """Enter a `gathered` block, or with -1 leave one."""
+        """Enter a `gathered` block if `blocks` is 1, or leave the block if `blocks` is -1."""
         self.pin_count += blocks
         self.sets.put("pinned", self.id, self.pin_count > 0)
 
     @property
     def may_be_resident(self) -> bool:
-        """Say whether the weight may need no gather. This is quicker than finding out."""
+        """Say whether the weight may need no gather. This is a quick check, and `Prefetcher.resident` is exact."""
         return self.in_place or self.pin_count > 0 or "retained" in self.shard.copies
 
     # The gradient
 
     def gradient_route(self, computed: torch.dtype) -> tuple[torch.dtype, ReduceScatter]:
-        """Return the dtype in which a gradient that was `computed` in some dtype travels, and the route it takes."""
+        """Return the dtype that a gradient travels in and the route that it takes, given its `computed` dtype."""
         if self.model.shares_memory and self.comm.outbox:
             return self.sum_dtype, self.comm.outbox
         if computed.itemsize == 2 and self.sum_dtype == torch.float32 and self._reductions.widening:
@@ -412,7 +428,7 @@ def names(items: Iterable[Shard | ShardedParam]) -> str:
 
 
 def sources_of(shards: Iterable[Shard]) -> tuple[tuple[int, bool], ...]:
-    """List each shard's id, and whether it has a secondary copy. Ranks can gather together only if these are equal."""
+    """List each shard's id, and whether it has a secondary copy. Ranks need equal lists to gather together."""
     return tuple([(s.id, "secondary" in s.copies and s.cached("secondary") is not None) for s in shards])
 
 

@@ -1,7 +1,7 @@
 """This module makes a step's prefetch plan: at each use of some weights, which copies to drop, start and keep.
 
-Eager modules and compiled graphs share this one plan, and one forecast of what comes next, so prefetching crosses from
-either into the other. The plan only decides. `prefetcher.py` and `executor.py` carry its decisions out.
+Eager modules and compiled graphs share this plan and one forecast of the next uses, so a module can prefetch for a
+graph, and a graph for a module. The plan only decides. `prefetcher.py` and `executor.py` carry its decisions out.
 
 A decision depends only on its *position*: the use itself, the uses that should follow, and which weights are already
 here. Each decision is worked out when its position is first met, and a steady step then only looks it up. A rank that
@@ -29,7 +29,7 @@ _Decision = TypeVar("_Decision")
 
 
 class Schedule:
-    """A schedule lists a graph's collectives. It knows a weight by its index among the graph's."""
+    """A schedule lists a graph's collectives. It identifies a weight by its index among the graph's weights."""
 
     def __init__(self, text: str) -> None:
         self.text = text
@@ -47,7 +47,7 @@ schedule_of = functools.lru_cache(maxsize=1024)(Schedule)
 
 
 class ModulePlan(NamedTuple):
-    """As a module starts, the rank drops these prefetched copies, and starts a gather for each of these buckets."""
+    """This says which prefetched copies to `drop` as a module begins, and which buckets to `start` gathering."""
 
     drop: Ids
     start: list[Ids]
@@ -56,15 +56,15 @@ class ModulePlan(NamedTuple):
 class Moves(NamedTuple):
     """These are the transfers of one run of a graph, once the ranks have voted."""
 
-    gathered: list[list[int]]  # It has the weights that travel, for each use.
+    gathered: list[list[int]]  # For each use, this lists the indices of the weights that are gathered.
     sent: set[int]  # These gradients are sent, and not deferred.
-    widened: set[int]  # These include a deferred gradient on some rank, and so travel in the parameter's `grad_dtype`.
+    widened: set[int]  # Some rank adds a deferred gradient to these gradients, so they travel in `grad_dtype`.
     due: list[int]  # For each of the graph's collective nodes, this many gathers have started by then.
 
 
 @dataclass(eq=False)
 class GraphPlan:
-    """This is what one rank would do in one run of a graph. It holds no weight."""
+    """This is what one rank would do in one run of a graph. It has only ids and indices, and keeps no weight alive."""
 
     schedule: Schedule
     key: tuple[object, ...]  # Ranks can run the graph in lockstep if their keys are equal.
@@ -73,14 +73,16 @@ class GraphPlan:
     keep: frozenset[int]  # These weights are needed again just after the graph, so they stay in the window.
     stays: set[int]  # These weights are here for all of the graph's later uses, once they have arrived.
     lacking: tuple[int, ...]  # This rank needs a gather for these places in `schedule.reads`.
-    costs: list[int]  # Each of the graph's uses, and then each bucket of `start`, takes so much of the window.
+    # These are the bytes of window taken by each of the graph's uses, and then by each bucket of `start`.
+    costs: list[int]
     outlook: str  # Ranks follow `start` and `keep` only if their outlooks are equal.
     has_secondaries: bool
-    points: list[tuple[str, Ids]]  # The recorder notes the graph's start, waits and reductions, with their weights.
+    # These are the graph's start, waits and reductions with their weights, for the recorder.
+    points: list[tuple[str, Ids]]
     _moves: dict[tuple[Votes, int], Moves] = field(default_factory=dict)
 
     def moves(self, votes: Votes, window: int) -> Moves:
-        """Work out the transfers from all ranks' `votes`. A weight travels if any rank needs it to."""
+        """Work out the transfers from all ranks' `votes`. A weight is gathered if any rank needs it."""
         if (moves := self._moves.get((votes, window))) is None:
             wanted = {self.schedule.reads[place] for place in votes.union("gather")}
             gathered = [[i for i in indices if (use, i) in wanted] for use, indices in enumerate(self.schedule.uses)]
@@ -99,12 +101,12 @@ class StepPlan:
     _generation: int = 0
 
     def for_module(self, model: ModelState, before: int, outlook: bytes, prefetched: Ids) -> ModulePlan:
-        """Decide for the latest use, which follows the use `before`."""
+        """Return the plan for the module that is starting. `before` is the number of the previous use."""
         position = (self.order.latest, before, outlook, prefetched, self._registry.sets.key)
         return self._decisions.get(position) or self._remember(position, self._plan_module(model, before, prefetched))
 
     def uses_of(self, schedule: Schedule, weights: Sequence[ShardedParam], serials: Ids, backward: bool) -> list[int]:
-        """Return the numbers of a graph's uses in the order of execution."""
+        """Return the number that `ExecutionOrder` gives to each of a graph's uses."""
         if (known := self._decisions.get((schedule, serials, backward))) is not None:
             return known
         uses = [Use(tuple(weights[index].id for index in indices), backward) for indices in schedule.uses]
@@ -114,7 +116,7 @@ class StepPlan:
         self, schedule: Schedule, weights: Sequence[ShardedParam], serials: Ids, backward: bool, resident: Indices,
         reduced: Indices, outlook: bytes, prefetched: Ids,
     ) -> GraphPlan:  # fmt: skip
-        """Decide for a graph, whose `resident` weights need no gather, and whose `reduced` ones get gradients."""
+        """Return the plan for a graph, whose `resident` weights need no gather and `reduced` weights get gradients."""
         position = (schedule, serials, backward, resident, reduced, outlook, prefetched, self._registry.sets.key)
         return self._decisions.get(position) or self._remember(
             position, self._plan_graph(schedule, weights, backward, resident, reduced, bool(outlook), prefetched)
@@ -167,7 +169,7 @@ class StepPlan:
         buckets: list[Ids] = []
         cutter = None  # It belongs to the bucket that is being filled.
         for group, start in zip(groups, gather_starts([*map(_nbytes, groups)], window)):
-            # Each pass starts a new bucket, so ranks whose buckets have drifted apart cut them alike again.
+            # Each pass starts a new bucket, so ranks whose bucket boundaries have drifted apart line up again.
             if cutter and (cutter.full or (group and group[0].id == group[0].model.first_used)):
                 cutter = None
             if not cutter and start > 1:
@@ -228,7 +230,10 @@ class StepPlan:
 
 
 def _absent(schedule: Schedule, at_first: Collection[int], stays: Collection[int]) -> tuple[int, ...]:
-    """Return the places in `schedule.reads` at which a weight is not here, given those that are here `at_first`."""
+    """Return the places in `schedule.reads` at which a weight needs a gather.
+
+    The weights in `at_first` are here when the graph starts. A weight is freed after each use unless it is in `stays`.
+    """
     is_here = dict.fromkeys(at_first, True)
     absent = []
     for place, (_, index) in enumerate(schedule.reads):

@@ -76,7 +76,7 @@ class Unsharder:
         return self.gather([shard], [dtype], lockstep, for_compute).wait()[0]
 
     def in_place(self, shard: Shard, in_phase: bool) -> Tensor | None:
-        """Return the unsharded value if it can be read where it lies: in a world of one, or in shared memory."""
+        """Return the unsharded value if it needs no gather, because there is one rank or it is in shared memory."""
         self._client.active = True
         if shard.rank_local is not None and shard.reads_rank_local:
             return shard.rank_local.contiguous() if shard.in_place and not in_phase else None
@@ -108,9 +108,11 @@ class Unsharder:
         self, sources: Sequence[tuple[int, bool]], dtypes: Sequence[torch.dtype], for_compute: bool,
         weights: list[ShardedParam],
     ) -> None:  # fmt: skip
-        """Join a gather for the peers' sake, by the routes that it took when it was recorded, and discard the result.
+        """Join a gather only so that the peers can finish it, and discard the result.
 
-        Peers read a secondary shard's result only if they still have theirs, and then this rank has its own too.
+        The gather takes the routes that `sources` recorded, even if this rank no longer has a secondary shard. That is
+        safe, because peers read such a result only while they still have their secondary shards, and in that case this
+        rank still has its secondary shard too.
         """
         shards = [weight.shard for weight in weights]
         borrowed = []
@@ -147,7 +149,10 @@ class Unsharder:
         return _filling_secondaries(work, shards, begun) if begun else work
 
     def _begin_secondary(self, shard: Shard, dtype: torch.dtype, near: Transport) -> Copy:
-        """Allocate a secondary shard as its gather starts. Unlike its end, that is at the same point on all ranks."""
+        """Allocate a secondary shard as its gather starts.
+
+        All ranks start a gather at the same point, whereas they may wait for it at different points.
+        """
         shape = Layout(shard.layout.shape, near.world).local_shape(near.rank)
         secondary = shard.cache("secondary", torch.empty(shape, dtype=dtype, device=self._comm.device))
         self._track(secondary.tensor)
@@ -184,7 +189,10 @@ def _from_secondary(shard: Shard, dtype: torch.dtype, near: Transport) -> Bucket
 
 
 def _with_rank_local_values(work: Work, shards: Sequence[Shard]) -> list[Tensor]:
-    """Overwrite what arrives with this rank's own values. The ranks thus still run the same collectives."""
+    """Overwrite the gathered results with this rank's rank-local values.
+
+    Such a shard is gathered anyway, so that all ranks run the same collectives.
+    """
     for result, shard in zip(work.wait(), shards):
         if shard.rank_local is not None and shard.reads_rank_local:
             result.copy_(shard.rank_local)

@@ -1,4 +1,4 @@
-"""This module decides whether reading or assigning a `.grad` starts the gradient sync, or exposes a rank-local one.
+"""This module decides whether an access to `.grad` starts the gradient sync, or exposes the rank-local gradient.
 
 Under DDP, `.grad` is rank-local during a backward pass and after a pass under `no_sync`. Otherwise it is the average.
 """
@@ -58,7 +58,7 @@ class GradAccess:
     def set(self, weight: ShardedParam, trainable: bool, value: Tensor | None, latest: Tensor | None) -> bool:
         """Assign the weight's `.grad`. Return False if `value` must become the average, which is left to the caller."""
         if latest is not None:
-            self._add_earlier_passes(weight, latest)  # The new value replaces those too.
+            self._add_earlier_passes(weight, latest)  # The new value also replaces the earlier passes' gradients.
             if value is not latest:
                 aliases.release(weight)
             return True
@@ -78,11 +78,13 @@ class GradAccess:
     # The average
 
     def _sync_before_access(self, weight: ShardedParam, trainable: bool, assigning: bool = False) -> None:
-        """Sync gradients if this rank has new ones, or if its peers may have.
+        """Sync gradients if this rank has computed new gradients, or if its peers may have.
 
-        A rank that ran no backward pass cannot tell whether its peers did. So if it finds no average where a loop over
-        the parameters starts, it asks them. Peers that ran none either are asking the same. A *gradient loop* is one
-        line of code that goes up through the ids of one model, and only its first read asks.
+        A rank that ran no backward pass cannot tell whether its peers did. So it asks for a sync if it finds no average
+        at the start of a gradient loop. Peers that ran no backward pass either ask at the same point.
+
+        A *gradient loop* is one line of code that visits the weights of one model in rising order of id. Only the
+        loop's first read asks.
         """
         table = self._table
         state = weight.grad_state
@@ -109,7 +111,7 @@ class GradAccess:
     def before_use(self, shard: Shard, needs_values: bool) -> None:
         """Complete a `.grad` that the user read before the last backward pass, since an operator is about to use it.
 
-        Raise if the operator `needs_values` that should be rank-local, and that have been averaged already.
+        If the operator `needs_values`, raise when the gradient should still be rank-local but has been averaged.
         """
         weight = shard.gradient_of() if shard.gradient_of else None
         if not weight or weight.grad is not shard or self._phases.off_training_thread:
@@ -152,14 +154,14 @@ class GradAccess:
 
     @uninterrupted
     def _complete_earlier_passes(self, weight: ShardedParam, backward: int | None) -> bool:
-        """Bring what this rank sent in earlier passes into the average. Return whether the average is then DDP's."""
+        """Add what this rank sent in earlier passes to the average. Return whether the average then matches DDP's."""
         state = weight.grad_state
         state.model.was_read |= bool(state.model.no_sync or state.model in self._table.unsynced)
         if not state.sent:
             return state.average is not Average.EARLY
         if state.sent_unsynced or (backward is not None and state.sent_in == backward):
             return False
-        # DDP has no result for ranks that run different numbers of passes, so only equal ones need to meet here.
+        # DDP defines no result if the ranks run different numbers of passes, so only ranks in lockstep sync here.
         what = f"reading the gradient of {weight.name} in mid-accumulation"
         if lockstep := self._agreement.try_agree("earlier passes", what, training=True).lockstep:
             self._sync.sync(what, flush=False)
@@ -195,7 +197,8 @@ class GradAccess:
         if self._expose(weight) and (earlier := weight.grad_state.replace_local_grad(None)) is not None:
             with compat.tensors.plain_ops():
                 earlier = earlier.to_sparse(latest.sparse_dim()) if latest.is_sparse else earlier
-                # The sum is about to be multiplied by this pass's factor, which the earlier passes have had already.
+                # The sum is about to be multiplied by this pass's factor. The earlier gradients are already scaled, so
+                # divide them by that factor first.
                 latest.add_(earlier, alpha=1 / weight.model.grads.factor_of_pass())
             weight.comm.compute.join()
 

@@ -1,6 +1,6 @@
 """This module keeps a rank-local `.grad` that the user has stored, an *alias*, in step with the gradient.
 
-DDP averages into the very tensor that `.grad` was. So an alias goes through three states:
+DDP averages in place, into the tensor that `.grad` returned. So an alias goes through three states:
 
 1. It is a plain tensor, from the read of `.grad` to the end of the next backward pass outside `no_sync`.
 2. `redirect` then gives it the class `_AwaitingAverage`, whose next use starts the gradient sync.
@@ -28,7 +28,8 @@ def note(weight: ShardedParam, grad: Tensor) -> None:
 
 def redirect(weights: Iterable[ShardedParam], model: ModelState, sync: Callable[[str], None]) -> None:
     for weight in [weight for weight in weights if weight.model is model and weight.grad_aliases]:
-        if (deferred := weight.grad_state.local_grad) is not None:  # It may be an alias, and must stay plain.
+        # The deferred gradient may itself be an alias, and the runtime needs a tensor that stays plain.
+        if (deferred := weight.grad_state.local_grad) is not None:
             weight.grad_state.replace_local_grad(deferred.detach())
         for tensor in (weight.grad_aliases or {}).values():
             tensor._sync_grads = functools.partial(sync, f"using the gradient of {weight.name}")
@@ -36,7 +37,7 @@ def redirect(weights: Iterable[ShardedParam], model: ModelState, sync: Callable[
 
 
 def release(weight: ShardedParam) -> list[Tensor]:
-    """Forget the weight's aliases. Return those that were awaiting the average, as plain tensors again."""
+    """Forget the weight's aliases. Make those that were awaiting the average plain again, and return them."""
     aliases = list((weight.grad_aliases or {}).values())
     weight.grad_aliases = None
     return [_plain_again(tensor) for tensor in aliases if type(tensor) is _AwaitingAverage]

@@ -73,12 +73,16 @@ class GradBuckets:
                 grad = self._take_out(bucket, weight).to(weight.grad_dtype) + grad
         bucket.grads[weight] = grad
         self._registry.grads.bucketed_bytes += grad.nbytes
-        # Ranks fill a leaf differently, so only what follows a leaf can close its bucket at the same point on all.
+        # Ranks may compute different gradients of a leaf. So a leaf's bucket stays open until the next group's first
+        # gradient, which comes at the same point on all ranks.
         if bucket.cutter.full and not (group.leaf or group.watched) and all(w in bucket.grads for w in group.weights):
             self.flush()
 
     def defer_bucketed(self, weight: ShardedParam) -> None:
-        """Move the weight's gradient from the open bucket to its deferred one. It still leaves with that bucket."""
+        """Move the weight's gradient from the open bucket into its deferred gradient.
+
+        The weight stays a member of the bucket, so the gradient is still sent with that bucket.
+        """
         if self._bucket and weight in self._bucket.grads:
             grad = self._take_out(self._bucket, weight)
             # A hook may still reference `grad`, so later gradients must not be added into it.
@@ -115,7 +119,7 @@ class GradBuckets:
         self._reduce(weights, bucket.grads)
 
     def flush_deferred(self) -> None:
-        """Send the rank-local gradients that are left: those that `no_sync` deferred, or that `.grad` handed out."""
+        """Send the remaining rank-local gradients, which are deferred or exposed."""
         unsent = [weight for weight in self._with_local_grads() if weight.grad_state.has_local_grad]
         for model, weights in itertools.groupby(sorted(unsent, key=lambda w: w.id), lambda weight: weight.model):
             groups = list(dict.fromkeys(weight.group for weight in weights))
@@ -125,7 +129,7 @@ class GradBuckets:
             state.take(None)
 
     def push_unplanned(self) -> None:
-        """Push the deferred gradients that the plan no longer has room for. This rank does that alone."""
+        """Push the deferred gradients that the plan no longer has room for. This needs no agreement."""
         with compat.tensors.plain_ops():
             for weight in self._with_local_grads():
                 is_planned = weight.defer_reduce or weight.model.grads.defers_all
@@ -167,8 +171,8 @@ class GradBuckets:
     ) -> None:
         """Start to reduce `grads`, together with what this rank has deferred for the same weights.
 
-        Ranks in lockstep have `agreed` on a dtype for each weight that holds all their gradients exactly, and a None
-        among `grads` then stands for zeros. With no agreement, the gradients are pushed to their owners.
+        In lockstep, `agreed` has a dtype for each weight, which can represent every rank's gradient exactly. A None
+        among `grads` then stands for zeros. If `agreed` is None, the gradients are pushed to their owners.
         """
         if not weights:
             return
@@ -177,7 +181,8 @@ class GradBuckets:
         totals = []
         for n, (weight, grad) in enumerate(zip(weights, grads)):
             state = weight.grad_state
-            # What was deferred after the agreement may not fit the agreed dtype. That waits for the gradient sync.
+            # A gradient that was deferred after the agreement may not fit the agreed dtype. In that case it waits for
+            # the gradient sync.
             if state.local is not Local.NONE and (agreed is None or agreed[n] == weight.grad_dtype):
                 grad = state.take(grad)
             state.note_sent(Sent.NOTHING if grad is None else how, backward)
@@ -193,7 +198,11 @@ class GradBuckets:
     def reduce_scatter(
         self, agreed: Sequence[torch.dtype], weights: Sequence[ShardedParam], grads: Sequence[Tensor | None] = ()
     ) -> None:
-        """Start the collective. With no `grads` this rank adds zeros for its peers' sake, perhaps on another thread."""
+        """Start the reduce-scatter of one bucket.
+
+        With no `grads`, this rank contributes zeros so that its peers can finish. A drain does that, possibly on
+        another thread.
+        """
         self._comm.collectives.reductions.finish(max(self._depth.buckets - 1, 0))
         items = _items(weights, grads or [None] * len(weights), agreed)
         # The callback holds ids and no weights, or a reduction in flight would keep its model alive.
@@ -222,7 +231,8 @@ def _items(
         BucketItem(grad, weight.shard.layout, *weight.gradient_route(dtype))
         for weight, grad, dtype in zip(weights, grads, dtypes)
     ]
-    # Under autocast a norm's gradient is float32. It goes with the others, since its own route would cost a launch.
+    # Under autocast a norm's gradient is float32. Such a small gradient takes the route of the 16-bit gradients, since
+    # a route of its own would cost another launch.
     widening = {item.via for item in items if item.via.widens}
     for index, item in enumerate(items if widening else ()):
         if not item.via.widens and item.nbytes < PACK_BELOW_BYTES:

@@ -11,7 +11,7 @@ from zcompile.errors import ShardingError
 
 WAY_OUT = "Shard with stage=1, which keeps unsharded gradients, or with a larger memory_budget."
 
-# These give the same gradient in the end, whatever part is missing from their first operand.
+# These operators lead to the same final gradient, whichever part is missing from their first operand.
 _ADDING = {"add", "addmm", "addcmul", "sub", "index_add", "scatter_add", "__iadd__", "__isub__", "__radd__"}
 _ALIASING = {"__get__", "detach", "view", "view_as", "reshape", "flatten", "t", "transpose", "narrow", "contiguous"}
 _DESCRIBING = {"size", "dim", "numel", "stride", "is_contiguous", "is_floating_point", "element_size", "__len__"}

@@ -1,4 +1,4 @@
-"""This module runs the gradient sync: all ranks meet, and what they have sent since the last one is added to `.grad`.
+"""This module runs the gradient sync: all ranks meet, and add the gradients sent since the last sync to `.grad`.
 
 A rank that has no gradient for a parameter counts as zero, and a parameter that no rank has used keeps `None`.
 """
@@ -32,7 +32,7 @@ from zcompile.runtime.state import ModelState, Shard, ShardedParam
 
 @dataclass(eq=False)
 class Arrivals:
-    """This rank's shards of the means that have arrived since the last gradient sync, by their weights' ids."""
+    """This class holds this rank's shards of the means that have arrived since the last gradient sync, by weight id."""
 
     _comm: Communicator
     _registry: ShardRegistry
@@ -48,7 +48,7 @@ class Arrivals:
                 self.sums[number] = mean
             else:
                 total = self.sums[number] = mean if mean.dtype == weight.grad_dtype else mean.to(weight.grad_dtype)
-                # Do this now, while the device is busy. At the sync it would sit idle.
+                # Build the `.grad` now, while the device is busy. At the sync, the device would sit idle meanwhile.
                 if weight.grad is None and not weight.shard.on_host:
                     self.prepared[number] = self.new_gradient(weight, total)
 
@@ -75,8 +75,9 @@ class GradSync:
     _recorder: Recorder
     _buckets: GradBuckets
     _arrivals: Arrivals
-    aliased: dict[ShardedParam, None] = field(default_factory=dict)  # The user may reference a plain `.grad` of these.
-    _redirected: object = None  # The aliases are redirected at the end of this backward pass, for this model.
+    # The user may hold a rank-local `.grad` of each of these weights. See `aliases.py`.
+    aliased: dict[ShardedParam, None] = field(default_factory=dict)
+    _redirected: object = None  # `aliases.redirect` is already queued for this pair of backward pass and model.
 
     @property
     def in_flight(self) -> bool:
@@ -130,7 +131,7 @@ class GradSync:
             self._arrivals.clear()
 
     def _compare_cleared(self, votes: Votes, what: str) -> None:
-        """Require that the ranks have cleared the same gradients, among those that are about to arrive.
+        """Require that the ranks have cleared the same gradients, among the gradients that are about to arrive.
 
         A rank with no batch comes to the sync later than its peers, and may have cleared other gradients on its way.
         """
@@ -208,5 +209,5 @@ class GradSync:
 
 
 def _gradient_id(sync_id: int, weight_id: int) -> int:
-    """Return the id of the shard that a sync makes. It is negative, and so unlike the ids that write phases give."""
+    """Return the id of a gradient's shard. It is negative, so it cannot collide with an id from `ShardRegistry`."""
     return -(sync_id + 1 << 32 | weight_id)
