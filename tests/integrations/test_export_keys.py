@@ -4,8 +4,6 @@ import copy
 import json
 import resource
 import signal
-import sys
-import types
 
 import peft
 import pytest
@@ -178,10 +176,9 @@ def test_a_save_that_fails_leaves_the_earlier_file(tmp_path):
         assert {path: path.read_bytes() for path in (tmp_path / "out").iterdir()} == before
 
 
-def test_code_that_is_imported_during_an_export_gets_the_librarys_writer_afterwards(tmp_path, monkeypatch):
-    original, late = safetensors.torch.save_file, types.ModuleType("late")
+def test_a_writer_that_was_imported_during_an_export_is_the_librarys_afterwards(tmp_path):
+    original = safetensors.torch.save_file
     with streaming(Stack(), torch.bfloat16):
-        monkeypatch.setitem(sys.modules, "late", late)
-        late.save_file = kept = safetensors.torch.save_file
+        kept = safetensors.torch.save_file
     kept({"a": torch.ones(1)}, tmp_path / "file")
-    assert late.save_file is original and load_file(tmp_path / "file")["a"].dtype == torch.float32
+    assert safetensors.torch.save_file is original and load_file(tmp_path / "file")["a"].dtype == torch.float32

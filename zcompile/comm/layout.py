@@ -157,8 +157,8 @@ def _boxes(sizes: tuple[int, ...], start: int, stop: int) -> list[Box]:
 
     if first > end:
         return within(end, start, stop)
-    unsharded = [(slice(first, end), *(slice(0, size) for size in sizes[1:]))] * (first < end)
-    return [*within(first - 1, start, first * slab), *unsharded, *within(end, end * slab, stop)]
+    full_slabs = [(slice(first, end), *(slice(0, size) for size in sizes[1:]))] * (first < end)
+    return [*within(first - 1, start, first * slab), *full_slabs, *within(end, end * slab, stop)]
 
 
 def dense_stride(tensor: Tensor) -> tuple[int, ...]:

@@ -17,8 +17,8 @@ from torch import Tensor
 from zcompile import compat
 from zcompile.comm import process_group
 
+# This function makes the current stream, or on CPU the host, wait for a collective. It takes a timeout in seconds.
 Finish = Callable[[float], None]
-"""Orders the current stream (on CPU, the host) after a collective. It takes a timeout in seconds."""
 
 _CHANNELS = 2**12
 

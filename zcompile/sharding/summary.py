@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 
 import torch
@@ -26,8 +27,7 @@ def summary(root: nn.Module, model: ModelState) -> str:
 
 def _count(param: nn.Parameter) -> int:
     """Return the number of values in `param`. A 4-bit weight of bitsandbytes packs two into each byte."""
-    quant_state = getattr(param, "quant_state", None)
-    return param.numel() if quant_state is None else torch.Size(quant_state.shape).numel()
+    return math.prod(getattr(getattr(param, "quant_state", None), "shape", None) or param.shape)
 
 
 def _names(dtypes: Iterable[torch.dtype]) -> str:

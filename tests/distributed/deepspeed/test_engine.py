@@ -284,7 +284,7 @@ def test_engines_that_share_a_loss_each_scale_their_gradients_once(changes, tole
 @on_ranks(1)
 def test_clipping_that_the_config_does_not_name_is_announced_once():
     settings._announce_default_clipping.cache_clear()
-    with mock.patch.object(settings._log, "warning") as warning:
+    with mock.patch.object(settings.log, "warning") as warning:
         engine_for(Stack(), gradient_clipping=1.0)
         assert not warning.called
         engine_for(Stack()), engine_for(Stack())
