@@ -17,7 +17,7 @@ _move = ctypes.memmove
 
 def by_number(weight):
     copy = torch.empty(weight.shape)
-    ctypes.memmove(ctypes.c_void_p(copy.data_ptr()), int(weight.data_ptr()), weight.nbytes)
+    ctypes.memmove(ctypes.c_void_p(copy.data_ptr()), int(weight.data_ptr()), 4 * weight.numel())
     return copy
 
 
