@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 import transformers
 from tqdm import tqdm
+from tqdm.contrib.logging import logging_redirect_tqdm
 
 import zcompile
 
@@ -130,4 +131,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    with logging_redirect_tqdm():  # Log lines then appear above the progress bar, and not inside it.
+        main()

@@ -58,7 +58,8 @@ def export(
     """Write unsharded weights as safetensors, one at a time. All ranks call this together, and the first rank writes.
 
     Args:
-        model: A sharded model. A model from a Hugging Face library is normally written by its `save_pretrained`.
+        model: A sharded model. For a Hugging Face model, `export` calls its `save_pretrained`, except under tensor
+            parallelism, or with `trainable_only` and no adapters.
         folder: Where to write.
         dtype: The dtype to cast floating-point tensors to.
         trainable_only: Leave out frozen parameters and buffers.

@@ -37,7 +37,7 @@ from zcompile.transforms import (
 
 
 def apply_all(model: ModelState, root: nn.Module, prefix: str) -> None:
-    """Shard `root` and apply every transform, in a write phase.
+    """Shard `root` and apply every transform. The caller must have opened a write phase.
 
     `prefix` is the name of `root` in the model. Add a new transform to this function.
     """

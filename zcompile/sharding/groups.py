@@ -24,7 +24,7 @@ def _wire_bytes(param: Tensor, options: Options) -> int:
 
 
 def block_bytes(root: nn.Module, options: Options) -> int:
-    """Return the size of the largest repeated block, in bytes of its wire dtypes."""
+    """Estimate a block's wire bytes, as the largest member of any `ModuleList` or `Sequential` of several, or 0."""
     stacks = (module for module in root.modules() if isinstance(module, nn.ModuleList | nn.Sequential))
     return max(
         (wire_bytes(block, options) for stack in stacks if len(stack) > 1 for block in stack.children()), default=0

@@ -97,7 +97,8 @@ class _Logits:
 def _without_logits(place: int, model: Any, inner: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     """Call the model so that its loss is tiled and no logits exist.
 
-    Evaluation and generation need the logits, so those calls run unchanged.
+    A call runs unchanged if it has no labels, or if gradients are off outside `loss_only`, because its caller needs
+    the logits.
     """
     labels = args[place] if len(args) > place else kwargs.get("labels")
     if labels is None or wants_logits():

@@ -56,7 +56,7 @@ class GradAccess:
         return weight.grad_tensor
 
     def set(self, weight: ShardedParam, trainable: bool, value: Tensor | None, latest: Tensor | None) -> bool:
-        """Assign the weight's `.grad`. Return False if `value` must become the average, which is left to the caller."""
+        """Assign the weight's `.grad`. Return False if the caller must still store `value` in place of the average."""
         if latest is not None:
             self._add_earlier_passes(weight, latest)  # The new value also replaces the earlier passes' gradients.
             if value is not latest:
