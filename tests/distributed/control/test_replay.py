@@ -15,7 +15,9 @@ from support.reference import Trial, both_paths, count, matches_unsharded, patie
 
 import zcompile
 from zcompile import compat
+from zcompile.comm import calibrate
 from zcompile.control import agreement
+from zcompile.planning.trace import HardwareProfile
 
 DEPTH, WIDTH = 5, 260  # a bucket is one block
 PATIENCE = (0.05, 600)  # so no thread drains for a rank, and a missed collective of the user's would hang
@@ -280,7 +282,10 @@ def test_a_steady_step_has_six_agreements_at_any_depth(name, budget, path):
     for depth in (4, 9):
         model = llama(hidden_size=128, num_hidden_layers=depth) if name == "llama" else gpt2(n_embd=96, n_layer=depth)
         trial = Trial(path, memory_budget=budget)
-        run, optimizer = trial.prepare(model), torch.optim.AdamW(model.parameters())
+        # A loaded machine would measure a slow link, and so get larger buckets.
+        with mock.patch.object(calibrate, "measure", return_value=HardwareProfile(1e-5, 1e9, 1e10, 1e10)):
+            run = trial.prepare(model)
+        optimizer = torch.optim.AdamW(model.parameters())
         with patient():
             for _ in range(5):
                 zcompile.comm_log.reset()

@@ -284,11 +284,11 @@ def test_engines_that_share_a_loss_each_scale_their_gradients_once(changes, tole
 @on_ranks(1)
 def test_clipping_that_the_config_does_not_name_is_announced_once():
     settings._announce_default_clipping.cache_clear()
-    with mock.patch.object(settings.log, "warning") as warning:
+    with mock.patch.object(settings, "log") as log:
         engine_for(Stack(), gradient_clipping=1.0)
-        assert not warning.called
+        assert not log.warning.called
         engine_for(Stack()), engine_for(Stack())
-    assert warning.call_count == 1 and "clipped to a norm of 1.0" in warning.call_args.args[0]
+    assert log.warning.call_count == 1 and "clipped to a norm of 1.0" in log.warning.call_args.args[0]
 
 
 @on_ranks(1)
