@@ -40,8 +40,8 @@ CLUSTERS = {
     "3200gbit": Cluster(64, 1e-3, Link(320e9, 200e-6, 30e-6)),  # 80% of 8 x 400 Gbit/s
     "100gbit": Cluster(64, 1e-3, Link(11e9, 500e-6, 30e-6)),  # 88% of 100 Gbit/s
 }
-# FSDP2's times are fixed. zcompile's are those times the ratios that `benchmarks/host.py` measures for Llama
-# under `param_dtype`.
+# FSDP2's times are fixed. zcompile's are 0.87 of those compiled, and 1.28 of them eager. They should follow the ratios
+# that `benchmarks/host.py` measures for Llama under `param_dtype`, of which the compiled one is 0.97.
 HOST_TIMES = {
     "fsdp2-eager": HostTime(0.107, 0.015),
     "fsdp2": HostTime(0.084, 0.015),
