@@ -2,7 +2,6 @@ import os
 import re
 import zlib
 from collections import defaultdict
-from pathlib import Path
 
 import pytest
 
@@ -13,8 +12,6 @@ os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 
 from support import ranks
 
-ROOT = Path(__file__).parent.parent
-
 
 def pytest_addoption(parser):
     parser.addoption("--exhaustive", action="store_true", help="run every case of every test, however it is marked")
@@ -24,7 +21,8 @@ def pytest_addoption(parser):
 
 def turn_of_source():
     """Any change to the source gives another turn. Unlike a commit's hash, this survives a rebase, and needs no git."""
-    return zlib.crc32(b"".join(path.read_bytes() for path in sorted(ROOT.glob("zcompile/**/*.py"))))
+    files = sorted(ranks.TESTS.parent.glob("zcompile/**/*.py"))
+    return zlib.crc32(b"".join(path.read_bytes() for path in files))
 
 
 def pytest_report_header(config):
