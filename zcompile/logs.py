@@ -13,9 +13,9 @@ import torch.distributed as dist
 log = logging.getLogger("zcompile")
 
 
-def log_on_first_rank(message: str) -> None:
+def log_on_first_rank(message: str, *values: object) -> None:
     if not dist.is_initialized() or dist.get_rank() == 0:
-        log.warning(message)
+        log.warning(message, *values)
 
 
 # This logs each distinct message only once, and only on the first rank.

@@ -13,6 +13,7 @@ from typing import Any
 from zcompile import compat, compiler
 from zcompile.logs import announce
 
+_EAGERLY = "zcompile runs %s eagerly, because %s."
 _NO_GRAPH = 'Dynamo captured no graph that reads its weights. TORCH_LOGS="graph_breaks" shows where it gave up'
 
 
@@ -27,7 +28,7 @@ thread = _Thread()
 def run(name: str, reason: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call the eager `function` of the model or block `name`, and log the `reason` the first time."""
     thread.accounted_for = True
-    announce(f"zcompile runs {name} eagerly, because {reason}.")
+    announce(_EAGERLY, name, reason)
     return function(*args, **kwargs)
 
 
@@ -47,7 +48,7 @@ def watched(name: str, compiled: Callable[..., Any]) -> Callable[..., Any]:
         thread.accounted_for = False
         result = compiled(*args, **kwargs)
         if not thread.accounted_for:
-            announce(f"zcompile runs {name} eagerly, because {_NO_GRAPH}.")
+            announce(_EAGERLY, name, _NO_GRAPH)
         return result
 
     return call

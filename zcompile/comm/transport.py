@@ -72,8 +72,9 @@ class Transport(AllGather, ReduceScatter):
 class NativeTransport(Transport):
     """This transport uses the process group's own collectives.
 
-    They are the fastest choice on NCCL, and the only choice for CUDA tensors on gloo. The buffers of one dtype go in
-    one launch. NCCL queues the launch on the caller's stream, and so at that stream's priority.
+    They are the fastest choice on NCCL, and the only choice for CUDA tensors on gloo. On NCCL, an all-gather or an
+    all-to-all takes one launch for all its buffers, and a reduce-scatter takes one for each dtype. NCCL queues a launch
+    on the caller's stream, and so at that stream's priority.
     """
 
     launches = True

@@ -14,15 +14,16 @@ from torch import Tensor
 from zcompile.compat.frames import outermost_backward_node
 
 _LEAF = 2**64 - 1  # Every AccumulateGrad node has this sequence number.
+_graph_task = torch._C._current_graph_task_id
 
 
 def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return _graph_task() != -1
 
 
 def backward_id() -> int | None:
     """Return the number of the backward pass that this thread is in."""
-    task = torch._C._current_graph_task_id()
+    task = _graph_task()
     return None if task == -1 else task
 
 

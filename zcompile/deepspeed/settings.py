@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import glob
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -17,7 +16,7 @@ from zcompile.deepspeed.reading import AUTO, as_pattern
 from zcompile.deepspeed.review import BATCH_KEYS, UNKNOWN, Review
 from zcompile.deepspeed.utils.leaves import get_z3_leaf_modules, is_of_class
 from zcompile.errors import ConfigError
-from zcompile.logs import log
+from zcompile.logs import announce, log
 from zcompile.options import REPLICATE, SHARD, parse_dtype
 from zcompile.transforms import selection
 from zcompile.transforms.precision import listed_as_fp32
@@ -31,6 +30,10 @@ _NEEDED = (
     "scheduler.params.warmup_num_steps",
     "scheduler.params.total_num_steps",
     "zero_optimization.stage",
+)
+_DEFAULT_CLIPPING = (
+    "zcompile config: gradient_clipping is missing, so gradients are clipped to a norm of 1.0, as in DeepSpeed "
+    "since June 2026. Earlier releases did not clip. Set the key, to 0 for no clipping."
 )
 
 
@@ -92,7 +95,7 @@ class Settings:
         `clips` says that the caller clips gradients by the config's value.
         """
         if clips and "gradient_clipping" not in self.config:
-            _announce_default_clipping()
+            announce(_DEFAULT_CLIPPING)
         for note in self.notes:
             log.warning("zcompile config: %s.", note.rstrip("."))
 
@@ -224,11 +227,3 @@ class Settings:
             kept = [self.keeps_in_fp32(key) for key, _ in module.named_parameters(name)]
             if kept and all(kept) and next(module.children(), None) is None:
                 yield glob.escape(name)
-
-
-@functools.cache
-def _announce_default_clipping() -> None:
-    log.warning(
-        "zcompile config: gradient_clipping is missing, so gradients are clipped to a norm of 1.0, as in DeepSpeed "
-        "since June 2026. Earlier releases did not clip. Set the key, to 0 for no clipping."
-    )

@@ -91,7 +91,7 @@ def least(stage: int) -> tuple[ReshardPolicy, bool]:
 
 @dataclass(frozen=True)
 class Sizes:
-    """`Sizes` has the sizes of one weight in bytes."""
+    """`Sizes` tells the planner the bytes of one weight's copies and gradient buffers, and what limits its plan."""
 
     name: str
     gathered: int  # This is the unsharded weight, or 0 if it is read in place.

@@ -139,10 +139,11 @@ class Recorder:
 
         `trains` says whether that weight needs a gradient.
         """
-        if not self.events or result.layout != torch.strided:
+        if not self.events or result.layout is not torch.strided:
             return False
         event = self.events[-1]
-        length = result.shape[-2] if len(result.shape) > 2 else 0
+        shape = result.shape
+        length = shape[-2] if len(shape) > 2 else 0
         if self._followed is not None:
             is_covered = result.nbytes <= event.size and length <= event.length and trains <= event.trains
             if is_covered and not event.graph:

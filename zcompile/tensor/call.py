@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable
 from operator import attrgetter
 from typing import Any
 
+from torch import Tensor
+
 from zcompile.ops.traits import Operator, replace
 from zcompile.runtime.state import Shard
 from zcompile.tensor.subclass import ShardedTensor, shard_of
@@ -21,12 +23,13 @@ class Call:
     if the operator may run on local shards, and `targets` only if the operator writes.
     """
 
-    __slots__ = ("args", "covers_all", "kwargs", "operator", "sharded", "shards", "targets")
+    __slots__ = ("_bound", "args", "covers_all", "kwargs", "operator", "sharded", "shards", "targets")
 
     def __init__(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.operator = operator
         self.args = args
         self.kwargs = kwargs
+        self._bound: dict[str, Any] | None = None
         self.sharded = sharded_in((*args, *kwargs.values()) if kwargs else args)
         # If this is True, every sharded argument is known to cover its shard, so none is a view, a cast or traced.
         self.covers_all = False
@@ -43,7 +46,9 @@ class Call:
     @property
     def bound(self) -> dict[str, Any]:
         """All the arguments, by name."""
-        return self.operator.bind(self.args, self.kwargs)
+        if self._bound is None:
+            self._bound = self.operator.bind(self.args, self.kwargs)
+        return self._bound
 
     def run(self, bound: dict[str, Any]) -> Any:
         """Call the operator with other arguments in the same places."""
@@ -62,7 +67,7 @@ def sharded_in(values: Iterable[Any]) -> list[ShardedTensor]:
     for value in values:
         if isinstance(value, ShardedTensor):
             found.append(value)
-        elif type(value) is list or type(value) is tuple:
+        elif type(value) is not Tensor and isinstance(value, (list, tuple)):
             found += value if _ONLY_SHARDED.issuperset(map(type, value)) else sharded_in(value)
     return found
 

@@ -38,6 +38,8 @@ def read(tensor: ShardedTensor, private: bool = False, for_compute: bool = False
         return view_onto(runtime.gather(shard), tensor)
     else:
         flat = runtime.unshard(shard, shard.local.dtype, for_compute and tensor._versioned)
+        if not private and shard.stride == shard.layout.stride:  # This is a layer's usual read.
+            return view_onto(flat, tensor)
     return view_onto(restride(flat.clone() if private else flat, shard), tensor)
 
 

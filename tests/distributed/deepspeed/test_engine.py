@@ -16,7 +16,7 @@ from torch import nn
 from torch._dynamo.utils import counters
 
 import zcompile
-from zcompile.deepspeed import settings
+from zcompile import logs
 from zcompile.errors import ConfigError
 
 EAGER = {"compile": {"disable": True}}
@@ -283,12 +283,12 @@ def test_engines_that_share_a_loss_each_scale_their_gradients_once(changes, tole
 
 @on_ranks(1)
 def test_clipping_that_the_config_does_not_name_is_announced_once():
-    settings._announce_default_clipping.cache_clear()
-    with mock.patch.object(settings, "log") as log:
+    logs.announce.cache_clear()
+    with mock.patch.object(logs, "log") as log:
         engine_for(Stack(), gradient_clipping=1.0)
-        assert not log.warning.called
+        assert "clipped" not in str(log.warning.call_args_list)
         engine_for(Stack()), engine_for(Stack())
-    assert log.warning.call_count == 1 and "clipped to a norm of 1.0" in log.warning.call_args.args[0]
+    assert str(log.warning.call_args_list).count("clipped to a norm of 1.0") == 1
 
 
 @on_ranks(1)
