@@ -3,6 +3,7 @@
 import torch
 from torch import nn
 
+import zcompile
 import zcompile.deepspeed as deepspeed
 
 config = {
@@ -18,6 +19,7 @@ engine, optimizer, loader, scheduler = deepspeed.initialize(
     model=model, config=config, training_data=torch.randn(2560, 32)
 )
 
+zcompile.stop_requested()  # From here on, SIGTERM and SIGUSR1 only ask the job to stop.
 for number, inputs in enumerate(loader):
     inputs = inputs.to(engine.device)
     loss = nn.functional.mse_loss(engine(inputs), inputs.sum(1, keepdim=True))
@@ -25,3 +27,6 @@ for number, inputs in enumerate(loader):
     engine.step()
     if engine.global_rank == 0 and number % 10 == 0:
         print(f"batch {number} loss {loss.item():.3f}")
+    if zcompile.stop_requested():
+        engine.save_checkpoint("run")
+        break

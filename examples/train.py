@@ -6,6 +6,7 @@ By default, a small Llama learns the Python language reference, byte by byte. It
 import argparse
 import pydoc_data.topics
 import resource
+import signal
 import statistics
 import sys
 import time
@@ -30,9 +31,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--lr", type=float, help="default: 2e-3, or 1e-4 with --model")
     parser.add_argument("--compiler", choices=["inductor", "aot_eager"], default="inductor")
     parser.add_argument("--param-dtype", choices=["bfloat16"], help="compute in this, over float32 master weights")
-    parser.add_argument("--save", type=Path, help="a folder to keep the two newest checkpoints in")
+    parser.add_argument("--save", help="a folder or URL for the two newest checkpoints. A restart goes on from there")
     parser.add_argument("--save-every", type=positive, default=100, help="steps between them; also saved at the end")
-    parser.add_argument("--resume", type=Path, help="a checkpoint or a folder of them, to go on from until --steps")
+    parser.add_argument("--resume", help="a checkpoint or a folder of them, to go on from until --steps")
     return parser.parse_args()
 
 
@@ -65,12 +66,19 @@ def load(name: str | None, text: str, **precision: str | None) -> tuple[torch.nn
     return model, torch.tensor(tokenizer(text, verbose=False).input_ids)
 
 
-def resume(folder: Path, model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> list[float]:
-    """The losses so far. The random generators, and so the batches, go on from where they were."""
-    try:
-        return zcompile.load_checkpoint(folder, model, optimizer)["losses"]
-    except (FileNotFoundError, zcompile.errors.CheckpointError) as error:
-        sys.exit(f"Cannot --resume: {error}")
+def resume(args: argparse.Namespace, model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> list[float]:
+    """The losses so far. The random generators, and so the batches, go on from where they were.
+
+    A job that is restarted has the same arguments as before, so its own checkpoints come first.
+    """
+    for flag, folder in (("--save", args.save), ("--resume", args.resume)):
+        try:
+            if folder:
+                return zcompile.load_checkpoint(folder, model, optimizer)["losses"]
+        except (FileNotFoundError, zcompile.errors.CheckpointError) as error:
+            if flag == "--resume" or not isinstance(error, FileNotFoundError):
+                sys.exit(f"Cannot resume from {flag}: {error}")
+    return []
 
 
 def peak_mib(device: torch.device) -> float:
@@ -97,10 +105,12 @@ def main() -> None:
     optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr or (1e-4 if args.model else 2e-3), fused=True)
     torch.manual_seed(1 + rank)
     windows = tokens.unfold(0, args.length, 1)
-    losses, seconds = resume(args.resume, model, optimizer) if args.resume else [], []
+    losses, seconds = resume(args, model, optimizer), []
     if len(losses) >= args.steps:
-        sys.exit(f"{args.resume} is already at step {len(losses)}. Pass more --steps.")
+        sys.exit(f"The checkpoint is already at step {len(losses)}. Pass more --steps.")
     progress = tqdm(range(len(losses), args.steps), "compiling", args.steps, initial=len(losses), disable=rank > 0)
+    if args.save:
+        zcompile.stop_requested()  # From here on, SIGTERM and SIGUSR1 only ask the job to stop.
     for _ in progress:
         start = time.perf_counter()
         batch = windows[torch.randint(len(windows), (args.batch,))].to(device)
@@ -114,8 +124,13 @@ def main() -> None:
         losses.append(mean.item())
         seconds.append(time.perf_counter() - start)
         progress.set_description(f"loss {losses[-1]:.3f}", refresh=False)
-        if args.save and (len(losses) % args.save_every == 0 or len(losses) == args.steps):
+        stopping = args.save and zcompile.stop_requested()
+        if args.save and (stopping or len(losses) % args.save_every == 0 or len(losses) == args.steps):
             zcompile.save_checkpoint(args.save, model, optimizer, {"losses": losses}, keep=2)
+        if stopping and len(losses) < args.steps:
+            if rank == 0:
+                progress.write(f"Stopped and saved at step {len(losses)}. Run the same command to go on.")
+            sys.exit(128 + signal.SIGTERM)
 
     memory = [None] * world
     shards = sum(param.to_local().nbytes for param in model.parameters()) / 2**20

@@ -9,9 +9,11 @@ from zcompile.deepspeed.initializing import add_config_arguments, init_distribut
 from zcompile.explanation import explain
 from zcompile.pretrained import export, from_pretrained
 from zcompile.profiling import comm_log
+from zcompile.reporting import report
 from zcompile.sharding.contexts import gathered, no_sync
 from zcompile.sharding.offloaded import offloaded
 from zcompile.sharding.shard import shard
+from zcompile.stopping.signals import stop_requested
 
 __version__ = "0.2.0"
 __all__ = [
@@ -29,8 +31,10 @@ __all__ = [
     "no_sync",
     "offloaded",
     "optim",
+    "report",
     "save_checkpoint",
     "shard",
+    "stop_requested",
     "stream_weights",
 ]
 

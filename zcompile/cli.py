@@ -20,6 +20,7 @@ from zcompile.options import parse_dtype
 from zcompile.planning.jobs import OPTIMIZERS, QUANTIZED, Job
 from zcompile.planning.trace import HardwareProfile
 from zcompile.sizes import parse_bytes
+from zcompile.stores import places
 
 _HOP_SECONDS = 5e-6  # This is one network hop. A collective is modelled as hops up a tree of ranks, and back down.
 _MEMORY_BANDWIDTH = 2e12
@@ -57,8 +58,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     plan.add_argument("--picture", type=_svg, help="an SVG file to draw the step in")
     plan.set_defaults(run=_plan, refuse=plan.error)
     export = commands.add_parser("export", help="write a checkpoint's unsharded weights as safetensors")
-    export.add_argument("checkpoint", type=Path, help="a checkpoint, or a folder of them for the newest")
-    export.add_argument("out", type=Path, help="the folder to write")
+    export.add_argument("checkpoint", type=_place, help="a checkpoint, or a folder of them for the newest; or a URL")
+    export.add_argument("out", type=_place, help="the folder or URL to write")
     export.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], help="to cast to")
     export.add_argument("--trainable-only", action="store_true", help="leave out frozen weights and buffers")
     export.set_defaults(run=_export, refuse=export.error)
@@ -159,6 +160,13 @@ def _size(text: str) -> int:
     if (nbytes := parse_bytes(text)) is None:
         raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 80GiB")
     return nbytes
+
+
+def _place(text: str) -> places.Place:
+    try:
+        return places.locate(text)
+    except ValueError as error:  # argparse would quote the text, and with it any credentials.
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def _svg(text: str) -> Path:

@@ -8,12 +8,9 @@ from pathlib import Path
 from torch import nn
 
 from zcompile.errors import ShardingError
-from zcompile.planning.activations import with_activations
 from zcompile.planning.picture import draw
 from zcompile.planning.report import Explanation, describe
-from zcompile.planning.simulate import Simulation
-from zcompile.runtime.context import runtime_of
-from zcompile.sharding.contexts import sharded_weights
+from zcompile.sharding.prediction import predict
 
 
 def explain(model: nn.Module, picture: str | os.PathLike[str] | None = "zcompile_plan.svg") -> Explanation:
@@ -32,16 +29,10 @@ def explain(model: nn.Module, picture: str | os.PathLike[str] | None = "zcompile
     """
     if picture is not None and Path(picture).suffix.lower() != ".svg":
         raise ValueError(f"The picture is an SVG file, so its name must end in .svg, unlike {os.fspath(picture)!r}.")
-    weights = sharded_weights(model)
-    runtime = runtime_of(weights[0]) if weights else None
-    traces = (*reversed(runtime.recorder.last.values()), runtime.recorder.so_far()) if runtime else ()
-    trace = next((trace for trace in traces if trace and any(weight.id in trace.sizes for weight in weights)), None)
-    if runtime is None or trace is None:
+    if (prediction := predict(model)) is None:
         raise ShardingError(f"{type(model).__name__} has not run yet, so there is no plan. Run a training step first.")
-    decisions = runtime.budget.decisions()
+    runtime, trace, decisions, timeline = prediction
     limit = runtime.budget.limit
-    trace = with_activations(trace, decisions.activations)
-    timeline = Simulation(trace, runtime.comm.hardware).run(decisions)
     plan = describe(trace, decisions, timeline, runtime.comm.hardware, limit, with_buckets=True)
     text = f"zcompile's plan for rank {runtime.comm.shard_rank} of {runtime.comm.world}\n\n{plan}"
     print(text, flush=True)

@@ -3,23 +3,37 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import json
 import os
 import re
 import secrets
+import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path, PurePath
-from typing import Any
+from typing import Any, Protocol
 
 MIB = 2**20
 MAX_DEPTH = 32
+# Mounted buckets refuse to rename with these errors. gcsfuse gives EMFILE for a folder of too many files.
+CANNOT_RENAME = (errno.ENOSYS, errno.ENOTSUP, errno.EPERM, errno.EXDEV, errno.EINVAL, errno.EMFILE)
+
+
+class InStore(Protocol):
+    """This is a file in an object store."""
+
+    def size(self) -> int: ...
+    def read_bytes(self) -> bytes: ...
+
+
+Readable = str | os.PathLike[str] | InStore
 
 
 class Unreadable(ValueError):
     """A file is past a limit or is malformed. The message names the file."""
 
 
-def read_lines(path: str | os.PathLike[str]) -> list[str]:
+def read_lines(path: Readable) -> list[str]:
     """Return the lines of a file that a person has typed. It must be UTF-8, with or without a byte order mark."""
     data = _read(path, MIB)
     try:
@@ -33,7 +47,7 @@ def read_lines(path: str | os.PathLike[str]) -> list[str]:
     return lines
 
 
-def read_json(path: str | os.PathLike[str], max_bytes: int) -> Any:
+def read_json(path: Readable, max_bytes: int) -> Any:
     """Return the value in a file that a program has written."""
     data = _read(path, max_bytes)
     try:
@@ -46,17 +60,18 @@ def read_json(path: str | os.PathLike[str], max_bytes: int) -> Any:
     return value
 
 
-def _read(path: str | os.PathLike[str], max_bytes: int) -> bytes:
+def _read(path: Readable, max_bytes: int) -> bytes:
     """Return the file's contents, or raise `Unreadable` if there are more than `max_bytes`.
 
     A pipe or a device reports no size, so the read itself is bounded too.
     """
-    with open(path, "rb") as file:
-        size = os.fstat(file.fileno()).st_size
-        if size <= max_bytes:
-            data = file.read((size or max_bytes) + 1)
-            if len(data) <= max_bytes:
+    if isinstance(path, str | os.PathLike):
+        with open(path, "rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            if size <= max_bytes and len(data := file.read((size or max_bytes) + 1)) <= max_bytes:
                 return data
+    elif path.size() <= max_bytes:
+        return path.read_bytes()
     raise Unreadable(f"{path} is larger than {max_bytes // MIB:,} MiB, which is the limit.")
 
 
@@ -96,6 +111,17 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
         yield unfinished
         with open(unfinished, "rb") as file:
             os.fsync(file.fileno())
-        unfinished.replace(path)
+        move(unfinished, Path(path))
     finally:
         unfinished.unlink(missing_ok=True)
+
+
+def move(source: Path, target: Path) -> None:
+    """Replace the file `target` with `source`. A mount that cannot rename shows a copy only once it is complete."""
+    try:
+        source.replace(target)
+    except OSError as error:
+        if error.errno not in CANNOT_RENAME:
+            raise
+        shutil.copyfile(source, target)
+        source.unlink()

@@ -85,6 +85,11 @@ def uninterrupted(function: _Function) -> _Function:
     return cast(_Function, call)
 
 
+def is_nested() -> bool:
+    """Say whether the running `uninterrupted` call began inside another, as a signal handler's call may."""
+    return _thread.depth > 1
+
+
 def stop_waiting() -> bool:
     """If an interrupt is pending, tell the watchers to stop waiting for other ranks.
 

@@ -17,6 +17,7 @@ from zcompile import compiler
 from zcompile.checkpoint.group import CheckpointGroup, checkpoint_runtime
 from zcompile.integrations.hf import saving
 from zcompile.options import parse_dtype
+from zcompile.stores import places
 
 
 def from_pretrained(
@@ -54,23 +55,24 @@ def from_pretrained(
 def export(
     model: nn.Module, folder: str | os.PathLike[str], *, dtype: torch.dtype | str | None = None,
     trainable_only: bool = False,
-) -> Path:  # fmt: skip
+) -> Path | str:  # fmt: skip
     """Write unsharded weights as safetensors, one at a time. All ranks call this together, and the first rank writes.
 
     Args:
         model: A sharded model. For a Hugging Face model, `export` calls its `save_pretrained`, except under tensor
             parallelism, or with `trainable_only` and no adapters.
-        folder: Where to write.
+        folder: Where to write. It may be an fsspec URL.
         dtype: The dtype to cast floating-point tensors to.
         trainable_only: Leave out frozen parameters and buffers.
 
     Returns:
-        The folder.
+        The folder's `Path`, or its URL as a `str`.
 
     Raises:
         CheckpointError: On all ranks, if the files cannot be written or there is nothing to write.
         RankMismatchError: Other ranks are doing something else.
     """
     cast = parse_dtype("dtype", dtype)
+    place = places.locate(folder)
     group = CheckpointGroup(checkpoint_runtime(model), "exporting a model")
-    return saving.export(group, model, Path(folder), cast, trainable_only)
+    return places.for_user(saving.export(group, model, place, cast, trainable_only))

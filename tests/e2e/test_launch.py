@@ -13,14 +13,20 @@ import time
 import psutil
 import pytest
 from namespaces import INTERFACE, can_make_namespaces, two_hosts
-from support.ranks import SECONDS, environment_for
+from support.ranks import SECONDS, TESTS, environment_for
 
 ARGUMENTS = ["--", "a  b", "", "$HOME", "$$", "${local_rank}", "it's", '"; touch x', "é\n*", "--num", "-epochs", "-h"]
 FORWARDED = {"OMP_NUM_THREADS": "2", "CUDA_MODULE_LOADING": "EAGER", "TORCH_X": "1", "PYTORCH_X": "2"}
 SCRIPT = """
-import json, os, sys, time
+import json, os, signal, sys, time
 rank, mode = int(os.environ["RANK"]), os.environ["MODE"]
 found = {"arguments": sys.argv[1:], "pid": os.getpid(), "variables": dict(os.environ)}
+if mode == "save":  # The last rank takes longest, and the second never exits.
+    def save(number, frame):
+        time.sleep(2 * (rank == 2))
+        open(f"saved{rank}-{signal.Signals(number).name}", "w").close()
+        rank == 1 or sys.exit()
+    signal.signal(signal.SIGTERM, save), signal.signal(signal.SIGUSR1, save)
 if mode == "train":
     import torch, zcompile
     model = zcompile.shard(torch.nn.Linear(2, 5))
@@ -29,7 +35,7 @@ if mode == "train":
 with open(f"rank{rank}.part", "w") as file:
     json.dump(found, file)
 os.rename(f"rank{rank}.part", f"rank{rank}.json")
-while mode == "wait" and not (rank == 2 and os.path.exists("fail")):
+while mode in ("wait", "save") and not (rank == 2 and os.path.exists("fail")):
     time.sleep(0.1)
 sys.exit(7 * (mode == "wait"))
 """
@@ -45,9 +51,17 @@ one_or_two_hosts = pytest.mark.parametrize("remote", [False, pytest.param(True, 
 
 
 @contextlib.contextmanager
-def launched(folder, mode, remote, hostfile="first slots=2\nsecond slots=2", flags=("--exclude=second:0",)):
+def launched(
+    folder,
+    mode,
+    remote,
+    hostfile="first slots=2\nsecond slots=2",
+    flags=("--exclude=second:0",),
+    more=(),
+    script=SCRIPT,
+):
     """Three ranks."""
-    (folder / "my job.py").write_text(SCRIPT)
+    (folder / "my job.py").write_text(script)
     variables = f"MODE={mode}\nPLACES=/x:$PATH\nTEXT=a 'b'; c\nGLOO_SOCKET_IFNAME={INTERFACE if remote else 'lo'}"
     (folder / ".deepspeed_env").write_text(variables)
     environment = environment_for("cpu") | {"HOME": str(folder), "NCCL_TEXT": "$PATH"} | FORWARDED
@@ -58,7 +72,7 @@ def launched(folder, mode, remote, hostfile="first slots=2\nsecond slots=2", fla
             (folder / "hosts").write_text(hostfile)
             (folder / "ssh").write_text(SSH.format(*(shlex.join(hosts.inside(host)) for host in (0, 1))))
             (folder / "ssh").chmod(0o755)
-        flags = ["--hostfile", "hosts", *flags] if remote else ["--num_gpus", "3"]
+        flags = [*more, *(["--hostfile", "hosts", *flags] if remote else ["--num_gpus", "3"])]
         command = [sys.executable, "-m", "zcompile.cli", "launch", *flags, "my job.py", *ARGUMENTS]
         job = stack.enter_context(subprocess.Popen(command, cwd=folder, env=environment, start_new_session=True))
         stack.callback(job.terminate)
@@ -97,6 +111,58 @@ def test_the_job_ends_with_the_right_status_and_leaves_no_process(remote, ending
         (tmp_path / "fail").touch() if ending == "failure" else os.killpg(job.pid, signal.SIGINT)
         assert job.wait(SECONDS) == (7 if ending == "failure" else 130)
         assert not [process for process in (*ranks, *agents) if process.is_running()]
+
+
+@pytest.mark.sampled(4)
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1], ids=lambda number: number.name)
+@one_or_two_hosts
+def test_a_stop_signal_reaches_every_rank_which_gets_time_to_save_and_is_not_restarted(remote, number, tmp_path):
+    with launched(tmp_path, "save", remote, more=["--shutdown_timeout=5", "--max_restarts=1"]) as job:
+        ranks = [psutil.Process(found["pid"]) for found in reports(tmp_path)]
+        job.send_signal(number)
+        assert job.wait(SECONDS) == 128 + number
+        assert not any(map(_is_alive, ranks))
+    assert sorted(path.name for path in tmp_path.glob("saved*")) == [f"saved{rank}-{number.name}" for rank in range(3)]
+    assert [found["pid"] for found in reports(tmp_path)] == [rank.pid for rank in ranks]
+
+
+# It runs the example, whose second rank dies in its third step. If the file `loses-host` exists, so does its agent.
+DYING = f"""
+import os, psutil, runpy, signal, sys, torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+def die(optimizer, args, kwargs):
+    if int(optimizer.state[optimizer.param_groups[0]["params"][0]]["step"]) == 3 and not os.path.exists("died"):
+        if os.environ["RANK"] == "1":
+            open("died", "w").close()
+            if os.path.exists("loses-host"):
+                psutil.Process().parent().kill()
+            os.kill(os.getpid(), signal.SIGKILL)
+register_optimizer_step_post_hook(die)
+sys.argv[1:] = ["--steps=5", "--save=run", "--save-every=2", "--length=8", "--batch=1"]
+torch.compiler.set_stance("force_eager")
+open(f"started-{{os.getpid()}}-of-{{os.environ['WORLD_SIZE']}}", "w").close()
+runpy.run_path({str(TESTS.parent / "examples/train.py")!r}, run_name="__main__")
+"""
+
+
+@pytest.mark.rotated(3)
+@pytest.mark.parametrize(
+    "lost",
+    [
+        "a rank",
+        *(pytest.param(lost, marks=[needs_hosts, pytest.mark.exhaustive]) for lost in ("a remote rank", "a host")),
+    ],
+)
+def test_the_example_goes_on_by_itself_after_a_loss(lost, tmp_path):
+    if lost == "a host":
+        (tmp_path / "loses-host").touch()
+    more = ["--max_restarts=1", *["--min_nodes=1"] * (lost == "a host")]
+    with launched(tmp_path, "", lost != "a rank", "first slots=1\nsecond slots=1", (), more, DYING) as job:
+        assert job.wait(SECONDS) == 0
+    worlds = sorted(path.name[-1] for path in tmp_path.glob("started-*"))
+    assert worlds == {"a rank": ["3"] * 6, "a remote rank": ["2"] * 4, "a host": ["1", "2", "2"]}[lost]
+    # The saves were at steps 2, 4 and 5. A job that had started afresh would have made one more.
+    assert sorted(os.listdir(tmp_path / "run")) == ["checkpoint-000002", "checkpoint-000003"]
 
 
 @pytest.mark.sampled(2)

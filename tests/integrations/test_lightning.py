@@ -144,7 +144,7 @@ def fit_and_save(folder):
     assert trainer.validate(module, loader(), "best", verbose=False)[0]["error"] == pytest.approx(
         saver.best_model_score
     )
-    with pytest.raises(CheckpointError, match="not a local path"):
+    with pytest.raises(CheckpointError, match="cannot see what rank 1 wrote"):  # Each process has its own memory.
         trainer.save_checkpoint("memory://bucket/model.ckpt")
 
 

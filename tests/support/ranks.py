@@ -135,6 +135,10 @@ class Pool:
 
     def run(self, body, **arguments):
         self.start(body, **arguments)
+        self.finish()
+
+    def finish(self):
+        """Wait for the body that was started, and fail at the first rank that does."""
         waiting, deadline = list(self._pipes), time.monotonic() + SECONDS
         try:
             while waiting:

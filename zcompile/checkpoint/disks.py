@@ -1,7 +1,7 @@
 """This module completes a save when each host has a separate disk.
 
 A *disk* is a set of ranks that see each other's files. Each disk gets the files of its ranks, the complete index, and a
-copy of the *common* file, which holds the entries that all ranks read. The same ranks can therefore resume from their
+copy of the *common* files, which hold the entries that all ranks read. The same ranks can therefore resume from their
 own disks, and copying the folders of all disks into one folder gives an ordinary checkpoint.
 """
 
@@ -13,10 +13,10 @@ from typing import Any
 
 import torch.distributed as dist
 
-from zcompile.checkpoint import folder as folders
 from zcompile.checkpoint.group import CheckpointGroup
 from zcompile.compat.storage import LocalPart
 from zcompile.errors import CheckpointError
+from zcompile.stores import places
 
 COMMON = "__common_"
 
@@ -59,7 +59,7 @@ def spread(group: CheckpointGroup, unfinished: Path, facts: dict[str, Any]) -> t
     def write() -> None:
         for files in [common[0][0], *everyones] if leads else ():
             for name in [name for name in files if not (unfinished / name).exists()]:
-                folders.write(unfinished / name, files[name])
+                places.write(unfinished / name, files[name])
 
     group.each(write)
     return leads, common[0][1]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Container, Iterable, Iterator, Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +17,7 @@ from zcompile.checkpoint.safetensors import Spec
 from zcompile.errors import CheckpointError
 from zcompile.files import stays_inside
 from zcompile.interrupts import uninterrupted
+from zcompile.stores.places import Place
 from zcompile.tensor import packed
 from zcompile.tensor.extension import extension_of, inner_of
 from zcompile.tensor.read import read_alone
@@ -103,9 +103,9 @@ def _on_host(tensor: Tensor) -> Tensor:
 
 @uninterrupted
 def export_model(
-    group: CheckpointGroup, model: nn.Module, folder: Path, dtype: torch.dtype | None, trainable_only: bool,
+    group: CheckpointGroup, model: nn.Module, folder: Place, dtype: torch.dtype | None, trainable_only: bool,
     uncast: Container[str] = (),
-) -> Path:  # fmt: skip
+) -> Place:  # fmt: skip
     """Export `model`.
 
     The first rank of `group` writes. Without tensor parallelism, the group may be this rank alone.
@@ -126,9 +126,9 @@ def export_model(
 
 
 def export_checkpoint(
-    source: Path, folder: Path, dtype: torch.dtype | None, trainable_only: bool, file_bytes: int | None = None,
+    source: Place, folder: Place, dtype: torch.dtype | None, trainable_only: bool, file_bytes: int | None = None,
     as_adapters: bool = True,
-) -> Path:  # fmt: skip
+) -> Place:  # fmt: skip
     """Export a checkpoint in this one process, and return the checkpoint's path.
 
     Without `as_adapters`, a PEFT model is written with its base weights.
@@ -146,9 +146,9 @@ def export_checkpoint(
 
 
 def _write_export(
-    group: CheckpointGroup, folder: Path, source: _Source, dtype: torch.dtype | None, trainable_only: bool,
+    group: CheckpointGroup, folder: Place, source: _Source, dtype: torch.dtype | None, trainable_only: bool,
     helps: bool = False, file_bytes: int | None = None, uncast: Container[str] = (),
-) -> Path:  # fmt: skip
+) -> Place:  # fmt: skip
     """Write the export's files on the first rank.
 
     `helps` is set on a rank that holds other parts of the first rank's tensor-parallel weights. Reading such a weight

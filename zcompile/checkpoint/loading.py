@@ -6,7 +6,6 @@ import contextlib
 import functools
 import os
 from collections.abc import Callable, Iterable
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -14,14 +13,16 @@ from torch import Tensor, nn
 
 from zcompile import compat, compiler
 from zcompile.checkpoint import names, optimizers, randomness
+from zcompile.checkpoint.background import join
 from zcompile.checkpoint.group import checkpoint_runtime, runtime_of_model
 from zcompile.checkpoint.index import Checkpoint
 from zcompile.checkpoint.opening import open_any
 from zcompile.checkpoint.optimizers import Optimizers
-from zcompile.checkpoint.saving import join
 from zcompile.errors import CheckpointError, some
 from zcompile.interrupts import uninterrupted
 from zcompile.sharding.contexts import sharded_weights
+from zcompile.stores import places
+from zcompile.stores.places import Place
 from zcompile.tensor import packed
 from zcompile.tensor.dcp import note_loaded
 from zcompile.tensor.subclass import has_local_shard, is_wrapper_weight, shard_of, weight_of
@@ -34,7 +35,8 @@ def load_checkpoint(folder: str | os.PathLike[str], model: nn.Module, optimizer:
     The number of ranks may differ from the number that saved the checkpoint.
 
     Args:
-        folder: One checkpoint, or a folder of them, of which the newest intact one is taken. It may be DeepSpeed's.
+        folder: One checkpoint, or a folder of them, of which the newest intact one is taken. It may be DeepSpeed's,
+            and it may be an fsspec URL.
         model: A sharded model, or in a single process a plain one.
         optimizer: One optimizer or a list, as it was saved. Without it, only the model is loaded.
 
@@ -46,13 +48,13 @@ def load_checkpoint(folder: str | os.PathLike[str], model: nn.Module, optimizer:
         CheckpointError: On all ranks, if the checkpoint is damaged or does not suit the model. Nothing is changed then.
         RankMismatchError: Other ranks are doing something else.
     """
-    return load(Path(folder), model, optimizer)
+    return load(places.locate(folder), model, optimizer)
 
 
 class _Opened:
     """An `_Opened` is this rank's view of a checkpoint that all ranks have checked."""
 
-    def __init__(self, folder: Path, model: nn.Module) -> None:
+    def __init__(self, folder: Place, model: nn.Module) -> None:
         self._model = model
         self.runtime = runtime = runtime_of_model(model)
         self.group = group = join(checkpoint_runtime(model), "loading a checkpoint")
@@ -115,7 +117,7 @@ class Loaded(NamedTuple):
 
 @compiler.disable
 @uninterrupted
-def read_state_dicts(folder: Path, model: nn.Module, with_optimizers: bool) -> Loaded:
+def read_state_dicts(folder: Place, model: nn.Module, with_optimizers: bool) -> Loaded:
     """Read a checkpoint into state dicts, for a framework whose hooks may edit them before it loads them.
 
     A weight that `model` also has is read into a new sharded tensor, and any other is read unsharded. Only quantized
@@ -172,7 +174,7 @@ def read_state_dicts(folder: Path, model: nn.Module, with_optimizers: bool) -> L
 @compiler.disable
 @uninterrupted
 def load(
-    folder: Path, model: nn.Module, optimizer: Optimizers, strict: bool = True, skipped: tuple[str, ...] = ()
+    folder: Place, model: nn.Module, optimizer: Optimizers, strict: bool = True, skipped: tuple[str, ...] = ()
 ) -> Any:
     """Load a checkpoint. Unless `strict` is set, keys that only the model or only the checkpoint has are skipped.
 

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping
-from pathlib import Path
 
 from zcompile.checkpoint import folder
 from zcompile.checkpoint.deepspeed import converting, files
 from zcompile.checkpoint.group import CheckpointGroup
 from zcompile.checkpoint.index import Checkpoint, open_newest
 from zcompile.comm.communicator import Communicator
+from zcompile.stores.places import Place
 
 
 def open_any(
-    group: CheckpointGroup, place: Path, by_shard: Communicator | None = None, ties: Mapping[str, str] | None = None
+    group: CheckpointGroup, place: Place, by_shard: Communicator | None = None, ties: Mapping[str, str] | None = None
 ) -> Checkpoint:
     """Open a checkpoint of either kind. `place` may be an engine's folder, whose file `latest` names a checkpoint.
 
@@ -28,7 +27,7 @@ def open_any(
         if (tag := files.latest_tag(place)) and folder.candidates(place / tag):
             return False, tag
         found = files.find(place)
-        return (True, os.path.relpath(found, place)) if found else (False, "")
+        return (False, "") if found is None else (True, found)
 
     is_theirs, inside = group.first(find)
     if is_theirs:

@@ -10,7 +10,7 @@ import json
 import math
 import os
 import re
-import shutil
+import secrets
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -19,9 +19,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zcompile.checkpoint import folder as folders
+from zcompile import progress
 from zcompile.control.wire import raw_bytes
 from zcompile.errors import CheckpointError
+from zcompile.stores import places
+from zcompile.stores.places import Place
+from zcompile.stores.urls import Url
 
 Spec = tuple[torch.dtype, Sequence[int]]
 FILE_BYTES = 5 * 10**9
@@ -68,40 +71,76 @@ def index_of(files: Mapping[str, Mapping[str, Spec]]) -> dict[str, Any]:
 
     The dict is empty for a single file, which needs no index.
     """
-    total = sum(_nbytes(spec) for file in files.values() for spec in file.values())
+    total = sum(map(data_bytes, files.values()))
     where = {key: name for name, file in files.items() for key in file}
     return {INDEX: {"metadata": {"total_size": total}, "weight_map": where}} if len(files) > 1 else {}
 
 
 def write_folder(
-    folder: Path, files: Mapping[str, Mapping[str, Spec]], values: Iterator[Tensor], documents: Mapping[str, Any]
+    folder: Place, files: Mapping[str, Mapping[str, Spec]], values: Iterator[Tensor], documents: Mapping[str, Any]
 ) -> None:
     with replacing(folder) as staging:
         for name, specs in files.items():
-            (staging / name).parent.mkdir(parents=True, exist_ok=True)
-            write_file(staging / name, specs, values, {"format": "pt"})
+            (staging.path / name).parent.mkdir(parents=True, exist_ok=True)
+            write_file(staging.path / name, specs, values, {"format": "pt"})
+            staging.finish(staging.path / name)
         for name, document in documents.items():
-            folders.write(staging / name, json.dumps(document, indent=2).encode())
+            places.write(staging.path / name, json.dumps(document, indent=2).encode())
+
+
+class Staging:
+    """An export's files are written to the local folder `path`, and wait in `hidden` until all are complete.
+
+    For a local export the two are the same folder.
+    """
+
+    def __init__(self, path: Path, hidden: Place) -> None:
+        self.path = path
+        self._hidden = hidden
+        self.finished: set[Path] = set()  # These paths are relative to `path`.
+
+    def finish(self, file: Path) -> None:
+        """Note that `file` is complete. A store gets it at once, so that the local disk holds one file at a time."""
+        name = file.absolute().relative_to(self.path.absolute())
+        self.finished.add(name)
+        if isinstance(self._hidden, Url):
+            (self._hidden / name.parent).mkdir()
+            with progress.bar(f"Uploading {name}", file.stat().st_size) as advance:
+                (self._hidden / name).upload(file, advance)
+            file.unlink()
 
 
 @contextlib.contextmanager
-def replacing(folder: Path) -> Iterator[Path]:
-    """Yield a temporary folder to write to. If the block succeeds, its files replace an earlier export in `folder`."""
+def replacing(folder: Place) -> Iterator[Staging]:
+    """Yield a `Staging` to write to. If the block succeeds, its files replace an earlier export in `folder`."""
     folder.mkdir(parents=True, exist_ok=True)
-    for stale in folder.glob(".exporting-*"):
-        shutil.rmtree(stale)
-    with tempfile.TemporaryDirectory(prefix=".exporting-", dir=folder) as name:
-        yield (staging := Path(name))
-        new = [path.relative_to(staging) for path in staging.rglob("*") if path.is_file()]
-        for place in {path.parent for path in new if _WEIGHTS.fullmatch(path.name)}:
-            for old in sorted((folder / place).glob("*"), key=lambda path: path.suffix != ".json"):
-                whole_again = ("-of-" not in old.name and old.suffix != ".json") and place / old.name in new
+    for stale in places.inside(folder, ".exporting-*"):
+        _remove(stale)
+    hidden = folder / f".exporting-{secrets.token_hex(4)}"
+    hidden.mkdir()
+    with contextlib.ExitStack() as stack:
+        stack.callback(_remove, hidden)
+        local = (
+            hidden if isinstance(hidden, Path) else stack.enter_context(tempfile.TemporaryDirectory(prefix="zcompile-"))
+        )
+        yield (staging := Staging(Path(local), hidden))
+        for file in [path for path in staging.path.rglob("*") if path.is_file()]:
+            staging.finish(file)
+        new = staging.finished
+        for inside in {path.parent for path in new if _WEIGHTS.fullmatch(path.name)}:
+            for old in sorted(places.inside(folder / inside), key=lambda path: path.suffix != ".json"):
+                whole_again = ("-of-" not in old.name and old.suffix != ".json") and inside / old.name in new
                 if _WEIGHTS.fullmatch(old.name) and not whole_again:
                     old.unlink()
-        for path in sorted(new, key=lambda path: path.suffix != ".safetensors"):
-            (folder / path).parent.mkdir(parents=True, exist_ok=True)
-            (staging / path).replace(folder / path)
-    folders.sync(folder)
+        for path in sorted(new, key=lambda path: (path.suffix != ".safetensors", path)):
+            (folder / path.parent).mkdir(parents=True, exist_ok=True)
+            places.move(hidden / path, folder / path)
+    places.sync(folder)
+
+
+def _remove(staged: Place) -> None:
+    with places.cleaning_up(staged):
+        places.remove_tree(staged)
 
 
 def write_file(
@@ -117,19 +156,19 @@ def write_file(
         header[key] = {"dtype": _code(key, dtype), "shape": sizes, "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
-    with open(path, "wb") as file:
+    with open(path, "wb") as file, progress.bar("Exporting weights", end) as advance:
         file.write(len(text).to_bytes(8, "little") + text)
         for dtype, _ in specs.values():
             value = next(values).to_dense().to(dtype).contiguous().cpu()
             file.write(raw_bytes(value))
+            advance(value.nbytes)
             del value
         file.flush()
         os.fsync(file.fileno())
 
 
-def data_bytes(path: Path) -> int:
-    with open(path, "rb") as file:
-        return path.stat().st_size - 8 - int.from_bytes(file.read(8), "little")
+def data_bytes(specs: Mapping[str, Spec]) -> int:
+    return sum(map(_nbytes, specs.values()))
 
 
 def cast(stored: torch.dtype, asked: torch.dtype | None) -> torch.dtype:

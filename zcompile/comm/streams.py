@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import time
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
@@ -52,6 +53,14 @@ class Streams:
         """Say whether all the work before `event` has run. This never waits."""
         return True
 
+    def stamp(self) -> Any:
+        """Record an event that also notes when the device passes it."""
+        return time.perf_counter()
+
+    def seconds_between(self, first: Any, second: Any) -> float:
+        """Return the time between two stamps, which must both be done."""
+        return second - first
+
     def hold_host(self, event: Any) -> None:
         """Block the host until `event`, which also delays all work that the host queues afterwards."""
 
@@ -98,6 +107,12 @@ class CudaStreams(Streams):
 
     def is_done(self, event: Any) -> bool:
         return event.query()
+
+    def stamp(self) -> Any:
+        return torch.cuda.current_stream(self._device).record_event(torch.cuda.Event(enable_timing=True))
+
+    def seconds_between(self, first: Any, second: Any) -> float:
+        return max(first.elapsed_time(second), 0) / 1000  # Stamps on two streams may be out of order.
 
     def hold_host(self, event: Any) -> None:
         event.synchronize()

@@ -12,6 +12,7 @@ from torch import Tensor
 from zcompile import compat
 from zcompile.errors import ShardingError
 from zcompile.interrupts import uninterrupted
+from zcompile.timing import TRANSFERS, waiting
 
 _TAKEN = torch.empty(0, device="cpu")
 
@@ -39,7 +40,7 @@ class Work:
 
     @uninterrupted
     def _complete(self) -> None:
-        with self._lock, compat.tensors.plain_ops():
+        with self._lock, compat.tensors.plain_ops(), waiting(TRANSFERS):
             if self._done:
                 return
             finish = self._finish

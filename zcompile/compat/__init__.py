@@ -17,6 +17,7 @@ from zcompile.compat import (
     lowering,
     modules,
     optimizers,
+    processes,
     subclasses,
     tensors,
     wrapper,

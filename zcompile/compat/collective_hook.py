@@ -5,10 +5,12 @@ torch has no hook for this purpose.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import threading
 from collections import Counter
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -50,15 +52,25 @@ def _is_nccl(boxed_group: Any) -> bool:
     return "cuda:nccl" in configs.get(dist.ProcessGroup.unbox(boxed_group), "")
 
 
+def wait_for_c10d(result: Any) -> None:
+    """Wait for the work object among the results of a `c10d` operator. A functional collective returns none."""
+    for item in result if isinstance(result, tuple) else (result,):
+        if isinstance(item, torch.ScriptObject) and (work := dist.Work.unbox(item)) is not None:
+            work.wait()
+
+
 @functools.cache
 def _argument_names(op: Any) -> list[str]:
     return [argument.name for argument in op._schema.arguments]
 
 
 @functools.cache
-def before_each_collective(callback: Callable[[], None], after: AfterCollective) -> torch.library.Library:
+def before_each_collective(
+    callback: Callable[[], None], after: AfterCollective, timed: Callable[[], AbstractContextManager[None] | None]
+) -> torch.library.Library:
     """Call `callback` before each collective, and call `after` once a blocking NCCL collective has returned.
 
+    If `timed` returns a context, a blocking collective runs inside it, together with the wait for its result.
     `functools.cache` keeps the returned library alive, and so keeps its kernels registered.
     """
     library = torch.library.Library("c10d", "IMPL")
@@ -75,11 +87,17 @@ def before_each_collective(callback: Callable[[], None], after: AfterCollective)
             messages[dist.ProcessGroup.unbox(args[1]).group_name] += 1
         elif op.name() != "c10d::monitored_barrier_":
             collectives[dist.ProcessGroup.unbox(args[_argument_names(op).index("process_group")]).group_name] += 1
-        result = op.redispatch(keys.remove(key), *args, **kwargs)
-        if keys.has(torch._C.DispatchKey.CUDA):
-            named = dict(zip(_argument_names(op), args)) | kwargs
-            if not named.get("async_op", True) and _is_nccl(named["process_group"]):
-                after(op.name(), tree_leaves(args)[0])
+        named = dict(zip(_argument_names(op), args)) | kwargs
+        if named.get("async_op", True):
+            return op.redispatch(keys.remove(key), *args, **kwargs)
+        on_gpu = keys.has(torch._C.DispatchKey.CUDA)
+        with (timing := timed()) or contextlib.nullcontext():
+            result = op.redispatch(keys.remove(key), *args, **kwargs)
+            # NCCL has queued the collective on the caller's stream. With gloo, the caller would wait for it next.
+            if timing and not on_gpu:
+                wait_for_c10d(result)
+        if on_gpu and _is_nccl(named["process_group"]):
+            after(op.name(), tree_leaves(args)[0])
         return result
 
     for name in torch._C._dispatch_get_all_op_names():

@@ -195,13 +195,6 @@ def register_fake_backend() -> None:
     importlib.import_module("torch.testing._internal.distributed.fake_pg")
 
 
-def wait_for_c10d(result: Any) -> None:
-    """Wait for the work object among the results of a `c10d` operator. A functional collective returns none."""
-    for item in result if isinstance(result, tuple) else (result,):
-        if isinstance(item, torch.ScriptObject) and (work := dist.Work.unbox(item)) is not None:
-            work.wait()
-
-
 def wait_for_functional(tensors: Iterable[Tensor]) -> None:
     """Wait for any functional collective that is writing to `tensors`."""
     for tensor in tensors:

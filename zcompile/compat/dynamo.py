@@ -50,6 +50,11 @@ def compiler_is_busy() -> bool:
     return handler._CompilationCallbackHandler__pending_callbacks_counter > 0
 
 
+def frames_compiled() -> int:
+    """Return a count that changes whenever Dynamo compiles a frame, or compiles one again."""
+    return sum(torch._dynamo.convert_frame.FRAME_COMPILE_COUNTER.values())
+
+
 @never_traced
 def inside_dynamo() -> bool:
     """Say whether this thread is running the compiler itself. If Dynamo traced this, the graph would always say yes."""

@@ -7,13 +7,15 @@ from __future__ import annotations
 
 import io
 import pickle
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+from zcompile.progress import Advance, unshown
 
 
 class LocalPart(NamedTuple):
@@ -60,7 +62,9 @@ def write_items(key: str, value: LocalPart | bytes) -> list[Any]:
     return items
 
 
-def write_file(folder: Path, prefix: str, entries: Mapping[str, LocalPart | bytes]) -> dict[str, Stored]:
+def write_file(
+    folder: Path, prefix: str, entries: Mapping[str, LocalPart | bytes], advance: Advance = unshown
+) -> dict[str, Stored]:
     """Write `entries` to one file, flush it to disk, and return where each entry is stored."""
     from torch.distributed.checkpoint import FileSystemWriter, SavePlan
     from torch.distributed.checkpoint.filesystem import _StoragePrefix
@@ -69,7 +73,9 @@ def write_file(folder: Path, prefix: str, entries: Mapping[str, LocalPart | byte
         value = entries[item.index.fqn]
         if isinstance(value, bytes):
             return io.BytesIO(value)
-        return value.blocks[tuple(item.index.offset)].detach().contiguous()
+        block = value.blocks[tuple(item.index.offset)]
+        advance(block.nbytes)
+        return block.detach().contiguous()
 
     items = [item for key, value in entries.items() for item in write_items(key, value)]
     planner: Any = SimpleNamespace(resolve_data=resolve_data)
@@ -94,9 +100,15 @@ def pickled_metadata(index: Mapping[str, Stored]) -> bytes:
 
 
 def read_entries(
-    folder: Path, index: Mapping[str, Stored], targets: Mapping[str, LocalPart | None]
+    folder_with: Callable[[set[str]], Path],
+    index: Mapping[str, Stored],
+    targets: Mapping[str, LocalPart | None],
+    advance: Advance = unshown,
 ) -> dict[str, bytes]:
-    """Fill each target, one stored chunk at a time, and return the entries of bytes whose target is None."""
+    """Fill each target, one stored chunk at a time, and return the entries of bytes whose target is None.
+
+    `folder_with` takes the names of the files that are needed, and returns a local folder that has them.
+    """
     from torch.distributed.checkpoint import FileSystemReader, LoadPlan
     from torch.distributed.checkpoint.planner_helpers import _create_read_items, create_read_items_for_chunk_list
 
@@ -121,10 +133,10 @@ def read_entries(
     blobs: dict[str, bytes] = {}
     planner: Any = SimpleNamespace(
         resolve_tensor=resolve_tensor,
-        commit_tensor=lambda item, tensor: None,
+        commit_tensor=lambda item, tensor: advance(tensor.nbytes),
         load_bytes=lambda item, stream: blobs.update({item.dest_index.fqn: stream.getvalue()}),
     )
-    reader = FileSystemReader(folder)
+    reader = FileSystemReader(folder_with({metadata.storage_data[item.storage_index].relative_path for item in items}))
     reader.set_up_storage_reader(metadata, False)
     reader.read_data(LoadPlan(items), planner).wait()
     return blobs

@@ -23,6 +23,8 @@ from zcompile.control.write_phase import WritePhases
 from zcompile.errors import RankMismatchError
 from zcompile.interrupts import uninterrupted
 from zcompile.profiling import logged
+from zcompile.stopping import signals
+from zcompile.timing import RANKS, timer, waiting
 
 # A rank waits for silent peers about as long as going on alone would cost it, and at least this many seconds.
 MIN_PATIENCE = 1.0
@@ -63,7 +65,7 @@ class Agreement:
         self._kernel_loads = KernelLoads(comm.streams)
         self._shared_work: set[str] = set()  # These operations, outside training, last ran in lockstep.
         if len(client.names) > 1:
-            compat.collective_hook.before_each_collective(leave_any_pass, _after_user_collective)
+            compat.collective_hook.before_each_collective(leave_any_pass, _after_user_collective, _time_user_collective)
             if comm.device.type == "cuda":
                 warn_of_one_queue()
             interrupts.watch(self)
@@ -144,6 +146,8 @@ class Agreement:
         if interrupts.was_recent() or self.needs_reconciling:
             what += interrupts.REMARK * interrupts.was_recent()
             votes |= Votes.of(any={"interrupted": interrupts.was_recent(), "reconcile": self.needs_reconciling})
+        if signals.known:
+            votes |= Votes.of(union={"signals": signals.known.copy()})
         verdict = self._wait_at(digest((key, sorted(self.cleared)) if same_cleared else key), what, need, votes)
         if verdict.error == "order":
             raise RankMismatchError(
@@ -160,6 +164,9 @@ class Agreement:
             )
         if verdict.lockstep and same_cleared:
             self.cleared.clear()
+        if verdict.votes.any("signals"):
+            signals.heard.update(verdict.votes.union("signals"))
+            signals.known.update(signals.heard)
         if verdict.votes.any("reconcile"):
             self.needs_reconciling = False
             self.reconcile()
@@ -192,7 +199,7 @@ class Agreement:
     def _propose(self, ballot: Ballot) -> Verdict:
         if self._comm.topology.size == 1:
             return self._client.propose_alone(ballot)
-        with logged("agreement"):
+        with logged("agreement"), waiting(RANKS):
             if len(self._client.names) == 1:  # On torch's fake process group, the other ranks do not exist.
                 return self._client.propose_alone(ballot)
             if self._comm.device.type == "cuda":
@@ -272,6 +279,10 @@ def leave_any_pass() -> None:
 def _after_user_collective(name: str, tensor: torch.Tensor) -> None:
     if agreement := _latest_agreement():
         agreement._kernel_loads.after_collective(name, tensor)
+
+
+def _time_user_collective() -> waiting | None:
+    return waiting(RANKS) if timer.is_timing else None
 
 
 def _latest_agreement() -> Agreement | None:

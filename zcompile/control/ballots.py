@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterable, Mapping, Sequence
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -11,6 +12,11 @@ Need = Literal["try", "ask", "must", "exit"]
 # In a report, this word takes the place of a backend's name for the counts from `compat.collective_hook`.
 HOOKED = "hooked"
 _DIGEST_VALUES = 2**64
+_MERGES: dict[str, Callable[[Any, Any], Any]] = {
+    "minimum": lambda first, second: [*map(min, first, second)],
+    "total": lambda first, second: [*map(operator.add, first, second)],
+    "highest": max,
+}
 
 
 def digest(value: object) -> str:
@@ -23,11 +29,11 @@ class Votes:
     """Votes are named values that ride on a ballot, and that relays merge over the ranks.
 
     Build them with `Votes.of`, merge two with `|`, and read the result with the method that has the name of the
-    keyword. Only this class knows the encoding: every vote except a minimum is a bitmap, merged by a bitwise or.
+    keyword. Only this class knows the encoding: every vote except a list is a bitmap, merged by a bitwise or.
     """
 
     _bitmaps: Mapping[str, int]
-    _minimums: Mapping[str, Sequence[int]]
+    _lists: Mapping[str, Sequence[Any]]  # A key is a word of `_MERGES`, a space, and the vote's name.
 
     @classmethod
     def of(
@@ -35,16 +41,19 @@ class Votes:
         any: Mapping[str, bool] = {},
         union: Mapping[str, Iterable[int]] = {},
         same: Mapping[str, object] = {},
-        minimum: Mapping[str, Sequence[int]] = {},
+        **lists: Mapping[str, Sequence[float]],
     ) -> Votes:
-        """Build one rank's votes, from flags, sets of ids, values to compare, and lists of numbers."""
+        """Build one rank's votes, from flags, sets of ids and values to compare.
+
+        The keywords `minimum`, `total` and `highest` take lists of numbers.
+        """
         bitmaps = {name: 1 for name, is_set in any.items() if is_set}
         bitmaps |= {name: bitmap for name, ids in union.items() if (bitmap := _as_bitmap(ids))}
         for name, value in same.items():
             # Store the digest beside its complement. Merging two different digests then sets some bit in both halves.
             bits = int(digest(value), 16) % _DIGEST_VALUES
             bitmaps[name] = bits * _DIGEST_VALUES + ~bits % _DIGEST_VALUES
-        return cls(bitmaps, minimum)
+        return cls(bitmaps, {f"{how} {name}": values for how, votes in lists.items() for name, values in votes.items()})
 
     def any(self, name: str) -> bool:
         """Say whether any rank set the flag `name`, or put an id into the set `name`."""
@@ -61,30 +70,40 @@ class Votes:
 
     def minimum(self, name: str) -> Sequence[int]:
         """Return the lowest number that any rank gave at each position, as far as the shortest list goes."""
-        return self._minimums[name]
+        return self._lists[f"minimum {name}"]
+
+    def total(self, name: str) -> Sequence[float]:
+        """Return the sum at each position, over the ranks that voted on `name`. It is empty if none did."""
+        return self._lists.get(f"total {name}", ())
+
+    def highest(self, name: str) -> Sequence[float]:
+        """Return the one rank's list that sorts last."""
+        return self._lists[f"highest {name}"]
 
     def covers(self, other: Votes) -> bool:
-        """Say whether merging `other` would change none of these votes. Votes with minimums are never replayed."""
+        """Say whether merging `other` would change none of these votes. Votes with lists are never replayed."""
         return not any([bitmap & ~self._bitmaps.get(name, 0) for name, bitmap in other._bitmaps.items()])
 
     def without(self, name: str) -> Votes:
-        return Votes({key: bitmap for key, bitmap in self._bitmaps.items() if key != name}, self._minimums)
+        return Votes({key: bitmap for key, bitmap in self._bitmaps.items() if key != name}, self._lists)
 
     def __or__(self, other: Votes) -> Votes:
         bitmaps = {name: bitmap | self._bitmaps.get(name, 0) for name, bitmap in other._bitmaps.items()}
-        minimums = {name: [*map(min, ours, self._minimums.get(name, ours))] for name, ours in other._minimums.items()}
-        return Votes({**self._bitmaps, **bitmaps}, {**self._minimums, **minimums})
+        lists = {**self._lists, **other._lists}
+        for key in self._lists.keys() & other._lists.keys():
+            lists[key] = _MERGES[key.partition(" ")[0]](self._lists[key], other._lists[key])
+        return Votes({**self._bitmaps, **bitmaps}, lists)
 
     def __hash__(self) -> int:
         return hash(frozenset(self._bitmaps.items()))
 
     def encode(self) -> list[Any]:
         """Return the votes as JSON values. A bitmap can have more digits than Python will write in decimal."""
-        return [{name: hex(bitmap) for name, bitmap in sorted(self._bitmaps.items())}, dict(self._minimums)]
+        return [{name: hex(bitmap) for name, bitmap in sorted(self._bitmaps.items())}, dict(self._lists)]
 
     @classmethod
-    def decode(cls, bitmaps: Mapping[str, str], minimums: Mapping[str, Sequence[int]]) -> Votes:
-        return cls({name: int(text, 16) for name, text in bitmaps.items()}, minimums)
+    def decode(cls, bitmaps: Mapping[str, str], lists: Mapping[str, Sequence[Any]]) -> Votes:
+        return cls({name: int(text, 16) for name, text in bitmaps.items()}, lists)
 
 
 def _as_bitmap(ids: Iterable[int]) -> int:

@@ -20,6 +20,7 @@ from zcompile.control.client import ControlClient
 from zcompile.control.shard_server import ShardServer
 from zcompile.control.wire import Message
 from zcompile.profiling import logged
+from zcompile.timing import TRANSFERS, waiting
 
 _WORKERS = 8
 
@@ -87,7 +88,7 @@ class PeerTransfers:
             self._server.add_pushed(sync_id, zip(ids, [row.clone() for row in _shards(parts, flats, self._rank)]))
 
         def finish() -> None:
-            with logged("push", count=0):
+            with logged("push", count=0), waiting(TRANSFERS):
                 taken()
 
         self.pushes.append(finish)

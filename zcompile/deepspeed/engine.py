@@ -33,9 +33,12 @@ from zcompile.deepspeed.utils import fragments
 from zcompile.errors import ConfigError
 from zcompile.logs import announce, log
 from zcompile.profiling import comm_log, describe_totals
+from zcompile.reporting import report
 from zcompile.runtime.context import runtime_of
+from zcompile.runtime.step_times import RECENT_STEPS
 from zcompile.sharding.contexts import accumulating, sharded_weights
 from zcompile.sharding.offloaded import on_host
+from zcompile.stores import places
 
 _COUNTERS = ("global_steps", "global_samples", "micro_steps", "skipped_steps")
 _Folder = str | os.PathLike[str]
@@ -200,6 +203,9 @@ class Engine(nn.Module):
         due = bool(every) and self.global_steps % every == 0
         if due and not self.global_rank:
             print(f"step={self.global_steps}, skipped={self.skipped_steps}, lr={self.get_lr()}", flush=True)
+        breakdown_is_due = self.global_steps % (every or RECENT_STEPS) == 0
+        if self._settings.get("wall_clock_breakdown") and breakdown_is_due and not self.global_rank:
+            report(self.module)
         if logger.get("enabled") and (due or logger.get("verbose") or not every) and not self.global_rank:
             asked = [name.replace("_", "") for name in logger.get("prof_ops", ())]
             for kind, totals in comm_log.summary().items():
@@ -355,8 +361,9 @@ class Engine(nn.Module):
         if exclude_frozen_parameters:
             log.warning("A checkpoint always holds frozen weights too, whatever exclude_frozen_parameters says.")
         tag = f"global_step{self.global_steps}" if tag is None else str(tag)
+        folder = places.locate(save_dir)
         if save_latest and not files.stays_inside(tag):
-            raise ValueError(f"The tag {tag} leads outside {save_dir}. Pass its parent as the folder.")
+            raise ValueError(f"The tag {tag} leads outside {folder}. Pass its parent as the folder.")
         counters = {name: getattr(self, name) for name in _COUNTERS}
         counters["micro_steps"] -= self.micro_steps % self._accumulation
         state = {
@@ -366,15 +373,15 @@ class Engine(nn.Module):
             "client": client_state or {},
         }
         node_local = self._settings.get("checkpoint.use_node_local_storage", False)
-        save(Path(save_dir, tag), self.module, self.optimizer, state, keep=1, node_local=node_local)
+        save(folder / tag, self.module, self.optimizer, state, keep=1, node_local=node_local)
 
         def point() -> None:
-            with files.replacing(Path(save_dir, "latest")) as unfinished:
+            with places.replacing(folder / "latest") as unfinished:
                 unfinished.write_text(tag, encoding="utf-8")
 
         if save_latest:
             group = CheckpointGroup(checkpoint_runtime(self.module), "saving a checkpoint")
-            (group.each if node_local else group.first)(point)
+            (group.each if node_local and isinstance(folder, Path) else group.first)(point)
         return True
 
     def load_checkpoint(
@@ -386,23 +393,24 @@ class Engine(nn.Module):
 
         Return its path and `client_state`. Return `(None, None)` if no tag is given and `load_dir` names no latest tag.
         """
+        folder = places.locate(load_dir)
         if tag is None:
-            tag = latest_tag(Path(load_dir), self._settings.get("checkpoint.load_universal", False))
+            tag = latest_tag(folder, self._settings.get("checkpoint.load_universal", False))
         if tag is None:
-            log.warning("There is no %s, so nothing was loaded. Pass a tag to name one.", Path(load_dir, "latest"))
+            log.warning("There is no %s, so nothing was loaded. Pass a tag to name one.", folder / "latest")
             return None, None
-        place = Path(load_dir, str(tag))
+        place = folder / str(tag)
         optimizer = self.optimizer if load_optimizer_states and not load_module_only else None
         state = load(place, self.module, optimizer, load_module_strict)
         if not (isinstance(state, dict) and state.keys() >= {"counters", "scale", "scheduler", "client"}):
-            return str(place), state  # `zcompile.save_checkpoint` wrote this checkpoint.
+            return str(places.for_user(place)), state  # `zcompile.save_checkpoint` wrote this checkpoint.
         if not load_module_only:
             vars(self).update(state["counters"])
             if self._scale.window:
                 vars(self._scale).update(state["scale"])
             if load_lr_scheduler_states and self.lr_scheduler is not None and state["scheduler"] is not None:
                 self.lr_scheduler.load_state_dict(state["scheduler"])
-        return str(place), state["counters"] | state["client"]
+        return str(places.for_user(place)), state["counters"] | state["client"]
 
     def save_16bit_model(
         self, save_dir: _Folder, save_filename: str | None = None, exclude_frozen_parameters: bool = False
@@ -411,27 +419,29 @@ class Engine(nn.Module):
 
         The format is safetensors by default. If `save_filename` names another kind of file, `torch.save` writes it.
         """
+        folder = places.locate(save_dir)
         if save_filename and save_filename != SINGLE:
-            self._save_named(Path(save_dir, save_filename), exclude_frozen_parameters)
+            self._save_named(folder, save_filename, exclude_frozen_parameters)
             return True
         group = CheckpointGroup(checkpoint_runtime(self.module), "exporting a model")
         dtype = self._precision
-        export_model(group, self.module, Path(save_dir), dtype, exclude_frozen_parameters, uncast_keys(self.module))
+        export_model(group, self.module, folder, dtype, exclude_frozen_parameters, uncast_keys(self.module))
         return True
 
-    def _save_named(self, path: Path, trainable_only: bool) -> None:
+    def _save_named(self, folder: places.Place, name: str, trainable_only: bool) -> None:
+        path = folder / name
         if path.suffix == ".safetensors":
             raise ConfigError(f"Safetensors are written as {SINGLE}, not as {path.name}. Leave save_filename out.")
         if checkpoint_runtime(self.module) is not self._runtime:
             raise ConfigError("A model split by tensor parallelism is saved as safetensors. Leave save_filename out.")
 
         def write() -> None:
-            path.parent.mkdir(parents=True, exist_ok=True)
+            (folder / Path(name).parent).mkdir(parents=True, exist_ok=True)
             left_out = self._frozen() if trainable_only else set()
             state = unsharded_state(self.module, self._precision, left_out)
             if conversion := conversion_of_model(self.module):
                 state = conversion(state)
-            with files.replacing(path) as unfinished:
+            with places.replacing(path) as unfinished:
                 torch.save(state, unfinished)
 
         CheckpointGroup(self._runtime, "saving the model").first(write)

@@ -207,9 +207,8 @@ KEYS: dict[str, Any] = {
     ),
     "pipeline": ignored("it acts only through DeepSpeed's API of that name"),
     "activation_checkpointing": ignored("it only configures calls of deepspeed.checkpointing.checkpoint"),
-    **_each(
-        "wall_clock_breakdown memory_breakdown dump_state flops_profiler tensorboard wandb comet csv_monitor", _REPORT
-    ),
+    "wall_clock_breakdown": honoured(flag),
+    **_each("memory_breakdown dump_state flops_profiler tensorboard wandb comet csv_monitor", _REPORT),
     "gradient_allreduce_op": refused("gradients are always averaged", lambda op: op != "mean", choice("mean", "sum")),
     "managed_gradient_accumulation": refused("use set_gradient_accumulation_boundary", lambda on: not on, flag),
     "sequence_parallel_size": honoured(whole()),

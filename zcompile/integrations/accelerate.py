@@ -25,15 +25,16 @@ from zcompile.deepspeed.initializing import init_distributed
 from zcompile.errors import ShardingError
 from zcompile.integrations.hf.groups import GroupAccelerator, replaced
 from zcompile.integrations.hf.recipe import Recipe, is_config
+from zcompile.integrations.hf.saving import SUBFOLDER
 from zcompile.sharding.contexts import no_sync, sharded_weights
 from zcompile.sharding.module_state import model_of
 from zcompile.sharding.shard import shard
+from zcompile.stores import places
 from zcompile.tensor.packed import is_packed
 from zcompile.transforms import param_dtype
 
 __all__ = ["Accelerator"]
 
-SUBFOLDER = "zcompile"  # Our part of a library's checkpoint goes into this subfolder.
 _PLAIN = (DistributedType.NO, DistributedType.MULTI_CPU, DistributedType.MULTI_GPU)
 
 
@@ -145,6 +146,9 @@ class Accelerator(GroupAccelerator):
 
         Hooks that were registered with Accelerate still receive the models.
         """
+        places.require_local(
+            next(iter(args), kwargs.get("output_dir")) or self.project_dir or "", "Accelerate's folder"
+        )
         state = self._sharded_state()
         if state is None:
             return super().save_state(*args, **kwargs)

@@ -4,53 +4,38 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import io
-import os
-import secrets
-import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 import torch
 import transformers
 from torch import nn
-from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME
+from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
-from zcompile import compat, files
+from zcompile import compat
 from zcompile.checkpoint import names
+from zcompile.checkpoint.group import CheckpointGroup, runtime_of_model
 from zcompile.checkpoint.library_keys import has_adapters
 from zcompile.checkpoint.loading import load_checkpoint
 from zcompile.checkpoint.saving import save
 from zcompile.checkpoint.streaming import stream_weights
-from zcompile.errors import CheckpointError
-from zcompile.integrations.accelerate import SUBFOLDER, Accelerator, unwrapped
-from zcompile.integrations.hf import saving
+from zcompile.integrations.accelerate import Accelerator, unwrapped
+from zcompile.integrations.hf import checkpoint_folders, saving
 from zcompile.integrations.hf.arguments import ConfigRecipe
+from zcompile.integrations.hf.background import BackgroundSave
+from zcompile.integrations.hf.groups import replaced
 from zcompile.integrations.hf.recipe import Given, Recipe, is_config
-from zcompile.logs import log
+from zcompile.integrations.hf.saving import SUBFOLDER
+from zcompile.integrations.hf.stopping import StopTogether
 from zcompile.sharding.contexts import gathered
+from zcompile.stopping import signals
+from zcompile.stores import places
 from zcompile.transforms import tiled_loss, wrap
 
 __all__ = ["Seq2SeqTrainer", "Trainer", "TrainerMixin"]
 
 _Base: Any = transformers.Trainer if TYPE_CHECKING else object
-_MAX_STATE_BYTES = 4096 * files.MIB
-_ONLY_WITH_ZCOMPILE = (
-    f"zcompile wrote this checkpoint, and keeps the optimizer state in the folder {SUBFOLDER}. Resume it with "
-    "zcompile.integrations.transformers.Trainer or TrainerMixin, or start a new run from its weights."
-)
-
-
-class _StopsTheStockTrainer:
-    """This is pickled as the optimizer file. Without that file, the stock Trainer would resume with a new optimizer.
-
-    Unpickling it calls `torch.device` with our message, which `torch.load` allows even with `weights_only`. The call
-    fails with an error that quotes the message, so the stock Trainer stops and the user sees why.
-    """
-
-    def __reduce__(self) -> Any:
-        return torch.device, (_ONLY_WITH_ZCOMPILE,)
 
 
 class TrainerMixin(_Base):
@@ -60,6 +45,7 @@ class TrainerMixin(_Base):
 
     Args:
         zcompile: The options of `zcompile.shard`, or a DeepSpeed config whose "auto" values come from `args`.
+        background_saves: Go on training while a checkpoint is written.
         *args, **kwargs: The arguments of the underlying trainer.
 
     Raises:
@@ -67,13 +53,20 @@ class TrainerMixin(_Base):
         ShardingError: The model cannot be sharded.
     """
 
-    def __init__(self, *args: Any, zcompile: Given = None, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, zcompile: Given = None, background_saves: bool = False, **kwargs: Any) -> None:
+        self._background_saves = background_saves
+        self._starting_save: BackgroundSave | None = None  # Trainer's own saving code is running for this save.
+        self._running_save: BackgroundSave | None = None
+        self._saved_step = -1
+        self._stop = StopTogether()
         self._zcompile = zcompile
         self._zcompile_recipe = None if is_config(zcompile) else Recipe(cast(Mapping[str, Any], zcompile or {}))
         own = dict(zip(("optimizer", "scheduler"), kwargs.get("optimizers", ())))
         own["optimizer"] = own.get("optimizer") or kwargs.get("optimizer_cls_and_kwargs")
         self._zcompile_replaced = tuple(section for section, given in own.items() if given is not None)
         super().__init__(*args, **kwargs)
+        if self.args.enable_jit_checkpoint:
+            self._stop.replace_stock_callback(self)
         if hasattr(self, "_forward_redirection"):
             self._forward_redirection = _call_directly
         if generation := getattr(self, "vllm_generation", None):
@@ -89,6 +82,7 @@ class TrainerMixin(_Base):
 
     def create_accelerator_and_postprocess(self) -> None:
         """Swap in our accelerator and shard the model, before Trainer moves the unsharded model to the device."""
+        places.require_local(self.args.output_dir, "output_dir")
         if self.args.n_gpu > 1:
             raise ValueError(f"One process sees {self.args.n_gpu} GPUs. Launch with torchrun, one rank for each.")
         super().create_accelerator_and_postprocess()
@@ -153,8 +147,9 @@ class TrainerMixin(_Base):
         """Write the model on the rank that saves. As under DDP, the other ranks need not call this."""
         if not self.args.should_save:
             return
+        places.require_local(output_dir or "", "The folder of save_model")
         names.require_filled(self.model)
-        with saving.streaming(self.model):
+        with saving.streaming(self.model, later=self._starting_save.weights if self._starting_save else None):
             super()._save(output_dir, state_dict)
 
     def _save_checkpoint(self, model: nn.Module, trial: Any, *args: Any, **kwargs: Any) -> None:
@@ -163,17 +158,63 @@ class TrainerMixin(_Base):
         Another run may have left a checkpoint of the same name. Its files must not mix with the new files, and must not
         be lost if this save fails.
         """
-        folder = Path(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}")
-        with _set_aside(folder) if self.args.should_save else contextlib.nullcontext():
+        self._wait_for_save()
+        self._saved_step = self.state.global_step
+        folder = Path(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}").absolute()
+        background = BackgroundSave(folder, self._checkpointed()) if self._can_save_in_background(folder) else None
+        with contextlib.ExitStack() as stack:
+            if self.args.should_save:
+                stack.enter_context(checkpoint_folders.writing(folder))
+            if background:
+                stack.enter_context(background.postponing(self))
+                stack.enter_context(replaced(self, _starting_save=background))
             self.accelerator.wait_for_everyone()
             super()._save_checkpoint(model, trial, *args, **kwargs)
+        if background:
+            background.start(None if self.args.save_only_model else unwrapped(self.optimizer))
+            self._running_save = background
+        elif self.args.should_save:
+            checkpoint_folders.mark_complete(folder)
+
+    def _can_save_in_background(self, folder: Path) -> bool:
+        """Say whether to. A disk on each host needs collectives, and a finished folder must not stay set aside."""
+        if not self._background_saves or self.args.save_on_each_node:
+            return False
+        return not self._checkpoint_group("saving a checkpoint").first(lambda: checkpoint_folders.is_finished(folder))
+
+    def _checkpoint_group(self, what: str) -> CheckpointGroup:
+        return CheckpointGroup(runtime_of_model(self.model), what)
+
+    def _wait_for_save(self) -> None:
+        if running := self._running_save:
+            self._running_save = None
+            running.wait()
+
+    def _maybe_log_save_evaluate(
+        self, tr_loss: Any, grad_norm: Any, model: nn.Module, trial: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        super()._maybe_log_save_evaluate(tr_loss, grad_norm, model, trial, *args, **kwargs)
+        if self._running_save:
+            self._running_save.push_if_done()
+        if self._stop.is_stopping and self._saved_step != self.state.global_step:
+            self._save_checkpoint(model, trial)
+            self.control: Any = self.callback_handler.on_save(self.args, self.state, self.control)
+
+    def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
+        self._wait_for_save()
+        if self._stop.is_stopping and self.state.global_step < self.state.max_steps:
+            # Trainer would load the best model, and with a limit of one checkpoint delete the one to resume from.
+            with replaced(self.state, best_model_checkpoint=None):
+                return super()._finalize_training(*args, **kwargs)
+        return super()._finalize_training(*args, **kwargs)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        folder = Path(output_dir, SUBFOLDER)
-        optimizer = unwrapped(self.optimizer)
-        save(folder, self._checkpointed(), optimizer, None, keep=1, node_local=self.args.save_on_each_node)
+        if not self._starting_save:
+            optimizer = unwrapped(self.optimizer)
+            node_local = self.args.save_on_each_node
+            save(Path(output_dir, SUBFOLDER), self._checkpointed(), optimizer, None, keep=1, node_local=node_local)
         if self.args.should_save:
-            torch.save(_StopsTheStockTrainer(), Path(output_dir, OPTIMIZER_NAME))
+            torch.save(checkpoint_folders.StopsTheStockTrainer(), Path(output_dir, OPTIMIZER_NAME))
             torch.save(self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_NAME))
 
     def _save_rng_state(self, output_dir: str) -> None:
@@ -204,11 +245,26 @@ class TrainerMixin(_Base):
     # Loading. Trainer's own code loads adapters, and checkpoints that have no zcompile subfolder.
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        if resume_from_checkpoint is True:
-            resume_from_checkpoint = _last_finished(Path(self.args.output_dir))
-        if resume_from_checkpoint:
-            _refuse_foreign(Path(resume_from_checkpoint))
-        return super().train(resume_from_checkpoint, *args, **kwargs)
+        with signals.listening() if self.args.enable_jit_checkpoint else contextlib.nullcontext():
+            self._saved_step = -1
+            self._wait_for_save()
+            return super().train(self._checkpoint_to_resume(resume_from_checkpoint), *args, **kwargs)
+
+    def _checkpoint_to_resume(self, asked: Any) -> Any:
+        """Clear away killed saves. If `asked` is True or names such a save, return the newest finished checkpoint."""
+        folder = Path(self.args.output_dir)
+        group = self._checkpoint_group("looking for a checkpoint")
+        takes_newest = asked is True
+        if asked and not takes_newest:
+            places.require_local(asked, "resume_from_checkpoint")
+            is_here = Path(asked).absolute().parent == folder.absolute()
+            takes_newest = group.first(lambda: is_here and checkpoint_folders.is_killed_save(Path(asked)))
+        group.each(lambda: checkpoint_folders.recover(folder) if self.args.should_save else None)
+        if takes_newest and not (asked := group.first(lambda: checkpoint_folders.last_finished(folder))):
+            raise ValueError(f"There is no finished checkpoint in {folder} to resume from.")
+        if asked:
+            checkpoint_folders.refuse_foreign(Path(asked))
+        return asked
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
         if not self._holds_the_model(resume_from_checkpoint):
@@ -217,19 +273,20 @@ class TrainerMixin(_Base):
             load_checkpoint(Path(resume_from_checkpoint, SUBFOLDER), self.model)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        if checkpoint is None or not _is_ours(checkpoint):
+        if checkpoint is None or not checkpoint_folders.is_ours(checkpoint):
             return super()._load_optimizer_and_scheduler(checkpoint)
         load_checkpoint(Path(checkpoint, SUBFOLDER), self._checkpointed(), unwrapped(self.optimizer))
         self.lr_scheduler.load_state_dict(torch.load(Path(checkpoint, SCHEDULER_NAME), weights_only=True))
 
     def _load_best_model(self) -> None:
+        self._wait_for_save()
         self.accelerator.wait_for_everyone()  # The first rank may still be writing the checkpoint.
         if not self._holds_the_model(self.state.best_model_checkpoint):
             return super()._load_best_model()
         load_checkpoint(Path(self.state.best_model_checkpoint, SUBFOLDER), self.model)
 
-    def _holds_the_model(self, checkpoint: str | os.PathLike[str]) -> bool:
-        return _is_ours(checkpoint) and not has_adapters(self.model)
+    def _holds_the_model(self, checkpoint: str) -> bool:
+        return checkpoint_folders.is_ours(checkpoint) and not has_adapters(self.model)
 
 
 class Trainer(TrainerMixin, transformers.Trainer):
@@ -252,65 +309,3 @@ def _call_directly(wrapper: nn.Module, model: nn.Module, method: Callable[..., A
 def _gathered(model: nn.Module, generate: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     with gathered(model):
         return generate(*args, **kwargs)
-
-
-@contextlib.contextmanager
-def _set_aside(folder: Path) -> Iterator[None]:
-    """Clear `folder` for the save that runs inside the block.
-
-    A finished checkpoint is moved aside. It is restored if the block raises, and deleted otherwise. From an unfinished
-    checkpoint, only the optimizer file, the scheduler file and our subfolder are deleted.
-    """
-    if not (folder / TRAINER_STATE_NAME).exists():
-        for name in (OPTIMIZER_NAME, SCHEDULER_NAME):
-            (folder / name).unlink(missing_ok=True)
-        if (folder / SUBFOLDER).exists():
-            shutil.rmtree(folder / SUBFOLDER)
-        yield
-        return
-    aside = folder.rename(folder.with_name(f".replaced-{secrets.token_hex(4)}-{folder.name.partition('-')[2]}"))
-    try:
-        yield
-    except BaseException:
-        if folder.exists():
-            shutil.rmtree(folder)
-        aside.rename(folder)
-        raise
-    shutil.rmtree(aside)
-
-
-def _is_ours(checkpoint: str | os.PathLike[str]) -> bool:
-    """Say whether to resume from our subfolder.
-
-    If the stock Trainer has also saved its optimizer file in `checkpoint`, that file is newer, so the answer is False.
-    """
-    return Path(checkpoint, SUBFOLDER).is_dir() and not _has_stock_optimizer(Path(checkpoint))
-
-
-def _has_stock_optimizer(checkpoint: Path) -> bool:
-    if not (checkpoint / OPTIMIZER_NAME).exists():
-        return False
-    with open(checkpoint / OPTIMIZER_NAME, "rb") as file:
-        return _ONLY_WITH_ZCOMPILE[:30].encode() not in file.read(io.DEFAULT_BUFFER_SIZE)
-
-
-def _refuse_foreign(checkpoint: Path) -> None:
-    """Refuse a checkpoint whose optimizer state we cannot read. Trainer would silently go on with a new optimizer."""
-    had_state = (checkpoint / SCHEDULER_NAME).exists() or any(checkpoint.glob("global_step*"))
-    if had_state and not _is_ours(checkpoint) and not _has_stock_optimizer(checkpoint):
-        raise CheckpointError(
-            f"{checkpoint} has no optimizer state that zcompile can read; DeepSpeed or FSDP may have written it. "
-            "Start a new run from its weights, with from_pretrained."
-        )
-
-
-def _last_finished(folder: Path) -> str:
-    found = [path for path in folder.glob("checkpoint-*") if path.name.partition("-")[2].isdecimal()]
-    for path in sorted(found, key=lambda path: int(path.name.partition("-")[2]), reverse=True):
-        try:
-            files.read_json(path / TRAINER_STATE_NAME, _MAX_STATE_BYTES)
-        except (OSError, ValueError) as error:
-            log.warning("%s was never finished, so it is passed over: %s", path, error)
-        else:
-            return str(path)
-    raise ValueError(f"There is no finished checkpoint in {folder} to resume from.")

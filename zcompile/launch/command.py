@@ -16,6 +16,7 @@ from zcompile.launch.ssh import Ssh
 
 _HOSTFILE = Path("/job/hostfile")
 _PORT = 29500
+_SHUTDOWN_SECONDS = 600
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
 # An environment variable is forwarded to every host if its name starts with one of these prefixes. The first five
 # prefixes are DeepSpeed's.
@@ -46,6 +47,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--num_gpus", "--num_accelerators", type=_count, help="ranks on each host (default: one for each slot)")
     add("--master_addr", help="the first host's address (default: what `hostname -I` says there)")
     add("--master_port", type=_port, help=f"(default: {_PORT}, or on one host any that is free)")
+    add("--max_restarts", "--max-restarts", type=_whole, default=0, help="times to restart the ranks after one fails")
+    add("--min_nodes", "--min_elastic_nodes", type=_count, help="restart without lost hosts while this many are left")
+    about = f"seconds that ranks get to save after SIGTERM or SIGUSR1 (default: {_SHUTDOWN_SECONDS})"
+    add("--shutdown_timeout", "--shutdown-timeout", type=_whole, default=_SHUTDOWN_SECONDS, help=about)
     add("--no_ssh", action="store_true", help="start only this host's ranks; run the command on every host")
     add("--node_rank", type=int, default=-1, help="with --no_ssh, this host's place among the hosts, from 0")
     add("--force_multi", action="store_true", help="use ssh even for one host, which otherwise means this one")
@@ -88,6 +93,10 @@ def _launch(args: argparse.Namespace) -> int:
         raise ConfigError(f"--no_ssh needs a --node_rank from 0 to {len(chosen) - 1}.")
     if args.node_rank >= 0 and not args.no_ssh:
         raise ConfigError("--node_rank needs --no_ssh.")
+    if args.min_nodes and args.min_nodes > len(chosen):
+        raise ConfigError(f"--min_nodes is {args.min_nodes}, but the hosts number {len(chosen)}.")
+    if args.min_nodes and not args.max_restarts:
+        raise ConfigError("--min_nodes needs --max_restarts, since the ranks must restart to go on without a host.")
     ssh = Ssh(args.ssh_port, args.venv_script) if (len(chosen) > 1 or args.force_multi) and not args.no_ssh else None
     from_files = files.read_variables()
     first = next(iter(chosen))
@@ -97,7 +106,9 @@ def _launch(args: argparse.Namespace) -> int:
     if args.log_level in ("debug", "info") and args.node_rank <= 0:
         counts = ", ".join(f"{len(host_slots)} on {host}" for host, host_slots in chosen.items())
         print(f"zcompile launch: starting ranks, {counts}.", file=sys.stderr)
-    return ssh.run(nodes) if ssh else node.run(list(nodes.values())[max(args.node_rank, 0)])
+    if ssh:
+        return ssh.run(nodes, args.min_nodes or len(nodes))
+    return node.run(list(nodes.values())[max(args.node_rank, 0)])
 
 
 def _hosts(args: argparse.Namespace) -> dict[str, int]:
@@ -112,21 +123,40 @@ def _node(args: argparse.Namespace, chosen: dict[str, list[int]], host: str, fro
     index = list(chosen).index(host)
     host_slots = chosen[host]
     address = args.master_addr or "127.0.0.1"
-    flags = [f"--nnodes={len(chosen)}", f"--nproc-per-node={len(host_slots)}"]
-    if len(chosen) > 1 or args.master_port or args.master_addr:
-        flags += [f"--node-rank={index}", f"--master-addr={address}", f"--master-port={args.master_port or _PORT}"]
+    port = args.master_port or _PORT
+    flags = [f"--nnodes={args.min_nodes or len(chosen)}:{len(chosen)}", f"--nproc-per-node={len(host_slots)}"]
+    flags.append(f"--max-restarts={args.max_restarts}")
+    # Only torch's elastic rendezvous restarts the ranks of all hosts together. It numbers the hosts by itself.
+    is_elastic = len(chosen) > 1 and args.max_restarts > 0
+    if is_elastic:
+        endpoint = f"[{address}]:{port}" if ":" in address else f"{address}:{port}"
+        flags += ["--rdzv-backend=c10d", f"--rdzv-endpoint={endpoint}", f"--rdzv-conf=is_host={int(not index)}"]
+    elif len(chosen) > 1 or args.master_port or args.master_addr:
+        flags += [f"--node-rank={index}", f"--master-addr={address}", f"--master-port={port}"]
     else:
         flags += ["--rdzv-backend=c10d", f"--rdzv-endpoint={address}:0", f"--local-addr={address}"]
     if args.enable_each_rank_log:
         flags += [f"--log-dir={Path(args.enable_each_rank_log).absolute()}", "--redirects=3"]
     variables = {name: value for name, value in os.environ.items() if name.startswith(_FORWARDED)}
     variables["PYTHONPATH"] = os.pathsep.join(filter(None, [os.getcwd(), os.environ.get("PYTHONPATH")]))
-    variables |= {"CROSS_RANK": str(index), "CROSS_SIZE": str(len(chosen)), "LOCAL_SIZE": str(len(host_slots))}
+    variables["LOCAL_SIZE"] = str(len(host_slots))
+    if not is_elastic:
+        variables |= {"CROSS_RANK": str(index), "CROSS_SIZE": str(len(chosen))}
     if args.include or args.exclude:
         variables[_VISIBLE] = ",".join(map(str, host_slots))
     script, *arguments = args.script
     command = [script] if args.no_python else [sys.executable, "-u", *["-m"] * args.module, script]
-    return node.Node(flags, command, arguments, not args.no_local_rank, os.getcwd(), variables, from_files)
+    return node.Node(
+        flags,
+        command,
+        arguments,
+        not args.no_local_rank,
+        os.getcwd(),
+        variables,
+        from_files,
+        args.shutdown_timeout,
+        is_elastic,
+    )
 
 
 def _count(text: str) -> int | None:
@@ -134,6 +164,12 @@ def _count(text: str) -> int | None:
     if text != "-1" and not (text.isdecimal() and int(text)):
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
     return None if text == "-1" else int(text)
+
+
+def _whole(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number")
+    return int(text)
 
 
 def _port(text: str) -> int:

@@ -16,6 +16,7 @@ from zcompile.interrupts import uninterrupted
 from zcompile.optim import low_bit, unsharded
 from zcompile.runtime.context import Runtime, runtime_of
 from zcompile.runtime.state import Consistency, ShardedParam, names
+from zcompile.stopping import signals
 from zcompile.tensor import checks, packed, sources
 from zcompile.tensor.extension import extension_of, inner_of
 from zcompile.tensor.gradient import take_gradient_now
@@ -168,4 +169,14 @@ def _leave(optimizer: Optimizer) -> None:
         if runtime.write_phase and runtime.write_phase.frame is frame:
             runtime.end_phase()
         if not runtime.write_phase:
-            runtime.end_step([weight for _, weight in pairs])
+            weights = [weight for _, weight in pairs]
+            _agree_on_stopping(weights)
+            runtime.end_step(weights)
+
+
+def _agree_on_stopping(weights: list[ShardedParam]) -> None:
+    """Show the script any stop signal. Under tensor parallelism, the step's barrier joined only a part of the mesh."""
+    keepalives = (weight.model.mesh_keepalive for weight in weights)
+    if signals.is_listening() and (keepalive := next(filter(None, keepalives), None)):
+        runtime_of(keepalive).agreement.barrier("stop", "ending a step, after calling zcompile.stop_requested")
+    signals.end_step()

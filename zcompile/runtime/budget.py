@@ -34,6 +34,7 @@ from zcompile.runtime.recorder import Recorder
 from zcompile.runtime.registry import ShardRegistry
 from zcompile.runtime.state import ModelState, PrefetchDepth, Shard, ShardedParam
 from zcompile.sizes import format_bytes
+from zcompile.stopping import signals
 
 _DEVICE_SHARE = 0.9  # "auto" takes this share of the device's memory, since the allocator loses some to fragmentation.
 _SPARE_SHARE = 1 / 16  # This share of a budget may go to unsharded tensors that no plan allows for.
@@ -200,6 +201,9 @@ class Budget:
     def before_edit(self, shards: Sequence[Shard]) -> None:
         """End the step at the first edit of a weight after new gradients, which is a hand-written update."""
         if self._sync_id != self._registry.grads.sync_id and any([shard.owner and shard.weight for shard in shards]):
+            # Under tensor parallelism, other groups of ranks may not have heard of a stop signal.
+            if not any([weight.model.mesh_keepalive for weight in self._params.values()]):
+                signals.end_step()
             self._recorder.begin_update(self._params.values())
             self.end_step(self._params.values())
 

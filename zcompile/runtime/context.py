@@ -36,7 +36,9 @@ from zcompile.runtime.recorder import Recorder
 from zcompile.runtime.registry import ShardRegistry
 from zcompile.runtime.state import ModelState, ParamGroup, Params, PrefetchDepth, Shard, ShardedParam, restride
 from zcompile.runtime.step_plan import StepPlan
+from zcompile.runtime.step_times import StepTimes
 from zcompile.runtime.unshard import Unsharder
+from zcompile.timing import OPTIMIZER, timer
 
 _runtimes: dict[Communicator, Runtime] = {}
 
@@ -63,6 +65,7 @@ class Runtime:
         self.agreement = agreement = Agreement(client, phases, comm)
         self.checks = DeviceChecks(comm.streams)
         self.meetings = Meetings(client)
+        self.step_times = StepTimes(comm.streams, client.name, len(client.names))
         self._peers = peers = PeerTransfers(client, server, comm)
         self.recorder = recorder = Recorder(comm, phases, params, depth)
         self.registry = registry = ShardRegistry(comm, server, phases, params, recorder.track)
@@ -228,7 +231,11 @@ class Runtime:
 
     def begin_step(self, weights: list[ShardedParam], key: object, what: str, frame: FrameType | None) -> None:
         """Open the write phase of an optimizer's step. It lasts until `end_phase`, or until `frame` raises."""
-        self.budget.step_votes = self.agreement.barrier(key, what, votes=self.budget.votes_for_step(weights)).votes
+        if not compat.autograd.in_backward():
+            timer.enter(OPTIMIZER)
+        mine = self.budget.votes_for_step(weights) | self.step_times.votes
+        votes = self.budget.step_votes = self.agreement.barrier(key, what, votes=mine).votes
+        self.step_times.compare(votes)
         self._phases.begin(frame)
         self.rank_local.before_step(weights)
         self.registry.grads.delivered = False
@@ -246,6 +253,8 @@ class Runtime:
                 weight.shard.drop_copies()
             self.comm.compute.move_here()
         self.budget.end_step(weights)
+        if not compat.autograd.in_backward():
+            self.step_times.end_step()
 
     # Lifetime
 

@@ -27,6 +27,7 @@ from zcompile.runtime.recorder import Recorder
 from zcompile.runtime.state import ShardedParam, live_weights, names, sources_of
 from zcompile.runtime.step_plan import GraphPlan, Ids, Indices, schedule_of
 from zcompile.runtime.unshard import Unsharder
+from zcompile.timing import timer
 
 _UNKNOWN = GraphInfo("a graph")
 
@@ -97,6 +98,7 @@ class GraphExecutor:
         self._schedule = schedule_of(schedule)
         self._backward = compat.autograd.in_backward()
         self._trains = not parts.phases.off_training_thread
+        timer.note_use(self._backward)
         for index in self._schedule.last_use:
             if weights[index].shard.version != handle.versions[index]:
                 raise ShardingError(

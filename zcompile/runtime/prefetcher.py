@@ -25,6 +25,7 @@ from zcompile.runtime.registry import ShardRegistry
 from zcompile.runtime.state import ParamGroup, Shard, ShardedParam
 from zcompile.runtime.step_plan import StepPlan
 from zcompile.runtime.unshard import Unsharder
+from zcompile.timing import timer
 
 
 @dataclass(slots=True)
@@ -133,6 +134,7 @@ class Prefetcher:
     def _visit(self, group: ParamGroup, backward: bool) -> None:
         if not (weights := group.weights):
             return
+        timer.note_use(backward)
         order = self.plan.order
         first = weights[0]
         model = first.model

@@ -32,6 +32,7 @@ from zcompile.sharding.buffer_changes import BufferChanges, Buffers, can_travel,
 from zcompile.sharding.module_state import module_state_of
 from zcompile.tensor import sources
 from zcompile.tensor.subclass import weight_of
+from zcompile.timing import timer
 
 _BUCKET_BYTES = 2**26
 _MOST_PASSED = 8
@@ -79,6 +80,7 @@ compat.dynamo.only_inlined(end_call.__code__)
 
 @compat.dynamo.never_traced
 def _enter(root: nn.Module, calls: int) -> None:
+    timer.count_calls(calls)
     if calls > 0:
         sources.check()
     if (state := module_state_of(root)) and (sync := _sync_of(state.model)):

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from zcompile import compat
 from zcompile.ops.traits import describe, replace
+from zcompile.runtime.state import Shard
 from zcompile.tensor import address
 from zcompile.tensor.read import geometry, read_alone, view_onto
 from zcompile.tensor.subclass import ShardedTensor, shard_of, wrap
@@ -122,8 +123,12 @@ class Deferring(compat.tensors.TorchDispatchMode):
             return tensor
         if (shard := shard_of(tensor)) is not tensor._source:
             return tensor.full_tensor()
-        unsharded = self._recall(shard, lambda: read_alone(wrap(shard)), tensor.numel() < shard.layout.numel)
+        unsharded = self._recall(shard, lambda: self.fetch(shard), tensor.numel() < shard.layout.numel)
         return view_onto(unsharded, tensor)
+
+    def fetch(self, shard: Shard) -> Tensor:
+        """Return the unsharded value of `shard`, with its true strides."""
+        return read_alone(wrap(shard))
 
     def _recall(self, source: object, make: Callable[[], Tensor], keep: bool) -> Tensor:
         for known, value in self._recent:

@@ -134,7 +134,7 @@ class _Operands:
         else:
             result = self._call.run(plain)
         if operator.collective:
-            compat.distributed.wait_for_c10d(result)
+            compat.collective_hook.wait_for_c10d(result)
             results = compat.tensors.flatten(result)[0]
             compat.distributed.wait_for_functional(item for item in results if isinstance(item, Tensor))
         for shard, unsharded in self._changed.items():

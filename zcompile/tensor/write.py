@@ -196,7 +196,7 @@ def _on_full(call: Call, shards: list[Shard], runtime: Runtime, if_different: Co
         values = {shard: runtime.rank_local.unsharded(shard) for shard in dict.fromkeys(shards)}
         result = _run_on(call, values, read)
         if call.operator.collective:
-            compat.distributed.wait_for_c10d(result)
+            compat.collective_hook.wait_for_c10d(result)
             compat.distributed.wait_for_functional(values.values())
         for shard in (shard for shard in values if shard.unclaimed):
             values[shard] = broadcast_copy(values[shard], runtime.comm.device, 0, runtime.comm.group)

@@ -18,7 +18,7 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 
 import zcompile
-from zcompile.checkpoint import saving
+from zcompile.checkpoint import writing
 from zcompile.compat import storage
 from zcompile.errors import CheckpointError
 from zcompile.runtime import startup
@@ -147,7 +147,7 @@ def test_wrapped_blocks_extra_state_several_optimizers_and_several_files(tmp_pat
     first, second = build(True), build(False)
     step(*first)
     first[0].calls = 5
-    with mock.patch.object(saving, "_FILE_BYTES", 500):
+    with mock.patch.object(writing, "_FILE_BYTES", 500):
         assert len(list(zcompile.save_checkpoint(tmp_path, *first).glob("*.distcp"))) > 4
     zcompile.load_checkpoint(tmp_path, *second)
     assert second[0].calls == 5

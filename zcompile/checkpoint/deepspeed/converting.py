@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,6 +17,7 @@ from zcompile.checkpoint.group import CheckpointGroup
 from zcompile.checkpoint.index import Checkpoint
 from zcompile.compat.storage import Stored
 from zcompile.errors import CheckpointError
+from zcompile.stores.places import LocalCopy, Place
 from zcompile.tensor.dcp import local_part
 
 _COUNTERS = ("global_steps", "global_samples", "skipped_steps")
@@ -31,7 +31,7 @@ _TELLING = {"betas", "eps", "momentum", "use_muon"}
 _NOT_SETTINGS = {"fused", "foreach", "capturable", "differentiable", "decoupled_weight_decay", "step"}
 
 
-def open_checkpoint(group: CheckpointGroup, path: Path, ties: Mapping[str, str]) -> Checkpoint:
+def open_checkpoint(group: CheckpointGroup, path: Place, ties: Mapping[str, str]) -> Checkpoint:
     """Open a DeepSpeed checkpoint. The ranks share out the work of checking that its files are complete.
 
     `ties` names the model's tied weights, which a stage 3 checkpoint may omit.
@@ -43,7 +43,7 @@ def open_checkpoint(group: CheckpointGroup, path: Path, ties: Mapping[str, str])
         reading = "one of its files"
         try:
             contents = Contents(files, group.rank, group.world)
-            opened.append(_Converted(path, contents, ties))
+            opened.append(_Converted(files.copy, contents, ties))
             for reading in list(contents.checks)[group.rank :: group.world]:
                 contents.checks[reading]()
         except (KeyError, TypeError, AttributeError, IndexError) as error:
@@ -54,7 +54,7 @@ def open_checkpoint(group: CheckpointGroup, path: Path, ties: Mapping[str, str])
 
 
 class _Converted(Checkpoint):
-    def __init__(self, path: Path, contents: Contents, ties: Mapping[str, str]) -> None:
+    def __init__(self, copy: LocalCopy, contents: Contents, ties: Mapping[str, str]) -> None:
         self._contents = contents
         state = contents.model["module"]
         buffers = set(contents.model["buffer_names"])
@@ -85,7 +85,7 @@ class _Converted(Checkpoint):
         }
         trainable = [key for key in model if tied.get(key, key) in self._states]
         facts = {"ranks": 0, "ties": tied, "trainable": trainable, "retied": [], "configs": {}}
-        super().__init__(path, facts, entries)
+        super().__init__(copy, facts, entries)
 
     def read(self, key: str) -> Any:
         if key == "extra":

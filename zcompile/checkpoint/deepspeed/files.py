@@ -13,6 +13,7 @@ from zcompile.checkpoint.folder import candidates
 from zcompile.checkpoint.objects import allowing, plain_classes, refused_in
 from zcompile.errors import CheckpointError
 from zcompile.files import Unreadable, read_lines, stays_inside
+from zcompile.stores.places import LocalCopy, Place
 
 _MAX_TAG = 255
 _OTHER_KINDS = {
@@ -23,7 +24,7 @@ _OTHER_KINDS = {
 }
 
 
-def latest_tag(place: Path, universal: bool = False) -> str | None:
+def latest_tag(place: Place, universal: bool = False) -> str | None:
     """Return the tag of the newest checkpoint in `place`.
 
     The file `latest` normally holds the tag. A universal checkpoint has a separate file, `latest_universal`, which is
@@ -36,7 +37,7 @@ def latest_tag(place: Path, universal: bool = False) -> str | None:
     return latest
 
 
-def _pointed_to(pointer: Path) -> str | None:
+def _pointed_to(pointer: Place) -> str | None:
     if not pointer.is_file():
         return None
     try:
@@ -50,10 +51,9 @@ def _pointed_to(pointer: Path) -> str | None:
     return tag
 
 
-def find(place: Path) -> Path | None:
-    """Return the folder with DeepSpeed's files: `place` itself, or the folder that its `latest` file names."""
-    tag = latest_tag(place)
-    return next((path for path in (place, place / (tag or "")) if any(path.glob("*_states.pt"))), None)
+def find(place: Place) -> str | None:
+    """Return where in `place` DeepSpeed's files are: "" for `place` itself, or the tag that its `latest` file names."""
+    return next((tag for tag in ("", latest_tag(place) or "") if any((place / tag).glob("*_states.pt"))), None)
 
 
 class Inert:
@@ -64,10 +64,11 @@ class Inert:
 
 
 class Files:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Place) -> None:
         self.folder = folder
+        self.copy = LocalCopy(folder)
         self._mapped = dict[str, Any]()
-        self.names = {path.name for path in folder.iterdir()}
+        self.names = {path.name for path in folder.glob("*")}
         for pattern, kind in _OTHER_KINDS.items():
             if found := sorted(name for name in self.names if re.fullmatch(pattern, name)):
                 raise self.unreadable(f"it was written with {kind}, as {found[0]} shows")
@@ -82,7 +83,7 @@ class Files:
             raise CheckpointError(f"{self.folder} refers to {name}, which is outside it.")
         if name not in self.names and not (self.folder / name).is_file():
             raise CheckpointError(f"{self.folder / name} is missing.")
-        return self.folder / name
+        return self.copy.file(name)
 
     def __getitem__(self, name: str) -> Any:
         """Return a file's contents. Its tensors stay on the disk until their elements are used."""
@@ -99,7 +100,7 @@ class Files:
                     return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
         except pickle.UnpicklingError as error:
             raise CheckpointError(
-                f"{path} holds {refused_in(error)} that cannot be read without running code."
+                f"{self.folder / name} holds {refused_in(error)} that cannot be read without running code."
             ) from error
         except (RuntimeError, ValueError, EOFError, OSError) as error:
-            raise CheckpointError(f"{path} is cut short, damaged or unreadable: {error}") from None
+            raise CheckpointError(f"{self.folder / name} is cut short, damaged or unreadable: {error}") from None

@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import os
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from zcompile import files
 from zcompile.checkpoint.deepspeed.files import latest_tag
 from zcompile.checkpoint.exporting import export_checkpoint
 from zcompile.checkpoint.group import CheckpointGroup
 from zcompile.checkpoint.index import Checkpoint
 from zcompile.checkpoint.opening import open_any
 from zcompile.sizes import parse_bytes
+from zcompile.stores import places
 
 _Folder = str | os.PathLike[str]
 
@@ -29,8 +28,9 @@ class _Lazy(NamedTuple):
         return value.float() if isinstance(value, Tensor) and value.is_floating_point() else value
 
 
-def _place(folder: _Folder, tag: object) -> Path:
-    return Path(folder, latest_tag(Path(folder)) or "" if tag is None else str(tag))
+def _place(folder: _Folder, tag: object) -> places.Place:
+    place = places.locate(folder)
+    return place / (latest_tag(place) or "" if tag is None else str(tag))
 
 
 def get_fp32_state_dict_from_zero_checkpoint(
@@ -52,15 +52,16 @@ def convert_zero_checkpoint_to_fp32_state_dict(
     safe_serialization: bool = False, tag: object = None, exclude_frozen_parameters: bool = False,
 ) -> None:  # fmt: skip
     """Write the float32 weights: as safetensors in files of `max_shard_size`, or else as one `pytorch_model.bin`."""
+    out = places.locate(output_dir)
     if not safe_serialization:
         state = get_fp32_state_dict_from_zero_checkpoint(checkpoint_dir, tag, exclude_frozen_parameters)
-        Path(output_dir).mkdir(parents=True, exist_ok=True)
-        with files.replacing(Path(output_dir, "pytorch_model.bin")) as unfinished:
+        out.mkdir(parents=True, exist_ok=True)
+        with places.replacing(out / "pytorch_model.bin") as unfinished:
             return torch.save(state, unfinished)
     if (size := 2**63 if max_shard_size is None else parse_bytes(max_shard_size)) is None:
         raise ValueError(f'max_shard_size must be a size such as "5GB", not {max_shard_size!r}.')
     source = _place(checkpoint_dir, tag)
-    export_checkpoint(source, Path(output_dir), torch.float32, exclude_frozen_parameters, size, as_adapters=False)
+    export_checkpoint(source, out, torch.float32, exclude_frozen_parameters, size, as_adapters=False)
 
 
 def load_state_dict_from_zero_checkpoint(model: nn.Module, checkpoint_dir: _Folder, tag: object = None) -> nn.Module:

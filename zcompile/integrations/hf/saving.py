@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import json
-import shutil
 import sys
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,15 +16,20 @@ import torch
 from torch import Tensor, nn
 
 from zcompile import compat, files
-from zcompile.checkpoint import folder as folders
 from zcompile.checkpoint import names, safetensors
 from zcompile.checkpoint.exporting import export_model, refuse_cast
 from zcompile.checkpoint.group import CheckpointGroup, checkpoint_runtime, runtime_of_model
 from zcompile.checkpoint.library_keys import has_adapters
 from zcompile.errors import CheckpointError
+from zcompile.runtime.state import Shard, restride
+from zcompile.stores import places
+from zcompile.stores.places import Place
 from zcompile.tensor import packed
+from zcompile.tensor.call import sharded_in
 from zcompile.tensor.deferred import Deferring
+from zcompile.tensor.subclass import ShardedTensor, shard_of
 
+SUBFOLDER = "zcompile"  # Our part of a library's checkpoint goes into this subfolder.
 _LIBRARIES = ("diffusers", "huggingface_hub", "peft", "sentence_transformers", "transformers")
 # Each of these modules holds safetensors' writer under the given name. Other libraries look the writer up in
 # `safetensors.torch`.
@@ -37,8 +42,8 @@ _WRITERS = {
 
 
 def export(
-    group: CheckpointGroup, model: nn.Module, folder: Path, dtype: torch.dtype | None, trainable_only: bool
-) -> Path:
+    group: CheckpointGroup, model: nn.Module, folder: Place, dtype: torch.dtype | None, trainable_only: bool
+) -> Place:
     split = checkpoint_runtime(model) is not runtime_of_model(model)
     own = compat.dynamo.unwrap_compiled(model)
     if not (has_adapters(own) or trainable_only) and any(map(packed.is_packed, own.parameters())):
@@ -53,37 +58,90 @@ def export(
     return folder
 
 
-def _save_pretrained(model: Any, folder: Path, dtype: torch.dtype | None) -> None:
+def _save_pretrained(model: Any, folder: Place, dtype: torch.dtype | None) -> None:
     taken = inspect.signature(model.save_pretrained).parameters
     arguments: dict[str, Any] = {"max_shard_size": safetensors.FILE_BYTES} if "max_shard_size" in taken else {}
+    sizes: dict[Path, int] = {}
     with safetensors.replacing(folder) as staging:
+
+        def finish(file: Path, nbytes: int) -> None:
+            sizes[file] = nbytes
+            staging.finish(file)
+
         if (folder / "README.md").is_file():  # PEFT adds to the README that it finds.
-            shutil.copy(folder / "README.md", staging)
-        with streaming(model, dtype):
-            model.save_pretrained(str(staging), **arguments)
-        for path in staging.rglob("*.json") if dtype else ():
-            _note_cast(path, str(dtype).removeprefix("torch."))
+            (staging.path / "README.md").write_bytes((folder / "README.md").read_bytes())
+        with streaming(model, dtype, finish):
+            model.save_pretrained(str(staging.path), **arguments)
+        for path in staging.path.rglob("*.json") if dtype else ():
+            _note_cast(path, str(dtype).removeprefix("torch."), sizes)
+
+
+class FromShards(Deferring):
+    """In this mode, `streaming` postpones each file until the weights can be read from a sharded checkpoint.
+
+    `state` is what that checkpoint will hold. A file that needs any other sharded tensor is written at once.
+    """
+
+    def __init__(self, state: Mapping[str, Any]) -> None:
+        super().__init__()
+        self._keys = {shard_of(value): key for key, value in state.items() if isinstance(value, ShardedTensor)}
+        self._has_met_others = False
+        self._read: Callable[[str], Tensor] | None = None
+        self._postponed: list[Callable[[], None]] = []
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        self._has_met_others |= any(shard_of(tensor) not in self._keys for tensor in sharded_in(args))
+        return super().__torch_dispatch__(op, types, args, kwargs)
+
+    def postpone(self, write: Callable[[Mapping[str, Tensor]], None], tensors: Mapping[str, Tensor]) -> None:
+        # Training goes on meanwhile, and may change a buffer.
+        frozen = {
+            key: t.detach() if compat.tensors.is_wrapper(t) else t.to("cpu", copy=True) for key, t in tensors.items()
+        }
+        if self._has_met_others:
+            return write(tensors)
+        self._postponed.append(functools.partial(write, frozen))
+
+    def fetch(self, shard: Shard) -> Tensor:
+        return restride(self._read(self._keys[shard]), shard) if self._read else super().fetch(shard)
+
+    def write_files(self, read: Callable[[str], Tensor]) -> None:
+        """Write the postponed files. `read` returns an unsharded weight by its key."""
+        self._read = read
+        while self._postponed:
+            self._postponed.pop(0)()
+        self._recent.clear()
 
 
 @contextlib.contextmanager
-def streaming(model: nn.Module, dtype: torch.dtype | None = None) -> Iterator[None]:
+def streaming(
+    model: nn.Module, dtype: torch.dtype | None = None, on_written: Callable[[Path, int], None] | None = None,
+    later: FromShards | None = None,
+) -> Iterator[None]:  # fmt: skip
     """Replace safetensors' writer, on this thread, with a writer that fetches and writes one tensor at a time.
 
-    The original writer needs all of a file's tensors in memory at once.
+    The original writer needs all of a file's tensors in memory at once. `on_written` gets each finished file, and the
+    bytes of its tensors. With `later`, the files are written only when its `write_files` is called.
     """
     from safetensors.torch import save_file
 
-    mode = Deferring()
+    mode = later or Deferring()
     thread = threading.get_ident()
     is_exporting = True
+
+    def write_now(path: Path, metadata: dict[str, str] | None, tensors: Mapping[str, Tensor]) -> None:
+        specs = safetensors.widest_first({k: (safetensors.cast(t.dtype, dtype), t.shape) for k, t in tensors.items()})
+        with files.replacing(path) as unfinished:
+            safetensors.write_file(unfinished, specs, (mode.value(tensors[key]).detach() for key in specs), metadata)
+        if on_written:
+            on_written(path, safetensors.data_bytes(specs))
 
     def write(tensors: Mapping[str, Tensor], filename: Any, metadata: dict[str, str] | None = None) -> None:
         # Code that is first imported during the export may keep a reference to this function afterwards.
         if threading.get_ident() != thread or not is_exporting:
             return save_file(dict(tensors), filename, metadata)
-        specs = safetensors.widest_first({k: (safetensors.cast(t.dtype, dtype), t.shape) for k, t in tensors.items()})
-        with files.replacing(filename) as unfinished:
-            safetensors.write_file(unfinished, specs, (mode.value(tensors[key]).detach() for key in specs), metadata)
+        job = functools.partial(write_now, Path(filename).absolute(), metadata)
+        return later.postpone(job, tensors) if later else job(tensors)
 
     def end() -> None:
         nonlocal is_exporting
@@ -116,15 +174,15 @@ def _drop_wrappers_from_keys(module: nn.Module, state: dict[str, Any], *args: An
         state[compat.dynamo.plain_key(key)] = state.pop(key)
 
 
-def _note_cast(path: Path, dtype: str) -> None:
+def _note_cast(path: Path, dtype: str, sizes: Mapping[Path, int]) -> None:
     """Correct the dtype in `config.json`, or the total size in a safetensors index, after a cast to `dtype`.
 
     The library described the weights as they are in memory, and not as they were written.
     """
     if path.name == "config.json" and "dtype" in (config := json.loads(path.read_bytes())):
-        folders.write(path, json.dumps(config | {"dtype": dtype}, indent=2).encode())
+        places.write(path, json.dumps(config | {"dtype": dtype}, indent=2).encode())
     elif path.name.endswith(".safetensors.index.json"):
         index = json.loads(path.read_bytes())
-        listed = [path.with_name(name) for name in set(index["weight_map"].values())]
-        index["metadata"]["total_size"] = sum(map(safetensors.data_bytes, listed))
-        folders.write(path, json.dumps(index, indent=2).encode())
+        listed = [path.absolute().with_name(name) for name in set(index["weight_map"].values())]
+        index["metadata"]["total_size"] = sum(sizes[file] for file in listed)
+        places.write(path, json.dumps(index, indent=2).encode())

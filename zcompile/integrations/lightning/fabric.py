@@ -14,9 +14,10 @@ from torch.optim import Optimizer
 from zcompile import compat
 from zcompile.checkpoint.loading import load
 from zcompile.errors import CheckpointError
-from zcompile.integrations.lightning.shared import Sharder, empty, local_path, save
+from zcompile.integrations.lightning.shared import Sharder, empty, save
 from zcompile.sharding.contexts import no_sync
 from zcompile.sharding.module_state import model_of
+from zcompile.stores.places import locate
 
 
 class _SyncControl:
@@ -66,7 +67,7 @@ class ZCompileFabricStrategy(DDPStrategy):
         if model is None or filter:
             return super().save_checkpoint(path, state, storage_options, filter)
         extra = self._convert_stateful_objects_in_state(rest, {})
-        save(local_path(self.broadcast(path)), model, optimizers, extra, storage_options)
+        save(locate(self.broadcast(path)), model, optimizers, extra, storage_options)
 
     def load_checkpoint(
         self, path: str | Path, state: Any = None, strict: bool = True, **kwargs: Any
@@ -75,7 +76,7 @@ class ZCompileFabricStrategy(DDPStrategy):
 
         If `path` is a single file, as other strategies write, each rank reads all of it.
         """
-        if not (folder := Path(self.broadcast(path))).is_dir():
+        if not (folder := locate(self.broadcast(path))).is_dir():
             return super().load_checkpoint(path, state, strict, **kwargs)
         model, optimizers, rest = _sorted(state if isinstance(state, Mapping) else {"model": state})
         if model is None:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import os
+import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,6 +16,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from zcompile.backend.compile import compile_with
+from zcompile.checkpoint import commits
 from zcompile.checkpoint.group import CheckpointGroup, checkpoint_runtime
 from zcompile.checkpoint.saving import save as save_folder
 from zcompile.checkpoint.state_dicts import StateDicts
@@ -23,6 +26,7 @@ from zcompile.options import Options, checked
 from zcompile.sharding.building import Builder
 from zcompile.sharding.masters import keep_master_weights
 from zcompile.sharding.shard import shard_on
+from zcompile.stores.places import Place
 
 _LIGHTNINGS = ("accelerator", "parallel_devices", "cluster_environment", "process_group_backend")
 
@@ -65,30 +69,37 @@ def empty(enabled: bool | None) -> contextlib.AbstractContextManager[Any]:
     return _EmptyInit() if enabled else contextlib.nullcontext()
 
 
-def local_path(path: str | Path) -> Path:
-    if "://" in str(path):
-        raise CheckpointError(f"{path} is not a local path. A sharded checkpoint needs a folder that all ranks share.")
-    return Path(path)
-
-
 def save(
-    path: Path, model: nn.Module, optimizers: Sequence[Optimizer], extra: Any, storage_options: Any,
+    path: Place, model: nn.Module, optimizers: Sequence[Optimizer], extra: Any, storage_options: Any,
     edited: StateDicts | None = None,
 ) -> None:  # fmt: skip
     """Save a checkpoint as a folder.
 
-    A file that another strategy left at `path` is deleted only once the folder is complete.
+    Lightning takes any name that it finds for a checkpoint, so a new folder gets its name only once it is complete, if
+    it can be renamed. A file that another strategy left at `path` is deleted only then.
     """
     if storage_options is not None:
         raise TypeError("A sharded checkpoint takes no storage_options.")
     group = CheckpointGroup(checkpoint_runtime(model), "saving a checkpoint")
-    replaces = group.first(lambda: path.is_file() or path.is_symlink())
-    place = path.with_name(f"{path.name}.new") if replaces else path
-    save_folder(place, model, list(optimizers), extra, keep=1, edited=edited)
 
-    def replace() -> None:
-        path.unlink()
-        place.rename(path)
+    def is_renamed() -> bool:
+        if path.is_dir() and not (isinstance(path, Path) and path.is_symlink()):
+            return False
+        if isinstance(path, Path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if commits.can_rename(path.parent):
+                return True
+        if path.exists():
+            raise CheckpointError(f"{path} is a file, which a folder cannot safely replace there. Move the file away.")
+        return False
 
-    if replaces:
-        group.first(replace)
+    if not (group.first(is_renamed) and isinstance(path, Path)):
+        save_folder(path, model, list(optimizers), extra, keep=1, edited=edited)
+        return
+    hidden = path.with_name(f".unfinished-{zlib.crc32(os.fsencode(path.name)):x}")
+
+    def rename(checkpoint: Place) -> None:
+        path.unlink(missing_ok=True)
+        hidden.rename(path)
+
+    save_folder(hidden, model, list(optimizers), extra, keep=1, edited=edited, then=rename)

@@ -11,6 +11,7 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch import nn
 from torch.optim import Optimizer
 
@@ -19,10 +20,12 @@ from zcompile.checkpoint.optimizers import in_own_order
 from zcompile.checkpoint.optimizers import load_state_dict as load_optimizer_state
 from zcompile.checkpoint.state_dicts import StateDicts
 from zcompile.errors import CheckpointError
-from zcompile.integrations.lightning.shared import Sharder, empty, local_path, save
+from zcompile.integrations.lightning.shared import Sharder, empty, save
+from zcompile.integrations.lightning.stopping import StopTogether
 from zcompile.sharding.contexts import no_sync
 from zcompile.sharding.module_state import model_of
 from zcompile.sharding.shard import shard
+from zcompile.stores.places import locate
 
 
 class _Steps(nn.Module):
@@ -85,12 +88,19 @@ class ZCompileStrategy(DDPStrategy):
         module = self.lightning_module
         fitting = trainer.state.fn == TrainerFn.FITTING
         self.accelerator.setup(trainer)
+        StopTogether.install(trainer)
         self._shard()
         if self._steps is None or self._steps[0] is not module:
             self._steps = (module, self._sharder.compiled(shard(_Steps(module))))
         if fitting:
             self.setup_optimizers(trainer)
         self.setup_precision_plugin()
+
+    def on_exception(self, exception: BaseException) -> None:
+        connector = self.lightning_module.trainer._signal_connector
+        if isinstance(exception, SIGTERMException) and isinstance(connector, StopTogether):
+            connector.save_and_requeue()
+        super().on_exception(exception)
 
     def teardown(self) -> None:
         """Tear down as Lightning does, but without moving the model to the CPU."""
@@ -130,7 +140,7 @@ class ZCompileStrategy(DDPStrategy):
         return optimizer.state_dict()
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None) -> None:
-        path = local_path(self.broadcast(filepath))
+        path = locate(self.broadcast(filepath))
         edited = self._lent or StateDicts(self.lightning_module)
         self._lent = None
         edited.model_state = checkpoint.get("state_dict", {})
@@ -145,7 +155,7 @@ class ZCompileStrategy(DDPStrategy):
 
         If the path is a single file, as other strategies write, each rank reads all of it.
         """
-        path = Path(self.broadcast(checkpoint_path))
+        path = locate(self.broadcast(checkpoint_path))
         self._resume = None
         self._shard()
         if not path.is_dir():

@@ -28,6 +28,7 @@ from zcompile.runtime.gradients.buckets import GradBuckets
 from zcompile.runtime.recorder import Recorder
 from zcompile.runtime.registry import ShardRegistry
 from zcompile.runtime.state import ModelState, Shard, ShardedParam
+from zcompile.timing import OPTIMIZER, timer
 
 
 @dataclass(eq=False)
@@ -86,6 +87,7 @@ class GradSync:
 
     def note_backward(self, model: ModelState) -> None:
         """Record whether the running backward pass, which computes gradients of `model`, is under `no_sync`."""
+        timer.note_use(backward=True)
         grads = model.grads
         if grads.no_sync if grads.no_sync_at_forward is None else grads.no_sync_at_forward:
             return self._registry.grads.unsynced.add(grads)
@@ -99,6 +101,8 @@ class GradSync:
         """Wait for all ranks, and deliver the averages. Without `flush`, unsent gradients stay where they are."""
         if self._comm.compute.is_on_other_stream():
             return self._comm.compute.run(self.sync, what, flush)
+        if flush and not compat.autograd.in_backward():
+            timer.enter(OPTIMIZER)
         table = self._registry.grads
         peeked = table.loop.peeked
         table.loop.peeked = None
