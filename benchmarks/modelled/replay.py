@@ -40,13 +40,13 @@ CLUSTERS = {
     "3200gbit": Cluster(64, 1e-3, Link(320e9, 200e-6, 30e-6)),  # 80% of 8 x 400 Gbit/s
     "100gbit": Cluster(64, 1e-3, Link(11e9, 500e-6, 30e-6)),  # 88% of 100 Gbit/s
 }
-# FSDP2's times are fixed. zcompile's are 0.87 of those compiled, and 1.28 of them eager. They should follow the ratios
-# that `benchmarks/host.py` measures for Llama under `param_dtype`, of which the compiled one is 0.97.
+# FSDP2's times are fixed. zcompile's are 0.97 of those compiled, and 1.29 of them eager. Those are the ratios that
+# `benchmarks/host.py` measures for Llama under `param_dtype`.
 HOST_TIMES = {
     "fsdp2-eager": HostTime(0.107, 0.015),
     "fsdp2": HostTime(0.084, 0.015),
-    "zcompile-eager": HostTime(0.141, 0.016),
-    "zcompile": HostTime(0.071, 0.015),
+    "zcompile-eager": HostTime(0.141, 0.017),
+    "zcompile": HostTime(0.080, 0.016),
 }
 LAUNCHES = ("kernel", "collective")
 

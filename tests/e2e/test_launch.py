@@ -13,7 +13,7 @@ import time
 import psutil
 import pytest
 from namespaces import INTERFACE, can_make_namespaces, two_hosts
-from support.ranks import SECONDS, TESTS, environment_for
+from support.ranks import SECONDS, TESTS, environment_for, run_script
 
 ARGUMENTS = ["--", "a  b", "", "$HOME", "$$", "${local_rank}", "it's", '"; touch x', "é\n*", "--num", "-epochs", "-h"]
 FORWARDED = {"OMP_NUM_THREADS": "2", "CUDA_MODULE_LOADING": "EAGER", "TORCH_X": "1", "PYTORCH_X": "2"}
@@ -214,3 +214,16 @@ def test_each_host_started_by_hand_with_logs_for_each_rank(kind, tmp_path):
     jobs = [subprocess.Popen([*command, f"--node_rank={n}", script, "x"], cwd=tmp_path, env=environment) for n in "01"]
     assert [job.wait(SECONDS) for job in jobs] == [0, 0]
     assert sorted(path.read_text() for path in tmp_path.glob("logs/**/stdout.log")) == ["0 2 ['x']\n", "1 2 ['x']\n"]
+
+
+@pytest.mark.rotated(3)
+def test_torchrun_restarts_a_job_although_its_store_has_the_dead_ranks_addresses(tmp_path):
+    (script := tmp_path / "job.py").write_text(
+        "import os, time, torch, zcompile\n"
+        "rank, attempt = int(os.environ['RANK']), int(os.environ['TORCHELASTIC_RESTART_COUNT'])\n"
+        "time.sleep(2 * (rank == attempt - 1))\n"
+        "zcompile.shard(torch.nn.Linear(2, 2))(torch.ones(2)).sum().backward()\n"
+        "assert attempt == 2\n"
+    )
+    done = run_script(script, ranks=2, variables={"PET_MAX_RESTARTS": "2"})
+    assert done.returncode == 0 and done.stderr.count("zcompile sharded") == 3, done.stderr

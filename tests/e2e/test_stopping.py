@@ -1,6 +1,7 @@
 """A signal to any rank stops all of them at one step, with a checkpoint from which the job goes on exactly."""
 
 import contextlib
+import itertools
 import multiprocessing
 import os
 import random
@@ -38,8 +39,7 @@ def stop_and_resume(loop, folder):
     dist.all_gather_object(steps, step)
     assert set(steps) == {step} and step < FOR_EVER
     resumed = run(folder, step + 4, True)
-    (unbroken := folder / "unbroken").mkdir(exist_ok=True)
-    assert_same(resumed, run(unbroken, step + 4, False))
+    assert_same(resumed, run(folder / "unbroken", step + 4, False))
 
 
 @pytest.mark.parametrize("trials", [2, pytest.param(50, marks=pytest.mark.exhaustive)])
@@ -64,6 +64,25 @@ def test_signals_at_random_moments(loop, trials, tmp_path):
             shutil.rmtree(folder)
     finally:
         pool.close()
+
+
+@pytest.mark.sampled(3)
+@pytest.mark.parametrize("loop", preempted.LOOPS)
+@on_ranks(2)
+def test_a_stop_at_each_step_of_two_epochs(loop, tmp_path):
+    run = preempted.LOOPS[loop]
+    expected = run(tmp_path / "unbroken", 8, False)
+    for step in range(1, 7):
+        calls = itertools.count(1)
+        signalled_call = step if loop == "trainer" else 2 * step
+
+        def announce(folder, calls=calls, signalled_call=signalled_call):
+            if next(calls) == signalled_call and dist.get_rank():
+                signal.raise_signal(signal.SIGTERM)
+
+        with mock.patch.object(preempted, "announce", announce):
+            assert run(tmp_path / str(step), 8, False)[0] == step
+        assert_same(run(tmp_path / str(step), 8, True), expected)
 
 
 def steps_until_stopped(model, update, signalled_rank):

@@ -109,7 +109,6 @@ def test_a_kill_at_any_moment_leaves_a_checkpoint_with_a_limit_of_one(kills, tmp
         assert newest_step(tmp_path) > newest
         newest = newest_step(tmp_path)
         transformers.AutoModelForCausalLM.from_pretrained(tmp_path / f"checkpoint-{newest}")
-    (tmp_path / "unbroken").mkdir()
     run_on(2, resumes_exactly, folder=tmp_path, last=newest + 2)
 
 
@@ -133,7 +132,6 @@ def test_a_checkpoint_that_a_killed_save_had_set_aside_comes_back_and_a_url_is_r
     if dist.get_rank() == 0:
         (tmp_path / "checkpoint-1").rename(tmp_path / ".replaced-0123abcd-1")
         (tmp_path / "checkpoint-1").mkdir()
-        (tmp_path / "unbroken").mkdir()
     resumes_exactly(tmp_path, 2)
     with launched(), pytest.raises(ValueError, match="output_dir must be a local folder"):
         Trainer(llama(), arguments("s3://bucket/run"))

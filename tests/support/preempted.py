@@ -23,6 +23,7 @@ EPOCH = 6  # This many micro-batches, and half as many steps.
 
 def announce(folder):
     """Say that this rank is training, and so can be signalled."""
+    folder.mkdir(exist_ok=True)
     (folder / f"training-{dist.get_rank()}").touch()
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 import sys
 import weakref
 from collections.abc import Iterator
@@ -56,12 +57,23 @@ def start_process_group(backend: str | None = None, patience: float = 0, **argum
     )
     if world == 1:
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, timeout=timeout)
+    elif os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and _uses_environment(arguments):
+        # torchrun keeps its store when it restarts a job, and torch would read the dead ranks' addresses from it.
+        agents_store, rank, world = next(dist.rendezvous("env://", rank, world, timeout=timeout))
+        store = Rendezvous(tuple(range(world)), rank, timeout.total_seconds(), agents_store).store
+        store.set_timeout(timeout)
+        arguments |= {"store": store, "init_method": None}
+        dist.init_process_group(backend, rank=rank, world_size=world, timeout=timeout, **arguments)
     else:
         dist.init_process_group(backend, rank=rank, world_size=world, timeout=timeout, **arguments)
     group = dist.group.WORLD
     assert group is not None
     _own.add(group)
     exiting.at_exit(exiting.Stage.DESTROY_GROUP, functools.partial(_destroy, group))
+
+
+def _uses_environment(arguments: dict[str, Any]) -> bool:
+    return arguments.get("init_method") in (None, "env://") and arguments.get("store") is None
 
 
 def _destroy(group: dist.ProcessGroup) -> None:

@@ -25,12 +25,13 @@ _PROCESS = secrets.token_hex(8)
 
 
 class Rendezvous:
-    def __init__(self, members: tuple[int, ...], rank: int, timeout: float) -> None:
+    def __init__(self, members: tuple[int, ...], rank: int, timeout: float, store: dist.Store | None = None) -> None:
+        """Meet the other `members` in `store`, which by default is that of the default process group."""
         self.members = members
         self.rank = rank
         self.timeout = timeout
         name = f"zcompile/{hashlib.sha256(repr(members).encode()).hexdigest()[:16]}"
-        root = dist.PrefixStore(name, compat.distributed.default_store())
+        root = dist.PrefixStore(name, compat.distributed.default_store() if store is None else store)
         self._overdue = False
         known = f"process/{_PROCESS}/{os.getpid()}/{rank}"
         attempt = int(root.get(known)) if root.check([known]) else (self._follow if rank else self._lead)(root)

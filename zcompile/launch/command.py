@@ -127,10 +127,11 @@ def _node(args: argparse.Namespace, chosen: dict[str, list[int]], host: str, fro
     flags = [f"--nnodes={args.min_nodes or len(chosen)}:{len(chosen)}", f"--nproc-per-node={len(host_slots)}"]
     flags.append(f"--max-restarts={args.max_restarts}")
     # Only torch's elastic rendezvous restarts the ranks of all hosts together. It numbers the hosts by itself.
-    is_elastic = len(chosen) > 1 and args.max_restarts > 0
+    is_elastic = args.max_restarts > 0 and bool(len(chosen) > 1 or args.master_port or args.master_addr)
     if is_elastic:
         endpoint = f"[{address}]:{port}" if ":" in address else f"{address}:{port}"
         flags += ["--rdzv-backend=c10d", f"--rdzv-endpoint={endpoint}", f"--rdzv-conf=is_host={int(not index)}"]
+        flags += [f"--local-addr={address}"] * (len(chosen) == 1)
     elif len(chosen) > 1 or args.master_port or args.master_addr:
         flags += [f"--node-rank={index}", f"--master-addr={address}", f"--master-port={port}"]
     else:
@@ -140,7 +141,9 @@ def _node(args: argparse.Namespace, chosen: dict[str, list[int]], host: str, fro
     variables = {name: value for name, value in os.environ.items() if name.startswith(_FORWARDED)}
     variables["PYTHONPATH"] = os.pathsep.join(filter(None, [os.getcwd(), os.environ.get("PYTHONPATH")]))
     variables["LOCAL_SIZE"] = str(len(host_slots))
-    if not is_elastic:
+    if args.max_restarts:  # Otherwise restarted ranks would find the addresses of the dead ones in the agent's store.
+        variables["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
+    if not is_elastic or len(chosen) == 1:
         variables |= {"CROSS_RANK": str(index), "CROSS_SIZE": str(len(chosen))}
     if args.include or args.exclude:
         variables[_VISIBLE] = ",".join(map(str, host_slots))
@@ -155,7 +158,7 @@ def _node(args: argparse.Namespace, chosen: dict[str, list[int]], host: str, fro
         variables,
         from_files,
         args.shutdown_timeout,
-        is_elastic,
+        finds_own_address=is_elastic and len(chosen) > 1,
     )
 
 

@@ -19,7 +19,8 @@ from zcompile.launch.node import FAILURE_GRACE, Node, cause_among, status_of
 from zcompile.stopping.signals import STOP_SIGNALS
 
 _FAILED = 255  # ssh itself exits with this status when it fails.
-_GRACE_SECONDS = FAILURE_GRACE + 10
+_MARGIN_SECONDS = 10  # A host needs this long to kill its ranks and to exit, once their time is up.
+_GRACE_SECONDS = FAILURE_GRACE + _MARGIN_SECONDS
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,7 +96,7 @@ def _watch(connections: dict[str, subprocess.Popen[bytes]], least_hosts: int, re
 
 def _pass_on(connections: list[subprocess.Popen[bytes]], received: list[int], seconds: int) -> None:
     """Pass each signal on to every host, and wait for all of them, since one may finish saving before another."""
-    deadline = time.monotonic() + seconds
+    deadline = time.monotonic() + seconds + _MARGIN_SECONDS
     passed = 0
     while any(connection.poll() is None for connection in connections) and time.monotonic() < deadline:
         for number in received[passed:]:

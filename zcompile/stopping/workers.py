@@ -62,10 +62,12 @@ def _warn_of_early_workers() -> None:
 
 
 def _shield(handlers: Mapping[int, Any]) -> None:
+    can_shield = bool(handlers) and hasattr(signal, "sigwaitinfo")  # macOS does not say who sent a signal.
+    if can_shield:
+        signal.pthread_sigmask(signal.SIG_BLOCK, handlers)
     for number, handler in handlers.items():
         signal.signal(number, handler or signal.SIG_DFL)
-    if handlers and hasattr(signal, "sigwaitinfo"):  # macOS does not say who sent a signal.
-        signal.pthread_sigmask(signal.SIG_BLOCK, handlers)
+    if can_shield:
         threading.Thread(target=_obey_only_the_rank, args=[set(handlers)], name="zcompile-shield", daemon=True).start()
 
 

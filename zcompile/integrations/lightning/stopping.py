@@ -53,6 +53,10 @@ class StopTogether(_SignalConnector):
 
     def save_and_requeue(self) -> None:
         """Save where Lightning looks for `ckpt_path="hpc"`, and requeue the job if Slurm's signal asked for that."""
+        loop = self.trainer.fit_loop
+        # With `max_steps`, Lightning would resume a finished epoch's count of batches in the next epoch.
+        if loop.epoch_progress.current.completed == loop.epoch_progress.current.started:
+            loop.epoch_loop.batch_progress.reset_on_run()
         if self._requeue_signal in signals.agreed:
             self._slurm_sigusr_handler_fn(self._requeue_signal, None)
         else:
