@@ -125,3 +125,23 @@ def move(source: Path, target: Path) -> None:
             raise
         shutil.copyfile(source, target)
         source.unlink()
+
+
+def move_folder(source: Path, target: Path, commit: str) -> None:
+    """Rename a folder that is complete only while it has a file named `commit`.
+
+    On a mount that cannot rename it, that file is copied last and deleted first, so a kill leaves one complete folder.
+    """
+    try:
+        source.rename(target)
+    except OSError as error:
+        if error.errno not in CANNOT_RENAME:
+            raise
+        inside = [path for path in source.rglob("*") if not path.is_dir()]
+        for path in sorted(inside, key=lambda path: path.name == commit):
+            copy = target / path.relative_to(source)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, copy)
+        for path in source.rglob(commit):
+            path.unlink()
+        shutil.rmtree(source)

@@ -54,6 +54,10 @@ def _skip_kernel(op, real, keys, *args, **kwargs):
         if not targets:
             for tensor, value in zip(log.tensors_in(result), log.tensors_in(values)):
                 _on_host(tensor).copy_(value)
+    elif not targets:  # A skipped comparison finds nothing. Its memory would otherwise hold whatever was there before.
+        for tensor in log.tensors_in(result):
+            if tensor.dtype is torch.bool and tensor.numel() < _TINY_BYTES:
+                _on_host(tensor).zero_()
     return result
 
 

@@ -7,6 +7,7 @@ import os
 import random
 import shutil
 import signal
+import subprocess
 import time
 from unittest import mock
 
@@ -158,6 +159,7 @@ def test_a_stopped_trainer_keeps_its_last_checkpoint_beside_the_best(tmp_path):
     steps = iter(range(99))
     with mock.patch.object(preempted, "announce", lambda _: next(steps) == 3 and signal.raise_signal(signal.SIGTERM)):
         assert preempted.hugging_face(tmp_path, FOR_EVER, False, True, save_strategy="epoch", **best)[0] == 4
+    assert signals.agreed
     dist.barrier()
     assert sorted(path.parent.name for path in tmp_path.glob("*/trainer_state.json")) == [
         "checkpoint-3",
@@ -197,3 +199,16 @@ def test_a_worker_outlives_a_strangers_signal_and_obeys_its_rank(method):
             other.terminate()
             other.join(0.1)
         assert other.exitcode == -signal.SIGTERM
+
+
+def terminate_a_program(_):
+    with subprocess.Popen(["sleep", "20"]) as program:
+        program.terminate()
+    return program.returncode
+
+
+@on_ranks(1)
+def test_a_worker_can_terminate_a_program_that_it_starts():
+    with signals.listening():
+        loader = DataLoader([0], num_workers=1, multiprocessing_context="fork", collate_fn=terminate_a_program)
+        assert list(loader) == [-signal.SIGTERM]

@@ -7,7 +7,9 @@ import itertools
 import logging
 import os
 import random
+import shutil
 import signal
+import sys
 import tempfile
 import time
 import traceback
@@ -20,12 +22,13 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import transformers
+from support import preempted
 from support.jobs import Awkward, Job, assert_same
 from support.models import Stack, llama
 from support.ranks import TESTS, Pool, on_ranks, run_on, run_script
 
 import zcompile
-from zcompile import cli, progress
+from zcompile import cli, files, progress
 from zcompile.checkpoint import safetensors, writing
 from zcompile.errors import CheckpointError
 from zcompile.integrations.lightning import ZCompileFabricStrategy
@@ -285,6 +288,59 @@ def test_a_mount_that_renames_only_small_folders(tmp_path):
 
 
 @on_ranks(2)
+def test_lightning_on_such_a_mount_passes_over_a_killed_save(tmp_path):
+    rename = Path.rename
+
+    def limited(source, target):
+        if os.listdir(source):
+            raise OSError(errno.EMFILE, "Too many open files")
+        return rename(source, target)
+
+    unbroken = preempted.lightning_fit(tmp_path / "unbroken", 3, False)
+    (tmp_path / "hpc_ckpt_1.ckpt/checkpoint-000001").mkdir(parents=True, exist_ok=True)
+    with (
+        mock.patch.object(Path, "rename", limited),
+        mock.patch.object(preempted, "announce", lambda _: signal.raise_signal(signal.SIGTERM)),
+    ):
+        assert preempted.lightning_fit(tmp_path, 3, True)[0] == 1
+    (tmp_path / "hpc_ckpt_4.ckpt/checkpoint-000001").mkdir(parents=True, exist_ok=True)
+    with mock.patch.object(preempted, "announce") as announce:
+        assert_same(preempted.lightning_fit(tmp_path, 3, True), unbroken)
+    assert announce.call_count < 6
+
+
+@pytest.mark.parametrize("killed_at", range(6))
+def test_a_kill_while_a_folder_is_moved_by_copying_leaves_one_complete(killed_at, tmp_path):
+    names = ["a", "state", "z"]
+    (tmp_path / "from").mkdir()
+    for name in names:
+        (tmp_path / "from" / name).touch()
+    actions = itertools.count()
+
+    def until_killed(action):
+        return lambda *args, **kwargs: sys.exit() if next(actions) == killed_at else action(*args, **kwargs)
+
+    with (
+        mounted_bucket(),
+        mock.patch.object(shutil, "copyfile", until_killed(shutil.copyfile)),
+        mock.patch.object(Path, "unlink", until_killed(os.unlink)),
+        mock.patch.object(os, "unlink", until_killed(os.unlink)),
+        pytest.raises(SystemExit),
+    ):
+        files.move_folder(tmp_path / "from", tmp_path / "to", "state")
+    committed = [sorted(os.listdir(path.parent)) for path in tmp_path.glob("*/state")]
+    assert committed and all(each == names for each in committed)
+
+
+@on_ranks(1)
+def test_a_url_with_brackets_is_no_pattern():
+    model = zcompile.shard(Stack())
+    for _ in range(2):
+        zcompile.export(model, "memory://exports/lr[3]")
+    assert [place.name for place in Url("memory://exports/lr[3]").glob("*")] == ["model.safetensors"]
+
+
+@on_ranks(2)
 def test_files_that_cannot_be_deleted_fail_no_save(tmp_path):
     model, busy = zcompile.shard(Stack(4, 101)), OSError(errno.EBUSY, "Device or resource busy")
     with mock.patch.object(os, "unlink", side_effect=busy), mock.patch.object(logging.Logger, "warning") as warning:
@@ -329,7 +385,10 @@ class Quoting(fsspec.AbstractFileSystem):
     makedirs = ls
 
 
-@pytest.mark.parametrize("url", ["me:hunter2@host/run", "me:hun/ter2@host/run", "hunter2@host", "host/run?sig=hunter2"])
+@pytest.mark.parametrize("url", [
+    "me:hunter2@host/run", "me:hun/ter2@host/run", "hunter2@host", "host/run?sig=hunter2",
+    "host:9000/run?user=a@b.com&sig=hunter2", "host:hunter2?hunter2@there/run",
+])  # fmt: skip
 @on_ranks(1)
 def test_credentials_stay_out_of_errors(url):
     fsspec.register_implementation("quoting", Quoting, clobber=True)

@@ -162,7 +162,10 @@ class TrainerMixin(_Base):
         self._saved_step = self.state.global_step
         folder = Path(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}").absolute()
         background = BackgroundSave(folder, self._checkpointed()) if self._can_save_in_background(folder) else None
+        rotations: list[Callable[[], None]] = []
         with contextlib.ExitStack() as stack:
+            if self.args.save_on_each_node:
+                stack.enter_context(checkpoint_folders.postponing_rotation(rotations))
             if self.args.should_save:
                 stack.enter_context(checkpoint_folders.writing(folder))
             if background:
@@ -175,6 +178,10 @@ class TrainerMixin(_Base):
             self._running_save = background
         elif self.args.should_save:
             checkpoint_folders.mark_complete(folder)
+        if self.args.save_on_each_node:  # No host deletes a checkpoint until every host has finished the new one.
+            self.accelerator.wait_for_everyone()
+            for rotate in rotations:
+                rotate()
 
     def _can_save_in_background(self, folder: Path) -> bool:
         """Say whether to. A disk on each host needs collectives, and a finished folder must not stay set aside."""
@@ -260,8 +267,12 @@ class TrainerMixin(_Base):
             is_here = Path(asked).absolute().parent == folder.absolute()
             takes_newest = group.first(lambda: is_here and checkpoint_folders.is_killed_save(Path(asked)))
         group.each(lambda: checkpoint_folders.recover(folder) if self.args.should_save else None)
-        if takes_newest and not (asked := group.first(lambda: checkpoint_folders.last_finished(folder))):
-            raise ValueError(f"There is no finished checkpoint in {folder} to resume from.")
+        if takes_newest:
+            on_disks = group.each(lambda: checkpoint_folders.finished_steps(folder) if self.args.should_save else None)
+            on_all = set.intersection(*(set(steps) for steps in on_disks if steps is not None))
+            if not on_all:
+                raise ValueError(f"There is no finished checkpoint in {folder} to resume from.")
+            asked = str(folder / f"checkpoint-{max(on_all)}")
         if asked:
             checkpoint_folders.refuse_foreign(Path(asked))
         return asked

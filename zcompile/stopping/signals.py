@@ -57,9 +57,12 @@ def end_step() -> None:
 def listening(numbers: Sequence[int] = STOP_SIGNALS) -> Iterator[None]:
     """Listen to signals while a framework's training loop runs, and then put the earlier handlers back.
 
-    Off the main thread, where Python allows no handlers, this does nothing.
+    Off the main thread, where Python allows no handlers, this does nothing. After the loop, `stop_requested` still
+    says whether a signal has stopped it.
     """
     before = set(_replaced)
+    if not before:
+        agreed.clear()
     if threading.current_thread() is threading.main_thread():
         _listen(numbers)
     try:
@@ -68,8 +71,8 @@ def listening(numbers: Sequence[int] = STOP_SIGNALS) -> Iterator[None]:
         for number in _replaced.keys() - before:
             signal.signal(number, _replaced.pop(number) or signal.SIG_DFL)
         if not before:
-            for signals in (known, heard, agreed):
-                signals.clear()
+            known.clear()
+            heard.clear()
 
 
 def _listen(numbers: Sequence[int]) -> None:

@@ -7,11 +7,13 @@ looks at who sent it.
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch.utils.data import get_worker_info
@@ -69,6 +71,17 @@ def _shield(handlers: Mapping[int, Any]) -> None:
         signal.signal(number, handler or signal.SIG_DFL)
     if can_shield:
         threading.Thread(target=_obey_only_the_rank, args=[set(handlers)], name="zcompile-shield", daemon=True).start()
+        compat.processes.around_each_popen(functools.partial(_unblocked, set(handlers)))
+
+
+@contextlib.contextmanager
+def _unblocked(numbers: set[int]) -> Iterator[None]:
+    """A program inherits the blocked signals of the thread that starts it, and could then not be terminated."""
+    before = signal.pthread_sigmask(signal.SIG_UNBLOCK, numbers)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def _obey_only_the_rank(numbers: set[int]) -> None:
@@ -79,6 +92,5 @@ def _obey_only_the_rank(numbers: set[int]) -> None:
             continue
         if get_worker_info():  # torch reports any other end of a data worker as an error.
             os._exit(0)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, numbers)
-        signal.pthread_kill(threading.get_ident(), received.si_signo)
-        signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
+        with _unblocked(numbers):
+            signal.pthread_kill(threading.get_ident(), received.si_signo)

@@ -8,19 +8,23 @@ import os
 import re
 import urllib.parse
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from zcompile.progress import Advance, unshown
 
 # A password may hold a slash, so anything from a colon to the last @ counts. So does a lone token before the host.
-_USER = re.compile(r"://([^/]*:.*|[^/]*)@")
+_USER = re.compile(r"://([^/?]*:[^?]*|[^/?]*)@")
 _QUERY = re.compile(r"\?(.*)")
-_END_OF_PATH = re.compile(r"://(?:[^/]*:.*@)?.*?(?=/*(?:\?|::[a-z]|$))")
+_END_OF_PATH = re.compile(r"://(?:[^/?]*:[^?]*@)?.*?(?=/*(?:\?|::[a-z]|$))")
+# If an @ follows the ?, the ? may be part of a password, so the text between a colon and the ? is hidden too.
+_MAYBE_PASSWORD = re.compile(r"(://[^/?:@]*:)(?!\d+[/?])([^?@]*)(?=\?.*@)")
+_REQUESTS_AT_ONCE = 32
 
 
 def without_credentials(url: str) -> str:
-    return _QUERY.sub("?***", _USER.sub("://***@", url))
+    return _QUERY.sub("?***", _USER.sub("://***@", _MAYBE_PASSWORD.sub(r"\1***", url)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,6 +84,7 @@ class Url:
         queries = _QUERY.findall(self._given)
         parts = [user.partition(":")[2] for user in users]
         parts += [pair.partition("=")[2] for query in queries for pair in query.split("&")]
+        parts += [password for _, password in _MAYBE_PASSWORD.findall(self._given)]
         found = {*users, *queries, *(part for part in parts if len(part) > 3)} - {""}
         forms = {
             form for text in found for form in (text, urllib.parse.unquote(text), *text.split("/")) if len(form) > 3
@@ -144,8 +149,9 @@ class Url:
         self._call(lambda system, path: system.async_impl or system.makedirs(path, exist_ok=True))
 
     def replace(self, target: Url) -> None:
-        """Move this file within its store, which copies it there."""
-        self._call(lambda system, path: system.mv(path, target._call(lambda _, other: other)))
+        """Move this file within its store, by a copy there. fsspec's `mv` would take the path as a pattern."""
+        self._call(lambda system, path: system.cp_file(path, target._call(lambda _, other: other)))
+        self.unlink()
 
     def unlink(self, missing_ok: bool = True) -> None:
         if self.exists():
@@ -155,8 +161,8 @@ class Url:
         """Remove this folder. Files go by their exact names, since fsspec's `rm` takes a path as a pattern."""
 
         def remove(system: Any, path: str) -> None:
-            for file in system.find(path):
-                system.rm_file(file)
+            with ThreadPoolExecutor(_REQUESTS_AT_ONCE if system.async_impl else 1) as pool:
+                list(pool.map(system.rm_file, system.find(path)))
             if not system.async_impl:
                 for folder, _, _ in reversed(list(system.walk(path))):
                     if system.exists(folder):

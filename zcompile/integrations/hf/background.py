@@ -16,7 +16,6 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
-import transformers.trainer
 from torch import nn
 
 from zcompile import files
@@ -24,7 +23,6 @@ from zcompile.checkpoint import names
 from zcompile.checkpoint.index import open_unchecked
 from zcompile.checkpoint.saving import save
 from zcompile.integrations.hf import checkpoint_folders
-from zcompile.integrations.hf.groups import replaced
 from zcompile.integrations.hf.saving import SUBFOLDER, FromShards
 from zcompile.stores import places
 
@@ -51,15 +49,16 @@ class BackgroundSave:
             del frozen.save_to_json
             self._write_state.append(functools.partial(_write_state, copy.deepcopy(frozen), path))
 
-        def noting(actions: list[Callable[[], None]], action: Callable[..., None]) -> Callable[..., None]:
-            return lambda *args, **kwargs: actions.append(functools.partial(action, *args, **kwargs))
+        push = trainer._push_from_checkpoint
 
-        rotate = noting(self._rotate, transformers.trainer.rotate_checkpoints)
+        def note_push(*args: Any, **kwargs: Any) -> None:
+            self._push.append(functools.partial(push, *args, **kwargs))
+
         with contextlib.ExitStack() as stack:
-            stack.enter_context(replaced(transformers.trainer, rotate_checkpoints=rotate))
+            stack.enter_context(checkpoint_folders.postponing_rotation(self._rotate))
             for owner, name, stand_in in (
                 (trainer.state, "save_to_json", note_state),
-                (trainer, "_push_from_checkpoint", noting(self._push, trainer._push_from_checkpoint)),
+                (trainer, "_push_from_checkpoint", note_push),
             ):
                 vars(owner)[name] = stand_in
                 stack.callback(vars(owner).pop, name)

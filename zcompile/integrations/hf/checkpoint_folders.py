@@ -7,19 +7,21 @@ folder also holds the file that the stock Trainer uses to mark an incomplete che
 from __future__ import annotations
 
 import contextlib
+import functools
 import io
 import re
 import secrets
-import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
+import transformers.trainer
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME
 
 from zcompile import files
 from zcompile.errors import CheckpointError
+from zcompile.integrations.hf.groups import replaced
 from zcompile.integrations.hf.saving import SUBFOLDER
 from zcompile.logs import log
 from zcompile.stores import places
@@ -54,7 +56,7 @@ def writing(folder: Path) -> Iterator[None]:
     """
     aside = folder.with_name(f".replaced-{secrets.token_hex(4)}-{folder.name.partition('-')[2]}")
     if (folder / TRAINER_STATE_NAME).exists():
-        shutil.move(folder, aside, shutil.copyfile)
+        files.move_folder(folder, aside, TRAINER_STATE_NAME)
     for name in (OPTIMIZER_NAME, SCHEDULER_NAME):
         (folder / name).unlink(missing_ok=True)
     places.remove_tree(folder / SUBFOLDER)
@@ -77,7 +79,7 @@ def mark_complete(folder: Path) -> None:
 
 def _restore(aside: Path, folder: Path) -> None:
     places.remove_tree(folder)
-    shutil.move(aside, folder, shutil.copyfile)
+    files.move_folder(aside, folder, TRAINER_STATE_NAME)
 
 
 def recover(output_dir: Path) -> None:
@@ -110,13 +112,26 @@ def is_killed_save(folder: Path) -> bool:
     return (folder / INCOMPLETE).exists() and not is_finished(folder)
 
 
-def last_finished(output_dir: Path) -> str | None:
+def finished_steps(output_dir: Path) -> list[int]:
+    """Return the steps of the finished checkpoints, newest first."""
     steps = {int(found[1]): path for path in output_dir.glob("*") if (found := _NUMBERED.fullmatch(path.name))}
-    for _, path in sorted(steps.items(), reverse=True):
-        if is_finished(path):
-            return str(path)
-        log.warning("%s was never finished, so it is passed over.", path)
-    return None
+    finished = [step for step in sorted(steps, reverse=True) if is_finished(steps[step])]
+    for step in steps.keys() - set(finished):
+        if step > max(finished, default=-1):
+            log.warning("%s was never finished, so it is passed over.", steps[step])
+    return finished
+
+
+@contextlib.contextmanager
+def postponing_rotation(rotations: list[Callable[[], None]]) -> Iterator[None]:
+    """Inside the block, Trainer deletes no old checkpoint. The calls that would do so are added to `rotations`."""
+    rotate = transformers.trainer.rotate_checkpoints
+
+    def note(*args: Any, **kwargs: Any) -> None:
+        rotations.append(functools.partial(rotate, *args, **kwargs))
+
+    with replaced(transformers.trainer, rotate_checkpoints=note):
+        yield
 
 
 def is_ours(checkpoint: str | Path) -> bool:

@@ -15,8 +15,10 @@ from lightning.fabric.utilities.init import _EmptyInit
 from torch import nn
 from torch.optim import Optimizer
 
+from zcompile import files
 from zcompile.backend.compile import compile_with
 from zcompile.checkpoint import commits
+from zcompile.checkpoint.folder import MANIFEST
 from zcompile.checkpoint.group import CheckpointGroup, checkpoint_runtime
 from zcompile.checkpoint.saving import save as save_folder
 from zcompile.checkpoint.state_dicts import StateDicts
@@ -100,6 +102,6 @@ def save(
 
     def rename(checkpoint: Place) -> None:
         path.unlink(missing_ok=True)
-        hidden.rename(path)
+        files.move_folder(hidden, path, MANIFEST)
 
     save_folder(hidden, model, list(optimizers), extra, keep=1, edited=edited, then=rename)

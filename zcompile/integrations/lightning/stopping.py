@@ -7,15 +7,23 @@ the first rank's flag before each batch, which makes the host wait for the GPU.
 from __future__ import annotations
 
 import contextlib
+import os
+import re
 import signal
 from typing import Any
 
 from lightning.fabric.plugins.environments import SLURMEnvironment
 from lightning.pytorch import Trainer
+from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
 from lightning.pytorch.trainer.connectors.signal_connector import _SignalConnector
 from lightning.pytorch.trainer.states import TrainerFn
 
+from zcompile.checkpoint import folder as folders
+from zcompile.logs import log
 from zcompile.stopping import signals
+from zcompile.stores.places import Place, locate
+
+_NUMBERED = re.compile(r"(.*\bhpc_ckpt_)(\d+)\.ckpt")
 
 
 class StopTogether(_SignalConnector):
@@ -68,6 +76,28 @@ class StopTogether(_SignalConnector):
         if self._listening:
             self._listening.close()
             self._listening = None
+
+
+class PassesOverKilledSaves(_CheckpointConnector):
+    """Lightning resumes from the highest `hpc_ckpt_N.ckpt`, but where folders cannot be renamed, a killed save has such
+    a name too. This connector then takes the newest one that was committed, or starts afresh if there is none.
+    """
+
+    def resume_start(self, checkpoint_path: Any = None, *args: Any, **kwargs: Any) -> None:
+        while checkpoint_path and (found := _NUMBERED.fullmatch(os.fspath(checkpoint_path))):
+            place = locate(checkpoint_path)
+            if not self.trainer.strategy.broadcast(self.trainer.is_global_zero and _is_killed_save(place)):
+                break
+            log.warning("%s was never finished, so it is passed over.", place)
+            earlier = (f"{found[1]}{number}.ckpt" for number in reversed(range(int(found[2]))))
+            checkpoint_path = self.trainer.strategy.broadcast(next((p for p in earlier if locate(p).exists()), None))
+        super().resume_start(checkpoint_path, *args, **kwargs)
+
+
+def _is_killed_save(place: Place) -> bool:
+    return place.is_dir() and not any(
+        (checkpoint / folders.MANIFEST).exists() for checkpoint in folders.candidates(place)
+    )
 
 
 def _do_nothing() -> None:

@@ -21,7 +21,7 @@ from zcompile.checkpoint.optimizers import load_state_dict as load_optimizer_sta
 from zcompile.checkpoint.state_dicts import StateDicts
 from zcompile.errors import CheckpointError
 from zcompile.integrations.lightning.shared import Sharder, empty, save
-from zcompile.integrations.lightning.stopping import StopTogether
+from zcompile.integrations.lightning.stopping import PassesOverKilledSaves, StopTogether
 from zcompile.sharding.contexts import no_sync
 from zcompile.sharding.module_state import model_of
 from zcompile.sharding.shard import shard
@@ -83,6 +83,10 @@ class ZCompileStrategy(DDPStrategy):
         self.precision_plugin.convert_module(module)
         self._sharder.shard(module, self.root_device, self.precision_plugin.precision)
         module.to(self.root_device)  # This tells the module and its metrics where they are.
+
+    def setup_environment(self) -> None:
+        super().setup_environment()
+        self.lightning_module.trainer._checkpoint_connector.__class__ = PassesOverKilledSaves
 
     def setup(self, trainer: Trainer) -> None:
         module = self.lightning_module
