@@ -5,11 +5,16 @@ RANKS ?= 2
 VENV = .venv-$(TORCH)
 BIN = $(VENV)/bin
 PEERS = $(VENV)/peers
+OLDEST = $(VENV)/oldest
+TRAINERS = llamafactory ms-swift axolotl
+VERSION_llamafactory = 0.9.5
+VERSION_ms-swift = 4.6.0
+VERSION_axolotl = 0.19.0
 # Few of the installed modules are ever imported, so Python compiles them on first use, and must keep the result.
 unexport PYTHONDONTWRITEBYTECODE
 export PIP_DISABLE_PIP_VERSION_CHECK = 1
 
-.PHONY: train api test test-fast test-cuda gpu-check lint benchmark modelled
+.PHONY: train api test test-fast test-oldest test-trainers test-cuda gpu-check lint benchmark modelled
 
 # With OMP_NUM_THREADS unset, torchrun would open with a warning about it.
 train: $(VENV)/example
@@ -20,6 +25,14 @@ test: $(VENV)/ready
 
 test-fast: $(VENV)/ready
 	$(BIN)/pytest tests/unit $(ARGS)
+
+# This is a sample of the integration tests, on the oldest transformers that zcompile declares.
+test-oldest: $(OLDEST)/ready
+	PYTHONPATH=$(CURDIR)/$(OLDEST) $(BIN)/pytest tests/integrations -m oldest --unrotated $(ARGS)
+
+# Each trainer has an environment of its own, with the versions that it pins.
+test-trainers: $(VENV)/ready $(TRAINERS:%=.venv-%-$(TORCH)/trainer)
+	TRAINER_ENVIRONMENTS=.venv-%-$(TORCH) $(BIN)/pytest tests/trainers $(ARGS)
 
 test-cuda: $(VENV)/ready
 	$(BIN)/pytest tests/gpu --unrotated $(ARGS)
@@ -48,7 +61,7 @@ api: $(VENV)/ready
 $(VENV)/example: pyproject.toml
 	@echo "Installing torch $(TORCH), transformers and zcompile into $(VENV)."
 	@$(PYTHON) -m venv $(VENV)
-	@$(BIN)/pip install --quiet --no-compile torch==$(TORCH) "transformers>=5" --editable .
+	@$(BIN)/pip install --quiet --no-compile torch==$(TORCH) "transformers>=5.6" --editable .
 	@touch $@
 
 $(VENV)/ready: $(VENV)/example
@@ -57,4 +70,16 @@ $(VENV)/ready: $(VENV)/example
 	$(BIN)/pip install --quiet --no-compile torch==$(TORCH) --editable '.[dev]'
 	@# The tests compare with DeepSpeed. It is kept apart, since other libraries change when they can import it.
 	DS_BUILD_OPS=0 $(BIN)/pip install --quiet --no-compile --no-build-isolation --no-deps --upgrade --target $(PEERS) deepspeed==0.20.4
+	touch $@
+
+$(OLDEST)/ready: $(VENV)/ready
+	$(BIN)/pip install --quiet --no-compile --no-deps --upgrade --target $(OLDEST) transformers==5.6.0 "huggingface-hub<2" "tokenizers<=0.23.0"
+	touch $@
+
+.venv-%-$(TORCH)/trainer: tests/trainers/left-out.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --no-compile torch==$(TORCH) uv
+	$(@D)/bin/uv pip install --quiet --python $(@D)/bin/python --excludes $< torch==$(TORCH) $*==$(VERSION_$*) --editable .
+	@# LLaMA-Factory imports torchaudio, whose compiled part needs CUDA. Without that part, the rest still imports.
+	$(@D)/bin/python -c "import torchaudio" 2>/dev/null || rm -f $(@D)/lib/python*/site-packages/torchaudio/lib/*.so
 	touch $@

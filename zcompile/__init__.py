@@ -1,5 +1,8 @@
 """zcompile provides ZeRO-3 sharded training as a torch.compile backend: `torch.compile(model, backend="zero3")`."""
 
+from sys import modules as _modules
+from types import ModuleType as _ModuleType
+
 from zcompile import _moved, backend, compiler, optim  # noqa: F401  (`_moved` and `backend` register on import)
 from zcompile.checkpoint.exporting import full_state_dict
 from zcompile.checkpoint.loading import load_checkpoint
@@ -42,3 +45,15 @@ __all__ = [
 for _name in __all__:
     if callable(_public := globals()[_name]):
         _public.__module__ = __name__
+
+del deepspeed  # type: ignore[name-defined]  # noqa: F821  (Only a script's own import of it reaches `__getattr__`.)
+
+
+def __getattr__(name: str) -> _ModuleType:
+    """Return `zcompile.deepspeed`. A script that uses it in DeepSpeed's place wants `HfDeepSpeedConfig` to follow."""
+    if name != "deepspeed":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from zcompile.integrations.hf import patches
+
+    patches.follow_hf_deepspeed_config()
+    return _modules[f"{__name__}.deepspeed"]

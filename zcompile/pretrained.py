@@ -20,21 +20,16 @@ from zcompile.options import parse_dtype
 from zcompile.stores import places
 
 
-def from_pretrained(
-    name: str | os.PathLike[str], *, model_class: Any = None, config: Any = None,
-    dtype: torch.dtype | str | None = None, revision: str | None = None, quantization_config: Any = None,
-    **options: Any,
-) -> Any:  # fmt: skip
+def from_pretrained(name: str | os.PathLike[str], *, model_class: Any = None, **arguments: Any) -> Any:
     """Load a Hugging Face model sharded, so that each rank reads only its own shards. All ranks call this together.
 
     Args:
-        name: A model on the Hub, or a folder.
+        name: A model on the Hub, a folder, or the fsspec URL of a folder.
         model_class: The class to build in place of the stored class, such as `AutoModelForCausalLM`.
-        config: Replaces the stored config.
-        dtype: The weights' dtype. By default it is the stored dtype, or float32 if `param_dtype` is given.
-        revision: A branch, tag or commit on the Hub.
-        quantization_config: A `BitsAndBytesConfig` with `load_in_4bit`. The first rank quantizes a tensor at a time.
-        **options: The options of `zcompile.shard`.
+        **arguments: The options of `zcompile.shard`, and the arguments of transformers' `from_pretrained` other than
+            those that place the model, such as `device_map`. `dtype` is by default the stored dtype, or float32 if
+            `param_dtype` is given. `quantization_config` may ask for bitsandbytes' 4-bit weights, or with
+            `dequantize=True` for dense weights from files in fp8 or MXFP4, which otherwise stay packed.
 
     Returns:
         The sharded model, in evaluation mode.
@@ -42,13 +37,14 @@ def from_pretrained(
     Raises:
         ModuleNotFoundError: transformers is not installed.
         OSError: There is no such model.
+        ValueError: An argument is unknown, or would place the model.
         CheckpointError: The stored weights are damaged, do not suit the model, or are quantized in an unsupported way.
     """
     if not importlib.util.find_spec("transformers"):
         raise ModuleNotFoundError("zcompile.from_pretrained needs transformers: pip install 'zcompile[hf]'")
-    from zcompile.integrations.hf import pretrained
+    from zcompile.integrations.hf.loading import by_name
 
-    return pretrained.load(os.fspath(name), model_class, config, dtype, revision, quantization_config, options)
+    return by_name.load(os.fspath(name), model_class, arguments)
 
 
 @compiler.disable

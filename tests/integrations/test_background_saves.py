@@ -112,6 +112,7 @@ def test_a_kill_at_any_moment_leaves_a_checkpoint_with_a_limit_of_one(kills, tmp
     run_on(2, resumes_exactly, folder=tmp_path, last=newest + 2)
 
 
+@pytest.mark.oldest
 @on_ranks(2)
 def test_a_failed_background_save_is_raised_on_all_ranks_and_deletes_nothing(tmp_path):
     saves, write_own = itertools.count(1), writing._write_own

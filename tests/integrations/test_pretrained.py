@@ -4,6 +4,7 @@ import json
 import os
 from unittest import mock
 
+import fsspec
 import pytest
 import torch
 import torch.distributed as dist
@@ -99,7 +100,7 @@ def test_two_values_for_tied_weights_are_both_kept(tmp_path):
     ("spoil", "error", "message"),
     [
         ("truncate", CheckpointError, "model.safetensors is damaged"),
-        ("remove", FileNotFoundError, "Only safetensors"),
+        ("remove", OSError, "no file named model.safetensors"),
         ("reshape", CheckpointError, r"lm_head.weight has shape \[3\] in the files"),
     ],
 )
@@ -148,3 +149,67 @@ def test_the_command_exports_a_checkpoint(tmp_path):
     assert_same(dict(exported.state_dict()), {k: v.half() for k, v in zcompile.full_state_dict(model).items()})
     with pytest.raises(SystemExit, match="2"):
         main(["export", str(out), str(out)])
+
+
+@pytest.mark.oldest
+@on_ranks(2)
+def test_the_arguments_of_transformers_loader_apply(tmp_path):
+    plain = stored(llama(), tmp_path / "inner")
+    hub = {"subfolder": "inner", "token": False, "cache_dir": tmp_path, "local_files_only": True}
+    model = zcompile.from_pretrained(
+        tmp_path, **hub, attn_implementation="eager", dtype="auto", use_cache=False, stage=2
+    )
+    assert (model.config._attn_implementation, model.config.use_cache) == ("eager", False)
+    torch.testing.assert_close(logits(model), logits(plain))
+    assert zcompile.from_pretrained(tmp_path, **hub, torch_dtype=torch.bfloat16).dtype == torch.bfloat16
+    head = transformers.AutoModelForSequenceClassification
+    model, report = zcompile.from_pretrained(tmp_path, **hub, model_class=head, num_labels=5, output_loading_info=True)
+    assert len(model.score.weight) == 5 and set(report["missing_keys"]) == {"score.weight"}
+    wider = zcompile.from_pretrained(tmp_path, **hub, vocab_size=VOCABULARY + 1, ignore_mismatched_sizes=True)
+    assert logits(wider).isfinite().all()
+    with pytest.raises(ValueError, match=r"'memory_budgt'.*memory_budget"):
+        zcompile.from_pretrained(tmp_path, **hub, memory_budgt="min")
+    with pytest.raises(ValueError, match="leave out device_map"):
+        zcompile.from_pretrained(tmp_path, **hub, device_map="auto")
+    assert type(type(plain).from_pretrained(tmp_path, **hub).lm_head.weight) is torch.nn.Parameter
+
+
+@pytest.mark.oldest
+@on_ranks(2)
+def test_a_pickled_file_and_a_url_load(tmp_path):
+    plain = stored(MODELS["experts"](), tmp_path / "in", max_shard_size="8KB")
+    fsspec.filesystem("memory").put(str(tmp_path / "in"), "/published", recursive=True)
+    model = zcompile.from_pretrained("memory://published")
+    assert_same(zcompile.full_state_dict(model), dict(plain.state_dict()))
+    assert model.name_or_path == "memory://published"
+    own = tmp_path / str(dist.get_rank())
+    own.mkdir()
+    plain.config.to_json_file(own / "config.json")
+    torch.save(plain.state_dict(), own / "pytorch_model.bin")
+    assert_same(zcompile.full_state_dict(zcompile.from_pretrained(own)), dict(plain.state_dict()))
+
+
+OWN_CODE = """
+import transformers
+
+class OwnConfig(transformers.LlamaConfig):
+    model_type = "own"
+
+class Own(transformers.LlamaForCausalLM):
+    config_class = OwnConfig
+"""
+
+
+@on_ranks(1)
+def test_a_models_own_code_runs_only_if_it_is_trusted(tmp_path):
+    plain = stored(llama(), tmp_path)
+    (tmp_path / "own.py").write_text(OWN_CODE)
+    auto = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.Own"}
+    config = plain.config.to_dict() | {"model_type": "own", "architectures": ["Own"], "auto_map": auto}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(ValueError, match="trust_remote_code=True"):
+        zcompile.from_pretrained(tmp_path)
+    with mock.patch.object(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules")):
+        model = zcompile.from_pretrained(tmp_path, trust_remote_code=True)
+    assert type(model).__name__ == "Own"
+    torch.testing.assert_close(logits(model), logits(plain))

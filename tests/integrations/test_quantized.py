@@ -226,7 +226,7 @@ def test_qlora_in_trls_trainers(name, tmp_path):
 @on_ranks(1)
 def test_what_cannot_be_sharded_is_named(tmp_path):
     save_base(tmp_path)
-    with pytest.raises(CheckpointError, match="only dense weights and bitsandbytes' 4-bit ones"):
+    with pytest.raises(CheckpointError, match="would be quantized by bitsandbytes"):
         zcompile.from_pretrained(tmp_path, quantization_config=transformers.BitsAndBytesConfig(load_in_8bit=True))
     with pytest.raises(ShardingError, match="weight is a 4-bit weight with no values"):
         zcompile.shard(bnb.nn.Linear4bit(64, 64, device="meta"))

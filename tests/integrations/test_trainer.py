@@ -16,6 +16,7 @@ from support.trainers import EAGER, arguments, assert_alike, launched, outcome, 
 import zcompile
 from zcompile.errors import ConfigError, ShardingError
 from zcompile.integrations.transformers import Seq2SeqTrainer, Trainer
+from zcompile.tensor.subclass import weight_of
 
 EVALUATING = {"eval_strategy": "steps", "eval_steps": 2}
 
@@ -49,6 +50,7 @@ def test_it_matches_the_stock_trainer_with_accumulation_and_lengths_that_vary(co
         assert_alike(outcome(trainer), expected)
 
 
+@pytest.mark.oldest
 @on_ranks(2)
 def test_bf16_gives_the_stock_trainers_result(tmp_path):
     changes = {"bf16": True, "max_steps": 2}
@@ -92,6 +94,7 @@ def _resume(folder, writer):
         assert_alike(outcome(trainer), torch.load(folder / "whole.pt"))
 
 
+@pytest.mark.oldest
 def test_it_resumes_on_other_ranks_from_the_last_finished_checkpoint_and_from_a_stock_one(tmp_path):
     run_on(2, _save_on_two, folder=tmp_path)
     plain = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "ours/checkpoint-4").state_dict()
@@ -170,6 +173,31 @@ def test_a_deepspeed_config_takes_its_auto_values_from_the_arguments(tmp_path):
         assert replicas.lm_head.weight.to_local().shape == replicas.lm_head.weight.shape
         with pytest.raises(ConfigError, match=r"gradient_clipping is 2\.0, but max_grad_norm is 0\.5"):
             build(tmp_path, AUTO | {"gradient_clipping": 2})
+
+
+@pytest.mark.oldest
+@on_ranks(2)
+def test_the_arguments_deepspeed_and_fsdp_settings_are_taken(tmp_path):
+    def options(own=None, **settings):
+        trainer = Trainer(llama(), arguments(tmp_path, **settings), zcompile=own)
+        return weight_of(trainer.model.lm_head.weight).model.options
+
+    with launched():
+        stage_2 = {"zero_optimization": {"stage": 2}, "gradient_clipping": "auto"}
+        taken = options({"timeout": 99}, deepspeed=stage_2)
+        assert (taken.stage, taken.timeout) == (2, 99)
+        assert options(deepspeed=json.dumps(stage_2)).stage == 2
+        assert options(fsdp="shard_grad_op auto_wrap").stage == 2
+        taken = options(fsdp=True, fsdp_config={"fsdp_reshard_after_forward": False, "activation_checkpointing": True})
+        assert (taken.stage, taken.activations) == (2, "recompute")
+        assert options(fsdp="full_shard offload").offload == "parameters"
+        assert options().stage == 3
+        with pytest.raises(ConfigError, match="no strategy 'ful_shard'"):
+            options(fsdp="ful_shard")
+        with pytest.raises(ValueError, match="cannot be a config too"):
+            options(stage_2, deepspeed=stage_2)
+        with pytest.raises(ConfigError, match="Trainer would ignore them"):
+            transformers.Trainer(llama(), arguments(tmp_path, deepspeed=stage_2))
 
 
 @on_ranks(2)

@@ -14,6 +14,7 @@ from zcompile.checkpoint.group import CheckpointGroup, runtime_of_model
 from zcompile.checkpoint.library_keys import Conversion, Read
 from zcompile.checkpoint.opening import open_any
 from zcompile.checkpoint.safetensors import Spec
+from zcompile.encoded.tensor import Encoded
 from zcompile.errors import CheckpointError
 from zcompile.files import stays_inside
 from zcompile.interrupts import uninterrupted
@@ -95,6 +96,8 @@ def uncast_keys(model: nn.Module) -> set[str]:
 
 
 def _on_host(tensor: Tensor) -> Tensor:
+    if isinstance(tensor, Encoded):
+        return tensor.decode().to("cpu", memory_format=torch.contiguous_format, copy=True)
     if is_wrapper_weight(tensor):
         return packed.with_parts(tensor, {name: _on_host(part) for name, part in packed.parts(tensor).items()})
     tensor = tensor.detach()
@@ -111,10 +114,14 @@ def export_model(
     The first rank of `group` writes. Without tensor parallelism, the group may be this rank alone.
     """
     group.each(lambda: names.require_filled(model))
-    state = names.stored_state(model)
+    whole = names.model_state(model)
+    encoded = {key: value for key, value in whole.items() if isinstance(value, Encoded)}
+    state = names.in_parts({key: value for key, value in whole.items() if key not in encoded}) | encoded
     specs = {key: (value.dtype, value.shape) if isinstance(value, Tensor) else None for key, value in state.items()}
 
     def read(key: str) -> Tensor:
+        if key in encoded:
+            return encoded[key].decode(read_alone)
         local = inner_of(state[key])
         value = read_alone(local) if isinstance(local, ShardedTensor) else local.detach()
         return extension.full_tensor(state[key], value) if (extension := extension_of(state[key])) else value
@@ -139,6 +146,11 @@ def export_checkpoint(
     specs = {key: (entry.dtype, entry.shape) if entry.dtype else None for key, entry in stored.items()}
     if not as_adapters and checkpoint.facts.pop("adapters", None):
         checkpoint.facts["conversions"] = []
+    if checkpoint.facts.get("encoded") and not (trainable_only or checkpoint.facts.get("adapters")):
+        raise CheckpointError(
+            f"{checkpoint.path} holds weights in fp8 or MXFP4, which only a model can decode. Load the checkpoint into "
+            "its model and call zcompile.export, or export only the trainable weights."
+        )
     conversion = library_keys.conversion_of_checkpoint(checkpoint.facts, specs)
     weights = _Source(specs, lambda key: checkpoint.read(f"model.{key}"), checkpoint.facts, conversion)
     _write_export(group, folder, weights, dtype, trainable_only, file_bytes=file_bytes)

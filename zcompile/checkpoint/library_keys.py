@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from zcompile import compat
 from zcompile.checkpoint import names
 from zcompile.checkpoint.safetensors import Spec
+from zcompile.encoded.tensor import Encoded
 from zcompile.errors import CheckpointError
 from zcompile.tensor import packed
 from zcompile.tensor.deferred import Deferred, Deferring
@@ -34,6 +35,11 @@ def has_adapters(model: nn.Module) -> bool:
     )
 
 
+def is_exported_packed(model: nn.Module) -> bool:
+    """Say whether an export holds quantized weights. Weights in fp8 or MXFP4 are exported decoded."""
+    return any(packed.is_packed(param) and not isinstance(param, Encoded) for param in model.parameters())
+
+
 def export_facts(model: Any, state: dict[str, Any]) -> dict[str, Any]:
     """Return what an export needs besides the values. `docs/checkpoints.md` describes each of these facts."""
     model = compat.dynamo.unwrap_compiled(model)
@@ -42,8 +48,10 @@ def export_facts(model: Any, state: dict[str, Any]) -> dict[str, Any]:
         "trainable": trainable,
         "retied": [],
         "configs": {},
-        "quantized": any(map(packed.is_packed, model.parameters())),
+        "quantized": is_exported_packed(model),
     }
+    if any(isinstance(param, Encoded) for param in model.parameters()):
+        facts["encoded"] = True
     if names.is_a(model, "PreTrainedModel"):
         retied = getattr(model, "all_tied_weights_keys", None) or {}
         facts["retied"] = [key for key, source in retied.items() if key in state and state[key] is state.get(source)]

@@ -31,7 +31,7 @@ FILE_BYTES = 5 * 10**9
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 _WEIGHTS = re.compile(r"(model|diffusion_pytorch_model)(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
-_CODES = {
+CODES = {
     **{torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16", torch.bool: "BOOL"},
     **{torch.float8_e4m3fn: "F8_E4M3", torch.float8_e5m2: "F8_E5M2", torch.complex64: "C64"},
     **{torch.float8_e4m3fnuz: "F8_E4M3FNUZ", torch.float8_e5m2fnuz: "F8_E5M2FNUZ", torch.float8_e8m0fnu: "F8_E8M0"},
@@ -176,9 +176,9 @@ def cast(stored: torch.dtype, asked: torch.dtype | None) -> torch.dtype:
 
 
 def _code(key: str, dtype: torch.dtype) -> str:
-    if dtype not in _CODES:
+    if dtype not in CODES:
         raise CheckpointError(f"{key} is {dtype}, which safetensors cannot hold. Use zcompile.full_state_dict.")
-    return _CODES[dtype]
+    return CODES[dtype]
 
 
 def _nbytes(spec: Spec) -> int:

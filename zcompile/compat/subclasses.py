@@ -47,10 +47,12 @@ def wrap_torch_functions(cls: type[Tensor]) -> None:
 
     # `parametrize` sets a wrapper's value with `swap_tensors`, which fails on any tensor that Dynamo has seen.
     def assign(original: Callable[..., Any], dest: Tensor, src: Tensor) -> None:
-        if not isinstance(dest, cls):
-            original(dest, src)
-        elif dest is not src:
+        if dest is src:
+            return
+        if isinstance(dest, cls):
             dest.data = src
+        else:
+            original(dest, src)
 
     # Dynamo looks for aliases among operands with `get_tensor_storages` and `_collect_fake_inputs`, which both refuse
     # wrappers.

@@ -14,7 +14,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.optim.optimizer import _foreach_supported_types as _optimizer_foreach_types
 from torch.utils._foreach_utils import _foreach_supported_types as _utility_foreach_types
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack, _pop_mode, _push_mode
+from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack, _pop_mode, _push_mode
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from zcompile.compat.accumulators import accumulator_of, hand_over_hooks
@@ -23,6 +23,7 @@ _guards: Any = torch._C._dynamo.guards
 no_torch_function = torch._C._disabled_torch_function_impl
 without_torch_function = torch._C.DisableTorchFunctionSubclass
 engine_grad_dtype: Any = vars(torch._C.TensorBase)["grad_dtype"]  # This is the descriptor of the attribute.
+without_modes = _disable_current_modes
 foreach_norm = torch._foreach_norm
 foreach_mul_ = torch._foreach_mul_
 foreach_copy_ = torch._foreach_copy_
@@ -133,11 +134,11 @@ def become(param: Tensor, new: Tensor) -> None:
 def _trainable(param: Tensor) -> Iterator[bool]:
     possible = param.is_floating_point() or param.is_complex()
     before = param.requires_grad
-    param.requires_grad_(possible)
+    Tensor.requires_grad_(param, possible)  # A subclass may do more than set the flag.
     try:
         yield possible
     finally:
-        param.requires_grad_(before)
+        Tensor.requires_grad_(param, before)
 
 
 def run_last_after_accumulation(param: Tensor, hook: Callable[[Tensor], None]) -> None:

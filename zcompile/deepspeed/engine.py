@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from zcompile import compat, files
+from zcompile import compat, compiler, files
 from zcompile.backend.compile import compile_with
 from zcompile.checkpoint.deepspeed.files import latest_tag
 from zcompile.checkpoint.exporting import export_model, uncast_keys, unsharded_state
@@ -29,6 +29,8 @@ from zcompile.deepspeed import scaling
 from zcompile.deepspeed.offloading import parts_to_offload
 from zcompile.deepspeed.scaling import LossScale
 from zcompile.deepspeed.settings import Settings
+from zcompile.deepspeed.throughput import ThroughputTimer
+from zcompile.deepspeed.unsupported import explanation
 from zcompile.deepspeed.utils import fragments
 from zcompile.errors import ConfigError
 from zcompile.logs import announce, log
@@ -86,6 +88,7 @@ class Engine(nn.Module):
         self._batch, self._micro_batch, self._accumulation = settings.batch_sizes(groups)
         self.global_steps = self.global_samples = self.micro_steps = self.skipped_steps = 0
         self._scale = LossScale.from_section(settings.under("fp16.")) if self.fp16_enabled() else LossScale()
+        self.tput_timer = ThroughputTimer(self._batch)
         self._boundary: bool | None = None
         self._norm: Tensor | None = None
         self._applied = self._accumulating = False
@@ -94,6 +97,9 @@ class Engine(nn.Module):
         if optimizer is not None:
             fragments.optimizers.add(optimizer)
             self._set_gradient_factor(functools.partial(_gradient_factor, weakref.ref(self)))
+            for name in ("offload_states", "reload_states"):  # A proxy keeps the optimizer from holding the engine.
+                vars(optimizer)[name] = functools.partial(getattr(Engine, name), weakref.proxy(self))
+            self._show_scale(overflow=False)
         # The tuple keeps `nn.Module` from registering this module as a second child with the same parameters.
         self._run: tuple[Any] = (module,)
         self._compiler = settings.options(module).get("compiler", self._options.compiler)
@@ -104,12 +110,20 @@ class Engine(nn.Module):
         for model in {weight.model for weight in sharded_weights(self.module)}:
             model.grads.factor = factor
 
+    def _show_scale(self, overflow: bool) -> None:
+        """Give the optimizer the attributes that scripts read from DeepSpeed's wrapper around it."""
+        if self.optimizer is not None:
+            vars(self.optimizer).update(cur_scale=self._scale.scale, loss_scale=self._scale.scale, overflow=overflow)
+
     def __getattr__(self, name: str) -> Any:
         try:
             return super().__getattr__(name)
         except AttributeError:
-            if name == "module" or not hasattr(self.module, name):
+            if name == "module":
                 raise
+            if not hasattr(self.module, name):
+                lacking = f"Neither the engine nor its module has {name!r}."
+                raise AttributeError(f"{lacking} {explanation(f'engine.{name}')}") from None
             return getattr(self.module, name)
 
     def compile(self, backend: str | None = None, compile_kwargs: dict[str, Any] | None = None) -> None:  # type: ignore[override]
@@ -135,6 +149,8 @@ class Engine(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if self._settings.get("fp16.enabled") and self._settings.get("fp16.auto_cast"):
             args = compat.tensors.map_tensors(lambda x: x.half() if x.is_floating_point() else x, args)
+        if not compiler.is_compiling() and self.training and torch.is_grad_enabled():
+            self.tput_timer.start()
         return self._run[0](*args, **kwargs)
 
     def backward(self, loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True) -> Tensor:
@@ -168,11 +184,14 @@ class Engine(nn.Module):
             optimizer.zero_grad()
             self.module.zero_grad()
             self._scale.update(overflow=not self._applied)
+            self._show_scale(overflow=not self._applied)
             self.skipped_steps += not self._applied
             self.global_steps += 1
             self.global_samples += self._batch
             self._report()
         self._accumulating = not self.is_gradient_accumulation_boundary()
+        self.tput_timer.batch_size = self._batch
+        self.tput_timer.stop(global_step=not self._accumulating)
         self.micro_steps += 1
 
     def _unscale_and_clip(self, optimizer: Optimizer) -> bool:
@@ -308,6 +327,9 @@ class Engine(nn.Module):
     def gradient_accumulation_steps(self) -> int:
         return self._accumulation
 
+    def zero_optimization(self) -> bool:
+        return self.zero_optimization_stage() > 0
+
     def zero_optimization_stage(self) -> int:
         return self._settings.get("zero_optimization.stage", 0)
 
@@ -408,6 +430,7 @@ class Engine(nn.Module):
             vars(self).update(state["counters"])
             if self._scale.window:
                 vars(self._scale).update(state["scale"])
+                self._show_scale(overflow=False)
             if load_lr_scheduler_states and self.lr_scheduler is not None and state["scheduler"] is not None:
                 self.lr_scheduler.load_state_dict(state["scheduler"])
         return str(places.for_user(place)), state["counters"] | state["client"]

@@ -22,6 +22,7 @@ from zcompile.deepspeed.engine import Engine
 from zcompile.deepspeed.reading import read_config
 from zcompile.deepspeed.settings import Settings
 from zcompile.deepspeed.zero import note_shape
+from zcompile.encoded.training import decode_unfrozen
 from zcompile.errors import ConfigError
 from zcompile.logs import log
 from zcompile.options import Options, parse_dtype
@@ -124,6 +125,8 @@ def shard_as(settings: Settings, model: nn.Module, options: Mapping[str, Any], t
 
     The weights are converted to the master dtype only after sharding, so each rank converts only its local shards.
     """
+    if trains:
+        decode_unfrozen(model)
     shard(model, **options)
     if settings.autocasts and settings.precision:
         run_under_autocast(model, sharded_weights(model)[0].comm.device.type, settings.precision)

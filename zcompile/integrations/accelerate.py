@@ -68,7 +68,7 @@ class Accelerator(GroupAccelerator):
         if self.distributed_type not in _PLAIN or getattr(self, "parallelism_config", None):
             raise ValueError(
                 "zcompile does the sharding, so leave out deepspeed, fsdp and parallelism_config, also in Accelerate's "
-                "own config file. A Trainer takes a DeepSpeed config as zcompile=."
+                "own config file. A Trainer takes deepspeed and fsdp in arguments that are made after importing it."
             )
         if self.mixed_precision == "fp8":
             raise ValueError("mixed_precision='fp8' is not supported. Use 'bf16' or 'fp16'.")

@@ -21,13 +21,14 @@ from zcompile.checkpoint.loading import load_checkpoint
 from zcompile.checkpoint.saving import save
 from zcompile.checkpoint.streaming import stream_weights
 from zcompile.integrations.accelerate import Accelerator, unwrapped
-from zcompile.integrations.hf import checkpoint_folders, saving
-from zcompile.integrations.hf.arguments import ConfigRecipe
+from zcompile.integrations.hf import checkpoint_folders, patches, saving, trainer_settings
+from zcompile.integrations.hf.arguments import ConfigRecipe, recipe_for
 from zcompile.integrations.hf.background import BackgroundSave
 from zcompile.integrations.hf.groups import replaced
-from zcompile.integrations.hf.recipe import Given, Recipe, is_config
+from zcompile.integrations.hf.recipe import Given, is_config
 from zcompile.integrations.hf.saving import SUBFOLDER
 from zcompile.integrations.hf.stopping import StopTogether
+from zcompile.options import checked
 from zcompile.sharding.contexts import gathered
 from zcompile.stopping import signals
 from zcompile.stores import places
@@ -37,6 +38,8 @@ __all__ = ["Seq2SeqTrainer", "Trainer", "TrainerMixin"]
 
 _Base: Any = transformers.Trainer if TYPE_CHECKING else object
 
+patches.take_settings_from_arguments()
+
 
 class TrainerMixin(_Base):
     """This mixin shards a trainer's model. Put it first: `class Sharded(TrainerMixin, trl.SFTTrainer)`.
@@ -45,6 +48,7 @@ class TrainerMixin(_Base):
 
     Args:
         zcompile: The options of `zcompile.shard`, or a DeepSpeed config whose "auto" values come from `args`.
+            The `deepspeed` or `fsdp` setting of `args` serves as well, and options here then add to it.
         background_saves: Go on training while a checkpoint is written.
         *args, **kwargs: The arguments of the underlying trainer.
 
@@ -60,7 +64,11 @@ class TrainerMixin(_Base):
         self._saved_step = -1
         self._stop = StopTogether()
         self._zcompile = zcompile
-        self._zcompile_recipe = None if is_config(zcompile) else Recipe(cast(Mapping[str, Any], zcompile or {}))
+        self._zcompile_settings = patches.settings_among(args, kwargs)
+        if is_config(zcompile) and self._zcompile_settings:
+            raise ValueError("The training arguments have deepspeed or fsdp, so zcompile= cannot be a config too.")
+        if not is_config(zcompile):
+            checked(cast(Mapping[str, Any], zcompile or {}))
         own = dict(zip(("optimizer", "scheduler"), kwargs.get("optimizers", ())))
         own["optimizer"] = own.get("optimizer") or kwargs.get("optimizer_cls_and_kwargs")
         self._zcompile_replaced = tuple(section for section, given in own.items() if given is not None)
@@ -100,15 +108,26 @@ class TrainerMixin(_Base):
     def _shard_model(self, model: nn.Module) -> nn.Module:
         if compat.dynamo.unwrap_compiled(model) is not model:
             raise ValueError("Pass the model itself, not the result of torch.compile. The trainer compiles it.")
-        self.accelerator._recipe = self._zcompile_recipe or ConfigRecipe(
-            cast(Any, self._zcompile), self.args, model, self._zcompile_replaced
-        )
+        recipe = self.accelerator._recipe = recipe_for(self._given, self.args, model, self._zcompile_replaced)
+        if isinstance(recipe, ConfigRecipe) and self.args.process_index == 0:
+            recipe.report()
         self.accelerator._shard(model, trains=True)
         if getattr(self.args, "ds3_gather_for_generation", False):  # This is TRL's switch.
             for name in ("generate", "generate_batch"):
                 if hasattr(model, name):
                     wrap.wrap(model, f"_{name}_inside_gathered", _gathered, name)
         return model
+
+    @functools.cached_property
+    def _given(self) -> Any:
+        """The options or the config to shard with. Options in `zcompile=` add to the training arguments' settings."""
+        if not self._zcompile_settings:
+            return self._zcompile
+        own = cast(Mapping[str, Any], self._zcompile or {})
+        given = trainer_settings.as_given(self._zcompile_settings)
+        if "deepspeed" in self._zcompile_settings:
+            return {**given, "zcompile": {**given.get("zcompile", {}), **own}} if own else given
+        return {**given, **own}
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
         if self.optimizer is None and isinstance(recipe := self.accelerator._recipe, ConfigRecipe):
@@ -253,6 +272,7 @@ class TrainerMixin(_Base):
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         with signals.listening() if self.args.enable_jit_checkpoint else contextlib.nullcontext():
+            patches.state.arguments = None  # From here on, one rank may load a model alone, as to merge adapters.
             self._saved_step = -1
             self._wait_for_save()
             return super().train(self._checkpoint_to_resume(resume_from_checkpoint), *args, **kwargs)

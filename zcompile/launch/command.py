@@ -17,6 +17,7 @@ from zcompile.launch.ssh import Ssh
 _HOSTFILE = Path("/job/hostfile")
 _PORT = 29500
 _SHUTDOWN_SECONDS = 600
+_SWITCH = "zcompile.integrations.switch"
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
 # An environment variable is forwarded to every host if its name starts with one of these prefixes. The first five
 # prefixes are DeepSpeed's.
@@ -61,6 +62,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     kinds = parser.add_mutually_exclusive_group()
     kinds.add_argument("--module", action="store_true", help="the script is a module, as for python -m")
     kinds.add_argument("--no_python", action="store_true", help="the script is a program")
+    about = "run an unedited script whose trainer derives from transformers' Trainer. It implies --no_local_rank"
+    add("--trainer", action="store_true", help=about)
     add("--no_local_rank", action="store_true", help="do not pass the script --local_rank=N")
     add("--enable_each_rank_log", metavar="FOLDER", help="write each rank's output to files there")
     levels = ["debug", "info", "warning", "error", "critical"]
@@ -84,6 +87,8 @@ def _launch(args: argparse.Namespace) -> int:
     args.script = args.script[args.script[:1] == ["--"] :]
     if not args.script:
         raise ConfigError("Name a script to run.")
+    if args.trainer and args.no_python:
+        raise ConfigError("--trainer needs a Python script or module, so leave out --no_python.")
     if args.launcher.lower() not in ("pdsh", "ssh"):
         raise ConfigError(
             f"--launcher {args.launcher} is not supported. Have it run this command on each host, with --no_ssh."
@@ -148,12 +153,13 @@ def _node(args: argparse.Namespace, chosen: dict[str, list[int]], host: str, fro
     if args.include or args.exclude:
         variables[_VISIBLE] = ",".join(map(str, host_slots))
     script, *arguments = args.script
-    command = [script] if args.no_python else [sys.executable, "-u", *["-m"] * args.module, script]
+    runner = ["-m", _SWITCH] * args.trainer
+    command = [script] if args.no_python else [sys.executable, "-u", *runner, *["-m"] * args.module, script]
     return node.Node(
         flags,
         command,
         arguments,
-        not args.no_local_rank,
+        not (args.no_local_rank or args.trainer),
         os.getcwd(),
         variables,
         from_files,

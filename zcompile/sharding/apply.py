@@ -159,6 +159,8 @@ def shard_parameter(
         part = nn.Parameter(getattr(holder, attribute).detach(), requires_grad=False)
         _shard_tensor(model, group, f"{name}.{key}", part, meta).configure(exact=True)
         setattr(holder, attribute, part)
+    if param.is_meta and is_wrapper_weight(param):  # A wrapper reports the device that its parts had when it was made.
+        compat.tensors.become(param, packed.with_parts(param, packed.parts(param)))
 
 
 def _shard_tensor(

@@ -7,7 +7,10 @@ without moving its values between ranks.
 from __future__ import annotations
 
 import contextlib
+import functools
+import weakref
 from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -20,11 +23,13 @@ from zcompile import compat
 from zcompile.comm.layout import is_dense
 from zcompile.options import Options
 from zcompile.runtime import startup
+from zcompile.runtime.context import Runtime
 from zcompile.sharding.broadcast import from_first_rank
 from zcompile.sharding.shard import keepalive_shard
+from zcompile.tensor import packed
 from zcompile.tensor.gradient import take_gradients
 from zcompile.tensor.making import shard_from
-from zcompile.tensor.subclass import wrap
+from zcompile.tensor.subclass import ShardedTensor, is_wrapper_weight, wrap
 
 
 class Builder:
@@ -100,7 +105,57 @@ class Builder:
         with self._runtime.writing(made, f"building {', '.join(made)}", new=True), compat.tensors.plain_ops():
             for name, param in plain.items():
                 value = from_first_rank(self._runtime, param).to(self._dtype if param.is_floating_point() else None)
-                shard = shard_from(self._runtime, name, value, param, on_host=self._on_host)
-                shard.unclaimed = True
-                compat.tensors.become(param, wrap(shard))
-                take_gradients(param)  # The hook refuses gradients until a model has claimed the parameter.
+                shard_unclaimed(self._runtime, name, param, value, self._on_host)
+
+    def shard_empty(self, model: nn.Module) -> Runtime:
+        """Give the parameters of `model`, which are on the meta device, shards for the caller to fill.
+
+        The buffers move to the device.
+        """
+        made = [f"{name} {param.dtype}{list(param.shape)}" for name, param in model.named_parameters()]
+        with self._runtime.writing(made, f"building {type(model).__name__}", new=True), compat.tensors.plain_ops():
+            for name, param in model.named_parameters():
+                if not is_wrapper_weight(param):
+                    shard_unclaimed(self._runtime, name, param, param, self._on_host)
+                    self._note(param)
+                    continue
+                parts = {key: nn.Parameter(part, requires_grad=False) for key, part in packed.parts(param).items()}
+                for key, part in parts.items():
+                    shard_unclaimed(self._runtime, f"{name}.{key}", part, part, self._on_host)
+                compat.tensors.become(param, packed.with_parts(param, dict(parts)))
+            for buffer in model.buffers():
+                compat.tensors.become(buffer, buffer.to(self._runtime.comm.device, copy=True))
+        for module in model.modules():
+            vars(module)[compat.modules.APPLY] = _ConvertInShards(module)
+        return self._runtime
+
+
+class _ConvertInShards:
+    """This replaces the `_apply` that methods like `.to()` call, which would leave each parameter unsharded.
+
+    An unclaimed parameter takes a new dtype, and stays on its device until a model claims it.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = weakref.ref(module)
+
+    def __call__(self, change: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> nn.Module:
+        module = self._module()
+        assert module is not None
+        for param in compat.modules.own_parameters(module).values():
+            if isinstance(param, ShardedTensor) and (dtype := change(param.new_empty(0)).dtype) != param.dtype:
+                param.data = param.detach().full_tensor().to(dtype)  # type: ignore[attr-defined]
+        with compat.modules.hidden_from_apply(module, lambda p: isinstance(p, ShardedTensor) or is_wrapper_weight(p)):
+            return compat.modules.apply_to_module(module, change, *args, **kwargs)
+
+    def __reduce__(self) -> Any:
+        """Leave this out of a copy or a pickle, whose parameters are plain."""
+        return functools.partial, (compat.modules.apply_to_module, self._module())
+
+
+def shard_unclaimed(runtime: Runtime, name: str, param: Tensor, value: Tensor, on_host: bool) -> None:
+    """Turn `param` into an unclaimed parameter that has `value`. Call this in a write phase."""
+    shard = shard_from(runtime, name, value, param, on_host=on_host)
+    shard.unclaimed = True
+    compat.tensors.become(param, wrap(shard))
+    take_gradients(param)  # The hook refuses gradients until a model has claimed the parameter.

@@ -37,7 +37,8 @@ def check_model(root: nn.Module, options: Options) -> None:
             continue
         if packed.is_4bit(param):
             four_bit.check(name, param)
-        if packed.is_packed(param) and not any(map(compat.tensors.is_wrapper, packed.parts(param).values())):
+        parts = [part for part in packed.parts(param).values() if not isinstance(part, ShardedTensor)]
+        if packed.is_packed(param) and not any(map(compat.tensors.is_wrapper, parts)):
             continue
         if compat.tensors.is_wrapper(param) or param.layout != torch.strided or param.is_quantized:
             raise ShardingError(

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import importlib
+import io
 import json
 import pickle
 from types import SimpleNamespace
@@ -335,3 +336,54 @@ def test_what_is_lacking_names_the_way_out(path, name, way_out):
     assert not isinstance(nn.Identity(), refused)
     with pytest.raises(ConfigError, match=way_out):
         refused(nn.Identity())
+
+
+@pytest.mark.parametrize(
+    ("statement", "way_out"),
+    [
+        ("import zcompile.deepspeed.profiling.flops_profiler", "zcompile.report"),
+        ("from zcompile.deepspeed.runtime.utils import clip_grad_norm_", "gradient_clipping"),
+        ("from zcompile.deepspeed.zero import TiledLinear", "PEFT"),
+        ("from zcompile.deepspeed.ops.adam import ZenFlowAdam", "torch.optim"),
+        ("deepspeed.tp_model_init", "parallelize_module"),
+    ],
+)
+def test_any_other_name_says_what_to_use_instead(statement, way_out):
+    with pytest.raises((ImportError, AttributeError), match=f"is not supported by zcompile.*{way_out}"):
+        exec(statement)
+    assert not hasattr(deepspeed, "tp_model_init")
+
+
+@on_ranks(2)
+def test_the_names_of_deepspeed_chat_and_openrlhf():
+    from zcompile.deepspeed.checkpoint.utils import clone_tensors_for_torch_save
+    from zcompile.deepspeed.compression.helper import recursive_getattr, recursive_setattr
+    from zcompile.deepspeed.moe.utils import split_params_into_different_moe_groups_for_optimizer
+    from zcompile.deepspeed.runtime.utils import see_memory_usage
+
+    model = nn.Sequential(nn.Sequential(nn.Linear(WIDTH, WIDTH)))
+    recursive_setattr(model, "0.0", layer := nn.Linear(WIDTH, 3))
+    assert recursive_getattr(model, "0.0") is layer
+    groups = split_params_into_different_moe_groups_for_optimizer({"params": model.parameters(), "name": "all"})
+    config = {"train_batch_size": 2, "zero_optimization": {"stage": 3}, "compile": {"disable": True}}
+    config |= {"fp16": {"enabled": True, "initial_scale_power": 3, "hysteresis": 1}, "optimizer": {"type": "AdamW"}}
+    engine, optimizer, *_ = deepspeed.initialize(model=model, model_parameters=groups, config=config)
+    assert engine.zero_optimization() and engine.tput_timer.avg_samples_per_sec() == -float("inf")
+    seen = []
+    for size in (1, float("inf"), 1):
+        engine.backward(engine(torch.ones(1, WIDTH)).sum() * size)
+        engine.step()
+        optimizer.offload_states(include=["optim_states"], device="cpu", pin_memory=True, non_blocking=True)
+        optimizer.reload_states(non_blocking=True)
+        seen.append((optimizer.cur_scale, optimizer.overflow))
+    assert seen == [(8, False), (4, True), (4, False)]
+    engine.tput_timer.update_epoch_count()
+    assert engine.tput_timer.epoch_count == 1 and engine.tput_timer.avg_samples_per_sec() > 0
+    cloned = clone_tensors_for_torch_save(model.state_dict())
+    assert type(cloned["0.0.weight"]) is torch.Tensor and torch.equal(cloned["0.0.weight"], layer.weight)
+    with contextlib.redirect_stdout(printed := io.StringIO()):
+        see_memory_usage("quiet")
+        see_memory_usage("here", force=True)
+    assert printed.getvalue().startswith("here\nMA ") == (dist.get_rank() == 0)
+    with pytest.raises(AttributeError, match=r"engine\.train_batch is not supported.*pipeline"):
+        engine.train_batch()

@@ -16,7 +16,7 @@ from zcompile.deepspeed.reading import read_config
 from zcompile.deepspeed.review import Review
 from zcompile.deepspeed.settings import Settings, group_size
 from zcompile.errors import ConfigError
-from zcompile.integrations.hf.recipe import Recipe
+from zcompile.integrations.hf.recipe import Recipe, is_config
 from zcompile.sharding.masters import keep_master_weights
 
 _SCALING = ("loss_scale", "initial_scale_power", "loss_scale_window", "hysteresis", "min_loss_scale")
@@ -37,8 +37,9 @@ class ConfigRecipe(Recipe):
         super().__init__(settings.options(model) | settings.mesh_option())
         if settings.get("fp16.enabled") and (keys := [key for key in _SCALING if key in settings.under("fp16.")]):
             settings.notes.append(f"torch's GradScaler scales the loss, so fp16's {', '.join(keys)} have no effect")
-        if args.process_index == 0:
-            settings.report()
+
+    def report(self) -> None:
+        self._settings.report()
 
     def _shard_trained(self, model: nn.Module, mixed_precision: bool) -> None:
         shard_as(self._settings, model, self.options)
@@ -74,6 +75,11 @@ class ConfigRecipe(Recipe):
         if clashes:
             raise ConfigError(f'The config and the training arguments differ: {"; ".join(clashes)}. Use "auto".')
         return settings
+
+
+def recipe_for(given: Any, args: Any, model: nn.Module, replaced: tuple[str, ...] = ()) -> Recipe:
+    """Return the recipe for a value of a trainer's `zcompile=`."""
+    return ConfigRecipe(given, args, model, replaced) if is_config(given) else Recipe(given or {})
 
 
 def _from_arguments(args: Any, group: int) -> dict[str, tuple[Any, str]]:

@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from zcompile.deepspeed.keys import BUILT, KEYS
+from zcompile.encoded.training import decode_unfrozen
 from zcompile.errors import ShardingError
 from zcompile.logs import log
 from zcompile.options import checked
@@ -43,6 +44,7 @@ class Recipe:
         then gets master weights.
         """
         if trains:
+            decode_unfrozen(model)
             self._shard_trained(model, mixed_precision)
         else:
             shard(model, **{} if model_of(model) else self._for_helper(model))

@@ -19,14 +19,15 @@ from zcompile import compat, files
 from zcompile.checkpoint import names, safetensors
 from zcompile.checkpoint.exporting import export_model, refuse_cast
 from zcompile.checkpoint.group import CheckpointGroup, checkpoint_runtime, runtime_of_model
-from zcompile.checkpoint.library_keys import has_adapters
+from zcompile.checkpoint.library_keys import has_adapters, is_exported_packed
+from zcompile.encoded.tensor import Encoded
 from zcompile.errors import CheckpointError
 from zcompile.runtime.state import Shard, restride
 from zcompile.stores import places
 from zcompile.stores.places import Place
-from zcompile.tensor import packed
 from zcompile.tensor.call import sharded_in
 from zcompile.tensor.deferred import Deferring
+from zcompile.tensor.read import read_alone
 from zcompile.tensor.subclass import ShardedTensor, shard_of
 
 SUBFOLDER = "zcompile"  # Our part of a library's checkpoint goes into this subfolder.
@@ -46,7 +47,7 @@ def export(
 ) -> Place:
     split = checkpoint_runtime(model) is not runtime_of_model(model)
     own = compat.dynamo.unwrap_compiled(model)
-    if not (has_adapters(own) or trainable_only) and any(map(packed.is_packed, own.parameters())):
+    if not (has_adapters(own) or trainable_only) and is_exported_packed(own):
         refuse_cast(dtype)
     if has_adapters(own) and split:
         raise CheckpointError("Adapters cannot be exported under tensor parallelism. Use zcompile.full_state_dict.")
@@ -98,7 +99,7 @@ class FromShards(Deferring):
         frozen = {
             key: t.detach() if compat.tensors.is_wrapper(t) else t.to("cpu", copy=True) for key, t in tensors.items()
         }
-        if self._has_met_others:
+        if self._has_met_others or any(getattr(tensor, "origins", None) for tensor in tensors.values()):
             return write(tensors)
         self._postponed.append(functools.partial(write, frozen))
 
@@ -155,6 +156,7 @@ def streaming(
             module for module in model.modules() if module is model or hasattr(type(module), "save_pretrained")
         ]:
             stack.enter_context(module.register_state_dict_post_hook(_drop_wrappers_from_keys))  # type: ignore[arg-type]
+            stack.enter_context(module.register_state_dict_post_hook(functools.partial(_decode_later, mode)))  # type: ignore[arg-type]
             # transformers would let only the job's first rank save.
             if hasattr(type(module), "should_save_on_this_rank"):
                 vars(module)["should_save_on_this_rank"] = bool
@@ -172,6 +174,15 @@ def _rebind_writer(old: object, new: object) -> None:
 def _drop_wrappers_from_keys(module: nn.Module, state: dict[str, Any], *args: Any) -> None:
     for key in list(state):
         state[compat.dynamo.plain_key(key)] = state.pop(key)
+
+
+def _decode_later(mode: Deferring, module: nn.Module, state: dict[str, Any], *args: Any) -> None:
+    def on_host(weight: Encoded) -> Tensor:
+        return weight.decode(read_alone).cpu()
+
+    for key, value in state.items():
+        if isinstance(value, Encoded):
+            state[key] = mode.source(key, value.dtype, value.shape, functools.partial(on_host, value))
 
 
 def _note_cast(path: Path, dtype: str, sizes: Mapping[Path, int]) -> None:

@@ -19,17 +19,10 @@ from zcompile.errors import CheckpointError
 
 
 class FourBit:
-    def __init__(self, name: str, config: Any, asked: Any) -> None:
-        """Choose the quantizer. If the model's config has a `quantization_config`, the files are quantized already."""
-        stored = getattr(config, "quantization_config", None)
+    def __init__(self, name: str, stored: Any, asked: Any) -> None:
+        """Choose the quantizer. `stored` is the quantization config of files that are quantized already."""
         self._packed = stored is not None
         settings = stored or asked
-        given = settings if isinstance(settings, dict) else settings.to_dict()
-        if not given.get("load_in_4bit"):
-            raise CheckpointError(
-                f"{name} {'is' if stored else 'would be'} quantized by {given.get('quant_method', 'another method')}, "
-                "and only dense weights and bitsandbytes' 4-bit ones can be loaded sharded."
-            )
         if stored and asked:
             raise ValueError(f"{name} is quantized already, so leave out quantization_config.")
         self._quantizer = AutoHfQuantizer.from_config(settings, pre_quantized=self._packed)
@@ -62,7 +55,7 @@ class FourBit:
     def fill(self, model: Any, group: CheckpointGroup, read: Callable[[str, Any], dict[str, Any]]) -> set[int]:
         """Load the 4-bit weights, and return the `id()` of each.
 
-        `read(key, source)` returns tensors by key, from a safetensors slice or a transformers converter.
+        `read(key, source)` returns tensors by key, from a source or a conversion.
         """
         device = model.device
         pending = dict[str, Any]()
