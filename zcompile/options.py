@@ -42,6 +42,7 @@ class Options:
     activations: str = "keep"
     sequence_parallel: int = 1
     broadcast_buffers: bool = True
+    experts: str = "gather"
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Options:
@@ -189,5 +190,6 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "quantize_gradients": _one_of(False, True),
     "offload": _one_of(None, "optimizer", "parameters"),
     "activations": _one_of("keep", "auto", "recompute"),
+    "experts": _one_of("gather", "exchange"),
     "sequence_parallel": lambda name, value: _count(name, value) or 1,
 }

@@ -148,6 +148,9 @@ class _Network(transport.NativeTransport):
     def all_to_all(self, sent, received):
         return self._on_network(super().all_to_all(sent, received), sent, received)
 
+    def all_to_all_rows(self, sent, received, to_each, from_each):
+        return self._on_network(super().all_to_all_rows(sent, received, to_each, from_each), [sent], [received])
+
     def all_gather(self, buffers):
         return self._on_network(super().all_gather(buffers), [], buffers)
 

@@ -49,6 +49,9 @@ class StrictTransport(transport.Transport):
     def all_to_all(self, sent, received):
         return self._checked("all_to_all", sent, lambda: self.inner.all_to_all(sent, received))
 
+    def all_to_all_rows(self, sent, received, *sizes):
+        return self._checked("all_to_all_rows", [sent[:0]], lambda: self.inner.all_to_all_rows(sent, received, *sizes))
+
     def all_gather(self, buffers):
         return self._checked("all_gather", buffers, lambda: self.inner.all_gather(buffers))
 

@@ -4,7 +4,9 @@ import json
 import os
 from pathlib import Path
 
+import peft
 import pytest
+import transformers
 from support import switched
 
 
@@ -59,6 +61,10 @@ def test_axolotl(method, tmp_path):
     own |= {"datasets": [{"path": "plain/train.jsonl", "type": "completion"}], "dataset_num_proc": 1, "float32": True}
     if method == "lora":
         own |= {"adapter": "lora", "lora_r": 4, "lora_alpha": 8, "lora_dropout": 0.0, "lora_target_linear": True}
+        # Axolotl makes its adapters before it seeds, so two runs are comparable only if they load the same ones.
+        base = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model")
+        peft.get_peft_model(base, peft.LoraConfig(r=4, target_modules="all-linear")).save_pretrained(tmp_path / "start")
+        own["lora_model_dir"] = "start"
         own |= dict.fromkeys(["lora_mlp_kernel", "lora_qkv_kernel", "lora_o_kernel"], False)
     switched.matches_ddp_and_resumes(
         python_with("axolotl"), tmp_path, "axolotl.cli.train", lambda settings: as_yaml(tmp_path, own | settings)

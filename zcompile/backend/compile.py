@@ -41,7 +41,7 @@ from zcompile.transforms import products
 # rules for tracing sharded tensors.
 _SHAPES_GRAPHS = (
     "backend/*.py", "passes/*.py", "ops/*.py", "compat/*.py", "planning/*.py", "tensor/*.py", "transforms/*.py",
-    "parallel/**/*.py", "runtime/executor.py", "options.py",
+    "parallel/**/*.py", "encoded/*.py", "runtime/executor.py", "options.py",
 )  # fmt: skip
 
 

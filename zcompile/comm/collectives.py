@@ -8,6 +8,7 @@ starts, so waiting for one transfer never waits for a later transfer.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ import torch
 from torch import Tensor
 
 from zcompile import compat
+from zcompile.comm import hierarchical
 from zcompile.comm.packing import BucketItem, Packing
 from zcompile.comm.side_streams import SideStreams
 from zcompile.comm.transport import Finish, Transport
@@ -116,6 +118,15 @@ class Collectives:
             deliver(arrived)
 
         self.reductions.append(finish)
+
+    def all_reduce(
+        self, tensors: list[Tensor], via: Transport, what: object, deliver: Callable[[list[Tensor]], None]
+    ) -> None:
+        """Start summing contiguous `tensors` in place over the ranks of `via`. `deliver` later gets them."""
+        stages = functools.partial(hierarchical.all_reduce, [t.view(-1) for t in tensors], via, via, self._side)
+        nbytes = sum(tensor.nbytes for tensor in tensors)
+        transfer = self._start("across", "all_reduce", nbytes, what, lambda: self._side.run(stages), lambda: tensors)
+        self.reductions.append(lambda: deliver(transfer.wait()))
 
     def _packing(self, items: Sequence[BucketItem]) -> Packing:
         key = tuple([(layout.key, dtype, via) for _, layout, dtype, via in items])

@@ -36,6 +36,10 @@ class Routes:
         # This transport joins the neighbours that share a copy of each weight under `secondary_shards`, if any do.
         self.near = self._among(topology.neighbours(comm.shard_rank, size)) if size < comm.world else None
         self.exact_reductions = self._exact_reductions()
+        if options.experts == "exchange":
+            # Tokens have a communicator of their own, so that they do not queue behind prefetches.
+            self.to_experts = comm.dp_group.among(comm.topology.shard_group, "experts")
+            self.to_replicas = comm.dp_group.among(comm.topology.replicate_group)
         self.quantized_gathers: dict[torch.dtype, AllGather] = {}
         self.quantized_reductions: dict[torch.dtype, Reductions] = {}
         floats = (dtype for dtype in dtypes if dtype.is_floating_point and dtype.itemsize in (2, 4))

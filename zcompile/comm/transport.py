@@ -54,6 +54,10 @@ class Transport(AllGather, ReduceScatter):
     def all_to_all(self, sent: Sequence[Tensor], received: Sequence[Tensor]) -> Finish:
         """Give each rank its row of every rank's buffers in `sent`, including its own."""
 
+    @abc.abstractmethod
+    def all_to_all_rows(self, sent: Tensor, received: Tensor, to_each: list[int], from_each: list[int]) -> Finish:
+        """Send each rank the next `to_each[rank]` rows of `sent`, and receive `from_each[rank]` rows from it."""
+
     def among(self, ranks: Sequence[int], purpose: str = "") -> Transport:
         """Return a transport for some of the ranks. All ranks call this at the same point.
 
@@ -95,6 +99,11 @@ class NativeTransport(Transport):
     def all_to_all(self, sent: Sequence[Tensor], received: Sequence[Tensor]) -> Finish:
         with self._starting():
             return _waiting_for(compat.distributed.start_all_to_alls(self._group, received, sent))
+
+    def all_to_all_rows(self, sent: Tensor, received: Tensor, to_each: list[int], from_each: list[int]) -> Finish:
+        with self._starting():
+            work = compat.distributed.start_uneven_all_to_all(self._group, received, sent, from_each, to_each)
+        return _waiting_for([work])
 
     def all_gather(self, buffers: Sequence[Tensor]) -> Finish:
         results = []
@@ -170,6 +179,13 @@ class PairwiseTransport(Transport):
             into[self.rank].copy_(rows[self.rank])
         return arrived
 
+    def all_to_all_rows(self, sent: Tensor, received: Tensor, to_each: list[int], from_each: list[int]) -> Finish:
+        outgoing = sent.split(to_each)
+        incoming = received.split(from_each)
+        arrived = self._exchange([(peer, outgoing[peer], incoming[peer]) for peer in self._peers])
+        incoming[self.rank].copy_(outgoing[self.rank])
+        return arrived
+
     def all_gather(self, buffers: Sequence[Tensor]) -> Finish:
         return self._exchange([(peer, rows[self.rank], rows[peer]) for rows in buffers for peer in self._peers])
 
@@ -228,6 +244,10 @@ class FakeTransport(Transport):
     def all_to_all(self, sent: Sequence[Tensor], received: Sequence[Tensor]) -> Finish:
         for rows, into in zip(sent, received):
             into.copy_(rows)
+        return lambda timeout: None
+
+    def all_to_all_rows(self, sent: Tensor, received: Tensor, to_each: list[int], from_each: list[int]) -> Finish:
+        received.zero_()
         return lambda timeout: None
 
     def all_gather(self, buffers: Sequence[Tensor]) -> Finish:

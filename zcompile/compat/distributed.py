@@ -65,6 +65,13 @@ def start_all_to_alls(group: Any, results: Sequence[Tensor], sources: Sequence[T
         return [work]
 
 
+def start_uneven_all_to_all(
+    group: Any, result: Tensor, source: Tensor, result_rows: list[int], source_rows: list[int]
+) -> Any:
+    with own_collectives:
+        return _ALL_TO_ALL(group, result, source, result_rows, source_rows, _on_callers_stream(AllToAllOptions()))
+
+
 def _is_wrapped() -> bool:
     """Say whether TORCH_DISTRIBUTED_DEBUG=DETAIL wraps each backend. In torch 2.11, that wrapper cannot coalesce."""
     return dist.get_debug_level() == dist.DebugLevel.DETAIL

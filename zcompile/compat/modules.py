@@ -108,4 +108,5 @@ def replaced_call(module: nn.Module) -> Any:
 GLOBAL_HOOK_TABLES = 2  # This many tables at the end of `ModuleTables.hooks` hold the global hooks.
 DDP_IGNORED = "_ddp_params_and_buffers_to_ignore"
 APPLY = "_apply"
+PARAMETERS = "_parameters"
 LOAD_STATE = "_load_from_state_dict"

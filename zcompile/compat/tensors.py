@@ -260,6 +260,11 @@ def current_stream_id(device_index: int) -> int:
     return torch._C._cuda_getCurrentStream(device_index)[0]
 
 
+def under_func_transform() -> bool:
+    """Say whether a transform of `torch.func`, such as `grad` or `vmap`, is running."""
+    return torch._C._are_functorch_transforms_active()
+
+
 def autocast_dtype(device: torch.device) -> torch.dtype | None:
     """Return autocast's dtype on `device`, or None if autocast is off."""
     if not torch._C._is_any_autocast_enabled() or device.type == "meta" or not torch.is_autocast_enabled(device.type):

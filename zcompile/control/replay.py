@@ -19,13 +19,14 @@ background thread drains the schedule for it.
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import itertools
 import threading
 import time
 import weakref
 from collections import Counter, deque
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -35,7 +36,7 @@ from zcompile.comm.work import Work
 from zcompile.control.ballots import Verdict, Votes
 
 # A `Repeat` starts a collective on some weights, only so that the peers can finish it, and calls `Replay.started`.
-Repeat = Callable[[list[Any]], None]
+Repeat = Callable[[list[Any]], object]
 
 _MOST_RECORDS = 512
 _MOST_REPEATS = 64
@@ -117,6 +118,7 @@ class Replay:
     _run: list[_Entry] = field(default_factory=list)  # These are the open pass's agreements so far.
     _is_backward: bool = False
     _is_typical: bool = True
+    _is_inside_one: bool = False  # An `as_one` block is running.
     _schedule: deque[_Entry] = field(default_factory=deque)  # These agreements are promised, and not yet reached.
     _queue: deque[_Collective] = field(default_factory=deque)  # The latest agreement still owes these collectives.
     _gathers: dict[int, Work] = field(default_factory=dict)  # The running graph has yet to wait for these gathers.
@@ -191,6 +193,8 @@ class Replay:
 
     def started(self, repeat: Repeat, weights: Iterable[Any]) -> None:
         """Note that a collective has started in lockstep. `repeat(weights)` would start it again."""
+        if self._is_inside_one:
+            return
         if self._queue:
             self._queue.popleft()
             self._progress_at = time.monotonic()
@@ -198,6 +202,16 @@ class Replay:
                 self._weights = []
         if self.state is ReplayState.RECORDING:
             self._run[-1].collectives.append(_Collective(repeat, [*map(weakref.ref, weights)]))
+
+    @contextlib.contextmanager
+    def as_one(self, repeat: Repeat, weights: Iterable[Any]) -> Iterator[None]:
+        """Count all the collectives of the block as one, because `repeat(weights)` can only run them all again."""
+        self._is_inside_one = True
+        try:
+            yield
+        finally:
+            self._is_inside_one = False
+        self.started(repeat, weights)
 
     def skip_recording(self) -> None:
         """Leave the open pass off the record, because it will not run like this again."""

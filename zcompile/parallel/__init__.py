@@ -1,4 +1,4 @@
-"""This package adds tensor parallelism, and its folder `sequence/` adds sequence parallelism.
+"""This package adds tensor parallelism, and in its folders `sequence/` and `experts/` two other kinds.
 
 A rank's *tp rank* is its place along the mesh's "tp" dimension. Each tp rank shards its own part of the model, with a
 runtime of its own.

@@ -26,6 +26,7 @@ from zcompile.planning.buckets import least_depth
 from zcompile.planning.profile import Cost
 from zcompile.runtime.budget import Budget
 from zcompile.runtime.executor import GraphExecutor, GraphParts, Handle
+from zcompile.runtime.grad_state import Sent
 from zcompile.runtime.gradients.access import GradAccess
 from zcompile.runtime.gradients.buckets import GradBuckets
 from zcompile.runtime.gradients.sync import Arrivals, GradSync
@@ -160,6 +161,25 @@ class Runtime:
     def push_grad(self, weight: ShardedParam, grad: Tensor) -> None:
         """Send a rank-local gradient to its owners at once, whatever the other ranks are doing."""
         self._buckets.send([weight], [grad], agreed=None)
+
+    # The next three methods serve an owner that computes gradients for its peers, as under `experts="exchange"`. The
+    # ranks call the first two in lockstep, even while they drain a replayed schedule.
+
+    def add_owned_grads(self, means: dict[ShardedParam, Tensor]) -> None:
+        """Take this rank's shards of its replica's gradients, which are already divided by the number of ranks."""
+        if means:
+            self._buckets.add_owned(list(means), list(means.values()))
+
+    def reduce_grads(self, grads: dict[ShardedParam, Tensor]) -> None:
+        """Start the reduce-scatter of unsharded gradients, without a bucket or an agreement of their own."""
+        if grads:
+            self._buckets.reduce_scatter([grad.dtype for grad in grads.values()], list(grads), list(grads.values()))
+
+    def note_grads_reduced(self, weights: list[ShardedParam]) -> None:
+        """Note that this rank's backward pass has had a part in the gradients that the last two methods took."""
+        for weight in weights:
+            self._sync.note_backward(weight.model)
+            weight.grad_state.note_sent(Sent.REDUCED, compat.autograd.backward_id())
 
     def before_grad_use(self, shards: Iterable[Shard], needs_values: bool = True) -> None:
         """Complete the gradients among `shards`, because an operator is about to use them."""

@@ -13,12 +13,15 @@ from torch.nn.parameter import is_lazy
 from zcompile import compat, compiler
 from zcompile.comm.layout import is_dense
 from zcompile.comm.shared_memory import Region
+from zcompile.parallel.experts import adapters as expert_adapters
+from zcompile.parallel.experts import layers as expert_layers
 from zcompile.runtime import meta_init
 from zcompile.runtime.context import Runtime, runtime_of
 from zcompile.runtime.state import ModelState, ParamGroup, ShardedParam
 from zcompile.sharding import broadcast, four_bit, groups, shared
 from zcompile.sharding import buffers as buffer_sync
 from zcompile.sharding.module_state import mark_modules, module_state_of
+from zcompile.sharding.record_order import record_module
 from zcompile.tensor import checks, packed
 from zcompile.tensor.extension import extension_of
 from zcompile.tensor.making import shard_from
@@ -41,12 +44,15 @@ def apply_all(model: ModelState, root: nn.Module, prefix: str) -> None:
 
     `prefix` is the name of `root` in the model. Add a new transform to this function.
     """
+    if prefix and model.options.experts == "exchange":
+        expert_layers.check_new(root, prefix, model.comm.world, model.comm.topology.size)
     apply_sharding(model, root, prefix)
     apply_tiling(model, root, prefix)
     precision.mark_cast_by_autocast(root)
     precision.keep_in_fp32(root, prefix, model.options, model.comm.device.type)
     activations.install(root, prefix, model.options)
     apply_marks(model, root, prefix)
+    apply_exchange(model, root)
     # This pre-hook must run after the pre-hook that `apply_marks` adds, which may narrow the weight.
     param_dtype.prepare_layers(model, root)
 
@@ -111,6 +117,16 @@ def apply_tiling(model: ModelState, root: nn.Module, prefix: str) -> None:
         tile = tiled_loss.install if tiled_loss.is_language_model(module) else tiling.install
         if not module_state_of(module) and model.options.tile_tokens:
             tile(module, model.options.tile_tokens)
+
+
+def apply_exchange(model: ModelState, root: nn.Module) -> None:
+    if model.options.experts != "exchange" or model.comm.solo:  # The only rank of a replica owns every expert.
+        return
+    for module in root.modules():
+        if expert_layers.is_expert_layer(module):
+            expert_layers.install(module, record_module)
+        elif expert_adapters.is_wrapper(module):
+            expert_adapters.install(module)
 
 
 def apply_marks(model: ModelState, root: nn.Module, prefix: str) -> None:

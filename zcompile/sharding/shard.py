@@ -13,10 +13,11 @@ from zcompile import compat, compiler, parallel
 from zcompile.comm import calibrate
 from zcompile.comm.process_group import extend_timeouts, group_of
 from zcompile.comm.routes import Routes
-from zcompile.comm.topology import tp_ranks
+from zcompile.comm.topology import shard_groups, tp_ranks
 from zcompile.logs import log_on_first_rank
 from zcompile.optim.step import watch_optimizers
 from zcompile.options import CHANGEABLE, Options, checked
+from zcompile.parallel.experts import layers as expert_layers
 from zcompile.parallel.sequence import model as sequence
 from zcompile.planning.buckets import Buckets, choose_buckets
 from zcompile.runtime import startup
@@ -45,6 +46,7 @@ def shard(model: _Module, **options: Any) -> _Module:
         **options: The options of the "zero3" backend. docs/usage.md has their values and defaults.
             Memory: `memory_budget`, `stage`, `offload`, `tile_tokens`, `tile_modules`.
             Long sequences: `activations`, `sequence_parallel`.
+            Mixtures of experts: `experts`.
             Precision: `param_dtype`, `reduce_dtype`, `fp32_modules`, `quantize_weights`, `quantize_gradients`.
             Ranks: `mesh`, `secondary_shards`, `transport`, `timeout`, `leaf_modules`, `broadcast_buffers`.
             For a later `torch.compile`: `compiler`, `regions`.
@@ -78,6 +80,8 @@ def shard_on(device: torch.device | None, model: _Module, options: dict[str, Any
     group = startup.process_group(parsed)
     if parsed.sequence_parallel > 1:
         sequence.check(root, parsed, group.size())
+    if parsed.experts == "exchange":
+        expert_layers.check(root, len(shard_groups(parsed.mesh)[0]) if parsed.mesh else group.size(), group.size())
     device = device or startup.device_for(group, parsed, {param.device for param in root.parameters()})
     signature = [*parsed.describe(), f"device {device.type}", *apply.signature(root, "")]
     mesh_keepalive = _join_whole_mesh(parsed, device, signature)

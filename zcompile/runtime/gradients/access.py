@@ -27,6 +27,7 @@ from zcompile.runtime.recorder import Recorder
 from zcompile.runtime.state import Shard, ShardedParam
 from zcompile.runtime.unshard import Unsharder
 
+_OF_EXPERTS = ' An expert has a rank-local gradient only with experts="gather".'
 _TORCH = f"{Path(torch.__file__).parent}{os.sep}"
 # The frames between the code that reads a `.grad` and this file are in these folders.
 _ON_THE_WAY = (
@@ -119,9 +120,10 @@ class GradAccess:
         if self._table.dirty:
             self._sync.sync(f"using {shard.name}")
         if needs_values and weight.grad_state.average is Average.EARLY and not self._phases.current:
+            exchanges = weight.model.options.experts == "exchange"
             raise ShardingError(
                 f"After a backward pass under no_sync, {shard.name} should be rank-local, but it has been averaged "
-                f"already, for lack of memory or by another model's step. {WAY_OUT}"
+                f"already, for lack of memory or by another model's step. {WAY_OUT}{_OF_EXPERTS * exchanges}"
             )
 
     def after_step(self, weights: list[ShardedParam]) -> None:

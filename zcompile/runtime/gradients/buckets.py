@@ -205,13 +205,29 @@ class GradBuckets:
         """
         self._comm.collectives.reductions.finish(max(self._depth.buckets - 1, 0))
         items = _items(weights, grads or [None] * len(weights), agreed)
+        what = Text(some, [weight.name for weight in weights])
+        self._comm.collectives.reduce(items, what, self._delivery(weights), divisor=self._comm.topology.size)
+        self._agreement.replay.started(functools.partial(self.reduce_scatter, agreed), weights)
+
+    def add_owned(self, weights: list[ShardedParam], means: list[Tensor]) -> None:
+        """Take this rank's shards of gradients that it has computed for its whole replica. All ranks do so together.
+
+        The shards are already divided by the number of ranks, so only the replicas remain to be added up.
+        """
+        for mean in means:
+            self._recorder.track(mean)
+        replicas = weights[0].model.routes.to_replicas
+        if replicas.world == 1:
+            return self._delivery(weights)(means)
+        self._comm.collectives.reductions.finish(max(self._depth.buckets - 1, 0))
+        self._comm.collectives.all_reduce(means, replicas, names(weights), self._delivery(weights))
+
+    def _delivery(self, weights: Sequence[ShardedParam]) -> Callable[[list[Tensor]], None]:
         # The callback holds ids and no weights, or a reduction in flight would keep its model alive.
         deliver = functools.partial(self._on_arrival, [weight.id for weight in weights])
         if all([weight.shard.on_host for weight in weights]):
-            deliver = functools.partial(self._offload.download, deliver=deliver)
-        what = Text(some, [weight.name for weight in weights])
-        self._comm.collectives.reduce(items, what, deliver, divisor=self._comm.topology.size)
-        self._agreement.replay.started(functools.partial(self.reduce_scatter, agreed), weights)
+            return functools.partial(self._offload.download, deliver=deliver)
+        return deliver
 
     @property
     def in_flight(self) -> bool:
