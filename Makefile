@@ -29,7 +29,7 @@ test-fast: $(VENV)/ready
 # This is a sample of the integration tests, on the oldest transformers that zcompile declares.
 # The newer huggingface_hub registers a pytest plugin that the older one lacks.
 test-oldest: $(OLDEST)/ready
-	PYTHONPATH=$(CURDIR)/$(OLDEST) $(BIN)/pytest -p no:huggingface_hub tests/integrations -m oldest --unrotated $(ARGS)
+	PYTHONPATH=$(CURDIR)/$(OLDEST) PYTEST_ADDOPTS="-p no:huggingface_hub" $(BIN)/pytest tests/integrations -m oldest --unrotated $(ARGS)
 
 # Each trainer has an environment of its own, with the versions that it pins.
 test-trainers: $(VENV)/ready $(TRAINERS:%=.venv-%-$(TORCH)/trainer)
@@ -74,7 +74,7 @@ $(VENV)/ready: $(VENV)/example
 	touch $@
 
 $(OLDEST)/ready: $(VENV)/ready
-	$(BIN)/pip install --quiet --no-compile --no-deps --upgrade --target $(OLDEST) transformers==5.6.0 "huggingface-hub<2" "tokenizers<=0.23.0" httpx httpcore
+	$(BIN)/pip install --quiet --no-compile --no-deps --upgrade --target $(OLDEST) transformers==5.6.0 "huggingface-hub<2" "tokenizers<=0.23.0" "kernels<0.13" httpx httpcore
 	touch $@
 
 .venv-%-$(TORCH)/trainer: tests/trainers/left-out.txt

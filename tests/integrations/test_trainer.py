@@ -183,7 +183,7 @@ def test_the_arguments_deepspeed_and_fsdp_settings_are_taken(tmp_path):
         return weight_of(trainer.model.lm_head.weight).model.options
 
     with launched():
-        stage_2 = {"zero_optimization": {"stage": 2}, "gradient_clipping": "auto"}
+        stage_2 = {"zero_optimization": {"stage": 2}, "gradient_clipping": "auto", "train_batch_size": "auto"}
         taken = options({"timeout": 99}, deepspeed=stage_2)
         assert (taken.stage, taken.timeout) == (2, 99)
         assert options(deepspeed=json.dumps(stage_2)).stage == 2

@@ -52,3 +52,23 @@ def train_on_every_style(trial, kind, size, **changes):
 
     trial.train(model, loss, steps=len(styles))
     return model
+
+
+_MAMBA2 = {"mamba_n_heads": 4, "mamba_d_head": 8, "mamba_d_state": 4, "mamba_n_groups": 1, "mamba_chunk_size": 4}
+_DELTA = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 4, "linear_value_head_dim": 4}
+_DELTA |= {"layer_types": ["linear_attention", "full_attention"], "head_dim": 8}
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
+HYBRIDS = {
+    "qwen3_next": _DELTA | _EXPERTS | {"shared_expert_intermediate_size": 8},
+    "qwen3_5_text": _DELTA,
+    "lfm2": {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False},
+    "bamba": _MAMBA2 | {"attn_layer_indices": [1]},
+    "falcon_h1": _MAMBA2 | {"mamba_d_ssm": 32},
+    "granitemoehybrid": _MAMBA2
+    | {"layer_types": ["mamba", "attention"], "num_local_experts": 0, "shared_intermediate_size": 8},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1, "num_experts_per_tok": 1}
+    | {"mamba_d_state": 4, "use_mamba_kernels": False},
+    "nemotron_h": {"hybrid_override_pattern": "M*-", "num_hidden_layers": 3, "mamba_num_heads": 4, "mamba_head_dim": 8}
+    | {"ssm_state_size": 4, "n_groups": 1, "chunk_size": 4},
+    "minimax": {"layer_types": ["linear_attention", "full_attention"], "num_local_experts": 2, "intermediate_size": 8},
+}

@@ -89,6 +89,9 @@ def compile_graph(
         return functools.partial(
             eager.run, where.name, "it writes a weight, or takes or returns a view of one", forward
         )
+    if any(weight.travels_in_float8 for weight in weights) and _reads_float8_weight_exactly(graph_module):
+        reason = "it reads the weight of a Float8Linear outside that layer, where the weight must not be rounded"
+        return functools.partial(eager.run, where.name, reason, compat.dynamo.for_eager(graph_module).forward)
     if regions.is_forked(graph_module):
         return functools.partial(regions.run_forked, where.name, compat.dynamo.for_eager(graph_module).forward)
 
@@ -264,6 +267,12 @@ def _needs_real_parameters(graph_module: fx.GraphModule) -> bool:
     if sharded_in(map(inner_of, compat.subclasses.written_by_triton(graph_module))):
         return True
     return any(tensor._source.written for tensor in taken) or bool(returned)  # type: ignore[union-attr]
+
+
+def _reads_float8_weight_exactly(graph_module: fx.GraphModule) -> bool:
+    inputs = [inner_of(compat.dynamo.traced_value(node)) for node in graph_module.graph.find_nodes(op="placeholder")]
+    sources: list[Any] = [tensor._source for tensor in sharded_in(inputs)]
+    return any(source.meta.travels_in_float8 and source.is_read_exactly for source in sources)
 
 
 def _with_data_assignments(graph_module: fx.GraphModule) -> fx.GraphModule:

@@ -20,7 +20,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from zcompile import compat, compiler
-from zcompile.backend import eager, hugging_face
+from zcompile.backend import captured_outputs, eager, hugging_face
 from zcompile.sharding.module_state import module_state_of
 from zcompile.transforms import activations, param_dtype
 from zcompile.transforms.blocks import find_regions
@@ -91,9 +91,13 @@ def split(root: nn.Module, compile: Compile, one_graph: Callable[..., Any]) -> C
     if not regions:
         return one_graph
     counts = Counter(regions.values())
+    has_router = captured_outputs.has_router(root)
     compiled = {kind: _compile_region(compile, kind, count) for kind, count in counts.items()}
     calls = {module: compiled[kind] for module, kind in regions.items()} | hugging_face.calls(root, regions, compile)
+    captures = {module: captured_outputs.Captures(module) for module in regions if has_router}
+    calls |= {module: functools.partial(found.capturing, calls[module]) for module, found in captures.items()}
     calls |= {module: _with_activations(calls[module]) for module in regions if activations.is_managed(module)}
+    calls |= {module: functools.partial(found.replacing_hooks, calls[module]) for module, found in captures.items()}
     entries = {_entry_of(module): call for module, call in calls.items()}
     forks = False
 
@@ -133,11 +137,12 @@ def is_forked(graph_module: fx.GraphModule) -> bool:
     """Say whether the graph is *forked*: it is a region's graph, and returns several floating-point tensors.
 
     The model might use only some of those results, and a compiled backward pass would take zeros as the gradients of
-    the rest. That gives an unused weight a gradient, and can give NaN.
+    the rest. That gives an unused weight a gradient, and can give NaN. Captured outputs do not count, since the
+    block's own result is computed from them.
     """
     results = map(compat.dynamo.traced_value, graph_module.graph.output_node().all_input_nodes)
     floats = [result for result in results if isinstance(result, Tensor) and result.is_floating_point()]
-    return len(floats) > 1 and compat.dynamo.is_whole_module_call(graph_module)
+    return len(floats) > 1 + captured_outputs.thread.extra_results and compat.dynamo.is_whole_module_call(graph_module)
 
 
 def run_forked(name: str, uncompiled: Callable[..., Any], *args: Any) -> Any:

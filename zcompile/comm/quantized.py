@@ -1,5 +1,7 @@
 """This module sends weights in 8 bits and gradients in 4, in blocks that each have a scale.
 
+`Float8AllGather` is the exception: it has one scale for a tensor, and changes no result.
+
 Here a *block* is a run of consecutive elements. A value is off by at most half a quantization step, which is its
 block's largest magnitude divided by 254 in 8 bits, or by 14 in 4 bits. A block with an infinity or a NaN comes out as
 NaN, so an overflow is still seen.
@@ -12,6 +14,7 @@ encoder has a temporary, of one number for each block.
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 
 import torch
@@ -25,6 +28,7 @@ BLOCKS = {8: 256, 4: 64}
 # This is the most values that one kernel call takes, keyed by whether the kernel is compiled. Compiled kernels index in
 # 32 bits, and eager kernels need a float32 copy of the values.
 _SLAB = {True: 2**30, False: 2**24}
+_LEAST_MAGNITUDE = 1e-12  # torchao computes a float8 scale from at least this magnitude.
 
 
 def _encode(bits: int, blocks: Tensor, codes: Tensor, scales: Tensor, work: Tensor) -> None:
@@ -170,6 +174,59 @@ class QuantizedAllGather(AllGather):
                 coder.decode(part, rows)
 
         return finish
+
+
+class Float8AllGather(AllGather):
+    """This all-gather rounds each tensor to float8 under one scale, exactly as torchao's float8 training does.
+
+    The result is decoded so that torchao rounds it to the same values again. For that, the scale must come out the same
+    too: the largest magnitude is restored exactly, unless scales are powers of two, which decode without rounding.
+    """
+
+    packs = False  # Each tensor has its own scale.
+
+    def __init__(self, inner: Transport, side: SideStreams, dtype: torch.dtype, power_of_two: bool) -> None:
+        self._inner = inner
+        self._side = side
+        self._dtype = dtype
+        self._power_of_two = power_of_two
+        self._largest = torch.finfo(dtype).max
+        self.rank = inner.rank
+
+    def all_gather(self, buffers: Sequence[Tensor]) -> Finish:
+        return self._side.run(functools.partial(self._stages, buffers))
+
+    def _stages(self, buffers: Sequence[Tensor], timeout: float) -> None:
+        magnitudes, scales = self._scales(buffers, timeout)
+        widths = [rows.shape[1] for rows in buffers]
+        message = self._side.empty((self._inner.world, sum(widths)), torch.uint8)
+        parts = message.view(self._dtype).split(widths, 1)
+        work = self._side.empty([max(widths)], torch.float32)
+        for rows, part, scale in zip(buffers, parts, scales):
+            scaled = work[: rows.shape[1]].copy_(rows[self.rank]).mul_(scale)
+            part[self.rank].copy_(scaled.clamp_(-self._largest, self._largest))
+        self._inner.all_gather([message])(timeout)
+        for rows, part, scale, magnitude in zip(buffers, parts, scales, magnitudes):
+            rows.copy_(part)
+            if self._power_of_two:
+                rows.div_(scale[None])
+            else:
+                rows.div_(self._largest).mul_(magnitude)
+
+    def _scales(self, buffers: Sequence[Tensor], timeout: float) -> tuple[Tensor, Tensor]:
+        """Return the largest magnitude and the scale of each unsharded tensor."""
+        count = len(buffers)
+        by_rank = self._side.empty((self._inner.world, count), torch.float32)
+        for rows, largest in zip(buffers, by_rank[self.rank]):
+            torch.linalg.vector_norm(rows[self.rank], math.inf, dtype=torch.float32, out=largest)
+        self._inner.all_gather([by_rank])(timeout)
+        magnitudes, scales = self._side.empty((2, count), torch.float32)
+        wide = self._side.empty([count], torch.float64)
+        torch.amax(by_rank, 0, out=magnitudes)
+        scales.copy_(wide.copy_(magnitudes).clamp_(min=_LEAST_MAGNITUDE).reciprocal_().mul_(self._largest))
+        if self._power_of_two:
+            scales.log2_().floor_().exp2_()
+        return magnitudes.clamp_(min=_LEAST_MAGNITUDE), scales
 
 
 class QuantizedReduceScatter(ReduceScatter):

@@ -10,7 +10,7 @@ import torch
 from zcompile.comm import topology
 from zcompile.comm.communicator import Communicator
 from zcompile.comm.hierarchical import HostFirst, Replicated, WideningReduceScatter
-from zcompile.comm.quantized import Codec, QuantizedAllGather, QuantizedReduceScatter
+from zcompile.comm.quantized import Codec, Float8AllGather, QuantizedAllGather, QuantizedReduceScatter
 from zcompile.comm.transport import AllGather, ReduceScatter, Transport
 from zcompile.options import Options
 
@@ -40,6 +40,7 @@ class Routes:
             # Tokens have a communicator of their own, so that they do not queue behind prefetches.
             self.to_experts = comm.dp_group.among(comm.topology.shard_group, "experts")
             self.to_replicas = comm.dp_group.among(comm.topology.replicate_group)
+        self._float8_gathers: dict[tuple[torch.dtype, bool], AllGather] = {}
         self.quantized_gathers: dict[torch.dtype, AllGather] = {}
         self.quantized_reductions: dict[torch.dtype, Reductions] = {}
         floats = (dtype for dtype in dtypes if dtype.is_floating_point and dtype.itemsize in (2, 4))
@@ -52,6 +53,12 @@ class Routes:
             summed = options.sum_dtype(dtype)
             if options.quantize_gradients and comm.topology.size > 1 and summed not in self.quantized_reductions:
                 self.quantized_reductions[summed] = self._quantized_reductions(Codec(4, summed, comm.side, compiled))
+
+    def float8_gather(self, dtype: torch.dtype, power_of_two: bool) -> AllGather:
+        """Return the route for weights that torchao rounds to `dtype`. All ranks call this at the same point."""
+        if (key := (dtype, power_of_two)) not in self._float8_gathers:
+            self._float8_gathers[key] = Float8AllGather(self._among(range(self._comm.world)), self._comm.side, *key)
+        return self._float8_gathers[key]
 
     def _exact_reductions(self) -> Reductions:
         comm = self._comm

@@ -65,6 +65,12 @@ def running_node_number() -> int:
     return -1 if node is None else node._sequence_nr()
 
 
+def running_node_numbers() -> list[int]:
+    """Return the sequence numbers of this thread's innermost and outermost running backward nodes."""
+    inner = torch._C._current_autograd_node()  # type: ignore[attr-defined]
+    return [] if inner is None else [inner._sequence_nr(), running_node_number()]
+
+
 def node_number(node: Any) -> int:
     return node._sequence_nr()
 

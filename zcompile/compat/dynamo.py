@@ -110,6 +110,11 @@ def own_copy(function: Any, name: str, number: int = 0) -> Callable[..., Any]:
     return types.FunctionType(code, function.__globals__, name, function.__defaults__, function.__closure__)
 
 
+def side_effects_under_checkpoint() -> contextlib.AbstractContextManager[Any]:
+    """Let Dynamo trace a checkpointed function that changes Python state. Only its first run then makes the change."""
+    return torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
+
+
 def only_inlined(code: types.CodeType) -> types.CodeType:
     """Let Dynamo trace `code` within a caller's graph, but never start a graph in it, not even after a graph break."""
     torch._dynamo.eval_frame.skip_code(code)

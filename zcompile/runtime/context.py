@@ -94,9 +94,9 @@ class Runtime:
 
     # Weights
 
-    def unshard(self, shard: Shard, dtype: torch.dtype, for_compute: bool = True) -> Tensor:
+    def unshard(self, shard: Shard, dtype: torch.dtype, for_compute: bool = True, for_float8: bool = False) -> Tensor:
         """Return the unsharded value, contiguous. Other readers may share it, so the caller must not write to it."""
-        return self._prefetcher.read(shard, dtype, for_compute)
+        return self._prefetcher.read(shard, dtype, for_compute, for_float8)
 
     def gather(self, shard: Shard, lockstep: bool | None = None) -> Tensor:
         """Return an unsharded copy with the true strides, for the caller to keep.

@@ -52,13 +52,18 @@ class Prefetcher:
     plan: StepPlan
     prefetched: dict[int, Prefetched] = field(default_factory=dict)  # The key is the weight's id.
 
-    def read(self, shard: Shard, dtype: torch.dtype, for_compute: bool = True) -> Tensor:
-        """Return the unsharded value, contiguous. Other readers may share it, so the caller must not write to it."""
+    def read(self, shard: Shard, dtype: torch.dtype, for_compute: bool = True, for_float8: bool = False) -> Tensor:
+        """Return the unsharded value, contiguous. Other readers may share it, so the caller must not write to it.
+
+        With `for_compute` the value may be quantized, and with `for_float8` it may be rounded to float8.
+        """
         if self._compute.is_on_other_stream():
-            return self._compute.call(self.read, shard, dtype, for_compute)
+            return self._compute.call(self.read, shard, dtype, for_compute, for_float8)
         weight = shard.weight
-        if weight and weight.quantizer and not (for_compute or weight.pin_count):
-            return self._unsharder.copy(shard, dtype)
+        if weight and weight.quantizer and not weight.pin_count:
+            may_be_rounded = for_float8 if weight.travels_in_float8 else for_compute
+            if not may_be_rounded:
+                return self._unsharder.copy(shard, dtype)
         backward = compat.autograd.in_backward()
         if self._phases.current or (not backward and self._phases.off_training_thread):
             weight = None

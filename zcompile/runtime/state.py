@@ -23,7 +23,7 @@ from zcompile.comm.communicator import Communicator
 from zcompile.comm.layout import Layout
 from zcompile.comm.routes import Routes
 from zcompile.comm.shared_memory import Region
-from zcompile.comm.transport import ReduceScatter
+from zcompile.comm.transport import AllGather, ReduceScatter
 from zcompile.errors import ShardingError, some
 from zcompile.options import Options, narrower
 from zcompile.planning.buckets import Buckets
@@ -307,6 +307,7 @@ class ShardedParam:
     # `param_dtype` does not apply to an exact weight, which is in `fp32_modules` or is overwritten as the model runs.
     exact = False
     tp_sharded = False  # Under tensor parallelism, each `tp` rank holds a different part of the weight.
+    float8_route: AllGather | None = None  # The weight belongs to a `Float8Linear`. See `transforms/float8.py`.
     asked_grad_dtype: torch.dtype | None = None  # With None, the gradient's dtype follows the parameter's.
 
     def __init__(
@@ -336,7 +337,7 @@ class ShardedParam:
         self._derive()
 
     def configure(self, **settings: Any) -> None:
-        """Set `exact`, `tp_sharded` or `asked_grad_dtype`, on which the dtypes and the routes depend."""
+        """Set `exact`, `tp_sharded`, `float8_route` or `asked_grad_dtype`, on which the dtypes and routes depend."""
         if any(getattr(self, name) != value for name, value in settings.items()):
             vars(self).update(settings)
             self._derive()
@@ -360,6 +361,10 @@ class ShardedParam:
         is_quantizable = is_matrix and not self.exact and (self.tp_sharded or not self.model.mesh_keepalive)
         # Compute copies come through the quantizer, if there is one. Every other read then needs its own gather.
         self.quantizer = routes.quantized_gathers.get(self.wire_dtype) if is_quantizable else None
+        # A weight that is read in place does not travel, and float32 could not hold a float64 weight's scale.
+        self.travels_in_float8 = bool(self.float8_route) and not self.in_place and dtype.itemsize <= 4
+        if self.travels_in_float8:
+            self.quantizer = self.float8_route
         quantized = routes.quantized_reductions.get(self.sum_dtype) if is_quantizable else None
         self._reductions = quantized or routes.exact_reductions
         self.flattened: Any = None  # Dynamo's guards compare this at each call of a graph.
@@ -369,7 +374,8 @@ class ShardedParam:
 
     def wire_dtype_for(self, read: torch.dtype) -> torch.dtype:
         """Return the wire dtype for a reader that wants the dtype `read`. A quantized weight has a fixed wire dtype."""
-        return self.usual_wire_dtype if self.quantizer else narrower(self.shard.local.dtype, read)
+        is_fixed = self.quantizer and not self.travels_in_float8
+        return self.usual_wire_dtype if is_fixed else narrower(self.shard.local.dtype, read)
 
     def set_wire_dtype(self, dtype: torch.dtype) -> None:
         """Change the wire dtype. The caller must have dropped any prefetched copy that is less exact than `dtype`."""

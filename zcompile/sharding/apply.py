@@ -29,6 +29,7 @@ from zcompile.tensor.parameter import install
 from zcompile.tensor.subclass import ShardedTensor, is_wrapper_weight, shard_of, weight_of
 from zcompile.transforms import (
     activations,
+    float8,
     input_gradients,
     param_dtype,
     precision,
@@ -62,6 +63,7 @@ def adopt(model: ModelState, root: nn.Module, prefix: str, wraps: bool = False) 
 
     `wraps` says that `root` wraps the model. New buffers are then moved and broadcast even if no parameter is new.
     """
+    float8.unwrap_weights(root)
     added = signature(root, prefix)
     if not (added if wraps else _new_parameters(root, prefix)):
         return apply_marks(model, root, prefix)
@@ -132,6 +134,7 @@ def apply_exchange(model: ModelState, root: nn.Module) -> None:
 def apply_marks(model: ModelState, root: nn.Module, prefix: str) -> None:
     for module in mark_modules(model, root, prefix):
         input_gradients.make_traceable(module)
+        float8.install(model, module)
         if module is root and not prefix:
             buffer_sync.watch_calls(module)
         if any(map(is_lazy, compat.modules.own_parameters(module).values())):

@@ -27,7 +27,7 @@ from zcompile.sharding import apply, buffers, groups, hooks, shared, validate
 from zcompile.sharding.module_state import model_of, module_state_of
 from zcompile.sharding.summary import summary
 from zcompile.tensor.subclass import ShardedTensor, wrap
-from zcompile.transforms import activations, param_dtype, selection
+from zcompile.transforms import activations, float8, param_dtype, selection
 
 _Module = TypeVar("_Module", bound=nn.Module)
 
@@ -74,6 +74,7 @@ def shard_on(device: torch.device | None, model: _Module, options: dict[str, Any
         _extend(state, root, options)
         return model
     parsed = _with_whole_mesh(Options.parse(options), root)
+    float8.unwrap_weights(root)
     validate.check_model(root, parsed)
     selection.check_patterns(root, parsed)
     activations.check(root, parsed)

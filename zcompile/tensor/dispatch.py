@@ -48,14 +48,21 @@ def _rules_for(op: compat.tensors.OpOverload) -> _Rules:
 
 
 def _trace(call: Call) -> Any:
-    """Run the call while Dynamo traces. Only the results' geometry matters, and whether a weight is written."""
+    """Run the call while Dynamo traces. Only the results' geometry matters, and how each weight is used."""
     for target in call.targets if call.operator.written else ():
         assert isinstance(target._source, Traced)
         target._source.written = True
     result = call.run_on(_fake)
     if call.operator.view and isinstance(base := call.args[0], ShardedTensor):
         return replace(result, lambda like: view_of(base, like), Tensor)
+    _note_reads(call.sharded)
     return result
+
+
+def _note_reads(tensors: list[ShardedTensor]) -> None:
+    for tensor in tensors:
+        if isinstance(tensor._source, Traced) and not tensor._is_float8_operand:
+            tensor._source.is_read_exactly = True
 
 
 def _fake(tensor: ShardedTensor) -> Tensor:
@@ -101,6 +108,7 @@ def on_unsharded_operands(op: Any, *args: Any, **kwargs: Any) -> Any:
         if not any(isinstance(tensor._source, Traced) for tensor in operands):
             # Triton asks each operand for its address, and `address.py` then detects a write through that address.
             return launch(*args, **kwargs)
+        _note_reads(operands)
 
     def unsharded(tensor: Any) -> Tensor:
         if not isinstance(tensor, ShardedTensor):

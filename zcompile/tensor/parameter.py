@@ -192,6 +192,6 @@ def copy_parameter(param: ShardedTensor, memo: dict[int, Any]) -> Tensor:
     with runtime_of(weight).writing(("copy", weight.id), f"making a deep copy of {weight.name}", new=True):
         shard = shard_from(runtime_of(weight), f"the copy of {weight.name}", param, on_host=weight.shard.on_host)
         copied_weight = install(copied, copy.deepcopy(weight.model, memo), copy.deepcopy(weight.group, memo), shard)
-        copied_weight.configure(exact=weight.exact)
+        copied_weight.configure(exact=weight.exact, float8_route=weight.float8_route)
         _copy_rank_local_value(weight.shard, shard)
     return copied

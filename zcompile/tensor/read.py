@@ -28,7 +28,9 @@ def read(tensor: ShardedTensor, private: bool = False, for_compute: bool = False
         runtime.checks.poll()
     if shard.gradient_of:
         runtime.before_grad_use([shard])
-    if type(source) is Narrowed:
+    if tensor._is_float8_operand:
+        flat = runtime.unshard(shard, stored_dtype(tensor), for_float8=True)
+    elif type(source) is Narrowed:
         flat = runtime.unshard(shard, source.dtype)
     elif type(source) is Cast:
         if not source.hooked:

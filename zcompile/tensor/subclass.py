@@ -49,6 +49,7 @@ class Traced:
 
     meta: Any
     written: bool = False
+    is_read_exactly: bool = False  # The graph reads it other than as a float8 operand.
 
 
 class ParamMeta(NamedTuple):
@@ -58,6 +59,7 @@ class ParamMeta(NamedTuple):
     sum_dtype: torch.dtype
     buckets: Buckets
     selective: bool
+    travels_in_float8: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,6 +92,7 @@ class ShardedTensor(Tensor):
     _covers: Shard | None = None  # This is its shard, if the tensor is known to cover all of it.
     _geometry: Geometry | None = None  # It is set only if the tensor has its source's dtype and no sign bit.
     _versioned = True  # It is False for `.data` and its views, whose writes autograd does not count.
+    _is_float8_operand = False  # Its reader rounds it to float8. See `transforms/float8.py`.
 
     __torch_function__ = compat.tensors.no_torch_function  # type: ignore[assignment]
 
@@ -292,7 +295,11 @@ class ShardedTensor(Tensor):
             return ["_local"], self._source.meta if isinstance(self._source, Traced) else None
         if weight.flattened is None:
             weight.flattened = ParamMeta(
-                weight.exact, weight.sum_dtype, weight.model.buckets, weight.model.is_selective
+                weight.exact,
+                weight.sum_dtype,
+                weight.model.buckets,
+                weight.model.is_selective,
+                weight.travels_in_float8,
             )
         return ["_local"], weight.flattened
 
@@ -361,6 +368,8 @@ def view_with(
     view._local = base._local
     if not base._versioned:
         view._versioned = False
+    if base._is_float8_operand:
+        view._is_float8_operand = True
     return view
 
 

@@ -6,7 +6,10 @@ from unittest import mock
 import pytest
 import torch
 from expecttest import assert_expected_inline
+from support import experts
+from support.experts import ARCHITECTURES
 from support.models import Stack, gpt2, language_loss, llama
+from support.published import expert_model
 from support.ranks import on_ranks
 from support.reference import Trial, matches_unsharded
 from torch._dynamo.utils import counters
@@ -81,3 +84,38 @@ def test_equal_blocks_share_one_graph():
     counters.clear()
     language_loss(model, Trial("eager")).backward()
     assert counters["stats"]["unique_graphs"] == 1
+
+
+@pytest.mark.sampled(4)
+@pytest.mark.parametrize("recomputing", [None, "transformers", "activations"])
+@pytest.mark.parametrize("name", ARCHITECTURES)
+@on_ranks(2)
+def test_the_layers_of_an_expert_model_share_one_graph_under_the_routers_loss(name, recomputing):
+    def run(trial):
+        model = expert_model(name, num_hidden_layers=3, layer_types=["full_attention"] * 3)
+        if recomputing == "transformers":
+            model.gradient_checkpointing_enable({"use_reentrant": False})
+        model.router_aux_loss_coef = 0.5
+        experts.fit(trial, model, length=6, output_router_logits=True)
+
+    counters.clear()
+    options = {"activations": "recompute"} if recomputing == "activations" else {}
+    with mock.patch.object(backend, "mark_parameters", wraps=backend.mark_parameters) as scheduled:
+        matches_unsharded(run, "aot_eager", lockstep=True, **options)
+    assert_expected_inline(f"breaks={breaks()} scheduled={scheduled.call_count}", """breaks=0 scheduled=1""")
+
+
+@on_ranks(2)
+def test_outputs_that_are_first_asked_for_after_compiling_are_captured():
+    def run(trial):
+        model = expert_model("mixtral").train()
+        model.set_attn_implementation("eager")
+        compiled = trial.prepare(model)
+        tokens = torch.arange(6)[None]
+        for asked in ([], ["router_logits"], [], ["hidden_states", "attentions"]):
+            output = compiled(input_ids=tokens, use_cache=False, **{f"output_{key}": True for key in asked})
+            trial.see(sorted(output) == sorted(["logits", *asked, *["aux_loss"] * (asked == ["router_logits"])]))
+            for key in asked:
+                trial.see(torch.stack(output[key]))
+
+    matches_unsharded(run, "aot_eager")

@@ -11,6 +11,7 @@ from support.sequences import batch, language_model
 from torch import nn
 
 from zcompile.errors import RankMismatchError, ShardingError
+from zcompile.parallel.sequence.mixers import is_mixer
 
 LEFT_BEHIND = []
 
@@ -86,21 +87,42 @@ def split(model, path="eager"):
     return trial.prepare(model), batch(trial, trial.world)
 
 
+UNNAMED = ["a comparison", "the length", "an added loss"]  # The trials cannot tell which layer of the block does these.
+
+
 @pytest.mark.sampled(3)
-@pytest.mark.parametrize(("kind", "path"), [*((kind, "eager") for kind in WRONG), ("a shift", "aot_eager")])
+@pytest.mark.parametrize(
+    ("kind", "path"), [*((kind, "eager") for kind in WRONG if kind not in UNNAMED), ("a shift", "aot_eager")]
+)
 @on_ranks(2)
-def test_a_later_block_that_is_wrong_on_a_slice_is_refused(kind, path):
-    model = with_layer(kind)
-    run, given = split(model, path)
-    with patient():
+def test_a_layer_that_would_be_wrong_on_a_slice_is_found_and_sees_the_whole_sequence(kind, path):
+    def script(trial):
+        model = with_layer(kind)
+        run = trial.prepare(model)
         if kind == "in training":
-            run.eval()(**given)
-        with pytest.raises(ShardingError, match=rf"layers\.2\S* \(\w+\) {WRONG[kind][1]}"):
-            run.train()(**given)
+            run.eval()(**batch(trial, 2))
+        trial.train(model, lambda step: run.train()(**batch(trial, 2, step, length=500)).loss, steps=2)
+        trial.see(model.model.layers[2].mlp[0].mean)
+
+    matches_unsharded(script, path, 1e-4, sequence_parallel=2)
+
+
+@pytest.mark.sampled(3)
+@pytest.mark.parametrize("kind", WRONG)
+@on_ranks(2)
+def test_a_block_whose_own_code_is_wrong_on_a_slice_is_refused(kind):
+    model = with_layer("")
+    block = model.model.layers[2]
+    block.mean = nn.Buffer(torch.zeros(16))
+    forward = block.forward
+    block.forward = lambda *args, **kwargs: BODIES[kind](block, forward(*args, **kwargs))
+    run, given = split(model)
+    with pytest.raises(ShardingError, match=rf"layers\.2 \(\w+\) {WRONG[kind][1]}"), patient():
+        run.train()(**given)
 
 
 @on_ranks(3)
-def test_noise_and_a_logged_statistic_are_accepted_until_a_flag_brings_mixing():
+def test_noise_and_a_logged_statistic_stay_on_slices_until_a_flag_brings_mixing():
     model = with_layer("noisy")
     run, given = split(model)
     with patient():
@@ -109,8 +131,8 @@ def test_noise_and_a_logged_statistic_are_accepted_until_a_flag_brings_mixing():
         run(**given).loss.backward()
         assert count("allgather") - gathers < gathers and model.model.layers[2].mlp[0].largest.isfinite()
         model.model.layers[1].mlp[0].kind = "still zero"
-        with pytest.raises(ShardingError, match=r"layers\.1\.mlp\.0 \(Layer\) mixes tokens"):
-            run(**given)
+        run(**given)
+    assert [is_mixer(block.mlp[0]) for block in model.model.layers] == [False, True, False]
 
 
 @pytest.mark.parametrize("place", ["between blocks", "the norm", "the head", "a hook"])

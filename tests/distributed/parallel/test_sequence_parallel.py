@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from support.models import VOCABULARY, Blocks
+from support.models import Blocks
 from support.ranks import on_ranks, run_on
 from support.reference import Trial, both_paths, count, matches_unsharded, patient
 from support.sequences import LENGTH, batch, language_model, train_on_every_style
@@ -233,14 +233,16 @@ def test_different_batches_are_refused_and_training_goes_on():
     assert model(**given).loss.isfinite()
 
 
-class Centred(nn.Module):
+class Transposed(nn.Sequential):
+    __module__ = nn.Sequential.__module__
+
     def forward(self, x):
-        return x - x.mean(1, keepdim=True)
+        return super().forward(x.mT).mT
 
 
-class Capped(nn.Module):
-    def forward(self, x):
-        return x * ((x > 0).cumsum(1) <= 8)
+class ChannelsFirst(nn.Conv1d):
+    def __init__(self):
+        super().__init__(16, 16, 3, padding=1)
 
 
 @pytest.mark.parametrize(
@@ -249,10 +251,9 @@ class Capped(nn.Module):
         (lambda: nn.GRU(16, 16), r"\(GRU\) is recurrent"),
         (lambda: nn.Conv1d(16, 16, 3), r"\(Conv1d\) is a convolution over time"),
         (lambda: nn.AvgPool1d(3), r"\(AvgPool1d\) pools over tokens"),
-        (Centred, r"\(Centred\) mixes tokens outside attention"),
-        (Capped, r"\(Capped\) depends on a token's place"),
+        (ChannelsFirst, r"\(ChannelsFirst\) mixes tokens, and does not take \[batch, tokens, width\]"),
     ],
-    ids=["recurrent", "convolution", "pooling", "a mean over time", "a capacity"],
+    ids=["recurrent", "convolution", "pooling", "another layout"],
 )
 def test_a_layer_that_would_be_wrong_on_a_slice_is_refused_by_name(layer, fault):
     run_on(2, refused, layer=layer(), fault=fault)
@@ -260,15 +261,14 @@ def test_a_layer_that_would_be_wrong_on_a_slice_is_refused_by_name(layer, fault)
 
 def refused(layer, fault):
     trial, model = Trial("eager", sequence_parallel=2), language_model("llama")
-    model.model.layers[1].mlp = nn.Sequential(layer, model.model.layers[1].mlp)
-    with pytest.raises(ShardingError, match=rf"layers\.1\.mlp\.0 {fault}"), patient():
+    model.model.layers[1].mlp = Transposed(layer)
+    with pytest.raises(ShardingError, match=fault), patient():
         trial.prepare(model)(**batch(trial, 2))
 
 
 @on_ranks(2)
 def test_other_refusals():
     import peft
-    import transformers
 
     with pytest.raises(ValueError, match=r"sequence_parallel=3 does not divide the 2 ranks\. Use 1, 2"):
         zcompile.shard(language_model("llama"), sequence_parallel=3)
@@ -277,9 +277,6 @@ def test_other_refusals():
     config = peft.LoraConfig(r=2, task_type="CAUSAL_LM", alora_invocation_tokens=[3])
     with pytest.raises(ShardingError, match=r"q_proj \(Linear\) has an activated LoRA"):
         zcompile.shard(peft.get_peft_model(language_model("llama"), config), sequence_parallel=2)
-    config = transformers.MambaConfig(vocab_size=VOCABULARY, hidden_size=8, num_hidden_layers=2)
-    with pytest.raises(ShardingError, match=r"layers\.0\.mixer\.conv1d"):
-        zcompile.shard(transformers.MambaForCausalLM(config), sequence_parallel=2)
 
 
 @pytest.mark.rotated(3)

@@ -59,7 +59,7 @@ class Recipe:
         options = {key: value for key, value in self.options.items() if not key.startswith(("tile_", "activations"))}
         if options.get("sequence_parallel", 1) > 1:
             try:
-                sequence_checks.check(sequence_checks.find_stack(model))
+                sequence_checks.find_mixers(sequence_checks.find_stack(model))
             except ShardingError as error:
                 del options["sequence_parallel"]
                 log.warning("%s runs on unsplit sequences. %s", type(model).__name__, error)

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
-import inspect
 import warnings
 import zlib
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -17,9 +17,10 @@ from zcompile import compat
 from zcompile.control.ballots import digest
 from zcompile.control.wire import raw_bytes
 from zcompile.errors import ShardingError, some
-from zcompile.parallel.sequence import attention, checks, hooks
+from zcompile.parallel.sequence import arguments, attention, checks, hooks
 from zcompile.parallel.sequence.calls import Around, intercepted
 from zcompile.parallel.sequence.group import Group
+from zcompile.parallel.sequence.mixers import Mixers, Sliced, is_mixer
 from zcompile.parallel.sequence.slices import Slices
 from zcompile.runtime.context import runtime_of
 from zcompile.transforms.snapshot import generators
@@ -30,8 +31,9 @@ _FINAL_NORMS = ("norm", "ln_f", "final_norm", "final_layernorm", "final_layer_no
 class Backbone:
     """This object is stored on a backbone, and holds what is known about its blocks."""
 
-    def __init__(self, stack: str) -> None:
+    def __init__(self, stack: str, mixers: Mixers) -> None:
         self.stack = stack
+        self.mixers = mixers
         self.views: list[attention.ConfigView] = []
         self._seen: object = None
 
@@ -40,7 +42,7 @@ class Backbone:
         return tuple, ()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Backbone:
-        return Backbone(self.stack)
+        return Backbone(self.stack, copy.deepcopy(self.mixers, memo))
 
     def watch_hooks(self, model: nn.Module) -> list[hooks.WatchedHook]:
         watched = hooks.watch(model.get_submodule(self.stack))
@@ -53,13 +55,14 @@ class Backbone:
         return watched
 
     def prepare(self, model: nn.Module, group: Group) -> None:
-        """Check the blocks and install the split attention before a call.
+        """Check the blocks, and install the mixers and the split attention, before a call.
 
         This is repeated only if the blocks have changed since the last call, as when adapters are added.
         """
         blocks = list(model.get_submodule(self.stack).children())
         if (seen := (runtime_of(group.model).registry.param_count, list(map(id, blocks)))) != self._seen:
-            checks.check(checks.Stack(model, self.stack))
+            for mixer in checks.find_mixers(checks.Stack(model, self.stack)):
+                self.mixers.add(mixer)
             found: list[Any] = [part for block in blocks for part in block.modules() if attention.is_attention(part)]
             for module in found:
                 attention.install(module)
@@ -67,6 +70,18 @@ class Backbone:
             self._seen = seen
         for view in self.views:
             view.register()
+
+    def add_mixer_around(self, model: nn.Module, culprit: nn.Module) -> bool:
+        """Make the layer that holds `culprit` a mixer. Return False if there is no such layer, or it is one already."""
+        layer = checks.layer_around(checks.Stack(model, self.stack), culprit)
+        if layer is None or is_mixer(layer):
+            return False
+        self.mixers.add(layer)
+        return True
+
+
+def is_backbone(module: Any) -> TypeGuard[Any]:
+    return isinstance(vars(module).get("_sequence_backbone"), Backbone)
 
 
 class Pass:
@@ -147,7 +162,7 @@ class Pass:
 
     def _block(self, block: nn.Module, name: str, inner: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         hidden, args = (args[0], args[1:]) if args else (kwargs.pop("hidden_states"), args)
-        names = _later_arguments(type(block).forward)
+        names = arguments.positional_names(type(block).forward)[1:]
         if self._visited:
             self.inspect(f"the code after {self._visited[-1]}", self._backbone, hidden)
         elif hidden.ndim != 3:
@@ -155,8 +170,10 @@ class Pass:
         else:
             hidden = self._first_slice(hidden, (dict(zip(names, args)) | kwargs).get("position_ids"))
         self._visited.append(name)
-        args, kwargs = self._by_token(self._slice, names, args, kwargs)
-        output = inner(self.enter(hidden), *args, **kwargs, **{attention.KEYWORD: self._split})
+        args, kwargs = arguments.by_token(self._slice, self._tokens, names, args, kwargs)
+        if arguments.takes_any_keyword(type(block).forward):
+            kwargs[attention.KEYWORD] = self._split
+        output = inner(self.enter(hidden), *args, **kwargs)
         self.inspect(name, block, output[0] if isinstance(output, tuple) else output)
         return output
 
@@ -166,27 +183,13 @@ class Pass:
         full = torch.empty(self._tokens, dtype=torch.bool, device=hidden.device)
         self._split = attention.Split(group.size, group.rank_tensor, self.slices.key, full, positions)
         self._while_sliced.enter_context(_drawing_apart(group.rank, hidden.device))
+        mixers = self._backbone._sequence_backbone.mixers
+        self._while_sliced.enter_context(mixers.running(Sliced(self.slices, self._batch, self._tokens)))
         self.begin_slices(self._batch, self._tokens, self._backbone)
         part = self.slices.slice(hidden)
         if part.requires_grad:  # A backward pass may reach this slice without running any of the group's collectives.
             part.register_hook(lambda _: group.watch_backward())
         return part
-
-    def _by_token(
-        self, take: Callable[[Tensor, int], Tensor], names: tuple[str, ...], args: Any, kwargs: dict[str, Any]
-    ) -> tuple[list[Any], dict[str, Any]]:
-        """Apply `take` to the arguments that have a value for each token. Attention masks are not sliced."""
-
-        def change(name: str, value: Any) -> Any:
-            if type(value) is tuple or (name == "position_embeddings" and type(value) is dict):
-                return compat.tensors.map_tensors(functools.partial(change, name), value)
-            if not isinstance(value, Tensor) or not value.ndim or name.endswith(("mask", "bias")) or "seq_lens" in name:
-                return value
-            dim = -2 if value.ndim > 2 and name != "position_ids" else -1
-            return take(value, dim) if value.shape[dim] == self._tokens and (name or value.ndim == 3) else value
-
-        changed = [change(names[place] if place < len(names) else "", value) for place, value in enumerate(args)]
-        return changed, {name: change(name, value) for name, value in kwargs.items()}
 
     def _slice(self, full: Tensor, dim: int) -> Tensor:
         if id(full) not in self._slices:
@@ -262,10 +265,3 @@ def _is_same(hidden: Tensor, full: Tensor, version: int) -> bool:
     watched = any(tensor.retains_grad or compat.tensors.has_user_hooks(tensor) for tensor in (hidden, full))
     alike = (hidden.shape, hidden.stride(), compat.tensors.version(full)) == (full.shape, full.stride(), version)
     return node is full.grad_fn and alike and not watched
-
-
-@functools.cache
-def _later_arguments(forward: Callable[..., Any]) -> tuple[str, ...]:
-    """Return the names of the arguments that follow the hidden states."""
-    parameters = list(inspect.signature(forward).parameters.values())[2:]
-    return tuple(parameter.name for parameter in parameters if parameter.kind is parameter.POSITIONAL_OR_KEYWORD)

@@ -1,4 +1,4 @@
-"""This module finds a model's list of blocks, and refuses the model if splitting its tokens would change the result."""
+"""This module finds a model's list of blocks, and the code in them that would be wrong on a slice of the tokens."""
 
 from __future__ import annotations
 
@@ -24,6 +24,15 @@ _MIXING = {
 }
 
 
+class WrongOnSliceError(ShardingError):
+    """This error says that `module` would be wrong on a slice of the tokens."""
+
+    module: nn.Module
+
+    def __reduce__(self) -> Any:
+        return ShardingError, self.args
+
+
 class Stack(NamedTuple):
     backbone: nn.Module
     name: str  # This is the name of the list of blocks within the backbone.
@@ -47,26 +56,58 @@ def find_stack(root: nn.Module) -> Stack:
     return max(stacks, key=stacks.__getitem__)
 
 
-def check(stack: Stack) -> None:
-    """Refuse a stack with a fault that shows without running the model. `trial.py` finds the other faults."""
+def find_mixers(stack: Stack) -> list[nn.Module]:
+    """Return the layers that visibly mix tokens, and refuse any visible fault that a mixer cannot mend.
+
+    `trial.py` finds what shows only when the model runs.
+    """
     backbone: Any = stack.backbone
     modules = dict(backbone.get_submodule(stack.name).named_modules(prefix=stack.name))
+    layers = _layers(stack)
+    mixers: dict[nn.Module, None] = {}
     for name, module in modules.items():
-        bases = " ".join(base.__name__ for base in type(module).__mro__ if base.__module__.startswith("torch.nn."))
-        for fault in (fault for part, fault in _MIXING.items() if part in bases):
-            refuse(name, module, fault)
-        if is_attention(module) and "arange" in names_used_by(module):
-            refuse(name, module, "counts positions by itself")
-        if type(module).__name__.endswith("Indexer"):
-            refuse(name, module, "chooses which tokens to attend to")
         if any("ALora" in type(variant).__name__ for variant in getattr(module, "lora_variant", {}).values()):
             refuse(name, module, "has an activated LoRA, which counts tokens from the end")
         if "CrossAttention" in type(module).__name__ or name.endswith(("crossattention", "cross_attn", "encoder_attn")):
             refuse(name, module, "attends to another sequence")
-    if not any(map(is_attention, modules.values())):
-        refuse(*list(modules.items())[1], "has no attention that goes through transformers' AttentionInterface")
+        if fault := _mixing(module):
+            mixers[layers[module] if module in layers else refuse(name, module, fault)] = None
     if any(getattr(module, "layerdrop", 0) for module in backbone.modules()):
         refuse(*list(modules.items())[1], "is skipped at random, by layerdrop")
+    return list(mixers)
+
+
+def _mixing(module: nn.Module) -> str | None:
+    """Say how `module` mixes tokens, other than by attention that can be split."""
+    kind = type(module).__name__
+    bases = " ".join(base.__name__ for base in type(module).__mro__ if base.__module__.startswith("torch.nn."))
+    if is_attention(module) and "arange" in names_used_by(module):
+        return "counts positions by itself"
+    if kind.endswith("Indexer"):
+        return "chooses which tokens to attend to"
+    if kind.endswith(("Attention", "Mixer")) and not any(map(is_attention, module.modules())):
+        return _MIXING["MultiheadAttention"]
+    return next((fault for part, fault in _MIXING.items() if part in bases), None)
+
+
+def layer_around(stack: Stack, module: nn.Module) -> nn.Module | None:
+    return _layers(stack).get(module)
+
+
+def _layers(stack: Stack) -> dict[nn.Module, nn.Module]:
+    """Map each module inside a block to its *layer*: the module around it that the block itself calls.
+
+    One of torch's own modules is no such layer, since the tokens may lie along any dimension of its input.
+    """
+    pending = [child for block in stack.backbone.get_submodule(stack.name).children() for child in block.children()]
+    layers: dict[nn.Module, nn.Module] = {}
+    while pending:
+        module = pending.pop()
+        if type(module).__module__.startswith("torch."):
+            pending += module.children()
+        else:
+            layers |= dict.fromkeys(module.modules(), module)
+    return layers
 
 
 @contextlib.contextmanager
@@ -81,7 +122,9 @@ def naming_shape_errors(name: str, module: nn.Module) -> Iterator[None]:
 
 
 def refuse(name: str, module: nn.Module, fault: str) -> NoReturn:
-    raise ShardingError(
+    error = WrongOnSliceError(
         f"sequence_parallel cannot split this model: {name} ({type(module).__name__}) {fault}, and so would be wrong "
         'on a slice of the tokens. Use activations="auto" and tile_tokens without it.'
     )
+    error.module = module
+    raise error

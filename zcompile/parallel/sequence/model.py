@@ -18,8 +18,9 @@ from zcompile import compiler
 from zcompile.comm.topology import tp_ranks
 from zcompile.options import Options
 from zcompile.parallel.sequence import checks, head
-from zcompile.parallel.sequence.backbone import Backbone, Pass
+from zcompile.parallel.sequence.backbone import Backbone, Pass, is_backbone
 from zcompile.parallel.sequence.group import Group, marks_of
+from zcompile.parallel.sequence.mixers import Mixers
 from zcompile.parallel.sequence.slices import Slices
 from zcompile.parallel.sequence.trial import Trials
 from zcompile.runtime.context import runtime_of
@@ -44,13 +45,13 @@ def check(root: nn.Module, options: Options, ranks: int) -> None:
         )
     if len(tp_ranks(options.mesh)) > 1:
         raise ValueError("sequence_parallel cannot be combined with tensor parallelism. Use one or the other.")
-    checks.check(checks.find_stack(root))
+    checks.find_mixers(checks.find_stack(root))
 
 
 def install(model: ModelState, root: nn.Module) -> None:
     group = Group(model)
     (backbone, stack) = checks.find_stack(root)
-    vars(backbone)["_sequence_backbone"] = Backbone(stack)
+    vars(backbone)["_sequence_backbone"] = Backbone(stack, Mixers())
     for module in root.modules():
         if kv_cache.is_library_model(module) and backbone in module.modules():
             vars(module).update(_sequence_group=group, _sequence_trials=Trials())
@@ -72,7 +73,7 @@ def _call(names: list[str], model: Any, inner: Callable[..., Any], args: Any, kw
     group = model._sequence_group
     if group in _thread.passes:
         return call(args, kwargs)
-    if backbone := next(filter(_is_backbone, model.modules()), None):
+    if backbone := next(filter(is_backbone, model.modules()), None):
         backbone._sequence_backbone.prepare(backbone, group)
     given = dict(zip(names, args)) | kwargs
     if (marks := _marks_if_split(group, given, model.training)) is None:
@@ -90,10 +91,6 @@ def _call(names: list[str], model: Any, inner: Callable[..., Any], args: Any, kw
         runtime_of(group.model).meetings.note_exception(type(error).__name__)
         raise
     return output
-
-
-def _is_backbone(module: nn.Module) -> bool:
-    return isinstance(vars(module).get("_sequence_backbone"), Backbone)
 
 
 def _with_pass(group: Group, call: Callable[..., Any], args: Any, kwargs: dict[str, Any], current: Pass | None) -> Any:
@@ -114,7 +111,7 @@ def _call_in_pass(names: list[str], model: Any, inner: Callable[..., Any], args:
     def split(*args: Any, **kwargs: Any) -> Any:
         as_tuple = kwargs.get("return_dict", getattr(model.config, "return_dict", True)) is False
         kwargs |= {"return_dict": True} if as_tuple else {}
-        if _is_backbone(model):
+        if is_backbone(model):
             output = current.run(model, inner, args, kwargs)
         elif head.can_split(model, given):
             output = head.run(current, model, inner, args, kwargs)

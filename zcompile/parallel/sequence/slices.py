@@ -44,9 +44,9 @@ class Slices:
         tokens = full.shape[dim]
         return full.index_select(dim, self.places(tokens).clamp(max=tokens - 1).to(full.device))
 
-    def join(self, part: Tensor, tokens: int, what: str) -> Tensor:
-        """Join the ranks' slices along dimension 1."""
-        return self.stack(part, what).movedim(0, 1).flatten(1, 2)[:, :tokens].contiguous()
+    def join(self, part: Tensor, tokens: int, what: str, dim: int = 1) -> Tensor:
+        """Join the ranks' slices along the dimension `dim`, which is not negative."""
+        return self.stack(part, what).movedim(0, dim).flatten(dim, dim + 1).narrow(dim, 0, tokens).contiguous()
 
     def stack(self, value: Tensor, what: str) -> Tensor:
         """Stack the `value` of each rank."""

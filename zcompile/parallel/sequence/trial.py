@@ -8,6 +8,7 @@ for every copy, whatever lies between the copies and however many there are. So 
 2. A long slice, with NaN between the copies. If NaN spreads, a layer mixes tokens, even if its effect is still zero.
 3. A long slice, with other values between the copies. That finds mixing which NaN does not survive, as in a comparison.
 
+A layer that fails becomes a mixer (see `mixers.py`), and the trials start again. Other code that fails is refused.
 Trials leave no trace, involve no other rank of the group, and call only those hooks that change a tensor.
 """
 
@@ -26,8 +27,9 @@ from zcompile import compat
 from zcompile.errors import ShardingError
 from zcompile.parallel.sequence import checks
 from zcompile.parallel.sequence.attention import KEYWORD, is_attention
-from zcompile.parallel.sequence.backbone import Pass
+from zcompile.parallel.sequence.backbone import Pass, is_backbone
 from zcompile.parallel.sequence.group import Group
+from zcompile.parallel.sequence.mixers import is_mixer
 from zcompile.parallel.sequence.slices import Slices
 from zcompile.runtime.context import runtime_of
 from zcompile.transforms import activations
@@ -80,6 +82,15 @@ class Trials:
         """
         if group.model.comm.device.type == "meta" or len(self._passed) == _MOST_TRIALS:
             return
+        while True:
+            try:
+                return self._try(model, group, splits_head, run)
+            except checks.WrongOnSliceError as error:
+                backbones = filter(is_backbone, model.modules())
+                if not any(part._sequence_backbone.add_mixer_around(part, error.module) for part in backbones):
+                    raise
+
+    def _try(self, model: nn.Module, group: Group, splits_head: bool, run: Callable[[Pass], Any]) -> None:
         tables = compat.modules.module_tables(model)
         state = hash((_steering(model, tables), splits_head, torch.is_grad_enabled()))
         if state in self._passed:
@@ -156,8 +167,8 @@ class _Copies(Slices):
     def places(self, tokens: int) -> Tensor:
         return torch.zeros(self.length, dtype=torch.long, device=self.group.model.comm.device)
 
-    def join(self, part: Tensor, tokens: int, what: str) -> Tensor:
-        return part.detach()[:, :1].expand(-1, tokens, *part.shape[2:]).contiguous()
+    def join(self, part: Tensor, tokens: int, what: str, dim: int = 1) -> Tensor:
+        return part.detach().narrow(dim, 0, 1).repeat_interleave(tokens, dim)
 
 
 class _Trial(Pass):
@@ -187,7 +198,10 @@ class _Trial(Pass):
         is_narrow = compat.tensors.autocast_dtype(device) or any(param.itemsize < 4 for param in backbone.parameters())
         self._rounding = _ROUNDING_16 if is_narrow else _ROUNDING_32
         self._while_sliced.enter_context(ConstantNoise())
+        in_mixers = {part for module in backbone.modules() if is_mixer(module) for part in module.modules()}
         for name, module in backbone.named_modules():
+            if module in in_mixers:
+                continue
             hook = module.register_forward_hook(functools.partial(self._watch, name), with_kwargs=True)
             self._while_sliced.callback(hook.remove)
 
