@@ -14,6 +14,7 @@ import torch.distributed as dist
 import transformers
 
 MIB = 2**20
+CONFIG = {"zero_optimization": {"stage": 3}, "train_batch_size": "auto"}
 SIZES = {"vocab_size": 16000, "hidden_size": 1024, "num_attention_heads": 8}
 MODELS = {
     "llama": {"intermediate_size": 4096, "num_hidden_layers": 28},
@@ -27,7 +28,7 @@ def status(field: str) -> int:
 
 def rank(folder: str) -> None:
     """This is an ordinary script, which knows nothing of zcompile. The tiny model pays for imports and sockets."""
-    args = transformers.TrainingArguments(folder, use_cpu=True, deepspeed={"zero_optimization": {"stage": 3}})
+    args = transformers.TrainingArguments(folder, use_cpu=True, deepspeed=CONFIG)
     first = transformers.Trainer(transformers.AutoModelForCausalLM.from_pretrained(f"{folder}/tiny"), args)
     Path("/proc/self/clear_refs").write_text("5")  # This starts a new peak.
     before = status("VmRSS")

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from peaks import peak_bytes
 from systems import apply_fsdp2
-from workload import llama
+from workload import hybrid, llama
 
 import zcompile
 from zcompile.sizes import parse_bytes
@@ -43,10 +43,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("system", choices=SYSTEMS)
     parser.add_argument("--cap", type=parse_bytes, default="384MiB")
+    parser.add_argument("--hybrid", action="store_true", help="use LFM2, which mixes attention and convolutions")
     args, device = parser.parse_args(), "cuda" if torch.cuda.is_available() else "cpu"
     zcompile.init_distributed()
     torch.manual_seed(0)
-    run = SYSTEMS[args.system](model := llama())
+    run = SYSTEMS[args.system](model := hybrid() if args.hybrid else llama())
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
 
     def step(length: int) -> None:

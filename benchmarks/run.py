@@ -81,7 +81,8 @@ def main() -> None:
         help="torch's compile cache: filled by an untimed run first, left as it is, or empty for each run",
     )
     args = parser.parse_args()
-    systems, agree = list(SYSTEMS) if "all" in args.systems else args.systems, True
+    everything = [system for system in SYSTEMS if system != "zcompile-exchange"]  # That one needs experts.
+    systems, agree = everything if "all" in args.systems else args.systems, True
     for workload in args.workloads:
         if workload in ("pretrained", "lora"):
             WORKLOADS[workload].build_model()  # downloads it: the ranks have no network

@@ -165,6 +165,7 @@ SYSTEMS: dict[str, Callable[[torch.nn.Module, Workload], Step]] = {
     "deepspeed-defaults": functools.partial(deepspeed_zero3, releases=False),
     "zcompile": functools.partial(zcompile_with, options=FRUGAL),
     "zcompile-eager": functools.partial(zcompile_with, options=FRUGAL, compiled=False),
+    "zcompile-exchange": functools.partial(zcompile_with, options=FRUGAL | {"experts": "exchange"}),
     "zcompile-ample": functools.partial(zcompile_with, options=AMPLE),
     "zcompile-defaults": functools.partial(zcompile_with, options={}),
     **{f"zcompile-no-{name}": functools.partial(zcompile_without, ablation=name) for name in ABLATIONS},

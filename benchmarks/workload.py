@@ -28,10 +28,17 @@ def with_graph_breaks() -> torch.nn.Module:
     return model
 
 
-def experts() -> torch.nn.Module:
+def experts(count: int = 8) -> torch.nn.Module:
     sizes = {"hidden_size": 512, "moe_intermediate_size": 256, "num_hidden_layers": 6, "head_dim": 64}
-    counts = {"num_attention_heads": 8, "num_key_value_heads": 8, "num_experts": 8, "num_experts_per_tok": 2}
+    counts = {"num_attention_heads": 8, "num_key_value_heads": 8, "num_experts": count, "num_experts_per_tok": 2}
     return transformers.Qwen3MoeForCausalLM(transformers.Qwen3MoeConfig(**sizes, **counts, **_COMMON))
+
+
+def hybrid() -> torch.nn.Module:
+    """LFM2 at the reference's sizes. Six of its eight blocks have a short convolution in place of attention."""
+    sizes = {"hidden_size": 512, "intermediate_size": 1408, "num_hidden_layers": 8, "block_auto_adjust_ff_dim": False}
+    heads = {"num_attention_heads": 8, "num_key_value_heads": 8, "full_attn_idxs": [3, 7]}
+    return transformers.Lfm2ForCausalLM(transformers.Lfm2Config(**sizes, **heads, **_COMMON))
 
 
 def pretrained() -> torch.nn.Module:
@@ -75,6 +82,7 @@ WORKLOADS = {
     "checkpointing": Workload(checkpointed),
     "graph-breaks": Workload(with_graph_breaks),
     "experts": Workload(experts),
+    **{f"32-experts-{n}": Workload(lambda: experts(32), batch=(n // 128, 128)) for n in (128, 512, 1024, 2048, 4096)},
     "micro-batches": Workload(micro_batches=4),
     "small-batch": Workload(batch=(1, 64)),
     "few-tokens": Workload(batch=(1, 4)),  # for bfloat16, which most CPUs compute very slowly

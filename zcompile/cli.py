@@ -44,6 +44,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     plan.add_argument("--replicas", type=_count, default=1, help="of a hybrid mesh, each sharded apart (default: 1)")
     plan.add_argument("--activations", choices=["keep", "auto", "recompute"], default="keep")
     plan.add_argument("--sequence-parallel", type=_count, default=1, help="ranks that split a batch (default: 1)")
+    plan.add_argument("--experts", choices=["gather", "exchange"], default="gather", help="the plan compares both")
     plan.add_argument("--tile-tokens", type=_count, help="run the MLPs and the loss in tiles of this many tokens")
     plan.add_argument("--offload", choices=["optimizer", "parameters"])
     plan.add_argument("--optimizer", choices=list(OPTIMIZERS), default="adamw")

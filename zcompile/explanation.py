@@ -7,7 +7,9 @@ from pathlib import Path
 
 from torch import nn
 
+from zcompile import compat
 from zcompile.errors import ShardingError
+from zcompile.parallel.experts.load import load_of
 from zcompile.planning.picture import draw
 from zcompile.planning.report import Explanation, describe
 from zcompile.sharding.prediction import predict
@@ -15,6 +17,8 @@ from zcompile.sharding.prediction import predict
 
 def explain(model: nn.Module, picture: str | os.PathLike[str] | None = "zcompile_plan.svg") -> Explanation:
     """Print the plan for a step like the last one, with its predicted cost. Any rank may call this alone.
+
+    For a mixture of experts, it also compares both values of the option `experts`.
 
     Args:
         model: A sharded model. The plan covers all the models that are sharded over the same ranks.
@@ -33,7 +37,8 @@ def explain(model: nn.Module, picture: str | os.PathLike[str] | None = "zcompile
         raise ShardingError(f"{type(model).__name__} has not run yet, so there is no plan. Run a training step first.")
     runtime, trace, decisions, timeline = prediction
     limit = runtime.budget.limit
-    plan = describe(trace, decisions, timeline, runtime.comm.hardware, limit, with_buckets=True)
+    experts = load_of(compat.dynamo.unwrap_compiled(model), trace)
+    plan = describe(trace, decisions, timeline, runtime.comm.hardware, limit, experts, with_buckets=True)
     text = f"zcompile's plan for rank {runtime.comm.shard_rank} of {runtime.comm.world}\n\n{plan}"
     print(text, flush=True)
     if picture is not None:

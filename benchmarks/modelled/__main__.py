@@ -15,6 +15,9 @@ from modelled.replay import CLUSTERS, H100, Cluster, Device, count, step_seconds
 
 TOKENS = (1024, 4096, 8192)
 TUNED = ("fsdp2-tuned", "fsdp2-tuned-prefetch")
+MIXTURE = {"model": "qwen3-30b-a3b", "cluster": "two-hosts"}
+EXPERT_TOKENS = (1024, 2048, 4096)
+RESHARDING = ("fsdp2",)  # Tuned FSDP2 would keep 57 GiB of unsharded weights, which do not fit.
 GIB = 2**30
 
 
@@ -47,6 +50,12 @@ TABLES = {
         *_each("That, given 49 GiB", [16384], ["fsdp2-recompute"], system="zcompile-recompute", budget_gib=49),
     ],
     "workloads": [*_each("LoRA", TOKENS[:2], lora=True), *_each("Qwen3-4B", TOKENS[:2], model="qwen3-4b")],
+    "experts": [
+        *_each(
+            'Qwen3-30B-A3B, 16 GPUs, `"exchange"`', EXPERT_TOKENS, RESHARDING, system="zcompile-exchange", **MIXTURE
+        ),
+        *_each('That, with `"gather"`', EXPERT_TOKENS, RESHARDING, **MIXTURE),
+    ],
     "settings": [
         *_each("The least budget", TOKENS[:2], ["fsdp2"], system="zcompile-min"),
         *_each("Eager", TOKENS[2:], ["fsdp2-eager"], system="zcompile-eager"),

@@ -1,7 +1,7 @@
 """Makes the stand-in CUDA device hollow: its kernels are logged and skipped.
 
 Tensors have their real shapes, and addresses that nothing touches, so they take no memory. A kernel's meta function
-shapes its results. Only whole numbers, such as tokens and positions, are computed.
+shapes its results. Only whole numbers, such as tokens and positions, are computed. Routing is even.
 """
 
 import ctypes
@@ -14,6 +14,7 @@ from modelled import log
 
 CAPACITY = 78 << 30  # an H100 of 80 GB, less its context and NCCL's buffers
 _TINY_BYTES = 4096  # A collective this small carries figures that the program reads.
+_COUNTS_BYTES = 2**16  # A gather this small may carry each rank's count of tokens for each expert.
 _PR_SET_THP_DISABLE = 41
 _shapes = {}
 
@@ -54,6 +55,9 @@ def _skip_kernel(op, real, keys, *args, **kwargs):
         if not targets:
             for tensor, value in zip(log.tensors_in(result), log.tensors_in(values)):
                 _on_host(tensor).copy_(value)
+    elif schema.name == "aten::topk":  # The router sends equally many tokens to each expert.
+        chosen = _on_host(result[1])
+        chosen.copy_(torch.arange(chosen.numel()).view(chosen.shape) % args[0].shape[-1])
     elif not targets:  # A skipped comparison finds nothing. Its memory would otherwise hold whatever was there before.
         for tensor in log.tensors_in(result):
             if tensor.dtype is torch.bool and tensor.numel() < _TINY_BYTES:
@@ -64,6 +68,9 @@ def _skip_kernel(op, real, keys, *args, **kwargs):
 def _skip_collective(op, real, keys, *args):
     if log.ENTRIES[-1]["bytes"] < _TINY_BYTES:
         return real.call_boxed(keys, *args)
+    if log.ENTRIES[-1]["op"] == "all_gather" and log.ENTRIES[-1]["bytes"] <= _COUNTS_BYTES:
+        for result, source in zip(log.tensors_in(args[0]), log.tensors_in(args[1])):
+            _on_host(result).view(-1, source.numel()).copy_(_on_host(source).clone())
     work = torch._C._distributed_c10d.FakeWork().boxed()
     return work if len(op._schema.returns) == 1 else (args[0], work)
 

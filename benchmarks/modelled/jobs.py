@@ -15,6 +15,11 @@ def _sizes(hidden: int, mlp: int, layers: int, heads: int, vocabulary: int, **ot
 MODELS = {
     "llama-8b": ("llama", _sizes(4096, 14336, 32, 32, 128256, tie_word_embeddings=False)),
     "qwen3-4b": ("qwen3", _sizes(2560, 9728, 36, 32, 151936, tie_word_embeddings=True, head_dim=128)),
+    "qwen3-30b-a3b": (
+        "qwen3_moe",
+        _sizes(2048, 6144, 48, 32, 151936, tie_word_embeddings=False, head_dim=128, num_key_value_heads=4)
+        | {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True},
+    ),
     "llama-1b": ("llama", _sizes(2048, 8192, 16, 32, 32000, tie_word_embeddings=False)),  # `make gpu-check` runs it.
     "tiny": ("llama", _sizes(32, 64, 2, 4, 256, tie_word_embeddings=False)),
     "small": ("llama", _sizes(1024, 3584, 8, 8, 4096, tie_word_embeddings=False)),  # The tests count its launches.
@@ -28,6 +33,7 @@ class Job(NamedTuple):
 
     - Both: `eager`, and `recompute`, which is `activations="auto"` or selective checkpointing.
     - zcompile: `min` is the least budget, and `autocast` is the user's own autocast in place of `param_dtype`.
+      `exchange` is `experts="exchange"`.
     - FSDP2: `tuned` keeps weights until the backward pass, and `prefetch` also prefetches explicitly.
     """
 

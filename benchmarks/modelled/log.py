@@ -23,7 +23,7 @@ from zcompile.control.agreement import Agreement
 ENTRIES: list[dict] = []
 
 # Each of these is one kernel on a GPU, where torch's CPU build has a composite or nothing.
-_CUDA_ONLY = ("_foreach_", "_chunk_cat", "split_with_sizes_copy", "_scaled_dot_product_", "copy_")
+_CUDA_ONLY = ("_foreach_", "_grouped_mm", "_chunk_cat", "split_with_sizes_copy", "_scaled_dot_product_", "copy_")
 _NO_KERNEL = ("empty", "resize_", "set_", "is_set_to", "is_pinned", "record_stream", "_reshape_alias", "_fused_sdp")
 _OVERWRITES = ("copy_", "_foreach_copy_", "fill_", "zero_", "_foreach_zero_")
 _COLLECTIVES = {
@@ -142,6 +142,8 @@ def _cost(name: str, args: tuple, read: list[Tensor], written: list[Tensor]) -> 
     flops = 0
     if name in ("mm", "addmm", "bmm"):
         flops = 2 * written[0].numel() * read[-1].shape[-2]
+    elif name == "_grouped_mm":
+        flops = 2 * args[0].numel() * args[1].shape[-1]
     elif name.startswith("_scaled_dot_product_"):  # It is causal: half of two products forward, and of five backward.
         flops = args[0].numel() * args[0].shape[-2] * (5 if "backward" in name else 2)
     elif name == "index_select":  # An embedding reads only its rows.

@@ -38,6 +38,7 @@ H100 = Device()
 CLUSTERS = {
     "nvlink": Cluster(8, 0.5e-3),
     "3200gbit": Cluster(64, 1e-3, Link(320e9, 200e-6, 30e-6)),  # 80% of 8 x 400 Gbit/s
+    "two-hosts": Cluster(16, 1e-3, Link(320e9, 200e-6, 30e-6)),
     "100gbit": Cluster(64, 1e-3, Link(11e9, 500e-6, 30e-6)),  # 88% of 100 Gbit/s
 }
 # FSDP2's times are fixed. zcompile's are 0.97 of those compiled, and 1.29 of them eager. Those are the ratios that

@@ -63,6 +63,8 @@ def with_zcompile(model: torch.nn.Module, job: Job) -> Prepared:
         options["memory_budget"] = f"{job.budget_gib}GiB" if job.budget_gib else "min"
     if "recompute" in job.words:
         options["activations"] = "auto"
+    if "exchange" in job.words:
+        options["experts"] = "exchange"
     if "eager" in job.words:
         run = zcompile.shard(model, **options)
     else:

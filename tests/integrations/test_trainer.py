@@ -102,7 +102,8 @@ def test_it_resumes_on_other_ranks_from_the_last_finished_checkpoint_and_from_a_
     (tmp_path / "ours/checkpoint-4/trainer_state.json").write_text('{"global_st')  # as a kill would leave it
     shutil.rmtree(tmp_path / "stock/checkpoint-4")
     run_on(3, _resume, folder=tmp_path, writer="ours")
-    run_on(3, _resume, folder=tmp_path, writer="stock")
+    if transformers.__version__ != "5.6.0":  # That version cannot read its own optimizer file on CPU ranks.
+        run_on(3, _resume, folder=tmp_path, writer="stock")
 
 
 @pytest.mark.rotated(2)

@@ -51,6 +51,17 @@ class Communicator:
         self.collectives = Collectives(shard_group, self.side, self.complete)
         self.outbox: ReduceScatter | None = None  # It carries the gradients of models in shared memory.
 
+    @property
+    def all_to_all_slowdown(self) -> float:
+        """Return how many times as long a byte of an all-to-all takes as a byte of a gather.
+
+        NCCL's ring takes a gathered byte out of a host once, whereas each rank of the host sends its own rows.
+        """
+        per_host = self.topology.per_host
+        if per_host == self.world or not self.dp_group.launches:
+            return 1.0
+        return per_host * (self.world - per_host) / (self.world - 1)
+
     def complete(self, finish: Finish, what: object) -> None:
         try:
             finish(self._timeout())

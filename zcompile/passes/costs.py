@@ -185,6 +185,9 @@ def _in_half_precision(node: fx.Node) -> bool:
 def _flops(node: fx.Node, sizes: _Sizes) -> Polynomial:
     if node.target is library.product:
         return sizes.polynomial(2 * node.meta["val"].numel() * node.all_input_nodes[1].meta["val"].shape[1])
+    if name_of(node) in ("_grouped_mm", "grouped_mm_fallback"):  # torch has no formula for the products of experts.
+        left, right = (source.meta["val"] for source in node.all_input_nodes[:2])
+        return sizes.polynomial(2 * left.numel() * right.shape[-1])
     formula = compat.lowering.flop_registry.get(getattr(node.target, "overloadpacket", None))
     if formula is None or "val" not in node.meta:
         return {}

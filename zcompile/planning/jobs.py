@@ -15,6 +15,7 @@ import torch
 
 from zcompile.planning.activations import with_activations
 from zcompile.planning.choose import choose, floor, smallest_budget
+from zcompile.planning.experts import ExpertLoad
 from zcompile.planning.simulate import Simulation
 from zcompile.planning.trace import Activations, Decisions, Event, HardwareProfile, Trace
 
@@ -63,6 +64,7 @@ class Job:
     offload: str | None = None
     optimizer: str = "adamw"
     quantize: str | None = None
+    experts: str = "gather"
 
     def as_recorded(self) -> Job:
         """Return the job to record, without the options that can be predicted from another recording."""
@@ -78,11 +80,13 @@ class Recording(NamedTuple):
     frozen: int
     # This has the number of local elements of each frozen weight that would be quantized, by its id.
     linear: dict[int, int]
+    experts: ExpertLoad | None = None
 
 
 class Prediction:
     def __init__(self, job: Job, recording: Recording, hardware: HardwareProfile) -> None:
         self.hardware = hardware
+        self.experts = recording.experts
         (states, temporaries) = OPTIMIZERS[job.optimizer]
         narrow = job.dtype.itemsize
         masters = recording.trained * _FULL

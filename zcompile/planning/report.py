@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from zcompile.errors import some
+from zcompile.planning.experts import ExpertLoad, compare
 from zcompile.planning.simulate import Move, Timeline
 from zcompile.planning.trace import Activations, Decisions, HardwareProfile, ReshardPolicy, Trace
 from zcompile.sizes import format_bytes
@@ -37,9 +38,11 @@ def describe(
     timeline: Timeline,
     hardware: HardwareProfile,
     limit: int | None,
+    experts: ExpertLoad | None,
     with_buckets: bool,
 ) -> str:
     sections = [_summary(trace, decisions, timeline, hardware, limit), _graphs(trace)]
+    sections += [compare(experts, timeline, hardware, limit)] if experts else []
     sections += [_buckets(trace, timeline)] if with_buckets else []
     return "\n\n".join("\n".join(lines) for lines in sections)
 

@@ -225,6 +225,10 @@ class Simulation:
                 move.end = link = move.start + self._hardware.transfer_seconds(move.nbytes)
                 arrives[move.needed] = max(arrives[move.needed], link)
             now = max(now, arrives[index])
+            if event.exchanged:  # Tokens do not queue behind buckets, but they do take their bandwidth.
+                seconds = self._hardware.transfer_seconds(event.exchanged)
+                link += seconds * (link > now)
+                now += seconds
             adding = additions[index] / self._hardware.memory_bandwidth
             compute.append((now, now + self._hardware.compute_seconds(event) + adding))
             now = compute[-1][1]

@@ -129,6 +129,7 @@ class Event:
     graph: GraphInfo | None = None  # This is None on the eager path.
     half_flops: float = 0.0  # These are operations in 16 bits or fewer, which `flops` leaves out.
     call: BlockCall | None = None
+    exchanged: int = 0  # The event waits for tokens as long as for a gather of this many bytes.
     # This marks part of a recomputation. Recomputations are not recorded, so a step has the same recorded events under
     # any plan.
     repeated: bool = False

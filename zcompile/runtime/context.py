@@ -177,6 +177,7 @@ class Runtime:
 
     def note_grads_reduced(self, weights: list[ShardedParam]) -> None:
         """Note that this rank's backward pass has had a part in the gradients that the last two methods took."""
+        self.recorder.note("gradient", tuple(weight.id for weight in weights), backward=True)
         for weight in weights:
             self._sync.note_backward(weight.model)
             weight.grad_state.note_sent(Sent.REDUCED, compat.autograd.backward_id())

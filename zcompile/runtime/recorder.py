@@ -169,8 +169,11 @@ class Recorder:
         self._recomputed *= kind == "use"
         self._add([Event(kind, weights, backward, self.live, deferrable=deferrable)])
 
-    def note_operator(self, weight: ShardedParam, arguments: Iterable[Any], result: Tensor, multiplies: bool) -> None:
-        """Record that an eager operator has read `weight`, and estimate its memory and its work."""
+    def note_operator(self, weight: ShardedParam, arguments: Iterable[Any], result: Tensor, matrix: int) -> None:
+        """Record that an eager operator has read `weight`, and estimate its memory and its work.
+
+        If the operator is a product, it multiplies each row by a matrix with `matrix` elements.
+        """
         backward = compat.autograd.in_backward()
         self.track_saved(arguments)
         self.track(result)
@@ -186,8 +189,8 @@ class Recorder:
         if not event.graph:
             event.memory = max(event.memory, self.live + unseen)
             event.traffic += passes * (1 + self._temporaries) * 2 * result.nbytes
-            if multiplies and result.ndim and result.numel():
-                flops = passes * 2 * weight.shard.layout.numel * (result.numel() // result.shape[-1])
+            if matrix and result.ndim and result.numel():
+                flops = passes * 2 * matrix * (result.numel() // result.shape[-1])
                 event.flops += flops * (result.itemsize >= 4)
                 event.half_flops += flops * (result.itemsize < 4)
         self.on_event(len(self.events) - 1, event.weights, backward, self.live + unseen)
@@ -209,6 +212,14 @@ class Recorder:
         """Note that the eager operator that has just run needs `nbytes` inside it, now or in its backward pass."""
         if self.events and not self._phases.off_training_thread:
             self.events[-1].memory = max(self.events[-1].memory, self.live + nbytes)
+
+    def note_exchange(self, weights: tuple[int, ...], nbytes: int, flops: int, is_half: bool) -> None:
+        """Record a use of experts that exchange tokens: the `nbytes` that it waits for, and its work."""
+        self.note("use", weights, compat.autograd.in_backward())
+        if self._followed is None and self._repeated is None:
+            self.events[-1].exchanged = nbytes
+            self.events[-1].flops = flops * (not is_half)
+            self.events[-1].half_flops = flops * is_half
 
     def note_graph(
         self, graph: GraphInfo, points: Sequence[tuple[str, tuple[int, ...]]], costs: Sequence[Cost],
@@ -355,4 +366,7 @@ def _sizes(weight: ShardedParam) -> Sizes:
         landing=round(reduced * route.copies),
         reduced_after_deferring=padded * weight.gradient_route(weight.grad_dtype)[0].itemsize,
     )
+    if weight.stays_with_owner:
+        travelling = ("gathered", "reduced", "accumulated", "copied", "landing", "reduced_after_deferring")
+        weight.sizes = dataclasses.replace(weight.sizes, **dict.fromkeys(travelling, 0))  # type: ignore[arg-type]
     return weight.sizes

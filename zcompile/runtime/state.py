@@ -307,6 +307,7 @@ class ShardedParam:
     # `param_dtype` does not apply to an exact weight, which is in `fp32_modules` or is overwritten as the model runs.
     exact = False
     tp_sharded = False  # Under tensor parallelism, each `tp` rank holds a different part of the weight.
+    stays_with_owner = False  # The weight is a stack of experts to which tokens are sent. See `parallel/experts`.
     float8_route: AllGather | None = None  # The weight belongs to a `Float8Linear`. See `transforms/float8.py`.
     asked_grad_dtype: torch.dtype | None = None  # With None, the gradient's dtype follows the parameter's.
 
@@ -337,7 +338,7 @@ class ShardedParam:
         self._derive()
 
     def configure(self, **settings: Any) -> None:
-        """Set `exact`, `tp_sharded`, `float8_route` or `asked_grad_dtype`, on which the dtypes and routes depend."""
+        """Set attributes such as `exact` or `tp_sharded`, on which the dtypes, the routes and the sizes depend."""
         if any(getattr(self, name) != value for name, value in settings.items()):
             vars(self).update(settings)
             self._derive()

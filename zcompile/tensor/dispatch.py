@@ -212,7 +212,8 @@ def _read(call: Call) -> Any:
     if (weight := shard_of(largest).weight) and isinstance(first, Tensor):
         recorder = runtime_of(weight).recorder
         if recorder.must_measure(first, largest.requires_grad):
-            recorder.note_operator(weight, call.args, first, multiplies=operator.name.endswith("mm"))
+            matrix = largest.shape[-2:].numel() * operator.name.endswith("mm")
+            recorder.note_operator(weight, call.args, first, matrix)
     return result
 
 

@@ -22,6 +22,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from zcompile import compat
 from zcompile.integrations.hf import meta_kernels
 from zcompile.options import REPLICATE, SHARD
+from zcompile.parallel.experts.load import load_of
 from zcompile.planning.jobs import Job, Recording
 from zcompile.runtime.context import runtime_of
 from zcompile.sharding.contexts import accumulating, sharded_weights
@@ -83,7 +84,8 @@ class DryRuns:
         layers = [m for part in (model, *references) for m in part.modules() if m is not part.get_output_embeddings()]
         linear = [m.weight for m in layers if type(m).__name__ in ("Linear", "Conv1D") and hasattr(m, "weight")]
         packable = {w.id: w.shard.local.numel() for p in linear if not p.requires_grad and (w := weight_of(p))}
-        return Recording(trace, resident, next(counts), next(counts), packable)
+        experts = load_of(compat.dynamo.unwrap_compiled(model), trace)
+        return Recording(trace, resident, next(counts), next(counts), packable, experts)
 
     def _build(self, job: Job) -> Any:
         config = copy.deepcopy(self._config)
@@ -107,7 +109,7 @@ class DryRuns:
         A recording of such a step also shows how much memory keeping the activations would take.
         """
         options: dict[str, Any] = {"compiler": "aot_eager", "stage": job.stage, "tile_tokens": job.tile_tokens}
-        options |= {"sequence_parallel": job.sequence_parallel}
+        options |= {"sequence_parallel": job.sequence_parallel, "experts": job.experts}
         options |= {"activations": "recompute"} if find_blocks(model) else {}
         if job.replicas > 1:
             shape = (job.replicas, job.ranks // job.replicas)

@@ -68,7 +68,10 @@ def report(
         f"It is predicted {'to fit' if fits else 'NOT to fit'}. "
         f"The smallest budget is {format_bytes(prediction.smallest_budget)}.",
     ]
-    plan = describe(simulation.trace, decisions, timeline, hardware, memory, buckets)
+    experts = prediction.experts
+    if experts and any(event.repeated for event in simulation.trace.events):  # The plan decides that after recording.
+        experts = experts._replace(recomputes=True)
+    plan = describe(simulation.trace, decisions, timeline, hardware, memory, experts, buckets)
     return "\n\n".join([plan, "\n".join(table), "\n".join(lines)]), fits
 
 

@@ -53,12 +53,30 @@ def try_exchange(kernel: Kernel, task: Task, weights: list[ShardedParam], batch:
             weight.nbytes for weight in weights
         )
 
+    _record(task, weights, batch.experts.numel())
     key = ("experts", tuple(weight.id for weight in weights), task)
     if not runtime.agreement.decide(key, describe, training=runtime.agreement.training).lockstep:
         return None
     result = runtime.comm.compute.call(functools.partial(_join, task, weights), batch)
-    runtime.note_grads_reduced([weight for weight, wanted in zip(weights, task.wanted[1:]) if wanted])
+    if trained := [weight for weight, wanted in zip(weights, task.wanted[1:]) if wanted]:
+        runtime.note_grads_reduced(trained)
     return result
+
+
+def _record(task: Task, weights: list[ShardedParam], rows: int) -> None:
+    """Tell the planner what this exchange costs under even routing."""
+    runtime = runtime_of(weights[0])
+    if runtime.off_training_thread or runtime.write_phase:
+        return
+    stacks = weights[: task.stacked]
+    for weight in stacks:
+        weight.configure(stays_with_owner=True)
+    transfers = 2 + any(task.wanted[:1])
+    nbytes = transfers * rows * task.row_width * task.row_dtype.itemsize * runtime.comm.all_to_all_slowdown
+    passes = 1 + any(task.wanted[:1]) + any(task.wanted[1:])
+    flops = passes * 2 * rows * _kernels[weights[0]].multiplications
+    is_half = bool(task.autocast) or task.dtypes[0].itemsize < 4
+    runtime.recorder.note_exchange(tuple(weight.id for weight in stacks), round(nbytes), flops, is_half)
 
 
 @uninterrupted

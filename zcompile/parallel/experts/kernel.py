@@ -57,6 +57,8 @@ class Kernel:
 
     def __init__(self, layer: Any) -> None:
         self.experts: int = layer.num_experts
+        # One row takes this many multiplications in its expert.
+        self.multiplications = sum(p.shape[1:].numel() for p in parameters_of(layer).values() if p.ndim == 3)
         self._kind = type(layer)
         self._attributes = {name: value for name, value in vars(layer).items() if name != "forward"}
         self._packings = {name: _packing_of(param) for name, param in parameters_of(layer).items()}

@@ -214,8 +214,6 @@ class GradBuckets:
 
         The shards are already divided by the number of ranks, so only the replicas remain to be added up.
         """
-        for mean in means:
-            self._recorder.track(mean)
         replicas = weights[0].model.routes.to_replicas
         if replicas.world == 1:
             return self._delivery(weights)(means)
