@@ -18,6 +18,7 @@ from collections.abc import Iterator
 from turns import Job, alternate, by_round, hand_over, ratio, started
 
 PEERS = {"fsdp2": "fsdp2", "fsdp2-compiled": "fsdp2", "zcompile-eager": "fsdp2", "zcompile": "fsdp2-compiled"}
+EXPERT_PEERS = dict.fromkeys(["fsdp2-compiled", "zcompile", "zcompile-exchange"], "fsdp2-compiled")
 ARCHITECTURES = ("llama", "gpt2", "qwen3")
 WARM_UP, STEPS = 5, 15
 
@@ -32,6 +33,10 @@ def build(architecture: str, layers: int):
         model.loss_type = "ForCausalLM"  # unset, it causes a log message, which breaks the graph
         return model
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4, "num_hidden_layers": layers}
+    if architecture == "qwen3_moe":
+        experts = {"num_experts": 8, "num_experts_per_tok": 8, "moe_intermediate_size": 16}  # All get rows.
+        config = transformers.Qwen3MoeConfig(vocab_size=256, use_cache=False, head_dim=16, **sizes, **experts)
+        return transformers.AutoModelForCausalLM.from_config(config, experts_implementation="grouped_mm")
     if architecture == "qwen3":
         heads = {"num_key_value_heads": 2, "head_dim": 16}
         return transformers.Qwen3ForCausalLM(
@@ -51,6 +56,7 @@ def prepare(system: str, model, narrow: bool):
         policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32) if narrow else MixedPrecisionPolicy()
         return apply_fsdp2(model, "inductor" if system == "fsdp2-compiled" else None, mp_policy=policy)
     options = {"param_dtype": "bfloat16"} if narrow else {}
+    options |= {"experts": "exchange"} if system == "zcompile-exchange" else {}
     if system == "zcompile-eager":
         return zcompile.shard(model, **options)
     return torch.compile(model, backend="zero3", options=options)
@@ -98,10 +104,11 @@ def warmed_up(system: str, architecture: str, layers: int = 32, timed: int = 0, 
 
 
 def steady(architecture: str, rounds: int, narrow: bool = False) -> None:
+    peers = EXPERT_PEERS if architecture == "qwen3_moe" else PEERS
     with contextlib.ExitStack() as stack:
         jobs = {
             name: stack.enter_context(warmed_up(name, architecture, timed=rounds * STEPS, narrow=narrow))
-            for name in PEERS
+            for name in peers
         }
         alternate(list(jobs.values()), rounds * STEPS)
     title = f"{architecture} under param_dtype" if narrow else architecture
@@ -109,7 +116,7 @@ def steady(architecture: str, rounds: int, narrow: bool = False) -> None:
     for system, job in jobs.items():
         line = f"{system:16}"
         for key, part in (("step", "whole step"), ("update", "clipping and the optimizer")):
-            own, peer = (by_round(one, key, rounds, STEPS) for one in (job, jobs[PEERS[system]]))
+            own, peer = (by_round(one, key, rounds, STEPS) for one in (job, jobs[peers[system]]))
             line += f"  {part} {statistics.median(own):5.1f}, {ratio(own, peer)}"
         print(f"{line}  agreements {job.steps[-1]['agreements']}", flush=True)
 
@@ -132,7 +139,7 @@ def main() -> None:
     measures = {"steady": steady, "param-dtype": functools.partial(steady, narrow=True), "first": first_step}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--measures", nargs="+", choices=measures, default=list(measures))
-    parser.add_argument("--architectures", nargs="+", choices=ARCHITECTURES, default=ARCHITECTURES)
+    parser.add_argument("--architectures", nargs="+", choices=[*ARCHITECTURES, "qwen3_moe"], default=ARCHITECTURES)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--one", type=json.loads, help=argparse.SUPPRESS)
     args = parser.parse_args()

@@ -49,12 +49,21 @@ HOST_TIMES = {
     "zcompile-eager": HostTime(0.141, 0.017),
     "zcompile": HostTime(0.080, 0.016),
 }
+# For Qwen3-MoE, it measures 1.26, 1.22 and 2.00 times the time of compiled FSDP2 on Llama.
+EXPERT_HOST_TIMES = {
+    "fsdp2": HostTime(0.111, 0.014),
+    "zcompile": HostTime(0.105, 0.016),
+    "zcompile-exchange": HostTime(0.182, 0.016),
+}
 LAUNCHES = ("kernel", "collective")
 
 
 def with_host_times(log: list[dict], system: str, layers: int, scale: float = 1.0) -> list[dict]:
     """The log, with the host's time spread evenly over its launches."""
-    times = HOST_TIMES[system.split("-")[0] + ("-eager" if "eager" in system else "")]
+    if any(entry.get("op") == "_grouped_mm" for entry in log):
+        times = EXPERT_HOST_TIMES[system]
+    else:
+        times = HOST_TIMES[system.split("-")[0] + ("-eager" if "eager" in system else "")]
     update = next(index for index, entry in enumerate(log) if entry.get("op") == "update")
     micro_batches = sum(entry.get("op") == "forward" for entry in log)
     timed = []
@@ -88,10 +97,13 @@ def link_seconds(entry: dict, cluster: Cluster) -> dict[str, float]:
     if neighbours > 1:
         levels["within host"] = seconds(cluster.within_host, sent_bytes(entry))
     if hosts > 1:
-        # A ring leaves a host once for all its members there, and an all-to-all once for each of them. The other
-        # ranks of the host are doing the same in groups of their own, over the same link.
-        crossings = GPUS_PER_HOST if entry["op"] == "all_to_all" else GPUS_PER_HOST // neighbours
-        levels["between hosts"] = seconds(cluster.between_hosts, crossings * sent_bytes(entry))
+        # A ring leaves a host once for all its members there. In an all-to-all, each member sends the rows that are for
+        # other hosts. The other ranks of the host are doing the same in groups of their own, over the same link.
+        if entry["op"] == "all_to_all":
+            crossing = GPUS_PER_HOST * entry["bytes"] * (hosts - 1) / hosts
+        else:
+            crossing = GPUS_PER_HOST // neighbours * sent_bytes(entry)
+        levels["between hosts"] = seconds(cluster.between_hosts, crossing)
     return levels
 
 

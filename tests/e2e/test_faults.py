@@ -12,13 +12,16 @@ import pytest
 import torch
 import torch.distributed as dist
 from support import strict
+from support.experts import loss_of
 from support.models import Stack
+from support.published import expert_model
 from support.ranks import Pool, on_ranks, run_script
 from support.reference import Trial, count
 
 import zcompile
 from zcompile import passes
 from zcompile.comm import choice
+from zcompile.parallel.experts.kernel import Kernel
 from zcompile.runtime.context import runtime_of
 
 TIMEOUT = 2
@@ -194,3 +197,23 @@ def test_a_rank_that_cannot_accept_connections_ends_the_job_and_says_so():
         assert link._stopped.wait(30)
     with pytest.raises(RuntimeError, match="rank 0 cannot accept connections: Too many open files"):
         model(torch.ones(11))
+
+
+def fail_as_an_owner():
+    trial = Trial("eager", experts="exchange")
+    model = trial.prepare(expert_model("mixtral"))
+    failing = mock.patch.object(Kernel, "run", side_effect=torch.OutOfMemoryError("no room"))
+    with failing if trial.rank == 1 else contextlib.nullcontext():
+        loss_of(trial, model, 32).backward()
+
+
+@pytest.mark.rotated(2)
+def test_an_owner_that_fails_in_an_exchange_is_named_at_once():
+    pool = Pool(2)
+    try:
+        pool.start(fail_as_an_owner)
+        peer, owner = (pool.outcome(rank, 90) for rank in range(2))
+    finally:
+        pool.close()
+    assert re.search(r"PeerError: .*rank 1 failed while it ran .*experts.*no room", peer), peer
+    assert "OutOfMemoryError" in owner

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import gc
 import pickle
+import re
 import time
 import weakref
 from unittest import mock
@@ -16,16 +17,19 @@ from support.experts import ARCHITECTURES, EXPERTS, fit, loss_of, route_all_to, 
 from support.jobs import assert_same
 from support.models import VOCABULARY, llama
 from support.published import expert_model, save_encoded
-from support.ranks import on_ranks
+from support.ranks import on_ranks, run_on
 from support.reference import Trial, both_paths, count, matches_unsharded, patient, whole
+from support.simulator import Simulator
 from torch.distributed.device_mesh import init_device_mesh
 
 import zcompile
+from zcompile.comm.layout import Layout
 from zcompile.errors import ShardingError
 from zcompile.parallel.experts import routing
 from zcompile.parallel.experts.kernel import Kernel
 from zcompile.runtime.context import runtime_of
 from zcompile.runtime.unshard import Unsharder
+from zcompile.sizes import format_bytes
 from zcompile.tensor.subclass import weight_of
 
 EXCHANGE = {"experts": "exchange"}
@@ -345,3 +349,83 @@ def test_what_cannot_exchange_is_refused_before_anything_is_sharded():
     with pytest.raises(ShardingError, match=r"layers\.1\.mlp\.experts cannot .* dropout"):
         zcompile.shard(model, **EXCHANGE)
     assert_same(dict(model.state_dict()), before)
+
+
+def test_every_row_reaches_its_owner_once_in_rounds_of_bounded_size():
+    generator = torch.Generator().manual_seed(0)
+    for world, experts in [(2, 2), (3, 32), (7, 100), (26, 100), (8, 8)] * 4:
+        layout = Layout((experts, 100), world)
+        odds = torch.rand(experts + 1, generator=generator) ** 30
+        sizes = torch.randint(1, 40, (world,), generator=generator).tolist()
+        indices = [torch.multinomial(odds, 2 * size, True, generator=generator).view(-1, 2) for size in sizes]
+        counts = torch.stack([routing.count_rows(index, experts) for index in indices])
+        ranks = [routing.Routing(index, counts, layout, rank) for rank, index in enumerate(indices)]
+        rounds = [list(one) for one in ranks]
+        for steps in zip(*rounds, strict=True):
+            sent = [index.flatten()[step.slots].split(step.sent) for index, step in zip(indices, steps)]
+            for owner, step in enumerate(steps):
+                assert step.received == [len(parts[owner]) for parts in sent]
+                assert torch.equal(step.ids + layout.rows(owner).start, torch.cat([parts[owner] for parts in sent]))
+                assert len(step.ids) <= ranks[0].most_rows + world
+        for index, steps in zip(indices, rounds):
+            slots = sorted(slot for step in steps for slot in step.slots.tolist())
+            assert slots == (index.flatten() < experts).nonzero().flatten().tolist()
+
+
+@pytest.mark.parametrize("mode", ["gather", "exchange"])
+@pytest.mark.parametrize("path", ["eager", pytest.param("aot_eager", marks=pytest.mark.exhaustive)])
+@on_ranks(2)
+def test_explain_gives_the_bytes_that_each_mode_moves(mode, path):
+    trial = Trial(path, experts=mode, memory_budget="min")
+    with patient():
+        model = fit(trial, expert_model("mixtral", EXPERTS, tie_word_embeddings=True), length=16)
+        zcompile.comm_log.reset()
+        loss_of(trial, model, 16).backward()
+    text = str(zcompile.explain(model, None))
+    rows = 5 * 2 * 32 * 2 * 32 * 4  # These are transfers, layers, tokens, choices, width and bytes.
+    assert "Experts, at 32 tokens a rank" in text and f'experts="{mode}" (in use)' in text
+    assert re.search(rf'experts="exchange".* {format_bytes(rows)} .* ms\nChoose experts=', text)
+    assert mode == "gather" or 0.8 * rows < count("experts", "bytes") < 1.3 * rows
+
+
+@on_ranks(2)
+def test_the_engine_scales_the_gradients_of_accumulated_passes():
+    weights = {}
+    for mode in ("gather", "exchange"):
+        config = {"train_micro_batch_size_per_gpu": 2, "gradient_accumulation_steps": 3, "gradient_clipping": 0}
+        config |= {"optimizer": {"type": "SGD", "params": {"lr": 0.1}}, "zero_optimization": {"stage": 3}}
+        config["zcompile"] = {"experts": mode, "compiler": None}
+        trial = Trial("eager")
+        engine = zcompile.initialize(model=with_lora(expert_model("mixtral", EXPERTS)).requires_grad_(), config=config)[
+            0
+        ]
+        for _ in range(6):
+            engine.backward(loss_of(trial, engine))
+            engine.step()
+        weights[mode] = zcompile.full_state_dict(engine.module)
+    torch.testing.assert_close(weights["exchange"], weights["gather"])
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"offload": "optimizer"}, {"offload": "parameters"}, {"mesh": (2, 2)}], ids=str
+)
+def test_no_race_under_the_simulator(options):
+    run_on(4 if "mesh" in options else 2, _under_the_simulator, options=options)
+
+
+def _under_the_simulator(options):
+    if "mesh" in options:
+        options = {"mesh": init_device_mesh("cpu", options["mesh"], mesh_dim_names=("dp_replicate", "dp_shard"))}
+
+    def script(trial):
+        model = trial.prepare(with_lora(expert_model("qwen3_moe", EXPERTS)).requires_grad_().train())
+
+        def loss(step):
+            value = loss_of(trial, model)
+            return None if step == 3 and trial.rank else value
+
+        train(trial, model, loss, steps=5)
+
+    with Simulator().installed() as simulator:
+        matches_unsharded(script, "eager", lockstep=True, memory_budget="min", **EXCHANGE | options)
+    assert count("experts") and not simulator.races and not simulator.side_allocations

@@ -10,6 +10,7 @@ from support import experts
 from support.models import llama
 from support.ranks import on_ranks
 from support.reference import Trial, both_paths, matches_unsharded, patient
+from support.simulator import Simulator
 from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 from torchao.float8.float8_scaling_utils import hp_tensor_to_float8_dynamic
 
@@ -120,3 +121,10 @@ def test_weights_travel_in_8_bits_under_param_dtype_with_the_same_loss(path):
         sent[transport, recipe] = sum(rows.nbytes for call in gathers.call_args_list for rows in call.args[1])
     assert 0.45 < sent["collective", "tensorwise"] / sent["collective", "rowwise"] < 0.55
     assert losses["collective", "tensorwise"] == losses["shared_memory", "tensorwise"]
+
+
+@on_ranks(2)
+def test_no_race_under_the_simulator():
+    with Simulator().installed() as simulator:
+        same_grads(lambda trial: experts.fit(trial, converted(llama())), "eager", memory_budget="min")
+    assert not simulator.races and not simulator.side_allocations

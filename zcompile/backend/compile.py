@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -101,6 +102,8 @@ def compile_graph(
     if weights:
         announce(f"zcompile is compiling {where.name}. With an empty cache that can take a minute.")
     others = sorted(set(range(len(inputs))) - set(places))
+    if not places and _is_one_operator(graph_module):
+        return compat.dynamo.for_eager(graph_module).forward
     if not places:
         return _compile(graph_module, inputs, plan, name, mode)
     params = [inputs[place] for place in places]
@@ -267,6 +270,15 @@ def _needs_real_parameters(graph_module: fx.GraphModule) -> bool:
     if sharded_in(map(inner_of, compat.subclasses.written_by_triton(graph_module))):
         return True
     return any(tensor._source.written for tensor in taken) or bool(returned)  # type: ignore[union-attr]
+
+
+def _is_one_operator(graph_module: fx.GraphModule) -> bool:
+    """Say whether the graph only reshapes or adds, once, as the remainder after a graph break often does.
+
+    There is nothing to fuse in it, and calling it compiled takes the host several times as long.
+    """
+    calls = [node for node in graph_module.graph.nodes if node.op.startswith("call_")]
+    return len(calls) == 1 and calls[0].target in ("reshape", "view", operator.add)
 
 
 def _reads_float8_weight_exactly(graph_module: fx.GraphModule) -> bool:

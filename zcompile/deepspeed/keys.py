@@ -218,9 +218,10 @@ KEYS: dict[str, Any] = {
     "amp": refused("there is no Apex AMP. Use bf16 or fp16", _switched_on),
     **_each(
         "compression_training curriculum_learning data_efficiency progressive_layer_drop eigenvalue quantize_training "
-        "autotuning elasticity expert_parallel",
+        "autotuning elasticity",
         refused("it changes training, and zcompile has no such feature", _switched_on),
     ),
+    "expert_parallel": refused('use "zcompile": {"experts": "exchange"} in its place', _switched_on),
     **_each(
         "sparse_attention weight_quantization",
         refused(

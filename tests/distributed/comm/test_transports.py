@@ -56,3 +56,18 @@ def test_the_strict_transport_refuses_another_order_and_another_thread():
             finish(60)
     with ThreadPoolExecutor() as pool, pytest.raises(OrderError, match="second thread"):
         pool.submit(transport.all_gather, buffers).result()
+
+
+@pytest.mark.parametrize("kind", ["native", "pairwise"])
+@on_ranks(3)
+def test_uneven_and_empty_runs_of_rows_are_exchanged(kind):
+    rank = dist.get_rank()
+    transport = NativeTransport(dist.group.WORLD) if kind == "native" else PairwiseTransport(store("rows"), rank, 3, 60)
+    generator = torch.Generator().manual_seed(0)
+    for most in (1, 2, 2, 2, 9):
+        counts = torch.randint(most, (3, 3), generator=generator)
+        sent = (10 * rank + torch.arange(3.0)).repeat_interleave(counts[rank])[:, None].repeat(1, 5)
+        expected = (10 * torch.arange(3.0) + rank).repeat_interleave(counts[:, rank])[:, None].repeat(1, 5)
+        received = torch.empty_like(expected)
+        transport.all_to_all_rows(sent, received, counts[rank].tolist(), counts[:, rank].tolist())(60)
+        assert torch.equal(received, expected)

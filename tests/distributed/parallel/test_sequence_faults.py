@@ -117,7 +117,10 @@ def test_a_block_whose_own_code_is_wrong_on_a_slice_is_refused(kind):
     forward = block.forward
     block.forward = lambda *args, **kwargs: BODIES[kind](block, forward(*args, **kwargs))
     run, given = split(model)
-    with pytest.raises(ShardingError, match=rf"layers\.2 \(\w+\) ({WRONG[kind][1]}|depends on a token's place)"), patient():
+    with (
+        pytest.raises(ShardingError, match=rf"layers\.2 \(\w+\) ({WRONG[kind][1]}|depends on a token's place)"),
+        patient(),
+    ):
         run.train()(**given)
 
 

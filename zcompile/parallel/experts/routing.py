@@ -45,21 +45,30 @@ class Routing:
     def __init__(self, index: Tensor, counts: Tensor, layout: Layout, rank: int) -> None:
         self._rank = rank
         self.experts = layout.rows(rank)
-        # `_starts[s, e]` is where expert `e` starts among the sorted rows of sender `s`.
-        self._starts = torch.nn.functional.pad(counts.cumsum(1), (1, 0))
-        self._first_experts = (torch.arange(layout.world + 1, device="cpu") * layout.rows(0).stop).clamp(
-            max=counts.shape[1]
-        )
-        self._slots = index.flatten().argsort(stable=True)[: int(self._starts[rank, -1])]
-        self.most_rows = max(MOST_SKEW * int(self._starts[:, -1].max()), 1)
-        busiest = int(self._starts.sum(0)[self._first_experts].diff().max())
-        self._rounds = -(-busiest // self.most_rows)
+        padding = layout.rows(0).stop * layout.world - counts.shape[1]
+        self._counts = torch.nn.functional.pad(counts, (0, padding)) if padding else counts
+        self._by_owner = _by_owner(self._counts)
+        of_senders = self._by_owner.sum(1).tolist()
+        self._slots = index.flatten().argsort(stable=True)[: of_senders[rank]]
+        self.most_rows = max(MOST_SKEW * max(of_senders), 1)
+        self._rounds = -(-max(self._by_owner.sum(0).tolist()) // self.most_rows)
 
     def __iter__(self) -> Iterator[Round]:
+        if self._rounds == 1:
+            yield self._round(self._slots, self._counts, self._by_owner)
+            return
+        starts = torch.nn.functional.pad(self._counts.cumsum(1), (1, 0))
         for number in range(self._rounds):
-            starts = (self._starts + (self._rounds - 1 - number)) // self._rounds
-            sent = starts[self._rank, self._first_experts].diff()
-            received = starts[:, self.experts.start : self.experts.stop + 1].diff()
-            ids = torch.arange(received.shape[1], device="cpu").repeat(len(received))
-            ids = ids.repeat_interleave(received.flatten()).to(self._slots.device, non_blocking=True)
-            yield Round(self._slots[number :: self._rounds], sent.tolist(), received.sum(1).tolist(), ids)
+            counts = ((starts + (self._rounds - 1 - number)) // self._rounds).diff()
+            yield self._round(self._slots[number :: self._rounds], counts, _by_owner(counts))
+
+    def _round(self, slots: Tensor, counts: Tensor, by_owner: Tensor) -> Round:
+        mine = counts[:, self.experts]
+        ids = torch.repeat_interleave(mine.flatten()).remainder_(max(mine.shape[1], 1))
+        ids = ids.to(slots.device, non_blocking=True)
+        return Round(slots, by_owner[self._rank].tolist(), by_owner[:, self._rank].tolist(), ids)
+
+
+def _by_owner(counts: Tensor) -> Tensor:
+    """Add up each sender's counts for the experts of each owner."""
+    return counts.reshape(len(counts), len(counts), -1).sum(2)
