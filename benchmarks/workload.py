@@ -82,7 +82,7 @@ WORKLOADS = {
     "checkpointing": Workload(checkpointed),
     "graph-breaks": Workload(with_graph_breaks),
     "experts": Workload(experts),
-    **{f"32-experts-{n}": Workload(lambda: experts(32), batch=(n // 128, 128)) for n in (128, 512, 1024, 2048, 4096)},
+    **{f"32-experts-{n}": Workload(lambda: experts(32), batch=(n // 128, 128)) for n in (128, 1024, 2048)},
     "micro-batches": Workload(micro_batches=4),
     "small-batch": Workload(batch=(1, 64)),
     "few-tokens": Workload(batch=(1, 4)),  # for bfloat16, which most CPUs compute very slowly

@@ -202,13 +202,15 @@ def test_a_rank_that_cannot_accept_connections_ends_the_job_and_says_so():
 def fail_as_an_owner():
     trial = Trial("eager", experts="exchange")
     model = trial.prepare(expert_model("mixtral"))
+    loss_of(trial, model, 32).backward()
+    shorten_timeout()  # The owner's process would usually exit, and so end the peer's wait.
     failing = mock.patch.object(Kernel, "run", side_effect=torch.OutOfMemoryError("no room"))
     with failing if trial.rank == 1 else contextlib.nullcontext():
         loss_of(trial, model, 32).backward()
 
 
 @pytest.mark.rotated(2)
-def test_an_owner_that_fails_in_an_exchange_is_named_at_once():
+def test_an_owner_that_fails_in_an_exchange_is_named():
     pool = Pool(2)
     try:
         pool.start(fail_as_an_owner)

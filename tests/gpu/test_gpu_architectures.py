@@ -12,23 +12,17 @@ from torch.distributed.device_mesh import init_device_mesh
 @pytest.mark.sampled(2)
 @pytest.mark.parametrize("path", ["eager", "aot_eager"])
 @on_gpus(2, 4)
-def test_exchanging_gives_ddps_result_when_a_rank_skips_a_backward_pass(path):
+def test_exchanging_gives_ddps_result_when_a_rank_skips_a_layer(path):
     from support import experts
     from support.published import expert_model
 
     def script(trial):
         model = expert_model("qwen3_moe", experts.EXPERTS).train()
         model.set_experts_implementation("eager")  # The grouped kernel of a GPU takes only bfloat16.
-        run = trial.prepare(model)
-
-        def loss(step):
-            value = experts.loss_of(trial, run, 6)
-            return None if step == 3 and trial.rank == 1 else value
-
-        experts.train(trial, model, loss, steps=5)
+        experts.fit_with_a_skipped_layer(trial, model, model.model.layers[1])
 
     mesh = init_device_mesh("cuda", (dist.get_world_size() // 2, 2), mesh_dim_names=("dp_replicate", "dp_shard"))
-    matches_unsharded(script, path, 1e-4, lockstep=True, device="cuda", experts="exchange", mesh=mesh)
+    matches_unsharded(script, path, 1e-4, patience=60, device="cuda", experts="exchange", mesh=mesh)
     assert count("experts")
 
 

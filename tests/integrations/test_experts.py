@@ -13,7 +13,7 @@ import peft
 import pytest
 import torch
 import torch.distributed as dist
-from support.experts import ARCHITECTURES, EXPERTS, fit, loss_of, route_all_to, train
+from support.experts import ARCHITECTURES, EXPERTS, fit, fit_with_a_skipped_layer, loss_of, route_all_to, train
 from support.jobs import assert_same
 from support.models import VOCABULARY, llama
 from support.published import expert_model, save_encoded
@@ -406,6 +406,7 @@ def test_the_engine_scales_the_gradients_of_accumulated_passes():
     torch.testing.assert_close(weights["exchange"], weights["gather"])
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     "options", [{}, {"offload": "optimizer"}, {"offload": "parameters"}, {"mesh": (2, 2)}], ids=str
 )
@@ -418,14 +419,10 @@ def _under_the_simulator(options):
         options = {"mesh": init_device_mesh("cpu", options["mesh"], mesh_dim_names=("dp_replicate", "dp_shard"))}
 
     def script(trial):
-        model = trial.prepare(with_lora(expert_model("qwen3_moe", EXPERTS)).requires_grad_().train())
-
-        def loss(step):
-            value = loss_of(trial, model)
-            return None if step == 3 and trial.rank else value
-
-        train(trial, model, loss, steps=5)
+        model = expert_model("qwen3_moe", EXPERTS)
+        model.set_experts_implementation("batched_mm")  # It takes float64, in which eight steps amplify no rounding.
+        fit_with_a_skipped_layer(trial, with_lora(model).requires_grad_().double(), model.model.layers[1])
 
     with Simulator().installed() as simulator:
-        matches_unsharded(script, "eager", lockstep=True, memory_budget="min", **EXCHANGE | options)
+        matches_unsharded(script, "eager", patience=5, memory_budget="min", **EXCHANGE | options)
     assert count("experts") and not simulator.races and not simulator.side_allocations

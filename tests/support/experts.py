@@ -1,9 +1,12 @@
 """Training scripts for mixtures of experts, which run on the CPU, on GPUs and under the simulator."""
 
+from unittest import mock
+
 import torch
 
 from support.models import VOCABULARY
 from support.published import expert_model
+from zcompile.parallel.experts import exchange
 
 ARCHITECTURES = ["qwen3_moe", "gpt_oss", "mixtral", "deepseek_v3"]
 EXPERTS = 12  # This divides among 2, 3 and 4 ranks.
@@ -41,3 +44,22 @@ def route_all_to(model, expert):
     for layer in model.model.layers:
         layer.mlp.experts.register_forward_pre_hook(lambda _, args: (args[0], args[1] * 0 + expert, args[2]))
     return model
+
+
+def fit_with_a_skipped_layer(trial, model, layer):
+    """In a replayed pass, the second rank ends its backward pass at `layer`, and later skips `layer` altogether.
+
+    Both times it must still compute for the other ranks.
+    """
+    run = trial.prepare(model.train())
+    usual = layer._compiled_call_impl or layer._call_impl
+    odd = {3: lambda hidden, **kwargs: usual(hidden.detach(), **kwargs), 7: lambda hidden, **_: hidden}
+
+    def loss(step):
+        with mock.patch.object(layer, "_compiled_call_impl", odd.get(step, usual) if trial.rank == 1 else usual):
+            return loss_of(trial, run, 6)
+
+    with mock.patch.object(exchange._Exchange, "run", autospec=True, side_effect=exchange._Exchange.run) as exchanges:
+        train(trial, model, loss, steps=8)
+    without_rows = {bool(call.args[0]._task.wanted) for call in exchanges.call_args_list if call.args[1] is None}
+    assert without_rows == ({False, True} if trial.rank == 1 and trial.path != "whole" else set()), without_rows

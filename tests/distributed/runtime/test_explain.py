@@ -14,6 +14,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from support.models import Custom, Stack
+from support.published import expert_model
 from support.ranks import on_ranks
 from support.reference import Trial, count, patient
 from torch.profiler import profile
@@ -144,6 +145,19 @@ def test_plan_counts_4_bit_weights_and_8_bit_state(tmp_path):
     linear, adapters = 2 * (4 * 256 * 256 + 3 * 256 * 512), 2 * 16 * (256 + 512)
     assert parts["Weights"] == pytest.approx((linear * (1 / 2 + 4 / 64) + 2 * 133 * 256 + 4 * adapters) / 2, 0.01)
     assert parts["Optimizer state"] == pytest.approx(2 * (1 + 4 / 256) * adapters / 2, 0.01)
+
+
+@pytest.mark.rotated(3)
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize("mode", ["gather", "exchange"])
+def test_plan_compares_both_ways_to_run_experts(mode, tmp_path):
+    expert_model("qwen3_moe", 64, hidden_size=256, moe_intermediate_size=512).config.save_pretrained(tmp_path)
+    flags = ["--ranks=8", "--memory=1GiB", "--length=64", "--bandwidth=1GB", f"--experts={mode}"]
+    printed = _planned(tmp_path, *flags)[0].stdout
+    assert f'experts="{mode}" (in use)' in printed and "Experts, at 64 tokens a rank" in printed
+    assert re.search(
+        r'experts="exchange".* 640.0 KiB .*\nChoose experts="exchange". Exchanging .* below about', printed
+    )
 
 
 @pytest.mark.parametrize(
