@@ -1,6 +1,6 @@
 """Prints modelled H100 step times, and recorded counts, for zcompile and FSDP2. It needs no GPU.
 
-Each job takes about 10 seconds to record, and all of them about 5 minutes on 2 cores.
+Each job takes about 10 seconds to record, and all of them about 8 minutes on 2 cores.
 """
 
 import argparse
