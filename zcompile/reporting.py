@@ -28,7 +28,7 @@ _LABELS = {
 
 
 class Report(dict[str, float]):
-    """A `Report` is a flat dict of numbers for a logger. Its attributes name the slowest rank, and `str` is its text."""
+    """A `Report` is a flat dict for a logger. Its attributes name the slowest rank, and `str` is a table."""
 
     def __init__(self, figures: dict[str, float], straggler: Straggler | None, text: str) -> None:
         super().__init__(figures)

@@ -68,6 +68,7 @@ def test_gradients_and_norms_are_ddps_with_unequal_batches(name, path):
         matches_unsharded(lambda t: fit(t, expert_model(name, EXPERTS), 4, **extra), path, lockstep=True, **EXCHANGE)
 
 
+@pytest.mark.oldest
 @on_ranks(2)
 def test_the_log_shows_that_no_expert_is_gathered_or_reduced():
     moved = {}
@@ -217,6 +218,7 @@ def test_more_ranks_than_experts_are_refused_with_a_mesh_that_works(skips):
     matches_unsharded(script, "eager", lockstep=not skips, mesh=mesh, **EXCHANGE)
 
 
+@pytest.mark.oldest
 @on_ranks(2, 4)
 def test_split_sequences():
     def script(trial):
@@ -426,3 +428,23 @@ def _under_the_simulator(options):
     with Simulator().installed() as simulator:
         matches_unsharded(script, "eager", patience=5, memory_budget="min", **EXCHANGE | options)
     assert count("experts") and not simulator.races and not simulator.side_allocations
+
+
+@pytest.mark.parametrize("what", ["a hook during forward", "a hook during backward", "a parameter"])
+@on_ranks(2)
+def test_what_is_added_to_the_activation_function_counts_as_under_ddp(what):
+    def script(trial):
+        model = trial.prepare(expert_model("qwen3_moe", EXPERTS).train())
+        layer = model.model.layers[0].mlp.experts
+        if what == "a parameter":
+            layer.act_fn = torch.nn.Sequential(layer.act_fn, torch.nn.PReLU())
+
+        def loss(_):
+            value = loss_of(trial, model) if what == "a hook during backward" else 0
+            with layer.act_fn.register_forward_hook(lambda module, args, output: output * (2 + trial.rank)):
+                value = value + loss_of(trial, model)
+                return value.backward() if what == "a hook during backward" else value
+
+        train(trial, model, (lambda _: loss_of(trial, model)) if what == "a parameter" else loss)
+
+    matches_unsharded(script, "eager", **EXCHANGE)

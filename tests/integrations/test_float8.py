@@ -17,6 +17,7 @@ from torchao.float8.float8_scaling_utils import hp_tensor_to_float8_dynamic
 import zcompile
 from zcompile.backend import eager
 from zcompile.comm.transport import PairwiseTransport
+from zcompile.parallel.sequence.mixers import is_mixer
 from zcompile.runtime.context import runtime_of
 from zcompile.tensor.subclass import weight_of
 
@@ -46,7 +47,7 @@ def same_grads(script, path, **options):
 @on_ranks(2, 3)
 def test_training_gives_ddps_result(recipe, tied, path):
     def script(trial):
-        own = "tensorwise" if recipe == "for fsdp" and (trial.path == "whole" or tied) else recipe
+        own = "tensorwise" if recipe == "for fsdp" and trial.path == "whole" else recipe
         experts.fit(trial, converted(llama(tie_word_embeddings=tied), own), steps=3 if trial.world == 2 else 1)
 
     assert not same_grads(script, path)
@@ -128,3 +129,18 @@ def test_no_race_under_the_simulator():
     with Simulator().installed() as simulator:
         same_grads(lambda trial: experts.fit(trial, converted(llama())), "eager", memory_budget="min")
     assert not simulator.races and not simulator.side_allocations
+
+
+@pytest.mark.parametrize("options", [{"sequence_parallel": 2}, {"tile_tokens": 8}], ids=str)
+@on_ranks(2)
+def test_slices_and_tiles_take_their_own_scales_and_round_no_worse(options):
+    grads = {}
+    for name in ("float32", "whole", "parts"):
+        trial = Trial("eager", **options if name == "parts" else {})
+        trial.generator.manual_seed(0)
+        model = trial.prepare(llama() if name == "float32" else converted(llama()))
+        with patient():
+            experts.loss_of(trial, model, 16).backward()
+        grads[name] = torch.cat([param.grad.full_tensor().flatten() for param in model.parameters()])
+    assert not any(map(is_mixer, model.modules()))
+    assert (grads["parts"] - grads["float32"]).norm() < 1.2 * (grads["whole"] - grads["float32"]).norm()

@@ -1,4 +1,4 @@
-"""Other people's trainers under the switch, each in an environment with its own pins. `make test-trainers` runs this."""
+"""Other people's trainers under the switch, each with the versions that it pins. `make test-trainers` runs this."""
 
 import json
 import os

@@ -22,6 +22,7 @@ class Anchor(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         ctx.anchored = params
         ctx.handed = {}
+        ctx.unreached = frozenset  # This returns the indices whose gradients to drop. See `late_weights.py`.
         return compat.tensors.allocator(params[0].device)((), (), torch.float32)  # Nothing reads its value.
 
     @staticmethod

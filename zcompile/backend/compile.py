@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from zcompile import compat, passes
-from zcompile.backend import eager, regions, unpacking
+from zcompile.backend import captured_outputs, eager, late_weights, regions, unpacking
 from zcompile.backend.anchor import Anchor
 from zcompile.errors import ShardingError
 from zcompile.logs import announce
@@ -113,6 +113,8 @@ def compile_graph(
     described = [_describe(place, param) for place, param in zip(places, params)]
     marked = mark_parameters(graph_module, described, *map(compat.dynamo.fake_input, examples))
     compiled = _compile(marked, [*examples, *(inputs[place] for place in others)], plan, name, mode)
+    if captured_outputs.thread.extra_results and compat.dynamo.is_whole_module_call(graph_module):
+        compiled = late_weights.watch(compiled, graph_module, places)
     return functools.partial(
         _run,
         compiled,

@@ -137,8 +137,8 @@ def is_forked(graph_module: fx.GraphModule) -> bool:
     """Say whether the graph is *forked*: it is a region's graph, and returns several floating-point tensors.
 
     The model might use only some of those results, and a compiled backward pass would take zeros as the gradients of
-    the rest. That gives an unused weight a gradient, and can give NaN. Captured outputs do not count, since the
-    block's own result is computed from them.
+    the rest. That gives an unused weight a gradient, and can give NaN. Captured outputs do not count: the
+    block's own result is computed from them, and `late_weights.py` covers a loss that uses them alone.
     """
     results = map(compat.dynamo.traced_value, graph_module.graph.output_node().all_input_nodes)
     floats = [result for result in results if isinstance(result, Tensor) and result.is_floating_point()]

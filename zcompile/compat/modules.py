@@ -60,6 +60,21 @@ def children(module: nn.Module) -> list[nn.Module]:
     return [child for child in module._modules.values() if child is not None]
 
 
+def has_hooks(module: nn.Module) -> bool:
+    return any(vars(module)[table] for table in _HOOK_TABLES)
+
+
+def without_hooks(module: nn.Module) -> nn.Module:
+    """Return a shallow copy of `module` and its submodules, which has no hooks and will not get the original's."""
+    bare = object.__new__(type(module))
+    vars(bare).update(vars(module))
+    vars(bare).update({table: {} for table in _HOOK_TABLES})
+    vars(bare)["_modules"] = {
+        name: without_hooks(child) for name, child in module._modules.items() if child is not None
+    }
+    return bare
+
+
 def has_backward_hooks(module: nn.Module) -> bool:
     return bool(module._backward_hooks)
 
@@ -107,6 +122,7 @@ def replaced_call(module: nn.Module) -> Any:
 
 GLOBAL_HOOK_TABLES = 2  # This many tables at the end of `ModuleTables.hooks` hold the global hooks.
 DDP_IGNORED = "_ddp_params_and_buffers_to_ignore"
+_HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 APPLY = "_apply"
 PARAMETERS = "_parameters"
 LOAD_STATE = "_load_from_state_dict"

@@ -11,9 +11,9 @@ from typing import Any, NoReturn
 _PACKAGE = "zcompile.deepspeed"
 # The first pattern that is found in a name gives its way out.
 _WAYS_OUT = {
-    "pipe|train_batch$|eval_batch": "In place of a pipeline, put the layers in an nn.Sequential and shard it at stage 3.",
+    "pipe|train_batch$|eval_batch": "For a pipeline, put the layers in an nn.Sequential and shard it at stage 3.",
     "moe|expert": "Build the experts as ordinary modules, as transformers does, and see the option experts.",
-    "inference|hybrid|generat": "Call generate on the sharded model, or feed an inference engine from zcompile.stream_weights.",
+    "inference|hybrid|generat": "Call generate on the sharded model, or feed an engine from zcompile.stream_weights.",
     "sequence|ulysses": "Set sequence_parallel_size in the config.",
     "tp_|tensor_parallel|module_inject|mpu": "Split the model with torch's parallelize_module, and pass a mesh.",
     "estimate|autotun": "Run zcompile plan, or call zcompile.explain.",

@@ -33,7 +33,7 @@ class Encoded(Tensor):
     """This is a view of the contiguous tensor that `codes` and `scales` decode to.
 
     Views and casts are lazy, so autograd saves no decoded copy. A parameter of this class cannot be trained or written.
-    Setting its `requires_grad`, or assigning its `.data`, turns it into an ordinary parameter. All ranks do so together.
+    Setting its `requires_grad`, or assigning its `.data`, makes it an ordinary parameter. All ranks do so together.
     """
 
     codes: Tensor

@@ -45,7 +45,7 @@ def _check(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
             continue
         if weights := _awaiting(model):
             raise ShardingError(
-                f"{some(list(weights))} would not be trained, because fp8 and MXFP4 weights stay packed. To train them, "
+                f"{some(list(weights))} would not be trained, since fp8 and MXFP4 weights stay packed. To train them, "
                 "load the model with a quantization_config that has dequantize=True, or call model.requires_grad_() "
                 "before building the optimizer. To leave them as they are, call requires_grad_(False) on them."
             )

@@ -135,7 +135,10 @@ class GraphExecutor:
         self._anchor = next(node for node in compat.autograd.next_autograd_nodes() if hasattr(node, "anchored"))
         following = self._anchor.next_functions
         reduced: dict[int, None] = {}
+        unreached = self._anchor.unreached()
         for index in self._schedule.computed:
+            if index in unreached:
+                continue
             # A variable that held the node would make `has_node_hooks` take its slow path.
             is_narrowed = hasattr(following[index][0], "narrowed")  # The gradient would pass on to the master weight.
             if is_narrowed and not compat.autograd.will_accumulate(following[index][0]):

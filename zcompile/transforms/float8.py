@@ -7,6 +7,7 @@ of its weight, a *float8 operand*. Any other read gathers the exact value.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -33,11 +34,28 @@ def unwrap_weights(root: nn.Module) -> None:
         if not _is_torchaos(wrapper := table.get("weight"), "WeightWithDynamicFloat8CastTensor"):
             continue
         parts = wrapper.__tensor_flatten__()[0]  # type: ignore[union-attr]
-        if weight_of(inner := getattr(wrapper, parts[0])):
+        inner = getattr(wrapper, parts[0])
+        if weight_of(inner) or any(inner is param for param in root.parameters()):  # The latter is a tied weight.
             table["weight"] = inner
         else:
             compat.tensors.become(table["weight"], nn.Parameter(inner.detach(), table["weight"].requires_grad))
             vars(table["weight"]).pop(parts[0], None)
+
+
+def compute_unrounded(root: nn.Module) -> None:
+    """Make each `Float8Linear` an ordinary linear layer, inside a `Snapshot` that will undo that.
+
+    This serves the checks that a layer treats each token by itself. A scale that all tokens share would fail them,
+    although it changes only the rounding.
+    """
+    for module in root.modules():
+        if _is_torchaos(module, "Float8Linear"):
+            vars(module)["forward"] = functools.partial(_unrounded, module)
+
+
+def _unrounded(layer: Any, input: Tensor) -> Tensor:
+    bias = None if layer.bias is None else layer.bias.to(input.dtype)
+    return nn.functional.linear(input, layer.weight.to(input.dtype), bias)
 
 
 def install(model: ModelState, layer: Any) -> None:

@@ -14,7 +14,7 @@ from zcompile import compat
 from zcompile.errors import ShardingError
 from zcompile.runtime.context import runtime_of
 from zcompile.tensor.subclass import weight_of
-from zcompile.transforms import witness
+from zcompile.transforms import float8, witness
 from zcompile.transforms.noise import ConstantNoise
 from zcompile.transforms.snapshot import Snapshot
 
@@ -59,6 +59,7 @@ def require_token_by_token(module: Any, compute: Callable[..., Tensor], rows: Te
     tokens = token.repeat(_TRIED_TOKENS, 1)
     tokens[1::2] = torch.nan
     with Snapshot(compat.modules.module_tables(module), rows.device).restored(), ConstantNoise(), torch.no_grad():
+        float8.compute_unrounded(module)
         try:
             sequence = compute(tokens[None], None)[0]
             tile = compute(tokens, None)

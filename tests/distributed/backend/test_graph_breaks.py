@@ -119,3 +119,22 @@ def test_outputs_that_are_first_asked_for_after_compiling_are_captured():
                 trial.see(torch.stack(output[key]))
 
     matches_unsharded(run, "aot_eager")
+
+
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize("checkpointed", [False, True])
+@on_ranks(2)
+def test_the_routers_loss_alone_gives_the_last_experts_no_gradient(checkpointed):
+    def run(trial):
+        model = expert_model("mixtral").train()
+        if checkpointed:
+            model.gradient_checkpointing_enable({"use_reentrant": False})
+        compiled = trial.prepare(model)
+        tokens = torch.arange(trial.rank, 6 + trial.rank)[None]
+        for key in ("aux_loss", "loss", "aux_loss"):
+            trial.train(
+                model, lambda _, key=key: compiled(tokens, labels=tokens, output_router_logits=True)[key], steps=1
+            )
+            assert (model.model.layers[-1].mlp.experts.down_proj.grad is None) == (key == "aux_loss")
+
+    matches_unsharded(run, "aot_eager", tolerance=1e-4)

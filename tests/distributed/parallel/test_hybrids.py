@@ -4,6 +4,8 @@ import copy
 
 import pytest
 import torch
+import transformers
+from support.models import VOCABULARY
 from support.ranks import on_ranks
 from support.reference import Trial, both_paths, count, matches_unsharded
 from support.sequences import HYBRIDS, LENGTH, batch, language_model, train_on_every_style
@@ -62,3 +64,19 @@ def test_only_the_mixer_sees_all_tokens_and_copies_and_generation_work():
     torch.testing.assert_close(copy.deepcopy(model)(**given).loss, plain(**given).loss)
     generated = (net.generate(given["input_ids"], max_new_tokens=3, do_sample=False) for net in (model, plain))
     assert torch.equal(*generated)
+
+
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize("kind", ["falcon", "bloom", "openai-gpt", "deberta-v2"])
+@on_ranks(2)
+def test_attention_that_cannot_be_split_is_a_mixer_even_if_a_slice_is_as_long_as_it_is_wide(kind):
+    def script(trial):
+        sizes = {"vocab_size": VOCABULARY, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+        relative = {"relative_attention": True, "pos_att_type": ["c2p"], "intermediate_size": 8}
+        config = transformers.AutoConfig.for_model(kind, **sizes | (relative if kind == "deberta-v2" else {}))
+        auto = transformers.AutoModelForMaskedLM if kind == "deberta-v2" else transformers.AutoModelForCausalLM
+        model = trial.prepare(auto.from_config(config).eval())
+        trial.train(model, lambda step: model(**batch(trial, 2, step, length=(13, 32)[step])).loss, steps=2)
+
+    matches_unsharded(script, "eager", 2e-4, lockstep=True, sequence_parallel=2)
+    assert count("sequence")

@@ -51,7 +51,7 @@ def _as_dict(given: Any) -> dict[str, Any]:
 
 
 def loads_sharded(settings: Mapping[str, Any]) -> bool:
-    """Say whether all ranks can be relied on to load each model together. Below stage 3, DeepSpeed needs no such rule."""
+    """Say whether all ranks are sure to load each model together. Below stage 3, DeepSpeed needs no such rule."""
     return "deepspeed" not in settings or Review(settings["deepspeed"]).values.get("zero_optimization.stage") == 3
 
 

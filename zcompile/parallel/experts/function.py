@@ -1,6 +1,6 @@
 """This module defines the autograd function that maps each token to the results of its experts.
 
-The function exchanges rows whenever that gives DDP's result. Otherwise this rank works *alone*: it gets all the experts,
+The function exchanges rows whenever that gives DDP's result. Otherwise this rank works *alone*: it gets all experts,
 computes its own rows, and gives autograd its rank-local gradients, as under `experts="gather"`.
 """
 

@@ -60,7 +60,8 @@ class Kernel:
         # One row takes this many multiplications in its expert.
         self.multiplications = sum(p.shape[1:].numel() for p in parameters_of(layer).values() if p.ndim == 3)
         self._kind = type(layer)
-        self._attributes = {name: value for name, value in vars(layer).items() if name != "forward"}
+        self._attributes = vars(compat.modules.without_hooks(layer))  # A later hook must not join a recomputation.
+        self._attributes.pop("forward", None)
         self._packings = {name: _packing_of(param) for name, param in parameters_of(layer).items()}
         self._attributes[compat.modules.PARAMETERS] = {}
 

@@ -73,7 +73,7 @@ def _obstacle(layer: Any) -> str | None:
     is_stacked = all(operand.shape[:1] == (layer.num_experts,) for operand in operands_of(layer))
     if not is_stacked or len(tensors) != len(parameters_of(layer)) or any(map(packed.is_4bit, tensors)):
         return "some of its tensors are not stacked by expert"
-    if any(isinstance(child, nn.Dropout) and child.p for child in layer.modules()):
+    if any(map(_drops, layer.modules())):
         return "it has dropout, which the owner could not repeat in the backward pass"
     if "forward" in vars(layer):
         return "other code has replaced its forward method"
@@ -89,11 +89,23 @@ def install(layer: nn.Module, gather: Callable[[nn.Module], None]) -> None:
 def can_exchange(layer: nn.Module) -> bool:
     """Say whether this call of `layer` would compute with the sharded parameters as they are.
 
-    It would not under `functional_call`, a parametrization or a transform of `torch.func`.
+    It would not under `functional_call`, a parametrization or a transform of `torch.func`. Nor could an owner stand in
+    for this rank if a submodule, such as the activation function, has got a hook, a tensor or dropout.
     """
     if _SLOT not in vars(layer) or hasattr(layer, "parametrizations") or compat.tensors.under_func_transform():
         return False
-    return all(map(is_weight, operands_of(layer)))
+    return all(map(is_weight, operands_of(layer))) and all(map(_is_pure, compat.modules.children(layer)))
+
+
+def _is_pure(module: nn.Module) -> bool:
+    has_tensors = compat.modules.own_parameters(module) or compat.modules.own_buffers(module)
+    if has_tensors or compat.modules.has_hooks(module) or _drops(module):
+        return False
+    return all(map(_is_pure, compat.modules.children(module)))
+
+
+def _drops(module: nn.Module) -> bool:
+    return isinstance(module, nn.Dropout) and module.p > 0
 
 
 def is_weight(tensor: Tensor) -> bool:

@@ -53,7 +53,7 @@ def load_of(root: nn.Module, trace: Trace) -> ExpertLoad | None:
 def _tokens(embedding: nn.Parameter, trace: Trace) -> list[int]:
     """Return each micro-batch's number of tokens, from the size of the embeddings that the recorder saw for it.
 
-    That costs a step nothing. A forward pass that ends with a tied head uses the weight twice, and the first use counts.
+    That costs a step nothing. A tied head uses the weight again at the end of a pass, and that use does not count.
     """
     if (weight := weight_of(embedding)) is None:
         return []

@@ -39,7 +39,7 @@ class Routing:
     """This is one rank's part in an exchange. All ranks derive the same number of rounds from the same `counts`.
 
     `counts` is on the host, and has a row for each sender and a column for each expert. Round `r` of `n` carries every
-    `n`-th row of each sender, in the order of their experts. So each round carries about an `n`-th of each owner's rows.
+    `n`-th row of each sender, in the order of their experts. So a round carries about an `n`-th of each owner's rows.
     """
 
     def __init__(self, index: Tensor, counts: Tensor, layout: Layout, rank: int) -> None:

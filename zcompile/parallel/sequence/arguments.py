@@ -13,8 +13,9 @@ from zcompile import compat
 
 
 def by_token(
-    take: Callable[[Tensor, int], Tensor], tokens: int, names: tuple[str, ...], args: Any, kwargs: dict[str, Any]
-) -> tuple[list[Any], dict[str, Any]]:
+    take: Callable[[Tensor, int], Tensor], batch: int, tokens: int, names: tuple[str, ...], args: Any,
+    kwargs: dict[str, Any],
+) -> tuple[list[Any], dict[str, Any]]:  # fmt: skip
     """Replace each argument that is `tokens` long with `take(argument, dimension)`. Masks always keep all tokens.
 
     `names` are the names of `args`, as far as they are known.
@@ -24,6 +25,8 @@ def by_token(
         if type(value) is tuple or (name == "position_embeddings" and type(value) is dict):
             return compat.tensors.map_tensors(functools.partial(change, name), value)
         if not isinstance(value, Tensor) or not value.ndim or name.endswith(("mask", "bias")) or "seq_lens" in name:
+            return value
+        if value.ndim == 2 and len(value) not in (1, batch):  # This is a table, whose width may happen to be `tokens`.
             return value
         dim = value.ndim - (2 if value.ndim > 2 and name != "position_ids" else 1)
         return take(value, dim) if value.shape[dim] == tokens and (name or value.ndim == 3) else value

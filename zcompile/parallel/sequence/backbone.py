@@ -94,6 +94,7 @@ class Pass:
         self.slices = slices
         self.splits_head = False
         self.watched_hooks: list[hooks.WatchedHook] = []
+        self.running: list[tuple[str, nn.Module]] = []  # Only a trial lists the modules whose calls have not ended.
         self._tokens = 0
         # These blocks have run on the current slices. The list is empty while the sequence is not sliced.
         self._visited: list[str] = []
@@ -141,7 +142,7 @@ class Pass:
         self.watched_hooks += hooks.watch(end)
         arounds[end] = functools.partial(self._end, end, arounds.get(end))
         try:
-            with intercepted(arounds), checks.naming_shape_errors(state.stack, model):
+            with intercepted(arounds), checks.naming_shape_errors(state.stack, model, self.running):
                 output = inner(*args, **self._with_sliced_images(kwargs))
         finally:
             self.close()
@@ -170,11 +171,11 @@ class Pass:
         else:
             hidden = self._first_slice(hidden, (dict(zip(names, args)) | kwargs).get("position_ids"))
         self._visited.append(name)
-        args, kwargs = arguments.by_token(self._slice, self._tokens, names, args, kwargs)
+        args, kwargs = arguments.by_token(self._slice, self._batch, self._tokens, names, args, kwargs)
         if arguments.takes_any_keyword(type(block).forward):
             kwargs[attention.KEYWORD] = self._split
         output = inner(self.enter(hidden), *args, **kwargs)
-        self.inspect(name, block, output[0] if isinstance(output, tuple) else output)
+        self.inspect(name, block, output[0] if isinstance(output, tuple | list) else output)
         return output
 
     def _first_slice(self, hidden: Tensor, positions: Tensor | None) -> Tensor:
@@ -204,7 +205,7 @@ class Pass:
         output = around(inner, args, kwargs) if around else inner(*args, **kwargs)
         if not self._visited:
             return output
-        part = output[0] if isinstance(output, tuple) else output
+        part = output[0] if isinstance(output, tuple | list) else output
         self.inspect("the last layer", end, part)
         self.end_slices(at_loss=False)
         # The join's description names the blocks that ran, so it raises if they differ between ranks. Such ranks have
@@ -214,7 +215,7 @@ class Pass:
         )
         self._visited = []
         self._joined = (full, 0 if full.is_inference() else compat.tensors.version(full), part)
-        return (full, *output[1:]) if isinstance(output, tuple) else full
+        return (full, *output[1:]) if isinstance(output, tuple | list) else full
 
     def slice_again(self, hidden: Tensor) -> Tensor:
         """Return this rank's slice of `hidden`, for the head.

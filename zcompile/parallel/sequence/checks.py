@@ -111,13 +111,17 @@ def _layers(stack: Stack) -> dict[nn.Module, nn.Module]:
 
 
 @contextlib.contextmanager
-def naming_shape_errors(name: str, module: nn.Module) -> Iterator[None]:
-    """Explain a shape error, which means that the code has combined a slice with the full sequence."""
+def naming_shape_errors(name: str, module: nn.Module, running: list[tuple[str, nn.Module]]) -> Iterator[None]:
+    """Explain a shape error, which means that the code has combined a slice with the full sequence.
+
+    The error names the last of the modules that are `running` by then, or else `module`.
+    """
     try:
         yield
     except (IndexError, RuntimeError) as error:
         if type(error) not in (IndexError, RuntimeError) or not re.search("shape|size", str(error)):
             raise
+        name, module = running[-1] if running else (name, module)
         refuse(name, module, f"fails on a part of a sequence ({error})")
 
 

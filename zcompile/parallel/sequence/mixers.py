@@ -93,7 +93,9 @@ def _forward(module: Any, inner: Callable[..., Any], args: Any, kwargs: dict[str
     def join(part: Tensor, dim: int) -> Tensor:
         return slices.join(part, tokens, f"an argument of {name}", dim)
 
-    args, kwargs = arguments.by_token(join, share, arguments.positional_names(type(module).forward), args, kwargs)
+    args, kwargs = arguments.by_token(
+        join, batch, share, arguments.positional_names(type(module).forward), args, kwargs
+    )
     output = inner(*args, **kwargs)
     return compat.tensors.map_tensors(lambda t: slices.slice(t) if _is_hidden(t, batch, tokens) else t, output)
 

@@ -32,7 +32,7 @@ from zcompile.parallel.sequence.group import Group
 from zcompile.parallel.sequence.mixers import is_mixer
 from zcompile.parallel.sequence.slices import Slices
 from zcompile.runtime.context import runtime_of
-from zcompile.transforms import activations
+from zcompile.transforms import activations, float8
 from zcompile.transforms.noise import ConstantNoise
 from zcompile.transforms.selection import holds_experts
 from zcompile.transforms.snapshot import Snapshot, replacing_hooks
@@ -141,6 +141,7 @@ def _leaving_no_trace(model: nn.Module, group: Group, tables: compat.modules.Mod
             if vars(module).get("gradient_checkpointing") is True:
                 vars(module)["gradient_checkpointing"] = False
             stack.enter_context(activations.unmanaged(module))
+        float8.compute_unrounded(model)
         yield
 
 
@@ -204,6 +205,8 @@ class _Trial(Pass):
                 continue
             hook = module.register_forward_hook(functools.partial(self._watch, name), with_kwargs=True)
             self._while_sliced.callback(hook.remove)
+            hook = module.register_forward_pre_hook(functools.partial(self._note_entry, name))
+            self._while_sliced.callback(hook.remove)
 
     def _choose_length(self, batch: int, tokens: int) -> None:
         if self._between is not _Between.NOTHING:
@@ -239,8 +242,13 @@ class _Trial(Pass):
         self._input = fresh.requires_grad_()
         return fresh.clone()
 
+    def _note_entry(self, name: str, module: nn.Module, args: Any) -> None:
+        self.running.append((name, module))
+
     def _watch(self, name: str, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         """Record whether a layer's results differ between the copies, so that an error for its block can name it."""
+        if self.running and self.running[-1][1] is module:
+            self.running.pop()
         if is_attention(module) and KEYWORD not in kwargs:
             checks.refuse(name, module, "is not given its block's keyword arguments")
         value = output[0] if isinstance(output, tuple) else output

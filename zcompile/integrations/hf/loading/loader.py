@@ -117,8 +117,8 @@ class _Steps:
                 vars(holder).pop("quantization_config", None)
         elif stored or (asked and not wants_dense):
             raise CheckpointError(
-                f"{self._name} {'is' if stored else 'would be'} quantized by {method}. Only dense weights, bitsandbytes' "
-                "4-bit weights and files in fp8 or mxfp4 can be loaded sharded."
+                f"{self._name} {'is' if stored else 'would be'} quantized by {method}. Only dense weights, "
+                "bitsandbytes' 4-bit weights and files in fp8 or mxfp4 can be loaded sharded."
             )
         return None, config, None
 

@@ -121,7 +121,7 @@ def _stored(key: str, entry: dict[str, Any], data_start: int, file: Path | Url) 
 
 
 def copy_without_values(folder: Url, copy: Path) -> None:
-    """Copy the files that transformers needs to build a model. A safetensors file is copied as its header and a hole."""
+    """Copy the files that transformers needs to build a model. A safetensors file becomes its header and a hole."""
     for file in folder.glob("*"):
         if file.suffix == ".safetensors":
             length = int.from_bytes(file.read_range(0, _LENGTH_BYTES), "little")
