@@ -29,7 +29,7 @@ test-fast: $(VENV)/ready
 # This is a sample of the integration tests, on the oldest transformers that zcompile declares.
 # The newer huggingface_hub registers a pytest plugin that the older one lacks.
 test-oldest: $(OLDEST)/ready
-	PYTHONPATH=$(CURDIR)/$(OLDEST) PYTEST_ADDOPTS="-p no:huggingface_hub" $(BIN)/pytest tests/integrations -m oldest --unrotated $(ARGS)
+	PYTHONPATH=$(CURDIR)/$(OLDEST) PYTEST_ADDOPTS="-p no:huggingface_hub" $(BIN)/pytest tests/integrations tests/distributed/parallel -m oldest --unrotated $(ARGS)
 
 # Each trainer has an environment of its own, with the versions that it pins.
 test-trainers: $(VENV)/ready $(TRAINERS:%=.venv-%-$(TORCH)/trainer)

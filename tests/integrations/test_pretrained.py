@@ -18,6 +18,8 @@ import zcompile
 from zcompile.checkpoint import safetensors
 from zcompile.cli import main
 from zcompile.errors import CheckpointError
+from zcompile.sharding.shard import shard_on
+from zcompile.tensor.subclass import weight_of
 
 TOKENS = torch.arange(3, 10)[None]
 SMALL = {"vocab_size": VOCABULARY, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -213,3 +215,10 @@ def test_a_models_own_code_runs_only_if_it_is_trusted(tmp_path):
         model = zcompile.from_pretrained(tmp_path, trust_remote_code=True)
     assert type(model).__name__ == "Own"
     torch.testing.assert_close(logits(model), logits(plain))
+
+
+@on_ranks(3)
+def test_accelerates_name_for_the_cpu_gives_the_same_runtime_so_that_claiming_needs_no_gather():
+    first = shard_on(torch.device("cpu", 0), llama(), {})
+    second = zcompile.shard(llama())
+    assert weight_of(first.lm_head.weight).comm is weight_of(second.lm_head.weight).comm

@@ -78,6 +78,8 @@ def join(
     group: dist.ProcessGroup, device: torch.device, options: Options, signature: list[str], wrap: Wrap
 ) -> Iterator[Runtime]:
     """Join the other ranks, check that they bring the same `signature`, and hold a runtime open for new shards."""
+    if device.type == "cpu":  # Accelerate calls it "cpu:0", and all models on it must share one runtime.
+        device = torch.device("cpu")
     leave_any_pass()
     compat.wrapper.pass_over_compiled_autograd(_excludes_compiled_autograd)
     if compat.wrapper.stop_compiled_autograd():

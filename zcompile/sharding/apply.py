@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import platform
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -38,6 +40,8 @@ from zcompile.transforms import (
     tiling,
     wrap,
 )
+
+_WORTH_TRIMMING = 2**16
 
 
 def apply_all(model: ModelState, root: nn.Module, prefix: str) -> None:
@@ -190,13 +194,26 @@ def _shard_tensor(
     source = shard_of(param).weight if isinstance(param, ShardedTensor) else None
     with compat.tensors.plain_ops():
         value = torch.empty_like(param, device="meta") if meta else broadcast.from_first_rank(runtime, param)
+        unclaimed = shard_of(param).local if value is param else None
         weight = install(param, model, group, shard_from(runtime, name, value, param, home, model.offloads))
+        if unclaimed is not None and unclaimed.device == weight.shard.local.device:
+            _free_claimed(unclaimed, weight.shard.local)
         if meta:
             model.uninitialized.append(meta_init.UninitializedParam(name, weakref.ref(weight)))
         checks.note_alias(weight, source)
         if grad is not None:
             runtime.push_grad(weight, grad.detach().to_dense().to(runtime.comm.device))
     return weight
+
+
+def _free_claimed(old: Tensor, new: Tensor) -> None:
+    """Free the local shard that a parameter had while it was unclaimed, by pointing it at its copy `new`.
+
+    Peers may fetch a shard until all have dropped it, so a model would otherwise take twice its share for a while.
+    """
+    old.set_(new.untyped_storage(), new.storage_offset(), new.shape, new.stride())
+    if old.is_cpu and old.nbytes >= _WORTH_TRIMMING and platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)  # glibc would keep the freed memory.
 
 
 def _move_buffer(runtime: Runtime, buffer: Tensor, meta: bool) -> Tensor:

@@ -16,6 +16,7 @@ from support.jobs import assert_same
 from support.models import WIDTH, Stack, llama
 from support.ranks import on_gpus, on_ranks
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import zcompile
 import zcompile.deepspeed as deepspeed
@@ -387,3 +388,13 @@ def test_the_names_of_deepspeed_chat_and_openrlhf():
     assert printed.getvalue().startswith("here\nMA ") == (dist.get_rank() == 0)
     with pytest.raises(AttributeError, match=r"engine\.train_batch is not supported.*pipeline"):
         engine.train_batch()
+
+
+@on_ranks(3)
+def test_claiming_a_model_frees_its_unclaimed_shards_at_once():
+    with zcompile.deepspeed.zero.Init():
+        model = torch.nn.Linear(7, 5)
+    expected = model.weight.detach().full_tensor()
+    storage = StorageWeakRef(model.weight.to_local().untyped_storage())
+    zcompile.shard(model)
+    assert storage.expired() and torch.equal(model.weight.detach().full_tensor(), expected)

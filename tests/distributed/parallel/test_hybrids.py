@@ -27,6 +27,7 @@ def test_a_hybrid_matches_the_unsplit_model_with_padding_and_packing(kind):
     assert count("sequence")
 
 
+@pytest.mark.oldest
 @pytest.mark.sampled(2)
 @pytest.mark.parametrize("how", ["keep", "reentrant", "non-reentrant", "recompute"])
 @both_paths

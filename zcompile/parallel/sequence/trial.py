@@ -25,6 +25,7 @@ from torch import Tensor, nn
 
 from zcompile import compat
 from zcompile.errors import ShardingError
+from zcompile.parallel.experts.layers import is_expert_layer
 from zcompile.parallel.sequence import checks
 from zcompile.parallel.sequence.attention import KEYWORD, is_attention
 from zcompile.parallel.sequence.backbone import Pass, is_backbone
@@ -199,9 +200,11 @@ class _Trial(Pass):
         is_narrow = compat.tensors.autocast_dtype(device) or any(param.itemsize < 4 for param in backbone.parameters())
         self._rounding = _ROUNDING_16 if is_narrow else _ROUNDING_32
         self._while_sliced.enter_context(ConstantNoise())
-        in_mixers = {part for module in backbone.modules() if is_mixer(module) for part in module.modules()}
+        unwatched = {part for module in backbone.modules() if is_mixer(module) for part in module.modules()}
+        for layer in filter(is_expert_layer, backbone.modules()):  # A hook inside one would have its experts gathered.
+            unwatched |= set(layer.modules()) - {layer}
         for name, module in backbone.named_modules():
-            if module in in_mixers:
+            if module in unwatched:
                 continue
             hook = module.register_forward_hook(functools.partial(self._watch, name), with_kwargs=True)
             self._while_sliced.callback(hook.remove)
