@@ -69,7 +69,7 @@ def test_the_other_ranks_name_one_that_is_killed_in_a_save(tmp_path):
 
 
 def die_while_writing(folder):
-    with mock.patch.object(folders, "describe", (lambda _: os._exit(1)) if dist.get_rank() else folders.describe):
+    with mock.patch.object(folders, "describe", (lambda *_: os._exit(1)) if dist.get_rank() else folders.describe):
         zcompile.save_checkpoint(folder, zcompile.shard(Stack()))
 
 

@@ -24,6 +24,7 @@ from _pytest.config import _prepareconfig
 
 from support import gpus, strict
 from zcompile.runtime import startup
+from zcompile.stopping import signals
 
 TESTS = Path(__file__).parent.parent
 SECONDS = 400
@@ -169,7 +170,8 @@ def _serve(rank, world, backend, store, pipe):
         gc.freeze()  # what has outlived a test is imports and caches, which each collection would walk again
         module, name, arguments = pipe.recv()
         try:
-            with warnings.catch_warnings():
+            # A body that calls stop_requested would otherwise leave its signal handlers to the next test.
+            with warnings.catch_warnings(), signals.listening([]):
                 warnings.filterwarnings("ignore", "zcompile often fetches")
                 torch.manual_seed(0)
                 inspect.unwrap(getattr(importlib.import_module(module), name))(**arguments)

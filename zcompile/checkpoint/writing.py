@@ -45,13 +45,24 @@ def write(
         number = max(group.each(lambda: commits.next_number(folder) if leads else 0))
         name = group.each(lambda: _commit(folder, draft, group.world, facts, number) if leads else None)[0]
     except CheckpointError:
-        if draft and leads:
-            commits.discard(folder, draft)
+        if draft:
+            _discard(group, folder, draft, leads)
         raise
     finally:
         entries.clear()
     group.each(lambda: commits.prune(folder, keep) if leads else None)
     return folder / name
+
+
+def _discard(group: CheckpointGroup, folder: Place, draft: str, leads: bool) -> None:
+    """Remove the draft of a failed save.
+
+    The leading ranks go first, so that hundreds of ranks do not delete the same files. A rank that still finds the
+    draft afterwards has a disk or a folder that no leading rank sees.
+    """
+    group.each(lambda: commits.discard(folder, draft) if leads else None)
+    if not leads and isinstance(folder, Path):
+        commits.discard(folder, draft)
 
 
 def _write_own(draft: Place, rank: int, entries: Entries, node_local: bool) -> None:

@@ -11,6 +11,7 @@ import tempfile
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from zcompile import files
 from zcompile.logs import log
@@ -105,7 +106,13 @@ def remove_tree(folder: Place) -> None:
     elif folder.is_symlink():
         folder.unlink()
     elif folder.exists():
-        shutil.rmtree(folder)
+        shutil.rmtree(folder, onerror=_raise_unless_gone)
+
+
+def _raise_unless_gone(function: object, path: str, failure: tuple[Any, BaseException, Any]) -> None:
+    """Let several ranks remove the same folder at once."""
+    if not isinstance(failure[1], FileNotFoundError):
+        raise failure[1]
 
 
 @contextlib.contextmanager
