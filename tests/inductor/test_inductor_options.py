@@ -69,7 +69,8 @@ def test_a_wide_reduction_and_a_module_in_float32():
 
     options = {"param_dtype": "bfloat16", "reduce_dtype": "float32", "fp32_modules": ["layers.2"]}
     matches_unsharded(script, "inductor", 3e-3, lockstep=True, **options)
-    assert count("reduce_scatter", "bytes") == 2 * 3 * 12 * 11 * 4
+    # A gradient travels in the dtype in which it was computed, although all are summed in float32.
+    assert count("reduce_scatter", "bytes") == 2 * 12 * 11 * (2 + 2 + 4)
 
 
 @on_ranks(2)

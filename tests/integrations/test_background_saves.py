@@ -136,3 +136,30 @@ def test_a_checkpoint_that_a_killed_save_had_set_aside_comes_back_and_a_url_is_r
     resumes_exactly(tmp_path, 2)
     with launched(), pytest.raises(ValueError, match="output_dir must be a local folder"):
         Trainer(llama(), arguments("s3://bucket/run"))
+
+
+@on_ranks(2)
+def test_with_a_disk_on_each_host_none_deletes_a_checkpoint_before_all_have_the_next(tmp_path):
+    disk, rotate = tmp_path / f"host{dist.get_rank()}", transformers.trainer.rotate_checkpoints
+    write_state, finished_at_rotation = transformers.TrainerState.save_to_json, []
+
+    def write_late(state, path):
+        time.sleep(0.3 * dist.get_rank())
+        write_state(state, path)
+
+    def watch(*args, **kwargs):
+        step = max(int(path.name.partition("-")[2]) for path in disk.glob("checkpoint-*"))
+        finished_at_rotation.append(len(list(tmp_path.glob(f"host*/checkpoint-{step}/trainer_state.json"))))
+        rotate(*args, **kwargs)
+
+    unbroken = preempted.hugging_face(tmp_path / "unbroken", 3, False, eval_strategy="no")
+    with (
+        # Each rank is the first of its host, and so saves.
+        mock.patch.object(transformers.TrainingArguments, "local_process_index", 0),
+        mock.patch.object(transformers.TrainerState, "save_to_json", write_late),
+        mock.patch.object(transformers.trainer, "rotate_checkpoints", watch),
+    ):
+        preempted.hugging_face(disk, 2, False, save_on_each_node=True, **SAVING)
+        assert finished_at_rotation == [2, 2]
+        assert_same(preempted.hugging_face(disk, 3, True, save_on_each_node=True, **SAVING), unbroken)
+    assert [path.name for path in disk.glob("checkpoint-*")] == ["checkpoint-3"]

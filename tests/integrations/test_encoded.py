@@ -93,7 +93,7 @@ def test_decoding_equals_that_of_torchs_reader_and_of_transformers(case, tmp_pat
         for k, p in zcompile.from_pretrained(tmp_path / "packed").named_parameters()
         if isinstance(p, Encoded)
     }
-    if case == "gpt-oss":
+    if case == "gpt-oss":  # torch's reader takes MXFP4's count of blocks for its columns, and leaves the rest unread.
         files = load_file(tmp_path / "packed/model.safetensors")
         theirs = {
             key: convert_moe_packed_tensors(files[f"{key}_blocks"], files[f"{key}_scales"], dtype=torch.float32)
