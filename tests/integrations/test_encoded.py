@@ -59,6 +59,18 @@ def test_every_finite_code_decodes_as_torch_does(dtype):
     assert torch.equal(actual[expected.isfinite()], expected[expected.isfinite()])
 
 
+def test_inductor_decodes_partial_blocks():
+    generator = torch.Generator().manual_seed(0)
+    shapes = [(16, 24), (12, 41), (41, 24), (41, 1)]
+    codes = [torch.randint(120, shape, generator=generator).byte() for shape in shapes]
+    scales = [torch.rand([-(-size // 16) for size in shape], generator=generator) for shape in shapes]
+
+    def decode_all():
+        return [formats.decode(*pair, formats.Format(4, 1, 16, 16)) for pair in zip(codes, scales)]
+
+    assert_same(torch.compile(decode_all, fullgraph=True)(), decode_all())
+
+
 @pytest.mark.filterwarnings("error:.*(does not use|has no)")
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.oldest

@@ -47,5 +47,18 @@ def decode(codes: Tensor, scales: Tensor, format: Format) -> Tensor:
     if scales.dtype == torch.uint8:
         scales = (scales.to(torch.int32) << _FLOAT_MANTISSA_BITS).view(torch.float32)
     rows, columns = values.shape[-2:]
-    scales = scales.float().repeat_interleave(format.block_rows, -2)[..., :rows, :]
-    return values * scales.repeat_interleave(format.block_columns, -1)[..., :columns]
+    scales = _repeat_over_blocks(scales.float(), -2, format.block_rows, rows)
+    return values * _repeat_over_blocks(scales, -1, format.block_columns, columns)
+
+
+def _repeat_over_blocks(scales: Tensor, dim: int, block: int, size: int) -> Tensor:
+    """Repeat each scale along `dim` for the values of its block, to `size` values in all.
+
+    A partial block is repeated by itself. If it were cut from a full block, Inductor's CPU code would split the loop
+    into blocks, drop the remainder, and leave those values unwritten.
+    """
+    full_blocks, remainder = divmod(size, block)
+    repeated = scales.narrow(dim, 0, full_blocks).repeat_interleave(block, dim)
+    if not remainder:
+        return repeated
+    return torch.cat([repeated, scales.narrow(dim, full_blocks, 1).repeat_interleave(remainder, dim)], dim)
