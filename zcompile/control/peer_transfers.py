@@ -63,11 +63,13 @@ class PeerTransfers:
 
         return Work(finish)
 
-    def await_version(self, version: int) -> None:
-        """Wait until every peer has made the writes of `version`."""
-        self._ask_all(
-            lambda peer: ({"kind": "fetch", "version": version, "items": []}, [], []), "the others to finish writing"
-        )()
+    def await_version(self, version: int, what: str) -> None:
+        """Wait until every peer has made the writes of `version`, so that this rank may read `what`."""
+        finish = self._ask_all(
+            lambda peer: ({"kind": "fetch", "version": version, "items": []}, [], []),
+            f"the others to finish writing before it reads {what}",
+        )
+        finish()
 
     def push(self, ids: Sequence[int], parts: Sequence[BucketItem], sync_id: int, what: str) -> None:
         """Send each owner its part of some gradients.

@@ -92,7 +92,7 @@ class Unsharder:
         version = self._phases.version
         if self._agreement.met_at < version:
             if not self._agreement.try_agree("read in place", f"reading {what}").lockstep:
-                self._peers.await_version(version)
+                self._peers.await_version(version, what)
             self._agreement.met_at = version
 
     def detach_casts(self, shards: Iterable[Shard]) -> None:
