@@ -32,7 +32,7 @@ class Job:
     def __init__(self, seed=0, noisy=True, optimizer="AdamW", path="eager", **options):
         torch.manual_seed(seed)
         self.model, self.noisy, self.done = Awkward(noisy), noisy, 0
-        if path == "aot_eager":
+        if path in ("aot_eager", "inductor"):
             self.model = torch.compile(self.model, backend="zero3", options={"compiler": path, **options})
         elif path == "eager":
             zcompile.shard(self.model, **options)

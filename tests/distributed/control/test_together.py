@@ -97,7 +97,7 @@ def test_a_rank_that_catches_an_error_in_forward_carries_on(path):
     run = Trial(path).prepare(model)
     run(torch.tensor([1]))
     if dist.get_rank() == 0:
-        with pytest.raises(IndexError):
+        with pytest.raises(RuntimeError if path == "inductor" else IndexError, match="index out of"):
             run(torch.tensor([99]))
     else:
         run(torch.tensor([1]))

@@ -196,7 +196,9 @@ def test_fp32_modules_compute_and_travel_unrounded(path):
         trial.see_model(model.layers[2])
 
     counters.clear()
-    matches_unsharded(script, path, 1e-6, param_dtype="bfloat16", fp32_modules=["layers.2"])
+    # Inductor would otherwise skip the rounding between the bfloat16 operators that it fuses.
+    with torch._inductor.config.patch(emulate_precision_casts=True):
+        matches_unsharded(script, path, 1e-6, param_dtype="bfloat16", fp32_modules=["layers.2"])
     assert not counters["graph_break"]
 
 
