@@ -275,7 +275,8 @@ def test_the_memory_of_each_choice(path):
     torch.distributed.broadcast(budget, 0)
     graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
     peak, counts, same = measured(path, memory_budget=int(budget), activations="auto")
-    assert peak <= budget and counts[0] == DEPTH and 0 < counts[1] == counts[2] <= 2 * DEPTH // 3
+    assert peak <= budget and counts[0] == DEPTH and counts[1] == counts[2] <= 2 * DEPTH // 3
+    assert counts[1] or path == "inductor"  # Inductor's blocks can fit by recomputing single operators.
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] - graphs <= 2  # the first block, and the others
     torch.testing.assert_close(same, weights, rtol=0, atol=0)
 
