@@ -2,6 +2,7 @@
 
 import os
 import socket
+import subprocess
 from types import SimpleNamespace
 from unittest import mock
 
@@ -12,6 +13,8 @@ import torch
 from zcompile.comm import launchers
 from zcompile.control import address
 from zcompile.errors import ShardingError
+from zcompile.launch import ssh
+from zcompile.launch.node import cause_among
 
 SRUN = {"SLURM_STEP_NUM_TASKS": "16", "SLURM_PROCID": "9", "SLURM_LOCALID": "2"}
 MASTER = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}
@@ -136,3 +139,10 @@ def test_ranks_with_too_few_cores_are_told(cores, sharing, on_gpu, warns, caplog
     ):
         launchers.warn_of_few_cores(on_gpu)
     assert ("--cpus-per-task" in caplog.text) is warns
+
+
+def test_the_status_is_that_of_the_host_that_failed_and_not_of_one_that_was_then_stopped():
+    stopped = subprocess.Popen(["sh", "-c", "cat; exit 15"], stdin=subprocess.PIPE)
+    failed = subprocess.Popen(["sh", "-c", "exit 255"], stdin=subprocess.PIPE)
+    failed.wait()
+    assert cause_among(ssh._stop([stopped, failed])) == 255

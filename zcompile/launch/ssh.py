@@ -109,8 +109,10 @@ def _pass_on(connections: list[subprocess.Popen[bytes]], received: list[int], se
 def _stop(connections: list[subprocess.Popen[bytes]]) -> list[int]:
     """Ask each host to stop by closing its standard input, and return the exit statuses of the ssh processes.
 
-    A process that is still running after `_GRACE_SECONDS` is killed, and its status is left out.
+    A process that is still running after `_GRACE_SECONDS` is killed, and its status is left out. The hosts that had
+    ended by themselves come first, since the status of another may only say how it was stopped.
     """
+    connections = sorted(connections, key=lambda connection: connection.poll() is None)
     for connection in connections:
         assert connection.stdin
         connection.stdin.close()
