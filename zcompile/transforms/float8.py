@@ -29,13 +29,14 @@ def _is_torchaos(value: object, name: str) -> bool:
 
 def unwrap_weights(root: nn.Module) -> None:
     """Undo `enable_fsdp_float8_all_gather`, which wraps each weight in a class that only FSDP2 can shard."""
+    params = functools.cache(lambda: {id(param): param for param in root.parameters()})  # Few models need them.
     for module in root.modules():
         table = compat.modules.own_parameters(module)
         if not _is_torchaos(wrapper := table.get("weight"), "WeightWithDynamicFloat8CastTensor"):
             continue
         parts = wrapper.__tensor_flatten__()[0]  # type: ignore[union-attr]
         inner = getattr(wrapper, parts[0])
-        if weight_of(inner) or any(inner is param for param in root.parameters()):  # The latter is a tied weight.
+        if weight_of(inner) or id(inner) in params():  # The latter is a tied weight.
             table["weight"] = inner
         else:
             compat.tensors.become(table["weight"], nn.Parameter(inner.detach(), table["weight"].requires_grad))
