@@ -45,7 +45,7 @@ def intercepted(arounds: Mapping[nn.Module, Around]) -> Iterator[None]:
 
 
 def _checkpoints_its_call(module: nn.Module) -> bool:
-    """Say whether `module` would checkpoint the interception too, as the blocks of transformers 5.6 to 5.19 do."""
+    """Say whether `module` would checkpoint the interception too, as the blocks of transformers 5.6 do."""
     has_own_call = type(module).__call__ is not nn.Module.__call__
     return has_own_call and module.training and vars(module).get("gradient_checkpointing") is True
 
